@@ -1,0 +1,1 @@
+"""Differentiable kernels: plain Python loops, compiled, with derivatives of any order."""

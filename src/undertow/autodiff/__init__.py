@@ -1,0 +1,1 @@
+"""Derivatives of IR, as IR. `kernels` has the interface."""

@@ -1,0 +1,1 @@
+"""Ways to run IR. `launch` is the interface that they share."""

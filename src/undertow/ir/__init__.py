@@ -1,0 +1,1 @@
+"""The intermediate representation that every stage shares. `nodes` defines it."""

@@ -1,0 +1,193 @@
+"""Builds IR, and folds, shares and hoists elementwise operations as it goes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from undertow.errors import Location
+from undertow.ir.fold import fold
+from undertow.ir.nodes import Block, Const, Loop, Op, Value, const
+from undertow.ir.scalar import COMMUTATIVE, COMPARISONS, SCALAR
+from undertow.ir.types import BOOL, I64, ArrayType, DType, Type
+
+Values = Sequence[Value]
+_IN_ORDER = Loop()
+
+
+class _Frame(NamedTuple):
+    block: Block
+    is_loop: bool
+    known: dict[Any, Value]
+
+
+class Builder:
+    """Appends operations to the innermost open block; `root` is the outermost.
+
+    A value that this builder did not make counts as defined before `root`.
+    """
+
+    def __init__(self, params: Values = (), loc: Location | None = None) -> None:
+        self.root = Block(tuple(params))
+        self.loc = loc
+        self._frames = [_Frame(self.root, False, {})]
+        self._depths: dict[Value, int] = {}
+
+    @property
+    def depth(self) -> int:
+        return len(self._frames) - 1
+
+    @contextmanager
+    def block(self, params: Values = (), is_loop: bool = False) -> Iterator[Block]:
+        """Opens a block; set its `yields` and pass it to `emit`."""
+        block = Block(tuple(params))
+        self._frames.append(_Frame(block, is_loop, {}))
+        self._depths.update(dict.fromkeys(params, self.depth))
+        try:
+            yield block
+        finally:
+            self._frames.pop()
+
+    @contextmanager
+    def at(self, depth: int) -> Iterator[None]:
+        """Builds in an enclosing block, ahead of the operation whose blocks are still open."""
+        frames, self._frames = self._frames, self._frames[: depth + 1]
+        try:
+            yield
+        finally:
+            self._frames = frames
+
+    def emit(
+        self,
+        code: str,
+        args: Values,
+        types: Sequence[Type] = (),
+        blocks: Sequence[Block] = (),
+        attr: Any = None,
+    ) -> Op:
+        """Appends an operation exactly as given."""
+        op = Op(code, args, types, blocks, attr, self.loc)
+        self._frames[-1].block.ops.append(op)
+        depth = self.depth
+        for result in op.results:
+            self._depths[result] = depth
+        return op
+
+    def __call__(self, code: str, *operands: Value | float, attr: Any = None) -> Value:
+        """An elementwise operation. Python numbers take the type of the other operands."""
+        for last in reversed(operands[code == "select" :]):
+            if isinstance(last, Value):
+                dtype = last.dtype
+                break
+        else:
+            dtype = I64
+        args = tuple([a if isinstance(a, Value) else const(a, dtype) for a in operands])
+        if code in COMMUTATIVE and isinstance(args[0], Const):
+            args = args[::-1]
+        type = BOOL if code in COMPARISONS else attr if isinstance(attr, DType) else dtype
+        return fold(self, code, args, attr, type) or self._pure(code, args, type, attr)
+
+    def _pure(self, code: str, args: tuple[Value, ...], type: DType, attr: Any) -> Value:
+        key = (code, frozenset(args) if code in COMMUTATIVE else args, attr)
+        for frame in self._frames:
+            if known := frame.known.get(key):
+                return known
+        # It leaves every loop that it does not depend on. Only cheap integer work leaves a branch.
+        needed = max([self._depths.get(a, 0) for a in args])
+        cheap = code == "dim" or (args[-1].dtype.kind != "f" and SCALAR[code].cost < 3)
+        depth = level = self.depth
+        while level > needed and (cheap or self._frames[level].is_loop):
+            level -= 1
+            if self._frames[level + 1].is_loop:
+                depth = level
+        op = Op(code, args, (type,), (), attr, self.loc)
+        frame = self._frames[depth]
+        frame.block.ops.append(op)
+        frame.known[key] = op.result
+        self._depths[op.result] = depth
+        return op.result
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        return self("cast", value, attr=dtype)
+
+    def dim(self, array: Value, axis: int) -> Value:
+        if (extent := array.shape[axis]) is not None:
+            return const(extent)
+        if array.op and array.op.code == "alloc":
+            return array.op.args[axis]
+        if array.op and array.op.code == "clone":
+            return self.dim(array.op.args[0], axis)
+        return self._pure("dim", (array,), I64, axis)
+
+    def dims(self, array: Value) -> list[Value]:
+        return [self.dim(array, axis) for axis in range(len(array.shape))]
+
+    def index(self, raw: Value, extent: Value, shape: Values, bounds: Any) -> Value:
+        """`raw` wrapped into `extent` and tested, unless that was done already."""
+        if isinstance(raw, Const) and isinstance(extent, Const):
+            if -extent.value <= raw.value < extent.value:
+                return const(raw.value % extent.value)
+        key = ("index", raw, extent, bounds.failure is None, bounds.required)
+        for frame in self._frames:
+            if known := frame.known.get(key):
+                return known
+        result = self.emit("index", (raw, extent, *shape), (I64,), attr=bounds).result
+        self._frames[-1].known[key] = result
+        return result
+
+    def alloc(self, dtype: DType, shape: Values = (), zeroed: bool = True) -> Value:
+        extents = tuple(n.value if isinstance(n, Const) else None for n in shape)
+        return self.emit("alloc", shape, (ArrayType(dtype, extents),), attr=zeroed).result
+
+    def clone(self, array: Value) -> Value:
+        return self.emit("clone", (array,), (array.type,)).result
+
+    def load(self, array: Value, index: Values = ()) -> Value:
+        return self.emit("load", (array, *index), (array.dtype,)).result
+
+    def store(self, array: Value, value: Value, index: Values = ()) -> None:
+        self.emit("store", (array, value, *index))
+
+    def accumulate(self, array: Value, value: Value, index: Values = (), kind: str = "add") -> None:
+        self.emit("accumulate", (array, value, *index), attr=kind)
+
+    def branch(
+        self,
+        condition: Value,
+        then: Callable[[], Values | None],
+        otherwise: Callable[[], Values | None] = tuple,
+    ) -> Values:
+        """An `if` whose arms are built by the two functions, which return what they yield."""
+        if isinstance(condition, Const):
+            return (then if condition.value else otherwise)() or ()
+        loc, blocks = self.loc, []
+        for arm in (then, otherwise):
+            with self.block() as block:
+                block.yields = tuple(arm() or ())
+            blocks.append(block)
+        self.loc = loc
+        return self.emit("if", (condition,), [v.type for v in blocks[0].yields], blocks).results
+
+    def loop(
+        self,
+        count: Value,
+        inits: Values,
+        body: Callable[..., Values | None],
+        attr: Loop = _IN_ORDER,
+    ) -> Values:
+        """A `for` whose block is built by `body(k, *carried)`, which returns the next values."""
+        loc, types = self.loc, [v.type for v in inits]
+        with self.block([Value(type) for type in (I64, *types)], is_loop=True) as block:
+            block.yields = tuple(body(*block.params) or ())
+        self.loc = loc
+        return self.emit("for", (count, *inits), types, (block,), attr).results
+
+    def parallel(self, extents: Values, body: Callable[[Values], object]) -> None:
+        """A `parallel` whose block is built by `body(indices)`. With no extents it runs once."""
+        if not extents:
+            body(())
+            return
+        loc = self.loc
+        with self.block([Value(I64) for _ in extents], is_loop=True) as block:
+            body(block.params)
+        self.loc = loc
+        self.emit("parallel", extents, (), (block,))

@@ -1,0 +1,1 @@
+"""Analyses and rewrites of IR that know nothing of a backend."""
