@@ -1,0 +1,210 @@
+"""The interpreter under `debug=True`: it finds races, and where a derivative became NaN.
+
+Note [Following a NaN]
+Registers, branches, loops and calls pass NumPy scalars on by reference, so the identity of a NaN
+is enough to look up where it came from. Memory keeps the scalar object beside the bits. A NaN is
+reported only if a shadow array still holds it when the kernel ends: one that is masked, multiplied
+by a strong zero or overwritten does no harm.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from undertow.backends.python.interpreter import Interpreter, Memory, Registers, Step, evaluator
+from undertow.errors import DifferentiationError, Location, RaceError
+from undertow.ir.nodes import Function, Op, Value
+
+Index = tuple[Any, ...]
+
+_VERBS = {
+    "load": "reads it",
+    "store": "writes it",
+    "add": "adds to it",
+    "mul": "multiplies it",
+    "min": "takes its minimum",
+    "max": "takes its maximum",
+}
+
+
+class _Touch(NamedTuple):
+    iteration: Index
+    loc: Location | None
+
+
+class _Origin(NamedTuple):
+    order: int
+    cause: str
+    loc: Location | None
+
+
+def _element(array: Value, index: Index) -> str:
+    name = array.name or "an unnamed array"
+    return f"{name}[{', '.join(map(str, index))}]" if index else name
+
+
+def _iteration(index: Index) -> str:
+    return f"iteration {index[0] if len(index) == 1 else tuple(map(int, index))}"
+
+
+class _Races:
+    """The first access of each kind to each element, in the outermost running parallel loop."""
+
+    def __init__(self) -> None:
+        self.iteration: Index | None = None
+        self.touches: dict[Memory, dict[Index, dict[str, _Touch]]] = defaultdict(dict)
+
+    def touch(self, op: Op, array: Memory, index: Index) -> None:
+        if self.iteration is None:
+            return
+        kind = op.attr if op.code == "accumulate" else op.code
+        touches = self.touches[array].setdefault(index, {})
+        for other, earlier in touches.items():
+            if earlier.iteration is not self.iteration and (other != kind or kind == "store"):
+                raise RaceError(
+                    f"race on {_element(op.args[0], index)}: "
+                    f"{_iteration(earlier.iteration)} {_VERBS[other]}\n{earlier.loc}\n"
+                    f"and {_iteration(self.iteration)} {_VERBS[kind]}",
+                    op.loc,
+                    "an element that several iterations touch must be only read, or only updated "
+                    "by one kind of update (+=, *=, atomic_min or atomic_max)",
+                )
+        touches.setdefault(kind, _Touch(self.iteration, op.loc))
+
+
+class _Nans:
+    """Where each NaN came from. See Note [Following a NaN]."""
+
+    def __init__(self) -> None:
+        self._origins: dict[int, tuple[Any, _Origin]] = {}  # holding a NaN keeps its id unique
+        self.stored: dict[Memory, dict[Index, Any]] = defaultdict(dict)
+
+    def origin(self, nan: Any) -> _Origin | None:
+        return self._origins.get(id(nan), (None, None))[1]
+
+    def record(self, nan: Any, operands: Sequence[Any], cause: str, loc: Location | None) -> None:
+        """Gives a new NaN the origin of the oldest among `operands`, or else this one."""
+        if id(nan) not in self._origins:
+            inherited = [origin for operand in operands if (origin := self.origin(operand))]
+            own = _Origin(len(self._origins), cause, loc)
+            self._origins[id(nan)] = nan, min(inherited, default=own)
+
+    def load(self, op: Op, array: Memory, index: Index) -> Any:
+        value = array.data[index]
+        if value != value:
+            value = self.stored[array].get(index, value)
+            self.record(value, (), f"{_element(op.args[0], index)} is NaN when read", op.loc)
+        return value
+
+    def store(self, op: Op, array: Memory, index: Index, value: Any) -> None:
+        array.data[index] = value
+        if value != value:
+            self.record(value, (), "a NaN is stored", op.loc)
+            self.stored[array][index] = value
+        elif array in self.stored:
+            self.stored[array].pop(index, None)
+
+    def report(self, function: Function, args: Sequence[Any]) -> None:
+        names = {param.name for param in function.params}
+        found = [
+            (origin, _element(param, index))
+            for param, array in zip(function.params, args, strict=True)
+            if param.is_array and param.name.endswith(("_tan", "_adj")) and param.name[:-4] in names
+            for index, nan in self.stored[array].items()
+            if (origin := self.origin(nan))
+        ]
+        if found:
+            origin, element = min(found, key=lambda pair: pair[0].order)
+            message = (
+                f"the derivative {element} in `{function.name}` is NaN, as {origin.cause} here"
+            )
+            raise DifferentiationError(message, origin.loc)
+
+
+class DebugInterpreter(Interpreter):
+    """What it has seen of one run lives in two registers, so runs are independent."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        super().__init__(function)
+
+    def run(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        nans = _Nans()
+        races_at, nans_at = self.position(_Races), self.position(_Nans)
+        registers = self._initial.copy()
+        registers[races_at], registers[nans_at] = _Races(), nans
+        results = self._body(registers, args)
+        nans.report(self._function, args)
+        return results
+
+    def elementwise(self, op: Op) -> Step:
+        plain = super().elementwise(op)
+        if not op.result.dtype.is_float or op.code == "select":
+            return plain
+        result, read, nans = self.position(op.result), self.reader(op.args), self.position(_Nans)
+
+        def step(registers: Registers) -> None:
+            plain(registers)
+            value = registers[result]
+            if value != value:
+                operands = read(registers)
+                cause = f"{op.code}({', '.join(map(str, operands))}) is computed"
+                registers[nans].record(value, operands, cause, op.loc)
+
+        return step
+
+    def visit_clone(self, op: Op) -> Step:
+        nans = self.position(_Nans)
+
+        def clone(registers: Registers, array: Memory) -> list[Memory]:
+            copy, stored = Memory(array.data.copy()), registers[nans].stored
+            if array in stored:
+                stored[copy] = stored[array].copy()
+            return [copy]
+
+        return self.effect(op, clone)
+
+    def visit_load(self, op: Op) -> Step:
+        races, nans = self.position(_Races), self.position(_Nans)
+
+        def load(registers: Registers, array: Memory, *index: Any) -> list[Any]:
+            registers[races].touch(op, array, index)
+            return [registers[nans].load(op, array, index)]
+
+        return self.effect(op, load)
+
+    def visit_store(self, op: Op) -> Step:
+        races, nans = self.position(_Races), self.position(_Nans)
+
+        def store(registers: Registers, array: Memory, value: Any, *index: Any) -> None:
+            registers[races].touch(op, array, index)
+            registers[nans].store(op, array, index, value)
+
+        return self.effect(op, store)
+
+    def visit_accumulate(self, op: Op) -> Step:
+        races, nans, combine = self.position(_Races), self.position(_Nans), evaluator(op.attr)
+
+        def accumulate(registers: Registers, array: Memory, value: Any, *index: Any) -> list[Any]:
+            registers[races].touch(op, array, index)
+            old = registers[nans].load(op, array, index)
+            new = combine(old, value)
+            if new != new:
+                cause = f"{op.attr}({old}, {value}) is computed"
+                registers[nans].record(new, (old, value), cause, op.loc)
+            registers[nans].store(op, array, index, new)
+            return [old]
+
+        return self.effect(op, accumulate)
+
+    def iterations(self, registers: Registers, extents: Sequence[Any]) -> Iterator[Index]:
+        races = registers[self.position(_Races)]
+        indices = super().iterations(registers, extents)
+        if races.iteration is not None:  # an inner parallel loop runs serially
+            yield from indices
+            return
+        for index in indices:
+            races.iteration = index
+            yield index
+        races.iteration = None
+        races.touches.clear()
