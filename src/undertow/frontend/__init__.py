@@ -1,0 +1,1 @@
+"""Python source to typed IR. `trace` does it for a kernel."""

@@ -1,0 +1,40 @@
+"""Builtins for the library's own funcs. They are not public."""
+
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.builtin import Builtin
+from undertow.ir.scalar import SCALAR
+
+
+def _operation(code: str) -> Builtin:
+    def python(*args: Any) -> Any:
+        return SCALAR[code].reference(*map(np.result_type(*args).type, args))
+
+    return Builtin(code, python, elementwise=True)
+
+
+fma = _operation("fma")
+copysign = _operation("copysign")
+trunc = _operation("trunc")
+mul0 = _operation("mul0")
+graft = _operation("graft")
+polygamma = _operation("polygamma")
+
+# A product that is rounded by itself, never fused into a sum.
+rounded_product = Builtin("rounded_product", np.multiply, elementwise=True)
+# The bits of `x`, read as another dtype of the same size.
+bitcast = Builtin("bitcast", lambda x, dtype: np.asarray(x).view(dtype)[()])
+# `x` widened to 64 bits and weak, as a Python number is.
+weak = Builtin("weak", lambda x: np.asarray(x).item())
+# Whether `x` is weak; known when compiling.
+is_weak = Builtin("is_weak", lambda x: type(x) in (bool, int, float))
+# A constant `range` whose loop is always unrolled.
+unrolled = Builtin("unrolled", range)
+# `require(condition, Error, message)` raises: when compiling, if the condition is known by then.
+require = Builtin("require", lambda ok, error, message: ok or _raise(error(message)))
+
+
+def _raise(error: Exception) -> None:
+    raise error

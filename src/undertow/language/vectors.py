@@ -1,0 +1,74 @@
+"""Vectors and matrices, as Python runs them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.annotations import ValueOf
+from undertow.frontend.builtin import Builtin
+from undertow.frontend.vector import Vector, vector
+
+vec2, vec3, vec4 = (ValueOf((n,)) for n in (2, 3, 4))
+mat22, mat23, mat24 = (ValueOf((2, n)) for n in (2, 3, 4))
+mat32, mat33, mat34 = (ValueOf((3, n)) for n in (2, 3, 4))
+mat42, mat43, mat44 = (ValueOf((4, n)) for n in (2, 3, 4))
+
+
+def _is_weak(x: Any) -> bool:
+    return type(x) in (bool, int, float) or (isinstance(x, Vector) and x.weak)
+
+
+def _vec(*items: Any) -> Vector:
+    """A vector of these numbers."""
+    if not items or any(np.ndim(x) for x in items):
+        raise TypeError("ut.vec takes numbers, as in ut.vec(x, y, z) or ut.vec(*numbers)")
+    return vector(np.array(items, np.result_type(*items)), all(map(_is_weak, items)))
+
+
+def _mat(rows: Sequence[Any]) -> Vector:
+    """A matrix of these rows."""
+    if np.ndim(rows) != 2:
+        raise TypeError("ut.mat takes a list of rows, as in ut.mat([[a, b], [c, d]])")
+    items = [x.item() if _is_weak(row) else x for row in rows for x in row]
+    flat = _vec(*items)
+    return vector(flat.reshape(len(rows), -1), flat.weak)
+
+
+def _eye(n: int, dtype: Any = None) -> Vector:
+    """The identity matrix."""
+    return vector(np.eye(n, dtype=dtype), weak=dtype is None)
+
+
+def _like(result: Any, *operands: Any) -> Any:
+    if np.ndim(result) and all(isinstance(x, Vector) for x in operands):
+        return vector(result, all(x.weak for x in operands))
+    return result
+
+
+def _cross(a: Any, b: Any) -> Any:
+    """The cross product: a vector in three dimensions, a number in two."""
+    if np.shape(a) == np.shape(b) == (2,):
+        return a[0] * b[1] - a[1] * b[0]
+    return _like(np.cross(a, b), a, b)
+
+
+def _norm(v: Any) -> Any:
+    """The Euclidean length of a vector, or the Frobenius norm of a matrix."""
+    return np.hypot.reduce(np.ravel(v) * 1.0, initial=0)
+
+
+def _normalize(v: Any) -> Any:
+    """`v` over its length; zero for zero."""
+    return v / (_norm(v) or 1.0)
+
+
+vec = Builtin("vec", _vec)
+mat = Builtin("mat", _mat)
+eye = Builtin("eye", _eye)
+dot = Builtin("dot", lambda a, b: _like(np.dot(a, b), a, b))
+cross = Builtin("cross", _cross)
+outer = Builtin("outer", lambda a, b: _like(np.outer(a, b), a, b))
+norm = Builtin("norm", _norm)
+normalize = Builtin("normalize", _normalize)
+trace = Builtin("trace", lambda m: np.trace(np.asarray(m)))
