@@ -1,8 +1,21 @@
 """Derivatives of whole kernels. Each is again a kernel, so it can be differentiated in turn."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from undertow.ir.nodes import Function
+from undertow.autodiff.activity import active_values
+from undertow.autodiff.inner import resolve
+from undertow.autodiff.linearize import Mode, linearize
+from undertow.autodiff.transpose import transpose_function
+from undertow.ir.builder import Values
+from undertow.ir.nodes import Function, Loop, Op, Value
+from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import verify
+from undertow.passes.dead_code import is_observable
+from undertow.passes.effects import effects
+from undertow.passes.fuse import fuse
+from undertow.passes.serialise import serialise
+from undertow.passes.simplify import simplify
 
 
 class Derivative(NamedTuple):
@@ -18,17 +31,20 @@ class Derivative(NamedTuple):
 
 def prepare(function: Function) -> Function:
     """A traced kernel, ready to run or differentiate: inner transforms resolved, and simplified."""
-    return function
+    return verify(fuse(resolve(function)), "preparing")
 
 
 def activity(function: Function, active: frozenset[int]) -> tuple[int, ...]:
     """The `shadows` of either derivative, without building it."""
-    raise NotImplementedError
+    values = active_values(function.body, [function.params[k] for k in active])
+    return tuple(k for k, param in enumerate(function.params) if param in values)
 
 
 def forward(function: Function, active: frozenset[int]) -> Derivative:
     """The kernel itself, which also updates each shadow as the tangent of its array."""
-    raise NotImplementedError
+    shadows = activity(function, active)
+    linear = linearize(function, shadows, Mode.FORWARD)
+    return Derivative(_finished(linear, f"{function.name}_jvp"), shadows)
 
 
 def reverse(function: Function, active: frozenset[int], guarded: bool = True) -> Derivative:
@@ -37,7 +53,16 @@ def reverse(function: Function, active: frozenset[int], guarded: bool = True) ->
     It takes the arrays as they were before the launch, and writes none of them. Without `guarded`
     it is faster, and gives the same numbers except for NaN where a zero meets NaN or infinity.
     """
-    raise NotImplementedError
+    shadows, primals = activity(function, active), len(function.params)
+    linear = linearize(repeatable(function), shadows, Mode.REVERSE if guarded else Mode.UNGUARDED)
+    for shadow in linear.params[primals:]:
+        shadow.name = shadow.name.removesuffix("_tan") + "_adj"
+    replay = _Replay()
+    for position in sorted(effects(linear).writes):
+        if position < primals:
+            replay.copies[linear.params[position]] = replay.b.clone(linear.params[position])
+    adjoint = transpose_function(replay.function(linear), primals)
+    return Derivative(_finished(adjoint, f"{function.name}_vjp"), shadows)
 
 
 def repeatable(function: Function) -> Function:
@@ -45,4 +70,34 @@ def repeatable(function: Function) -> Function:
 
     That is the kernel itself, unless it uses the result of an atomic.
     """
-    return function
+
+    def draws_tickets(loop: Op) -> bool:
+        return any(op.code == "accumulate" and op.results for op in loop.body.walk())
+
+    return serialise(function, draws_tickets, Loop())
+
+
+def _finished(function: Function, name: str) -> Function:
+    return verify(Function(name, fuse(simplify(function)).body), f"deriving {name}")
+
+
+class _Replay(Rewriter):
+    """A second run leaves no trace: it writes `copies`, prints nothing, and is known to end."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.copies: dict[Value, Value] = {}
+
+    def visit(self, op: Op) -> Values:
+        if op.code in ("check", "print"):
+            return ()
+        args = [self.copies.get(v, v) for v in self.all(op.args)]
+        if op.code == "index":
+            return (self.b.index(args[0], args[1], args[2:], op.attr._replace(required=False)),)
+        if op.code == "call" and any(map(is_observable, op.attr.function.body.walk())):
+            quiet = replace(op.attr, function=_Replay().function(op.attr.function))
+            return self.b.emit("call", args, [r.type for r in op.results], attr=quiet).results
+        results = self.copy(op, args)
+        if op.code == "while" and results[0].op:
+            results[0].op.attr = False
+        return results

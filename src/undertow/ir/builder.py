@@ -36,6 +36,10 @@ class Builder:
     def depth(self) -> int:
         return len(self._frames) - 1
 
+    @property
+    def last(self) -> Op:
+        return self._frames[-1].block.ops[-1]
+
     @contextmanager
     def block(self, params: Values = (), is_loop: bool = False) -> Iterator[Block]:
         """Opens a block; set its `yields` and pass it to `emit`."""
@@ -71,6 +75,10 @@ class Builder:
         for result in op.results:
             self._depths[result] = depth
         return op
+
+    def retract(self, op: Op) -> None:
+        """Takes back an operation of the open block that has no results."""
+        self._frames[-1].block.ops.remove(op)
 
     def __call__(self, code: str, *operands: Value | float, attr: Any = None) -> Value:
         """An elementwise operation. Python numbers take the type of the other operands."""
@@ -140,6 +148,9 @@ class Builder:
 
     def clone(self, array: Value) -> Value:
         return self.emit("clone", (array,), (array.type,)).result
+
+    def length(self, tape: Value) -> Value:
+        return self.emit("length", (tape,), (I64,)).result
 
     def load(self, array: Value, index: Values = ()) -> Value:
         return self.emit("load", (array, *index), (array.dtype,)).result

@@ -87,7 +87,9 @@ class _Printer:
             return
         body = op.body
         if op.code not in ("for", "while"):
-            self.line(depth, f"for {self.join(body.params)} in {op.code}({self.join(op.args)}):", op)
+            self.line(
+                depth, f"for {self.join(body.params)} in {op.code}({self.join(op.args)}):", op
+            )
             self.block(body, depth + 1, str)
             return
         counter, *state = body.params

@@ -1,0 +1,171 @@
+"""Forward mode: beside each active operation, the linear one that pushes its tangent on.
+
+    y = sin(x)                  y = sin(x)
+    a[i] = y            ->      y_tan = mul0(x_tan, cos(x))
+                                a[i] = y
+                                a_tan[i] = y_tan
+
+Note [Strong zeros]. A value that is computed and then dropped, by a branch, a `where` or an
+overwrite, has adjoint 0 and may have a NaN or infinite partial. `mul0` keeps that product 0. It is
+an operation with a rule of its own: spelt as a select, it would lose second derivatives wherever
+the first happens to vanish.
+"""
+
+from collections.abc import Iterable
+from enum import Enum
+
+from undertow.autodiff.activity import active_values
+from undertow.autodiff.collisions import expand_collisions
+from undertow.autodiff.partials import PARTIALS
+from undertow.autodiff.transpose import transpose_function
+from undertow.errors import DifferentiationError
+from undertow.ir.builder import Values
+from undertow.ir.nodes import Callee, Const, Function, Op, Value, carried, const
+from undertow.ir.rewrite import Rewriter
+
+
+class Mode(Enum):
+    FORWARD = "forward"
+    REVERSE = "reverse"  # the result will be transposed
+    UNGUARDED = "reverse, without strong zeros"
+
+
+def linearize(function: Function, positions: Iterable[int], mode: Mode) -> Function:
+    """Adds a tangent parameter for each of `positions`, and a tangent for each float result."""
+    inputs = [function.params[k] for k in positions]
+    function = expand_collisions(function, active_values(function.body, inputs))
+    linearizer = _Linearizer(active_values(function.body, inputs), mode)
+    tangents = [Value(p.type, f"{p.name}_tan") for p in inputs]
+    linearizer.tangents.update(zip(inputs, tangents, strict=True))
+    result = linearizer.function(function)
+    result.body.params += tuple(tangents)
+    result.body.yields += tuple(linearizer.tangent(v) for v in floats(function.body.yields))
+    return result
+
+
+def floats(values: Values) -> list[Value]:
+    return [v for v in values if v.dtype.is_float]
+
+
+class _Linearizer(Rewriter):
+    def __init__(self, active: set[Value], mode: Mode) -> None:
+        super().__init__()
+        self.active, self.mode = active, mode
+        self.tangents: dict[Value, Value] = {}  # by old value; absent where it is 0
+
+    def tangent(self, old: Value) -> Value:
+        return self.tangents.get(old) or const(0, old.dtype)
+
+    def bind(self, olds: Values, tangents: Values) -> None:
+        for old, tangent in zip(olds, tangents, strict=True):
+            if not isinstance(tangent, Const):
+                self.tangents[old] = tangent
+                if old.name and tangent.op and not tangent.name:
+                    tangent.name = f"{old.name}_tan"
+
+    def visit(self, op: Op) -> Values:
+        if op.code == "if":
+            return self.branch(op)
+        if op.code in ("for", "while"):
+            return self.loop(op)
+        if op.code == "call" and self.active.intersection(op.results):
+            return self.call(op)
+        results = self.copy(op)
+        if op.code in ("store", "accumulate", "reserve") and op.args[0] in self.active:
+            self.write(op)
+        elif op.results and op.result in self.active:
+            self.bind(op.results, [self.push(op, results[0])])
+        return results
+
+    def write(self, op: Op) -> None:
+        shadow, rest = self.tangents[op.args[0]], self.all(op.args[1:])
+        if op.code != "reserve":
+            rest[0] = self.tangent(op.args[1])
+        if op.code != "accumulate" or not isinstance(rest[0], Const):
+            self.copy(op, [shadow, *rest])
+
+    def push(self, op: Op, result: Value) -> Value:
+        """The tangent of an operation's one result."""
+        b, args = self.b, self.all(op.args)
+        match op.code:
+            case "alloc" | "tape":
+                return self.copy(op)[0]
+            case "clone" if op.args[0] not in self.active:
+                return b.alloc(result.dtype, b.dims(result))
+            case "clone" | "load" | "cast":
+                return self.copy(op, [self.tangent(op.args[0]), *args[1:]])[0]
+            case "select":
+                return b("select", args[0], *map(self.tangent, op.args[1:]))
+        # In forward mode a product's partials are infinite only where the product itself is lost.
+        plain = self.mode is Mode.FORWARD and op.code in ("mul", "fma")
+        scale = "mul" if plain or self.mode is Mode.UNGUARDED else "mul0"
+        partials = list(PARTIALS[op.code](b, result, *args))
+        if op.code in ("mul", "fma") and op.args[0] is op.args[1]:
+            partials[:2] = lambda: b("add", args[0], args[0]), None
+        total = None
+        for old, partial in zip(op.args, partials, strict=True):
+            if partial and old in self.tangents:
+                term = b(scale, self.tangents[old], partial())
+                total = b("add", total, term) if total else term
+        return total or const(0, result.dtype)
+
+    def branch(self, op: Op) -> Values:
+        active = [k for k, result in enumerate(op.results) if result in self.active]
+
+        def arm(k: int) -> Values:
+            block = op.blocks[k]
+            return self.inline(block) + [self.tangent(block.yields[k]) for k in active]
+
+        results = self.b.branch(self[op.args[0]], lambda: arm(0), lambda: arm(1))
+        self.bind([op.results[k] for k in active], results[len(op.results) :])
+        return results[: len(op.results)]
+
+    def loop(self, op: Op) -> Values:
+        b, old = self.b, op.body
+        columns = [column for column in carried(op) if column[1] in self.active]
+        inits, params, yields, finals = zip(*columns, strict=True) if columns else [()] * 4
+        shadows = [Value(p.type, p.name and f"{p.name}_tan") for p in params]
+        with b.block([*(Value(p.type, p.name) for p in old.params), *shadows], True) as body:
+            self.bind(params, shadows)
+            following = self.inline(old, body.params[: len(old.params)])
+            body.yields = (*following, *map(self.tangent, yields))
+        b.loc = op.loc
+        args = [*self.all(op.args), *map(self.tangent, inits)]
+        types = [v.type for v in (*op.results, *finals)]
+        results = b.emit(op.code, args, types, (body,), op.attr).results
+        self.bind(finals, results[len(op.results) :])
+        return results[: len(op.results)]
+
+    def call(self, op: Op) -> Values:
+        callee: Callee = op.attr
+        b, args, count = self.b, self.all(op.args), len(op.results)
+        numbers = [v for v in floats(op.args) if not v.is_array]
+        arrays_vary = any(v.is_array and v in self.active for v in op.args)
+        if callee.vjp and not arrays_vary and (self.mode is not Mode.FORWARD or not callee.jvp):
+            results = self.copy(op)
+            operands = [*args, *results, *map(self.tangent, numbers)]
+            if self.mode is Mode.FORWARD:
+                rule = transpose_function(callee.vjp(), len(args) + count)
+                tangents: Values = Rewriter(b).inline(rule.body, operands)
+            else:
+                types = [v.type for v in floats(results)]
+                tangents = b.emit("pullback", operands, types, attr=callee).results
+        elif callee.vjp and not callee.jvp:
+            raise DifferentiationError(
+                f"`{callee.function.name}` reads an array that is being differentiated, and a "
+                "`vjp_of` rule in a kernel cannot return an array's cotangent",
+                op.loc,
+                "pass the elements that it needs, or give it a `jvp_of` rule",
+            )
+        else:
+            positions = [k for k, v in enumerate(op.args) if v.dtype.is_float]
+            rule = callee.jvp() if callee.jvp else linearize(callee.function, positions, self.mode)
+            both = Rewriter(b).inline(rule.body, [*args, *map(self.shadow, floats(op.args))])
+            results, tangents = both[:count], both[count:]
+        self.bind(floats(op.results), tangents)
+        return results
+
+    def shadow(self, old: Value) -> Value:
+        if old.is_array and old not in self.tangents:
+            return self.b.alloc(old.dtype, self.b.dims(self[old]))
+        return self.tangent(old)

@@ -1,0 +1,209 @@
+"""Brings values of the forward sweep to the backward sweep, which has a block for each of its.
+
+A value at the top level is simply still in scope. One inside a region is recomputed in the
+matching backward block if that is possible and cheap, and otherwise goes on a tape:
+
+    for k in range(n):                  reserve(tape, n)
+        s = sin(s)              ->      for k in range(n):
+                                            tape[k] = s
+                                            s = sin(s)
+                                        for k in reversed(range(n)):
+                                            s = tape[k]
+
+A tape has a row for each run of the innermost loop body around its value. Rows are addressed by
+counters, not pushed and popped, so a tape is ordinary memory: it differentiates like any array,
+and SIMD lanes whose loops differ in length still use the same row together.
+
+A parallel loop keeps no tapes across its iterations. Its adjoint replays each iteration, from a
+snapshot of those arrays that have changed since.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from typing import TypeVar
+
+from undertow.ir.builder import Builder, Values
+from undertow.ir.nodes import LOOPS, ZERO, Block, Op, Value, const
+from undertow.ir.rewrite import Rewriter
+from undertow.ir.scalar import SCALAR
+from undertow.ir.types import BOOL, ArrayType, DType
+from undertow.passes.dead_code import liveness
+from undertow.passes.dependence import Dependence
+from undertow.passes.nest import Path
+
+T = TypeVar("T")
+
+_WORTH_TAPING = 8  # the cost, in additions, of a store and a load
+
+
+class Residuals:
+    """`backward` builds the backward sweep; `finish` then adds the taping to the forward one."""
+
+    def __init__(self, facts: Dependence, backward: Builder, wanted: Iterable[Value]) -> None:
+        self.facts, self.nest, self.b = facts, facts.nest, backward
+        self.depths: dict[Block, int] = {}  # of the backward block, while that is open
+        self.found: dict[Value, Value] = {}
+        # Code to add to the forward sweep: ahead of an operation, or at the end of a block.
+        self.added: dict[Op | Block, Builder] = defaultdict(Builder)
+        self.declarations = Builder()
+        self.homes: dict[Value, Path] = {}  # of the values that such code defines
+        self.rows: dict[Op, tuple[Value, Callable[[Value], object]]] = {}
+        self.computed = liveness(facts, self._sources(wanted))
+
+    def _home(self, value: Value) -> Path:
+        return self.homes[value] if value in self.homes else self.nest.home(value)
+
+    def _can_recompute(self, value: Value) -> bool:
+        op = value.op
+        if op is None:
+            return False
+        if op.code == "load" and op in self.nest.order:
+            return self.is_intact(op.args[0], [op])
+        return op.code in SCALAR or op.code in ("dim", "index")
+
+    def _sources(self, wanted: Iterable[Value]) -> list[Value]:
+        """The values that the forward sweep must compute, if all else is recomputed."""
+        seen, work, sources = set(), list(wanted), []
+        while work:
+            value = work.pop()
+            if value in seen or value.is_array:
+                continue
+            seen.add(value)
+            if value.op and self._home(value) and self._can_recompute(value):
+                work += value.op.args
+            else:
+                sources.append(value)
+        return sources
+
+    def is_intact(self, array: Value, reads: Iterable[Op]) -> bool:
+        """Whether the backward sweep can still see in `array` what `reads` saw."""
+        overwritten = any(self.facts.is_overwritten(op, array) for op in reads)
+        return not overwritten and not self._home(array)
+
+    def enter(self, block: Block, counter: Value | None = None) -> None:
+        """Declares the open backward block to be that of `block`."""
+        self.depths[block] = self.b.depth
+        if counter:
+            self.found[block.params[0]] = counter
+
+    def __getitem__(self, value: Value) -> Value:
+        home = self._home(value)
+        if not home:
+            return value
+        if value not in self.found:
+            with self.b.at(self.depths[home[-1][1]]):
+                self.found[value] = self._recover(value, home)
+        return self.found[value]
+
+    def all(self, values: Values) -> list[Value]:
+        return [self[v] for v in values]
+
+    def _recover(self, value: Value, home: Path) -> Value:
+        op = value.op
+        if op and self._can_recompute(value):
+            costly = op.code in SCALAR and SCALAR[op.code].cost >= _WORTH_TAPING
+            if not costly or op not in self.computed:
+                loc, self.b.loc = self.b.loc, op.loc
+                (again,) = Rewriter(self.b).copy(op, self.all(op.args))
+                self.b.loc = loc
+                return again
+        loops = [region for region, _ in home if region.code in LOOPS]
+        if not loops:
+            cell = self.declarations.alloc(value.dtype, zeroed=False)
+            self.added[home[-1][1]].store(cell, value)
+            return self.b.load(cell)
+        row, reserve = self._row(loops[-1])
+        tape = self._tape(value.dtype, value.name)
+        reserve(tape)
+        self.added[home[-1][1]].store(tape, value, [row])
+        return self.b.load(tape, [self[row]])
+
+    def _tape(self, dtype: DType, name: str) -> Value:
+        tape = self.declarations.emit("tape", (), [ArrayType(dtype, (None,))]).result
+        tape.name = f"{name or 'saved'}_tape"
+        return tape
+
+    def _build(self, anchor: Op | Block, home: Path, build: Callable[[Builder], T]) -> T:
+        """Adds forward code, whose values the backward sweep can then ask for."""
+        builder = self.added[anchor]
+        value = build(builder)
+        self.homes.update((r, home) for op in builder.root.ops for r in op.results)
+        return value
+
+    def _row(self, loop: Op) -> tuple[Value, Callable[[Value], object]]:
+        """The row for the present iteration of `loop`, and a function that gives a tape room."""
+        if loop in self.rows:
+            return self.rows[loop]
+        outer, body, path = self.nest.loops(loop), loop.body, self.nest.path[loop]
+        counted = loop.code == "for"
+        numbering = None
+        if not outer:
+            first: Value = ZERO
+        elif counted and not self.nest.is_defined_in(loop.args[0], outer[0]):
+            above, _ = self._row(outer[-1])
+            first = self._build(loop, path, lambda b: b("mul", above, loop.args[0]))
+        else:
+            numbering = self._tape(BOOL, "rows")  # holds nothing; its length counts the rows used
+            first = self._build(loop, path, lambda b: b.length(numbering))
+        inside = (*path, (loop, body))
+        start = body.ops[0]
+        row = self._build(start, inside, lambda b: b("add", first, body.params[0]))
+
+        def reserve(tape: Value) -> None:
+            b = self.added[loop if counted else start]
+            b.emit(
+                "reserve", (tape, b("add", first, loop.args[0]) if counted else b("add", row, 1))
+            )
+
+        if numbering:
+            reserve(numbering)
+        self.rows[loop] = row, reserve
+        return row, reserve
+
+    def final_length(self, tape: Value) -> Value:
+        home = self._home(tape)
+        block = home[-1][1] if home else self.nest.root
+        return self[self._build(block, home, lambda b: b.length(tape))]
+
+    def snapshot(self, array: Value, before: Op) -> Value:
+        """An array of the backward sweep's own, with what `array` held just ahead of `before`."""
+        path, ahead = self.nest.path[before], self.added[before]
+        if not path:
+            return ahead.clone(array)
+        tape = self._tape(array.dtype, array.name)
+        first = self._build(before, path, lambda b: b.length(tape))
+        shape = self._build(before, path, lambda b: b.dims(array))
+        size = reduce(partial(ahead, "mul"), shape, const(1))
+        ahead.emit("reserve", (tape, ahead("add", first, size)))
+
+        def save(i: Values) -> None:
+            ahead.store(tape, ahead.load(array, i), [_flatten(ahead, first, i, shape)])
+
+        ahead.parallel(shape, save)
+        b, start, extents = self.b, self[first], self.all(shape)
+        copy = b.alloc(array.dtype, extents, zeroed=False)
+        b.parallel(
+            extents, lambda i: b.store(copy, b.load(tape, [_flatten(b, start, i, extents)]), i)
+        )
+        return copy
+
+    def finish(self) -> None:
+        """Splices the added code into the forward sweep, in place."""
+        blocks = [self.nest.root, *(block for op in self.nest.order for block in op.blocks)]
+        for block in blocks:
+            spliced: list[Op] = []
+            for anchor in (*block.ops, block):
+                if anchor in self.added:
+                    spliced += self.added[anchor].root.ops
+                if isinstance(anchor, Op):
+                    spliced.append(anchor)
+            block.ops = spliced
+        self.nest.root.ops[:0] = self.declarations.root.ops
+
+
+def _flatten(b: Builder, start: Value, index: Values, shape: Values) -> Value:
+    flat: Value = ZERO
+    for i, n in zip(index, shape, strict=True):
+        flat = b("add", b("mul", flat, n), i)
+    return b("add", start, flat)

@@ -1,0 +1,297 @@
+"""Reverse mode's second half: runs the linear part of a block backwards.
+
+    y_tan = mul0(x_tan, p)              y_adj = a_adj[i]
+    a_tan[i] = y_tan            ->      a_adj[i] = 0
+                                        x_adj = mul0(y_adj, p)
+
+A load becomes an accumulate and an accumulate a load; a store hands its element's adjoint on and
+clears it. What is linear is found by following the tangents, so a user's `jvp_of` rule transposes
+like built-in code. The rest stays behind as the forward sweep, and `residuals` links the two.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+from undertow.autodiff.activity import dependents
+from undertow.autodiff.residuals import Residuals
+from undertow.errors import DifferentiationError
+from undertow.ir.builder import Builder, Values
+from undertow.ir.nodes import (
+    ALLOCATIONS,
+    WRITES,
+    Block,
+    Const,
+    Function,
+    Loop,
+    Op,
+    Value,
+    carried,
+    const,
+    free_values,
+)
+from undertow.ir.rewrite import Rewriter
+from undertow.ir.types import BOOL, F64
+from undertow.passes.dead_code import keep_only, remove_dead_code
+from undertow.passes.dependence import Dependence, is_read
+from undertow.passes.simplify import simplify
+
+
+def transpose_function(function: Function, primals: int, values: int = 0) -> Function:
+    """The transpose of a function that is linear in all but its first `primals` parameters.
+
+    Its first `values` results are ordinary ones, and stay. A cotangent for each other result
+    becomes a parameter. A linear array parameter stays, as the adjoint; a scalar becomes a result.
+    """
+    linear = function.params[primals:]
+    function = simplify(_open_linear_calls(function, linear))
+    block = function.body
+    seeds = [(v, Value(v.type, "seed")) for v in block.yields[values:]]
+    arrays = {p: p for p in linear if p.is_array}
+    block.yields = block.yields[:values]
+    adjoints = _Transposer(block, linear, arrays, seeds).run()
+    block.params = (*block.params[:primals], *arrays, *(seed for _, seed in seeds))
+    block.yields += tuple(adjoints.get(p) or const(0, p.dtype) for p in linear if not p.is_array)
+    return function
+
+
+def _open_linear_calls(function: Function, inputs: Values) -> Function:
+    """Inlines funcs that a rule applies to tangents, whatever rules they have themselves."""
+    linear = dependents(function.body, inputs)
+    calls = {op for op in function.body.walk() if op.code == "call" and linear & set(op.args)}
+
+    class Inliner(Rewriter):
+        def visit(self, op: Op) -> Values:
+            if op in calls:
+                return Rewriter(self.b).inline(op.attr.function.body, self.all(op.args))
+            return self.copy(op)
+
+    return _open_linear_calls(Inliner().function(function), inputs) if calls else function
+
+
+def _not_linear(op: Op) -> DifferentiationError:
+    return DifferentiationError(
+        "a custom rule is not linear in its tangents or cotangents here, so the other mode cannot "
+        "be derived from it",
+        op.loc,
+        "make the rule linear in them, or give the func both a `jvp_of` and a `vjp_of` rule",
+    )
+
+
+class _Transposer:
+    """Rewrites `block`, in place, into its forward sweep followed by its backward sweep."""
+
+    def __init__(
+        self,
+        block: Block,
+        inputs: Iterable[Value],
+        arrays: Mapping[Value, Value],
+        seeds: list[tuple[Value, Value]],
+    ) -> None:
+        self.block, self.b, self.seeds = block, Builder(), seeds
+        self.linear = dependents(block, inputs)
+        self.adjoints = dict(arrays)  # by linear value; absent where it is 0
+        self.facts = Dependence(block)
+        self.steps = self.linear_steps()
+        wanted = [*block.yields, *(v for op in self.steps for v in self.operands(op))]
+        self.primal = Residuals(self.facts, self.b, [v for v in wanted if v not in self.linear])
+
+    def linear_steps(self) -> set[Op]:
+        """The linear operations, and the regions that hold any or pass a linear value on."""
+        steps: set[Op] = set()
+        for op, path in self.facts.nest.path.items():
+            if op.code != "dim" and self.linear.intersection((*op.args, *op.results)):
+                steps.add(op)
+                steps.update(region for region, _ in path)
+        return steps
+
+    def operands(self, op: Op) -> Values:
+        if op.code == "while":
+            return op.results[:1]
+        return op.args[:1] if op.code == "for" else op.args
+
+    def run(self) -> dict[Value, Value]:
+        """Returns the adjoints of the linear scalars from outside."""
+        self.sweep(self.block, self.seeds)
+        self.primal.finish()
+        # A linear tape stays, though empty: its final length sizes its adjoint.
+        dropped = {op for op in self.steps if not op.blocks and op.code not in ("tape", "reserve")}
+        keep_only(self.block, lambda item: item not in dropped and item not in self.linear)
+        self.block.ops += self.b.root.ops
+        return self.adjoints
+
+    def add(self, value: Value, adjoint: Value) -> None:
+        if value in self.linear and not (isinstance(adjoint, Const) and adjoint.value == 0):
+            earlier = self.adjoints.get(value)
+            total = self.adjoints[value] = self.b("add", earlier, adjoint) if earlier else adjoint
+            if value.name and total.op and not total.name:
+                total.name = value.name.removesuffix("_tan") + "_adj"
+
+    def take(self, value: Value) -> Value:
+        return self.adjoints.pop(value, None) or const(0, value.dtype)
+
+    def sweep(self, block: Block, seeds: Iterable[tuple[Value, Value]]) -> None:
+        b, steps = self.b, [op for op in block.ops if op in self.steps]
+        for op in steps:
+            if op.code in ALLOCATIONS:
+                self.adjoints[op.result] = b.alloc(op.result.dtype, self.shape(op.result))
+        for value, seed in seeds:
+            self.add(value, seed)
+        for op in reversed(steps):
+            b.loc = op.loc
+            match op.code:
+                case "if":
+                    self.branch(op)
+                case "for" | "while":
+                    self.loop(op)
+                case "parallel":
+                    self.parallel(op)
+                case "pullback":
+                    self.pullback(op)
+                case "load" | "store" | "accumulate" | "clone":
+                    self.memory(op)
+                case "alloc" | "tape" | "reserve":
+                    pass
+                case _:
+                    self.scalar(op)
+
+    def shape(self, array: Value) -> list[Value]:
+        op = array.op
+        if op is None:
+            return self.b.dims(array)
+        if op.code == "tape":
+            return [self.primal.final_length(array)]
+        return self.shape(op.args[0]) if op.code == "clone" else self.primal.all(op.args)
+
+    def scalar(self, op: Op) -> None:
+        b, args = self.b, op.args
+        linear = [arg in self.linear for arg in args]
+        if op.code not in _LINEAR or op.result not in self.linear:
+            raise _not_linear(op)
+        if op.code in ("mul", "mul0", "fma") and all(linear[:2]) or op.code == "div" and linear[1]:
+            raise _not_linear(op)
+        if op.code in ("add", "sub") and any(isinstance(a, Const) and a.value for a in args):
+            raise _not_linear(op)
+        adjoint = self.adjoints.pop(op.result, None)
+        if adjoint is None:
+            return
+        for k, arg in enumerate(args):
+            if not linear[k]:
+                continue
+            if op.code == "select":
+                arms = (adjoint, 0) if k == 1 else (0, adjoint)
+                self.add(arg, b("select", self.primal[args[0]], *arms))
+            elif op.code == "cast":
+                self.add(arg, b.cast(adjoint, arg.dtype))
+            elif op.code == "neg" or (op.code, k) == ("sub", 1):
+                self.add(arg, b("neg", adjoint))
+            elif op.code in ("add", "sub") or k == 2:
+                self.add(arg, adjoint)
+            else:
+                code = "mul" if op.code == "fma" else op.code
+                self.add(arg, b(code, adjoint, self.primal[args[1 - k]]))
+
+    def memory(self, op: Op) -> None:
+        b, shadow = self.b, self.adjoints[op.args[0]]
+        if op.code == "clone":
+            copy = self.adjoints[op.result]
+            b.parallel(b.dims(copy), lambda i: b.accumulate(shadow, b.load(copy, i), i))
+        elif op.code == "load":
+            if op.result in self.adjoints:
+                b.accumulate(shadow, self.take(op.result), self.primal.all(op.indices))
+        elif op.attr not in (None, "add"):
+            raise _not_linear(op)
+        else:
+            index = self.primal.all(op.indices)
+            adjoint = b.load(shadow, index)
+            if op.code == "store":
+                b.store(shadow, const(0, shadow.dtype), index)
+            self.add(op.args[1], adjoint)
+
+    def pullback(self, op: Op) -> None:
+        rule: Function = op.attr.vjp()
+        count = len(rule.params) - len(op.results)
+        primals = [self.as_read(v, op) if v.is_array else self.primal[v] for v in op.args[:count]]
+        seeds = [self.take(result) for result in op.results]
+        if all(isinstance(seed, Const) for seed in seeds):
+            return
+        b, used = self.b, const(False, BOOL)
+        for seed in seeds:
+            used = b("or", used, b("ne", seed, 0))
+        cotangents = Rewriter(b).inline(rule.body, [*primals, *seeds])
+        for tangent, cotangent in zip(op.args[count:], cotangents, strict=True):
+            self.add(tangent, b("select", used, cotangent, 0))  # see Note [Strong zeros]
+
+    def as_read(self, array: Value, op: Op) -> Value:
+        return array if self.primal.is_intact(array, [op]) else self.primal.snapshot(array, op)
+
+    def outer_scalars(self, op: Op) -> list[Value]:
+        return [v for v in free_values(op) if v in self.linear and not v.is_array]
+
+    def branch(self, op: Op) -> None:
+        outer = self.outer_scalars(op)
+        seeds = [self.adjoints.pop(result, None) for result in op.results]
+        before = {v: self.adjoints.pop(v) for v in outer if v in self.adjoints}
+
+        def arm(block: Block) -> Values:
+            self.primal.enter(block)
+            self.adjoints.update(before)
+            self.sweep(block, [(v, s) for v, s in zip(block.yields, seeds, strict=True) if s])
+            return [self.take(v) for v in outer]
+
+        arms = [partial(arm, block) for block in op.blocks]
+        for value, adjoint in zip(
+            outer, self.b.branch(self.primal[op.args[0]], *arms), strict=True
+        ):
+            self.add(value, adjoint)
+
+    def loop(self, op: Op) -> None:
+        outer = self.outer_scalars(op)
+        columns = [column for column in carried(op) if column[1] in self.linear]
+        inits, params, yields, finals = zip(*columns, strict=True) if columns else [()] * 4
+
+        def body(counter: Value, *state: Value) -> Values:
+            self.primal.enter(op.body, counter)
+            self.sweep(op.body, zip([*yields, *outer], state, strict=True))
+            return [self.take(v) for v in (*params, *outer)]
+
+        count = self.primal[self.operands(op)[0]]
+        order = Loop(reverse=op.code == "while" or not op.attr.reverse)
+        results = self.b.loop(count, [self.take(v) for v in (*finals, *outer)], body, order)
+        for value, adjoint in zip([*inits, *outer], results, strict=True):
+            self.add(value, adjoint)
+
+    def parallel(self, op: Op) -> None:
+        """Each iteration replays what it needs of itself, and then runs backwards."""
+        b, outer = self.b, self.outer_scalars(op)
+        cells = {v: b.alloc(F64) for v in outer}
+        body = self.transposed_iteration(op, cells)
+        replay, holder = Rewriter(b), Op("parallel", (), (), (body,))
+        written = {inner.args[0] for inner in body.walk() if inner.code in WRITES}
+        for value in free_values(holder):
+            if not value.is_array:
+                replay.env[value] = self.primal[value]
+            elif value not in self.linear and (uses := self.facts.nest.uses_in(value, op)):
+                reads = [use for use in uses if is_read(use)]
+                if value in written or not self.primal.is_intact(value, reads):
+                    replay.env[value] = self.primal.snapshot(value, op)
+        b.parallel(self.primal.all(op.args), partial(replay.inline, body))
+        for value, cell in cells.items():
+            self.add(value, b.cast(b.load(cell), value.dtype))
+
+    def transposed_iteration(self, op: Op, cells: dict[Value, Value]) -> Block:
+        body = Rewriter().function(Function("", op.body)).body
+        inputs = [v for v in free_values(op) if v in self.linear]
+        arrays = {v: self.adjoints[v] for v in inputs if v.is_array}
+        remove_dead_code(body, lambda inner: inner.code in WRITES and inner.args[0] in arrays)
+        adjoints = _Transposer(body, inputs, arrays, []).run()
+        last = Builder(loc=op.loc)
+        for value, cell in cells.items():
+            if value in adjoints:
+                last.accumulate(cell, last.cast(adjoints[value], F64))
+        body.ops += last.root.ops
+        outputs = {*arrays.values(), *cells.values()}
+        remove_dead_code(body, lambda inner: inner.code in WRITES and inner.args[0] in outputs)
+        return body
+
+
+_LINEAR = frozenset({"add", "sub", "neg", "mul", "mul0", "fma", "div", "select", "cast"})

@@ -1,0 +1,133 @@
+"""Follows values through memory within straight-line code, and through idle carried variables.
+
+    a[i] = x                    y = x
+    y = a[i]            ->      a[i] = x + z
+    a[i] += z
+
+An iteration that loads or stores an element owns it, or the loop has a race, so an accumulate
+into an element whose value is known can be an ordinary update.
+"""
+
+from dataclasses import dataclass, field
+
+from undertow.ir.builder import Values
+from undertow.ir.nodes import WRITES, Block, Const, Function, Op, Value, carried
+from undertow.ir.rewrite import Rewriter
+
+Element = tuple[Value, tuple[Value, ...]]
+
+
+def forward_values(function: Function) -> Function:
+    return _Forwarder().function(function)
+
+
+def _base_and_offset(index: Value) -> tuple[Value | None, int]:
+    if isinstance(index, Const):
+        return None, index.value
+    if index.op and index.op.code == "add" and isinstance(index.op.args[1], Const):
+        return index.op.args[0], index.op.args[1].value
+    return index, 0
+
+
+def _may_alias(first: Element, second: Element) -> bool:
+    if first[0] is not second[0]:
+        return False
+    pairs = zip(map(_base_and_offset, first[1]), map(_base_and_offset, second[1]), strict=True)
+    return not any(i[0] is j[0] and i[1] != j[1] for i, j in pairs)
+
+
+@dataclass
+class _Memory:
+    known: dict[Element, Value] = field(default_factory=dict)
+    unread: dict[Element, Op] = field(default_factory=dict)  # writes in the open block
+    before: dict[Op, Value | None] = field(default_factory=dict)  # what each of those replaced
+
+
+class _Forwarder(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.memory = _Memory()
+        self.idle: dict[Value, Value] = {}  # carried variables that keep their first value
+
+    def visit(self, op: Op) -> Values:
+        if op.code == "load":
+            return (self.load((self[op.args[0]], tuple(self.all(op.indices)))),)
+        if op.code in WRITES:
+            return self.write(op)
+        if op.blocks:
+            return self.region(op)
+        if op.code in ("clone", "call", "jvp", "vjp"):
+            self.memory.unread.clear()
+        return self.copy(op)
+
+    def load(self, element: Element) -> Value:
+        memory = self.memory
+        if element not in memory.known:
+            memory.unread = {e: w for e, w in memory.unread.items() if not _may_alias(e, element)}
+            memory.known[element] = self.b.load(*element)
+        return memory.known[element]
+
+    def write(self, op: Op) -> Values:
+        b, memory = self.b, self.memory
+        array, value, *index = self.all(op.args)
+        element, kind = (array, tuple(index)), op.attr
+        old, earlier = memory.known.get(element), memory.unread.get(element)
+        # A float min or max stays whole: its ties are shared among all who take part.
+        combines = not op.results and (kind in ("add", "mul") or not value.dtype.is_float)
+        if kind and combines and old:
+            is_zero = kind == "add" and isinstance(old, Const) and old.value == 0
+            value, kind = value if is_zero else b(kind, old, value), None
+        elif kind == "add" and combines and earlier and earlier.attr == kind:
+            value = b(kind, earlier.args[1], value)
+        elif kind:
+            earlier = None
+        if earlier:
+            b.retract(earlier)
+            old = memory.before[earlier]
+        # A write can be taken back only across writes of its own kind to what may be its element.
+        memory.unread = {
+            e: w
+            for e, w in memory.unread.items()
+            if e != element and (not _may_alias(e, element) or (w.attr == kind and not op.results))
+        }
+        memory.known = {e: v for e, v in memory.known.items() if not _may_alias(e, element)}
+        for other, pending in memory.unread.items():
+            if _may_alias(other, element):
+                memory.before[pending] = None
+        if not kind:
+            memory.known[element] = value
+            if value is old:
+                return ()
+        types = [r.type for r in op.results]
+        new = b.emit("accumulate" if kind else "store", (array, value, *index), types, attr=kind)
+        if not op.results:
+            memory.unread[element], memory.before[new] = new, old
+        return new.results
+
+    def region(self, op: Op) -> Values:
+        outer = self.memory
+        survivors = self.survivors(op, outer)
+        self.memory = _Memory(dict(outer.known) if op.code == "if" else survivors)
+        idle = [c for c in carried(op) if c[2] is c[1] or c[2] is c[0]]
+        self.idle.update((param, self[init]) for init, param, _, _ in idle)
+        results = list(self.copy(op))
+        self.memory = _Memory(survivors)
+        for init, _, _, result in idle:
+            results[op.results.index(result)] = self[init]
+        if op.code == "if":
+            for k, (first, second) in enumerate(zip(*(a.yields for a in op.blocks), strict=True)):
+                if first is second:
+                    results[k] = self[first]
+        return results
+
+    def survivors(self, region: Op, memory: _Memory) -> dict[Element, Value]:
+        ops = (op for block in region.blocks for op in block.walk())
+        written = {self[op.args[0]] for op in ops if op.code in WRITES} if memory.known else ()
+        return {e: v for e, v in memory.known.items() if e[0] not in written}
+
+    def inline(self, block: Block, args: Values = ()) -> list[Value]:
+        outer, self.memory = self.memory, _Memory(dict(self.memory.known))
+        args = [self.idle.get(param, arg) for param, arg in zip(block.params, args, strict=True)]
+        results = super().inline(block, args)
+        self.memory = outer
+        return results

@@ -1,0 +1,78 @@
+"""Where each operation and value stands in a block: its order, and the regions around it."""
+
+from collections import defaultdict
+
+from undertow.ir.nodes import LOOPS, Block, Op, Value
+from undertow.ir.scalar import SCALAR
+
+# The regions around something, outermost first, each with the block that holds it.
+Path = tuple[tuple[Op, Block], ...]
+
+
+class Nest:
+    """A value from outside the block has the empty path, like one at its top level."""
+
+    def __init__(self, root: Block) -> None:
+        self.root = root
+        self.order: dict[Op, int] = {}
+        self.path: dict[Op, Path] = {}
+        self.owner: dict[Value, Op] = {}  # the loop, for each of its block's parameters
+        self.uses: dict[Value, list[Op]] = defaultdict(list)  # for arrays only; `dim` is no use
+        self._visit(root, ())
+
+    def _visit(self, block: Block, path: Path) -> None:
+        for op in block.ops:
+            self.order[op] = len(self.order)
+            self.path[op] = path
+            if op.code not in SCALAR and op.code != "dim":
+                for arg in op.args:
+                    if arg.is_array:
+                        self.uses[arg].append(op)
+            for nested in op.blocks:
+                self.owner.update(dict.fromkeys(nested.params, op))
+                self._visit(nested, (*path, (op, nested)))
+
+    def home(self, value: Value) -> Path:
+        if value.op:
+            return self.path.get(value.op, ())
+        loop = self.owner.get(value)
+        return (*self.path[loop], (loop, loop.body)) if loop else ()
+
+    def is_inside(self, op: Op, region: Op) -> bool:
+        path, depth = self.path[op], len(self.path[region])
+        return len(path) > depth and path[depth][0] is region
+
+    def is_defined_in(self, value: Value, region: Op) -> bool:
+        home, depth = self.home(value), len(self.path[region])
+        return len(home) > depth and home[depth][0] is region
+
+    def is_invariant(self, value: Value, loop: Op) -> bool:
+        """Whether `value` is the same in all iterations that compute it."""
+        if not self.is_defined_in(value, loop):
+            return True
+        op = value.op
+        if op is None or op.code not in ("index", "dim", "cast"):  # the builder hoists the rest
+            return False
+        return all(self.is_invariant(arg, loop) for arg in op.args[:2])
+
+    def loops(self, op: Op, array: Value | None = None) -> list[Op]:
+        """The loops around `op`, outermost first; given `array`, those that share one copy of it."""
+        start = len(self.home(array)) if array else 0
+        return [region for region, _ in self.path[op][start:] if region.code in LOOPS]
+
+    def uses_in(self, array: Value, region: Op) -> list[Op]:
+        return [op for op in self.uses[array] if self.is_inside(op, region)]
+
+    def is_unconditional(self, op: Op, region: Op) -> bool:
+        """Whether only counted loops stand between `region` and `op`."""
+        between = self.path[op][len(self.path[region]) + 1 :]
+        return all(r.code in ("for", "parallel") for r, _ in between)
+
+
+def counters(loop: Op) -> tuple[Value, ...]:
+    return loop.body.params if loop.code == "parallel" else loop.body.params[:1]
+
+
+def extents(loop: Op) -> tuple[Value, ...]:
+    """The trip counts of a `for` or `parallel`, one for each of its counters."""
+    return loop.args if loop.code == "parallel" else loop.args[:1]

@@ -1,0 +1,17 @@
+"""The clean-up that runs between all other passes."""
+
+from undertow.ir.nodes import Function
+from undertow.passes.dead_code import remove_dead_code
+from undertow.passes.forwarding import forward_values
+from undertow.passes.scratch import shrink_scratch
+
+
+def simplify(function: Function) -> Function:
+    """An equivalent function, which shares only its parameters with `function`."""
+    while True:
+        function = forward_values(function)
+        remove_dead_code(function.body)
+        smaller = shrink_scratch(function)
+        if smaller is None:
+            return function
+        function = smaller
