@@ -1,0 +1,1 @@
+"""The CPU backend: explicit SIMD code on a native thread pool."""

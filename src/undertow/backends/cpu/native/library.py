@@ -1,0 +1,87 @@
+"""Assembles the runtime from its `.ll` files and loads it, once in a process."""
+
+import ctypes
+import mmap
+import os
+import threading
+import time
+from enum import IntEnum
+from functools import cache
+from pathlib import Path
+from string import Template
+
+from undertow.backends.llvm import cache as disk
+from undertow.backends.llvm import jit
+
+_FOR_KERNELS = ("ut_run_tasks", "ut_grow", "ut_release", "ut_fail", "ut_print", "ut_poll")
+_FOR_PYTHON = ("ut_bind", "ut_configure_memory", "ut_adopt_process")
+
+
+class Status(IntEnum):
+    """Why a launch ended early."""
+
+    FAILED = 1  # by `ut_fail`
+    NO_MEMORY = 2
+    RAISED = 3  # in a signal handler, or while printing
+    FORKED = 4  # in a signal handler, and the child returned into a kernel whose threads are gone
+
+
+# The `$NAME`s of the `.ll` files.
+_CONSTANTS = {
+    **{status.name: status.value for status in Status},
+    **{"IDLE": 0, "ASLEEP": 1, "POSTED": 2, "WORKING": 3, "AWAITED": 4},  # see threads.ll
+    "MAX_VALUES": 40,
+    "MAX_THREADS": 1024,
+    "STACK_BYTES": 16 << 20,
+    # A waiting thread spins, then offers its core between looks, then sleeps.
+    "YIELD_AFTER_NS": 20_000,
+    "SLEEP_AFTER_NS": 1_000_000,
+    # Taking the GIL from a busy thread costs 5 ms, so signals are looked for only this often.
+    "POLL_NS": 25_000_000,
+    "POLL_US": 25_000,
+    "SHELVES": 64,
+    "CLOCK_MONOTONIC": time.CLOCK_MONOTONIC,
+    "PAGE_BYTES": mmap.PAGESIZE,
+    "ADVICE": getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL),
+}
+
+
+def symbols() -> dict[str, int]:
+    """The addresses of the functions that kernels call, for `jit.link`."""
+    return {name: address(name) for name in _FOR_KERNELS}
+
+
+def address(symbol: str) -> int:
+    with jit.lock:
+        return _load()[symbol]
+
+
+def source(machine: jit.Machine) -> str:
+    """The whole runtime as one module."""
+    x86 = machine.triple.startswith("x86")
+    pause = "@llvm.x86.sse2.pause()" if x86 else "@llvm.aarch64.hint(i32 1)"
+    files = (Path(__file__).with_name(f"{name}.ll") for name in ("launch", "threads", "memory"))
+    text = "\n".join(file.read_text(encoding="utf-8") for file in files)
+    return Template(text).substitute(_CONSTANTS, PAUSE=pause)
+
+
+@cache
+def _load() -> jit.Library:
+    """Never unloaded: the workers run its code until the process ends."""
+    machine = jit.host()
+    key = disk.key("runtime", *machine, repr(_CONSTANTS))
+    if stored := disk.variants(key):
+        _, code = stored[0]
+    else:
+        code = jit.compile_object(source(machine), machine)
+        disk.add(key, None, code)
+    library = jit.link(code, _FOR_KERNELS + _FOR_PYTHON, {})
+
+    word = ctypes.c_uint64
+    physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    configure = ctypes.PYFUNCTYPE(None, word, word)(library["ut_configure_memory"])
+    configure(physical, min(physical // 8, 4 << 30))
+    adopt = ctypes.PYFUNCTYPE(None, word)(library["ut_adopt_process"])
+    adopt(threading.main_thread().ident)
+    os.register_at_fork(after_in_child=lambda: adopt(threading.get_ident()))
+    return library

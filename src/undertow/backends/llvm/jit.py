@@ -1,0 +1,126 @@
+"""From LLVM's text to object code, and from object code to addresses in this process."""
+
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple, Protocol, cast
+
+import llvmlite.binding as llvm
+
+from undertow.errors import InternalError
+
+# llvmlite holds this reentrant lock during each call into LLVM, finalisers included. Holding it
+# across a fork means that no child inherits LLVM in mid-change, or the lock without its owner.
+lock = llvm.ffi.lib._lock
+os.register_at_fork(
+    before=lock.__enter__, after_in_parent=lock.__exit__, after_in_child=lock.__exit__
+)
+
+_library_numbers = itertools.count()  # ORC never takes a name twice
+
+
+class Machine(NamedTuple):
+    """What code is generated for."""
+
+    triple: str
+    cpu: str
+    features: str  # as in "+avx2,+fma,-avx512f"
+
+    @property
+    def vector_bits(self) -> int:
+        """The width of the widest SIMD registers that `features` lists; SSE2 and NEON have 128."""
+        features = self.features.split(",")
+        return 512 if "+avx512f" in features else 256 if "+avx" in features else 128
+
+
+class Library(Protocol):
+    """Linked code. It is unmapped when the last reference to it goes."""
+
+    def __getitem__(self, symbol: str, /) -> int:
+        """The address of an exported symbol."""
+
+
+@cache
+def host() -> Machine:
+    """The machine that this process runs on."""
+    features = llvm.get_host_cpu_features().flatten()
+    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def optimise(text: str, machine: Machine) -> llvm.ModuleRef:
+    """Parses, verifies and optimises a module, which needs no triple or data layout of its own."""
+    with lock:
+        target = _target(machine)
+        # Given before parsing, since the layout decides the alignments that the text leaves out.
+        header = f'target triple = "{machine.triple}" target datalayout = "{target.target_data}" '
+        try:
+            module = llvm.parse_assembly(header + text)
+            module.verify()
+        except RuntimeError as error:
+            raise InternalError(f"LLVM rejected the generated code: {error}") from None
+        _run_passes(module, target)
+        return module
+
+
+def compile_object(text: str, machine: Machine) -> bytes:
+    """A module as relocatable object code."""
+    with lock, optimise(text, machine) as module:
+        return cast(bytes, _target(machine).emit_object(module))
+
+
+def assembly(text: str, machine: Machine) -> str:
+    """A module in the machine's assembly language, which is PTX for an NVIDIA GPU."""
+    with lock, optimise(text, machine) as module:
+        return cast(str, _target(machine).emit_assembly(module))
+
+
+def link(code: bytes, symbols: Sequence[str], imports: Mapping[str, int]) -> Library:
+    """Loads object code. What it leaves undefined comes from `imports`, else from the process."""
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    for name in symbols:
+        builder.export_symbol(name)
+    with lock:
+        try:
+            return cast(Library, builder.link(_linker(), f"undertow{next(_library_numbers)}"))
+        except RuntimeError as error:
+            raise InternalError(f"LLVM could not link the generated code: {error}") from None
+
+
+def _run_passes(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:
+    """The pass pipeline. Code arrives vectorised, and unrolled as far as it should be."""
+    options = llvm.create_pipeline_tuning_options(2)
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_interleaving = options.loop_unrolling = False
+    builder = llvm.create_pass_builder(target, options)
+    passes = builder.getModulePassManager()  # good for one run: a second aborts the process
+    passes.run(module, builder)
+    # llvmlite's own finaliser misses this method, and would leak the pipeline.
+    llvm.NewPassManager._dispose(passes)
+
+
+@cache
+def _target(machine: Machine) -> Any:
+    if machine.triple == host().triple:
+        _initialise_host()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        machine.cpu, machine.features, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _linker() -> Any:
+    _initialise_host()
+    # JITLink keeps an object's sections together, which the small code model relies on.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+def _initialise_host() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
