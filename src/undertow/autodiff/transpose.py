@@ -167,7 +167,8 @@ class _Transposer:
         linear = [arg in self.linear for arg in args]
         if op.code not in _LINEAR or op.result not in self.linear:
             raise _not_linear(op)
-        if op.code in ("mul", "mul0", "fma") and all(linear[:2]) or op.code == "div" and linear[1]:
+        is_product = op.code in ("mul", "mul0", "fma")
+        if (is_product and all(linear[:2])) or (op.code == "div" and linear[1]):
             raise _not_linear(op)
         if op.code in ("add", "sub") and any(isinstance(a, Const) and a.value for a in args):
             raise _not_linear(op)
@@ -191,7 +192,9 @@ class _Transposer:
                 self.add(arg, b(code, adjoint, self.primal[args[1 - k]]))
 
     def memory(self, op: Op) -> None:
-        b, shadow = self.b, self.adjoints[op.args[0]]
+        b, shadow = self.b, self.adjoints.get(op.args[0])
+        if shadow is None:  # a clone of tangents that are all 0
+            return
         if op.code == "clone":
             copy = self.adjoints[op.result]
             b.parallel(b.dims(copy), lambda i: b.accumulate(shadow, b.load(copy, i), i))

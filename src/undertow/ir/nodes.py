@@ -86,7 +86,7 @@ class Const(Value):
 _constants: dict[tuple[DType, str], Const] = {}
 
 
-def const(value: Any, dtype: DType = I64) -> Const:
+def const(value: Any, dtype: DType = I64) -> Value:
     """`value` rounded or wrapped to `dtype`, and held as a Python bool, int or float."""
     if dtype.is_float:
         value = float(value)

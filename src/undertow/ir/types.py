@@ -24,6 +24,10 @@ class DType:
         return self.kind == "f"
 
     @property
+    def is_half(self) -> bool:
+        return self.kind == "f" and self.size == 2
+
+    @property
     def is_integer(self) -> bool:
         return self.kind in "iu"
 

@@ -21,7 +21,7 @@ def forward_values(function: Function) -> Function:
     return _Forwarder().function(function)
 
 
-def _base_and_offset(index: Value) -> tuple[Value | None, int]:
+def base_and_offset(index: Value) -> tuple[Value | None, int]:
     if isinstance(index, Const):
         return None, index.value
     if index.op and index.op.code == "add" and isinstance(index.op.args[1], Const):
@@ -29,10 +29,11 @@ def _base_and_offset(index: Value) -> tuple[Value | None, int]:
     return index, 0
 
 
-def _may_alias(first: Element, second: Element) -> bool:
+def may_alias(first: Element, second: Element) -> bool:
+    """Whether two elements, named at one point of a program, may be the same."""
     if first[0] is not second[0]:
         return False
-    pairs = zip(map(_base_and_offset, first[1]), map(_base_and_offset, second[1]), strict=True)
+    pairs = zip(map(base_and_offset, first[1]), map(base_and_offset, second[1]), strict=True)
     return not any(i[0] is j[0] and i[1] != j[1] for i, j in pairs)
 
 
@@ -63,7 +64,7 @@ class _Forwarder(Rewriter):
     def load(self, element: Element) -> Value:
         memory = self.memory
         if element not in memory.known:
-            memory.unread = {e: w for e, w in memory.unread.items() if not _may_alias(e, element)}
+            memory.unread = {e: w for e, w in memory.unread.items() if not may_alias(e, element)}
             memory.known[element] = self.b.load(*element)
         return memory.known[element]
 
@@ -88,11 +89,11 @@ class _Forwarder(Rewriter):
         memory.unread = {
             e: w
             for e, w in memory.unread.items()
-            if e != element and (not _may_alias(e, element) or (w.attr == kind and not op.results))
+            if e != element and (not may_alias(e, element) or (w.attr == kind and not op.results))
         }
-        memory.known = {e: v for e, v in memory.known.items() if not _may_alias(e, element)}
+        memory.known = {e: v for e, v in memory.known.items() if not may_alias(e, element)}
         for other, pending in memory.unread.items():
-            if _may_alias(other, element):
+            if may_alias(other, element):
                 memory.before[pending] = None
         if not kind:
             memory.known[element] = value

@@ -41,7 +41,7 @@ class _Fuser(Rewriter):
         first, second = self.all(op.args)
         if op.code == "mul":
             return (b("mul", first, second, attr=True),)
-        if op.result.dtype.size < 4:
+        if op.result.dtype.is_half:
             return self.copy(op)
         if pair := self.factors(op.args[1]):
             return (b("fma", pair[0] if op.code == "add" else b("neg", pair[0]), pair[1], first),)

@@ -56,7 +56,7 @@ class Nest:
         return all(self.is_invariant(arg, loop) for arg in op.args[:2])
 
     def loops(self, op: Op, array: Value | None = None) -> list[Op]:
-        """The loops around `op`, outermost first; given `array`, those that share one copy of it."""
+        """The loops around `op`, outermost first; given `array`, those that share one copy."""
         start = len(self.home(array)) if array else 0
         return [region for region, _ in self.path[op][start:] if region.code in LOOPS]
 

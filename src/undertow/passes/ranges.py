@@ -8,6 +8,7 @@ that by looking at the arguments: see `Oracle`.
 
 from collections.abc import Callable, Iterator
 
+from undertow.ir.builder import Builder
 from undertow.ir.nodes import TRUE, Const, Op, Value
 from undertow.ir.types import I64
 from undertow.passes.nest import Nest, counters, extents
@@ -53,6 +54,9 @@ class Ranges:
             case "index" if self.nonnegative(self[op.args[0]]):
                 return self[op.args[0]]
         return Polynomial.of(value)
+
+    def extent(self, array: Value, axis: int) -> Polynomial:
+        return self[Builder().dim(array, axis)]
 
     def is_launch_constant(self, atom: Value) -> bool:
         op = atom.op
@@ -133,9 +137,9 @@ class Ranges:
             yield [zero if lower else self[args[1]] - 1], 1
         elif op.code == "and" and isinstance(args[1], Const) and args[1].value >= 0:
             yield [zero if lower else self[args[1]]], 1
-        elif op.code in ("floordiv", "shr") and 0 < (n := self[args[1]].constant or 0):
-            if op.code == "floordiv" or n < 63:
-                divisor = n if op.code == "floordiv" else 1 << n
+        elif op.code in ("floordiv", "shr") and 0 < (by := self[args[1]].constant or 0):
+            if op.code == "floordiv" or by < 63:
+                divisor = by if op.code == "floordiv" else 1 << by
                 yield [self[args[0]] - (divisor - 1 if lower else 0)], divisor
         elif (
             op.code == "floordiv" and self._prove(self[args[1]] - 1) and self._prove(self[args[0]])
@@ -176,8 +180,8 @@ class Ranges:
             gap = self[op.args[1]] - self[op.args[0]] - (op.code == "lt")
             yield gap if holds else -gap - 1
         elif op.code == "if":  # a short circuit: one arm gives the opposite answer outright
-            arms = [block.yields[op.results.index(condition)] for block in op.blocks]
-            for taken, arm, other in ((True, *arms), (False, *reversed(arms))):
+            yes, no = (block.yields[op.results.index(condition)] for block in op.blocks)
+            for taken, arm, other in ((True, yes, no), (False, no, yes)):
                 if isinstance(other, Const) and other.value != holds:
                     yield from self._implied(op.args[0], taken)
                     yield from self._implied(arm, holds)

@@ -1,0 +1,188 @@
+"""Branches and loops in SIMD code. Where lanes disagree, both ways run, each under a mask."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from undertow.backends.cpu.frame import Frame
+from undertow.backends.cpu.lanes import diverges, reduction_kind, varying_values
+from undertow.backends.cpu.simd import Combine, Register, Simd, Wide, held
+from undertow.backends.llvm.text import V, i64, integers, literal, type_of, zero
+from undertow.ir.nodes import ACCESSES, LOOPS, Block, Const, Op, Value
+from undertow.ir.scalar import SCALAR, identity
+from undertow.ir.types import DType
+
+_WORTH_SKIPPING = 24  # the cost of an arm that pays for testing whether any lane takes it
+_WORTH_REPEATING = 120  # operations in a loop that gets an unmasked copy beside its masked tail
+
+
+class Control(ABC):
+    def __init__(self, out: Frame) -> None:
+        self.out, self.simd = out, Simd(out)
+        self.registers: dict[Value, Register] = {}
+        self.varying: set[Value] = set()
+
+    @abstractmethod
+    def emit(self, op: Op) -> Sequence[Register]: ...
+
+    @abstractmethod
+    def combiner(self, kind: str, dtype: DType) -> Combine: ...
+
+    def __getitem__(self, value: Value) -> Register:
+        return (
+            literal(value.value, value.dtype) if isinstance(value, Const) else self.registers[value]
+        )
+
+    def run(self, block: Block, args: Sequence[Register] = ()) -> list[Register]:
+        self.registers.update(zip(block.params, args, strict=False))
+        for op in block.ops:
+            self.registers.update(zip(op.results, self.emit(op), strict=False))
+        return [self[v] for v in block.yields]
+
+    def shaped(self, registers: Sequence[Register], targets: Sequence[Value]) -> list[V]:
+        """The registers as vectors or scalars, whichever the values that they flow to are."""
+        simd, pairs = self.simd, zip(registers, targets, strict=True)
+        return [simd.wide(r) if target in self.varying else simd.whole(r) for r, target in pairs]
+
+    def branch(self, op: Op) -> Sequence[Register]:
+        out, simd, condition = self.out, self.simd, self[op.args[0]]
+
+        def arm(block: Block) -> list[V]:
+            return self.shaped(self.run(block), op.results)
+
+        if not isinstance(condition, Wide):
+            merged = out.branch(condition, lambda: arm(op.blocks[0]), lambda: arm(op.blocks[1]))
+            return [held(v) for v in merged]
+
+        def masked(block: Block, taken: V) -> list[V]:
+            if _is_cheap(block):
+                return arm(block)
+            mask, unused = (
+                simd.narrowed(taken),
+                [zero(type_of(r.dtype, simd.lanes)) for r in op.results],
+            )
+            with simd.under(mask):
+                if any(inner.code == "call" for inner in block.ops):  # calls are for rare cases
+                    return out.branch(
+                        simd.negated(simd.any(mask)), lambda: unused, lambda: arm(block), True
+                    )
+                return out.branch(simd.any(mask), lambda: arm(block), lambda: unused)
+
+        taken = condition.build()
+        arms = masked(op.blocks[0], taken), masked(op.blocks[1], simd.negated(taken))
+        return [held(out.select(taken, a, b)) for a, b in zip(*arms, strict=True)]
+
+    def counted(self, op: Op) -> Sequence[Register]:
+        out, simd, count = self.out, self.simd, self[op.args[0]]
+        params, bounded = op.body.params[1:], _is_bounded(op)
+        kinds = (
+            [reduction_kind(op, p) for p in params] if op.attr.lanes and not simd.lanes else [None]
+        )
+        limit = simd.greatest(count)
+
+        def iteration(k: V, *state: V) -> Sequence[V]:
+            if not bounded:
+                out.spend(i64(1))
+            if not isinstance(count, Wide):
+                return self.shaped(self.run(op.body, [k, *map(held, state)]), params)
+            on = simd.narrowed(out.compare("icmp slt", simd.wide(k), count.build()))
+            return self.masked_iteration(op.body, [k, *map(held, state)], on)
+
+        inits = [self[v] for v in op.args[1:]]
+        if all(kinds):
+            finals = self.across_lanes(op, limit, inits, [kind for kind in kinds if kind], bounded)
+        else:
+            span = (
+                (out.binary("sub", limit, i64(1)), i64(-1), -1)
+                if op.attr.reverse
+                else (i64(0), limit, 1)
+            )
+            finals = out.count(*span, self.shaped(inits, params), iteration)
+        if bounded and not isinstance(op.args[0], Const):
+            out.spend(out.intrinsic("smax", limit, i64(0)))
+        return [held(v) for v in finals]
+
+    def masked_iteration(self, body: Block, args: Sequence[Register], on: V | None) -> list[V]:
+        """The next state, which lanes that are off keep from `args`."""
+        simd = self.simd
+        with simd.under(on):
+            following = self.run(body, args)
+            pairs = zip(following[len(following) - len(args) + 1 :], args[1:], strict=True)
+            return [simd.or_else(simd.wide(new), simd.wide(old)) for new, old in pairs]
+
+    def across_lanes(
+        self, op: Op, count: V, inits: Sequence[Register], kinds: Sequence[str], bounded: bool
+    ) -> list[V]:
+        """A vector loop. Each lane keeps a part of each reduction, and the parts combine after."""
+        out, simd, lanes, params = self.out, self.simd, op.attr.lanes, op.body.params[1:]
+        simd.lanes, self.varying = lanes, varying_values(op.body, op.body.params)
+
+        def group(k: V, state: Sequence[V], on: V | None) -> list[V]:
+            if not bounded:
+                out.spend(i64(lanes))
+            return self.masked_iteration(op.body, [simd.ramp(k, 1), *map(held, state)], on)
+
+        def partial_group(k: V, *state: V) -> list[V]:
+            left = out.intrinsic("smin", out.binary("sub", count, k), i64(lanes))
+            limit = simd.wide(out.convert("trunc", left, "i32"))
+            return group(k, state, out.compare("icmp slt", integers(range(lanes)), limit))
+
+        dtypes = [p.dtype for p in params]
+        parts = [literal(identity(k, d), d, lanes) for k, d in zip(kinds, dtypes, strict=True)]
+        if sum(1 for _ in op.body.walk()) <= _WORTH_REPEATING:
+            full = out.binary("and", out.intrinsic("smax", count, i64(0)), i64(-lanes))
+            whole = out.count(i64(0), full, lanes, parts, lambda k, *state: group(k, state, None))
+            more = out.compare("icmp slt", full, count)
+            parts = out.branch(more, lambda: partial_group(full, *whole), lambda: whole)
+        else:
+            parts = out.count(i64(0), count, lanes, parts, partial_group)
+        simd.lanes, self.varying, totals = 0, set(), []
+        for init, part, kind, dtype in zip(inits, parts, kinds, dtypes, strict=True):
+            combine = self.combiner(kind, dtype)
+            totals.append(combine(simd.whole(init), simd.reduce(part, kind, dtype, combine)))
+        return totals
+
+    def conditional(self, op: Op) -> Sequence[Register]:
+        out, simd, body = self.out, self.simd, op.body
+        go, params = self[op.args[0]], body.params[1:]
+        inits = self.shaped([self[v] for v in op.args[1:]], params)
+
+        def together(k: V, *state: V) -> Sequence[V]:
+            out.spend(i64(1))
+            again, *following = self.run(body, [k, *map(held, state)])
+            return [
+                simd.whole(again),
+                out.binary("add", k, i64(1)),
+                *self.shaped(following, params),
+            ]
+
+        def apart(k: V, on: V, counts: V, *state: V) -> Sequence[V]:
+            out.spend(i64(1))
+            following = self.masked_iteration(body, [k, *map(held, state)], on)
+            k = out.binary("add", k, i64(1))
+            still = out.binary("and", on, simd.wide(self[body.yields[0]]))
+            return [simd.any(still), k, still, out.select(on, simd.wide(k), counts), *following]
+
+        if not diverges(op, self.varying):
+            return [held(v) for v in out.loop(simd.whole(go), [i64(0), *inits], together)]
+        on = simd.narrowed(simd.wide(go))
+        start = [i64(0), on, simd.wide(i64(0)), *inits]
+        return [held(v) for v in out.loop(simd.any(on), start, apart)[2:]]
+
+
+def _is_cheap(block: Block) -> bool:
+    pure = all(op.code in SCALAR for op in block.ops)
+    return pure and sum(SCALAR[op.code].cost for op in block.ops) < _WORTH_SKIPPING
+
+
+def _is_bounded(loop: Op) -> bool:
+    """Whether a `for` is innermost and soon over: short, or one pass through an array."""
+    moving = {loop.body.params[0]}
+    passes = isinstance(loop.args[0], Const) and loop.args[0].value <= 1024
+    for op in loop.body.walk():
+        if op.code in LOOPS:
+            return False
+        if op.code in ("add", "sub", "mul", "index") and not moving.isdisjoint(op.args):
+            moving.update(op.results)
+        is_access = op.code.removesuffix("_row") in ACCESSES and op in loop.body.ops
+        passes |= is_access and not moving.isdisjoint(op.args[1 + (op.code == "store") :])
+    return passes

@@ -1,0 +1,246 @@
+"""Scheduled, expanded IR to LLVM's text."""
+
+from collections.abc import Sequence
+from math import prod
+
+from undertow.backends.cpu.control import Control
+from undertow.backends.cpu.frame import CONTEXT, Frame
+from undertow.backends.cpu.lanes import varying_values
+from undertow.backends.cpu.memory import Access, Array
+from undertow.backends.cpu.scratch import Tape, allocate
+from undertow.backends.cpu.sharing import Atomic
+from undertow.backends.cpu.simd import Combine, Register, Wide, held
+from undertow.backends.expand import combiner
+from undertow.backends.llvm.arithmetic import arithmetic, to_word
+from undertow.backends.llvm.sites import Sites, reported
+from undertow.backends.llvm.text import Module, V, i64, type_of, vector
+from undertow.errors import InternalError
+from undertow.ir.nodes import ACCESSES, Function, Op, Value, free_values
+from undertow.ir.scalar import SCALAR
+from undertow.ir.types import BOOL, I64, U64, DType
+
+
+class Unit(Module):
+    """A module, with what its functions share."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sites = Sites()
+        self.helpers: dict[tuple[Function, int], str] = {}
+        self.tasks = 0
+
+
+class Emitter(Control):
+    """Emits one native function."""
+
+    def __init__(self, unit: Unit, header: str) -> None:
+        super().__init__(Frame(unit, header))
+        self.unit = unit
+        self.arrays: dict[Value, Array | Tape] = {}
+
+    def array(self, value: Value) -> Array:
+        found = self.arrays[value]
+        return found.array() if isinstance(found, Tape) else found
+
+    def emit(self, op: Op) -> Sequence[Register]:
+        code, simd = op.code, self.simd
+        if code in SCALAR:
+            return [
+                simd.compute(code, op.args[-1].dtype, [self[a] for a in op.args], op.result.dtype)
+            ]
+        if code.removesuffix("_row") in ACCESSES:
+            return self.access(op)
+        match code:
+            case "if":
+                return self.branch(op)
+            case "for":
+                return self.counted(op)
+            case "while":
+                return self.conditional(op)
+            case "index":
+                return [self.index(op)]
+            case "dim":
+                return [self.array(op.args[0]).shape[op.attr]]
+            case "lane":
+                return [simd.ramp(i64(0), 1) if simd.lanes else i64(0)]
+            case "call":
+                return [held(v) for v in self.call(op.attr.function, [self[a] for a in op.args])]
+            case "alloc" | "tape" | "reserve" | "length":
+                return self.scratch(op)
+            case "check":
+                self.require(self[op.args[0]], op)
+            case "print":
+                simd.each_lane([], lambda lane: self.report("ut_print", op, lane))
+            case "parallel":
+                self.tasks(op)
+            case _:
+                raise InternalError(f"the CPU backend cannot emit {op}", op.loc)
+        return ()
+
+    def scratch(self, op: Op) -> Sequence[Register]:
+        if op.results and op.result.is_array:
+            dtype, lanes = op.result.dtype, self.simd.lanes * (op.result in self.varying)
+            shape = [self.simd.greatest(self[n]) for n in op.args]
+            self.arrays[op.result] = (
+                Tape(self.out, dtype, lanes)
+                if op.code == "tape"
+                else allocate(self.out, dtype, shape, lanes, op.attr)
+            )
+            return ()
+        tape = self.arrays[op.args[0]]
+        assert isinstance(tape, Tape)
+        if op.code == "length":
+            return [tape.length()]
+        tape.reserve(self.simd.greatest(self[op.args[1]]))
+        return ()
+
+    def access(self, op: Op) -> Sequence[Register]:
+        code, array, operands = op.code.removesuffix("_row"), op.args[0], op.args[1:]
+        width = 1
+        if code != op.code:
+            width = len(op.results) or _components(array, len(operands))
+        values, index = (operands[:width], operands[width:]) if code != "load" else ((), operands)
+        exclusive = any(i.op and i.op.code == "lane" for i in index)
+        place = Access(self.simd, self.array(array), [self[i] for i in index], width, exclusive)
+        if code == "load":
+            return place.load()
+        if code == "store":
+            place.store([self[v] for v in values])
+            return ()
+        combine, atomic = self.combiner(op.attr, array.dtype), isinstance(op.attr, Atomic)
+        if atomic or op.results or array.dtype.is_half or array.dtype is BOOL:
+            return [place.update_in_turn(self[values[0]], op.attr, combine, atomic)]
+        place.accumulate([self[v] for v in values], op.attr, combine)
+        return ()
+
+    def combiner(self, kind: str, dtype: DType) -> Combine:
+        if dtype.is_half:
+            return lambda a, b: self.call(combiner(kind, dtype), [a, b])[0]
+        code = {"add": "max", "mul": "min"}.get(kind, kind) if dtype is BOOL else kind
+        return lambda a, b: arithmetic(self.out, code, dtype, [a, b], dtype)
+
+    def index(self, op: Op) -> Register:
+        """The common case, in bounds and not negative, costs one unsigned comparison."""
+        out, simd = self.out, self.simd
+        raw, extent = self[op.args[0]], self[op.args[1]]
+
+        def wrapped() -> Register:
+            negative = simd.compute("lt", I64, [held(simd.whole(raw)), i64(0)], BOOL)
+            shift = simd.compute("select", I64, [negative, extent, i64(0)], I64)
+            return simd.compute("add", I64, [held(simd.whole(raw)), shift], I64)
+
+        def inside(index: Register) -> Register:
+            return simd.compute("lt", U64, [index, extent], BOOL)
+
+        def tested() -> Register:
+            index = wrapped()
+            if op.attr.failure:
+                self.require(inside(index), op)
+            return index
+
+        def check() -> None:
+            tested()
+
+        if isinstance(raw, Wide) and raw.base and isinstance(extent, V):
+            ends = raw.base, out.binary("add", raw.base, i64(raw.step * (simd.lanes - 1)))
+            plain = out.binary("and", *(simd.whole(inside(end)) for end in ends))
+            plain = out.binary("and", plain, raw.when) if raw.when else plain
+            out.branch(plain, tuple, check, likely=True)
+            return Wide(lambda: simd.wide(wrapped()), raw.base, raw.step, plain)
+        if not op.attr.failure:
+            return wrapped()
+        raw = held(simd.wide(raw) if isinstance(extent, Wide) else simd.whole(raw))
+        plain = simd.negated(self.failing(inside(raw))[0])
+        fast, slow = lambda: [simd.whole(raw)], lambda: [simd.whole(tested())]
+        return held(out.branch(plain, fast, slow, likely=True)[0])
+
+    def failing(self, ok: Register) -> tuple[V, V | None]:
+        """Whether a condition is false for any lane that is on, and the mask of such lanes."""
+        simd = self.simd
+        if not isinstance(ok, Wide):
+            return simd.negated(ok), simd.mask
+        lanes = simd.narrowed(simd.negated(ok.build()))
+        return simd.any(lanes), lanes
+
+    def require(self, ok: Register, op: Op) -> None:
+        failed, lanes = self.failing(ok)
+
+        def fail() -> None:
+            self.report("ut_fail", op, self.simd.first(lanes))
+
+        self.out.branch(self.simd.negated(failed), tuple, fail, likely=True)
+
+    def report(self, function: str, op: Op, lane: V) -> Sequence[V]:
+        out = self.out
+        words = [to_word(out, self.simd.at(self[v], lane), v.dtype) for v in reported(op)]
+        status = out.report(function, self.unit.sites.add(op), words)
+        (out.leave if function == "ut_fail" else out.require)(status)
+        return ()
+
+    def call(self, function: Function, args: Sequence[Register]) -> list[V]:
+        """Calls a helper function, on vectors if any argument is one."""
+        out, simd = self.out, self.simd
+        lanes = simd.lanes if any(isinstance(a, Wide) for a in args) else 0
+        types = [type_of(v.dtype, lanes) for v in function.body.yields]
+        if (function, lanes) not in self.unit.helpers:
+            self.unit.helpers[function, lanes] = name = f"helper{len(self.unit.helpers)}"
+            _helper(self.unit, name, function, lanes)
+        operands = [simd.wide(a) if lanes else simd.whole(a) for a in args]
+        mask = [simd.mask or simd.wide(V("i1", "true"))] if lanes else []
+        results = [out.alloca(type, align=64) for type in types]
+        name = self.unit.helpers[function, lanes]
+        out.require(out.call("i32", name, CONTEXT, *mask, *operands, *results, declare=False))
+        return [out.load(type, result) for type, result in zip(types, results, strict=True)]
+
+    def tasks(self, op: Op) -> None:
+        """Moves the body to a function of its own, and passes it what it uses from this one."""
+        out = self.out
+        self.unit.tasks += 1
+        name = f"task{self.unit.tasks}"
+        task = Emitter(self.unit, f"internal i32 @{name}(ptr %ctx, ptr %env, i64 %task) noinline")
+        passed: list[V] = []
+
+        def capture(value: V) -> V:
+            if value.text[0] != "%":
+                return value
+            place = task.out.offset("i64", V("ptr", "%env"), i64(len(passed)))
+            passed.append(value)
+            return task.out.load(value.type, place)
+
+        for value in free_values(op):
+            if value.is_array:
+                array = self.array(value)
+                shape, strides = [*map(capture, array.shape)], [*map(capture, array.strides)]
+                task.arrays[value] = Array(array.dtype, capture(array.pointer), shape, strides)
+            else:
+                task.registers[value] = capture(self.simd.whole(self[value]))
+        task.run(op.body, [V("i64", "%task")])
+        task.out.finish()
+        env = out.alloca(f"[{len(passed)} x i64]")
+        for k, captured in enumerate(passed):
+            out.store(captured, out.offset("i64", env, i64(k)))
+        count = self.simd.whole(self[op.args[0]])
+        out.require(out.call("i32", "ut_run_tasks", CONTEXT, V("ptr", f"@{name}"), env, count))
+
+
+def _components(array: Value, operands: int) -> int:
+    """The width of a row that is written by this many operands, components and index together."""
+    for axis in range(len(array.shape) - 1, 0, -1):
+        if axis + (width := prod(n or 0 for n in array.shape[axis:])) == operands:
+            return width
+    raise InternalError(f"no row of {array} fits {operands} operands")
+
+
+def _helper(unit: Unit, name: str, function: Function, lanes: int) -> None:
+    body = function.body
+    args = [V(type_of(p.dtype, lanes), f"%arg{k}") for k, p in enumerate(body.params)]
+    results = [V("ptr", f"%result{k}") for k in range(len(body.yields))]
+    mask = [V(vector("i1", lanes), "%mask")] if lanes else []
+    params = ", ".join(map(str, [CONTEXT, *mask, *args, *results]))
+    helper = Emitter(unit, f"internal i32 @{name}({params}) noinline")
+    if lanes:
+        helper.simd.lanes, helper.simd.mask = lanes, mask[0]
+        helper.varying = varying_values(body, body.params)
+    for value, result in zip(helper.run(body, [held(a) for a in args]), results, strict=True):
+        helper.out.store(helper.simd.wide(value) if lanes else helper.simd.whole(value), result)
+    helper.out.finish()

@@ -1,0 +1,70 @@
+"""A kernel's compiled variants: found in memory, else in the disk cache, else compiled."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from undertow.backends.cpu import native
+from undertow.backends.cpu.arguments import packer
+from undertow.backends.guards import holds
+from undertow.backends.launch import Argument, Executable, Target
+from undertow.backends.llvm import cache, jit
+from undertow.backends.llvm.sites import Sites
+from undertow.errors import InternalError
+from undertow.ir.nodes import Function
+from undertow.ir.printer import show
+
+_MOST_VARIANTS = 12  # after which one is compiled that suits any sizes
+
+
+def load(function: Function, target: Target, machine: jit.Machine | None = None) -> Executable:
+    """Another `machine` than the host's is good for `text`, and for nothing else."""
+    return _Compiled(function, target, machine or jit.host())
+
+
+class _Compiled:
+    def __init__(self, function: Function, target: Target, machine: jit.Machine) -> None:
+        self._function, self._target, self._machine = function, target, machine
+        self._pack = packer(function.params)
+        self._variants: list[Callable[[bytes, int], bool]] = []
+
+    def run(self, args: Sequence[Argument], threads: int) -> None:
+        block = self._pack(args, threads)
+        for variant in self._variants:
+            if variant(block, threads):
+                return
+        variant = self._link(*self._find([*args, threads]))
+        self._variants.append(variant)
+        if not variant(block, threads):
+            raise InternalError(f"{self._function.name} declined what it was compiled for")
+
+    def text(self, stage: str, args: Sequence[Argument], threads: int) -> str:
+        from undertow.backends.cpu.pipeline import lower
+
+        lowered = lower(self._function, self._target, self._machine, [*args, threads])
+        if stage == "asm":
+            return jit.assembly(lowered.unit.text(), self._machine)
+        if stage == "llvm":
+            return str(jit.optimise(lowered.unit.text(), self._machine))
+        return show(lowered.scheduled)
+
+    def _find(self, args: Sequence[Argument]) -> tuple[Any, bytes]:
+        key = cache.key(show(self._function, exact=True), repr(self._target), repr(self._machine))
+        for meta, code in cache.variants(key):
+            if meta["specialised"] and all(holds(guard, args) for guard in meta["guards"]):
+                return meta, code
+        from undertow.backends.cpu.pipeline import lower  # a warm start never needs the passes
+
+        specialised = len(self._variants) < _MOST_VARIANTS
+        lowered = lower(self._function, self._target, self._machine, args if specialised else None)
+        code = jit.compile_object(lowered.unit.text(), self._machine)
+        meta = {
+            "specialised": specialised,
+            "guards": lowered.guards,
+            "sites": lowered.unit.sites.table,
+        }
+        cache.add(key, meta, code)
+        return meta, code
+
+    def _link(self, meta: Any, code: bytes) -> Callable[[bytes, int], bool]:
+        library, sites = jit.link(code, ["kernel"], native.symbols()), Sites(meta["sites"])
+        return native.Entry(library["kernel"], library, sites.error, sites.print).call

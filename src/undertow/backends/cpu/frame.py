@@ -1,0 +1,81 @@
+"""One native function under construction: its way out on failure, its heap blocks, its polling."""
+
+from collections.abc import Sequence
+
+from undertow.backends.llvm.text import Body, Module, V, i32, i64
+
+CONTEXT = V("ptr", "%ctx")
+_POLL_EVERY = 1 << 20  # iterations
+
+
+class Frame(Body):
+    """The function takes `%ctx` first and returns a status; `native` defines both."""
+
+    def __init__(self, module: Module, header: str) -> None:
+        super().__init__(module, header)
+        self._status = self.alloca("i32", i32(0))
+        self._budget = self.alloca("i64", i64(_POLL_EVERY))
+        self._slots: list[V] = []
+
+    def finish(self) -> None:
+        self.do("br label %leave")
+        self.start("leave")
+        for slot in self._slots:
+            self.call("void", "ut_release", slot)
+        self.do(f"ret {self.load('i32', self._status)}")
+        super().finish()
+
+    def leave(self, status: V) -> None:
+        self.store(status, self._status)
+        self.do("br label %leave")
+        self.start(self.name("unreached"))
+
+    def require(self, status: V) -> None:
+        self.branch(
+            self.compare("icmp eq", status, i32(0)), tuple, lambda: self.leave(status), True
+        )
+
+    def report(self, function: str, site: int, words: Sequence[V]) -> V:
+        buffer = self.alloca(f"[{len(words)} x i64]")
+        for k, word in enumerate(words):
+            self.store(word, self.offset("i64", buffer, i64(k)))
+        return self.call("i32", function, CONTEXT, i32(site), buffer, i32(len(words)))
+
+    def spend(self, iterations: V) -> None:
+        """Counts work, and now and then asks whether to stop."""
+
+        def poll() -> None:
+            self.store(i64(_POLL_EVERY), self._budget)
+            self.require(self.call("i32", "ut_poll", CONTEXT))
+
+        left = self.binary("sub", self.load("i64", self._budget), iterations)
+        self.store(left, self._budget)
+        self.branch(self.compare("icmp sgt", left, i64(0)), tuple, poll, likely=True)
+
+    def slot(self) -> V:
+        """A heap block, at first empty, that lasts until the function returns."""
+        self._slots.append(self.alloca("{ptr, i64}", V("{ptr, i64}", "zeroinitializer")))
+        return self._slots[-1]
+
+    def grow(self, slot: V, size: V, keep: bool) -> V:
+        """Makes the block at least `size` bytes, and returns its address."""
+        capacity = self.capacity(slot)
+
+        def enlarge() -> None:
+            kept = capacity if keep else i64(0)
+            self.require(self.call("i32", "ut_grow", CONTEXT, slot, size, kept))
+
+        self.branch(self.compare("icmp ule", size, capacity), tuple, enlarge, likely=True)
+        return self.load("ptr", slot)
+
+    def capacity(self, slot: V) -> V:
+        return self.load("i64", self.offset("i64", slot, i64(1)))
+
+    def size(self, factors: Sequence[V]) -> V:
+        """A product of sizes, or -1, which `grow` refuses, if it overflows."""
+        total = factors[0]
+        for factor in factors[1:]:
+            pair = self.call("{i64, i1}", "llvm.umul.with.overflow.i64", total, factor)
+            product = self("i64", f"extractvalue {pair}, 0")
+            total = self.select(self("i1", f"extractvalue {pair}, 1"), i64(-1), product)
+        return total

@@ -1,0 +1,174 @@
+"""Decides how the threads of a parallel loop accumulate into shared arrays.
+
+In order of preference, an accumulate
+1. is left alone, if no other iteration's can reach its element;
+2. goes to a copy private to the task, if its index does not depend on the iteration. The copy has
+   only the axes along which the index moves, so a reduction's is a single number;
+3. is left alone, if collisions are between near iterations only, as in a stencil: tasks then run
+   in two rounds, the even ones and the odd ones;
+4. goes to a private copy anyway, if that is small beside the work;
+5. is atomic, if threads still pay at that price. If they do not, the loop gets one task.
+"""
+
+from dataclasses import dataclass, field
+
+from undertow.backends.cpu.lanes import varying_values
+from undertow.ir.nodes import Block, Op, Value
+from undertow.ir.scalar import SCALAR
+from undertow.passes.dependence import Dependence
+from undertow.passes.nest import counters, extents
+from undertow.passes.polynomial import Polynomial
+
+# Work is counted in operations, of which a core does about `lanes` per cycle in vector code.
+GRAIN = 100_000  # the least that is worth a task
+_ATOMIC = 200
+_COPY = 8  # to clear and merge one element
+_MOST_PER_LANE = 1 << 16  # elements of a private copy that may be repeated for each lane
+_UNKNOWN_TRIPS = 16
+DETERMINISTIC_WORKERS = 4  # stands in for the thread count wherever that could change a sum
+
+
+class Atomic(str):
+    """The kind of an accumulate that other threads may contend for."""
+
+
+@dataclass(eq=False)
+class Private:
+    """A task's own copy of part of `array`. `fixed` has None for the axes that the copy keeps."""
+
+    array: Value
+    kind: str
+    fixed: tuple[Value | None, ...]
+    per_lane: bool  # it has a last axis for the lanes, which are then summed only at the end
+
+
+@dataclass
+class Plan:
+    work: Polynomial
+    axis: int  # the one that is split among tasks
+    privates: dict[Op, Private] = field(default_factory=dict)
+    atomics: set[Op] = field(default_factory=set)
+    reach: int = 0  # two rounds are needed, of tasks that are at least this long
+    serial: bool = False
+
+
+class Planner:
+    def __init__(self, facts: Dependence, threads: Value, deterministic: bool) -> None:
+        self.facts, self.nest, self.ranges = facts, facts.nest, facts.ranges
+        self.threads, self.deterministic = threads, deterministic
+
+    def plan(self, loop: Op, vector: Value | None, lanes: int) -> Plan:
+        """`vector` is the counter of `loop` that runs across lanes, if one does."""
+        scalar = not vector and not any(op.code == "for" for op in loop.body.walk())
+        work = self._trips(loop) * self._work(loop.body) * (4 if scalar else 1)
+        plan = Plan(work, self._axis(loop))
+        updates: dict[Value, list[Op]] = {}
+        for op in loop.body.walk():
+            if op.code == "accumulate" and not self.nest.is_defined_in(op.args[0], loop):
+                updates.setdefault(op.args[0], []).append(op)
+        dependent = varying_values(loop.body, counters(loop)) if updates else set()
+        contended = []
+        for array, ops in updates.items():
+            uses = self.nest.uses_in(array, loop)
+            pure = all(use.attr == ops[0].attr and not use.results for use in uses)
+            moving = [op for op in ops if not dependent.isdisjoint(op.indices)]
+            if pure:
+                shared = [op for op in ops if op not in moving]
+                if self._privatise(plan, loop, shared, lanes if vector else 0):
+                    ops = moving
+            reach = self._reach(ops, loop, counters(loop)[plan.axis])
+            if reach is not None:
+                plan.reach = max(plan.reach, reach)
+            elif not (pure and self._is_threaded(work) and self._privatise(plan, loop, ops, 0)):
+                contended += ops
+        if contended:
+            self._contend(plan, loop, contended)
+        return plan
+
+    def _holds(self, p: Polynomial) -> bool:
+        return self.ranges.nonnegative(p)
+
+    def _is_threaded(self, work: Polynomial) -> bool:
+        return self._holds(work - 2 * GRAIN) and self._holds(self._workers() - 2)
+
+    def _workers(self) -> Polynomial:
+        return Polynomial.of(DETERMINISTIC_WORKERS if self.deterministic else self.threads)
+
+    def _known(self, count: Value) -> Polynomial:
+        n = self.ranges[count]
+        if all(map(self.ranges.is_launch_constant, n.atoms())):
+            return n
+        return Polynomial.of(_UNKNOWN_TRIPS)
+
+    def _trips(self, op: Op) -> Polynomial:
+        trips = Polynomial.of(_UNKNOWN_TRIPS if op.code == "while" else 1)
+        for count in extents(op) if op.code in ("for", "parallel") else ():
+            trips *= self._known(count)
+        return trips
+
+    def _work(self, block: Block) -> Polynomial:
+        total = Polynomial.of(1)
+        for op in block.ops:
+            total += SCALAR[op.code].cost if op.code in SCALAR else 3
+            for nested in op.blocks:
+                total += self._trips(op) * self._work(nested)
+        return total
+
+    def _axis(self, loop: Op) -> int:
+        """The first axis that is long enough to give every thread some."""
+        last = len(loop.args) - 1
+        long = (k for k in range(last) if self._holds(self._known(loop.args[k]) - 16))
+        return next(long, last)
+
+    def _reach(self, ops: list[Op], loop: Op, counter: Value) -> int | None:
+        """How far apart along `counter` colliding iterations can be; None if any distance."""
+        reach = 0
+        for k, op in enumerate(ops):
+            for other in ops[: k + 1]:
+                known = self.facts.distances(op, other, loop)
+                if known is not None:
+                    if counter not in known or abs(known[counter]) > 64:
+                        return None
+                    reach = max(reach, abs(known[counter]))
+        return reach
+
+    def _privatise(self, plan: Plan, loop: Op, ops: list[Op], lanes: int) -> bool:
+        """Gives `ops` private copies, if those are small enough."""
+        groups: dict[tuple[Value | None, ...], list[Op]] = {}
+        for op in ops:
+            fixed = tuple(None if self.nest.is_defined_in(i, loop) else i for i in op.indices)
+            groups.setdefault(fixed, []).append(op)
+        if len(groups) > 1 and all(None in fixed for fixed in groups):
+            groups = {(None,) * len(ops[0].indices): ops}  # one copy keeps the rows whole
+        privates: dict[Op, Private] = {}
+        for fixed, group in groups.items():
+            array, per_lane = group[0].args[0], False
+            if None in fixed:
+                size = self.size(array, fixed)
+                if not self._holds(plan.work - size * self._workers() * _COPY):
+                    return False
+                roomy = self._holds(-size + _MOST_PER_LANE) if lanes else False
+                per_lane = roomy and self._holds(plan.work - size * (4 * lanes * _COPY))
+            privates |= dict.fromkeys(group, Private(array, group[0].attr, fixed, per_lane))
+        plan.privates |= privates
+        return True
+
+    def size(self, array: Value, fixed: tuple[Value | None, ...]) -> Polynomial:
+        size = Polynomial.of(1)
+        for axis, index in enumerate(fixed):
+            if index is None:
+                size *= self.ranges.extent(array, axis)
+        return size
+
+    def _contend(self, plan: Plan, loop: Op, ops: list[Op]) -> None:
+        price = Polynomial.of(0)
+        for op in ops:
+            each = Polynomial.of(_ATOMIC)
+            for inner in self.nest.loops(op)[len(self.nest.loops(loop)) :]:
+                each *= self._trips(inner)
+            price += each
+        gain = plan.work * self._workers() * 3 - (plan.work + price) * 4
+        if not self.deterministic and self._is_threaded(plan.work) and self._holds(gain):
+            plan.atomics.update(ops)
+        else:
+            plan.serial = True

@@ -1,0 +1,96 @@
+"""Rewrites the operations that LLVM cannot be given, in terms of those that it can.
+
+Calls are inlined, transcendental functions become their definitions in `language`, and 16-bit
+floats are left as a storage format: arithmetic on them is done in f32 and rounded back.
+"""
+
+from functools import cache
+
+from undertow.ir.builder import Builder, Values
+from undertow.ir.nodes import Callee, Function, Op, Value
+from undertow.ir.rewrite import Rewriter
+from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
+from undertow.ir.types import F32, F64, U16, DType
+from undertow.language.transcendental import expansion, narrowing, widening
+from undertow.passes.dead_code import remove_dead_code
+
+
+def inline_calls(function: Function) -> Function:
+    """Drops all that only differentiation needs: custom rules, `detach`, `graft` and clones."""
+    return _Inliner().function(function)
+
+
+def expand(function: Function) -> Function:
+    """The calls that remain have `outline` set, and their functions are expanded too."""
+    function = _Expander().function(function)
+    remove_dead_code(function.body)
+    return function
+
+
+@cache
+def combiner(kind: str, dtype: DType) -> Function:
+    """What an accumulate of this kind makes of (old value, operand), expanded."""
+    b = Builder([Value(dtype), Value(dtype)])
+    b.root.yields = (b(kind, *b.root.params),)
+    return expand(Function(f"{kind}_{dtype}", b.root))
+
+
+class _Inliner(Rewriter):
+    def visit(self, op: Op) -> Values:
+        b, args = self.b, self.all(op.args)
+        if op.code in ("detach", "graft"):
+            return args[:1]
+        if op.code == "call" and not op.attr.outline:
+            return _Inliner(b).inline(op.attr.function.body, args)
+        if op.code == "clone":
+            shape = b.dims(args[0])
+            copy = b.alloc(op.result.dtype, shape, zeroed=False)
+            b.parallel(shape, lambda i: b.store(copy, b.load(args[0], i), i))
+            return (copy,)
+        return self.copy(op)
+
+
+@cache
+def _outlined(function: Function) -> Callee:
+    return Callee(expand(function), outline=True)
+
+
+class _Expander(_Inliner):
+    def visit(self, op: Op) -> Values:
+        args = self.all(op.args)
+        if op.code == "call":
+            if not op.attr.outline:
+                return self.apply(op.attr.function, args)
+            types = [r.type for r in op.results]
+            return self.b.emit("call", args, types, attr=_outlined(op.attr.function)).results
+        if op.code not in SCALAR or op.code in ("select", "bitcast", "detach", "graft"):
+            return super().visit(op)
+        wide = [self.widen(arg) for arg in args]
+        dtype = op.result.dtype
+        if op.code == "cast":
+            return (self.narrow(wide[0], dtype) if dtype.is_half else self.b.cast(wide[0], dtype),)
+        result = self.compute(op, wide)
+        return (self.narrow(result, dtype) if dtype.is_half else result,)
+
+    def apply(self, function: Function, args: Values) -> Values:
+        return _Expander(self.b).inline(function.body, args)
+
+    def compute(self, op: Op, args: Values) -> Value:
+        b = self.b
+        if op.code in TRANSCENDENTAL:
+            return self.apply(expansion(op.code, args[0].dtype), args)[0]
+        if op.code == "mul0":
+            either = b("or", b("eq", args[0], 0), b("eq", args[1], 0))
+            return b("select", either, 0, b("mul", *args))
+        if op.code == "rsqrt":
+            return b("div", 1, b("sqrt", args[0]))
+        return b(op.code, *args, attr=None if op.code == "mul" else op.attr)
+
+    def widen(self, value: Value) -> Value:
+        if not value.dtype.is_half:
+            return value
+        return self.apply(widening(value.dtype), [self.b("bitcast", value, attr=U16)])[0]
+
+    def narrow(self, value: Value, dtype: DType) -> Value:
+        value = value if value.dtype is F32 else self.b.cast(value, F64)
+        return self.b("bitcast", self.apply(narrowing(value.dtype, dtype), [value])[0], attr=dtype)

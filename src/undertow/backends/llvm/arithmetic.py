@@ -1,0 +1,118 @@
+"""Elementwise operations in LLVM, on scalars or vectors, after `expand`.
+
+No operand can make one trap or give poison: lanes that are switched off hold garbage.
+"""
+
+from collections.abc import Sequence
+
+from undertow.backends.llvm.text import Body, V, literal, type_of
+from undertow.ir.types import BOOL, DType
+
+_FLOAT_INTRINSICS = {
+    "abs": "fabs",
+    "round": "roundeven",
+    **{name: name for name in ("sqrt", "fma", "floor", "ceil", "trunc", "copysign")},
+}
+_FLOAT_PREDICATES = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
+
+
+def arithmetic(out: Body, code: str, dtype: DType, args: Sequence[V], to: DType) -> V:
+    """`dtype` is that of the last operand, and `to` that of the result."""
+    if code == "select":
+        return out.select(*args)
+    if code == "bitcast":
+        return out.convert("bitcast", args[0], type_of(to, args[0].lanes))
+    if code == "cast":
+        return _cast(out, args[0], dtype, to)
+    return (_float if dtype.is_float else _integer)(out, code, dtype, *args)
+
+
+def _cast(out: Body, x: V, source: DType, to: DType) -> V:
+    type = type_of(to, x.lanes)
+    if to is BOOL:
+        return arithmetic(out, "ne", source, [x, literal(0, source, x.lanes)], to)
+    if source.is_float and to.is_float:
+        return out.convert("fpext" if to.size > source.size else "fptrunc", x, type)
+    if source.is_float:
+        return out(type, f"freeze {out.convert('fptosi' if to.kind == 'i' else 'fptoui', x, type)}")
+    if to.is_float:
+        return out.convert("sitofp" if source.kind == "i" else "uitofp", x, type)
+    if to.size < source.size:
+        return out.convert("trunc", x, type)
+    return out.convert("sext" if source.kind == "i" else "zext", x, type)
+
+
+def _float(out: Body, code: str, dtype: DType, a: V, *rest: V) -> V:
+    if code in _FLOAT_INTRINSICS:
+        return out.intrinsic(_FLOAT_INTRINSICS[code], a, *rest)
+    if code == "neg":
+        return out(a.type, f"fneg {a}")
+    if code == "sign":
+        nothing = literal(0, dtype, a.lanes)
+        unit = out.intrinsic("copysign", literal(1, dtype, a.lanes), a)
+        return out.select(out.compare("fcmp one", a, nothing), unit, out.binary("fadd", a, nothing))
+    (b,) = rest
+    if code in _FLOAT_PREDICATES:
+        return out.compare(f"fcmp {_FLOAT_PREDICATES[code]}", a, b)
+    if code in ("min", "max"):  # llvm.maximum also orders zeros, at twice the cost
+        best = out.select(out.compare("fcmp ogt" if code == "max" else "fcmp olt", b, a), b, a)
+        return out.select(out.compare("fcmp uno", b, b), b, best)
+    return out.binary(f"f{code}", a, b)
+
+
+def _integer(out: Body, code: str, dtype: DType, a: V, *rest: V) -> V:
+    sign = "s" if dtype.kind == "i" else "u"
+
+    def number(value: int) -> V:
+        return literal(value, dtype, a.lanes)
+
+    match code:
+        case "neg":
+            return out.binary("sub", number(0), a)
+        case "not":
+            return out.binary("xor", a, number(-1))
+        case "abs":
+            return out.intrinsic("abs", a, V("i1", "false")) if sign == "s" else a
+        case "sign":
+            capped = out.intrinsic(f"{sign}min", a, number(1))
+            return out.intrinsic("smax", capped, number(-1)) if sign == "s" else capped
+        case "eq" | "ne":
+            return out.compare(f"icmp {code}", a, *rest)
+        case "lt" | "le":
+            return out.compare(f"icmp {sign}{code}", a, *rest)
+        case "min" | "max":
+            return out.intrinsic(f"{sign}{code}", a, *rest)
+        case "floordiv" | "mod":
+            return _divide(out, dtype, a, *rest)[code == "mod"]
+        case "shr" if sign == "s":
+            return out.binary("ashr", a, out.intrinsic("umin", *rest, number(8 * dtype.size - 1)))
+        case "shl" | "shr":
+            fits = out.compare("icmp ult", rest[0], number(8 * dtype.size))
+            shifted = out.binary("shl" if code == "shl" else "lshr", a, *rest)
+            return out.select(fits, shifted, number(0))
+    return out.binary(code, a, *rest)
+
+
+def _divide(out: Body, dtype: DType, a: V, b: V) -> tuple[V, V]:
+    """Python's quotient and remainder. Hardware traps on x / 0 and on the least integer / -1."""
+    nothing, one = literal(0, dtype, a.lanes), literal(1, dtype, a.lanes)
+    if dtype.kind == "u":
+        divisor = out.intrinsic("umax", b, one)
+        return out.binary("udiv", a, divisor), out.binary("urem", a, divisor)
+    trivial = out.compare("icmp ule", out.binary("add", b, one), one)
+    divisor = out.select(trivial, one, b)
+    quotient = out.select(trivial, out.binary("sub", nothing, a), out.binary("sdiv", a, divisor))
+    remainder = out.binary("srem", a, divisor)
+    opposed = out.compare("icmp slt", out.binary("xor", remainder, b), nothing)
+    low = out.binary("and", opposed, out.compare("icmp ne", remainder, nothing))
+    return (
+        out.binary("sub", quotient, out.select(low, one, nothing)),
+        out.binary("add", remainder, out.select(low, b, nothing)),
+    )
+
+
+def to_word(out: Body, value: V, dtype: DType) -> V:
+    """A scalar as the 64 bits that report it to Python; `sites.decode` undoes this."""
+    if dtype.is_float:
+        value = out.convert("bitcast", value, f"i{8 * dtype.size}")
+    return out.convert("sext" if dtype.kind == "i" else "zext", value, "i64")

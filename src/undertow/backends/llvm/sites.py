@@ -1,0 +1,53 @@
+"""The places where compiled code reports to Python, with an error or something to print."""
+
+import builtins
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from undertow.errors import Location
+from undertow.ir.nodes import Failure, Op, Value
+from undertow.ir.types import DTYPES
+
+_DTYPES = {dtype.name: dtype.numpy for dtype in DTYPES}
+
+
+def reported(op: Op) -> Sequence[Value]:
+    return op.args[1:] if op.code == "check" else op.args
+
+
+class Sites:
+    """`table` is JSON data, and is cached with the code."""
+
+    def __init__(self, table: list[Any] | None = None) -> None:
+        self.table = table or []
+
+    def add(self, op: Op) -> int:
+        """The number for an `index`, `check` or `print`, whose code sends its `reported` values."""
+        failure = op.attr.failure if op.code == "index" else op.attr
+        error, template = (
+            ("", op.attr) if op.code == "print" else (failure.error.__name__, failure.template)
+        )
+        self.table.append([error, template, op.loc, [v.dtype.name for v in reported(op)]])
+        return len(self.table) - 1
+
+    def error(self, site: int, words: Sequence[int]) -> Exception:
+        error, template, loc, dtypes = self.table[site]
+        return Failure(getattr(builtins, error), template).at(_location(loc), decode(words, dtypes))
+
+    def print(self, site: int, words: Sequence[int]) -> None:
+        _, template, _, dtypes = self.table[site]
+        sys.stdout.write(
+            template.format(*decode(words, dtypes)) + "\n"
+        )  # one write, so threads do not mix
+
+
+def decode(words: Sequence[int], dtypes: Sequence[str]) -> list[Any]:
+    pairs = zip(words, (_DTYPES[name] for name in dtypes), strict=True)
+    return [np.int64(word).astype(f"u{dtype.itemsize}").view(dtype) for word, dtype in pairs]
+
+
+def _location(data: Any) -> Location | None:
+    return Location(data[0], data[1], _location(data[2])) if data else None

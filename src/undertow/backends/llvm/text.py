@@ -1,0 +1,232 @@
+"""Writes LLVM IR as text, with structured control flow. It is much faster than `llvmlite.ir`."""
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from undertow.ir.types import BOOL, DType
+
+
+class V(NamedTuple):
+    """An operand; it formats as `type text`."""
+
+    type: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+    @property
+    def lanes(self) -> int:
+        """0 for a scalar."""
+        return int(self.type[1 : self.type.index(" ")]) if self.type[0] == "<" else 0
+
+    @property
+    def element(self) -> str:
+        return self.type[self.type.index("x ") + 2 : -1] if self.type[0] == "<" else self.type
+
+
+def vector(element: str, lanes: int) -> str:
+    return f"<{lanes} x {element}>" if lanes else element
+
+
+def type_of(dtype: DType, lanes: int = 0) -> str:
+    """The type in registers. 16-bit floats are held as their bits."""
+    if dtype.is_float and dtype.size > 2:
+        return vector("float" if dtype.size == 4 else "double", lanes)
+    return vector("i1" if dtype is BOOL else f"i{8 * dtype.size}", lanes)
+
+
+def stored_type(dtype: DType, lanes: int = 0) -> str:
+    return vector("i8", lanes) if dtype is BOOL else type_of(dtype, lanes)
+
+
+def mangled(type: str) -> str:
+    """How an intrinsic's name spells a type."""
+    v = V(type, "")
+    element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(v.element, v.element)
+    return f"v{v.lanes}{element}" if v.lanes else element
+
+
+def literal(value: float, dtype: DType, lanes: int = 0) -> V:
+    if not dtype.is_float:
+        text = str(int(value))
+    elif dtype.size == 2:
+        text = str(np.array(value, dtype.numpy).view(np.uint16))
+    else:
+        text = "0x" + struct.pack(">d", value).hex()
+    return V(type_of(dtype, lanes), f"splat ({type_of(dtype)} {text})" if lanes else text)
+
+
+def i64(value: int) -> V:
+    return V("i64", str(value))
+
+
+def i32(value: int) -> V:
+    return V("i32", str(value))
+
+
+def integers(values: Sequence[int], element: str = "i32") -> V:
+    return V(vector(element, len(values)), f"<{', '.join(f'{element} {v}' for v in values)}>")
+
+
+def zero(type: str) -> V:
+    return V(type, "zeroinitializer")
+
+
+Arm = Callable[[], Sequence[V] | None]
+
+
+class Module:
+    def __init__(self) -> None:
+        self.parts: list[str] = []
+        self.declarations: dict[str, str] = {}
+
+    def text(self) -> str:
+        weights = '!0 = !{!"branch_weights", i32 100000, i32 1}'
+        return "\n".join([*self.declarations.values(), *self.parts, weights, ""])
+
+
+class Body:
+    """One function under construction; `finish` adds it to the module."""
+
+    def __init__(self, module: Module, header: str) -> None:
+        self.module = module
+        self.label = "start"
+        self._header = header
+        self._entry: list[str] = []
+        self._lines: list[str] = ["start:"]
+        self._count = 0
+
+    def finish(self) -> None:
+        lines = [f"define {self._header} {{", *self._entry, "br label %start", *self._lines, "}"]
+        self.module.parts.append("\n".join(lines))
+
+    def name(self, stem: str = "%v") -> str:
+        self._count += 1
+        return f"{stem}{self._count}"
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def __call__(self, type: str, instruction: str) -> V:
+        name = self.name()
+        self._lines.append(f"{name} = {instruction}")
+        return V(type, name)
+
+    def alloca(self, type: str, initial: V | None = None, align: int = 8) -> V:
+        """Stack space that lasts for the whole function."""
+        slot = V("ptr", self.name())
+        self._entry.append(f"{slot.text} = alloca {type}, align {align}")
+        if initial:
+            self._entry.append(f"store {initial}, {slot}")
+        return slot
+
+    def start(self, label: str) -> None:
+        self.label = label
+        self._lines.append(f"{label}:")
+
+    def binary(self, opcode: str, a: V, b: V) -> V:
+        return self(a.type, f"{opcode} {a}, {b.text}")
+
+    def compare(self, predicate: str, a: V, b: V) -> V:
+        """`predicate` is as in "icmp slt" or "fcmp oeq"."""
+        return self(vector("i1", a.lanes), f"{predicate} {a}, {b.text}")
+
+    def select(self, condition: V, a: V, b: V) -> V:
+        return self(a.type, f"select {condition}, {a}, {b}")
+
+    def convert(self, opcode: str, value: V, type: str) -> V:
+        return value if value.type == type else self(type, f"{opcode} {value} to {type}")
+
+    def load(self, type: str, pointer: V, align: int = 1) -> V:
+        return self(type, f"load {type}, {pointer}, align {align}")
+
+    def store(self, value: V, pointer: V, align: int = 1) -> None:
+        self.do(f"store {value}, {pointer}, align {align}")
+
+    def offset(self, element: str, pointer: V, index: V) -> V:
+        type = vector("ptr", index.lanes) if index.lanes else pointer.type
+        return self(type, f"getelementptr {element}, {pointer}, {index}")
+
+    def call(self, type: str, function: str, *args: V, declare: bool = True) -> V:
+        if declare and function not in self.module.declarations:
+            types = ", ".join(a.type for a in args)
+            self.module.declarations[function] = f"declare {type} @{function}({types})"
+        instruction = f"call {type} @{function}({', '.join(map(str, args))})"
+        if type != "void":
+            return self(type, instruction)
+        self.do(instruction)
+        return V(type, "")
+
+    def intrinsic(self, name: str, *args: V) -> V:
+        """One whose result has the type of its first operand, which also completes its name."""
+        return self.call(args[0].type, f"llvm.{name}.{mangled(args[0].type)}", *args)
+
+    def extract(self, value: V, lane: V) -> V:
+        return self(value.element, f"extractelement {value}, {lane}") if value.lanes else value
+
+    def shuffle(self, a: V, b: V | None, lanes: Sequence[int]) -> V:
+        operands = f"{a}, {b or V(a.type, 'poison')}, {integers(lanes)}"
+        return self(vector(a.element, len(lanes)), f"shufflevector {operands}")
+
+    def splat(self, value: V, lanes: int) -> V:
+        type = vector(value.type, lanes)
+        if value.text[0] != "%":
+            return V(type, f"splat ({value})")
+        first = self(type, f"insertelement {type} poison, {value}, i32 0")
+        return self(type, f"shufflevector {first}, {type} poison, <{lanes} x i32> zeroinitializer")
+
+    def branch(
+        self, condition: V, then: Arm, otherwise: Arm = tuple, likely: bool = False
+    ) -> list[V]:
+        """Runs one of two arms, and merges the values that they return."""
+        yes, no, join = self.name("then"), self.name("else"), self.name("join")
+        self.do(f"br {condition}, label %{yes}, label %{no}{', !prof !0' if likely else ''}")
+        ends = []
+        for label, arm in ((yes, then), (no, otherwise)):
+            self.start(label)
+            values = arm() or ()
+            ends.append([(value, self.label) for value in values])
+            self.do(f"br label %{join}")
+        self.start(join)
+        return [
+            self(a.type, f"phi {a.type} [{a.text}, %{first}], [{b.text}, %{second}]")
+            for (a, first), (b, second) in zip(*ends, strict=True)
+        ]
+
+    def loop(self, enter: V, inits: Sequence[V], body: Callable[..., Sequence[V]]) -> list[V]:
+        """If `enter`, repeats `body(*state)`, which returns (whether to go on, *next state)."""
+
+        def repeat() -> Sequence[V]:
+            head, done, above = self.name("loop"), self.name("done"), self.label
+            self.do(f"br label %{head}")
+            self.start(head)
+            phis = len(self._lines)
+            self._lines.append("")
+            state = [V(v.type, self.name()) for v in inits]
+            again, *following = body(*state)
+            self._lines[phis] = "\n".join(
+                f"{v.text} = phi {v.type} [{first.text}, %{above}], [{then.text}, %{self.label}]"
+                for v, first, then in zip(state, inits, following, strict=True)
+            )
+            self.do(f"br {again}, label %{head}, label %{done}")
+            self.start(done)
+            return following
+
+        return self.branch(enter, repeat, lambda: inits)
+
+    def count(
+        self, start: V, stop: V, step: int, inits: Sequence[V], body: Callable[..., Sequence[V]]
+    ) -> list[V]:
+        """A loop over `range(start, stop, step)`, where `body(k, *state)` gives the next state."""
+        predicate = "icmp slt" if step > 0 else "icmp sgt"
+
+        def iteration(k: V, *state: V) -> Sequence[V]:
+            following = body(k, *state)
+            k = self.binary("add nsw", k, V(k.type, str(step)))
+            return [self.compare(predicate, k, stop), k, *following]
+
+        return self.loop(self.compare(predicate, start, stop), [start, *inits], iteration)[1:]

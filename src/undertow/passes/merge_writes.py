@@ -1,0 +1,46 @@
+"""Makes one write of two that end both arms of a branch, so that SIMD code needs no mask for it.
+
+if c: a[i] = x                  a[i] = x if c else y
+else: a[i] = y          ->
+"""
+
+from undertow.ir.nodes import WRITES, Block, Op, Value
+
+
+def merge_writes(block: Block) -> None:
+    """Works in place."""
+    ops: list[Op] = []
+    for op in block.ops:
+        for nested in op.blocks:
+            merge_writes(nested)
+        ops.append(op)
+        if op.code == "if":
+            ops += _sunk(op)
+    block.ops = ops
+
+
+def _last_writes(block: Block) -> dict[tuple[object, ...], Op]:
+    """Writes that nothing later in the block could tell from being moved to its end."""
+    found: dict[tuple[object, ...], Op] = {}
+    touched: set[Value] = set()
+    for op in reversed(block.ops):
+        if op.code in WRITES and not op.results and op.args[0] not in touched:
+            found[op.attr, op.args[0], *op.indices] = op
+        inner = (arg for nested in op.blocks for o in nested.walk() for arg in o.args)
+        touched.update(arg for arg in (*op.args, *inner) if arg.is_array)
+    return found
+
+
+def _sunk(branch: Op) -> list[Op]:
+    first, second = map(_last_writes, branch.blocks)
+    sunk = []
+    for key in [key for key in first if key in second]:
+        writes = first[key], second[key]
+        for block, write in zip(branch.blocks, writes, strict=True):
+            block.ops.remove(write)
+            block.yields += (write.args[1],)
+        merged = Value(writes[0].args[1].type, "", branch)
+        branch.results += (merged,)
+        writes[0].args = (writes[0].args[0], merged, *writes[0].indices)
+        sunk.append(writes[0])
+    return _sunk(branch) + sunk if sunk else []
