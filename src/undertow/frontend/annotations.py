@@ -1,5 +1,6 @@
 """What a parameter or a field of a struct may be annotated with."""
 
+import copy
 import dataclasses
 import inspect
 import sys
@@ -194,7 +195,19 @@ def struct(cls: Class) -> Class:
     module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
     parsed = parse_all(notes, module, defining_scope(cls, notes))
     made.__struct_fields__ = {f.name: parsed.get(f.name) for f in dataclasses.fields(made)}
+    if not hasattr(made, "copy"):
+        made.copy = _copy
     return cls
+
+
+def _copy(self: Any) -> Any:
+    """A struct with its own vectors, matrices and structs. Arrays are shared."""
+    result = copy.copy(self)
+    for name, annotation in struct_fields(type(self)).items():
+        value = getattr(self, name)
+        if isinstance(value, Vector) or isinstance(annotation, ValueOf) or is_struct(type(value)):
+            object.__setattr__(result, name, value.copy())
+    return result
 
 
 def is_struct(kind: object) -> bool:

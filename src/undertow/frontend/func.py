@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import linecache
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, overload
 
 from undertow.frontend.annotations import Annotation, defining_scope, parse_all
 from undertow.frontend.hooks import hooks
+from undertow.frontend.source import Definition, find_definition
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -46,11 +48,18 @@ class Func(HasRules):
         self.checked = checked
         self.outline = outline
         self.rules = Rules()
+        # Read now: by the first call, the file may have been edited.
+        linecache.checkcache(py_func.__code__.co_filename)
+        self.lines = linecache.getlines(py_func.__code__.co_filename, py_func.__globals__)
         self._scope = defining_scope(py_func, py_func.__annotations__)
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.py_func, follow_wrapped=False)
+
+    @functools.cached_property
+    def definition(self) -> Definition:
+        return find_definition(self.py_func.__code__, self.lines)
 
     @functools.cached_property
     def annotations(self) -> dict[str, Annotation]:

@@ -1,0 +1,212 @@
+"""The tracer, and its two entries: for a kernel, and for a function of scalars."""
+
+import ast
+import functools
+import inspect
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from undertow.errors import Location
+from undertow.frontend import (
+    arrays,
+    calls,
+    derivatives,
+    expressions,
+    geometry,
+    rules,
+    statements,
+    tensors,
+)
+from undertow.frontend.annotations import ValueOf, is_struct, struct_fields
+from undertow.frontend.builtin import meaning_of
+from undertow.frontend.captures import Captures
+from undertow.frontend.context import Context
+from undertow.frontend.func import Func, Rules, Transformed
+from undertow.frontend.meanings import MEANINGS
+from undertow.frontend.places import Method
+from undertow.frontend.refusal import Refusal, located_errors, mistyped
+from undertow.frontend.signature import (
+    Arg,
+    ArrayArg,
+    ConstantArg,
+    Group,
+    GroupArg,
+    NumberArg,
+    Output,
+    Returned,
+    Signature,
+    Traced,
+)
+from undertow.frontend.values import (
+    Number,
+    Struct,
+    Tensor,
+    Unusable,
+    View,
+    describe,
+    kind_of,
+    leaves,
+)
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import Function, Value
+from undertow.ir.types import ArrayType, DType
+
+_signature = functools.cache(inspect.signature)
+
+
+class Tracer(Context):
+    def evaluate(self, node: ast.expr) -> Any:
+        return expressions.evaluate(self, node)
+
+    def run(self, body: Sequence[ast.stmt]) -> None:
+        statements.run(self, body)
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        statements.assign(self, target, value)
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        meaning = meaning_of(function)
+        if isinstance(meaning, str):
+            name = getattr(function, "__name__", meaning)
+            calls.bind(_signature(MEANINGS[meaning]), name, (self, *args), kwargs)
+            return MEANINGS[meaning](self, *args, **kwargs)
+        function = meaning or function
+        if isinstance(function, Func):
+            values = calls.bind_func(self, function, args, kwargs)
+            custom = self.captures.entry(vars(function), "rules")
+            if custom != Rules() or (function.outline and self.frames):
+                return rules.call(self, function, custom, values)
+            return calls.inline(self, function, values)
+        if isinstance(function, calls.Closure):
+            bound = calls.bind(function.signature, "this function", args, kwargs)
+            bound.apply_defaults()
+            return calls.inline(self, function, bound.arguments)
+        if isinstance(function, Method):
+            return self.call(function.function, (function.owner, *args), kwargs)
+        if isinstance(function, types.MethodType) and isinstance(function.__func__, Func):
+            owner = self.captures.constant(function.__self__, "self")
+            return self.call(function.__func__, (owner, *args), kwargs)
+        if isinstance(function, Transformed):
+            return derivatives.call_transformed(self, function, args, kwargs)
+        if isinstance(function, derivatives.Pullback) and len(args) == 1 and not kwargs:
+            return function.apply(self, args[0])
+        if isinstance(function, ValueOf) and not kwargs:
+            return geometry.make_value(self, function.shape, *args)
+        if is_struct(function):
+            return calls.construct(self, function, args, kwargs)
+        raise _not_callable(function)
+
+
+def _not_callable(function: Any) -> Refusal:
+    name = getattr(function, "__name__", None)
+    if name is None or not callable(function):
+        return mistyped(f"{describe(function)} cannot be called like this in a kernel")
+    if hasattr(function, "py_func") or isinstance(function, types.FunctionType | types.MethodType):
+        return Refusal(f"`{name}` is not a func, so a kernel cannot call it", "mark it `@ut.func`")
+    return Refusal(
+        f"`{name}` is not part of the kernel language",
+        "write it as a `@ut.func`, or call it on the host and pass the result",
+    )
+
+
+def _open(func: Func, params: Sequence[Value]) -> Tracer:
+    code = func.py_func.__code__
+    return Tracer(Builder(params, Location(code.co_filename, code.co_firstlineno)), Captures())
+
+
+def _name(func: Func) -> str:
+    return func.__name__ if func.__name__.isidentifier() else "kernel"
+
+
+def trace_scalars(func: Func, dtypes: Sequence[DType]) -> Function:
+    """`func` on numbers of these dtypes, as a function that yields the numbers that it returns."""
+    params = [Value(dtype) for dtype in dtypes]
+    for param, name in zip(params, func.signature.parameters, strict=False):
+        param.name = name
+    tracer = _open(func, params)
+    with located_errors(tracer.b):
+        result = tracer.call(func, [Number(param) for param in params], {})
+        tracer.b.root.yields = tuple(rules.result_values(tracer.b, result, func.__name__)[1])
+    return Function(_name(func), tracer.b.root)
+
+
+def trace(func: Func, signature: Signature) -> Traced:
+    """`func` as a kernel, for arguments that `signature` describes."""
+    tracer = _open(func, [Value(slot) for slot in signature.slots])
+    b, arguments = tracer.b, _Arguments(tracer)
+    with located_errors(b):
+        args, kwargs = [], {}
+        for (name, parameter), arg in zip(
+            func.signature.parameters.items(), signature.args, strict=True
+        ):
+            value = arguments.read(arg, name)
+            if parameter.kind is parameter.KEYWORD_ONLY:
+                kwargs[name] = value
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                args += value
+            elif parameter.kind is not parameter.VAR_KEYWORD:
+                args.append(value)
+        result, _ = rules.result_values(b, tracer.call(func, args, kwargs), func.__name__)
+        arguments.write_back()
+        returned = _store_result(tracer, result)
+    return Traced(Function(_name(func), b.root), returned, tracer.captures.is_current)
+
+
+class _Arguments:
+    """The values of a kernel's parameters."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.tensors: dict[int, tuple[Tensor, Any, View]] = {}  # each with its items on entry
+
+    def read(self, arg: Arg, name: str) -> Any:
+        context, b = self.context, self.context.b
+        if isinstance(arg, ConstantArg):
+            return context.captures.constant(arg.value, name)
+        if isinstance(arg, GroupArg):
+            return self._read_group(arg, name)
+        slot = b.root.params[arg.slot]
+        slot.name = slot.name or "".join(c if c.isalnum() else "_" for c in name).rstrip("_") or "_"
+        if isinstance(arg, NumberArg):
+            return Number(b.load(slot) if slot.is_array else slot, arg.weak)
+        view = context.view(slot, name)
+        if isinstance(arg, ArrayArg):
+            return view
+        if arg.slot not in self.tensors:
+            shape = tuple(n or 0 for n in slot.shape)
+            items = tuple(Number(x.value, arg.weak) for x in leaves(arrays.load(b, view, shape)))  # type: ignore[union-attr]
+            self.tensors[arg.slot] = Tensor(shape, items), items, view
+        return self.tensors[arg.slot][0]
+
+    def _read_group(self, arg: GroupArg, name: str) -> Any:
+        if not is_struct(arg.kind):
+            items = [self.read(item, f"{name}[{k}]") for k, item in enumerate(arg.items)]
+            return getattr(arg.kind, "_make", tuple)(items)
+        pairs = zip(struct_fields(arg.kind), arg.items, strict=True)
+        values = {field: self.read(item, f"{name}.{field}") for field, item in pairs}
+        struct = calls.make_struct(self.context, arg.kind, values)
+        struct.frozen = Unusable(
+            "is a struct that was passed from Python", "change a `.copy()` of it, and return that"
+        )
+        return struct
+
+    def write_back(self) -> None:
+        """A vector or matrix that was changed in place changes for the caller too."""
+        for tensor, before, view in self.tensors.values():
+            if tensor.cells[0].value is not before:
+                arrays.write(self.context, view, tensor)
+
+
+def _store_result(context: Context, value: Any) -> Returned:
+    if value is None:
+        return None
+    if isinstance(value, tuple):
+        return Group(tuple, tuple(_store_result(context, item) for item in value))
+    if isinstance(value, Struct):
+        return Group(value.kind, tuple(_store_result(context, cell.value) for cell in value.cells))
+    (dtype, weak), shape = kind_of(tensors.items_of(value)[0]), tensors.shape_of(value)
+    output = Value(ArrayType(dtype, shape), "result")
+    context.b.root.params += (output,)
+    arrays.write(context, context.view(output, "result"), value)
+    return Output(dtype, shape, weak)
