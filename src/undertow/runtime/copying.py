@@ -1,0 +1,157 @@
+"""Copies, fills and lazy copies of spans. They are launches only where that is needed or faster."""
+
+import weakref
+from typing import Any
+
+from undertow.frontend.builtin import scalar_type
+from undertow.ir.types import F64, U8
+from undertow.runtime import foreign, host_memory
+from undertow.runtime.geometry import Geometry, dense
+from undertow.runtime.launch import Level, Send, execute, launch
+from undertow.runtime.loops import elementwise
+from undertow.runtime.options import settings
+from undertow.runtime.storage import UNCLAIMED, Borrowed, Span, Storage, allocate
+
+_WORTH_THREADS = 512 << 10  # bytes
+_WORTH_BORROWING = 64 << 10
+
+
+def _wants_threads(geometry: Geometry) -> bool:
+    if geometry.nbytes < _WORTH_THREADS:
+        return False
+    return settings.options.threads > 1 and settings.options.is_compiled
+
+
+def _words(span: Span) -> Span:
+    """A dense view as one row, so that one kernel copies or clears every shape."""
+    form = span.geometry
+    dtype = F64 if form.nbytes % 8 == 0 and span.view[0] % 8 == 0 else form.dtype
+    return span.seen_as(dense(dtype, (form.nbytes // dtype.size,)))
+
+
+def _transfer(target: Span, source: Span) -> None:
+    """Copies between views of one dtype that do not overlap, unseen by any transform."""
+    if _wants_threads(target.geometry):
+        elementwise(scalar_type(target.geometry.dtype), [source], target, execute)
+    else:
+        host_memory.copy(target, source)
+
+
+def zeros(geometry: Geometry) -> Span:
+    span = allocate(geometry)
+    if _wants_threads(geometry):
+        words = _words(span)
+        dtype = words.geometry.dtype
+        elementwise(scalar_type(dtype), [dtype.numpy.type(0)], words, execute)
+    else:
+        host_memory.clear(span)
+    return span
+
+
+def copy(span: Span, send: Send = launch) -> Span:
+    """A dense copy, made through `send` if a transform follows `span`."""
+    out = allocate(span.geometry.packed())
+    if span.storage.marks:
+        elementwise(scalar_type(out.geometry.dtype), [span], out, send)
+    else:
+        _transfer(out, span)
+    return out
+
+
+def copy_outside(level: Level, span: Span) -> Span:
+    """A dense copy that only the levels around `level` follow."""
+    if level.outers and not span.storage.marks.keys().isdisjoint(level.outers):
+        return copy(span, level.send)
+    out = allocate(span.geometry.packed())
+    _transfer(out, span)
+    return out
+
+
+def assign(target: Span, value: Any) -> None:
+    """`target[...] = value`, for a span or a number, with NumPy's broadcasting and casting."""
+    require_writeable(target)
+    form = target.geometry
+    if type(value) is Span:
+        if value.is_same_view(target):
+            return
+        if value.overlaps(target):
+            value = copy(value)
+        is_direct = value.geometry.dtype is form.dtype and not value.storage.marks
+    else:
+        value, is_direct = form.dtype.numpy.type(value), True
+    if not is_direct or target.storage.marks or _wants_threads(form):
+        elementwise(scalar_type(form.dtype), [value], target)
+        return
+    target.before_write()
+    if type(value) is Span and value.shape == form.shape:
+        host_memory.copy(target, value)
+    elif type(value) is Span:
+        host_memory.peek(target)[...] = host_memory.peek(value)
+    elif form.shape:
+        host_memory.peek(target).fill(value)
+    else:
+        host_memory.write_number(target, value)
+
+
+def require_writeable(span: Span) -> None:
+    if not span.writeable:
+        raise ValueError("the array being assigned to is read-only")
+    if span.geometry.overlaps_itself:
+        raise ValueError("the array being assigned to overlaps itself, as a broadcast view does")
+
+
+def lazy_copy(span: Span) -> Span:
+    """A dense copy that no transform follows. A large one is made when either side is written."""
+    form = span.geometry
+    if not form.dense or form.nbytes <= _WORTH_BORROWING:
+        out = allocate(form.packed())
+        _transfer(out, span)
+        return out
+    lender = foreign.claim(span.source) if span.storage is UNCLAIMED else span.storage
+    if isinstance(lender, Borrowed):
+        lender = lender.lender or lender
+    address = span.view[0]
+    storage = Borrowed(address, address + form.nbytes, lender)
+    storage.promised = span.is_volatile or lender.promised
+    _Loan(storage, lender)
+    return Span(storage, address, form)
+
+
+class _Loan:
+    """Watches both sides of a loan, and makes the copy before either changes."""
+
+    def __init__(self, borrower: Borrowed, lender: Storage) -> None:
+        watchers, key = lender.watchers, object()
+        self._end = lambda _=None: watchers.pop(key, None)
+        self._borrower = weakref.ref(borrower, self._end)
+        self._low, self._high = borrower.start - lender.start, borrower.end - lender.start
+        watchers[key] = self
+        borrower.watchers[Borrowed] = _OnAnyWrite(self)
+
+    def before_write(self, low: int, high: int) -> None:
+        if low < self._high and self._low < high:
+            self.let_go()
+
+    def let_go(self) -> None:
+        borrower = self._borrower()
+        if borrower and borrower.lender:
+            form = dense(U8, (borrower.end - borrower.start,))
+            own = allocate(form)
+            _transfer(own, Span(borrower.lender, borrower.start, form))
+            borrower.move_to(own.storage.owner)
+            del borrower.watchers[Borrowed]
+        self._end()
+
+
+class _OnAnyWrite:
+    def __init__(self, loan: _Loan) -> None:
+        self.let_go = loan.let_go
+
+    def before_write(self, low: int, high: int) -> None:
+        self.let_go()
+
+
+def settle(span: Span) -> None:
+    """Makes the copy now, if `span` is a lazy one."""
+    if watcher := span.storage.watchers.get(Borrowed):
+        watcher.let_go()

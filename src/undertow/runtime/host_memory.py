@@ -1,0 +1,77 @@
+"""Direct access to the bytes of a span. No transform sees any of it."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from undertow.runtime.geometry import numpy_at
+from undertow.runtime.storage import Span, Storage, registry
+
+_DATA_FIELD = object.__basicsize__  # in NumPy's C ABI, `data` follows the object's header
+_pointer_at = ctypes.c_size_t.from_address
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+
+def address_of(array: np.ndarray) -> int:
+    """`array.ctypes.data`, at a tenth of the cost."""
+    return _pointer_at(id(array) + _DATA_FIELD).value
+
+
+def peek(span: Span) -> np.ndarray:
+    """The contents, for use before anything else is launched."""
+    return numpy_at(span.view[0], span.geometry, span)
+
+
+def read_number(span: Span) -> Any:
+    dtype = span.geometry.dtype.numpy
+    return np.frombuffer(ctypes.string_at(span.view[0], dtype.itemsize), dtype)[0]
+
+
+def write_number(span: Span, number: Any) -> None:
+    data = span.geometry.dtype.numpy.type(number).tobytes()
+    ctypes.memmove(span.view[0], data, len(data))
+
+
+def copy(target: Span, source: Span) -> None:
+    """Between views of one dtype, which may overlap or broadcast."""
+    first, second = target.geometry, source.geometry
+    if first.dense and second.dense and first.nbytes == second.nbytes:
+        ctypes.memmove(target.view[0], source.view[0], first.nbytes)
+    else:
+        np.copyto(peek(target), peek(source))
+
+
+def clear(span: Span) -> None:
+    """Zeroes a dense view."""
+    ctypes.memset(span.view[0], 0, span.geometry.nbytes)
+
+
+def same_bytes(first: Span, second: Span) -> bool:
+    """For dense views of one size."""
+    return not _memcmp(first.view[0], second.view[0], first.geometry.nbytes)
+
+
+class _Export:
+    """Counts in `storage.exports` for as long as NumPy has a view that leads here."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        storage.exports += 1
+
+    def __del__(self) -> None:
+        self.storage.exports -= 1
+
+
+def export(span: Span) -> np.ndarray:
+    """A NumPy view that its user may keep, write, and pass back in."""
+    storage = span.storage
+    if isinstance(storage.owner, Storage) or not storage.promised:  # a loan ends here
+        storage.let_go()
+    if registry.find(storage.start, storage.end) is not storage:
+        registry.add(storage)
+    array = numpy_at(span.view[0], span.geometry, _Export(storage))
+    array.flags.writeable = span.writeable
+    return array

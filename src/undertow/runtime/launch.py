@@ -1,0 +1,155 @@
+"""Launching a program, through the transforms in force.
+
+Each transform that is running is a level. A launch goes to the innermost one, which hands launches
+on to the level outside it, and the outermost hands them to `execute`. A level follows a storage by
+leaving a mark on it, under its own key, so nested derivatives cannot be confused.
+"""
+
+import sys
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, Self
+
+from undertow.errors import DifferentiationError, Location
+from undertow.runtime import profiling
+from undertow.runtime.geometry import geometry
+from undertow.runtime.options import settings
+from undertow.runtime.program import Derivatives, Program
+from undertow.runtime.storage import Span, Storage
+
+Slots = Sequence[Any]  # a span for each array, and a Python number for each scalar
+Send = Callable[[Program, Slots], None]
+
+
+class _Running(threading.local):
+    level: "Level | None" = None
+
+
+running = _Running()
+_live: set["Level"] = set()  # in all threads
+
+
+class Level(ABC):
+    """A transform, in force on this thread for the length of a `with`."""
+
+    def __init__(self) -> None:
+        self.outer = outer = running.level
+        self.outers: tuple[Level, ...] = (outer, *outer.outers) if outer else ()
+        self.send: Send = outer.launch if outer else execute
+        self._followed: weakref.WeakSet[Storage] = weakref.WeakSet()
+
+    @abstractmethod
+    def launch(self, program: Program, slots: Slots) -> None: ...
+
+    def follow(self, storage: Storage, mark: Any) -> None:
+        self._followed.add(storage)
+        storage.marks[self] = mark
+
+    def derivatives(self, program: Program, slots: Slots) -> Derivatives | None:
+        """None if the launch changes nothing that this level follows or should follow."""
+        active = tuple([k for k in program.floats if self in slots[k].storage.marks])
+        if not active:
+            return None
+        derivatives = program.derivatives(active)
+        for k in derivatives.outputs:
+            if slots[k].source is not None and k not in active:
+                raise DifferentiationError(
+                    f"`{program.name}` writes a value that is being differentiated into "
+                    f"`{program.function.params[k].name}`, a plain array, where it would be lost",
+                    caller(),
+                    "make that array with ut.zeros, ut.empty or ut.asarray",
+                )
+        return derivatives if derivatives.outputs else None
+
+    def __enter__(self) -> Self:
+        _live.add(self)
+        running.level = self
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Values that outlive the transform are constants from here on."""
+        running.level = self.outer
+        for storage in list(self._followed):
+            del storage.marks[self]
+        self._followed.clear()
+        _live.discard(self)
+
+
+@contextmanager
+def outside(level: Level) -> Iterator[None]:
+    """Runs host code as the level around `level` would."""
+    inner, running.level = running.level, level.outer
+    try:
+        yield
+    finally:
+        running.level = inner
+
+
+def launch(program: Program, slots: Slots) -> None:
+    level = running.level
+    if _live and (level is None or len(_live) > len(level.outers) + 1):
+        require_reach(slots[k] for k in program.floats)
+    if level is None:
+        execute(program, slots)
+    else:
+        level.launch(program, slots)
+
+
+def require_reach(spans: Iterable[Span]) -> None:
+    """Refuses values that are followed by a transform which would not see what is done to them."""
+    level = running.level
+    reached = {level, *level.outers} if level else set()
+    if any(span.is_followed and not reached.issuperset(span.storage.marks) for span in spans):
+        raise DifferentiationError(
+            "a value that is being differentiated is used where its transform cannot follow: "
+            "in another thread, or in a custom function or rule that did not get it as an argument",
+            caller(),
+            "compute on the thread that called the transform, pass the value as an argument, "
+            "or use ut.detach",
+        )
+
+
+def execute(program: Program, slots: Slots) -> None:
+    """Runs the program, with no transform looking."""
+    for k in program.writes:
+        span = slots[k]
+        if span.storage.watchers:
+            rows = program.rows(k, slots, written=True) if k in program.banded else None
+            (span if rows is None else band(span, rows)).before_write()
+    options = settings.options
+    args, key = list(slots), [options]
+    for k in program.arrays:
+        span = args[k]
+        args[k] = span.view
+        key.append(span.geometry.layout)
+    executable = program.executables.get(tuple(key))
+    if executable is None:
+        executable = program.executable(options, [slots[k].geometry.layout for k in program.arrays])
+    if profiling.active:
+        start = time.perf_counter()
+        executable.run(args, options.threads)
+        profiling.count(program.name, program.phase, 1, time.perf_counter() - start)
+    else:
+        executable.run(args, options.threads)
+
+
+def band(span: Span, rows: range) -> Span:
+    """`span[rows]`."""
+    form = span.geometry
+    rows = range(min(rows.start, form.shape[0]), min(rows.stop, form.shape[0]))
+    part = geometry(form.dtype, (len(rows), *form.shape[1:]), form.strides)
+    return span.seen_as(part, rows.start * form.strides[0])
+
+
+def caller() -> Location | None:
+    """The innermost line being run that is neither this package's plumbing nor NumPy's."""
+    frame: FrameType | None = sys._getframe(1)
+    inside = ("undertow.runtime", "undertow.transforms", "undertow.frontend", "numpy", "contextlib")
+    while frame and frame.f_globals.get("__name__", "").startswith(inside):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None

@@ -1,0 +1,132 @@
+"""`ut.config`: options for the process, or inside a `with` for one thread."""
+
+import dis
+import math
+import numbers
+import os
+import sys
+import threading
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+BACKENDS = {"cpu": "undertow.backends.cpu", "python": "undertow.backends.python"}
+
+
+class Options(NamedTuple):
+    threads: int
+    backend: str = "cpu"
+    debug: bool = False
+    deterministic: bool = False
+    lanes: int | None = None
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.backend != "python" and not self.debug
+
+
+def _usable_cpus() -> int:
+    """The CPUs in this process's affinity mask, or fewer if its container has a quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    count = len(os.sched_getaffinity(0))
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, _, period = limit.read_text().partition(" ") if limit.exists() else ("max", "", "")
+    return count if quota == "max" else min(count, math.ceil(int(quota) / int(period)))
+
+
+def _validated(option: str, value: Any, name: str) -> Any:
+    if option == "backend":
+        if not isinstance(value, str) or value not in BACKENDS:
+            raise ValueError(f"{name} must be one of {list(BACKENDS)}, not {value!r}")
+        return value
+    if option in ("debug", "deterministic"):
+        if value not in (True, False):
+            raise TypeError(f"{name} must be True or False, not {value!r}")
+        return bool(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a positive integer, not {value!r}")
+    if int(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return int(value)
+
+
+def _from_environment() -> Options:
+    truths = {"1": True, "true": True, "on": True, "yes": True}
+    truths |= {"0": False, "false": False, "off": False, "no": False}
+    found: dict[str, Any] = {"threads": _usable_cpus()}
+    for option in ("backend", "threads", "debug"):
+        name = f"UNDERTOW_{option.upper()}"
+        if text := os.environ.get(name, "").strip().lower():
+            number = int(text) if text.isdecimal() else text
+            value = truths.get(text, text) if option == "debug" else number
+            found[option] = _validated(option, value, name)
+    return Options(**found)
+
+
+class _Settings(threading.local):
+    """The class holds the options of the process, and an instance those of a thread's `with`."""
+
+    options = _from_environment()
+
+
+settings = _Settings()
+
+
+class config:
+    """Sets options for the whole process; in a `with`, for that block and that thread alone.
+
+    `backend` is "cpu" or "python". `debug` reports races, the first NaN in a derivative, and memory
+    changed behind `ut.asarray`. `deterministic` gives the same bits on every run and thread count.
+    """
+
+    def __init__(
+        self,
+        *,
+        backend: str | None = None,
+        threads: int | None = None,
+        debug: bool | None = None,
+        deterministic: bool | None = None,
+        _lanes: int | None = None,
+    ) -> None:
+        given = zip(Options._fields, (threads, backend, debug, deterministic, _lanes), strict=True)
+        self._changes = {k: _validated(k, v, f"`{k}`") for k, v in given if v is not None}
+        self._outer: list[Options | None] = []
+        self._replaced: tuple[dict[str, Any], Options | None] | None = None
+        if not _is_entered_next(sys._getframe(1)):
+            local = vars(settings).get("options")
+            self._replaced = {k: getattr(_Settings.options, k) for k in self._changes}, local
+            _Settings.options = _Settings.options._replace(**self._changes)
+            _set_local(local and local._replace(**self._changes))
+
+    def __enter__(self) -> None:
+        if self._replaced:
+            (values, local), self._replaced = self._replaced, None
+            _Settings.options = _Settings.options._replace(**values)
+            _set_local(local)
+        self._outer.append(vars(settings).get("options"))
+        _set_local(settings.options._replace(**self._changes))
+
+    def __exit__(self, *error: object) -> None:
+        _set_local(self._outer.pop())
+
+
+def _set_local(options: Options | None) -> None:
+    if options:
+        settings.options = options
+    else:
+        vars(settings).pop("options", None)
+
+
+def _is_entered_next(frame: FrameType) -> bool:
+    """Whether the call that `frame` is making is the subject of a `with`.
+
+    Its options must then never be set for the process: another thread could see them before
+    `__enter__` took them back.
+    """
+    code = frame.f_code.co_code
+    names = (dis.opname[code[k]] for k in range(frame.f_lasti + 2, len(code), 2))
+    return next((n for n in names if n not in ("CACHE", "COPY")), "") in (
+        "BEFORE_WITH",
+        "LOAD_SPECIAL",
+    )

@@ -1,0 +1,83 @@
+"""Host memory for arrays, shadows and snapshots, recycled so that no repeated call page-faults."""
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+
+ALIGNMENT = 64
+_PAGE = 4096
+_MOST_IDLE = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8, 4 << 30)
+_ALWAYS_KEPT = 16 << 20
+
+
+class _Block(NamedTuple):
+    address: int
+    size: int
+    memory: Any
+
+
+class Pool:
+    """Idle blocks by size. It takes no lock: each step on a list is atomic, and counts may drift.
+
+    Idle blocks of other sizes are freed before the total would pass 5/4 of the most ever in use.
+    """
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, list[_Block]] = {}
+        self.idle = self.total = self.peak = self.made = 0
+
+    def take(self, size: int) -> _Block:
+        try:
+            block = self.blocks[size].pop()
+        except (KeyError, IndexError):
+            return self._make(size)
+        self.idle -= size
+        return block
+
+    def give(self, block: _Block) -> None:
+        size = block.size
+        if self.idle + size > _MOST_IDLE:
+            self.total -= size
+        else:
+            self.idle += size
+            self.blocks.setdefault(size, []).append(block)
+
+    def _make(self, size: int) -> _Block:
+        peak = max(self.peak, self.total - self.idle + size)
+        self._shrink_to(max(peak + peak // 4, _ALWAYS_KEPT) - size)
+        # Large blocks start at staggered places in a page, or they would share cache sets.
+        stagger = self.made * 5 * ALIGNMENT % _PAGE if size >= 16 * _PAGE else 0
+        memory = np.empty(size + stagger + ALIGNMENT, np.uint8)
+        start = memory.__array_interface__["data"][0] + stagger
+        self.peak, self.total, self.made = peak, self.total + size, self.made + 1
+        return _Block(start + -start % ALIGNMENT, size, memory)
+
+    def _shrink_to(self, total: int) -> None:
+        if self.total <= total:
+            return
+        for size in sorted(self.blocks, reverse=True):
+            blocks = self.blocks[size]
+            while self.total > total and blocks:
+                del blocks[-1:]
+                self.total -= size
+                self.idle -= size
+
+
+pool = Pool()
+
+
+class Lease:
+    """At least `nbytes` of uninitialised memory, which go back to the pool with this object."""
+
+    __slots__ = ("address", "block")
+
+    def __init__(self, nbytes: int) -> None:
+        step = 1 << max(6, nbytes.bit_length() - 4)  # eight sizes to each power of two
+        self.block: _Block | None = None
+        self.block = block = pool.take(nbytes + -nbytes % step or step)
+        self.address = block.address
+
+    def __del__(self, pool: Pool = pool) -> None:  # globals are gone when the interpreter exits
+        if self.block:
+            pool.give(self.block)

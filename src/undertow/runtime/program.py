@@ -1,0 +1,179 @@
+"""The compiler's pipeline, and the programs that it makes.
+
+frontend.trace          Python source to IR, for one set of argument types
+autodiff.prepare        resolves transforms inside the kernel, and simplifies
+autodiff.forward or     on demand, and any number of times: each result is again a program
+autodiff.reverse
+backends.*.load         on the first launch with each set of layouts and options
+"""
+
+import importlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+from undertow.autodiff import kernels as autodiff
+from undertow.backends.launch import Executable, Layout, Target
+from undertow.ir.nodes import LOOPS, Function
+from undertow.passes.effects import effects
+from undertow.passes.footprint import Footprint, footprint
+from undertow.runtime.options import BACKENDS, Options
+
+T = TypeVar("T")
+
+
+class _Compiler:
+    """Passes change IR in place, and IR is shared, so one thread compiles at a time."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        # A fork waits for the compiler, so that the child never inherits half a compilation.
+        os.register_at_fork(
+            before=lambda: self.lock.acquire(),
+            after_in_parent=lambda: self.lock.release(),
+            after_in_child=self._reset,
+        )
+
+    def _reset(self) -> None:
+        self.lock = threading.RLock()
+
+
+compiler = _Compiler()
+
+
+class _compiled(Generic[T]):
+    """A cached property that is computed under the compiler's lock, and under no other."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self._name = compute, compute.__name__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        with compiler.lock:
+            if self._name not in vars(instance):
+                setattr(instance, self._name, self._compute(instance))
+        value: T = vars(instance)[self._name]
+        return value
+
+
+class Program:
+    """A kernel for one set of argument types. A launch gives it a slot for each parameter.
+
+    `fills` are the arrays that it overwrites entirely, and never reads.
+    """
+
+    def __init__(
+        self, function: Function, name: str, phase: str = "forward", fills: Sequence[int] = ()
+    ) -> None:
+        self.function, self.name, self.phase, self.fills = function, name, phase, fills
+        params = function.params
+        self.arrays = tuple(k for k, param in enumerate(params) if param.is_array)
+        self.floats = tuple(k for k in self.arrays if params[k].dtype.is_float)
+        self.reads, writes = effects(function)
+        self.writes = tuple(sorted(writes))
+        self.executables: dict[tuple[Any, ...], Executable] = {}
+        self._derivatives: dict[tuple[int, ...], Derivatives] = {}
+        # Without an integer argument, every launch touches the same rows.
+        indexed = any(not param.is_array and param.dtype.is_integer for param in params)
+        self.banded = {k for k in self.arrays if indexed and params[k].shape}
+
+    def executable(self, options: Options, layouts: Sequence[Layout]) -> Executable:
+        """`layouts` has one entry for each array."""
+        with compiler.lock:
+            key = (options._replace(threads=1), *layouts)
+            if key not in self.executables:
+                backend = BACKENDS["python" if options.debug else options.backend]
+                load = importlib.import_module(backend).load
+                self.executables[key] = load(self.function, self.target(options, layouts))
+            self.executables[(options, *layouts)] = self.executables[key]
+            return self.executables[key]
+
+    def target(self, options: Options, layouts: Sequence[Layout]) -> Target:
+        known = dict(zip(self.arrays, layouts, strict=True))
+        each = tuple(known.get(k) for k in range(len(self.function.params)))
+        return Target(each, options.deterministic, options.debug, options.lanes)
+
+    def derivatives(self, active: tuple[int, ...]) -> "Derivatives":
+        """With respect to the arrays at these positions, which rise."""
+        if active not in self._derivatives:
+            with compiler.lock:
+                shadows = autodiff.activity(self.function, frozenset(active))
+                if shadows not in self._derivatives:
+                    self._derivatives[shadows] = Derivatives(self, shadows)
+                self._derivatives[active] = self._derivatives[shadows]
+        return self._derivatives[active]
+
+    def rows(self, position: int, slots: Sequence[Any], written: bool) -> range | None:
+        """The rows of an array in `banded` that a launch reads, or writes; None for any."""
+        found = self._footprint.rows(position, slots)
+        if found == (None, None):
+            self.banded.discard(position)
+        return found[written]
+
+    @_compiled
+    def _footprint(self) -> Footprint:
+        return footprint(self.function)
+
+    @_compiled
+    def repeatable(self) -> "Program":
+        """What to run in its place if its reverse derivative is to take the same path."""
+        function = autodiff.repeatable(self.function)
+        if function is self.function:
+            return self
+        return Program(function, self.name, self.phase, self.fills)
+
+    @_compiled
+    def has_inner_loops(self) -> bool:
+        loops = [op for op in self.function.body.walk() if op.code in LOOPS]
+        return any(inner.code in LOOPS for loop in loops for inner in loop.body.walk())
+
+    @_compiled
+    def has_reverse_rules(self) -> bool:
+        functions = [self.function]
+        for function in functions:
+            for callee in (op.attr for op in function.body.walk() if op.code == "call"):
+                if callee.vjp:
+                    return True
+                functions.append(callee.function)
+        return False
+
+
+class Derivatives:
+    """The derivatives of `program`. Each takes its slots, then one for each of `shadows`."""
+
+    def __init__(self, program: Program, shadows: tuple[int, ...]) -> None:
+        self.program, self.shadows = program, shadows
+        self.outputs = tuple(k for k in shadows if k in program.writes)
+        self.needs_guards = False  # the unguarded form has given a NaN
+
+    @_compiled
+    def forward(self) -> Program:
+        program, count = self.program, len(self.program.function.params)
+        function = autodiff.forward(program.function, frozenset(self.shadows)).function
+        tangents = [count + n for n, k in enumerate(self.shadows) if k in program.fills]
+        return Program(function, program.name, program.phase, (*program.fills, *tangents))
+
+    @_compiled
+    def reverse(self) -> Program:
+        return self._reversed(guarded=True)
+
+    @_compiled
+    def unguarded(self) -> Program:
+        """A faster `reverse`, which gives NaN where a zero meets NaN or infinity."""
+        program = self._reversed(guarded=False)
+        count = len(self.program.function.params)
+        return program if all(k in self.needs for k in program.reads if k < count) else self.reverse
+
+    @_compiled
+    def needs(self) -> tuple[int, ...]:
+        """The arrays whose contents from before the launch `reverse` reads."""
+        return tuple(k for k in self.program.arrays if k in self.reverse.reads)
+
+    def _reversed(self, guarded: bool) -> Program:
+        derivative = autodiff.reverse(self.program.function, frozenset(self.shadows), guarded)
+        return Program(derivative.function, self.program.name, "backward")
+
+
+def prepare(function: Function, name: str, fills: Sequence[int] = ()) -> Program:
+    with compiler.lock:
+        return Program(autodiff.prepare(function), name, fills=fills)

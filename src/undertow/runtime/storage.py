@@ -1,0 +1,217 @@
+"""Storages, which give memory an identity, and spans, which are views of them.
+
+Transforms follow storages. So that every route to the same bytes leads to the same storage, those
+that NumPy or another library can also reach are registered by address.
+"""
+
+import bisect
+import gc
+import os
+import threading
+import weakref
+from typing import Any, Protocol
+
+from undertow.backends.launch import View
+from undertow.errors import DifferentiationError
+from undertow.runtime.geometry import Geometry, share_bytes
+from undertow.runtime.pool import Lease
+
+
+class Watcher(Protocol):
+    """Something that relies on the present contents of a storage."""
+
+    def before_write(self, low: int, high: int) -> None:
+        """These bytes, counted from the storage's start, are about to change."""
+
+    def let_go(self) -> None:
+        """From now on the contents may change without notice."""
+
+
+class Storage:
+    """The bytes from `start` to `end`, which `owner` keeps alive."""
+
+    __slots__ = ("__weakref__", "end", "exports", "marks", "owner", "promised", "start", "watchers")
+
+    device = "cpu"
+
+    def __init__(self, start: int, end: int, owner: Any) -> None:
+        self.start, self.end, self.owner = start, end, owner
+        self.marks: dict[Any, Any] = {}  # what each transform that follows it keeps about it
+        self.watchers: dict[Any, Watcher] = {}
+        self.exports = 0  # how many views of it NumPy has been given and still has
+        self.promised = False  # its user will not change it by another route
+
+    def let_go(self) -> None:
+        for watcher in list(self.watchers.values()):
+            watcher.let_go()
+
+
+class Span:
+    """A view of a storage. `source` is the plain array that it stands for, if it does."""
+
+    __slots__ = ("__weakref__", "geometry", "source", "storage", "view", "writeable")
+
+    def __init__(
+        self,
+        storage: Storage,
+        address: int,
+        geometry: Geometry,
+        writeable: bool = True,
+        source: Any = None,
+    ) -> None:
+        self.storage = storage
+        self.view: View = tuple.__new__(View, (address, geometry.shape, geometry.strides))
+        self.geometry = geometry
+        self.writeable = writeable
+        self.source = source
+        if type(storage) is Borrowed and storage.lender:
+            storage.spans.append(weakref.ref(self))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.geometry.shape
+
+    @property
+    def offset(self) -> int:
+        return self.view[0] - self.storage.start
+
+    @property
+    def is_followed(self) -> bool:
+        return bool(self.storage.marks) and self.geometry.dtype.is_float
+
+    @property
+    def is_volatile(self) -> bool:
+        """Whether its contents may change without a launch."""
+        storage = self.storage
+        return self.source is not None or (storage.exports > 0 and not storage.promised)
+
+    def seen_as(self, geometry: Geometry, shift: int = 0) -> "Span":
+        """Another view, which starts `shift` elements on."""
+        address = self.view[0] + shift * geometry.dtype.size
+        return Span(self.storage, address, geometry, self.writeable, self.source)
+
+    def overlaps(self, other: "Span") -> bool:
+        distance = other.view[0] - self.view[0]
+        return self.storage is other.storage and share_bytes(
+            self.geometry, other.geometry, distance
+        )
+
+    def is_same_view(self, other: "Span") -> bool:
+        same_place = self.storage is other.storage and self.view[0] == other.view[0]
+        return same_place and self.geometry.is_same_view(other.geometry)
+
+    def before_write(self) -> None:
+        offset, geometry = self.offset, self.geometry
+        for watcher in list(self.storage.watchers.values()):
+            watcher.before_write(offset + geometry.low, offset + geometry.high)
+
+
+class Borrowed(Storage):
+    """A copy of part of `lender` that shares its memory until either is written."""
+
+    __slots__ = ("lender", "spans")
+
+    def __init__(self, start: int, end: int, lender: Storage) -> None:
+        super().__init__(start, end, lender)
+        self.lender: Storage | None = lender
+        self.spans: list[weakref.ref[Span]] = []
+
+    def move_to(self, lease: Lease) -> None:
+        """Ends the loan. `lease` already holds the contents."""
+        shift = lease.address - self.start
+        self.start, self.end, self.owner = lease.address, self.end + shift, lease
+        self.lender, self.promised = None, False
+        for reference in self.spans:
+            if span := reference():
+                span.view = span.view._replace(address=span.view.address + shift)
+        self.spans.clear()
+
+
+def allocate(geometry: Geometry) -> Span:
+    """Uninitialised memory for a dense view."""
+    lease = Lease(geometry.nbytes)
+    address = lease.address
+    return Span(Storage(address, address + geometry.nbytes, lease), address, geometry)
+
+
+# All memory that is in no registered storage. Nothing follows or watches it.
+UNCLAIMED = Storage(0, 1 << 64, None)
+
+
+class _Registry:
+    """Disjoint storages in order of address. An entry may outlive its storage."""
+
+    def __init__(self) -> None:
+        self.starts: list[int] = []
+        self.entries: list[tuple[int, weakref.ref[Storage]]] = []  # (end, storage)
+        self.purge_at = 64
+        self.reset_lock()
+
+    def reset_lock(self) -> None:
+        self.lock = threading.RLock()
+
+    def find(self, low: int, high: int) -> Storage | None:
+        """The storage that holds these bytes; None if only some of them are in a storage."""
+        with self.lock:
+            k = bisect.bisect_left(self.starts, high)
+            while k and self.entries[k - 1][0] > low:
+                k -= 1
+                if storage := self.entries[k][1]():
+                    return storage if storage.start <= low and high <= storage.end else None
+        return UNCLAIMED
+
+    def claim(self, low: int, high: int, owner: Any) -> Storage:
+        """The storage that holds these bytes, made if need be."""
+        with self.lock:
+            found = self.find(low, high)
+            if found and found is not UNCLAIMED:
+                return found
+            parts = [s for _, reference in self.entries[self._run(low, high)] if (s := reference())]
+            storage = _merged(low, high, owner, parts) if parts else Storage(low, high, owner)
+            self.add(storage)
+            return storage
+
+    def add(self, storage: Storage) -> None:
+        if storage.start == storage.end:
+            return
+        with self.lock:
+            run = self._run(storage.start, storage.end)
+            self.starts[run] = [storage.start]
+            self.entries[run] = [(storage.end, weakref.ref(storage))]
+            if len(self.starts) > self.purge_at:
+                live = [k for k, (_, reference) in enumerate(self.entries) if reference()]
+                self.starts = [self.starts[k] for k in live]
+                self.entries = [self.entries[k] for k in live]
+                self.purge_at = 2 * len(live) + 64
+
+    def _run(self, low: int, high: int) -> slice:
+        first = stop = bisect.bisect_left(self.starts, high)
+        while first and self.entries[first - 1][0] > low:
+            first -= 1
+        return slice(first, stop)
+
+
+def _merged(low: int, high: int, owner: Any, parts: list[Storage]) -> Storage:
+    """One storage in place of several that turn out to be parts of one allocation.
+
+    That takes parts which hid their origin, as DLPack does. It is rare enough to search for their
+    spans rather than keep lists of them.
+    """
+    if any(part.marks for part in parts):
+        raise DifferentiationError(
+            "this array overlaps part of another that a transform is following",
+            hint="call ut.asarray on the whole array first, and take the parts from that",
+        )
+    whole = Storage(min(low, parts[0].start), max(high, parts[-1].end), (owner, parts))
+    for part in parts:
+        part.let_go()
+        whole.watchers |= part.watchers
+        whole.promised |= part.promised
+    for referrer in gc.get_referrers(*parts):
+        if isinstance(referrer, Span):
+            referrer.storage = whole
+    return whole
+
+
+registry = _Registry()
+os.register_at_fork(after_in_child=registry.reset_lock)

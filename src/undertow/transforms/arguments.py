@@ -1,0 +1,193 @@
+"""What a transform passes to its function, and hands back to its caller."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from undertow.errors import DifferentiationError
+from undertow.frontend.func import Transformed
+from undertow.runtime import copying, foreign, host_memory
+from undertow.runtime.array import Array, as_operand, as_span, deliver, kind_among, wrap
+from undertow.runtime.geometry import Geometry
+from undertow.runtime.launch import caller, require_reach
+from undertow.runtime.storage import Borrowed, Span, allocate
+from undertow.transforms import trees
+
+Argnums = int | tuple[int, ...]
+
+_SAMPLES = 64
+
+
+def name_of(f: Any) -> str:
+    if isinstance(f, Transformed):
+        return f"{f.transform}({name_of(f.function)})"
+    return str(getattr(f, "__name__", type(f).__name__))
+
+
+def parameter_name(f: Any, position: int) -> str:
+    while isinstance(f, Transformed):
+        f = f.function
+    try:
+        parameters = list(inspect.signature(f).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    named = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return named[position] if position < len(named) else f"args[{position}]"
+
+
+def is_numeric(x: object) -> bool:
+    return isinstance(x, Array | int | float | np.number | np.bool_) or bool(foreign.kind_of(x))
+
+
+def independent(span: Span, eagerly: bool = False) -> Span:
+    """A dense copy in a storage of its own, which the transforms in force follow."""
+    if span.storage.marks or (eagerly and span.is_volatile):
+        return copying.copy(span)
+    return copying.lazy_copy(span)
+
+
+def conform(x: Any, like: Geometry, name: str) -> Span:
+    """A tangent or cotangent as a span with the shape and dtype of its value."""
+    if not (is_numeric(x) or isinstance(x, list | tuple)):
+        raise TypeError(f"{name} must be an array or a number, not {type(x).__name__}")
+    value = as_operand(x, name)
+    shape = value.shape if type(value) is Span else ()
+    if shape != like.shape:
+        raise ValueError(f"{name} has shape {shape}, but its value has shape {like.shape}")
+    if type(value) is Span and value.geometry.dtype is like.dtype:
+        return value
+    span = allocate(like.packed())
+    copying.assign(span, value)
+    return span
+
+
+class Inputs:
+    """Independent copies of the arguments at `argnums`: one of `spans` for each leaf.
+
+    With `eagerly`, plain arrays are copied at once, since the derivative will be taken later.
+    """
+
+    def __init__(
+        self, f: Callable[..., Any], args: Sequence[Any], argnums: Argnums, eagerly: bool = False
+    ) -> None:
+        self._f, self._args = f, args
+        self._is_single = isinstance(argnums, int)
+        self._positions = self._resolve((argnums,) if isinstance(argnums, int) else argnums)
+        self.tree = tuple([args[k] for k in self._positions])
+        self.leaves = [leaf for _, leaf in trees.leaves(self.tree)]
+        given = [self._span_of(k, leaf) for k, leaf in enumerate(self.leaves)]
+        require_reach(given)
+        self.spans = [independent(span, eagerly) for span in given]
+        self.kind = kind_among(self.leaves)
+        self._samples = [
+            (k, span, _sample(span))
+            for k, span in enumerate(self.spans)
+            if type(span.storage) is Borrowed and given[k].is_volatile
+        ]
+
+    def _resolve(self, argnums: tuple[int, ...]) -> list[int]:
+        count = len(self._args)
+        if not all(-count <= k < count for k in argnums):
+            raise TypeError(
+                f"`argnums` names positions {argnums}, but `{name_of(self._f)}` was given "
+                f"{count} positional argument{'s' * (count != 1)}"
+            )
+        positions = [k % count for k in argnums]
+        if len(set(positions)) < len(positions):
+            raise ValueError(f"`argnums` names an argument twice: {argnums}")
+        return positions
+
+    def label(self, index: int) -> str:
+        paths = [
+            (k, path)
+            for k in self._positions
+            for path, _ in trees.leaves(self._args[k], parameter_name(self._f, k))
+        ]
+        position, path = paths[index]
+        return f"argument {position} (`{path}`) of `{name_of(self._f)}`"
+
+    def _span_of(self, index: int, leaf: Any) -> Span:
+        if is_numeric(leaf) and not isinstance(leaf, int):
+            try:
+                span = as_span(leaf)
+            except (TypeError, DifferentiationError):
+                span = as_span(leaf, self.label(index))  # finding the name is slow
+            if span.geometry.dtype.is_float:
+                return span
+        found = getattr(leaf, "dtype", type(leaf).__name__)
+        raise TypeError(
+            f"cannot differentiate with respect to {self.label(index)}, of type {found}: "
+            "only floats have derivatives; convert it, or leave it out of `argnums`"
+        )
+
+    def call(self, kwargs: dict[str, Any]) -> Any:
+        args = list(self._args)
+        copies = trees.rebuild(self.tree, map(wrap, self.spans))
+        for position, copy in zip(self._positions, copies, strict=True):
+            args[position] = copy
+        result = self._f(*args, **kwargs)
+        for k, span, sample in self._samples:
+            storage = span.storage
+            if isinstance(storage, Borrowed) and storage.lender and _sample(span) != sample:
+                raise DifferentiationError(
+                    f"the array given as {self.label(k)} was changed behind the transform's back",
+                    caller(),
+                    "pass a copy, or write it with a kernel",
+                )
+        return result
+
+    def like_arguments(self, values: Sequence[Any]) -> Any:
+        """One value for each leaf, arranged as the arguments at `argnums` are."""
+        tree = trees.rebuild(self.tree, values)
+        return tree[0] if self._is_single else tree
+
+    def deliver(self, index: int, span: Span) -> Any:
+        """A derivative with respect to one leaf, in the kind of array that the leaf was."""
+        leaf = self.leaves[index]
+        result = deliver(span, kind_among([leaf]))
+        is_array_of_rank_0 = type(leaf) is np.ndarray and isinstance(result, np.generic)
+        return np.asarray(result) if is_array_of_rank_0 else result
+
+    def gradients(self, spans: Sequence[Span]) -> Any:
+        return self.like_arguments([self.deliver(k, span) for k, span in enumerate(spans)])
+
+
+def _sample(span: Span) -> bytes:
+    """A few elements of a dense view: enough to notice nearly any bulk write."""
+    flat = host_memory.peek(span).reshape(-1)
+    return flat[:: flat.size // _SAMPLES | 1].tobytes() + flat[-1:].tobytes()
+
+
+class Outputs:
+    """The result of a function: one of `spans` for each leaf."""
+
+    def __init__(self, f: Any, result: Any) -> None:
+        found = trees.leaves(result, "result")
+        for path, leaf in found:
+            if not is_numeric(leaf):
+                raise TypeError(
+                    f"`{name_of(f)}` must return arrays and numbers, or tuples, lists, dicts or "
+                    f"structs of them, but its `{path}` is a {type(leaf).__name__}"
+                )
+        self.spans = [as_span(leaf, path) for path, leaf in found]
+        self.tree = trees.rebuild(result, [0] * len(found))
+
+    def deliver(self, spans: Sequence[Span], kind: foreign.Kind | None) -> Any:
+        return trees.rebuild(self.tree, [deliver(span, kind) for span in spans])
+
+
+def deliver_arrays(tree: Any, kind: foreign.Kind | None) -> Any:
+    """`tree`, with each `ut.Array` in it as an array of `kind`."""
+    items = [x for _, x in trees.leaves(tree)]
+    return trees.rebuild(tree, [deliver(x._span, kind) if type(x) is Array else x for x in items])
+
+
+def zeros_like(form: Geometry) -> Span:
+    return copying.zeros(form.packed())
+
+
+def require_callable(f: object, transform: str) -> None:
+    if not callable(f):
+        raise TypeError(f"ut.{transform} takes a function, not {type(f).__name__}")

@@ -1,0 +1,289 @@
+"""`@ut.custom`: Python functions that are differentiated by their rules, not by their launches.
+
+The innermost level that follows an argument runs the function, or its rule, on copies that it does
+not follow, as the level outside it would. Those levels then meet the function in their turn.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from undertow.errors import DifferentiationError, Location, located
+from undertow.frontend.func import HasRules
+from undertow.runtime import copying, foreign, host_memory
+from undertow.runtime.array import Array, as_span, deliver, wrap
+from undertow.runtime.geometry import Geometry
+from undertow.runtime.launch import Level, caller, outside, require_reach, running
+from undertow.runtime.storage import Span
+from undertow.transforms import trees
+from undertow.transforms.arguments import (
+    Inputs,
+    conform,
+    independent,
+    is_numeric,
+    zeros_like,
+)
+from undertow.transforms.derivatives import Recording
+from undertow.transforms.forward import Forward
+from undertow.transforms.reverse import Reverse
+from undertow.transforms.sweep import Place, Sweep
+
+
+class MissingRuleError(DifferentiationError):
+    """A custom function has no rule for this mode, and none can be derived."""
+
+
+class custom(HasRules):
+    """Marks a Python function whose derivatives come from `ut.jvp_of` and `ut.vjp_of` rules.
+
+    It and its rules get read-only NumPy arrays, so they may call any library. Only for a higher
+    derivative does a rule get `ut.Array`s.
+    """
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        if not callable(f):
+            raise TypeError(f"ut.custom takes a function, not {type(f).__name__}")
+        self.__name__ = self.__qualname__ = type(f).__name__
+        functools.update_wrapper(self, f, updated=())
+        self.py_func = f
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        spans = [span for _, x in trees.leaves((args, kwargs)) if (span := _own_span(x))]
+        level = running.level
+        if not any(span.is_followed for span in spans):
+            result = self.py_func(*_for_numpy(args), **_for_numpy(kwargs))
+            return _map_numeric(result, _fresh) if spans else result
+        require_reach(spans)
+        assert level
+        if not any(level in span.storage.marks for span in spans):
+            with outside(level):
+                return self(*args, **kwargs)
+        call = _Call(self, self._positional(args, kwargs), level)
+        return call.forward(level) if isinstance(level, Forward) else call.record(level)
+
+    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Rules take every argument by position, defaults included."""
+        if not isinstance(self.py_func, types.FunctionType):
+            bound_args, bound_kwargs = args, kwargs
+        else:
+            bound = inspect.signature(self.py_func).bind(*args, **kwargs)
+            bound.apply_defaults()
+            bound_args, bound_kwargs = bound.args, bound.kwargs
+        if bound_kwargs:
+            raise TypeError(
+                f"the rules of `{self.__name__}` take arguments by position, so "
+                f"`{next(iter(bound_kwargs))}` cannot be keyword-only"
+            )
+        return bound_args
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return self.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<custom {self.__qualname__}>"
+
+
+def _own_span(x: Any) -> Span | None:
+    """The span of a `ut.Array`, or of a NumPy array over memory that is being followed."""
+    if type(x) is Array:
+        return x._span
+    span = foreign.direct_span(x) if isinstance(x, np.ndarray) else None
+    return span if span and span.is_followed else None
+
+
+def _map_numeric(tree: Any, f: Callable[[Any], Any]) -> Any:
+    return trees.rebuild(tree, [f(x) if is_numeric(x) else x for _, x in trees.leaves(tree)])
+
+
+def _fresh(x: Any) -> Array:
+    """A copy, since what a function returns may be its argument, or a buffer that it reuses."""
+    return wrap(independent(as_span(x), eagerly=True))
+
+
+def _for_numpy(tree: Any) -> Any:
+    def convert(x: Any) -> Any:
+        if type(x) is not Array or x._span.is_followed:
+            return x
+        if not x.shape:
+            return x.item() if x._span.geometry.role == "weak" else deliver(x._span, foreign.NUMPY)
+        contents = host_memory.peek(x._span)
+        contents.flags.writeable = False
+        return contents
+
+    has_arrays = any(type(x) is Array for _, x in trees.leaves(tree))
+    return _map_numeric(tree, convert) if has_arrays else tree
+
+
+def _floats(tree: Any) -> list[Geometry | None]:
+    """For each leaf, its geometry if it can have a derivative."""
+    forms = [
+        x._span.geometry if type(x) is Array else as_span(x).geometry if _is_float(x) else None
+        for _, x in trees.leaves(tree)
+    ]
+    return [form if form and form.dtype.is_float else None for form in forms]
+
+
+def _is_float(x: Any) -> bool:
+    is_real = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fV" and not x.dtype.names
+    return is_real or isinstance(x, float)
+
+
+class _Call:
+    """A call whose arguments `level` follows. `args` holds copies that it does not."""
+
+    def __init__(self, f: custom, args: tuple[Any, ...], level: Level) -> None:
+        self._f, self._rules, self._at = f, f.rules, caller()
+        if not (f.rules.jvp or f.rules.vjp):
+            raise MissingRuleError(
+                f"`{f.__name__}` is marked @ut.custom, but has no rule",
+                self._at,
+                f"give it one with @ut.vjp_of({f.__name__}) or @ut.jvp_of({f.__name__})",
+            )
+        given = [x for _, x in trees.leaves(args)]
+        self._spans = [_own_span(x) for x in given]
+        copies = [
+            wrap(_hidden(span, level)) if span else x.copy() if isinstance(x, np.ndarray) else x
+            for x, span in zip(given, self._spans, strict=True)
+        ]
+        self._args: tuple[Any, ...] = trees.rebuild(args, copies)
+        self._forms = _floats(self._args)
+
+    def forward(self, level: Forward) -> Any:
+        tangents = [level.tangent(span) if span else None for span in self._spans]
+        with outside(level):
+            if self._rules.jvp:
+                value, found = self._push(tangents)
+            else:
+                value = _map_numeric(self._f(*self._args), _fresh)
+                forms = _floats(value)
+                found = self._transposed("jvp", lambda g: self._pull(value, g), forms, tangents)
+            found = [tangent and independent(tangent, eagerly=True) for tangent in found]
+        for (_, x), tangent in zip(trees.leaves(value), found, strict=True):
+            if tangent:
+                level.seed(x._span, tangent)
+        return value
+
+    def record(self, level: Any) -> Any:
+        assert isinstance(level, Reverse)
+        self._inputs = [level.place(span) if span else None for span in self._spans]
+        self._spans = []
+        with outside(level):
+            self._value = _map_numeric(self._f(*self._args), _fresh)
+            value = _map_numeric(self._value, _fresh)
+        pairs = zip(trees.leaves(value), _floats(value), strict=True)
+        self._outputs = [form and level.seed(x._span) for (_, x), form in pairs]
+        self.born = [place[0] for place in self._outputs if place]
+        level.records.append(self)
+        level.runs_host_code = True
+        return value
+
+    def backward(self, sweep: Sweep) -> None:
+        if sweep.adjoints.keys().isdisjoint(self.born):
+            return
+        cotangents = [place and sweep.adjoint(place) for place in self._outputs]
+        if self._rules.vjp:
+            found = self._pull(self._value, cotangents)
+        else:
+            forms = [place and place[2].packed() for place in self._inputs]
+            found = self._transposed("vjp", lambda dx: self._push(dx)[1], forms, cotangents)
+        place: Place | None
+        for place, cotangent in zip(self._inputs, found, strict=True):
+            if place and cotangent:
+                sweep.add(place, cotangent)
+
+    def _push(self, tangents: Sequence[Span | None]) -> tuple[Any, list[Span | None]]:
+        """Runs the forward rule: the value, and a tangent for each of its leaves."""
+        rule = self._rules.jvp
+        pair = self._run(rule, [*self._args, *_arranged(self._args, self._forms, tangents)])
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise TypeError(self._blame(rule, "must return (value, tangent)"))
+        value = _map_numeric(pair[0], _fresh)
+        return value, self._conform(rule, value, _floats(value), pair[1], "tangent")
+
+    def _pull(self, value: Any, cotangents: Sequence[Span | None]) -> list[Span | None]:
+        """Runs the reverse rule: a cotangent for each leaf of the arguments."""
+        rule, output = self._rules.vjp, [value] * self._rules.vjp_takes_output
+        found = self._run(rule, [*self._args, *output, _arranged(value, _floats(value), cotangents)])
+        if not (isinstance(found, tuple | list) and len(found) == len(self._args)):
+            count = len(self._args)
+            raise TypeError(self._blame(rule, f"must return a tuple of {count}: one per argument"))
+        return self._conform(rule, self._args, self._forms, tuple(found), "cotangents")
+
+    def _run(self, rule: Any, args: list[Any]) -> Any:
+        try:
+            inspect.signature(rule).bind(*args)
+        except TypeError:
+            raise TypeError(self._blame(rule, f"must take {len(args)} arguments")) from None
+        return rule(*_for_numpy(args))
+
+    def _conform(
+        self, rule: Any, like: Any, forms: Sequence[Geometry | None], given: Any, name: str
+    ) -> list[Span | None]:
+        try:
+            pairs = zip(trees.matching(like, given, name), forms, strict=True)
+            return [
+                conform(x, form, path) if form and x is not None else None
+                for (path, x), form in pairs
+            ]
+        except (TypeError, ValueError) as error:
+            raise type(error)(self._blame(rule, f"returned the wrong thing: {error}")) from None
+
+    def _blame(self, rule: Any, fault: str) -> str:
+        code = getattr(rule, "__code__", None)
+        at = Location(code.co_filename, code.co_firstlineno) if code else self._at
+        return located(f"this rule of `{self._f.__name__}` {fault}", at)
+
+    def _transposed(
+        self,
+        mode: str,
+        linear: Callable[[list[Span | None]], Sequence[Span | None]],
+        forms: Sequence[Geometry | None],
+        seeds: Sequence[Span | None],
+    ) -> list[Span | None]:
+        """The transpose of `linear`, which takes spans of these forms, applied to `seeds`."""
+
+        def f(*arrays: Any) -> Any:
+            results = linear([x if x is None else x._span for x in arrays])
+            present.extend(result is not None for result in results)
+            return [wrap(result) for result in results if result]
+
+        present: list[bool] = []
+        zeros = [form and wrap(zeros_like(form)) for form in forms]
+        try:
+            recording = Recording(f, Inputs(f, zeros, tuple(range(len(zeros)))), {})
+        except DifferentiationError as error:
+            raise MissingRuleError(
+                f"`{self._f.__name__}` has no {mode} rule, and its other rule cannot be transposed",
+                self._at,
+                f"add one with @ut.{mode}_of, or write the other with ut's functions, kernels and "
+                "custom functions only",
+            ) from error
+        try:
+            kept = [seed for seed, is_present in zip(seeds, present, strict=True) if is_present]
+            found = iter(recording.pull(kept, last=True))
+        finally:
+            recording.release()
+        return [form and next(found) for form in forms]
+
+
+def _hidden(span: Span, level: Level) -> Span:
+    """A copy that only the levels outside `level` follow."""
+    if span.is_volatile or len(span.storage.marks) > (level in span.storage.marks):
+        return copying.copy_outside(level, span)
+    return copying.lazy_copy(span)
+
+
+def _arranged(like: Any, forms: Sequence[Geometry | None], spans: Sequence[Span | None]) -> Any:
+    """Derivatives as a rule takes them: zeros for a float that has none, None for the rest."""
+    pairs = zip(forms, spans, strict=True)
+    return trees.rebuild(like, [form and wrap(span or zeros_like(form)) for form, span in pairs])

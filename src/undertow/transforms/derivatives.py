@@ -1,0 +1,183 @@
+"""`grad`, `value_and_grad`, `vjp`, `jvp` and `hvp`."""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from undertow.frontend.builtin import define
+from undertow.frontend.func import Transformed
+from undertow.runtime.array import as_span
+from undertow.runtime.launch import require_reach
+from undertow.runtime.storage import Span
+from undertow.transforms import trees
+from undertow.transforms.arguments import (
+    Argnums,
+    Inputs,
+    Outputs,
+    conform,
+    deliver_arrays,
+    independent,
+    is_numeric,
+    name_of,
+    require_callable,
+    zeros_like,
+)
+from undertow.transforms.forward import Forward
+from undertow.transforms.reverse import Reverse
+
+Function = Callable[..., Any]
+
+
+class Recording:
+    """One run of a function, from which cotangents can be pulled back until `release`."""
+
+    def __init__(
+        self, f: Function, inputs: Inputs, kwargs: dict[str, Any], has_aux: bool = False
+    ) -> None:
+        self.level = level = Reverse()
+        self.release = weakref.finalize(self, level.release)
+        try:
+            with level:
+                self._inputs = [level.seed(span) for span in inputs.spans]
+                result = inputs.call(kwargs)
+                if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                    raise TypeError(f"with has_aux, `{name_of(f)}` must return (value, aux)")
+                self.result, self.aux = result if has_aux else (result, None)
+                self.outputs = Outputs(f, self.result)
+                require_reach(self.outputs.spans)
+                self._outputs = [level.place(span) for span in self.outputs.spans]
+        except BaseException:
+            self.release()
+            raise
+
+    def pull(self, cotangents: Sequence[Span | None], last: bool = False) -> list[Span]:
+        """From one cotangent for each output, None for zero, to one for each input."""
+        pairs = zip(self._outputs, cotangents, strict=True)
+        seeds = [(place, cotangent) for place, cotangent in pairs if place and cotangent]
+        return self.level.pull(seeds, self._inputs, last)
+
+
+class Derived(Transformed):
+    """What `grad` and its kin return. Kernels can call it if they can call `function`."""
+
+    def __init__(self, transform: str, f: Function, argnums: Any, has_aux: bool = False) -> None:
+        require_callable(f, transform)
+        try:
+            many = isinstance(argnums, tuple | list | range)
+            argnums = tuple(map(operator.index, argnums)) if many else operator.index(argnums)
+        except TypeError:
+            raise TypeError(f"`argnums` must be an integer or a tuple of them: {argnums!r}") from None
+        super().__init__(transform, f, argnums, bool(has_aux))
+        functools.update_wrapper(self, f, ("__name__", "__doc__"), ())
+
+    def _key(self) -> tuple[Any, ...]:
+        return self.transform, id(self.function), self.argnums, self.has_aux
+
+    def __eq__(self, other: object) -> bool:
+        """So that a kernel given `ut.grad(f)` afresh on each call is compiled once."""
+        return isinstance(other, Derived) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        return f"<{name_of(self)}>"
+
+
+class _Gradient(Derived):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = Inputs(self.function, args, self.argnums)
+        recording = Recording(self.function, inputs, kwargs, self.has_aux)
+        try:
+            value = self._scalar(recording)
+            adjoints = recording.pull([conform(1.0, value.geometry, "")], last=True)
+        finally:
+            recording.release()
+        gradients = inputs.gradients(adjoints)
+        aux = deliver_arrays(recording.aux, inputs.kind) if self.has_aux else None
+        if self.transform == "grad":
+            return (gradients, aux) if self.has_aux else gradients
+        result = recording.outputs.deliver([value], inputs.kind)
+        return ((result, aux) if self.has_aux else result), gradients
+
+    def _scalar(self, recording: Recording) -> Span:
+        result = recording.result
+        span = as_span(result) if is_numeric(result) else None
+        if span and not span.shape and span.geometry.dtype.is_float:
+            return span
+        found = f"{span.geometry.dtype.numpy} of shape {span.shape}" if span else None
+        raise TypeError(
+            f"ut.{self.transform} needs a function that returns a float scalar, but "
+            f"`{name_of(self.function)}` returned {found or type(result).__name__}; "
+            "reduce it with ut.sum, or use has_aux, ut.vjp or ut.jacobian"
+        )
+
+
+def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """The gradient of a scalar function with respect to the arguments at `argnums`.
+
+    With `has_aux`, `f` returns `(value, aux)` and the result is `(gradient, aux)`.
+    """
+    return _Gradient("grad", f, argnums, has_aux)
+
+
+def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """As `grad`, but the result is `(value, gradient)`, or `((value, aux), gradient)`."""
+    return _Gradient("value_and_grad", f, argnums, has_aux)
+
+
+def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
+    """`(value, pullback)`. The pullback maps a cotangent of the value to one for each primal."""
+    require_callable(f, "vjp")
+    inputs = Inputs(f, primals, tuple(range(len(primals))), eagerly=True)
+    recording = Recording(f, inputs, {})
+    outputs = recording.outputs
+    forms = [span.geometry for span in outputs.spans]
+    value = outputs.deliver(outputs.spans, inputs.kind)
+    # The pullback keeps only what the tape needs.
+    recording.result, outputs.spans, inputs.spans = None, [], []
+
+    def pullback(cotangent: Any) -> Any:
+        given = trees.matching(outputs.tree, cotangent, "the cotangent")
+        cotangents = [
+            conform(x, form, name) if x is not None and form.dtype.is_float else None
+            for (name, x), form in zip(given, forms, strict=True)
+        ]
+        return inputs.gradients(recording.pull(cotangents))
+
+    return value, pullback
+
+
+def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`(value, tangent)`: `f` at `primals`, and its derivative along `tangents`."""
+    require_callable(f, "jvp")
+    for name, given in (("primals", primals), ("tangents", tangents)):
+        if not isinstance(given, tuple | list):
+            raise TypeError(f"`{name}` must be a tuple with one entry for each argument of `f`")
+    inputs = Inputs(f, primals, tuple(range(len(primals))))
+    pairs = zip(trees.matching(inputs.tree, tangents, "tangents"), inputs.spans, strict=True)
+    seeds = [
+        (span, independent(conform(x, span.geometry, name), eagerly=True))
+        for (name, x), span in pairs
+        if x is not None
+    ]
+    with Forward() as level:
+        for span, tangent in seeds:
+            level.seed(span, tangent)
+        outputs = Outputs(f, inputs.call({}))
+        require_reach(outputs.spans)
+        found = [level.tangent(span) or zeros_like(span.geometry) for span in outputs.spans]
+    return outputs.deliver(outputs.spans, inputs.kind), outputs.deliver(found, inputs.kind)
+
+
+def hvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
+    """The Hessian of a scalar function times `tangents`, with one entry for each primal."""
+    count = len(primals) if isinstance(primals, tuple | list) else 0
+    product: tuple[Any, ...] = jvp(grad(f, tuple(range(count))), primals, tangents)[1]
+    return product
+
+
+for _transform in (grad, value_and_grad, vjp, jvp, hvp):
+    define(_transform, _transform.__name__)

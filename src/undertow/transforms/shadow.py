@@ -1,0 +1,37 @@
+"""The tangent or adjoint of a storage."""
+
+from typing import Self
+
+from undertow.ir.types import F64
+from undertow.runtime import copying
+from undertow.runtime.geometry import Geometry, dense
+from undertow.runtime.storage import Span, Storage, allocate
+
+
+class Shadow:
+    """Memory laid out as a storage is, so the shadow of a view is the same view of this."""
+
+    __slots__ = ("_origin", "_spans", "_storage")
+
+    def __init__(self, storage: Storage, origin: int = 0) -> None:
+        self._storage, self._origin = storage, origin
+        self._spans: dict[tuple[int, Geometry], Span] = {}
+
+    @classmethod
+    def allocate(cls, start: int, nbytes: int, zeroed: bool = True) -> Self:
+        """For a storage of `nbytes` at `start`. Whatever is aligned there is aligned here."""
+        origin = start % 8
+        words = dense(F64, (-(-(origin + nbytes) // 8),))
+        return cls((copying.zeros(words) if zeroed else allocate(words)).storage, origin)
+
+    def span(self, offset: int, geometry: Geometry) -> Span:
+        span = self._spans.get((offset, geometry))
+        if span is None:
+            address = self._storage.start + self._origin + offset
+            span = self._spans[offset, geometry] = Span(self._storage, address, geometry)
+        return span
+
+
+def covers(geometry: Geometry, nbytes: int) -> bool:
+    """Whether a view reaches every byte of a storage of this size."""
+    return geometry.dense and geometry.nbytes == nbytes
