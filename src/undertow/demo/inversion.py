@@ -1,0 +1,56 @@
+"""Fits a map to recordings, by SciPy's L-BFGS on undertow's gradients."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import Bounds, minimize
+from tqdm import tqdm
+
+import undertow as ut
+from undertow.demo.maps import Map
+from undertow.demo.waves import Survey
+
+
+class Inversion(NamedTuple):
+    truth: Map
+    start: Map
+    result: Map
+    misfits: list[float]  # at the start, then after each iteration
+
+    @property
+    def reduction(self) -> float:
+        return self.misfits[0] / self.misfits[-1] if self.misfits[-1] else float("inf")
+
+
+def invert(truth: Map, iterations: int) -> Inversion:
+    """Records waves through `truth`, then recovers it from the recordings alone."""
+    survey = Survey(len(truth))
+    recorded = survey.record(truth.astype(np.float32))
+
+    def misfit(guess: Any) -> Any:
+        error = survey.record(guess) - recorded
+        return ut.sum(error * error)
+
+    def objective(flat: Map) -> tuple[float, Map]:
+        value, gradient = ut.value_and_grad(misfit)(flat.reshape(truth.shape).astype(np.float32))
+        return float(value), gradient.astype(np.float64).ravel()
+
+    start = np.full(truth.shape, 0.5)
+    misfits = [float(misfit(start.astype(np.float32)))]
+    with tqdm(total=iterations, desc="L-BFGS") as bar:
+
+        def report(intermediate_result: Any) -> None:  # SciPy goes by this name
+            misfits.append(float(intermediate_result.fun))
+            bar.set_postfix_str(f"misfit {misfits[-1]:.3g}", refresh=False)
+            bar.update()
+
+        found = minimize(
+            objective,
+            start.ravel(),
+            method="L-BFGS-B",
+            jac=True,
+            bounds=Bounds(-0.5, 1.5),  # wider than any truth, and within the stable speeds
+            callback=report,
+            options={"maxiter": iterations, "ftol": 0, "gtol": 0},
+        )
+    return Inversion(truth, start, found.x.reshape(truth.shape), misfits)
