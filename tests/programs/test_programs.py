@@ -5,7 +5,6 @@ import pytest
 
 import undertow as ut
 from tests.programs import corpus, plain
-from undertow.runtime import options
 
 SMALL, LARGE = 19, 20011  # neither fills a whole number of vectors
 NAMES = corpus.names()
@@ -36,7 +35,7 @@ def directions(args):
 def test_value_and_gradient(program, lanes):
     f, oracle = program
     args = oracle.inputs(SMALL)
-    with options.lanes(lanes):
+    with ut.config(_lanes=lanes):
         value, gradients = ut.value_and_grad(f, argnums=everything(args))(*args)
     assert_close(value, float(oracle(*[a.copy() for a in args])), 1e-9)
     for actual, expected in zip(gradients, corpus.differences(oracle, args), strict=True):
