@@ -299,7 +299,9 @@ def _key(key: Any) -> indexing.Key:
 def require_dtype(dtype: Any) -> DType:
     if found := as_dtype(dtype):
         return found
-    raise TypeError(f"`dtype` must be one of ut.bool, ut.i8 to ut.u64, or ut.f16 to ut.f64: {dtype!r}")
+    raise TypeError(
+        f"`dtype` must be one of ut.bool, ut.i8 to ut.u64, or ut.f16 to ut.f64: {dtype!r}"
+    )
 
 
 def require_device(device: object) -> None:

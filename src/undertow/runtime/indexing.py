@@ -34,7 +34,9 @@ def transpose(span: Span, axes: Sequence[int]) -> Span:
 def broadcast_to(span: Span, shape: Shape) -> Span:
     if np.broadcast_shapes(span.shape, shape) != shape:
         raise ValueError(f"cannot broadcast shape {span.shape} to {shape}")
-    return span.seen_as(geometry(span.geometry.dtype, shape, broadcast_strides(span.geometry, shape)))
+    return span.seen_as(
+        geometry(span.geometry.dtype, shape, broadcast_strides(span.geometry, shape))
+    )
 
 
 def reshape(span: Span, shape: Shape) -> Span:

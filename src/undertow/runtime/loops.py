@@ -103,7 +103,9 @@ def _describe(operands: Sequence[Any]) -> Described:
     described = []
     for k, x in enumerate(operands):
         if type(x) is Span:
-            same = (n for n in range(k) if type(operands[n]) is Span and x.is_same_view(operands[n]))
+            same = (
+                n for n in range(k) if type(operands[n]) is Span and x.is_same_view(operands[n])
+            )
             described.append((x.geometry, next(same, k)))
         else:
             described.append((x if type(x) is Literally else type(x), k))  # type: ignore[arg-type]
@@ -303,7 +305,9 @@ def _plan_reduction(kind: Reduction, described: Described, axes: Shape, dtype: D
     described = (*described, (result, len(described)))
     kept = tuple(axis for axis in range(len(shape)) if axis not in axes)
     sources, accesses = _arrange(described, shape, kept)
-    return _Plan(_reduction_program(kind, accesses, _positions(described, sources)), sources, result)
+    return _Plan(
+        _reduction_program(kind, accesses, _positions(described, sources)), sources, result
+    )
 
 
 @functools.cache

@@ -63,7 +63,9 @@ class _Checker:
 
         def total(*args: Any) -> Any:
             leaves = [x for _, x in trees.leaves(f(*args)) if _is_float(x)]
-            terms = [functions.sum(x * w) for x, w in zip(map(asarray, leaves), weights, strict=True)]
+            terms = [
+                functions.sum(x * w) for x, w in zip(map(asarray, leaves), weights, strict=True)
+            ]
             return sum(terms, 0.0)
 
         def values(point: list[Any]) -> np.ndarray:

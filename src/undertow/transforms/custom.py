@@ -213,7 +213,9 @@ class _Call:
     def _pull(self, value: Any, cotangents: Sequence[Span | None]) -> list[Span | None]:
         """Runs the reverse rule: a cotangent for each leaf of the arguments."""
         rule, output = self._rules.vjp, [value] * self._rules.vjp_takes_output
-        found = self._run(rule, [*self._args, *output, _arranged(value, _floats(value), cotangents)])
+        found = self._run(
+            rule, [*self._args, *output, _arranged(value, _floats(value), cotangents)]
+        )
         if not (isinstance(found, tuple | list) and len(found) == len(self._args)):
             count = len(self._args)
             raise TypeError(self._blame(rule, f"must return a tuple of {count}: one per argument"))

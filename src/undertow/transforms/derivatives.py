@@ -68,7 +68,9 @@ class Derived(Transformed):
             many = isinstance(argnums, tuple | list | range)
             argnums = tuple(map(operator.index, argnums)) if many else operator.index(argnums)
         except TypeError:
-            raise TypeError(f"`argnums` must be an integer or a tuple of them: {argnums!r}") from None
+            raise TypeError(
+                f"`argnums` must be an integer or a tuple of them: {argnums!r}"
+            ) from None
         super().__init__(transform, f, argnums, bool(has_aux))
         functools.update_wrapper(self, f, ("__name__", "__doc__"), ())
 

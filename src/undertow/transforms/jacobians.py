@@ -35,7 +35,9 @@ class _Jacobian(Derived):
         """For each output and each input, an array with the shape of one and then the other."""
         outs = recording.outputs.spans
         if not outs or not all(span.geometry.dtype.is_float for span in outs):
-            raise TypeError(f"ut.{self.transform} needs `{name_of(self.function)}` to return floats")
+            raise TypeError(
+                f"ut.{self.transform} needs `{name_of(self.function)}` to return floats"
+            )
         flat = [
             [allocate(dense(x.geometry.dtype, (y.geometry.size, x.geometry.size))) for x in ins]
             for y in outs
@@ -44,7 +46,9 @@ class _Jacobian(Derived):
         if height < 4 * width + _TALL or recording.level.runs_host_code:
             _fill_rows(recording.pull, [y.geometry for y in outs], flat)
         else:
-            columns = [[indexing.transpose(row[k], (1, 0)) for row in flat] for k in range(len(ins))]
+            columns = [
+                [indexing.transpose(row[k], (1, 0)) for row in flat] for k in range(len(ins))
+            ]
             transposed = _transpose(recording)
             _fill_rows(transposed.pull, [x.geometry for x in ins], columns)
             transposed.release()

@@ -94,8 +94,12 @@ class Reverse(Level):
         options = settings.options
         if running.level or self.runs_host_code or options.deterministic or not options.is_compiled:
             return frozenset()
-        worth = frozenset(d for d, is_heavy in self._seen.items() if is_heavy and not d.needs_guards)
-        return frozenset() if worth and any(d.program.has_reverse_rules for d in self._seen) else worth
+        worth = frozenset(
+            d for d, is_heavy in self._seen.items() if is_heavy and not d.needs_guards
+        )
+        return (
+            frozenset() if worth and any(d.program.has_reverse_rules for d in self._seen) else worth
+        )
 
     @staticmethod
     def _sweep(
