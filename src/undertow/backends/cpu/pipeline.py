@@ -15,6 +15,7 @@ from undertow.ir.nodes import Block, Function, Value
 from undertow.ir.types import F64, I64
 from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks
+from undertow.passes.fills import sink_fills
 from undertow.passes.hoist import hoist
 from undertow.passes.merge_writes import merge_writes
 from undertow.passes.serialise import serialise_nested
@@ -37,8 +38,9 @@ def lower(
         function.name, Block((*function.params, Value(I64, "threads")), function.body.ops)
     )
     oracle = Specialiser(function, args)
-    function = serialise_nested(inline_calls(function))
-    function = hoist(remove_bounds_checks(function, oracle), oracle)
+    function = remove_bounds_checks(inline_calls(function), oracle)
+    sink_fills(function, oracle)
+    function = hoist(serialise_nested(function), oracle)
     merge_writes(function.body)
     lanes = target.lanes or _full_width(function, machine)
     function = schedule(function, oracle, layouts, lanes, target.deterministic)

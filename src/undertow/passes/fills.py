@@ -1,0 +1,101 @@
+"""Moves a loop that fills an array with a constant into the loop that next uses the array.
+
+    for i in parallel(n):
+        a[i] = 0                ->      for i in parallel(n):
+    for i in parallel(n):                   a[i] = 0
+        a[i] += f(i)                        a[i] += f(i)
+
+Forwarding then leaves one store, so the array is passed over once and never read.
+"""
+
+from itertools import product
+from math import prod
+
+from undertow.ir.builder import Builder, Values
+from undertow.ir.nodes import ACCESSES, Block, Const, Function, Op, Value, const
+from undertow.passes.nest import Nest, counters, extents
+from undertow.passes.ranges import Oracle, Ranges
+
+_MOST_UNROLLED = 16
+
+Fixed = dict[int, Value]  # the axes of the array that the loops around have fixed
+
+
+def sink_fills(function: Function, oracle: Oracle) -> None:
+    """Works in place, on the top level, after bounds checks have been removed."""
+    block = function.body
+    for op in reversed([op for op in block.ops if _is_fill(op)]):
+        ranges, store = Ranges(Nest(block), oracle), op.body.ops[0]
+        fill = _Fill(ranges, store)
+        if all(fill.spans(n, axis) for axis, n in enumerate(op.args)):
+            position = block.ops.index(op)
+            del block.ops[position]
+            fill.sink(block, position, {})
+
+
+def _is_fill(op: Op) -> bool:
+    if op.code != "parallel" or len(op.body.ops) != 1:
+        return False
+    (store,) = op.body.ops
+    is_constant = store.code == "store" and isinstance(store.args[1], Const)
+    return is_constant and store.indices == op.body.params
+
+
+class _Fill:
+    def __init__(self, ranges: Ranges, store: Op) -> None:
+        self.ranges, self.nest, self.loc = ranges, ranges.nest, store.loc
+        self.array, self.value = store.args[:2]
+
+    def spans(self, count: Value, axis: int) -> bool:
+        gap = self.ranges[count] - self.ranges.extent(self.array, axis)
+        return self.ranges.nonnegative(gap) and self.ranges.nonnegative(-gap)
+
+    def uses(self, op: Op) -> list[Op]:
+        return [u for u in self.nest.uses[self.array] if u is op or self.nest.is_inside(u, op)]
+
+    def sink(self, block: Block, start: int, fixed: Fixed) -> None:
+        ops = block.ops
+        later = (
+            k for k in range(start, len(ops)) if ops[k] in self.nest.order and self.uses(ops[k])
+        )
+        position = next(later, len(ops))
+        owned = self.owned(ops[position], fixed) if position < len(ops) else None
+        if owned:
+            self.sink(ops[position].body, 0, fixed | owned)
+        else:
+            ops[position:position] = self.build(fixed)
+
+    def owned(self, loop: Op, fixed: Fixed) -> Fixed | None:
+        """The axes that the counters of `loop` sweep whole, if each iteration keeps to its own."""
+        uses = self.uses(loop)
+        if loop.code not in ("for", "parallel") or any(u.code not in ACCESSES for u in uses):
+            return None
+        owned: Fixed = {}
+        for counter, count in zip(counters(loop), extents(loop), strict=True):
+            axes = (
+                axis
+                for axis in range(len(self.array.shape))
+                if axis not in fixed | owned
+                and all(self.ranges[u.indices[axis]] == self.ranges[counter] for u in uses)
+                and self.spans(count, axis)
+            )
+            if (axis := next(axes, None)) is None:
+                return None
+            owned[axis] = counter
+        return owned
+
+    def build(self, fixed: Fixed) -> list[Op]:
+        b, shape = Builder(loc=self.loc), self.array.shape
+        free = [axis for axis in range(len(shape)) if axis not in fixed]
+
+        def store(index: Values) -> None:
+            whole = fixed | dict(zip(free, index, strict=True))
+            b.store(self.array, self.value, [whole[axis] for axis in range(len(shape))])
+
+        static = [n for axis in free if (n := shape[axis]) is not None]
+        if len(static) == len(free) and prod(static) <= _MOST_UNROLLED:
+            for index in product(*map(range, static)):
+                store([const(i) for i in index])
+        else:
+            b.parallel([b.dim(self.array, axis) for axis in free], store)
+        return b.root.ops
