@@ -121,7 +121,7 @@ class Body:
         slot = V("ptr", self.name())
         self._entry.append(f"{slot.text} = alloca {type}, align {align}")
         if initial:
-            self._entry.append(f"store {initial}, {slot}")
+            self._entry.append(f"store {initial}, {slot}, align {align}")
         return slot
 
     def start(self, label: str) -> None:
