@@ -46,6 +46,10 @@ def atanh_tail(z: mp.mpf) -> mp.mpf:
     return 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
 
 
+def stirling_remainder(x: mp.mpf) -> mp.mpf:
+    return mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2
+
+
 def about_root(meaning: str, f: Real, root: mp.mpf, span: tuple[float, float], terms: int) -> Fit:
     """f(root + t) = t P(t). These are evaluated in f64 whatever the type of the result."""
     return Fit(meaning, lambda t: f(root + t) / t, lambda t: t / f(root + t), span, (0, terms))
@@ -62,7 +66,7 @@ FITS = {
         (5, 11),
     ),
     "EXPM1": Fit(
-        "expm1(x) = x + x^2 P(x)", expm1_tail, lambda x: x**2 / mp.expm1(x), HALF_OCTAVE, (5, 11)
+        "expm1(x) = x + x^2 P(x)", expm1_tail, lambda x: x**2 / mp.expm1(x), HALF_OCTAVE, (5, 10)
     ),
     "LOG1P": Fit(
         "log1p(x) = x + x^2 P(x)",
@@ -77,7 +81,7 @@ FITS = {
         lambda z: (atanh_tail(z) - mp.mpf(2) / 3) / z,
         lambda z: z**2,
         (0, ATANH_LIMIT),
-        (3, 8),
+        (3, 7),
     ),
     "SIN": odd("sin", mp.sin, QUARTER_TURN, (3, 6)),
     "COS": Fit(
@@ -108,7 +112,14 @@ FITS = {
     ),
     "LGAMMA_1": about_root("lgamma(1 + t) = t P(t)", mp.loggamma, 1, (-0.25, 0.5), 22),
     "LGAMMA_2": about_root("lgamma(2 + t) = t P(t)", mp.loggamma, 2, (-0.5, 1), 22),
-    "DIGAMMA": about_root("digamma(root + t) = t P(t)", mp.digamma, DIGAMMA_ROOT, (-0.47, 1.1), 30),
+    "DIGAMMA": about_root("digamma(root + t) = t P(t)", mp.digamma, DIGAMMA_ROOT, (-0.47, 0.54), 22),
+    "STIRLING": Fit(
+        "lgamma(x) = (x - 1/2) (log(x) - 1) + (log(2 pi) - 1) / 2 + P(1 / x^2) / x",
+        lambda z: stirling_remainder(1 / mp.sqrt(z)) / mp.sqrt(z),
+        mp.sqrt,
+        (0, 1 / 9),
+        (0, 12),
+    ),
 }
 CONSTANTS = {
     "HALF_PI": mp.pi / 2,
@@ -181,6 +192,9 @@ def main() -> None:
         lines.append(table(name, {key: split(value, dtype) for key, dtype in types.items()}))
     lines += ["\n# 2 / pi is the sum of TWO_OVER_PI[k] / 2 ** (k * LIMB_BITS).", f"{LIMB_BITS=}"]
     lines.append(f"TWO_OVER_PI = {limbs()}")
+    series = mp.taylor(mp.rgamma, 1, 30)
+    lines.append("\n# The Taylor series of 1 / gamma(1 + t), each term as a sum of two floats.")
+    lines.append(f"RECIPROCAL_GAMMA = {tuple(split(c, np.float64)[:2] for c in series)}")
     for name, fit in FITS.items():
         rows = {}
         for (key, dtype), terms in zip(types.items(), fit.terms, strict=True):

@@ -11,6 +11,7 @@ from undertow.ir.types import F16, U16, DType
 from undertow.language.transcendental import (
     algebraic,
     exponential,
+    gamma,
     halves,
     logarithm,
     trigonometric,
@@ -39,6 +40,8 @@ _DEFINITIONS: dict[str, Callable[..., Term]] = {
     "log1p": logarithm.log1p,
     "cbrt": logarithm.cbrt,
     "pow": logarithm.power,
+    "lgamma": gamma.lgamma,
+    "polygamma": gamma.polygamma,
     "hypot": algebraic.hypot,
     "fmod": algebraic.fmod,
     "fdiv": algebraic.fdiv,

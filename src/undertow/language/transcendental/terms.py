@@ -157,11 +157,15 @@ def call(body: Callable[..., Term], *args: Term) -> Term:
     return Term(builder, op.result)
 
 
+def branch(condition: Term, then: Callable[[], Term], otherwise: Callable[[], Term]) -> Term:
+    builder = condition.builder
+    arms = (lambda: [then().value]), (lambda: [otherwise().value])
+    return Term(builder, builder.branch(condition.value, *arms)[0])
+
+
 def unless(rare: Term, usual: Term, instead: Callable[[], Term]) -> Term:
     """`usual`, except where `rare` holds: only there is `instead` run."""
-    builder = rare.builder
-    (result,) = builder.branch(rare.value, lambda: [instead().value], lambda: [usual.value])
-    return Term(builder, result)
+    return branch(rare, instead, lambda: usual)
 
 
 def repeat(count: Term | int, step: Callable[..., Sequence[Term]], *state: Term) -> list[Term]:
