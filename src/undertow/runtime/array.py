@@ -229,7 +229,7 @@ class Array:
     # Every way out for the contents goes through `_leaving`.
 
     def _leaving(self, route: str) -> Span:
-        if self._span.is_followed:
+        if self._span.known().is_followed:
             raise DifferentiationError(
                 f"{route} would lose the derivative of a value that is being differentiated",
                 caller(),
@@ -397,7 +397,7 @@ def deliver(span: Span, kind: foreign.Kind | None) -> Any:
     """A result as an array of `kind`, or as a `ut.Array` if a transform is following it."""
     if span.source is not None:
         span = copying.copy(span)
-    if kind is None or span.is_followed:
+    if kind is None or span.is_followed or span.storage.unknown:
         copying.settle(span)
         return wrap(span)
     form = span.geometry

@@ -7,7 +7,7 @@ from undertow.frontend.builtin import scalar_type
 from undertow.ir.types import F64, U8
 from undertow.runtime import foreign, host_memory
 from undertow.runtime.geometry import Geometry, dense
-from undertow.runtime.launch import Level, Send, execute, launch
+from undertow.runtime.launch import Level, Send, announce, execute, launch, replaying
 from undertow.runtime.loops import elementwise
 from undertow.runtime.options import settings
 from undertow.runtime.storage import UNCLAIMED, Borrowed, Span, Storage, allocate
@@ -37,6 +37,11 @@ def _transfer(target: Span, source: Span) -> None:
         host_memory.copy(target, source)
 
 
+def empty(geometry: Geometry) -> Span:
+    """Uninitialised memory, which launches may write in part."""
+    return announce(allocate(geometry), zeroed=False)
+
+
 def zeros(geometry: Geometry) -> Span:
     span = allocate(geometry)
     if _wants_threads(geometry):
@@ -45,13 +50,13 @@ def zeros(geometry: Geometry) -> Span:
         elementwise(scalar_type(dtype), [dtype.numpy.type(0)], words, execute)
     else:
         host_memory.clear(span)
-    return span
+    return announce(span, zeroed=True)
 
 
 def copy(span: Span, send: Send = launch) -> Span:
     """A dense copy, made through `send` if a transform follows `span`."""
     out = allocate(span.geometry.packed())
-    if span.storage.marks:
+    if span.storage.marks or span.storage.unknown or replaying:
         elementwise(scalar_type(out.geometry.dtype), [span], out, send)
     else:
         _transfer(out, span)
@@ -60,7 +65,7 @@ def copy(span: Span, send: Send = launch) -> Span:
 
 def copy_outside(level: Level, span: Span) -> Span:
     """A dense copy that only the levels around `level` follow."""
-    if level.outers and not span.storage.marks.keys().isdisjoint(level.outers):
+    if level.outers and (replaying or not span.storage.marks.keys().isdisjoint(level.outers)):
         return copy(span, level.send)
     out = allocate(span.geometry.packed())
     _transfer(out, span)
@@ -79,7 +84,7 @@ def assign(target: Span, value: Any) -> None:
         is_direct = value.geometry.dtype is form.dtype and not value.storage.marks
     else:
         value, is_direct = form.dtype.numpy.type(value), True
-    if not is_direct or target.storage.marks or _wants_threads(form):
+    if not is_direct or target.storage.marks or replaying or _wants_threads(form):
         elementwise(scalar_type(form.dtype), [value], target)
         return
     target.before_write()
@@ -103,6 +108,8 @@ def require_writeable(span: Span) -> None:
 def lazy_copy(span: Span) -> Span:
     """A dense copy that no transform follows. A large one is made when either side is written."""
     form = span.geometry
+    if span.storage.unknown:
+        return copy(span)
     if not form.dense or form.nbytes <= _WORTH_BORROWING:
         out = allocate(form.packed())
         _transfer(out, span)

@@ -23,7 +23,8 @@ from undertow.runtime.array import (
 )
 from undertow.runtime.geometry import MOST_STATIC, Geometry, dense, geometry
 from undertow.runtime.kernel import call_func
-from undertow.runtime.storage import Span, allocate
+from undertow.runtime.launch import replaying
+from undertow.runtime.storage import Span
 
 ShapeLike = int | Sequence[int]
 
@@ -46,7 +47,7 @@ def _geometry(shape: Any, dtype: Any, device: str) -> Geometry:
 
 def empty(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:
     """An uninitialised array, of float64 by default."""
-    return wrap(allocate(_geometry(shape, dtype, device)))
+    return wrap(copying.empty(_geometry(shape, dtype, device)))
 
 
 def zeros(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:
@@ -126,7 +127,9 @@ def _call_builtin(builtin: Builtin, args: tuple[Any, ...]) -> Any:
     if not builtin.elementwise:
         return _call_on_vectors(builtin, args)
     if builtin.name == "detach" and len(args) == 1:
-        span = copying.lazy_copy(as_span(args[0], name))
+        span = as_span(args[0], name)
+        by_launch = span.storage.unknown or replaying
+        span = loops.elementwise(builtin, [span]) if by_launch else copying.lazy_copy(span)
         return wrap(span) if type(args[0]) is Array else deliver(span, kind_among(args))
     if isinstance(builtin, ScalarType) and len(args) == 1:
         result = wrap(as_span(args[0], name)).astype(builtin)._span

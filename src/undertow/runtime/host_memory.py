@@ -22,24 +22,24 @@ def address_of(array: np.ndarray) -> int:
 
 def peek(span: Span) -> np.ndarray:
     """The contents, for use before anything else is launched."""
-    return numpy_at(span.view[0], span.geometry, span)
+    return numpy_at(span.known().view[0], span.geometry, span)
 
 
 def read_number(span: Span) -> Any:
     dtype = span.geometry.dtype.numpy
-    return np.frombuffer(ctypes.string_at(span.view[0], dtype.itemsize), dtype)[0]
+    return np.frombuffer(ctypes.string_at(span.known().view[0], dtype.itemsize), dtype)[0]
 
 
 def write_number(span: Span, number: Any) -> None:
     data = span.geometry.dtype.numpy.type(number).tobytes()
-    ctypes.memmove(span.view[0], data, len(data))
+    ctypes.memmove(span.known().view[0], data, len(data))
 
 
 def copy(target: Span, source: Span) -> None:
     """Between views of one dtype, which may overlap or broadcast."""
     first, second = target.geometry, source.geometry
     if first.dense and second.dense and first.nbytes == second.nbytes:
-        ctypes.memmove(target.view[0], source.view[0], first.nbytes)
+        ctypes.memmove(target.known().view[0], source.known().view[0], first.nbytes)
     else:
         np.copyto(peek(target), peek(source))
 
@@ -51,7 +51,7 @@ def clear(span: Span) -> None:
 
 def same_bytes(first: Span, second: Span) -> bool:
     """For dense views of one size."""
-    return not _memcmp(first.view[0], second.view[0], first.geometry.nbytes)
+    return not _memcmp(first.known().view[0], second.known().view[0], first.geometry.nbytes)
 
 
 class _Export:
@@ -67,7 +67,7 @@ class _Export:
 
 def export(span: Span) -> np.ndarray:
     """A NumPy view that its user may keep, write, and pass back in."""
-    storage = span.storage
+    storage = span.known().storage
     if isinstance(storage.owner, Storage) or not storage.promised:  # a loan ends here
         storage.let_go()
     if registry.find(storage.start, storage.end) is not storage:

@@ -32,6 +32,8 @@ class _Running(threading.local):
 
 running = _Running()
 _live: set["Level"] = set()  # in all threads
+# Levels that may run launches again. While there is one, host code writes arrays only by launches.
+replaying: set["Level"] = set()
 
 
 class Level(ABC):
@@ -45,6 +47,9 @@ class Level(ABC):
 
     @abstractmethod
     def launch(self, program: Program, slots: Slots) -> None: ...
+
+    def allocated(self, span: Span, zeroed: bool) -> None:  # noqa: B027
+        """`span` is the whole of a new storage, which holds zeros or nothing yet."""
 
     def follow(self, storage: Storage, mark: Any) -> None:
         self._followed.add(storage)
@@ -78,6 +83,7 @@ class Level(ABC):
             del storage.marks[self]
         self._followed.clear()
         _live.discard(self)
+        replaying.discard(self)
 
 
 @contextmanager
@@ -98,6 +104,15 @@ def launch(program: Program, slots: Slots) -> None:
         execute(program, slots)
     else:
         level.launch(program, slots)
+
+
+def announce(span: Span, zeroed: bool) -> Span:
+    """Tells the transforms in force of a new array."""
+    level = running.level
+    while level:
+        level.allocated(span, zeroed)
+        level = level.outer
+    return span
 
 
 def require_reach(spans: Iterable[Span]) -> None:
@@ -125,7 +140,7 @@ def execute(program: Program, slots: Slots) -> None:
     args, key = list(slots), [options]
     for k in program.arrays:
         span = args[k]
-        args[k] = span.view
+        args[k] = span.known().view
         key.append(span.geometry.layout)
     executable = program.executables.get(tuple(key))
     if executable is None:

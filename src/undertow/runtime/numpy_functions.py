@@ -31,7 +31,8 @@ def _array(x: Any) -> Array:
 _OPERATORS: Table = {
     getattr(np, name): _combining(getattr(operations, name))
     for name in """add subtract multiply divide floor_divide remainder power bitwise_and bitwise_or
-    bitwise_xor left_shift right_shift less less_equal greater greater_equal equal not_equal""".split()
+    bitwise_xor left_shift right_shift less less_equal greater greater_equal equal
+    not_equal""".split()
 } | {np.matmul: lambda a, b: _array(a) @ b}
 
 _UFUNCS: Table = {

@@ -9,12 +9,16 @@ import gc
 import os
 import threading
 import weakref
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from undertow.backends.launch import View
 from undertow.errors import DifferentiationError
 from undertow.runtime.geometry import Geometry, share_bytes
 from undertow.runtime.pool import Lease
+
+
+class ValueNeeded(Exception):
+    """Host code asked for the contents of an array that is only being traced."""
 
 
 class Watcher(Protocol):
@@ -30,7 +34,17 @@ class Watcher(Protocol):
 class Storage:
     """The bytes from `start` to `end`, which `owner` keeps alive."""
 
-    __slots__ = ("__weakref__", "end", "exports", "marks", "owner", "promised", "start", "watchers")
+    __slots__ = (
+        "__weakref__",
+        "end",
+        "exports",
+        "marks",
+        "owner",
+        "promised",
+        "start",
+        "unknown",
+        "watchers",
+    )
 
     device = "cpu"
 
@@ -40,6 +54,7 @@ class Storage:
         self.watchers: dict[Any, Watcher] = {}
         self.exports = 0  # how many views of it NumPy has been given and still has
         self.promised = False  # its user will not change it by another route
+        self.unknown = False  # the launch that writes it was traced, and never run
 
     def let_go(self) -> None:
         for watcher in list(self.watchers.values()):
@@ -84,6 +99,12 @@ class Span:
         """Whether its contents may change without a launch."""
         storage = self.storage
         return self.source is not None or (storage.exports > 0 and not storage.promised)
+
+    def known(self) -> Self:
+        """Itself, for code that touches its bytes."""
+        if self.storage.unknown:
+            raise ValueNeeded
+        return self
 
     def seen_as(self, geometry: Geometry, shift: int = 0) -> "Span":
         """Another view, which starts `shift` elements on."""

@@ -96,7 +96,7 @@ class custom(HasRules):
 def _own_span(x: Any) -> Span | None:
     """The span of a `ut.Array`, or of a NumPy array over memory that is being followed."""
     if type(x) is Array:
-        return x._span
+        return x._span.known()
     span = foreign.direct_span(x) if isinstance(x, np.ndarray) else None
     return span if span and span.is_followed else None
 
