@@ -75,7 +75,9 @@ FITS = {
         (-0.293, 0.4143),
         (8, 0),
     ),
-    "ATANH": Fit("2 atanh(x) = 2 x + x^3 P(x^2)", atanh_tail, lambda z: z, (0, ATANH_LIMIT), (0, 7)),
+    "ATANH": Fit(
+        "2 atanh(x) = 2 x + x^3 P(x^2)", atanh_tail, lambda z: z, (0, ATANH_LIMIT), (0, 7)
+    ),
     "ATANH_FINE": Fit(
         "2 atanh(x) = 2 x + 2 x^3 / 3 + x^5 P(x^2)",
         lambda z: (atanh_tail(z) - mp.mpf(2) / 3) / z,
@@ -112,7 +114,9 @@ FITS = {
     ),
     "LGAMMA_1": about_root("lgamma(1 + t) = t P(t)", mp.loggamma, 1, (-0.25, 0.5), 22),
     "LGAMMA_2": about_root("lgamma(2 + t) = t P(t)", mp.loggamma, 2, (-0.5, 1), 22),
-    "DIGAMMA": about_root("digamma(root + t) = t P(t)", mp.digamma, DIGAMMA_ROOT, (-0.47, 0.54), 22),
+    "DIGAMMA": about_root(
+        "digamma(root + t) = t P(t)", mp.digamma, DIGAMMA_ROOT, (-0.47, 0.54), 22
+    ),
     "STIRLING": Fit(
         "lgamma(x) = (x - 1/2) (log(x) - 1) + (log(2 pi) - 1) / 2 + P(1 / x^2) / x",
         lambda z: stirling_remainder(1 / mp.sqrt(z)) / mp.sqrt(z),

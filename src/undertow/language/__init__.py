@@ -2,6 +2,7 @@
 
 from undertow.frontend.annotations import Const, Mat, Vec, struct
 from undertow.frontend.func import func, jvp_of, vjp_of
+from undertow.language import random
 from undertow.language.dtypes import bf16, bool, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from undertow.language.elementwise import (
     abs,
@@ -47,6 +48,7 @@ from undertow.language.elementwise import (
     tanh,
     where,
 )
+from undertow.language.linalg import det, eigh, inverse, polar, solve, svd
 from undertow.language.parallelism import atomic_add, atomic_max, atomic_min, atomic_mul, parallel
 from undertow.language.vectors import (
     cross,
@@ -93,8 +95,10 @@ __all__ = [
     "cos",
     "cosh",
     "cross",
+    "det",
     "detach",
     "dot",
+    "eigh",
     "erf",
     "exp",
     "exp2",
@@ -110,6 +114,7 @@ __all__ = [
     "i16",
     "i32",
     "i64",
+    "inverse",
     "isfinite",
     "isinf",
     "isnan",
@@ -138,7 +143,9 @@ __all__ = [
     "normalize",
     "outer",
     "parallel",
+    "polar",
     "pow",
+    "random",
     "round",
     "rsqrt",
     "sigmoid",
@@ -146,8 +153,10 @@ __all__ = [
     "sin",
     "sinh",
     "smoothstep",
+    "solve",
     "sqrt",
     "struct",
+    "svd",
     "tan",
     "tanh",
     "trace",
