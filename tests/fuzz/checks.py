@@ -1,0 +1,204 @@
+"""Compares one generated program, compiled, with the same text run by CPython."""
+
+import linecache
+import types
+from contextlib import ExitStack
+from unittest import mock
+
+import numpy as np
+
+import undertow as ut
+from tests.programs import plain
+
+_STEP = 1e-6
+# Sizes past which a launch counts as large. A trial lowers them to its `grain`, so that arrays
+# which CPython can still get through are split among threads, copied privately, and so on.
+_THRESHOLDS = (
+    "undertow.backends.cpu.sharing.GRAIN",
+    "undertow.backends.cpu.schedule.GRAIN",
+    "undertow.backends.cpu.scratch._MOST_ON_STACK",
+    "undertow.transforms.reverse._WORTH_UNGUARDING",
+)
+
+
+class Unsuitable(Exception):
+    """The program proves nothing at these inputs: it overflows, or they lie on a jump."""
+
+
+class Mismatch(AssertionError):
+    """The first line of its message says which comparison failed."""
+
+
+def _plain(**changes):
+    rules = dict.fromkeys(["jvp_of", "vjp_of"], lambda f: lambda rule: rule)
+    numbers = {"where": lambda *args: np.where(*args)[()]}
+    return types.SimpleNamespace(**vars(plain) | rules | numbers | changes)
+
+
+def load(text, library):
+    """The names that `text` defines when `ut` is `library`."""
+    path = f"<program {hash(text):x}>"
+    linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
+    names = {"ut": library, "np": np, "__name__": "program"}
+    exec(compile(text, path, "exec"), names)
+    return types.SimpleNamespace(**names)
+
+
+def _arrays(values):
+    return [np.array(value, np.float64) for value in values]
+
+
+def _largest(arrays):
+    return max((float(np.max(np.abs(a), initial=0)) for a in arrays), default=0.0)
+
+
+def _gap(first, second):
+    return float(np.max([_largest([a - b]) for a, b in zip(first, second, strict=True)], initial=0))
+
+
+def _dot(first, second):
+    return sum(np.vdot(a, b) for a, b in zip(first, second, strict=True))
+
+
+def _require(what, actual, expected, tolerance):
+    if not (gap := _gap(actual, expected)) <= tolerance:
+        raise Mismatch(f"{what}\noff by {gap:.3g}, where {tolerance:.3g} is allowed")
+
+
+def _differences(f, point, direction, step, middle):
+    """The slope of `f` along `direction`, and by how much its two one-sided estimates differ."""
+    ahead, behind = (
+        f([x + h * v for x, v in zip(point, direction, strict=True)]) for h in (step, -step)
+    )
+    slope = [(a - b) / (2 * step) for a, b in zip(ahead, behind, strict=True)]
+    doubt = 2 * _gap([(a + b) / 2 for a, b in zip(ahead, behind, strict=True)], middle) / step
+    if not doubt <= 1e-3 * max(1.0, _largest(slope)):
+        raise Unsuitable("not smooth")
+    return slope, doubt
+
+
+class _Trial:
+    def __init__(self, text, module, sizes):
+        self.text, self.module, self.options = text, module, module.TRIAL
+        self.rng = np.random.default_rng(sizes)
+        self.inputs = module.inputs(self.rng, *sizes)
+        self.point = [self.inputs[name] for name in self.options["active"]]
+        self.direction = self.random_like(self.point)
+        self.is_single = "float32" in text or "f32" in text
+        self.precision = 2e-5 if self.is_single else 1e-8 if "ut.grad" in text else 1e-11
+        self.integers = []  # the integer arrays, as the last run left them
+        self.weights = []  # a cotangent for each result
+
+    def random_like(self, values):
+        draws = [self.rng.uniform(-1, 1, np.shape(x)).astype(np.float32) for x in values]
+        return [
+            draw.astype(x.dtype) if hasattr(x, "dtype") else float(draw)
+            for draw, x in zip(draws, values, strict=True)
+        ]
+
+    def call(self, module, point, convert):
+        """`run` on fresh arrays; those of floats pass through `convert`."""
+        given = dict(zip(self.options["active"], point, strict=True))
+        arguments, self.integers = {}, []
+        for name, value in (self.inputs | given).items():
+            if isinstance(value, np.ndarray):
+                value = convert(value.copy()) if value.dtype.kind == "f" else value.copy()
+                self.integers += [value] * (value.dtype.kind != "f")
+            arguments[name] = value
+        return module.run(**arguments)
+
+    def compiled(self, *point):
+        return self.call(self.module, point, ut.asarray)
+
+    def gradient(self, *point):
+        return ut.vjp(self.compiled, *point)[1](self.weights)
+
+    def consult_python(self):
+        """Finds the right value, and the slope along `direction`, which is always in f64."""
+        double = load(self.text, _plain(f32=np.float64))
+
+        def in_double(point):
+            return _arrays(self.call(double, point, lambda a: a.astype(np.float64)))
+
+        self.value = middle = in_double(self.point)
+        if not _largest(middle) < 1e6 or not all(np.isfinite(a).all() for a in middle):
+            raise Unsuitable("overflows")
+        point = [np.float64(x) for x in self.point]
+        step = _STEP * (10 if self.is_single else 1)  # sees any jump that rounding could cross
+        self.slope, self.doubt = _differences(in_double, point, self.direction, step, middle)
+        self.scale = max(1.0, _largest(middle), _largest(self.slope))
+        if self.is_single:
+            self.value = _arrays(self.call(load(self.text, _plain()), self.point, np.asarray))
+            if not _gap(self.value, middle) <= 0.1 * self.precision * self.scale:
+                raise Unsuitable("sensitive to rounding")
+        self.counts = _arrays(self.integers)
+
+    def first_order(self):
+        """Returns all that it computed."""
+        tolerance = self.precision * self.scale
+        value, pullback = ut.vjp(self.compiled, *self.point)
+        _require("value", _arrays(value), self.value, tolerance)
+        _require("integers", _arrays(self.integers), self.counts, 0)
+        with ut.config(backend=None if self.options["compile_forward"] else "python"):
+            again, slope = ut.jvp(self.compiled, tuple(self.point), tuple(self.direction))
+        _require("value in forward mode", _arrays(again), self.value, tolerance)
+        allowed = self.doubt + 1e-6 * self.scale + 100 * tolerance
+        _require("forward mode against differences", _arrays(slope), self.slope, allowed)
+        self.weights = self.weights or self.random_like(value)
+        gradient, weights = _arrays(pullback(self.weights)), _arrays(self.weights)
+        size = self.scale + _largest(gradient)
+        spread = np.sqrt(sum(a.size for a in (*gradient, *weights)))
+        pulled = [_dot(gradient, _arrays(self.direction))]
+        pushed = [_dot(weights, _arrays(slope))]
+        _require("reverse against forward mode", pulled, pushed, self.precision * size * spread)
+        return [*_arrays(value), *_arrays(slope), *gradient]
+
+    def second_order(self):
+        point, direction = tuple(self.point), tuple(self.direction)
+        gradient, pushed = map(_arrays, ut.jvp(self.gradient, point, direction))
+        pulled = _arrays(ut.vjp(self.gradient, *point)[1](direction))
+        size = max(self.scale, _largest(gradient), _largest(pushed))
+        _require("the two second derivatives", pulled, pushed, 100 * self.precision * size)
+        if not self.is_single:
+            at = lambda moved: _arrays(self.gradient(*moved))  # noqa: E731
+            slope, doubt = _differences(at, point, direction, _STEP, gradient)
+            _require("second derivative against differences", pushed, slope, doubt + 1e-6 * size)
+
+    def same_error(self, error):
+        try:
+            self.compiled(*self.point)
+        except type(error):
+            return
+        raise Mismatch(f"no {type(error).__name__}\nCPython says: {error}")
+
+    def run(self):
+        try:
+            self.consult_python()
+        except IndexError as error:
+            return self.same_error(error)
+        except (OverflowError, ValueError) as error:
+            raise Unsuitable("overflows") from error
+        results = self.first_order()
+        if self.options["deterministic"]:
+            with ut.config(threads=self.options["threads"] % 4 + 1):
+                _require("bits under another thread count", self.first_order(), results, 0)
+        if self.options["order"] > 1:
+            self.second_order()
+
+
+def check(text, backend="cpu"):
+    """Raises `Mismatch`, `Unsuitable`, or whatever the compiler did."""
+    module = load(text, ut)
+    options = module.TRIAL
+    with ExitStack() as stack:
+        stack.enter_context(np.errstate(all="ignore"))
+        for threshold in _THRESHOLDS if options["grain"] else ():
+            stack.enter_context(mock.patch(threshold, options["grain"]))
+        with ut.config(
+            backend=backend,
+            threads=options["threads"],
+            deterministic=options["deterministic"],
+            _lanes=options["lanes"],
+        ):
+            for sizes in options["sizes"]:
+                _Trial(text, module, sizes).run()
