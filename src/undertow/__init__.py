@@ -1,5 +1,8 @@
 """undertow: differentiable kernels, written as plain Python loops."""
 
+import importlib
+from typing import Any
+
 import undertow.runtime.numpy_functions  # noqa: F401  (gives `Array` NumPy's protocols)
 from undertow.errors import CompileError, DifferentiationError, RaceError
 from undertow.language import (
@@ -257,3 +260,10 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These modules are imported on first use, since most programs need none of them."""
+    if name in ("jax", "mpi", "ops", "torch"):
+        return importlib.import_module(f"undertow.{name}")
+    raise AttributeError(f"module 'undertow' has no attribute {name!r}")
