@@ -31,7 +31,7 @@ from undertow.runtime.geometry import MOST_STATIC
 from undertow.runtime.loops import PYTHON_NUMBERS
 from undertow.runtime.storage import Span
 
-_CONSTANTS = (Func, Transformed, Builtin, ValueOf, type, np.dtype, str, type(None))
+_CONSTANTS = (Func, Transformed, Builtin, ValueOf, type, np.dtype, str, type(None), enum.Enum)
 
 
 class Binding:
@@ -72,7 +72,7 @@ class Binding:
             return GroupArg(type(x), tuple(items))
         if isinstance(x, tuple):
             items = [self._bind(item, f"{name}[{k}]", None) for k, item in enumerate(x)]
-            return GroupArg(tuple, tuple(items))
+            return GroupArg(type(x) if hasattr(x, "_fields") else tuple, tuple(items))
         remedy = "mark it @ut.func" if callable(x) else "pass an array, number, tuple or struct"
         raise TypeError(f"{self._label(name)} is a {type(x).__name__}; {remedy}")
 

@@ -173,7 +173,9 @@ def _results(returned: Returned, outputs: Iterator[Span]) -> Any:
     if not isinstance(returned, Group):
         return returned and deliver(next(outputs), foreign.NUMPY)
     items = [_results(item, outputs) for item in returned.items]
-    return tuple(items) if returned.kind is tuple else make_struct(returned.kind, items)
+    if issubclass(returned.kind, tuple):
+        return getattr(returned.kind, "_make", tuple)(items)
+    return make_struct(returned.kind, items)
 
 
 def make_struct(kind: type, values: list[Any]) -> Any:
