@@ -34,29 +34,38 @@ def shape_of(b: Builder, view: View) -> tuple[Scalar, ...]:
 
 
 def index(context: Context, view: View, keys: Sequence[Any]) -> View:
-    """`view[keys]`, with nothing loaded."""
-    b, array, keys = context.b, view.array, list(keys)
-    if len(keys) > len(view.extents):
+    """`view[keys]` for integer keys, with nothing loaded."""
+    pairs = enumerate(leading(view, keys), len(view.prefix))
+    return at(view, tuple(position(context, view, axis, key) for axis, key in pairs))
+
+
+def leading(view: View, keys: Sequence[Any]) -> list[Any]:
+    """`keys` without the last ones that take a whole axis."""
+    keys = list(keys)
+    given = sum(key is not Ellipsis for key in keys)
+    if given > len(view.extents):
         raise Refusal(
             f"too many indices for `{view.name}`: it has rank {len(view.extents)}, "
-            f"and {len(keys)} were given"
+            f"and {given} were given"
         )
     while keys and (keys[-1] is Ellipsis or keys[-1] == slice(None)):
         keys.pop()
-    prefix = list(view.prefix)
-    for axis, key in enumerate(keys, len(prefix)):
-        if isinstance(key, slice):
-            raise Refusal("arrays cannot be sliced in a kernel", "loop over a `range` of indices")
-        if isinstance(key, Tensor):
-            raise mistyped("a vector cannot index an array", "write `a[v[0], v[1]]` or `a[*v]`")
-        raw = numbers.as_index(b, key, f"an index of `{view.name}`")
-        template = (
-            f"index {{0}} is out of bounds for axis {axis} of `{escape(view.name)}`, "
-            f"whose shape is {shape_template(2, len(array.shape))}"
-        )
-        bounds = Bounds(Failure(IndexError, template) if context.checked else None)
-        prefix.append(b.index(raw, b.dim(array, axis), b.dims(array), bounds))
-    return replace(view, prefix=tuple(prefix))
+    return keys
+
+
+def position(context: Context, view: View, axis: int, key: Any) -> Value:
+    """`key` wrapped into an axis of the whole array, and tested."""
+    b, array = context.b, view.array
+    if isinstance(key, Tensor):
+        raise mistyped("a vector cannot index an array", "write `a[v[0], v[1]]` or `a[*v]`")
+    key = load(b, key) if isinstance(key, View) and not key.extents else key
+    raw = numbers.as_index(b, key, f"an index of `{view.name}`")
+    template = (
+        f"index {{0}} is out of bounds for axis {axis} of `{escape(view.name)}`, "
+        f"whose shape is {shape_template(2, len(array.shape))}"
+    )
+    bounds = Bounds(Failure(IndexError, template) if context.checked else None)
+    return b.index(raw, b.dim(array, axis), b.dims(array), bounds)
 
 
 def at(view: View, indices: tuple[Value, ...]) -> View:
@@ -129,6 +138,7 @@ def write(context: Context, view: View, value: Scalar | Tensor, code: str | None
     Returns the old value if `code` is an atomic's and the array holds integers.
     """
     b = context.b
+    old: Tensor | Number | None = None
     if isinstance(value, Tensor):
         require_shape(b, view, value.shape)
         pairs = zip(_positions(value.shape), value.items, strict=True)
@@ -137,7 +147,7 @@ def write(context: Context, view: View, value: Scalar | Tensor, code: str | None
     elif not view.extents:
         old = _write_one(context, view, (), value, code)
     else:
-        old = for_each(b, view, lambda rest: _write_one(context, view, rest, value, code))
+        for_each(b, view, lambda rest: _write_one(context, view, rest, value, code))
     view.memory.writes += 1
     if len(view.memory.kin) > 1:
         context.forget_kin(view.memory, f"`{view.name}`")

@@ -156,6 +156,24 @@ def construct(context: Context, kind: Any, args: Sequence[Any], kwargs: dict[str
     return make_struct(context, kind, values)
 
 
+def named_tuple(context: Context, kind: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    given = bind(inspect.signature(kind), kind.__name__, args, kwargs).arguments
+    return kind._make(
+        given[name]
+        if name in given
+        else context.captures.constant(kind._field_defaults[name], name)
+        for name in kind._fields
+    )
+
+
+def replace_fields(context: Context, struct: Any, /, **changes: Any) -> Struct:
+    """`dataclasses.replace`."""
+    if not isinstance(struct, Struct):
+        raise mistyped(f"`replace` takes a struct, not {describe(struct)}")
+    kept = {name: cell.read() for name, cell in struct.fields.items()}
+    return construct(context, struct.kind, (), kept | changes)
+
+
 def _same(value: Any) -> Any:
     return value
 

@@ -53,7 +53,12 @@ class Frame:
     returned: Cell = field(default_factory=lambda: Cell(False))
     result: Cell = field(default_factory=lambda: Cell(DEAD))
     loop: OpenLoop | None = None
+    unbroken: Cell | None = None  # false after `break`, if the innermost loop has an `else`
     lent: frozenset[str | None] = frozenset()  # names passed to the call in progress
+
+    def find(self, name: str) -> Cell | None:
+        """The variable that `name` means here, unless it is captured from Python."""
+        return self.variables.get(name) or (self.enclosing.find(name) if self.enclosing else None)
 
     @property
     def is_library(self) -> bool:
@@ -77,6 +82,7 @@ class Context(ABC):
         self.path: tuple[Hashable, ...] = ()  # the calls and unrolled iterations that led here
         self.unrolled = 1  # how many copies of the present code unrolling makes
         self.mutations = 0
+        self.doubtful: set[Cell] = set()  # variables that were read where they may be unassigned
         self.loop_types: dict[Hashable, Any] = {}
         self.callees: dict[Hashable, Any] = {}
         self.memories: dict[Value, Memory] = {}

@@ -54,15 +54,14 @@ class _Linearised:
         self.primals = tuple(_varied(outer, function, args, k) for k in argnums)
         _, varied = result_values(outer, self.primals, "")
         params = [Value(v.type, v.name) for v in varied]
-        args = list(args)
-        for k, value in zip(argnums, with_values(self.primals, iter(params)), strict=True):
-            args[k] = value
         name = getattr(function, "__name__", "")
         name = name if name.isidentifier() else "function"
 
         context.b = inner = Builder(params, outer.loc)
         with located_errors(inner):
             with context.region() as region:
+                copies = dict(zip(argnums, with_values(self.primals, iter(params)), strict=True))
+                args = [copies.get(k, x) for k, x in enumerate(args)]
                 result = context.call(function, args, kwargs)
                 self.result, yields = result_values(inner, result, name)
             for cell in region.changes:

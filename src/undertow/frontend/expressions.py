@@ -6,17 +6,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from undertow.frontend import numbers, places, tensors, text
+from undertow.frontend import generators, numbers, places, tensors, text
 from undertow.frontend.branches import branch
+from undertow.frontend.builtin import meaning_of
 from undertow.frontend.calls import Closure
 from undertow.frontend.captures import MISSING
-from undertow.frontend.context import Context, Frame
+from undertow.frontend.context import Context
 from undertow.frontend.refusal import Refusal, mistyped
 from undertow.frontend.sequences import unpack
 from undertow.frontend.source import names_in, root_name
 from undertow.frontend.values import (
     UNASSIGNED,
     Cell,
+    List,
     Scalar,
     Scoped,
     Struct,
@@ -72,11 +74,8 @@ def _constant(context: Context, node: ast.Constant) -> Any:
 
 
 def _name(context: Context, node: ast.Name) -> Any:
-    frame: Frame | None = context.frame
-    while frame:
-        if node.id in frame.variables:
-            return places.read_variable(context, frame.variables[node.id])
-        frame = frame.enclosing
+    if cell := context.frame.find(node.id):
+        return places.read_variable(context, cell)
     function = context.frame.func.py_func
     value = context.captures.variable(function, node.id)
     if value is MISSING:
@@ -107,7 +106,8 @@ def _items(context: Context, nodes: Sequence[ast.expr]) -> tuple[Any, ...]:
     return tuple(items)
 
 
-def _comprehension(context: Context, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
+def _comprehension(context: Context, node: generators.Comprehension) -> List:
+    generators.refuse_assignments(node)
     frame, items = context.frame, list[Any]()
 
     def generate(clauses: Sequence[ast.comprehension]) -> None:
@@ -130,7 +130,7 @@ def _comprehension(context: Context, node: ast.ListComp | ast.GeneratorExp) -> t
         return bool(condition.value)
 
     generate(node.generators)
-    return tuple(items)
+    return List(items)
 
 
 def _binary(context: Context, node: ast.BinOp) -> Any:
@@ -206,8 +206,8 @@ def _compare(context: Context, op: type, x: Any, y: Any) -> Any:
             raise Refusal("`is` cannot compare numbers, vectors or arrays", "use `==`")
         return (x is y) == (op is ast.Is)
     if op in (ast.In, ast.NotIn):
-        found = False if isinstance(y, str) else _any_equal(context, x, unpack(context, y))
-        found = x in y if isinstance(x, str) and isinstance(y, str) else found
+        both_text = isinstance(x, str) and isinstance(y, str)
+        found = x in y if both_text else _any_equal(context, x, unpack(context, y))
         return found if op is ast.In else numbers.compare(b, "eq", found, False)
     if any(isinstance(z, Tensor | View) for z in (x, y)) or all(
         isinstance(z, Scalar) for z in (x, y)
@@ -217,6 +217,8 @@ def _compare(context: Context, op: type, x: Any, y: Any) -> Any:
         raise mistyped(f"cannot compare {describe(x)} with {describe(y)}")
     same: Scalar = not isinstance(x, tuple) and bool(x == y)
     if isinstance(x, tuple) and isinstance(y, tuple) and len(x) == len(y):
+        if isinstance(x, List) != isinstance(y, List):
+            return op is ast.NotEq
         tests = [_equal(context, p, q) for p, q in zip(x, y, strict=True)]
         same = tensors.combine(b, "and", [True, *tests])
     return same if op is ast.Eq else numbers.compare(b, "eq", same, False)
@@ -239,8 +241,13 @@ def _call(context: Context, node: ast.Call) -> Any:
 
 def call(context: Context, node: ast.Call) -> Any:
     """The result of a call, which may be `Unusable`."""
-    function, args = context.evaluate(node.func), _items(context, node.args)
-    kwargs = {}
+    function, given = context.evaluate(node.func), node.args
+    if generators.is_reduction(meaning := meaning_of(function), node):
+        function, given = (
+            Closure.define(context, generators.as_function(meaning, given[0])),
+            given[1:],
+        )
+    args, kwargs = _items(context, given), {}
     for keyword in node.keywords:
         if keyword.arg is None:
             raise Refusal("`**` is not part of the kernel language", "name each argument")
@@ -264,7 +271,7 @@ _HANDLERS: dict[type, Callable[[Context, Any], Any]] = {
     ast.Subscript: _place,
     ast.Slice: _slice,
     ast.Tuple: lambda context, node: _items(context, node.elts),
-    ast.List: lambda context, node: _items(context, node.elts),
+    ast.List: lambda context, node: List(_items(context, node.elts)),
     ast.ListComp: _comprehension,
     ast.GeneratorExp: _comprehension,
     ast.BinOp: _binary,

@@ -26,9 +26,10 @@ from undertow.frontend.values import (
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Value, const
 from undertow.ir.scalar import identity
-from undertow.ir.types import F32, F64, I64, U64
+from undertow.ir.types import BOOL, F32, F64, I64, U64
 
 REDUCTIONS = {"sum": "add", "mean": "add", "amin": "min", "amax": "max"}
+_LOGICAL = {"any": "max", "all": "min"}
 # Below the first, a sum of squares has lost digits to underflow; times the second, it has not.
 _RESCALING = {F32: (2.0**-100, 2.0**64), F64: (2.0**-900, 2.0**512)}
 
@@ -94,7 +95,7 @@ def _trace(context: Context, m: Any) -> Scalar:
 
 
 def _rescaled(b: Builder, v: Operand) -> tuple[Kind, list[Value], Value, Value]:
-    """The kind of `v`'s length; `v` times a power of two; the length of that; and the inverse power.
+    """The kind of `v`'s length; `v` times a power of two; that one's length; the inverse power.
 
     The power is 1 unless `v` is so short that its squares would underflow.
     """
@@ -131,7 +132,7 @@ def _normalize(context: Context, v: Any) -> Operand:
 
 
 def reduction(name: str, context: Context, a: Any, axis: Any = None) -> Operand:
-    """`sum`, `mean`, `amin` or `amax`."""
+    """`sum`, `mean`, `amin` or `amax`; or, of a whole array, `any` or `all`."""
     b = context.b
     if isinstance(a, View) and a.small_shape is None and axis is None:
         return _reduce_array(name, b, a)
@@ -158,11 +159,14 @@ def _reduced_kind(name: str, kind: Kind) -> Kind:
 
 
 def _reduce_array(name: str, b: Builder, view: View) -> Scalar:
-    code, dtype = REDUCTIONS[name], _reduced_kind(name, Kind(view.array.dtype)).dtype
+    if name in _LOGICAL:
+        code, dtype = _LOGICAL[name], BOOL
+    else:
+        code, dtype = REDUCTIONS[name], _reduced_kind(name, Kind(view.array.dtype)).dtype
     total = b.alloc(F64 if dtype.is_float and code == "add" else dtype, zeroed=False)
     b.store(total, const(identity(code, total.dtype), total.dtype))
     count = tensors.combine(b, "mul", [number(n, weak=True) for n in arrays.dims(b, view)])
-    if code != "add":
+    if name in ("amin", "amax"):
         numbers.check(b, numbers.truth(b, count), ValueError, f"`{name}` of an empty array")
 
     def add(rest: tuple[Value, ...]) -> None:

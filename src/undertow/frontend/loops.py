@@ -21,8 +21,10 @@ from undertow.frontend.values import (
     DEAD,
     UNASSIGNED,
     Cell,
+    Maybe,
     Number,
     Tensor,
+    Unassigned,
     Unusable,
     View,
     known,
@@ -96,7 +98,7 @@ def _is_worth_unrolling(context: Context, node: ast.For, items: Items) -> bool:
 
 
 def _peek(context: Context, name: str) -> Any:
-    cell = context.frame.variables.get(name)
+    cell = context.frame.find(name)
     return cell.value if cell else context.captures.variable(context.frame.func.py_func, name)
 
 
@@ -181,7 +183,7 @@ class _SerialLoop:
         self.context, self.node, self.frame = context, node, context.frame
         self.go, self.enter, self.test, self.count = go, enter, test, count
         self.start = tick()
-        self.fresh = Unusable("may be read before this iteration has assigned it", _CARRIED)
+        self.fresh = Unassigned("may be read before this iteration has assigned it", _CARRIED)
         self.carried: Forms = {}
         self.outputs: list[Cell] = []  # variables that only flow out of the loop
         self.labels = labels(self.frame)
@@ -195,7 +197,7 @@ class _SerialLoop:
                 loop, mutations = OpenLoop(fresh=self.fresh), context.mutations
                 changes, go = self._trace_body(block, loop)
                 b.loc = loc
-                if self._settle(changes, context.mutations > mutations):
+                if self._settle(loop, changes, context.mutations > mutations):
                     entries, forms = self._close(block, loop, changes, go)
                     break
         context.loop_types[self.key] = {
@@ -222,10 +224,10 @@ class _SerialLoop:
             elif not getattr(cell.value, "is_shared", False):
                 self._add(cell)
         for label, wider in self.context.loop_types.get(self.key, {}).items():
-            if cell := self.labels.get(label):
-                self._add(cell)
-                if len(list(holes(self.carried.get(cell)))) == len(wider) > 0:
-                    self.carried[cell] = merging.widen(self.carried[cell], iter(wider))
+            if found := self.labels.get(label):
+                self._add(found)
+                if len(list(holes(self.carried.get(found)))) == len(wider) > 0:
+                    self.carried[found] = merging.widen(self.carried[found], iter(wider))
 
     def _add(self, cell: Cell) -> None:
         if cell in self.carried or cell in self.outputs:
@@ -261,17 +263,33 @@ class _SerialLoop:
             region.changes.pop(cell, None)
         return region.changes, go
 
-    def _settle(self, changes: Changes, mutated: bool) -> bool:
+    def _settle(self, loop: OpenLoop, changes: Changes, mutated: bool) -> bool:
         """Widens what is carried to cover `changes`. True if the trace of the body stands."""
         before = self._summary(mutated)
         for cell in changes:
             if cell not in (self.frame.returned, self.frame.result):
                 self._add(cell)
+        for cell in [cell for cell in self.outputs if self._outlives(cell, loop, changes)]:
+            self.outputs.remove(cell)
+            self.carried[cell] = merging.loosen(
+                join(UNASSIGNED, snapshot(changes[cell], changes), self.start), self.start, True
+            )
         for cell, form in self.carried.items():
             if not isinstance(form, Unusable):
                 last = snapshot(changes.get(cell, cell.value), changes)
                 self.carried[cell] = join(form, last, self.start)
-        return before == self._summary(mutated)
+        return bool(before == self._summary(mutated))
+
+    def _outlives(self, cell: Cell, loop: OpenLoop, changes: Changes) -> bool:
+        """Whether a variable with no value before the loop may be read after a later iteration."""
+        last = changes.get(cell, cell.value)
+        if isinstance(last, Unusable) or not isinstance(cell.value, Unusable):
+            return False
+        skipped = cell in loop.lost or isinstance(last, Maybe)
+        return cell in self.context.doubtful or (skipped and self._is_read_outside(cell))
+
+    def _is_read_outside(self, cell: Cell) -> bool:
+        return facts(self.frame.node).reads[cell.name] > facts(self.node).reads[cell.name]
 
     def _summary(self, mutated: bool) -> Any:
         """All that the trace of the body depends on. Sharing matters only if it changes things."""
@@ -293,9 +311,9 @@ class _SerialLoop:
         cells = [*forms, *self.outputs, frame.returned, frame.result]
         entries = {cell: snapshot(cell.value, {}) for cell in cells}
         lasts = {cell: snapshot(changes.get(cell, cell.value), changes) for cell in cells}
-        everywhere, inside = facts(frame.node).reads, facts(self.node).reads
+        entries |= {cell: UNASSIGNED for cell in forms if isinstance(cell.value, Unusable)}
         for cell in cells[len(forms) :]:
-            if cell in loop.lost or (cell.name and everywhere[cell.name] == inside[cell.name]):
+            if cell in loop.lost or (cell.name and not self._is_read_outside(cell)):
                 forms[cell] = Unusable("may not have been assigned by the loop", _CARRIED)
                 continue
             if cell.name and self.go is TRUE:

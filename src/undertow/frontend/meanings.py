@@ -1,5 +1,6 @@
 """What each builtin does inside a kernel, and which of Python's and NumPy's names mean one."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial, reduce
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from undertow.frontend import (
+    calls,
     derivatives,
     geometry,
     numbers,
@@ -22,6 +24,7 @@ from undertow.frontend.context import Context
 from undertow.frontend.refusal import Refusal, mistyped
 from undertow.frontend.values import (
     Kind,
+    List,
     Number,
     Scalar,
     View,
@@ -83,11 +86,31 @@ def _on_floats(code: str, b: Builder, *xs: Scalar) -> Scalar:
     return numbers.float_operation(b, code, *xs)
 
 
+def _remainder(b: Builder, x: Scalar, y: Scalar) -> Scalar:
+    """C's `fmod`, which has the sign of `x`."""
+    size = numbers.unary(b, "abs", y)
+    negative = numbers.truth(b, numbers.compare(b, "lt", x, 0))
+    return numbers.binary(
+        b, "mod", x, numbers.select(b, negative, numbers.unary(b, "neg", size), size)
+    )
+
+
+def _connective(code: str, b: Builder, *xs: Scalar) -> Scalar:
+    return Number(b(code, *(numbers.truth(b, x) for x in xs)))
+
+
 _FLOAT_CODES = (*TRANSCENDENTAL, "sqrt", "rsqrt", "fma", "copysign", "mul0", "graft")
 _ELEMENTWISE: dict[str, tuple[int, OnNumbers]] = {
     **{code: (SCALAR[code].arity, partial(_on_floats, code)) for code in _FLOAT_CODES},
     **{c: (1, partial(_rounding, c)) for c in ("floor", "ceil", "round", "trunc", "detach")},
     **{code: (2, partial(_binary, code)) for code in ("min", "max", "pow")},
+    **{c: (2, partial(_binary, c)) for c in ("add", "sub", "mul", "div", "floordiv", "mod")},
+    **{f"logical_{c}": (2, partial(_connective, c)) for c in ("and", "or", "xor")},
+    "logical_not": (1, partial(_connective, "not")),
+    "negative": (1, lambda b, x: numbers.unary(b, "neg", x)),
+    "radians": (1, lambda b, x: numbers.binary(b, "mul", x, math.pi / 180)),
+    "degrees": (1, lambda b, x: numbers.binary(b, "mul", x, 180 / math.pi)),
+    "remainder": (2, _remainder),
     "abs": (1, lambda b, x: numbers.unary(b, "abs", x)),
     "sign": (1, _sign),
     "square": (1, lambda b, x: numbers.binary(b, "mul", x, x)),
@@ -136,7 +159,7 @@ def _math(name: str, context: Context, *args: Any) -> Any:
         return _to_python(I64, context, _elementwise(name, context, *xs))
     xs = [numbers.as_kind(b, x, Kind(F64, weak=True)) for x in xs]
     if name == "log" and len(xs) == 2:
-        return numbers.binary(b, "div", *(_on_floats("log", b, x) for x in xs))  # type: ignore[arg-type]
+        return numbers.binary(b, "div", *(_on_floats("log", b, x) for x in xs))
     if name == "hypot" and len(xs) > 2:
         return reduce(partial(_on_floats, "hypot", b), xs)
     return _elementwise(name, context, *xs)
@@ -165,7 +188,13 @@ def _python_round(context: Context, number: Any) -> Scalar:
     return _to_python(I64, context, _elementwise("round", context, number))
 
 
+def _is_long(items: Any) -> bool:
+    return isinstance(items, View) and len(items.extents) == 1 and items.small_shape is None
+
+
 def _python_extreme(code: str, context: Context, first: Any, *rest: Any) -> Any:
+    if not rest and _is_long(first):
+        return geometry.reduction(f"a{code}", context, first)
     items = (first, *rest) if rest else sequences.unpack(context, first)
     if not items or any(isinstance(x, tuple) for x in items):
         raise mistyped(f"`{code}` takes one or more numbers")
@@ -173,13 +202,21 @@ def _python_extreme(code: str, context: Context, first: Any, *rest: Any) -> Any:
 
 
 def _python_sum(context: Context, items: Any, start: Any = 0) -> Any:
-    if isinstance(items, View) and items.extents == (None,):
+    if _is_long(items):
         return tensors.binary(context.b, "add", start, geometry.reduction("sum", context, items))
     return reduce(partial(places.combine, context, "add"), sequences.unpack(context, items), start)
 
 
-def _logical(code: str, context: Context, items: Any) -> Scalar:
+def _product(context: Context, items: Any, start: Any = 1) -> Any:
+    return reduce(
+        partial(tensors.binary, context.b, "mul"), sequences.unpack(context, items), start
+    )
+
+
+def _logical(code: str, context: Context, items: Any) -> Any:
     b = context.b
+    if isinstance(items, View) and items.small_shape is None:
+        return geometry.reduction("any" if code == "or" else "all", context, items)
     items = items if isinstance(items, tuple) else tensors.items_of(tensors.operand(b, items))
     tests = [number(tensors.truth(b, x), weak=True) for x in items]
     return tensors.combine(b, code, [code == "and", *tests])
@@ -227,7 +264,8 @@ def _limits(kind: type, context: Context, dtype: Any) -> Any:
     found = scratch.dtype_of(dtype)
     if found.is_float != (kind is np.finfo) or found is BOOL:
         raise mistyped(f"`{kind.__name__}` does not describe {found}")
-    return ml_dtypes.finfo(found.numpy) if found.is_float else np.iinfo(found.numpy)
+    describe: Any = ml_dtypes.finfo if found.is_float else np.iinfo
+    return describe(found.numpy)
 
 
 _PYTHON: dict[Any, Meaning] = {
@@ -237,6 +275,7 @@ _PYTHON: dict[Any, Meaning] = {
     enumerate: sequences.number_items,
     zip: sequences.zip_items,
     tuple: sequences.unpack,
+    list: lambda context, items: List(sequences.unpack(context, items)),
     int: partial(_to_python, I64),
     float: partial(_to_python, F64),
     bool: partial(_to_python, BOOL),
@@ -250,19 +289,24 @@ _PYTHON: dict[Any, Meaning] = {
     all: partial(_logical, "and"),
     divmod: _divmod,
     print: text.print_values,
+    math.prod: _product,
+    dataclasses.replace: calls.replace_fields,
 }
 _SAME_EVERYWHERE = (
     "sin cos tan sinh cosh tanh exp exp2 expm1 log log2 log10 log1p sqrt cbrt hypot "
-    "floor ceil trunc copysign isnan isinf isfinite"
+    "floor ceil trunc copysign isnan isinf isfinite radians degrees"
 ).split()
 _MATH = {name: name for name in _SAME_EVERYWHERE + "asin acos atan atan2 pow erf lgamma".split()}
-_MATH |= {"fabs": "abs"}
+_MATH |= {"fabs": "abs", "fmod": "remainder"}
 _NUMPY = {name: name for name in _SAME_EVERYWHERE}
 _NUMPY |= {name: name for name in "abs sign square round where dot cross outer trace".split()}
 _NUMPY |= {name: name for name in "sum mean amin amax any all eye matmul".split()}
 _NUMPY |= {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2"}
 _NUMPY |= {"power": "pow", "minimum": "min", "maximum": "max", "clip": "clamp", "rint": "round"}
-_NUMPY |= {"min": "amin", "max": "amax"}
+_NUMPY |= {"min": "amin", "max": "amax", "fabs": "abs", "fmod": "remainder", "mod": "mod"}
+_NUMPY |= {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
+_NUMPY |= {"floor_divide": "floordiv", "deg2rad": "radians", "rad2deg": "degrees"}
+_NUMPY |= {name: name for name in ("negative", *(n for n in _ELEMENTWISE if "logical" in n))}
 
 MEANINGS: dict[str, Meaning] = {
     **{name: partial(_elementwise, name) for name in _ELEMENTWISE},
@@ -295,6 +339,7 @@ MEANINGS: dict[str, Meaning] = {
     "weak": lambda context, x: _rekind(context.b, x, weak=True),
     "is_weak": lambda context, x: kind_of(tensors.items_of(tensors.operand(context.b, x))[0]).weak,
     "unrolled": _unrolled,
+    "unroll_if_short": sequences.unroll_if_short,
     "require": _require,
 }
 

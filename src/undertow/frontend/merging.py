@@ -14,8 +14,8 @@ from undertow.frontend import arrays, numbers
 from undertow.frontend.context import Changes
 from undertow.frontend.values import (
     DEAD,
-    UNASSIGNED,
     Kind,
+    List,
     Maybe,
     Mutable,
     Number,
@@ -23,6 +23,7 @@ from undertow.frontend.values import (
     Scoped,
     Struct,
     Tensor,
+    Unassigned,
     Unusable,
     View,
     describe,
@@ -94,7 +95,7 @@ def _is_same(a: Any, b: Any) -> bool:
 def _as_maybe(form: Any) -> Node:
     if isinstance(form, Node) and isinstance(form.like, Maybe):
         return form
-    parts = (False, DEAD) if form is UNASSIGNED else (True, form)
+    parts = (False, DEAD) if isinstance(form, Unassigned) else (True, form)
     return Node(Maybe(*parts), parts)
 
 
@@ -109,7 +110,7 @@ def _layout(node: Node) -> Any:
         return like.memory, like.element, len(node.parts)
     if isinstance(like, Mutable):
         return like.shape if isinstance(like, Tensor) else getattr(like, "kind", None)
-    return isinstance(like, tuple), len(node.parts), type(like).__name__
+    return len(node.parts), tuple if isinstance(like, List) else type(like)
 
 
 def _as_tensor(form: Any, other: Any) -> Any:
@@ -127,9 +128,11 @@ def join(a: Any, b: Any, start: int) -> Any:
     if a is DEAD or b is DEAD:
         return loosen(b if a is DEAD else a, start)
     for side in (a, b):
-        if isinstance(side, Unusable) and side is not UNASSIGNED:
+        if isinstance(side, Unusable) and not isinstance(side, Unassigned):
             return Unusable(side.reason, side.hint)
-    if any(side is UNASSIGNED or _is_a(side, Maybe) for side in (a, b)):
+    if isinstance(a, Unassigned) and isinstance(b, Unassigned):
+        return a
+    if any(isinstance(side, Unassigned) or _is_a(side, Maybe) for side in (a, b)):
         a, b = _as_maybe(a), _as_maybe(b)
     if isinstance(a, Scalar | Hole) and isinstance(b, Scalar | Hole):
         return Hole(numbers.promote(x.kind if isinstance(x, Hole) else kind_of(x) for x in (a, b)))
@@ -144,7 +147,7 @@ def join(a: Any, b: Any, start: int) -> Any:
         return Node(a.like, parts, True, tuple(dict.fromkeys(a.sources + b.sources)))
     if _is_a(a, View) and _is_a(b, View):
         return Unusable(
-            f"is `{a.like.name}` on one path to here and `{b.like.name}` on another",
+            f"is the array `{a.like.name}` on one path to here and `{b.like.name}` on another",
             "choose between arrays on the host, or index one array that holds both",
         )
     return Unusable(

@@ -57,8 +57,12 @@ def floating(kind: Kind) -> Kind:
     return Kind(F64, True) if kind.weak else _common(kind, Kind(F16))
 
 
+def wrapped(value: int, dtype: DType) -> Any:
+    return known(Number(const(value, dtype)))
+
+
 def _fits(value: int, dtype: DType) -> bool:
-    return bool(const(value, dtype).value == value)
+    return bool(wrapped(value, dtype) == value)
 
 
 def convert(b: Builder, x: Scalar, dtype: DType) -> Value:
@@ -140,7 +144,7 @@ def binary(b: Builder, code: str, x: Scalar, y: Scalar) -> Scalar:
             raise mistyped(f"bit operators cannot take {describe(x)} and {describe(y)}")
         code = {"floordiv": "fdiv", "mod": "fmod"}.get(code, code)
     elif code in _MODULAR and kind.weak:
-        x, y = (const(n, dtype).value if isinstance(n, int) else n for n in (x, y))
+        x, y = (wrapped(n, dtype) if isinstance(n, int) else n for n in (x, y))
     elif code not in _MODULAR and dtype.is_integer and dtype.size < 8:
         # A weak operand may not fit in `dtype`, so only the result is narrowed.
         if any(isinstance(n, Number) and n.weak for n in (x, y)):

@@ -1,6 +1,7 @@
 """Attributes and subscripts: reading them, assigning to them and updating them."""
 
 import ast
+import inspect
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend import arrays, numbers, tensors
+from undertow.frontend import arrays, numbers, slices, tensors
 from undertow.frontend.branches import branch
 from undertow.frontend.builtin import Builtin, ScalarType, scalar_type
 from undertow.frontend.captures import MISSING
@@ -16,9 +17,11 @@ from undertow.frontend.context import Context
 from undertow.frontend.func import Func
 from undertow.frontend.parallel import Shared
 from undertow.frontend.refusal import Refusal, UnassignedError, mistyped
+from undertow.frontend.slices import Window
 from undertow.frontend.source import root_name
 from undertow.frontend.values import (
     Cell,
+    List,
     Maybe,
     Scalar,
     Scoped,
@@ -59,14 +62,16 @@ class Field:
 
 
 def locate(context: Context, node: ast.expr) -> Any:
-    """Evaluates `node`, but leaves its last step as a `View`, `Part` or `Field` if it is one."""
+    """Evaluates `node`, but leaves its last step as a place, not yet read, if it is one."""
     if not isinstance(node, ast.Subscript | ast.Attribute):
         return context.evaluate(node)
     base, name = locate(context, node.value), root_name(node) or "this value"
-    if isinstance(base, Field):
-        base = base.cell.read()
+    if isinstance(base, Field | Window):
+        base = read(context, base, node.value)
     if isinstance(node, ast.Subscript):
         key = context.evaluate(node.slice)
+        if isinstance(key, List):
+            raise mistyped("a list cannot be an index in a kernel", "index one item at a time")
         return _subscript(context, base, list(key) if isinstance(key, tuple) else [key], name, key)
     if node.attr in COMPONENTS and _rank(base) == 1:
         return _subscript(context, base, [COMPONENTS[node.attr]], name, None)
@@ -80,6 +85,8 @@ def read(context: Context, place: Any, node: ast.expr) -> Any:
         return tensors.get(context, place.tensor, place.keys, place.name)
     if isinstance(place, Field):
         return place.cell.read()
+    if isinstance(place, Window):
+        return place.read(context)
     if isinstance(place, View) and (place.prefix or isinstance(node, ast.Subscript)):
         return arrays.settle(context.b, place)
     return place
@@ -99,7 +106,7 @@ def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any
             return Part(base.tensor, base.keys + keys, name)
         base = tensors.get(context, base.tensor, base.keys, name)
     if isinstance(base, View):
-        return arrays.index(context, base, keys)
+        return slices.subscript(context, base, keys)
     if isinstance(base, Tensor):
         return Part(base, keys, name)
     if isinstance(base, tuple):
@@ -144,16 +151,13 @@ def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
         if name in _METHODS or name in _RENAMED:
             return Method(Builtin(_RENAMED.get(name, name), id), owner)
     elif isinstance(owner, Struct):
-        member = context.captures.attribute(owner.kind, name)
-        if isinstance(member, Func):
-            return Method(member, owner)
-        if name == "copy":
-            return Method(Builtin(name, id), owner)
-        if member is not MISSING:
-            return context.captures.constant(member, ast.unparse(node))
+        if (member := _member(context, owner, node)) is not MISSING:
+            return member
     elif isinstance(owner, tuple):
         if name in getattr(owner, "_fields", ()):
             return getattr(owner, name)
+        if isinstance(owner, List):
+            raise _fixed_list()
     elif isinstance(owner, ScalarType):
         if name in ("kind", "itemsize", "type"):
             return {"kind": owner.ir.kind, "itemsize": owner.ir.size, "type": owner}[name]
@@ -163,6 +167,19 @@ def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
             plain = isinstance(member, types.ModuleType | Builtin | Func | np.ufunc)
             return member if plain else context.captures.constant(member, ast.unparse(node))
     raise Refusal(f"`{ast.unparse(node.value)}` is {describe(owner)}, which has no `.{name}` here")
+
+
+def _member(context: Context, owner: Struct, node: ast.Attribute) -> Any:
+    """What a struct has from its class."""
+    member = context.captures.attribute(owner.kind, node.attr)
+    declared = inspect.getattr_static(owner.kind, node.attr, None)
+    if isinstance(declared, property):
+        return Cell(context.call(declared.fget, (owner,), {}), ast.unparse(node)).read()
+    if isinstance(declared, Func):
+        return Method(member, owner)
+    if node.attr == "copy":
+        return Method(Builtin("copy", id), owner)
+    return context.captures.constant(member, ast.unparse(node))
 
 
 def _layout(context: Context, owner: Scalar | Tensor | View, name: str) -> Any:
@@ -185,18 +202,28 @@ def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -
         context.write(place.cell, value)
     elif isinstance(place, View):
         _write_view(context, place, value, None)
+    elif isinstance(place, Window):
+        place.write(context, value, None)
     else:
         shape, found = tensors.choices(context, place.tensor.shape, place.keys, place.name)
         values = tensors.broadcast(tensors.operand(context.b, value, shape), shape)
         _replace(context, place.tensor, found, values, root)
 
 
-def _locate_target(context: Context, target: ast.Subscript | ast.Attribute) -> View | Part | Field:
+def _locate_target(
+    context: Context, target: ast.Subscript | ast.Attribute
+) -> View | Window | Part | Field:
     place = locate(context, target)
     own = isinstance(target, ast.Subscript) or target.attr in COMPONENTS
-    if isinstance(place, Field) or (own and isinstance(place, View | Part)):
+    if isinstance(place, Field) or (own and isinstance(place, View | Window | Part)):
         return place
-    raise _unassignable(target)
+    cell = context.frame.find(root_name(target) or "")
+    if cell and isinstance(cell.value, List):
+        raise _fixed_list()
+    raise Refusal(
+        f"cannot assign to `{ast.unparse(target)}`",
+        "only arrays, vectors, matrices and structs can be changed in place",
+    )
 
 
 def _replace(
@@ -249,9 +276,7 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
     """`target op= operand()`."""
     root, owner = root_name(target), None
     if isinstance(target, ast.Subscript | ast.Attribute):
-        place = locate(context, target)
-        if not isinstance(place, View | Part | Field):
-            raise _unassignable(target)
+        place: Any = _locate_target(context, target)
     else:
         place = context.frame.variables[str(root)]
     if isinstance(place, Field):
@@ -261,11 +286,17 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
         if isinstance(cell.value, Shared):
             return reduce(context, cell.value, code, operand())
         place = read_variable(context, cell)
+        if isinstance(place, List):
+            raise _fixed_list()
         if not isinstance(place, Tensor | View):
             value = combine(context, code, place, operand())
             if owner:
                 context.will_change(owner, root)
             return context.write(cell, value)
+    if isinstance(place, Window) and code != "matmul":
+        return place.write(context, operand(), code)
+    if isinstance(place, Window):
+        return place.write(context, tensors.matmul(context.b, place.read(context), operand()), None)
     if isinstance(place, View):
         return _update_view(context, place, code, operand)
     part = place if isinstance(place, Part) else Part(place, [], root or "this value")
@@ -318,11 +349,11 @@ def reduce(context: Context, variable: Shared, code: str, value: Any) -> None:
 def combine(context: Context, code: str, x: Any, y: Any) -> Any:
     """A binary operator, on tuples too."""
     if isinstance(x, tuple) and isinstance(y, tuple) and code == "add":
-        return x + y
+        return List(x + y) if isinstance(x, List) else x + y
     items, times = (x, y) if isinstance(x, tuple) else (y, x)
     if isinstance(items, tuple) and not isinstance(times, Tensor | View):
         if code == "mul" and isinstance(known(times), int) and known(times) <= 1024:
-            return items * known(times)
+            return (List if isinstance(items, List) else tuple)(items * known(times))
         raise mistyped("tuples have no arithmetic", "make a vector with `ut.vec(*numbers)`")
     return tensors.binary(context.b, code, x, y)
 
@@ -330,6 +361,7 @@ def combine(context: Context, code: str, x: Any, y: Any) -> Any:
 def read_variable(context: Context, cell: Cell) -> Any:
     value = cell.read()
     if isinstance(value, Maybe):
+        context.doubtful.add(cell)
         message = f"`{cell.name}` is read before it is assigned; give it a value on every path"
         numbers.check(context.b, numbers.truth(context.b, value.assigned), UnassignedError, message)
         value = value.value
@@ -338,8 +370,8 @@ def read_variable(context: Context, cell: Cell) -> Any:
     return value
 
 
-def _unassignable(target: ast.expr) -> Refusal:
+def _fixed_list() -> Refusal:
     return Refusal(
-        f"cannot assign to `{ast.unparse(target)}`",
-        "only arrays, vectors, matrices and structs can be changed in place",
+        "a list cannot be changed in a kernel",
+        "use a `ut.vec` or a scratch array from `ut.zeros`, or make a new list with `+`",
     )

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -135,7 +135,7 @@ def _passed(leaf: Scalar | View) -> Sequence[Value]:
     return (leaf.value,) if isinstance(leaf, Number) else ()
 
 
-def _structure(value: Any) -> Hashable:
+def _structure(value: Any) -> Any:
     """Equal for arguments that give the same code."""
     if isinstance(value, tuple):
         return (tuple, *map(_structure, value))
@@ -200,7 +200,8 @@ class _Outlined:
                 func.signature.bind(*args)
             except TypeError:
                 raise mistyped(
-                    f"this rule for `{self.func.__name__}` must take {len(args)} arguments: {layout}"
+                    f"this rule for `{self.func.__name__}` must take {len(args)} arguments: "
+                    + layout
                 ) from None
         result = context.call(func, args, {})
         if isinstance(result, Unusable):

@@ -36,7 +36,7 @@ def _full(context: Context, shape: Any, fill_value: Any, dtype: Any = None) -> V
         n = numbers.as_index(b, extent, "an extent of a scratch array")
         numbers.check(b, b("le", 0, n), ValueError, "an array cannot have the extent {}", n)
         extents.append(const(0) if isinstance(n, Const) and n.value < 0 else n)
-        size = b("mul", size, b.cast(n, F64))  # type: ignore[assignment]
+        size = b("mul", size, b.cast(n, F64))
     message = "a scratch array of {:.0f} elements is too large"
     numbers.check(b, b("le", size, _MOST_ELEMENTS), MemoryError, message, size)
     natural = kind_of(tensors.scalar(b, fill_value, "the fill value")).dtype

@@ -1,7 +1,7 @@
 """What a `for` can run over."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from undertow.frontend import arrays, numbers, tensors
@@ -20,6 +20,7 @@ class Items(Scoped):
     item: Callable[[Scalar], Any]
     unrolled: bool = False
     is_range: bool = False
+    is_iterator: bool = False
     description = "a sequence"
 
 
@@ -79,7 +80,7 @@ def constant_count(items: Items) -> int:
 
 def unpack(context: Context, value: Any) -> tuple[Any, ...]:
     if isinstance(value, tuple):
-        return value
+        return tuple(value)
     items = items_of(context, value)
     return tuple(items.item(k) for k in range(constant_count(items)))
 
@@ -98,7 +99,7 @@ def reverse(context: Context, value: Any) -> Items:
     def item(k: Scalar) -> Any:
         return items.item(numbers.binary(context.b, "sub", last, k))
 
-    return Items(items.count, item, items.unrolled, items.is_range)
+    return Items(items.count, item, items.unrolled, items.is_range, is_iterator=True)
 
 
 def number_items(context: Context, value: Any, start: Any = 0) -> Items:
@@ -107,7 +108,7 @@ def number_items(context: Context, value: Any, start: Any = 0) -> Items:
     def item(k: Scalar) -> Any:
         return numbers.binary(context.b, "add", k, first), items.item(k)
 
-    return Items(items.count, item, items.unrolled)
+    return Items(items.count, item, items.unrolled, is_iterator=True)
 
 
 def zip_items(context: Context, first: Any, *rest: Any, strict: bool = False) -> Items:
@@ -119,10 +120,18 @@ def zip_items(context: Context, first: Any, *rest: Any, strict: bool = False) ->
         numbers.check(b, same, ValueError, "the arguments of `zip` differ in length")
     count = counts[0] if strict else tensors.combine(b, "min", counts)
     unrolled = any(column.unrolled for column in columns)
-    return Items(count, lambda k: tuple(column.item(k) for column in columns), unrolled)
+    return Items(count, lambda k: tuple(c.item(k) for c in columns), unrolled, is_iterator=True)
+
+
+def unroll_if_short(context: Context, value: Any) -> Items:
+    items = items_of(context, value)
+    count = known(items.count)
+    return replace(items, unrolled=True) if count is not None and count <= 32 else items
 
 
 def make_parallel(context: Context, first: Any, *rest: Any) -> Parallel:
+    if isinstance(first, tuple):
+        raise mistyped("`ut.parallel` takes extents, not a tuple", "write `ut.parallel(*a.shape)`")
     axes = [
         items_of(context, x) if isinstance(x, Items | range) else make_range(context, x)
         for x in (first, *rest)

@@ -45,7 +45,7 @@ class ConstantArg:
 
 @dataclass(frozen=True)
 class GroupArg:
-    """A tuple, when `kind` is `tuple`, or the fields of an instance of the struct class `kind`."""
+    """The items of a tuple or a named tuple, or the fields of a struct; `kind` is its class."""
 
     kind: type
     items: tuple["Arg", ...]

@@ -2,36 +2,60 @@
 
 import ast
 import functools
+import inspect
+import os
+import time
 import types
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from undertow.frontend.refusal import Refusal
 
 Definition = ast.FunctionDef | ast.Lambda
+_LOADED = time.time()
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.GeneratorExp)
 
 
 @functools.lru_cache(maxsize=32)
-def _definitions(text: str) -> dict[int, list[Definition]]:
-    """The functions in a file, by the line on which Python says that each begins."""
+def _parse(text: str) -> ast.Module:
     with warnings.catch_warnings(action="ignore"):  # importing the file gave them already
-        tree = ast.parse(text)
-    found = defaultdict(list)
-    for node in ast.walk(tree):
-        if isinstance(node, Definition):
-            first = (*getattr(node, "decorator_list", ()), node)[0]
-            found[first.lineno].append(node)
-    return found
+        try:
+            return ast.parse(text)
+        except SyntaxError:
+            return ast.Module([], [])
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """`ast.walk` without the expressions, which are most of the nodes."""
+    yield node
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for child in getattr(node, field, ()):
+            yield from _statements(child)
+
+
+def _first_line(node: Definition) -> int:
+    return (*getattr(node, "decorator_list", ()), node)[0].lineno
 
 
 def find_definition(code: types.CodeType, lines: Sequence[str]) -> Definition:
     """The definition of `code` among the `lines` of its file."""
+    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise Refusal(f"`{code.co_name}` is a generator or a coroutine", "return a tuple")
+    tree = _parse("".join(lines))
+    if lines and _was_edited(code, tree):
+        raise Refusal(
+            f"the file that defines `{code.co_name}` has changed since Python loaded it",
+            "restart Python, or reload the module",
+        )
     candidates = [
         node
-        for node in _definitions("".join(lines)).get(code.co_firstlineno, ())
-        if getattr(node, "name", "<lambda>") == code.co_name and _encloses(node, code)
+        for node in (ast.walk if code.co_name == "<lambda>" else _statements)(tree)
+        if isinstance(node, Definition)
+        and _first_line(node) == code.co_firstlineno
+        and getattr(node, "name", "<lambda>") == code.co_name
+        and _encloses(node, code)
     ]
     if not candidates:
         raise Refusal(
@@ -39,6 +63,25 @@ def find_definition(code: types.CodeType, lines: Sequence[str]) -> Definition:
             "define it with `def` in a file or a notebook cell, not by `exec` or at the prompt",
         )
     return max(candidates, key=lambda node: node.col_offset)
+
+
+def _was_edited(code: types.CodeType, tree: ast.Module) -> bool:
+    """Whether the file has been saved while this process ran, and no longer compiles to `code`."""
+    path = Path(code.co_filename)
+    if not os.path.isfile(path) or path.stat().st_mtime < _LOADED:
+        return False
+    if not all(map(str.isidentifier, code.co_names)):  # rewritten on import, as pytest does
+        return False
+    with warnings.catch_warnings(action="ignore"):
+        found = [compile(tree, path, "exec", dont_inherit=True)]
+    for outer in found:
+        found += [inner for inner in outer.co_consts if isinstance(inner, types.CodeType)]
+    return _essence(code) not in map(_essence, found)
+
+
+def _essence(code: types.CodeType) -> object:
+    constants = [x for x in code.co_consts if not isinstance(x, types.CodeType)]
+    return code.co_firstlineno, code.co_code, code.co_names, repr(constants)
 
 
 def _encloses(node: Definition, code: types.CodeType) -> bool:
@@ -126,6 +169,8 @@ def jumps(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
             yield statement
         elif isinstance(statement, ast.If):
             yield from jumps(statement.body + statement.orelse)
+        elif isinstance(statement, ast.For | ast.While):
+            yield from jumps(statement.orelse)
 
 
 def breaks(loop: ast.For | ast.While) -> bool:

@@ -13,9 +13,9 @@ from undertow.frontend.context import Context
 from undertow.frontend.merging import give_name
 from undertow.frontend.parallel import Shared, trace_parallel
 from undertow.frontend.refusal import Refusal, mistyped
-from undertow.frontend.sequences import Parallel, items_of, unpack
+from undertow.frontend.sequences import Items, Parallel, items_of, unpack
 from undertow.frontend.source import always_exits, facts, jumps
-from undertow.frontend.values import Number, Scalar, Tensor, View, describe
+from undertow.frontend.values import Cell, List, Number, Scalar, Tensor, View, describe, leaves
 from undertow.ir.nodes import FALSE, TRUE
 
 _HINTS: dict[type, str] = {
@@ -87,7 +87,16 @@ def assign(context: Context, target: ast.expr, value: Any) -> None:
         elif isinstance(value, View) and not value.name:
             give_name(value.array, target.id)
             value = View(value.memory, target.id, value.element, value.prefix)
+        elif isinstance(value, Items) and value.is_iterator:
+            raise _one_pass(target.id)
         context.write(context.frame.variables[target.id], value)
+
+
+def _one_pass(name: str) -> Refusal:
+    return Refusal(
+        f"`{name}` would hold an iterator, which Python uses up and a kernel does not",
+        "write it where it is used, or make a `tuple(...)` of it",
+    )
 
 
 def _split(context: Context, targets: Sequence[ast.expr], value: Any) -> Sequence[Any]:
@@ -98,13 +107,15 @@ def _split(context: Context, targets: Sequence[ast.expr], value: Any) -> Sequenc
     extra = len(items) - len(targets) + 1
     if stars and extra >= 0:
         k = stars[0]
-        return (*items[:k], items[k : k + extra], *items[k + extra :])
+        return (*items[:k], List(items[k : k + extra]), *items[k + extra :])
     if len(items) != len(targets):
         raise mistyped(f"cannot unpack {describe(value)} into {len(targets)} values")
     return items
 
 
 def _assignment(context: Context, node: ast.Assign) -> None:
+    if isinstance(node.value, ast.GeneratorExp) and isinstance(node.targets[0], ast.Name):
+        raise _one_pass(node.targets[0].id)
     if not _reduce_extreme(context, node):
         value = context.evaluate(node.value)
         for target in node.targets:
@@ -159,13 +170,27 @@ def _assertion(context: Context, node: ast.Assert) -> None:
 
 
 def _loop(context: Context, node: ast.For | ast.While) -> None:
-    if node.orelse:
-        raise Refusal("a loop cannot have an `else` in a kernel", "set a flag before `break`")
+    frame, outer = context.frame, context.frame.unbroken
+    unbroken = frame.unbroken = Cell(True) if node.orelse else None
+    _repeat(context, node)
+    frame.unbroken = outer
+
+    def otherwise(flag: Cell) -> None:
+        test = numbers.truth(context.b, flag.value)
+        branch(context, test, partial(run, context, node.orelse), lambda: None)
+
+    if unbroken:
+        unless_jumped(context, partial(otherwise, unbroken))
+
+
+def _repeat(context: Context, node: ast.For | ast.While) -> None:
     if isinstance(node, ast.While):
         return loops.trace_while(context, node, partial(expressions.condition, context, node.test))
     sequence = context.evaluate(node.iter)
     if not isinstance(sequence, Parallel):
         return loops.trace_for(context, node, items_of(context, sequence))
+    if node.orelse:
+        raise Refusal("a parallel loop cannot have an `else`", "put that code after the loop")
     exits = [x for x in jumps(node.body) if isinstance(x, ast.Break)] + facts(node).returns
     if exits:
         context.move_to(exits[0].lineno)
@@ -180,11 +205,22 @@ def _loop(context: Context, node: ast.For | ast.While) -> None:
 def _jump(context: Context, node: ast.Break | ast.Continue | ast.Return) -> None:
     frame = context.frame
     if isinstance(node, ast.Return):
-        context.write(frame.result, context.evaluate(node.value) if node.value else None)
+        context.write(frame.result, _result(context, node.value) if node.value else None)
         context.write(frame.returned, True)
+    if frame.unbroken and isinstance(node, ast.Break):
+        context.write(frame.unbroken, False)
     if frame.loop and not isinstance(node, ast.Continue):
         context.write(frame.loop.going, False)
     context.write(frame.running, False)
+
+
+def _result(context: Context, node: ast.expr) -> Any:
+    """Reads all of the value now, so that an error names this line."""
+    value = context.evaluate(node)
+    for leaf in leaves(value):
+        if context.frame.call_site is None and isinstance(leaf, View) and leaf.small_shape is None:
+            raise mistyped("a kernel cannot return an array", "pass one in, and write to that")
+    return value
 
 
 def _definition(context: Context, node: ast.FunctionDef) -> None:

@@ -15,6 +15,7 @@ from undertow.frontend.values import (
     Number,
     Scalar,
     Scoped,
+    Struct,
     Tensor,
     View,
     describe,
@@ -220,7 +221,7 @@ def truth(b: Builder, value: Any) -> Value:
         value = arrays.load(b, value)
     if isinstance(value, Scalar):
         return numbers.truth(b, value)
-    if isinstance(value, Tensor | View | Scoped):
+    if isinstance(value, Tensor | View | Struct | Scoped):
         raise mistyped(
             f"the truth of {describe(value)} is ambiguous", "use `any(...)` or `all(...)`"
         )

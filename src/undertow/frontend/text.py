@@ -9,7 +9,7 @@ from undertow.frontend import arrays, numbers, tensors
 from undertow.frontend.context import Context
 from undertow.frontend.refusal import Refusal
 from undertow.frontend.values import Scalar, Scoped, Struct, Tensor, View, describe, kind_of
-from undertow.ir.nodes import Value, const
+from undertow.ir.nodes import Value
 
 
 @dataclass(eq=False)
@@ -31,7 +31,8 @@ def show(context: Context, value: Any, spec: str = "") -> Text:
     if spec:
         try:
             format(
-                const(0, kind_of(value).dtype).value if isinstance(value, Scalar) else None, spec
+                numbers.wrapped(0, kind_of(value).dtype) if isinstance(value, Scalar) else None,
+                spec,
             )
         except (TypeError, ValueError):
             raise Refusal(f"{describe(value)} cannot be formatted with `{spec}`") from None

@@ -87,6 +87,10 @@ class Tracer(Context):
         if isinstance(function, types.MethodType) and isinstance(function.__func__, Func):
             owner = self.captures.constant(function.__self__, "self")
             return self.call(function.__func__, (owner, *args), kwargs)
+        if isinstance(function, functools.partial):
+            inner, *first = self.captures.constant((function.func, *function.args), "partial")
+            named = {k: self.captures.constant(v, k) for k, v in function.keywords.items()}
+            return self.call(inner, (*first, *args), named | kwargs)
         if isinstance(function, Transformed):
             return derivatives.call_transformed(self, function, args, kwargs)
         if isinstance(function, derivatives.Pullback) and len(args) == 1 and not kwargs:
@@ -95,6 +99,12 @@ class Tracer(Context):
             return geometry.make_value(self, function.shape, *args)
         if is_struct(function):
             return calls.construct(self, function, args, kwargs)
+        if (
+            isinstance(function, type)
+            and issubclass(function, tuple)
+            and hasattr(function, "_make")
+        ):
+            return calls.named_tuple(self, function, args, kwargs)
         raise _not_callable(function)
 
 
@@ -202,7 +212,8 @@ def _store_result(context: Context, value: Any) -> Returned:
     if value is None:
         return None
     if isinstance(value, tuple):
-        return Group(tuple, tuple(_store_result(context, item) for item in value))
+        kind = type(value) if hasattr(value, "_fields") else tuple
+        return Group(kind, tuple(_store_result(context, item) for item in value))
     if isinstance(value, Struct):
         return Group(value.kind, tuple(_store_result(context, cell.value) for cell in value.cells))
     (dtype, weak), shape = kind_of(tensors.items_of(value)[0]), tensors.shape_of(value)

@@ -1,7 +1,7 @@
 """What a Python expression evaluates to while a kernel is traced.
 
-A number is a `Number`, or a Python bool, int or float if it is weak and constant. A tuple or list
-is a tuple. Funcs, dtypes, modules, strings and None stand for themselves.
+A number is a `Number`, or a Python bool, int or float if it is weak and constant. A tuple is a
+tuple, and a list is a `List`. Funcs, dtypes, modules, strings and None stand for themselves.
 
 Note [Identity]
 Vectors, matrices and structs are mutable, as in Python: every name for one holds the same object,
@@ -13,6 +13,7 @@ object makes its kin, and its other names, `Unusable`; a program is refused only
 
 import itertools
 import math
+import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -54,6 +55,14 @@ def known(x: object) -> Any:
     return x if isinstance(x, int | float) else None
 
 
+class List(tuple[Any, ...]):
+    """A list. Kernels never change one, so it differs from a tuple only in what is refused."""
+
+    @classmethod
+    def _make(cls, items: Iterable[Any]) -> "List":
+        return cls(items)
+
+
 class Unusable:
     """Held in place of a value that may not be read. `reason` completes "`x` ..."."""
 
@@ -64,7 +73,11 @@ class Unusable:
         return Refusal(f"{subject} {self.reason}", self.hint)
 
 
-UNASSIGNED = Unusable("is read before it is assigned")
+class Unassigned(Unusable):
+    """Merged with a value, it makes a `Maybe`."""
+
+
+UNASSIGNED = Unassigned("is read before it is assigned")
 DEAD = Unusable("is read on a path that has exited")  # no run reads it, so it merges with anything
 
 
@@ -245,5 +258,7 @@ def describe(value: Any) -> str:
     if isinstance(value, Struct):
         return f"a {value.kind.__name__}"
     if isinstance(value, tuple):
-        return f"a tuple of {len(value)}"
+        return f"a {'list' if isinstance(value, List) else 'tuple'} of {len(value)}"
+    if isinstance(value, types.ModuleType):
+        return "a module"
     return value.description if isinstance(value, Scoped) else repr(value)

@@ -32,9 +32,12 @@ weak = Builtin("weak", lambda x: np.asarray(x).item())
 is_weak = Builtin("is_weak", lambda x: type(x) in (bool, int, float))
 # A constant `range` whose loop is always unrolled.
 unrolled = Builtin("unrolled", range)
-# `require(condition, Error, message)` raises: when compiling, if the condition is known by then.
-require = Builtin("require", lambda ok, error, message: ok or _raise(error(message)))
 
 
-def _raise(error: Exception) -> None:
-    raise error
+def _require(condition: bool, error: type[Exception], message: str) -> None:
+    """Raises unless `condition` holds: when compiling, if it is known by then."""
+    if not condition:
+        raise error(message)
+
+
+require = Builtin("require", _require)

@@ -1,0 +1,212 @@
+"""Vectors, matrices, structs, rows and scratch arrays, and who sees a change to one."""
+
+import dataclasses
+
+import numpy as np
+
+import undertow as ut
+from tests.frontend.cases import M, X, agrees
+
+V = ut.vec(1.0, -2.0, 0.5)
+A = ut.mat(M[:3])
+
+
+@agrees((V, A))
+def test_products(v, a):
+    w = ut.vec3(3, 1, 2)
+    return a @ v, v @ a, a @ a.T, v @ w, ut.cross(v, w), ut.outer(v, w), ut.trace(a), a * v, -v / 2
+
+
+@agrees((V, A))
+def test_reductions(v, a):
+    return ut.norm(v), ut.normalize(v), np.linalg.norm(a), a.sum(axis=0), v.max(), sum(a), min(v)
+
+
+@agrees(*[(V, A, i) for i in (0, 2, -1)])
+def test_indices_known_only_at_run_time(v, a, i):
+    v[i] = 9.0
+    a[i, 1] += v[i - 1]
+    a[1][i] *= 2
+    a[i] = a[i] + v
+    a[:, i] -= 1
+    return v[i], a[i].copy(), a[:2, i].copy(), v[::-1].copy(), v.z
+
+
+@agrees((V,))
+def test_update_in_place_reaches_the_caller(v):
+    v *= 2
+    v.x = 5.0
+    v = v + 1
+    v.y = 7.0
+    return v
+
+
+@agrees((V,))
+def test_shifted_slices(v):
+    v[1:] = v[:2]
+    v[0], v[2] = v[2], v[0]
+    x, y, z = v
+    return ut.vec(*v, x + y + z)
+
+
+@ut.func
+def push(v, amount):
+    v[0] += amount
+    if amount > 1:
+        return
+    v.y = amount
+
+
+@ut.func
+def rebind(v):
+    v = v * 2
+    v[0] = 100.0
+    return v
+
+
+@agrees((X,))
+def test_inout_through_loops_and_branches(x):
+    v = ut.vec(0.0, 0.0)
+    for i in range(len(x)):
+        if x[i] != 0:
+            push(v, x[i])
+        rebind(v)
+    return v
+
+
+@agrees((X, 0), (X, 3))
+def test_old_value_kept_across_iterations(x, n):
+    p = ut.vec(1.0, 2.0)
+    before = p.copy()
+    for i in range(n):
+        before = p
+        p = p + x[i]
+    return p, before
+
+
+@agrees((M,))
+def test_rows_are_views(m):
+    row = m[1]
+    m[1, 0] = 5.0
+    row[2] = row[0] + 1
+    m[0], m[3] = m[3], m[0]
+    m[2] = 0.5
+    m[2] += ut.vec(1.0, 2.0, 3.0)
+    m[1, :] *= 2
+    x, y, z = m[2]
+    return x + y + z, row.shape[0], m.ndim, m.size
+
+
+@agrees((M, 1), (M, 3))
+def test_row_chosen_by_a_branch(m, i):
+    row = m[0] if i > 2 else m[i]
+    for j in range(i):
+        row[0] += 1
+        row = m[j]
+
+
+@agrees((M, X, 1))
+def test_short_slices_of_arrays(m, x, i):
+    head, middle = m[i, :2] * 1, x[3 * i : 3 * i + 3].copy()
+    m[0, 1:3] = head
+    x[i : i + 2] += m[i, 1:3]
+    x[1:4] = x[0:3]
+    return head, middle
+
+
+def test_elements_are_copies():
+    @ut.kernel
+    def move(a: ut.Array[ut.vec3], f: ut.Array[ut.mat22]):
+        for i in ut.parallel(a.shape[0]):
+            p = a[i]
+            a[i].x = 1.0
+            a[i][1] += p.x
+            p.z = 50.0
+            f[i] = f[i].T
+        return a.ndim, len(f.shape)
+
+    a, f = M.copy(), np.arange(16.0).reshape(4, 2, 2)
+    assert move(a, f) == (1, 1)
+    np.testing.assert_array_equal(a.T, [np.ones(4), M[:, 0] + M[:, 1], M[:, 2]])
+    np.testing.assert_array_equal(f, np.arange(16.0).reshape(4, 2, 2).swapaxes(1, 2))
+
+
+@agrees((X, 0), (X, 4))
+def test_scratch_arrays(x, n):
+    total = 0.0
+    for i in ut.parallel(len(x)):
+        work = np.zeros((n, 2), x.dtype)
+        alias = work
+        for j in range(n):
+            alias[j, j % 2] += x[i] + work[j - 1, 0]
+        total += np.sum(work) + np.ones_like(x).sum() + np.full(2, n)[1]
+    return total
+
+
+@agrees((X,))
+def test_small_scratch_array_as_a_vector(x):
+    total = np.zeros(2)
+    kept = x.copy()
+    for i in range(len(x)):
+        total = total + np.array([x[i], 1.0])
+        x[i] = kept[-1 - i]
+    return total
+
+
+@ut.struct
+class Ray:
+    origin: ut.vec3
+    length: float = 1.0
+
+    @ut.func
+    def at(self, t):
+        return self.origin * t * self.length
+
+    @property
+    @ut.func
+    def is_long(self):
+        return self.length > 2
+
+    @staticmethod
+    @ut.func
+    def twice(x, y=0):
+        return 2 * x + y
+
+
+@ut.struct
+class Scene:
+    ray: Ray
+    heights: ut.Array[float]
+    hits: int
+
+
+@ut.func
+def stretch(ray, by):
+    ray.length *= by
+    ray.origin.x += by
+
+
+@agrees((X, 0), (X, 3))
+def test_structs_made_in_a_kernel(x, n):
+    ray = Ray(ut.vec(1.0, 2.0, 3.0))
+    first = ray.copy()
+    for i in range(n):
+        stretch(ray, x[i])
+    best = ray if ray.length < 0 else Ray(length=4.0, origin=ray.at(2))
+    return best, first, best.is_long, ray.twice(3), dataclasses.replace(first, length=x[0])
+
+
+@agrees((Scene(Ray(V, 3.0), X, 2),))
+def test_structs_from_python(scene):
+    for i in ut.parallel(scene.heights.shape[0]):
+        scene.heights[i] += scene.ray.at(i).z * scene.hits
+    return scene.ray
+
+
+@agrees((X,))
+def test_reduction_into_a_field(x):
+    ray = Ray(ut.vec(0.0, 0.0, 0.0), 0.0)
+    for i in ut.parallel(len(x)):
+        ray.length += x[i]
+        ray.origin[i % 3] += x[i]
+    return ray
