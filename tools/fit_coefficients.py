@@ -55,7 +55,7 @@ def about_root(meaning: str, f: Real, root: mp.mpf, span: tuple[float, float], t
     return Fit(meaning, lambda t: f(root + t) / t, lambda t: t / f(root + t), span, (0, terms))
 
 
-HALF_OCTAVE, QUARTER_TURN, ATANH_LIMIT = (-0.3467, 0.3467), 0.81, 0.1716**2
+HALF_OCTAVE, QUARTER_TURN, ATANH_SPAN = (-0.3467, 0.3467), 0.81, (0, 0.1716**2)
 DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.46)
 FITS = {
     "EXP": Fit(
@@ -75,14 +75,12 @@ FITS = {
         (-0.293, 0.4143),
         (8, 0),
     ),
-    "ATANH": Fit(
-        "2 atanh(x) = 2 x + x^3 P(x^2)", atanh_tail, lambda z: z, (0, ATANH_LIMIT), (0, 7)
-    ),
+    "ATANH": Fit("2 atanh(x) = 2 x + x^3 P(x^2)", atanh_tail, lambda z: z, ATANH_SPAN, (0, 7)),
     "ATANH_FINE": Fit(
         "2 atanh(x) = 2 x + 2 x^3 / 3 + x^5 P(x^2)",
         lambda z: (atanh_tail(z) - mp.mpf(2) / 3) / z,
         lambda z: z**2,
-        (0, ATANH_LIMIT),
+        ATANH_SPAN,
         (3, 7),
     ),
     "SIN": odd("sin", mp.sin, QUARTER_TURN, (3, 6)),
@@ -114,9 +112,7 @@ FITS = {
     ),
     "LGAMMA_1": about_root("lgamma(1 + t) = t P(t)", mp.loggamma, 1, (-0.25, 0.5), 22),
     "LGAMMA_2": about_root("lgamma(2 + t) = t P(t)", mp.loggamma, 2, (-0.5, 1), 22),
-    "DIGAMMA": about_root(
-        "digamma(root + t) = t P(t)", mp.digamma, DIGAMMA_ROOT, (-0.47, 0.54), 22
-    ),
+    "DIGAMMA": about_root("psi(root + t) = t P(t)", mp.digamma, DIGAMMA_ROOT, (-0.47, 0.54), 22),
     "STIRLING": Fit(
         "lgamma(x) = (x - 1/2) (log(x) - 1) + (log(2 pi) - 1) / 2 + P(1 / x^2) / x",
         lambda z: stirling_remainder(1 / mp.sqrt(z)) / mp.sqrt(z),

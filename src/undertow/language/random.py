@@ -93,9 +93,10 @@ def randint(seed: Any, low: Any, high: Any, *counters: Any) -> Any:
     start = _integer(low, "`low`")
     span = _integer(high, "`high`") - start
     require(low < high, ValueError, f"ut.random.randint needs low < high, not {low} and {high}")
-    # The top half of the 128-bit product of `span` and 64 random bits.
-    upper, lower = (u64(word) for word in _words(_RANDINT, seed, counters))
+    # The whole part of `span` times a 96-bit fraction; 64 bits would favour some of a wide span.
+    first, second = _words(_RANDINT, seed, counters)
+    upper, lower, lowest = u64(first), u64(second), u64(_stir(first ^ second))
     span_upper, span_lower = span >> 32, span & 0xFFFFFFFF
     middle = upper * span_lower + (lower * span_lower >> 32)
-    carry = (lower * span_upper + (middle & 0xFFFFFFFF)) >> 32
+    carry = (lower * span_upper + (middle & 0xFFFFFFFF) + (lowest * span_upper >> 32)) >> 32
     return weak(start + upper * span_upper + (middle >> 32) + carry)

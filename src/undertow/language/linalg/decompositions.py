@@ -137,7 +137,7 @@ def _(m: Any, dm: Any) -> Any:
 
 @func
 def polar(m: Any) -> Any:
-    """`(r, s)` with `m == r @ s`: `r` is orthogonal, and `s` symmetric and positive semidefinite."""
+    """`(r, s)` with `m == r @ s`: `r` orthogonal, `s` symmetric and positive semidefinite."""
     value = _operand(m, "ut.polar")
     r = _orthogonal_2(value) if len(value) == 2 else _orthogonal_3(value)
     return like(r, m), like(_mirrored(r.T @ value), m)

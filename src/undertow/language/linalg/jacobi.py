@@ -98,7 +98,7 @@ def _orthogonalise(m: Any) -> Any:
 
 @func
 def _direction(v: Any, fallback: Any) -> Any:
-    """The length of `v` and `v` over it; `fallback` stands in for one too short to have a square."""
+    """The length of `v` and `v` over it; or `fallback`, if it is too short to have a square."""
     square = dot(v, v)
     length = sqrt(square)
     lost = square < np.finfo(v.dtype).tiny * 2.0**24

@@ -106,7 +106,7 @@ def _higher_polygamma(n: Term, x: Term) -> Term:
         rising = (n + (2 * k - 2)) * (n + (2 * k - 1))
         series = (series + bernoulli / math.factorial(2 * k)) * rising / (far * far)
     tail = term(far) / far * ((1 + series) / n + 0.5 / far)
-    return repeat(count, add, tail)[0]
+    return repeat(count, add, x.literal(0))[0] + tail
 
 
 def _positive_polygamma(n: Term, x: Term) -> Term:
