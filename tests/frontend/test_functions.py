@@ -42,7 +42,7 @@ def test_ways_to_pass_arguments(x):
     return affine(x), affine(x, 3, 4, 5), affine(x, shift=1, scale=0), either(x), either(x, 2)
 
 
-@agrees((affine, 1.5), (ut.sin, 1.5), (np.exp, 0.5), (abs, -1.0))
+@agrees((affine, 1.5), (ut.sin, 1.5), (np.tanh, 0.5), (abs, -1.0))
 def test_funcs_as_arguments(f, x):
     return twice(f, x), twice(lambda y: twice(f, y) + x, x), twice(HALVE, x)
 

@@ -1,6 +1,6 @@
 """The places where compiled code reports to Python, with an error or something to print."""
 
-import builtins
+import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -28,14 +28,15 @@ class Sites:
         """The number for an `index`, `check` or `print`, whose code sends its `reported` values."""
         failure = op.attr.failure if op.code == "index" else op.attr
         error, template = (
-            ("", op.attr) if op.code == "print" else (failure.error.__name__, failure.template)
+            ("", op.attr) if op.code == "print" else (_path(failure.error), failure.template)
         )
         self.table.append([error, template, op.loc, [v.dtype.name for v in reported(op)]])
         return len(self.table) - 1
 
     def error(self, site: int, words: Sequence[int]) -> Exception:
         error, template, loc, dtypes = self.table[site]
-        return Failure(getattr(builtins, error), template).at(_location(loc), decode(words, dtypes))
+        failure = Failure(pkgutil.resolve_name(error), template)
+        return failure.at(_location(loc), decode(words, dtypes))
 
     def print(self, site: int, words: Sequence[int]) -> None:
         _, template, _, dtypes = self.table[site]
@@ -47,6 +48,10 @@ class Sites:
 def decode(words: Sequence[int], dtypes: Sequence[str]) -> list[Any]:
     pairs = zip(words, (_DTYPES[name] for name in dtypes), strict=True)
     return [np.int64(word).astype(f"u{dtype.itemsize}").view(dtype) for word, dtype in pairs]
+
+
+def _path(error: type[Exception]) -> str:
+    return f"{error.__module__}:{error.__qualname__}"
 
 
 def _location(data: Any) -> Location | None:
