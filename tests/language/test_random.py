@@ -137,9 +137,9 @@ def test_numbers_are_weak():
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(TypeError, match="the seed of ut.random must be an integer"):
+    with pytest.raises(TypeError, match=r"the seed of ut\.random must be an integer"):
         ut.random.uniform(0.5, 1)
-    with pytest.raises(TypeError, match="a counter of ut.random must be an integer"):
+    with pytest.raises(TypeError, match=r"a counter of ut\.random must be an integer"):
         ut.random.normal(0, 1.0)
     with pytest.raises(ValueError, match="low < high, not 4 and 4"):
         ut.random.randint(0, 4, 4, 1)

@@ -1,10 +1,7 @@
 """The interpreter under `debug=True`: it finds races, and where a derivative became NaN.
 
-Note [Following a NaN]
-Registers, branches, loops and calls pass NumPy scalars on by reference, so the identity of a NaN
-is enough to look up where it came from. Memory keeps the scalar object beside the bits. A NaN is
-reported only if a shadow array still holds it when the kernel ends: one that is masked, multiplied
-by a strong zero or overwritten does no harm.
+A NaN is reported only if the kernel leaves it in a shadow array: one that is masked, multiplied by
+a strong zero or overwritten does no harm.
 """
 
 from collections import defaultdict
@@ -12,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from undertow.backends.python.interpreter import Interpreter, Memory, Registers, Step, evaluator
+from undertow.backends.python.origins import Origin, origin_of, traced
 from undertow.errors import DifferentiationError, Location, RaceError
 from undertow.ir.nodes import Function, Op, Value
 
@@ -29,12 +27,6 @@ _VERBS = {
 
 class _Touch(NamedTuple):
     iteration: Index
-    loc: Location | None
-
-
-class _Origin(NamedTuple):
-    order: int
-    cause: str
     loc: Location | None
 
 
@@ -73,36 +65,23 @@ class _Races:
 
 
 class _Nans:
-    """Where each NaN came from. See Note [Following a NaN]."""
+    """Reads and writes memory, and remembers which elements were last given a NaN."""
 
     def __init__(self) -> None:
-        self._origins: dict[int, tuple[Any, _Origin]] = {}  # holding a NaN keeps its id unique
-        self.stored: dict[Memory, dict[Index, Any]] = defaultdict(dict)
-
-    def origin(self, nan: Any) -> _Origin | None:
-        return self._origins.get(id(nan), (None, None))[1]
-
-    def record(self, nan: Any, operands: Sequence[Any], cause: str, loc: Location | None) -> None:
-        """Gives a new NaN the origin of the oldest among `operands`, or else this one."""
-        if id(nan) not in self._origins:
-            inherited = [origin for operand in operands if (origin := self.origin(operand))]
-            own = _Origin(len(self._origins), cause, loc)
-            self._origins[id(nan)] = nan, min(inherited, default=own)
+        self._stored: dict[Memory, dict[Index, Origin]] = defaultdict(dict)
 
     def load(self, op: Op, array: Memory, index: Index) -> Any:
         value = array.data[index]
-        if value != value:
-            value = self.stored[array].get(index, value)
-            self.record(value, (), f"{_element(op.args[0], index)} is NaN when read", op.loc)
-        return value
+        if value == value:
+            return value
+        return traced(value, [value], f"{_element(op.args[0], index)} is NaN when read", op.loc)
 
     def store(self, op: Op, array: Memory, index: Index, value: Any) -> None:
         array.data[index] = value
         if value != value:
-            self.record(value, (), "a NaN is stored", op.loc)
-            self.stored[array][index] = value
-        elif array in self.stored:
-            self.stored[array].pop(index, None)
+            self._stored[array][index] = origin_of(value) or Origin(0, "a NaN is stored", op.loc)
+        elif array in self._stored:
+            self._stored[array].pop(index, None)
 
     def report(self, function: Function, args: Sequence[Any]) -> None:
         names = {param.name for param in function.params}
@@ -110,14 +89,11 @@ class _Nans:
             (origin, _element(param, index))
             for param, array in zip(function.params, args, strict=True)
             if param.is_array and param.name.endswith(("_tan", "_adj")) and param.name[:-4] in names
-            for index, nan in self.stored[array].items()
-            if (origin := self.origin(nan))
+            for index, origin in self._stored[array].items()
         ]
         if found:
             origin, element = min(found, key=lambda pair: pair[0].order)
-            message = (
-                f"the derivative {element} in `{function.name}` is NaN, as {origin.cause} here"
-            )
+            message = f"the derivative {element} in `{function.name}` is NaN, as {origin.cause}"
             raise DifferentiationError(message, origin.loc)
 
 
@@ -141,7 +117,7 @@ class DebugInterpreter(Interpreter):
         plain = super().elementwise(op)
         if not op.result.dtype.is_float or op.code == "select":
             return plain
-        result, read, nans = self.position(op.result), self.reader(op.args), self.position(_Nans)
+        result, read = self.position(op.result), self.reader(op.args)
 
         def step(registers: Registers) -> None:
             plain(registers)
@@ -149,20 +125,9 @@ class DebugInterpreter(Interpreter):
             if value != value:
                 operands = read(registers)
                 cause = f"{op.code}({', '.join(map(str, operands))}) is computed"
-                registers[nans].record(value, operands, cause, op.loc)
+                registers[result] = traced(value, operands, cause, op.loc)
 
         return step
-
-    def visit_clone(self, op: Op) -> Step:
-        nans = self.position(_Nans)
-
-        def clone(registers: Registers, array: Memory) -> list[Memory]:
-            copy, stored = Memory(array.data.copy()), registers[nans].stored
-            if array in stored:
-                stored[copy] = stored[array].copy()
-            return [copy]
-
-        return self.effect(op, clone)
 
     def visit_load(self, op: Op) -> Step:
         races, nans = self.position(_Races), self.position(_Nans)
@@ -191,7 +156,7 @@ class DebugInterpreter(Interpreter):
             new = combine(old, value)
             if new != new:
                 cause = f"{op.attr}({old}, {value}) is computed"
-                registers[nans].record(new, (old, value), cause, op.loc)
+                new = traced(new, (old, value), cause, op.loc)
             registers[nans].store(op, array, index, new)
             return [old]
 

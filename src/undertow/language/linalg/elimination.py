@@ -29,7 +29,8 @@ def _by_minors(m: Any) -> Any:
 @func
 def _raise_row(m: Any, sizes: Any) -> Any:
     """`m` with the row of the greatest size first, and whether an odd number were exchanged."""
-    first, best, rest, odd = m[0].copy(), sizes[0], (), False
+    first, best, odd = m[0].copy(), sizes[0], False
+    rest: Any = ()
     for k in unrolled(1, len(m)):
         better = sizes[k] > best
         rest = (*rest, where(better, first, m[k]))
@@ -62,7 +63,7 @@ def det(m: Any) -> Any:
 @func
 def _eliminate(a: Any, b: Any) -> Any:
     """Gaussian elimination with partial pivoting. It is linear in `b`, a matrix."""
-    finished = ()
+    finished: Any = ()
     for _ in unrolled(len(a) - 1):
         sizes = abs(a[:, 0])
         a, b = _raise_row(a, sizes)[0], _raise_row(b, sizes)[0]
@@ -70,7 +71,7 @@ def _eliminate(a: Any, b: Any) -> Any:
         row, side, column = a[0, 1:] * reciprocal, b[0] * reciprocal, a[1:, 0]
         finished = ((row, side), *finished)
         a, b = a[1:, 1:] - outer(column, row), b[1:] - outer(column, side)
-    solved = (b[0] * (1 / a[0, 0]),)
+    solved: Any = (b[0] * (1 / a[0, 0]),)
     for row, side in finished:
         solved = (side - row @ mat(solved), *solved)
     return mat(solved)

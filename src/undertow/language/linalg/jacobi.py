@@ -48,7 +48,7 @@ def _exchange(x: Any, k: int, condition: Any) -> Any:
 def _sort(*columns: Any) -> Any:
     """The first, a vector, in ascending order, and the rows of the others in the same order."""
     for k in (0,) if len(columns[0]) == 2 else (0, 1, 0):
-        columns = [_exchange(x, k, columns[0][k] > columns[0][k + 1]) for x in columns]
+        columns = tuple(_exchange(x, k, columns[0][k] > columns[0][k + 1]) for x in columns)
     return columns
 
 
@@ -112,7 +112,7 @@ def singular(m: Any) -> Any:
     _, rows, left = _sort(-vec(*[dot(row, row) for row in rows]), rows, left)
     largest, first = _direction(rows[0], eye(len(m), m.dtype)[0])
     if len(m) == 2:
-        values, right, last = (largest,), (first,), vec(-first.y, first.x)
+        values, right, last = [largest], [first], vec(-first.y, first.x)
     else:
         # Two unit vectors across `first`, by Frisvad's construction with Duff's choice of sign.
         pole = copysign(1, first.z)
@@ -120,8 +120,8 @@ def singular(m: Any) -> Any:
         across = vec(1, 0, 0) - first.x * lean, vec(0, 1, 0) - first.y * lean
         middle, bearing = _direction(mat(across) @ rows[1], vec(1, 0))
         second = bearing @ mat(across)
-        values, right = (largest, min(middle, largest)), (first, second)
+        values, right = [largest, min(middle, largest)], [first, second]
         last = cross(first, second)
     least = dot(last, rows[-1])
-    values = vec(*values, min(abs(least), values[-1]))
-    return left, values, mat((*right, where(least < 0, -last, last)))
+    last = where(least < 0, -last, last)
+    return left, vec(*values, min(abs(least), values[-1])), mat((*right, last))

@@ -61,7 +61,7 @@ def _negative_lgamma(x: Term) -> Term:
         high, low = _times(high, low, t, term_low)
         high, lost = exact_sum(high, term)
         low = low + lost
-    high, low = repeat(1 - whole, lambda k, *pair: _times(*pair, t - k.to(F64)), high, low)
+    high, low = repeat(1 - whole, lambda k, a, b: _times(a, b, t - k.to(F64)), high, low)
     return where(t.equals(0), math.inf, -log(abs(high)) - low / high)
 
 
