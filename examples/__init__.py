@@ -1,0 +1,1 @@
+"""Programs that use undertow. Run one as `python -m examples.walker`."""
