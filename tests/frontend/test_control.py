@@ -236,7 +236,7 @@ def test_reductions_of_generators(x, k, n):
         sum((x[i] * j for i in range(n) if x[i] > 0 for j in range(i)), 1.0),
         sum([a for a in x if a < 0]),
         max(k[i] - 10 for i in range(n + 1) if i < 7),
-        min(a * a + 1 for a in x),
+        min(x * x + 1 for x in x),
         any(x[i] > 2 for i in range(n)),
         all(x[i] > 0 for i in range(100)),
     )
@@ -267,6 +267,31 @@ def test_closures_see_later_assignments(x, n):
         scale += 1.0
         total += scaled(i)
     return total + (lambda *terms: sum(terms))(scale, 1)
+
+
+@agrees((X,))
+def test_closure_changes_a_vector(x):
+    v = ut.vec(0.0, 0.0)
+
+    def add(a):
+        v[0] += a
+
+    for a in x:
+        add(a)
+    return v
+
+
+@agrees((X,))
+def test_first_assigned_in_nested_loops(x):
+    for j in range(len(x)):
+        for i in range(len(x)):
+            if x[i] > 2 * j:
+                found = ut.vec(x[i], j)
+    for i in range(len(x)):
+        if x[i] > 0:
+            last = x[i]
+        x[i] = last
+    return found
 
 
 @agrees((M,))

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pytest
 
 import undertow as ut
 from tests.frontend.cases import M, X, agrees
@@ -39,6 +40,17 @@ def test_update_in_place_reaches_the_caller(v):
     v = v + 1
     v.y = 7.0
     return v
+
+
+def test_vector_passed_twice():
+    @ut.kernel
+    def change(v, w):
+        v[0] = 9.0
+        return w[0]
+
+    v = V.copy()
+    with pytest.raises(ut.CompileError, match="`w` may share memory with `v`"):
+        change(v, v)
 
 
 @agrees((V,))

@@ -153,10 +153,11 @@ class Context(ABC):
             )
         self.mutations += 1
         stale = self.forget_kin(target, f"`{through}`" if through else "a value")
+        own = self.frame.find(through or "")
         for frame in self.frames:
-            own = {through} if frame is self.frame else frame.lent
+            lent = () if frame is self.frame else frame.lent
             for name, cell in frame.variables.items():
-                if name not in own and target in mutables(cell.value):
+                if cell is not own and name not in lent and target in mutables(cell.value):
                     self.write(cell, stale)
 
     def forget_kin(self, target: Mutable, name: str) -> Unusable:

@@ -18,7 +18,7 @@ Comprehension = ast.GeneratorExp | ast.ListComp
 
 # `False` starts an extreme since, being a weak bool, it takes the type of whatever replaces it.
 _EXTREME = """
-def reduction():
+def reduction(items__=FIRST):
     result__ = seen__ = False
     for _ in LOOPS:
         item__ = ITEM
@@ -29,20 +29,20 @@ def reduction():
 """
 _TEMPLATES = {
     "python_sum": """
-def reduction(result__=0):
+def reduction(result__=0, items__=FIRST):
     for _ in LOOPS:
         result__ = result__ + ITEM
     return result__
 """,
     "python_any": """
-def reduction():
+def reduction(items__=FIRST):
     for _ in LOOPS:
         if ITEM:
             return True
     return False
 """,
     "python_all": """
-def reduction():
+def reduction(items__=FIRST):
     for _ in LOOPS:
         if not ITEM:
             return False
@@ -81,6 +81,7 @@ class _Splice(ast.NodeTransformer):
     def __init__(self, meaning: str, source: Comprehension) -> None:
         self.source = source
         self.names = {
+            "FIRST": source.generators[0].iter,  # Python evaluates it in the enclosing scope
             "ITEM": source.elt,
             "FUNCTION": self._constant(Builtin(meaning, id)),
             "REQUIRE": self._constant(Builtin("require", id)),
@@ -98,7 +99,9 @@ class _Splice(ast.NodeTransformer):
         for clause in reversed(self.source.generators):
             for test in reversed(clause.ifs):
                 body = [ast.copy_location(ast.If(test, body, []), test)]
-            items = ast.Call(self._constant(Builtin("unroll_if_short", id)), [clause.iter], [])
+            first = ast.copy_location(ast.Name("items__", ast.Load()), clause.iter)
+            given = first if clause is self.source.generators[0] else clause.iter
+            items = ast.Call(self._constant(Builtin("unroll_if_short", id)), [given], [])
             loop = ast.For(clause.target, ast.copy_location(items, clause.iter), body, [])
             body = [ast.copy_location(loop, clause.iter)]
         statement: ast.stmt = body[0]

@@ -42,6 +42,7 @@ class Binding:
         self.slots: list[Any] = []
         self._types: list[Type] = []
         self._names: list[str] = []
+        self._values: set[int] = set()  # slots that are read on entry, not indexed in place
         self._read_only: dict[int, str] = {}
         self._foreign: list[tuple[int, foreign.Kind, Any]] = []
         self._staged: dict[int, np.ndarray] = {}  # originals that kernels cannot use directly
@@ -113,7 +114,7 @@ class Binding:
             shape = shape[:dynamic] + form.shape[dynamic:]
         elif is_value or (self._small_vectors and _is_small(form.shape)):
             shape = form.shape
-        slot = self._slot_for(span, staged, ArrayType(form.dtype, shape), name, share=not is_value)
+        slot = self._slot_for(span, staged, ArrayType(form.dtype, shape), name, is_value)
         if not (span.writeable if array is None else array.flags.writeable):
             self._read_only[slot] = name
         if kind and kind is not foreign.NUMPY:
@@ -123,11 +124,11 @@ class Binding:
         return ValueArg(slot, weak) if is_value else ArrayArg(slot)
 
     def _slot_for(
-        self, span: Span, staged: np.ndarray | None, type: ArrayType, name: str, share: bool
+        self, span: Span, staged: np.ndarray | None, type: ArrayType, name: str, is_value: bool
     ) -> int:
-        for k, other in enumerate(self.slots if share else ()):
+        for k, other in enumerate(self.slots):
             known = self._types[k]
-            if not isinstance(known, ArrayType):
+            if not isinstance(known, ArrayType) or (k in self._values) != is_value:
                 continue
             if staged is not None and k in self._staged:
                 same = staged.__array_interface__ == self._staged[k].__array_interface__
@@ -139,6 +140,8 @@ class Binding:
                 self.slots[k] = other if span.source is None else span
                 self.is_simple = False
                 return k
+        if is_value:
+            self._values.add(len(self.slots))
         if staged is not None:
             self._staged[len(self.slots)] = staged
             self.is_simple = False
