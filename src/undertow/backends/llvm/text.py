@@ -95,13 +95,13 @@ class Body:
     def __init__(self, module: Module, header: str) -> None:
         self.module = module
         self.label = "start"
-        self._header = header
+        self.header = header
         self._entry: list[str] = []
         self._lines: list[str] = ["start:"]
         self._count = 0
 
     def finish(self) -> None:
-        lines = [f"define {self._header} {{", *self._entry, "br label %start", *self._lines, "}"]
+        lines = [f"define {self.header} {{", *self._entry, "br label %start", *self._lines, "}"]
         self.module.parts.append("\n".join(lines))
 
     def name(self, stem: str = "%v") -> str:
