@@ -8,49 +8,90 @@ for an element that all lanes share, a load per lane for anything else.
 from collections.abc import Sequence
 from functools import cache
 from math import prod
+from typing import NamedTuple
 
 from undertow.backends.cpu.lanes import reduction_kind, varying_values
 from undertow.backends.cpu.rows import row_axes
 from undertow.backends.launch import Layout
-from undertow.ir.nodes import ACCESSES, WRITES, Block, Op, Value
-from undertow.ir.scalar import SCALAR
+from undertow.ir.nodes import ACCESSES, ALLOCATIONS, WRITES, Block, Op, Value
+from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
+from undertow.ir.types import F64
 from undertow.passes.dependence import Dependence
 from undertow.passes.nest import counters, extents
 
-_LONG, _SHORT, _UNKNOWN = 256, 3, 16  # assumed trip counts
+LONG, _UNKNOWN = 256, 16  # assumed trip counts
+_LADDER = ((4, 3), (12, 8), (96, 32))  # a count up to the first number is taken for the second
 _REDUCE = 8  # the cost of combining the lanes of a vector
 _NEARLY_LINEAR = ("index", "mod", "min", "max")
+_SMALL_BODY, _LARGE_BODY = 40, 200  # operations
 
-Choice = tuple[float, dict[Op, Value]]  # a cost, and each vector loop's counter
+
+class Vector(NamedTuple):
+    counter: Value
+    lanes: int
+
+
+Choice = tuple[float, dict[Op, Vector]]  # a cost, and the vector loops
+
+
+class Width(NamedTuple):
+    """The size of a SIMD register, and the number of lanes if that is prescribed."""
+
+    bits: int
+    lanes: int | None
+
+    def filling(self, block: Block) -> int:
+        """As many lanes as a register has of the floats that `block` mostly computes in."""
+        floats = [r.dtype for op in block.walk() for r in op.results if r.dtype.is_float]
+        return self.lanes or self.bits // (64 if 2 * floats.count(F64) > len(floats) else 32)
+
+
+def is_independent(facts: Dependence, loop: Op) -> bool:
+    """Whether the iterations of a `for` meet only in reductions and accumulates."""
+    nest = facts.nest
+    if not all(reduction_kind(loop, param) for param in loop.body.params[1:]):
+        return False
+    for op in loop.body.walk():
+        if op.code in ("print", "parallel") or (op.code == "while" and op.attr is not False):
+            return False
+        if op.code in ("length", "reserve", *WRITES) and not nest.is_defined_in(op.args[0], loop):
+            if op.results or op.code == "reserve":
+                return False
+            for other in nest.uses_in(op.args[0], loop):
+                if not (op.attr and op.attr == other.attr) and facts.collide(op, other, loop):
+                    return False
+    return True
 
 
 class Axes:
-    def __init__(self, facts: Dependence, layouts: dict[Value, Layout], lanes: int) -> None:
-        self.facts, self.layouts, self.lanes = facts, layouts, lanes
+    def __init__(self, facts: Dependence, layouts: dict[Value, Layout], width: Width) -> None:
+        self.facts, self.layouts, self.width = facts, layouts, width
         self.trips = cache(self._trips)
 
-    def choose(self) -> dict[Op, Value]:
-        return self._block(self.facts.nest.root)[1] if self.lanes > 1 else {}
+    def choose(self) -> dict[Op, Vector]:
+        return self._block(self.facts.nest.root)[1] if self.width.lanes != 1 else {}
 
     def _trips(self, count: Value) -> int:
         ranges = self.facts.ranges
         n = ranges[count]
         if n.constant is not None:
-            return max(0, min(n.constant, _LONG))
-        if not all(map(ranges.is_launch_constant, n.atoms())):
-            return _UNKNOWN
-        return _SHORT if ranges.nonnegative(-n + (self.lanes - 1)) else _LONG
+            return max(0, min(n.constant, LONG))
+        is_known = all(map(ranges.is_launch_constant, n.atoms()))
+        if is_known and not ranges.nonnegative(-n + _LADDER[-1][0]):
+            return LONG
+        short = (trips for most, trips in _LADDER if ranges.nonnegative(-n + most))
+        return next(short, _UNKNOWN) if is_known else min(next(short, _UNKNOWN), _UNKNOWN)
 
-    def _iterations(self, op: Op) -> int:
+    def iterations(self, op: Op) -> int:
         if op.code == "if":
             return 1
         return _UNKNOWN if op.code == "while" else prod(map(self.trips, extents(op)))
 
     def _block(self, block: Block) -> Choice:
         total = 0.0
-        chosen: dict[Op, Value] = {}
+        chosen: dict[Op, Vector] = {}
         for op in block.ops:
-            cost, loops = self._region(op) if op.blocks else (_scalar_cost(op), {})
+            cost, loops = self._region(op) if op.blocks else (scalar_cost(op), {})
             total += cost
             chosen |= loops
         return total, chosen
@@ -58,77 +99,90 @@ class Axes:
     def _region(self, op: Op) -> Choice:
         inner = [self._block(block) for block in op.blocks]
         cost = sum(cost for cost, _ in inner)
-        chosen = {loop: k for _, loops in inner for loop, k in loops.items()}
-        if op.code != "parallel" and not (op.code == "for" and self._is_independent(op)):
-            return cost * self._iterations(op), chosen
+        chosen = {loop: vector for _, loops in inner for loop, vector in loops.items()}
+        if op.code != "parallel" and not (op.code == "for" and is_independent(self.facts, op)):
+            return cost * self.iterations(op), chosen
         # With nothing else to choose, the length of a loop is not worth specialising on.
         alone = len(counters(op)) == 1 and not chosen and not self.facts.nest.loops(op)
-        iterations = _LONG if alone else self._iterations(op)
+        iterations = LONG if alone else self.iterations(op)
         options = [(cost * iterations, chosen)]
         for counter, extent in reversed(list(zip(counters(op), extents(op), strict=True))):
-            trips = _LONG if alone else max(1, self.trips(extent))
-            varying = varying_values(op.body, op.body.params[1:] if op.code == "for" else ())
-            varying = varying_values(op.body, {counter, *varying})
-            run = -(-trips // self.lanes) * self._vector_cost(op.body, counter, varying)
-            run += _REDUCE * (1 + len(op.results))
-            options.append((run * iterations / trips, {op: counter}))
+            trips = LONG if alone else max(1, self.trips(extent))
+            trial = _Trial(self, op, counter)
+            lanes = trial.lanes
+            run = -(-trips // lanes) * trial.cost(op.body) + _REDUCE * (1 + trial.reductions)
+            if trips == LONG and not self.width.lanes and trial.gains_by_doubling():
+                lanes *= 2
+            options.append((run * iterations / trips, {op: Vector(counter, lanes)}))
         return min(options, key=lambda option: option[0])
 
-    def _is_independent(self, loop: Op) -> bool:
-        facts, nest = self.facts, self.facts.nest
-        if not all(reduction_kind(loop, param) for param in loop.body.params[1:]):
-            return False
-        for op in loop.body.walk():
-            if op.code in ("print", "parallel") or (op.code == "while" and op.attr is not False):
-                return False
-            if op.code in ("length", "reserve", *WRITES) and not nest.is_defined_in(
-                op.args[0], loop
-            ):
-                if op.results or op.code == "reserve":
-                    return False
-                for other in nest.uses_in(op.args[0], loop):
-                    if not (op.attr and op.attr == other.attr) and facts.collide(op, other, loop):
-                        return False
-        return True
 
-    def _vector_cost(self, block: Block, counter: Value, varying: set[Value]) -> float:
+class _Trial:
+    """A loop as it would be with one of its counters across the lanes."""
+
+    def __init__(self, axes: Axes, loop: Op, counter: Value) -> None:
+        self.axes, self.facts, self.loop, self.counter = axes, axes.facts, loop, counter
+        body = loop.body
+        self.lanes = axes.width.filling(body)
+        carried = body.params[1:] if loop.code == "for" else ()
+        self.varying = varying_values(body, (counter, *carried))
+        self.reductions = len(carried)
+        self.is_regular = True  # `cost` has met no gather or scatter
+
+    def gains_by_doubling(self) -> bool:
+        """Two registers for each value hide latency, unless they run out or lanes diverge."""
+        ops = list(self.loop.body.walk())
+        diverges = any(
+            op.code in ("while", *ALLOCATIONS) or (op.code == "for" and op.args[0] in self.varying)
+            for op in ops
+        )
+        has_long_chains = any(op.code in TRANSCENDENTAL for op in ops)
+        fits = len(ops) <= (_LARGE_BODY if has_long_chains else _SMALL_BODY)
+        return self.is_regular and fits and not diverges
+
+    def cost(self, block: Block) -> float:
         total = 0.0
         for op in block.ops:
             if op.blocks:
-                inner = sum(self._vector_cost(b, counter, varying) for b in op.blocks)
-                total += (inner + 2) * self._iterations(op)
+                total += (sum(map(self.cost, op.blocks)) + 2) * self.axes.iterations(op)
             elif op.code in ACCESSES:
-                total += self._access_cost(op, counter, varying)
-            elif op.code in ("floordiv", "mod") and op.result in varying:
-                linear = op.code == "mod" and self._step(op.result, counter, varying) == 1
-                total += _scalar_cost(op) * (1 if linear else self.lanes)
+                total += self.access_cost(op)
+            elif op.code in ("floordiv", "mod") and op.result in self.varying:
+                linear = op.code == "mod" and self.step(op.result) == 1
+                total += scalar_cost(op) * (1 if linear else self.lanes)
             else:
-                total += _scalar_cost(op) * (2 if op.code == "index" else 1)
+                total += scalar_cost(op) * (2 if op.code == "index" else 1)
         return total
 
-    def _access_cost(self, op: Op, counter: Value, varying: set[Value]) -> float:
-        array, cost = op.args[0], _scalar_cost(op)
-        steps = [self._step(i, counter, varying) for i in op.indices]
+    def access_cost(self, op: Op) -> float:
+        array, cost, nest = op.args[0], scalar_cost(op), self.facts.nest
+        steps = [self.step(i) for i in op.indices]
         if not any(step != 0 for step in steps):
-            return _REDUCE if op.code == "accumulate" and array not in varying else cost
-        layout = self.layouts.get(array, "dense")
+            if op.code != "accumulate" or array in self.varying:
+                return cost
+            if any(nest.is_defined_in(i, self.loop) for i in op.indices):
+                return _REDUCE
+            self.reductions += 1  # `hoist` keeps it in a register
+            return 1
+        layout = self.axes.layouts.get(array, "dense")
         rows = row_axes(op, layout)
-        if array not in varying and layout != "strided" and _is_unit(steps[: len(steps) - rows]):
+        is_shared = array not in self.varying
+        if is_shared and layout != "strided" and _is_unit(steps[: len(steps) - rows]):
             return cost * (2 if rows else 1)
+        self.is_regular = False
         return (cost + 1) * self.lanes * (0.5 if rows else 1)
 
-    def _step(self, index: Value, counter: Value, varying: set[Value]) -> int | None:
+    def step(self, index: Value) -> int | None:
         """How much an index grows from lane to lane, borders aside; None if that is irregular."""
         step = 0
         for monomial, c in self.facts.ranges[index].terms.items():
-            if varying.isdisjoint(monomial):
+            if self.varying.isdisjoint(monomial):
                 continue
             op = monomial[0].op
-            if monomial == (counter,):
+            if monomial == (self.counter,):
                 step += c
             elif len(monomial) == 1 and op and op.code in _NEARLY_LINEAR:
-                inner = [self._step(arg, counter, varying) for arg in op.args[:2]]
-                if inner not in ([1, 0], [0, 1]):
+                if [self.step(arg) for arg in op.args[:2]] not in ([1, 0], [0, 1]):
                     return None
                 step += c
             else:
@@ -140,7 +194,7 @@ def _is_unit(steps: Sequence[int | None]) -> bool:
     return list(steps) == [0] * (len(steps) - 1) + [1]
 
 
-def _scalar_cost(op: Op) -> float:
+def scalar_cost(op: Op) -> float:
     if op.code in SCALAR:
         return SCALAR[op.code].cost
     return {"store": 1.5, "accumulate": 3, "call": 50}.get(op.code, 1)

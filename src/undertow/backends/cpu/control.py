@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from undertow.backends.cpu.frame import Frame
 from undertow.backends.cpu.lanes import diverges, reduction_kind, varying_values
 from undertow.backends.cpu.simd import Combine, Register, Simd, Wide, held
-from undertow.backends.llvm.text import V, i64, integers, literal, type_of, zero
+from undertow.backends.cpu.windows import Window
+from undertow.backends.llvm.text import V, i64, literal, type_of, zero
 from undertow.ir.nodes import ACCESSES, LOOPS, Block, Const, Op, Value
 from undertow.ir.scalar import SCALAR, identity
 from undertow.ir.types import DType
@@ -20,6 +21,7 @@ class Control(ABC):
         self.out, self.simd = out, Simd(out)
         self.registers: dict[Value, Register] = {}
         self.varying: set[Value] = set()
+        self.windows: dict[Op, Window] = {}  # of the vector loop that is being emitted
 
     @abstractmethod
     def emit(self, op: Op) -> Sequence[Register]: ...
@@ -123,8 +125,8 @@ class Control(ABC):
 
         def partial_group(k: V, *state: V) -> list[V]:
             left = out.intrinsic("smin", out.binary("sub", count, k), i64(lanes))
-            limit = simd.wide(out.convert("trunc", left, "i32"))
-            return group(k, state, out.compare("icmp slt", integers(range(lanes)), limit))
+            simd.left = out.convert("trunc", left, "i32")
+            return group(k, state, simd.leading(simd.left))
 
         dtypes = [p.dtype for p in params]
         parts = [literal(identity(k, d), d, lanes) for k, d in zip(kinds, dtypes, strict=True)]
@@ -135,7 +137,9 @@ class Control(ABC):
             parts = out.branch(more, lambda: partial_group(full, *whole), lambda: whole)
         else:
             parts = out.count(i64(0), count, lanes, parts, partial_group)
-        simd.lanes, self.varying, totals = 0, set(), []
+        while self.windows:
+            self.windows.popitem()[1].flush()
+        simd.lanes, simd.left, self.varying, totals = 0, None, set(), []
         for init, part, kind, dtype in zip(inits, parts, kinds, dtypes, strict=True):
             combine = self.combiner(kind, dtype)
             totals.append(combine(simd.whole(init), simd.reduce(part, kind, dtype, combine)))
@@ -183,6 +187,6 @@ def _is_bounded(loop: Op) -> bool:
             return False
         if op.code in ("add", "sub", "mul", "index") and not moving.isdisjoint(op.args):
             moving.update(op.results)
-        is_access = op.code.removesuffix("_row") in ACCESSES and op in loop.body.ops
+        is_access = op.code.partition("_")[0] in ACCESSES and op in loop.body.ops
         passes |= is_access and not moving.isdisjoint(op.args[1 + (op.code == "store") :])
     return passes

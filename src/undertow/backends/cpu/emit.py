@@ -1,19 +1,22 @@
 """Scheduled, expanded IR to LLVM's text."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 from undertow.backends.cpu.control import Control
+from undertow.backends.cpu.estimates import estimate
 from undertow.backends.cpu.frame import CONTEXT, Frame
 from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.memory import Access, Array
 from undertow.backends.cpu.scratch import Tape, allocate
 from undertow.backends.cpu.sharing import Atomic
 from undertow.backends.cpu.simd import Combine, Register, Wide, held
+from undertow.backends.cpu.windows import Window
 from undertow.backends.expand import combiner
 from undertow.backends.llvm.arithmetic import arithmetic, to_word
 from undertow.backends.llvm.sites import Sites, reported
-from undertow.backends.llvm.text import Module, V, i64, type_of, vector
+from undertow.backends.llvm.text import Module, V, i64, stored_type, type_of, vector
 from undertow.errors import InternalError
 from undertow.ir.nodes import ACCESSES, Function, Op, Value, free_values
 from undertow.ir.scalar import SCALAR
@@ -63,6 +66,12 @@ class Emitter(Control):
                 return [self.array(op.args[0]).shape[op.attr]]
             case "lane":
                 return [simd.ramp(i64(0), 1) if simd.lanes else i64(0)]
+            case "estimate":
+                return [held(estimate(simd, simd.whole(self[op.args[0]])))]
+            case "accumulate_window":
+                self.window(op)
+            case "share":
+                self.share(op)
             case "call":
                 return [held(v) for v in self.call(op.attr.function, [self[a] for a in op.args])]
             case "alloc" | "tape" | "reserve" | "length":
@@ -93,6 +102,22 @@ class Emitter(Control):
             return [tape.length()]
         tape.reserve(self.simd.greatest(self[op.args[1]]))
         return ()
+
+    def share(self, op: Op) -> None:
+        out, array, copies = self.out, self.array(op.args[0]), self.array(op.args[1])
+        task = self.simd.whole(self[op.args[2]])
+        offset = out.binary("mul", out.binary("sub", task, i64(1)), copies.strides[0])
+        copy = out.offset(stored_type(array.dtype), copies.pointer, offset)
+        pointer = out.select(out.compare("icmp eq", task, i64(0)), array.pointer, copy)
+        self.arrays[op.result] = replace(array, pointer=pointer)
+
+    def window(self, op: Op) -> None:
+        array, operands = self.array(op.args[0]), [self[v] for v in op.args[1:]]
+        if op not in self.windows:
+            self.windows[op] = Window(
+                self.simd, array.dtype, op.attr, self.combiner("add", array.dtype)
+            )
+        self.windows[op].accumulate(array, operands[: len(op.attr)], operands[len(op.attr) :])
 
     def access(self, op: Op) -> Sequence[Register]:
         code, array, operands = op.code.removesuffix("_row"), op.args[0], op.args[1:]
@@ -147,12 +172,13 @@ class Emitter(Control):
             plain = out.binary("and", plain, raw.when) if raw.when else plain
             out.branch(plain, tuple, check, likely=True)
             return Wide(lambda: simd.wide(wrapped()), raw.base, raw.step, plain)
-        if not op.attr.failure:
+        if not op.attr.failure and not _is_loaded(op.args[0]):
             return wrapped()
         raw = held(simd.wide(raw) if isinstance(extent, Wide) else simd.whole(raw))
         plain = simd.negated(self.failing(inside(raw))[0])
         fast, slow = lambda: [simd.whole(raw)], lambda: [simd.whole(tested())]
-        return held(out.branch(plain, fast, slow, likely=True)[0])
+        index = out.branch(plain, fast, slow, likely=True)[0]
+        return simd.perhaps_ramp(index) if index.lanes and _is_loaded(op.args[0]) else held(index)
 
     def failing(self, ok: Register) -> tuple[V, V | None]:
         """Whether a condition is false for any lane that is on, and the mask of such lanes."""
@@ -221,6 +247,13 @@ class Emitter(Control):
             out.store(captured, out.offset("i64", env, i64(k)))
         count = self.simd.whole(self[op.args[0]])
         out.require(out.call("i32", "ut_run_tasks", CONTEXT, V("ptr", f"@{name}"), env, count))
+
+
+def _is_loaded(value: Value) -> bool:
+    op = value.op
+    return bool(
+        op and (op.code.startswith("load") or (op.code == "cast" and _is_loaded(op.args[0])))
+    )
 
 
 def _components(array: Value, operands: int) -> int:

@@ -106,7 +106,7 @@ class Access:
             return self._in_memory(combine(self._in_register(old), self._in_register(operand)))
 
         def turn(lane: V, olds: V) -> list[V]:
-            pointer = self._pointer(out.extract(offsets, lane))
+            pointer = self.pointer(out.extract(offsets, lane))
             operand = self._in_memory(out.extract(operands, lane))
             if atomic:
                 old = atomic_update(out, kind, self.dtype, pointer, operand, stored)
@@ -128,15 +128,15 @@ class Access:
         if base is None or offset.step != self.width:
             return scattered(offset.build()) or ()
         if offset.when is None:
-            return consecutive(self._pointer(base)) or ()
-        fast, slow = lambda: consecutive(self._pointer(base)), lambda: scattered(offset.build())
-        return self.out.branch(offset.when, fast, slow, likely=True)
+            return consecutive(self.pointer(base)) or ()
+        fast, slow = lambda: consecutive(self.pointer(base)), lambda: scattered(offset.build())
+        return self.out.branch(offset.when, fast, slow)
 
-    def _pointer(self, offset: V) -> V:
+    def pointer(self, offset: V) -> V:
         return self.out.offset(self.element, self.array.pointer, offset)
 
     def _row(self, offset: V) -> list[V]:
-        first = self._pointer(offset)
+        first = self.pointer(offset)
         return [self.out.offset(self.element, first, i64(k)) for k in range(self.width)]
 
     def _read(self, type: str, pointer: V) -> V:
@@ -204,11 +204,15 @@ class Access:
             out.branch(simd.all(mask), lambda: self._write(value, pointer), masked)
 
     def _lane_pointers(self, pointers: V) -> list[V]:
-        return [self.out.extract(pointers, i32(lane)) for lane in range(self.simd.lanes)]
+        """They pass through memory, since a load is cheaper than moving a lane to a register."""
+        out, slot = self.out, self.out.alloca(pointers.type, align=64)
+        out.do(f"store volatile {pointers}, {slot}, align 64")
+        places = (out.offset("ptr", slot, i64(lane)) for lane in range(self.simd.lanes))
+        return [out("ptr", f"load volatile ptr, {place}, align 8") for place in places]
 
     def _gather(self, offsets: V) -> list[V]:
         simd = self.simd
-        pointers = self._pointer(simd.or_else(offsets, zero(offsets.type)))
+        pointers = self.pointer(simd.or_else(offsets, zero(offsets.type)))
         if self.width > 1:
             row = vector(self.element, self.width)
             rows = [self._read(row, pointer) for pointer in self._lane_pointers(pointers)]
@@ -219,7 +223,7 @@ class Access:
 
     def _scatter(self, parts: Sequence[V], offsets: V, combine: Combine | None) -> None:
         simd, out = self.simd, self.out
-        pointers = self._pointer(offsets)
+        pointers = self.pointer(offsets)
         if simd.mask:  # lanes that are off write to a dummy, which spares a branch for each
             row = vector(self.element, self.width)
             pointers = simd.or_else(pointers, simd.wide(out.alloca(row, zero(row))))

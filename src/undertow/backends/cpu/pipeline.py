@@ -3,18 +3,23 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from undertow.backends.cpu.axes import Axes, Width
 from undertow.backends.cpu.emit import Unit
 from undertow.backends.cpu.entry import emit_kernel
+from undertow.backends.cpu.estimates import use_estimates
+from undertow.backends.cpu.jam import jam
 from undertow.backends.cpu.rows import join_rows
 from undertow.backends.cpu.schedule import schedule
+from undertow.backends.cpu.windows import join_windows
 from undertow.backends.expand import expand, inline_calls
 from undertow.backends.guards import Guard, Specialiser
 from undertow.backends.launch import Argument, Target
 from undertow.backends.llvm.jit import Machine
 from undertow.ir.nodes import Block, Function, Value
-from undertow.ir.types import F64, I64
+from undertow.ir.types import I64
 from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks
+from undertow.passes.dependence import Dependence
 from undertow.passes.fills import sink_fills
 from undertow.passes.hoist import hoist
 from undertow.passes.merge_writes import merge_writes
@@ -42,16 +47,12 @@ def lower(
     sink_fills(function, oracle)
     function = hoist(serialise_nested(function), oracle)
     merge_writes(function.body)
-    lanes = target.lanes or _full_width(function, machine)
-    function = schedule(function, oracle, layouts, lanes, target.deterministic)
+    width = Width(machine.vector_bits, target.lanes)
+    function = schedule(function, oracle, layouts, width, target.deterministic)
+    function = jam(function, Axes(Dependence(function.body, oracle), layouts, width))
     scheduled = verify(hoist(function, oracle), "scheduling")
-    function = expand(scheduled)
+    function = expand(use_estimates(scheduled, machine))
+    join_windows(function.body, layouts)
     join_rows(function.body, layouts)
     guards = oracle.guards()
     return Lowered(scheduled, emit_kernel(function, layouts, guards), guards)
-
-
-def _full_width(function: Function, machine: Machine) -> int:
-    """As many lanes as a register has of the floats that the kernel mostly computes in."""
-    floats = [r.dtype for op in function.body.walk() for r in op.results if r.dtype.is_float]
-    return machine.vector_bits // (64 if 2 * floats.count(F64) > len(floats) else 32)

@@ -32,13 +32,16 @@ def row_axes(op: Op, layout: Layout) -> int:
     return count
 
 
-def join_rows(block: Block, layouts: dict[Value, Layout]) -> None:
-    """Works in place, on arrays that are parameters."""
+def join_rows(block: Block, layouts: dict[Value, Layout], in_lanes: bool = False) -> None:
+    """Works in place, on all arrays but the scratch of vector loops, which has one for each lane."""
+    if not in_lanes:
+        made = (op.result for op in block.ops if op.code in ("alloc", "share"))
+        layouts = layouts | dict.fromkeys(made, "dense")
     groups: list[list[Op]] = []
     growing: dict[tuple[object, ...], list[Op]] = {}
     for op in block.ops:
         for nested in op.blocks:
-            join_rows(nested, layouts)
+            join_rows(nested, layouts, in_lanes or (op.code == "for" and op.attr.lanes > 0))
         key = _row(op, layouts)
         # A group ends at any use of its array that it cannot be moved across.
         arrays = {arg for o in (op, *(i for b in op.blocks for i in b.walk())) for arg in o.args}

@@ -8,14 +8,13 @@
                                         for task in range(tasks):
                                             total += parts[task]
 
-Afterwards a `parallel` has one axis and hands its iterations to threads. `lane(k)` is the number
-of the lane that runs iteration `k` of a vector loop.
+Afterwards a `parallel` has one axis and hands its iterations to threads.
 """
 
-from collections.abc import Callable
 from functools import partial, reduce
 
-from undertow.backends.cpu.axes import Axes
+from undertow.backends.cpu.axes import Axes, Vector, Width
+from undertow.backends.cpu.copies import Copies
 from undertow.backends.cpu.sharing import (
     DETERMINISTIC_WORKERS,
     GRAIN,
@@ -24,12 +23,12 @@ from undertow.backends.cpu.sharing import (
     Planner,
     Private,
 )
+from undertow.backends.cpu.tasks import split
 from undertow.backends.launch import Layout
 from undertow.ir.builder import Values
 from undertow.ir.nodes import ONE, ZERO, Function, Loop, Op, Value, const
 from undertow.ir.rewrite import Rewriter
-from undertow.ir.scalar import identity
-from undertow.ir.types import BOOL, F32, F64, I64, DType
+from undertow.ir.types import I64
 from undertow.passes.dependence import Dependence
 from undertow.passes.polynomial import Polynomial
 from undertow.passes.ranges import Oracle
@@ -41,56 +40,40 @@ def schedule(
     function: Function,
     oracle: Oracle,
     layouts: dict[Value, Layout],
-    lanes: int,
+    width: Width,
     deterministic: bool,
 ) -> Function:
     """The last parameter of `function` is the number of threads."""
     facts = Dependence(function.body, oracle)
-    planner = Planner(facts, function.params[-1], deterministic)
-    return _Scheduler(planner, Axes(facts, layouts, lanes).choose(), lanes).function(function)
-
-
-def _sum_type(private: Private) -> DType:
-    """Long sums into one number are kept in f64, and nothing is accumulated in 16 bits."""
-    dtype = private.array.dtype
-    if dtype.is_float and private.kind == "add" and None not in private.fixed:
-        return F64
-    return F32 if dtype.is_half else dtype
+    planner = Planner(facts, layouts, function.params[-1], deterministic)
+    return _Scheduler(planner, Axes(facts, layouts, width).choose(), width).function(function)
 
 
 class _Scheduler(Rewriter):
-    def __init__(self, planner: Planner, vectors: dict[Op, Value], lanes: int) -> None:
+    def __init__(self, planner: Planner, vectors: dict[Op, Vector], width: Width) -> None:
         super().__init__()
-        self.planner, self.vectors, self.lanes = planner, vectors, lanes
+        self.planner, self.vectors, self.width = planner, vectors, width
         self.workers = const(DETERMINISTIC_WORKERS) if planner.deterministic else planner.threads
         self.plan: Plan | None = None
-        self.targets: dict[Private, tuple[Value, Values]] = {}  # an array, and leading indices
+        self.copies: dict[Private, Copies] = {}
         self.lane: Value = ZERO
 
     def visit(self, op: Op) -> Values:
+        args, vector = self.all(op.args), self.vectors.get(op)
         if op.code == "parallel":
-            self.plan = self.planner.plan(op, self.vectors.get(op), self.lanes)
-            self.parallel(op, self.plan)
+            self.plan = self.planner.plan(op, vector.lanes if vector else 0)
+            self.parallel(op, self.plan, vector)
             return ()
-        if op in self.vectors:
-            inits = self.all(op.args[1:])
+        if vector:
             body = lambda *params: self.inline(op.body, params)  # noqa: E731
-            return self.b.loop(self[op.args[0]], inits, body, Loop(lanes=self.lanes))
+            return self.b.loop(args[0], args[1:], body, Loop(lanes=vector.lanes))
         if self.plan and op in self.plan.privates:
-            self.redirect(op, self.plan.privates[op])
+            self.copies[self.plan.privates[op]].accumulate(args[1], args[2:], self.lane)
             return ()
         if self.plan and op in self.plan.atomics:
             types = [r.type for r in op.results]
-            return self.b.emit(op.code, self.all(op.args), types, attr=Atomic(op.attr)).results
+            return self.b.emit(op.code, args, types, attr=Atomic(op.attr)).results
         return self.copy(op)
-
-    def redirect(self, op: Op, private: Private) -> None:
-        target, leading = self.targets[private]
-        index = [self[i] for i, fixed in zip(op.indices, private.fixed, strict=True) if not fixed]
-        value = self.b.cast(self[op.args[1]], target.dtype)
-        self.b.accumulate(
-            target, value, [*leading, *index, *[self.lane] * private.per_lane], op.attr
-        )
 
     def build(self, p: Polynomial) -> Value:
         b, total = self.b, const(0)
@@ -101,62 +84,42 @@ class _Scheduler(Rewriter):
         terms = (reduce(partial(b, "mul"), map(atom, m), const(c)) for m, c in p.terms.items())
         return reduce(partial(b, "add"), terms, total)
 
-    def product(self, values: Values) -> Value:
-        return reduce(partial(self.b, "mul"), values, ONE)
-
-    def kept_shape(self, private: Private) -> list[Value]:
-        shape = self.b.dims(self[private.array])
-        return [n for n, fixed in zip(shape, private.fixed, strict=True) if not fixed]
-
-    def split(self, extent: Value, tasks: Value, least: int, unit: int) -> tuple[Value, Value]:
-        """The number of tasks, at most `tasks`, and their size: a multiple of `unit`."""
-        b = self.b
-
-        def ceiling(a: Value, divisor: Value | int) -> Value:
-            return b("add", b("floordiv", b("add", a, -1), divisor), 1)
-
-        extent = b("max", extent, 1)
-        size = b("mul", ceiling(b("max", ceiling(extent, b("max", tasks, 1)), least), unit), unit)
-        return ceiling(extent, size), size
-
-    def task_limit(self, plan: Plan, privates: list[Private]) -> Value:
+    def task_limit(self, plan: Plan) -> Value:
         b, work = self.b, self.build(plan.work)
         if plan.serial:
             return ONE
-        most = b("mul", self.workers, _TASKS_PER_THREAD)
-        if self.planner.deterministic and not any(None in p.fixed for p in privates):
-            most = const(256)
-        elif not self.planner.deterministic:
-            most = b("select", b("eq", self.workers, 1), ONE, most)
-        for private in privates:
-            if None in private.fixed:
-                size = self.product(
-                    [*self.kept_shape(private), const(self.lanes**private.per_lane)]
-                )
-                affordable = b("floordiv", work, b("mul", b("max", size, 1), 1024))
-                rounds = 2 if plan.reach else 1
-                most = b("min", most, b("max", affordable, b("mul", self.workers, rounds)))
-        tasks = b("min", b("floordiv", work, GRAIN), most)
+        arrays = [copies for copies in self.copies.values() if copies.shape]
         even = b("mul", self.workers, 2 if plan.reach else 1)
+        most = b("mul", self.workers, _TASKS_PER_THREAD)
+        if not self.planner.deterministic:
+            most = b("select", b("eq", self.workers, 1), ONE, most)
+        elif not arrays:
+            most = const(256)
+        for copies in arrays:
+            affordable = b("floordiv", work, b("mul", b("max", copies.size, 1), 1024))
+            most = b("min", most, b("max", affordable, even))
+        tasks = b("min", b("floordiv", work, GRAIN), most)
         return b("select", b("lt", tasks, even), tasks, b("sub", tasks, b("mod", tasks, even)))
 
-    def parallel(self, op: Op, plan: Plan) -> None:
-        b, extents = self.b, self.all(op.args)
-        privates = list(dict.fromkeys(plan.privates.values()))
-        unit = self.lanes if self.vectors.get(op) is op.body.params[plan.axis] else 1
-        tasks, size = self.split(
-            extents[plan.axis], self.task_limit(plan, privates), plan.reach, unit
-        )
-        copies = {p: b.alloc(_sum_type(p), [tasks, *self.kept_shape(p)], False) for p in privates}
+    def parallel(self, op: Op, plan: Plan, vector: Vector | None) -> None:
+        b, extent = self.b, self[op.args[plan.axis]]
+        lanes = vector.lanes if vector else self.width.filling(op.body)
+        self.copies = {
+            p: Copies(b, p, self[p.array], [i and self[i] for i in p.fixed], lanes)
+            for p in dict.fromkeys(plan.privates.values())
+        }
+        unit = lanes if vector and vector.counter is op.body.params[plan.axis] else 1
+        tasks, size = split(b, extent, self.task_limit(plan), plan.reach, unit)
+        for copies in self.copies.values():
+            copies.allocate(tasks)
 
         def run(task: Value) -> None:
             start = b("mul", task, size)
-            count = b("min", size, b("sub", extents[plan.axis], start))
-            for private, copy in copies.items():
-                self.open(private, copy, task)
-            self.iterate(op, plan.axis, start, count)
-            for private, copy in copies.items():
-                self.close(private, copy, task)
+            for copies in self.copies.values():
+                copies.open(task)
+            self.iterate(op, plan.axis, start, b("min", size, b("sub", extent, start)))
+            for copies in self.copies.values():
+                copies.close(task)
 
         def round_of(parity: Value) -> None:
             count = b("floordiv", b("sub", b("add", tasks, 1), parity), 2)
@@ -168,93 +131,27 @@ class _Scheduler(Rewriter):
             b.loop(const(2), (), round_of)
         else:
             b.parallel([tasks], lambda t: run(t[0]))
-        for private, copy in copies.items():
-            self.merge(private, copy, tasks)
+        for copies in self.copies.values():
+            copies.merge(self.workers)
 
     def iterate(self, op: Op, axis: int, start: Value, count: Value) -> None:
         """The loop nest of one task, with the vector axis innermost."""
         b, params, vector = self.b, op.body.params, self.vectors.get(op)
-        order = sorted(range(len(params)), key=lambda k: params[k] is vector)
+        lanes = [vector.lanes if vector and p is vector.counter else 0 for p in params]
+        order = sorted(range(len(params)), key=lanes.__getitem__)
         index: dict[int, Value] = {}
 
         def level(depth: int, counter: Value | None = None) -> None:
             if counter:
                 k = order[depth - 1]
                 index[k] = b("add", counter, start) if k == axis else counter
-                if params[k] is vector:
+                if lanes[k]:
                     self.lane = b.emit("lane", (counter,), (I64,)).result
             if depth == len(order):
                 self.inline(op.body, [index[k] for k in range(len(params))])
                 return
             k = order[depth]
-            attr = Loop(lanes=self.lanes if params[k] is vector else 0)
+            attr = Loop(independent=True, lanes=lanes[k])
             b.loop(count if k == axis else self[op.args[k]], (), partial(level, depth + 1), attr)
 
         level(0)
-
-    def each(self, shape: Values, body: Callable[[Values], object], index: Values = ()) -> None:
-        """A nest of loops over `shape`, of which the innermost long one is a vector loop."""
-        if len(index) == len(shape):
-            body(index)
-            return
-        is_last = len(index) + 1 == len(shape)
-        attr = Loop(lanes=self.lanes if is_last and self.lanes > 1 else 0)
-        self.b.loop(shape[len(index)], (), lambda k: self.each(shape, body, [*index, k]), attr)
-
-    def open(self, private: Private, copy: Value, task: Value) -> None:
-        b, shape = self.b, self.kept_shape(private)
-        neutral = const(identity(private.kind, copy.dtype), copy.dtype)
-        if shape and not private.per_lane:
-            target, leading = copy, [task]
-        else:
-            shape += [const(self.lanes)] * private.per_lane
-            target, leading = b.alloc(copy.dtype, shape, zeroed=False), []
-        self.targets[private] = target, leading
-        self.each(shape, lambda i: b.store(target, neutral, [*leading, *i]))
-
-    def close(self, private: Private, copy: Value, task: Value) -> None:
-        b, (target, _) = self.b, self.targets[private]
-        if target is copy:
-            return
-
-        def across_lanes(index: Values) -> Values:
-            neutral = const(identity(private.kind, copy.dtype), copy.dtype)
-            step = lambda k, total: [b(private.kind, total, b.load(target, [*index, k]))]  # noqa: E731
-            return b.loop(const(self.lanes), [neutral], step, Loop(lanes=self.lanes))
-
-        def fold(index: Values) -> None:
-            if len(index) < len(shape):
-                b.loop(shape[len(index)], (), lambda k: fold([*index, k]))
-            else:
-                total = across_lanes(index)[0] if private.per_lane else b.load(target)
-                b.store(copy, total, [task, *index])
-
-        shape = self.kept_shape(private)
-        fold([])
-
-    def merge(self, private: Private, copy: Value, tasks: Value) -> None:
-        b, array, shape = self.b, self[private.array], self.kept_shape(private)
-        neutral = const(identity(private.kind, copy.dtype), copy.dtype)
-
-        def element(kept: Values) -> None:
-            step = lambda t, total: [b(private.kind, total, b.load(copy, [t, *kept]))]  # noqa: E731
-            (total,) = b.loop(tasks, [neutral], step)
-            rest = iter(kept)
-            index = [self[fixed] if fixed else next(rest) for fixed in private.fixed]
-            # An index that was fixed may be one that the loop never came to use.
-            changed = b("ne", total, neutral) if any(private.fixed) else const(True, BOOL)
-            value = b.cast(total, array.dtype)
-            b.branch(changed, lambda: b.accumulate(array, value, index, private.kind))
-
-        if not shape:
-            element(())
-            return
-        work = b("mul", self.product(shape), b("mul", tasks, 8))
-        count, size = self.split(shape[0], b("min", b("floordiv", work, GRAIN), self.workers), 1, 1)
-
-        def run(task: Values) -> None:
-            start = b("mul", task[0], size)
-            part = [b("min", size, b("sub", shape[0], start)), *shape[1:]]
-            self.each(part, lambda i: element([b("add", i[0], start), *i[1:]]))
-
-        b.parallel([count], run)

@@ -13,6 +13,7 @@ In order of preference, an accumulate
 from dataclasses import dataclass, field
 
 from undertow.backends.cpu.lanes import varying_values
+from undertow.backends.launch import Layout
 from undertow.ir.nodes import Block, Op, Value
 from undertow.ir.scalar import SCALAR
 from undertow.passes.dependence import Dependence
@@ -27,6 +28,8 @@ _MOST_PER_LANE = 1 << 16  # elements of a private copy that may be repeated for 
 _UNKNOWN_TRIPS = 16
 DETERMINISTIC_WORKERS = 4  # stands in for the thread count wherever that could change a sum
 
+Fixed = tuple[Value | None, ...]
+
 
 class Atomic(str):
     """The kind of an accumulate that other threads may contend for."""
@@ -38,8 +41,9 @@ class Private:
 
     array: Value
     kind: str
-    fixed: tuple[Value | None, ...]
+    fixed: Fixed
     per_lane: bool  # it has a last axis for the lanes, which are then summed only at the end
+    lends: bool = False  # the first task needs no copy: it accumulates into `array` itself
 
 
 @dataclass
@@ -53,13 +57,15 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, facts: Dependence, threads: Value, deterministic: bool) -> None:
-        self.facts, self.nest, self.ranges = facts, facts.nest, facts.ranges
+    def __init__(
+        self, facts: Dependence, layouts: dict[Value, Layout], threads: Value, deterministic: bool
+    ) -> None:
+        self.facts, self.nest, self.ranges, self.layouts = facts, facts.nest, facts.ranges, layouts
         self.threads, self.deterministic = threads, deterministic
 
-    def plan(self, loop: Op, vector: Value | None, lanes: int) -> Plan:
-        """`vector` is the counter of `loop` that runs across lanes, if one does."""
-        scalar = not vector and not any(op.code == "for" for op in loop.body.walk())
+    def plan(self, loop: Op, lanes: int) -> Plan:
+        """`lanes` is 0 unless a counter of `loop` itself runs across lanes."""
+        scalar = not lanes and not any(op.code == "for" for op in loop.body.walk())
         work = self._trips(loop) * self._work(loop.body) * (4 if scalar else 1)
         plan = Plan(work, self._axis(loop))
         updates: dict[Value, list[Op]] = {}
@@ -74,7 +80,7 @@ class Planner:
             moving = [op for op in ops if not dependent.isdisjoint(op.indices)]
             if pure:
                 shared = [op for op in ops if op not in moving]
-                if self._privatise(plan, loop, shared, lanes if vector else 0):
+                if self._privatise(plan, loop, shared, lanes):
                     ops = moving
             reach = self._reach(ops, loop, counters(loop)[plan.axis])
             if reach is not None:
@@ -134,12 +140,13 @@ class Planner:
 
     def _privatise(self, plan: Plan, loop: Op, ops: list[Op], lanes: int) -> bool:
         """Gives `ops` private copies, if those are small enough."""
-        groups: dict[tuple[Value | None, ...], list[Op]] = {}
+        groups: dict[Fixed, list[Op]] = {}
         for op in ops:
             fixed = tuple(None if self.nest.is_defined_in(i, loop) else i for i in op.indices)
             groups.setdefault(fixed, []).append(op)
         if len(groups) > 1 and all(None in fixed for fixed in groups):
-            groups = {(None,) * len(ops[0].indices): ops}  # one copy keeps the rows whole
+            if lanes or not self._pays_to_keep_apart(plan, groups):
+                groups = {(None,) * len(ops[0].indices): ops}
         privates: dict[Op, Private] = {}
         for fixed, group in groups.items():
             array, per_lane = group[0].args[0], False
@@ -149,11 +156,22 @@ class Planner:
                     return False
                 roomy = self._holds(-size + _MOST_PER_LANE) if lanes else False
                 per_lane = roomy and self._holds(plan.work - size * (4 * lanes * _COPY))
-            privates |= dict.fromkeys(group, Private(array, group[0].attr, fixed, per_lane))
+            is_whole = bool(fixed) and not any(fixed) and not per_lane and not array.dtype.is_half
+            is_alone = len(group) == len(self.nest.uses_in(array, loop))
+            lends = is_whole and is_alone and self.layouts.get(array, "dense") == "dense"
+            privates |= dict.fromkeys(group, Private(array, group[0].attr, fixed, per_lane, lends))
         plan.privates |= privates
         return True
 
-    def size(self, array: Value, fixed: tuple[Value | None, ...]) -> Polynomial:
+    def _pays_to_keep_apart(self, plan: Plan, groups: dict[Fixed, list[Op]]) -> bool:
+        """A copy for each component of a row spares loops that sweep it all their shuffles."""
+        ops = [op for group in groups.values() for op in group]
+        atoms = (atom for op in ops for i in op.indices for atom in self.ranges[i].atoms())
+        is_swept = all(atom.op is None or self.ranges.is_launch_constant(atom) for atom in atoms)
+        size = self.size(ops[0].args[0], next(iter(groups)))
+        return is_swept and self._holds(plan.work - size * (len(groups) * 64 * _COPY))
+
+    def size(self, array: Value, fixed: Fixed) -> Polynomial:
         size = Polynomial.of(1)
         for axis, index in enumerate(fixed):
             if index is None:

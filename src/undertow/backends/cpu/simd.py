@@ -41,6 +41,9 @@ class Simd:
         self.out = out
         self.lanes = 0  # outside vector loops
         self.mask: V | None = None  # None: all are on
+        self.left: V | None = (
+            None  # how many the vector loop has on, in a group that may be its last
+        )
 
     @contextmanager
     def under(self, mask: V | None) -> Iterator[None]:
@@ -57,6 +60,16 @@ class Simd:
     def ramp(self, base: V, step: int) -> Wide:
         steps = integers([k * step for k in range(self.lanes)], "i64")
         return Wide(lambda: self.out.binary("add", self.wide(base), steps), base, step)
+
+    def perhaps_ramp(self, index: V) -> Wide:
+        """Indices from memory often run in order, as a mesh's do, and testing for that is cheap."""
+        base = self.out.extract(index, i32(0))
+        astray = self.narrowed(self.out.compare("icmp ne", index, self.ramp(base, 1).build()))
+        return Wide(lambda: index, base, 1, self.negated(self.any(astray)))
+
+    def leading(self, count: V) -> V:
+        """The mask of the first `count` lanes."""
+        return self.out.compare("icmp slt", integers(range(self.lanes)), self.wide(count))
 
     def narrowed(self, condition: V) -> V:
         return self.out.binary("and", self.mask, condition) if self.mask else condition
