@@ -77,6 +77,11 @@ def repeatable(function: Function) -> Function:
     return serialise(function, draws_tickets, Loop())
 
 
+def silent(function: Function) -> Function:
+    """What to run in place of a kernel that has run already on the same arguments."""
+    return _Replay().function(function)
+
+
 def _finished(function: Function, name: str) -> Function:
     return verify(Function(name, fuse(simplify(function)).body), f"deriving {name}")
 

@@ -37,13 +37,13 @@ def _transfer(target: Span, source: Span) -> None:
         host_memory.copy(target, source)
 
 
-def empty(geometry: Geometry) -> Span:
+def empty(geometry: Geometry, device: str = "cpu") -> Span:
     """Uninitialised memory, which launches may write in part."""
-    return announce(allocate(geometry), zeroed=False)
+    return announce(allocate(geometry, device), zeroed=False)
 
 
-def zeros(geometry: Geometry) -> Span:
-    span = allocate(geometry)
+def zeros(geometry: Geometry, device: str = "cpu") -> Span:
+    span = allocate(geometry, device)
     if _wants_threads(geometry):
         words = _words(span)
         dtype = words.geometry.dtype

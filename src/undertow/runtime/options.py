@@ -25,14 +25,23 @@ class Options(NamedTuple):
         return self.backend != "python" and not self.debug
 
 
+def ranks_on_this_node() -> int:
+    """As MPICH and Intel MPI, Open MPI or torchrun tell the processes that they start."""
+    names = "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE"
+    return max(1, *(int(os.environ.get(name) or 1) for name in names))
+
+
 def _usable_cpus() -> int:
-    """The CPUs in this process's affinity mask, or fewer if its container has a quota."""
+    """This process's share of the CPUs in its affinity mask, or of its container's quota."""
     if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    count = len(os.sched_getaffinity(0))
+        return max(1, (os.cpu_count() or 1) // ranks_on_this_node())
+    mask, ranks = os.sched_getaffinity(0), ranks_on_this_node()
+    # A launcher that binds ranks gives each a mask other than its own.
+    is_shared = ranks > 1 and mask == os.sched_getaffinity(os.getppid())
+    count = max(1, len(mask) // ranks) if is_shared else len(mask)
     limit = Path("/sys/fs/cgroup/cpu.max")
     quota, _, period = limit.read_text().partition(" ") if limit.exists() else ("max", "", "")
-    return count if quota == "max" else min(count, math.ceil(int(quota) / int(period)))
+    return count if quota == "max" else min(count, math.ceil(int(quota) / int(period) / ranks))
 
 
 def _validated(option: str, value: Any, name: str) -> Any:

@@ -10,14 +10,16 @@ backends.*.load         on the first launch with each set of layouts and options
 import importlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from undertow.autodiff import kernels as autodiff
 from undertow.backends.launch import Executable, Layout, Target
-from undertow.ir.nodes import LOOPS, Function
+from undertow.ir.nodes import LOOPS, Function, Op
+from undertow.passes import stages
 from undertow.passes.effects import effects
 from undertow.passes.footprint import Footprint, footprint
+from undertow.passes.promises import assume
 from undertow.runtime.options import BACKENDS, Options
 
 T = TypeVar("T")
@@ -73,6 +75,8 @@ class Program:
         self.writes = tuple(sorted(writes))
         self.executables: dict[tuple[Any, ...], Executable] = {}
         self._derivatives: dict[tuple[int, ...], Derivatives] = {}
+        self._assuming: dict[tuple[tuple[int, ...], tuple[int, ...]], Program] = {}
+        self._stages: dict[Function, Program] = {}
         # Without an integer argument, every launch touches the same rows.
         indexed = any(not param.is_array and param.dtype.is_integer for param in params)
         self.banded = {k for k in self.arrays if indexed and params[k].shape}
@@ -123,19 +127,55 @@ class Program:
         return Program(function, self.name, self.phase, self.fills)
 
     @_compiled
+    def silent(self) -> "Program":
+        """What to run in its place the second time, so that it prints only once."""
+        if not any(op.code == "print" for op in self._operations()):
+            return self
+        return Program(autodiff.silent(self.function), self.name, self.phase, self.fills)
+
+    def assuming(self, zeroed: tuple[int, ...], discarded: tuple[int, ...]) -> "Program":
+        """For a launch where arrays stand for zeros whatever they hold, or are never read again."""
+        if (zeroed, discarded) not in self._assuming:
+            with compiler.lock:
+                function = assume(self.function, frozenset(zeroed), frozenset(discarded))
+                program = Program(function, self.name, self.phase, (*self.fills, *zeroed))
+                self._assuming.setdefault((zeroed, discarded), program)
+        return self._assuming[zeroed, discarded]
+
+    @_compiled
+    def has_time_loop(self) -> bool:
+        return any(map(stages.is_time_loop, self.function.body.ops))
+
+    @_compiled
+    def sections(self) -> list[stages.Section] | None:
+        return stages.cut(self.function)
+
+    def stage(self, stage: stages.Stage) -> "Program":
+        """The program for a stage of one of its `sections`."""
+        if stage.function not in self._stages:
+            fills = range(len(stage.inputs), len(stage.function.params))
+            program = prepare(stage.function, self.name, fills)
+            program.phase = self.phase
+            self._stages.setdefault(stage.function, program)
+        return self._stages[stage.function]
+
+    @_compiled
     def has_inner_loops(self) -> bool:
         loops = [op for op in self.function.body.walk() if op.code in LOOPS]
         return any(inner.code in LOOPS for loop in loops for inner in loop.body.walk())
 
     @_compiled
     def has_reverse_rules(self) -> bool:
+        return any(op.code == "call" and op.attr.vjp for op in self._operations())
+
+    def _operations(self) -> Iterator[Op]:
+        """Its own, and those of the funcs that it calls."""
         functions = [self.function]
         for function in functions:
-            for callee in (op.attr for op in function.body.walk() if op.code == "call"):
-                if callee.vjp:
-                    return True
-                functions.append(callee.function)
-        return False
+            for op in function.body.walk():
+                yield op
+                if op.code == "call":
+                    functions.append(op.attr.function)
 
 
 class Derivatives:
@@ -144,6 +184,7 @@ class Derivatives:
     def __init__(self, program: Program, shadows: tuple[int, ...]) -> None:
         self.program, self.shadows = program, shadows
         self.outputs = tuple(k for k in shadows if k in program.writes)
+        self.written_shadows = tuple(map(shadows.index, self.outputs))
         self.needs_guards = False  # the unguarded form has given a NaN
 
     @_compiled

@@ -6,6 +6,7 @@ that NumPy or another library can also reach are registered by address.
 
 import bisect
 import gc
+import itertools
 import os
 import threading
 import weakref
@@ -15,6 +16,8 @@ from undertow.backends.launch import View
 from undertow.errors import DifferentiationError
 from undertow.runtime.geometry import Geometry, share_bytes
 from undertow.runtime.pool import Lease
+
+next_serial = itertools.count().__next__  # tells which of two storages was made first
 
 
 class ValueNeeded(Exception):
@@ -36,25 +39,30 @@ class Storage:
 
     __slots__ = (
         "__weakref__",
+        "device",
         "end",
         "exports",
         "marks",
         "owner",
         "promised",
+        "serial",
         "start",
         "unknown",
         "watchers",
     )
 
-    device = "cpu"
-
-    def __init__(self, start: int, end: int, owner: Any) -> None:
-        self.start, self.end, self.owner = start, end, owner
+    def __init__(self, start: int, end: int, owner: Any, device: str = "cpu") -> None:
+        self.start, self.end, self.owner, self.device = start, end, owner, device
+        self.serial = next_serial()
         self.marks: dict[Any, Any] = {}  # what each transform that follows it keeps about it
         self.watchers: dict[Any, Watcher] = {}
         self.exports = 0  # how many views of it NumPy has been given and still has
         self.promised = False  # its user will not change it by another route
         self.unknown = False  # the launch that writes it was traced, and never run
+
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.start
 
     def let_go(self) -> None:
         for watcher in list(self.watchers.values()):
@@ -133,7 +141,7 @@ class Borrowed(Storage):
     __slots__ = ("lender", "spans")
 
     def __init__(self, start: int, end: int, lender: Storage) -> None:
-        super().__init__(start, end, lender)
+        super().__init__(start, end, lender, lender.device)
         self.lender: Storage | None = lender
         self.spans: list[weakref.ref[Span]] = []
 
@@ -148,11 +156,11 @@ class Borrowed(Storage):
         self.spans.clear()
 
 
-def allocate(geometry: Geometry) -> Span:
+def allocate(geometry: Geometry, device: str = "cpu") -> Span:
     """Uninitialised memory for a dense view."""
     lease = Lease(geometry.nbytes)
     address = lease.address
-    return Span(Storage(address, address + geometry.nbytes, lease), address, geometry)
+    return Span(Storage(address, address + geometry.nbytes, lease, device), address, geometry)
 
 
 # All memory that is in no registered storage. Nothing follows or watches it.

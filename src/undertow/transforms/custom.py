@@ -183,7 +183,7 @@ class _Call:
         pairs = zip(trees.leaves(value), _floats(value), strict=True)
         self._outputs = [form and level.seed(x._span) for (_, x), form in pairs]
         self.born = [place[0] for place in self._outputs if place]
-        level.records.append(self)
+        level.append(self)
         level.runs_host_code = True
         return value
 

@@ -11,7 +11,7 @@ from undertow.frontend.func import Transformed
 from undertow.runtime.array import as_span
 from undertow.runtime.launch import require_reach
 from undertow.runtime.storage import Span
-from undertow.transforms import trees
+from undertow.transforms import budget, trees
 from undertow.transforms.arguments import (
     Argnums,
     Inputs,
@@ -34,9 +34,15 @@ class Recording:
     """One run of a function, from which cotangents can be pulled back until `release`."""
 
     def __init__(
-        self, f: Function, inputs: Inputs, kwargs: dict[str, Any], has_aux: bool = False
+        self,
+        f: Function,
+        inputs: Inputs,
+        kwargs: dict[str, Any],
+        has_aux: bool = False,
+        memory: int | None = None,
+        progress: bool = False,
     ) -> None:
-        self.level = level = Reverse()
+        self.level = level = Reverse(memory, progress)
         self.release = weakref.finalize(self, level.release)
         try:
             with level:
@@ -62,8 +68,17 @@ class Recording:
 class Derived(Transformed):
     """What `grad` and its kin return. Kernels can call it if they can call `function`."""
 
-    def __init__(self, transform: str, f: Function, argnums: Any, has_aux: bool = False) -> None:
+    def __init__(
+        self,
+        transform: str,
+        f: Function,
+        argnums: Any,
+        has_aux: bool = False,
+        memory: int | None = None,
+        progress: bool = False,
+    ) -> None:
         require_callable(f, transform)
+        self.memory, self.progress = budget.validated(memory), progress
         try:
             many = isinstance(argnums, tuple | list | range)
             argnums = tuple(map(operator.index, argnums)) if many else operator.index(argnums)
@@ -73,6 +88,9 @@ class Derived(Transformed):
             ) from None
         super().__init__(transform, f, argnums, bool(has_aux))
         functools.update_wrapper(self, f, ("__name__", "__doc__"), ())
+
+    def record(self, f: Function, inputs: Inputs, kwargs: dict[str, Any]) -> Recording:
+        return Recording(f, inputs, kwargs, self.has_aux, self.memory, self.progress)
 
     def _key(self) -> tuple[Any, ...]:
         return self.transform, id(self.function), self.argnums, self.has_aux
@@ -91,7 +109,7 @@ class Derived(Transformed):
 class _Gradient(Derived):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = Inputs(self.function, args, self.argnums)
-        recording = Recording(self.function, inputs, kwargs, self.has_aux)
+        recording = self.record(self.function, inputs, kwargs)
         try:
             value = self._scalar(recording)
             adjoints = recording.pull([conform(1.0, value.geometry, "")], last=True)
@@ -117,24 +135,40 @@ class _Gradient(Derived):
         )
 
 
-def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def grad(
+    f: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    memory: int | None = None,
+    progress: bool = False,
+) -> Function:
     """The gradient of a scalar function with respect to the arguments at `argnums`.
 
-    With `has_aux`, `f` returns `(value, aux)` and the result is `(gradient, aux)`.
+    With `has_aux`, `f` returns `(value, aux)` and the result is `(gradient, aux)`. `memory` is a
+    budget in bytes for what is kept for the backward sweep, past which states are recomputed; the
+    default is half of the memory available. `progress` shows a bar over that sweep.
     """
-    return _Gradient("grad", f, argnums, has_aux)
+    return _Gradient("grad", f, argnums, has_aux, memory, progress)
 
 
-def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def value_and_grad(
+    f: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    memory: int | None = None,
+    progress: bool = False,
+) -> Function:
     """As `grad`, but the result is `(value, gradient)`, or `((value, aux), gradient)`."""
-    return _Gradient("value_and_grad", f, argnums, has_aux)
+    return _Gradient("value_and_grad", f, argnums, has_aux, memory, progress)
 
 
-def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
+def vjp(
+    f: Function, *primals: Any, memory: int | None = None, progress: bool = False
+) -> tuple[Any, Function]:
     """`(value, pullback)`. The pullback maps a cotangent of the value to one for each primal."""
     require_callable(f, "vjp")
     inputs = Inputs(f, primals, tuple(range(len(primals))), eagerly=True)
-    recording = Recording(f, inputs, {})
+    recording = Recording(f, inputs, {}, memory=budget.validated(memory), progress=progress)
     outputs = recording.outputs
     forms = [span.geometry for span in outputs.spans]
     value = outputs.deliver(outputs.spans, inputs.kind)
@@ -174,10 +208,17 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
     return outputs.deliver(outputs.spans, inputs.kind), outputs.deliver(found, inputs.kind)
 
 
-def hvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
+def hvp(
+    f: Function,
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    memory: int | None = None,
+    progress: bool = False,
+) -> tuple[Any, ...]:
     """The Hessian of a scalar function times `tangents`, with one entry for each primal."""
     count = len(primals) if isinstance(primals, tuple | list) else 0
-    product: tuple[Any, ...] = jvp(grad(f, tuple(range(count))), primals, tangents)[1]
+    gradient = grad(f, tuple(range(count)), memory=memory, progress=progress)
+    product: tuple[Any, ...] = jvp(gradient, primals, tangents)[1]
     return product
 
 

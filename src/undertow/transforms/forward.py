@@ -22,7 +22,9 @@ class Forward(Level):
             if shadow is None:
                 nbytes = storage.end - storage.start
                 is_filled = k in program.fills and covers(span.geometry, nbytes)
-                shadow = Shadow.allocate(storage.start, nbytes, zeroed=not is_filled)
+                shadow = Shadow.allocate(
+                    storage.start, nbytes, storage.device, zeroed=not is_filled
+                )
                 self.follow(storage, shadow)
             tangents.append(shadow.span(span.view[0] - storage.start, span.geometry))
         self.send(forward, [*slots, *tangents])

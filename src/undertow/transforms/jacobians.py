@@ -20,9 +20,9 @@ class _Jacobian(Derived):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         f = self.function
         if self.transform == "hessian":
-            f = _Jacobian("jacobian", f, self.argnums, self.has_aux)
+            f = _Jacobian("jacobian", f, self.argnums, self.has_aux, self.memory)
         inputs = Inputs(f, args, self.argnums)
-        recording = Recording(f, inputs, kwargs, self.has_aux)
+        recording = self.record(f, inputs, kwargs)
         try:
             blocks = self._blocks(recording, inputs.spans)
         finally:
@@ -83,14 +83,18 @@ def _fill_rows(
                 copying.assign(indexing.view(matrix, (i,)), indexing.reshape(result, (-1,)))
 
 
-def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def jacobian(
+    f: Function, argnums: Argnums = 0, has_aux: bool = False, memory: int | None = None
+) -> Function:
     """The dense Jacobian: for each output and input, an array of their shapes joined."""
-    return _Jacobian("jacobian", f, argnums, has_aux)
+    return _Jacobian("jacobian", f, argnums, has_aux, memory)
 
 
-def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+def hessian(
+    f: Function, argnums: Argnums = 0, has_aux: bool = False, memory: int | None = None
+) -> Function:
     """The dense Hessian: the Jacobian of the Jacobian."""
-    return _Jacobian("hessian", f, argnums, has_aux)
+    return _Jacobian("hessian", f, argnums, has_aux, memory)
 
 
 define(jacobian, "jacobian")

@@ -4,13 +4,17 @@ A `ut.Array` is kept by reference, and copied only when a launch is about to ove
 array can change at any time, so it is copied when it is read.
 """
 
+import weakref
+from collections.abc import Callable
+from typing import Any
+
 from undertow.errors import DifferentiationError
-from undertow.runtime import copying, host_memory, profiling
+from undertow.runtime import host_memory, profiling
 from undertow.runtime.geometry import Geometry, geometry
-from undertow.runtime.launch import Level, band, caller
+from undertow.runtime.launch import band, caller
 from undertow.runtime.options import settings
 from undertow.runtime.program import Program
-from undertow.runtime.storage import Span, Storage
+from undertow.runtime.storage import Span, Storage, next_serial
 
 _Key = tuple[int, Geometry, range | None]
 
@@ -18,138 +22,174 @@ _Key = tuple[int, Geometry, range | None]
 # writes costs quadratic time.
 _MOST_PASSED = 16
 
+OVERHEAD = 1024  # about what Python's objects for one kept array take, in bytes
+
 
 class Kept:
-    """`span` holds what some `rows` of a view held, wherever that now is."""
+    """`span` holds what some `rows` of a view held, wherever that now is.
 
-    __slots__ = ("high", "low", "position", "program", "rows", "span", "witness")
+    `cost` is what it adds to its keeper's `bytes`, for as long as it lives.
+    """
 
-    def __init__(self, span: Span, rows: range | None, program: Program, position: int) -> None:
-        self.span, self.rows, self.program, self.position = span, rows, program, position
-        part = span if rows is None else band(span, rows)
-        offset = part.view[0] - span.storage.start
-        self.low, self.high = offset + part.geometry.low, offset + part.geometry.high
-        self.witness: bytes | None = None
+    __slots__ = ("__weakref__", "cost", "keeper", "position", "program", "rows", "span", "watched")
 
-    def contents(self) -> bytes:
-        part = self.span if self.rows is None else band(self.span, self.rows)
-        return host_memory.peek(part).tobytes()
+    def __init__(
+        self, keeper: "Keeper", span: Span, rows: range | None, program: Program, position: int
+    ) -> None:
+        self.keeper, self.span, self.rows = keeper, span, rows
+        self.program, self.position = program, position
+        self.cost = 0
+        self.watched: tuple[_Watch, _Key] | None = None  # while it is kept by reference
 
-    def verify(self) -> None:
-        if self.witness is not None and self.witness != self.contents():
-            name = self.program.function.params[self.position].name
-            raise DifferentiationError(
-                f"the memory behind `{name}` was changed by another route after "
-                f"`{self.program.name}` read it, and the derivative needs what it held",
-                caller(),
-                "pass the plain array without ut.asarray, or write it through the ut.Array",
-            )
+    def __del__(self) -> None:
+        self.keeper.bytes -= self.cost
+        if self.watched:
+            self.watched[0].forget(self.watched[1])
 
-    def save(self, level: Level) -> Span:
+    def part(self) -> Span:
+        return self.span if self.rows is None else band(self.span, self.rows)
+
+    def charge(self, nbytes: int) -> None:
+        self.keeper.bytes += nbytes + OVERHEAD - self.cost
+        self.cost = nbytes + OVERHEAD
+
+    def save(self) -> Span:
         """Moves to a copy, and returns the memory that it took."""
         span, rows, form = self.span, self.rows, self.span.geometry
-        if span.storage.marks and level.outers:
+        if rows is not None and span.storage.marks and self.keeper.is_nested:
             rows = None  # the shadow of the copy must have room for every row
         part = span if rows is None else band(span, rows)
         if form.overlaps_itself:  # an axis that was broadcast is copied once
             extents = (n if s else 1 for n, s in zip(part.shape, form.strides, strict=True))
             part = part.seen_as(geometry(form.dtype, tuple(extents), form.strides))
-        self.span = copy = copying.copy_outside(level, part)
+        self.span = copy = self.keeper.copy(part)
         if part is not span:
             pairs = zip(copy.geometry.strides, form.strides, strict=True)
             strides = tuple([packed if given else 0 for packed, given in pairs])
             # The rows that were not copied lie outside the copy, and are never read.
             shift = -rows.start * strides[0] if rows else 0
             self.span = copy.seen_as(geometry(form.dtype, form.shape, strides), shift)
-        self.witness = None
+        self.charge(copy.geometry.nbytes)
+        if profiling.active:
+            profiling.count(self.program.name, self.program.phase, saved=copy.geometry.nbytes)
         return copy
 
 
 class Keeper:
-    """All that one reverse level keeps."""
+    """Makes `Kept`s. `bytes` counts their copies, and the newer storages that they keep alive.
 
-    def __init__(self, level: Level) -> None:
-        self.level = level
-        self.watches: dict[Storage, _Watch] = {}
+    `copy` makes a copy that the transforms further out follow, if it `is_nested` in any.
+    """
+
+    def __init__(self, copy: Callable[[Span], Span], is_nested: bool) -> None:
+        self.copy, self.is_nested = copy, is_nested
+        self.bytes = 0
+        self.is_watching = True
+        self._serial = next_serial()
         self._snapshots: dict[_Key, tuple[Kept, Span]] = {}  # the latest of each plain array
+        self._witnesses: weakref.WeakKeyDictionary[Kept, bytes] | None = None
 
     def keep(self, span: Span, rows: range | None, program: Program, position: int) -> Kept:
         storage = span.storage
         if span.source is not None or (storage.exports and span.is_volatile):
-            return self._snapshot(Kept(span, rows, program, position))
-        watch = self.watches.get(storage)
+            return self._snapshot(span, rows, program, position)
+        watch: Any = storage.watchers.get(self)
         if watch is None:
-            watch = self.watches[storage] = storage.watchers[self] = _Watch(self, storage)
+            if rows is None and position in program.writes:  # it would be saved in a moment
+                kept = Kept(self, span, rows, program, position)
+                kept.save()
+                return kept
+            watch = storage.watchers[self] = _Watch(self, storage)
         key = (span.view[0] - storage.start, span.geometry, rows)
-        kept = watch.kept.get(key)
-        if kept is None:
-            kept = watch.kept[key] = Kept(span, rows, program, position)
-            watch.low, watch.high = min(watch.low, kept.low), max(watch.high, kept.high)
-            if storage.promised and settings.options.debug:
-                kept.witness = kept.contents()
-        elif kept.witness is not None:
-            kept.verify()
+        entry = watch.entries.get(key)
+        if entry and (known := entry[0]()):
+            if self._witnesses:
+                self.verify(known)
+            return known  # type: ignore[no-any-return]
+        kept = Kept(self, span, rows, program, position)
+        watch.add(key, kept, part := kept.part())
+        if not storage.promised:
+            if storage.serial > self._serial:
+                kept.charge(min(part.geometry.nbytes, storage.end - storage.start))
+        elif settings.options.debug:
+            self._witnesses = self._witnesses or weakref.WeakKeyDictionary()
+            self._witnesses[kept] = host_memory.peek(part).tobytes()
         return kept
 
-    def _snapshot(self, kept: Kept) -> Kept:
+    def _snapshot(self, span: Span, rows: range | None, program: Program, position: int) -> Kept:
         """Shares the last copy of the same view, if nothing has changed since."""
-        span = kept.span
-        key = (span.view[0], span.geometry, kept.rows)
+        key = (span.view[0], span.geometry, rows)
         earlier, saved = self._snapshots.get(key, (None, None))
         if span.storage.marks:  # equal values may have different derivatives
             earlier = saved = None
-        is_whole = span.geometry.dense and kept.rows is None
+        is_whole = span.geometry.dense and rows is None
         if earlier and saved and is_whole and host_memory.same_bytes(saved, span):
             return earlier
-        copy = kept.save(self.level)
+        kept = Kept(self, span, rows, program, position)
+        copy = kept.save()
         if earlier and saved and not is_whole and host_memory.same_bytes(saved, copy):
             return earlier
-        _count(kept, copy)
-        if not copy.storage.marks:
+        if not span.storage.marks:
             self._snapshots[key] = kept, copy
         return kept
 
-    def verify(self) -> None:
-        for watch in list(self.watches.values()):
-            for kept in list(watch.kept.values()):
-                kept.verify()
+    def verify(self, only: Kept | None = None) -> None:
+        """Under `debug`, checks the promise that `ut.asarray` was given."""
+        witnesses: Any = self._witnesses or {}
+        for kept in [only] if only else list(witnesses):
+            witness = witnesses.get(kept) if kept.watched else None
+            if witness is not None and witness != host_memory.peek(kept.part()).tobytes():
+                name = kept.program.function.params[kept.position].name
+                raise DifferentiationError(
+                    f"the memory behind `{name}` was changed by another route after "
+                    f"`{kept.program.name}` read it, and the derivative needs what it held",
+                    caller(),
+                    "pass the plain array without ut.asarray, or write it through the ut.Array",
+                )
 
-    def release(self) -> None:
-        """Stops watching for writes."""
-        while self.watches:
-            self.watches.popitem()[0].watchers.pop(self, None)
+    def forget_snapshots(self) -> None:
         self._snapshots.clear()
 
 
 class _Watch:
     """The views of one storage that are kept by reference. They lie between `low` and `high`."""
 
-    __slots__ = ("high", "keeper", "kept", "low", "storage")
+    __slots__ = ("entries", "high", "keeper", "low", "watchers")
 
     def __init__(self, keeper: Keeper, storage: Storage) -> None:
-        self.keeper, self.storage = keeper, storage
-        self.kept: dict[_Key, Kept] = {}
+        self.keeper, self.watchers = keeper, storage.watchers
+        self.entries: dict[_Key, tuple[weakref.ref[Kept], int, int]] = {}
         self.low, self.high = storage.end - storage.start, 0
+
+    def add(self, key: _Key, kept: Kept, part: Span) -> None:
+        offset = part.view[0] - part.storage.start
+        low, high = offset + part.geometry.low, offset + part.geometry.high
+        self.entries[key] = weakref.ref(kept), low, high
+        if low < self.low:
+            self.low = low
+        if high > self.high:
+            self.high = high
+        kept.watched = self, key
+
+    def forget(self, key: _Key) -> None:
+        self.entries.pop(key, None)
+        if not self.entries and self.watchers.get(self.keeper) is self:
+            del self.watchers[self.keeper]
 
     def before_write(self, low: int, high: int) -> None:
         if low < self.high and self.low < high:
-            hit = [key for key, kept in self.kept.items() if low < kept.high and kept.low < high]
-            self._save(hit if len(self.kept) - len(hit) <= _MOST_PASSED else list(self.kept))
+            entries = list(self.entries.values())
+            hit = [entry for entry in entries if low < entry[2] and entry[1] < high]
+            self._save(hit if len(entries) - len(hit) <= _MOST_PASSED else entries)
 
     def let_go(self) -> None:
-        self._save(list(self.kept))
+        self._save(list(self.entries.values()))
 
-    def _save(self, keys: list[_Key]) -> None:
-        for key in keys:
-            kept = self.kept[key]
-            kept.verify()
-            _count(kept, kept.save(self.keeper.level))
-            del self.kept[key]
-        if not self.kept:
-            self.keeper.watches.pop(self.storage, None)
-            self.storage.watchers.pop(self.keeper, None)
-
-
-def _count(kept: Kept, copy: Span) -> None:
-    if profiling.active:
-        profiling.count(kept.program.name, kept.program.phase, saved=copy.geometry.nbytes)
+    def _save(self, entries: list[tuple[weakref.ref[Kept], int, int]]) -> None:
+        for reference, _, _ in entries:
+            if (kept := reference()) and kept.watched:
+                if self.keeper.is_watching:
+                    self.keeper.verify(kept)
+                    kept.save()
+                self.forget(kept.watched[1])
+                kept.watched = None

@@ -1,68 +1,208 @@
-"""Reverse mode: launches are recorded as they run, and their derivatives launched backwards."""
+"""Reverse mode: launches are recorded as they run, and their derivatives launched backwards.
 
-from collections.abc import Sequence
+Note [Three stages]
+A level starts by only taping: each launch keeps what its derivative needs. Once the budget comes
+into view, which for a stated budget is at once, it also journals launches, so that it could run
+them again. If the budget is then passed, it drops the tape of all that is journalled, and goes on
+with checkpoints alone.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from undertow.runtime import copying, host_memory
-from undertow.runtime.launch import Level, Slots, caller, running
+from undertow.runtime import copying, host_memory, stepping
+from undertow.runtime.launch import Level, Slots, caller, replaying, running
 from undertow.runtime.options import settings
 from undertow.runtime.program import Derivatives, Program
 from undertow.runtime.storage import Span
+from undertow.transforms import budget
+from undertow.transforms.checkpoints import Checkpoints
+from undertow.transforms.forward import Forward
+from undertow.transforms.journal import Step
 from undertow.transforms.keeping import Keeper
-from undertow.transforms.sweep import Cell, Failed, Launched, Place, Record, Sweep, shape_only
+from undertow.transforms.sweep import Cell, Failed, Launched, Place, Record, Sweep, keep_slots
 
 Seeds = Sequence[tuple[Place, Span]]
 
 _WORTH_UNGUARDING = 512  # elements in the largest array of a launch
+_USUAL_STEPS = 10_000  # of a loop in a kernel, where its arguments do not tell
+_SMALL = 32 << 20  # bytes that are kept without asking how much memory there is
 
 
 class Reverse(Level):
     """Marks a storage with the `Cell` that stands for it on the tape. `release` must be called."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory: int | None = None, progress: bool = False) -> None:
         super().__init__()
-        self.records: list[Record] = []
-        self.keeper = Keeper(self)
+        self.keeper = Keeper(functools.partial(copying.copy_outside, self), bool(self.outers))
         self.runs_host_code = False  # a record calls a rule written in Python
+        self._records: list[Record] = []
         self._seen: dict[Derivatives, bool] = {}  # whether each is worth running unguarded
+        self._progress, self._launches = progress, 0
+        # Each forward level around this one keeps a tangent beside all that is kept.
+        self._copies = 2 ** sum(isinstance(level, Forward) for level in self.outers)
+        self._memory = memory
+        self._budget = None if memory is None else memory // self._copies
+        self._review_above = _SMALL if memory is None else -1
+        self._checkpoints: Checkpoints | None = None
+        self._is_taping = True
+        self._journalled_from = 0  # in `_records`
 
     def launch(self, program: Program, slots: Slots) -> None:
         derivatives = self.derivatives(program, slots)
-        if derivatives is None:
+        if self.keeper.bytes > self._review_above:
+            self._review()
+        if derivatives is None and self._checkpoints is None:
             self.send(program, slots)
             return
+        if derivatives and program.has_time_loop and self._is_too_long(program, slots):
+            stepping.launch_in_steps(program, slots, self.launch)
+            return
+        places, born = self._places(derivatives, slots) if derivatives else ([], ())
+        kept = (
+            keep_slots(self.keeper, derivatives, slots) if derivatives and self._is_taping else []
+        )
+        try:
+            if self._checkpoints:
+                self._journal(
+                    self._checkpoints, program.repeatable, slots, derivatives, places, born
+                )
+            else:
+                self.send(program.repeatable, slots)
+        except BaseException:
+            if derivatives:
+                outputs = [places[n][0] for n in derivatives.written_shadows]
+                self.append(Failed(program.name, caller(), outputs, born))
+            raise
+        # Only now, since the launch may first have set off copies that this level recorded.
+        if derivatives and self._is_taping:
+            self._records.append(Launched(derivatives, kept, places, born))
+
+    def _is_too_long(self, program: Program, slots: Slots) -> bool:
+        """Whether a time loop would keep too much for the kernel's own tape to be left with it."""
+        if self._memory is None:
+            size = stepping.history_bytes(program, slots, _USUAL_STEPS)
+            is_over = size > _SMALL and 4 * size * self._copies > budget.default(0)
+        else:
+            is_over = 8 * stepping.history_bytes(program, slots, math.inf) > self._memory
+        is_traced = any(slots[k].storage.unknown for k in program.arrays)
+        return is_over and not is_traced and program.sections is not None
+
+    def _places(self, derivatives: Derivatives, slots: Slots) -> tuple[list[Place], Sequence[Cell]]:
+        """Where the adjoint of each shadow lies, and the cells that are followed from now on."""
         if derivatives not in self._seen:
+            program = derivatives.program
             size = max(slots[k].geometry.size for k in program.arrays)
             self._seen[derivatives] = size >= _WORTH_UNGUARDING and program.has_inner_loops
-        reverse, needs, kept = derivatives.reverse, derivatives.needs, list(slots)
-        for k in program.arrays:
-            if k not in needs:
-                kept[k] = shape_only(slots[k].geometry)
-                continue
-            rows = None
-            if k in reverse.banded:
-                shadows = [slots[n] for n in derivatives.shadows]
-                rows = reverse.rows(k, [*slots, *shadows], written=False)
-            kept[k] = self.keeper.keep(slots[k], rows, program, k)
-        places, outputs, born = [], [], []
+        self._launches += 1
+        places = []
+        born: tuple[Cell, ...] = ()
         for k in derivatives.shadows:
             span = slots[k]
             storage = span.storage
             cell = storage.marks.get(self)
             if cell is None:
                 self.follow(storage, cell := Cell(storage))
-                born.append(cell)
+                born += (cell,)
             places.append((cell, span.view[0] - storage.start, span.geometry))
-            if k in derivatives.outputs:
-                outputs.append(cell)
+        return places, born
+
+    def _journal(
+        self,
+        checkpoints: Checkpoints,
+        program: Program,
+        slots: Slots,
+        derivatives: Derivatives | None,
+        places: list[Place],
+        born: Sequence[Cell],
+    ) -> None:
+        journal = checkpoints.journal
+        if journal.skips(program, slots) and derivatives is None:
+            self.send(program, slots)
+            return
+        journal.depth += 1
         try:
-            self.send(program.repeatable, slots)
+            step = Step(
+                program, derivatives, journal.describe(program, slots, derivatives, places), born
+            )
+            checkpoints.held[-1].note(self.keeper, step, slots)
+            self.send(program, slots)
         except BaseException:
-            self.records.append(Failed(program.name, caller(), outputs, born))
+            journal.close()  # nothing that it knows explains the arrays as they now are
             raise
-        # Only now, since the launch may first have set off copies that this level recorded.
-        self.records.append(Launched(derivatives, kept, places, outputs, born or ()))
+        finally:
+            journal.depth -= 1
+        journal.add(step)
+
+    def append(self, record: Record) -> None:
+        """Adds a record that is not a launch. A replay takes its outputs as given."""
+        if self._is_taping:
+            self._records.append(record)
+        if self._checkpoints:
+            self._checkpoints.journal.append(record)
+
+    def allocated(self, span: Span, zeroed: bool) -> None:
+        if self._checkpoints:
+            self._checkpoints.journal.track(span.storage, zeroed)
+
+    def __enter__(self) -> "Reverse":
+        super().__enter__()
+        if self._memory is not None:
+            self._review()
+        return self
+
+    def _review(self) -> None:
+        """Moves from stage to stage. See Note [Three stages]."""
+        keeper, checkpoints = self.keeper, self._checkpoints
+        if self._budget is None:
+            self._budget = budget.default(keeper.bytes * self._copies) // self._copies
+            self._review_above = self._budget // 2
+        if checkpoints is None:
+            if keeper.bytes > self._review_above:
+                self._checkpoints = Checkpoints(keeper, self._budget)
+                self._journalled_from, self._review_above = len(self._records), self._budget
+                replaying.add(self)
+        elif checkpoints.journal.depth:
+            return
+        elif not self._is_taping:
+            checkpoints.advance()
+        elif 2 * checkpoints.journal.weights[-1] > self._budget or self._memory is None:
+            self._records[self._journalled_from :] = [checkpoints]
+            self._is_taping, self._review_above = False, -1
+            checkpoints.advance()
+        elif keeper.bytes > _SMALL and not self._journalled_from:
+            # It is the journal that is heavy, with data that no derivative needs.
+            self._end_journal()
+            self._review_above = self._budget // 2
+
+    def _end_journal(self) -> None:
+        if self._checkpoints:
+            self._checkpoints.journal.close()
+        self._checkpoints = None
+        self.keeper.forget_snapshots()
+        replaying.discard(self)
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        if error[0] is None and self._checkpoints and self.keeper.bytes > self._review_above:
+            self._review()
+        checkpoints, least = self._checkpoints, self.keeper.bytes
+        self._end_journal()
+        if checkpoints and not self._is_taping:
+            checkpoints.fit()
+            least = needed = self.keeper.bytes + checkpoints.journal.widest
+        else:
+            del checkpoints
+            needed = self.keeper.bytes
+        if error[0] is None and self._memory is not None and needed * self._copies > self._memory:
+            raise MemoryError(
+                f"the least budget that would do is memory={least * self._copies}, "
+                f"and {self._memory} bytes were given"
+            )
 
     def seed(self, span: Span) -> Place:
         """Follows the storage of `span` from here on."""
@@ -76,15 +216,25 @@ class Reverse(Level):
     def pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool) -> list[Span]:
         """The adjoints of `inputs`. If this is the `last` sweep, the tape is freed on the way."""
         self.keeper.verify()
-        if last and not self.runs_host_code:
-            self.keeper.release()
+        if not self._progress:
+            return self._pull(seeds, inputs, last, None)
+        from tqdm import tqdm  # it takes as long to import as NumPy
+
+        with tqdm(total=self._launches, desc="backward", unit="launch") as bar:
+            return self._pull(seeds, inputs, last, bar)
+
+    def _pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool, bar: Any) -> list[Span]:
+        tick: Callable[[], Any] | None = None if bar is None else bar.update
         if unguarded := self._unguarded():
-            adjoints = self._sweep(Sweep(unguarded), seeds, inputs, self.records.copy())
+            adjoints = _sweep(Sweep(unguarded, tick), seeds, inputs, self._records.copy())
             if not any(map(_has_nan, adjoints)):
                 return adjoints
             for derivatives in unguarded:
                 derivatives.needs_guards = True
-        return self._sweep(Sweep(), seeds, inputs, self.records if last else self.records.copy())
+            if bar is not None:
+                bar.reset()
+        records = self._records if last else self._records.copy()
+        return _sweep(Sweep(tick=tick), seeds, inputs, records)
 
     def _unguarded(self) -> frozenset[Derivatives]:
         """The derivatives to try without guards: that is wrong only where it gives NaN.
@@ -94,32 +244,25 @@ class Reverse(Level):
         options = settings.options
         if running.level or self.runs_host_code or options.deterministic or not options.is_compiled:
             return frozenset()
-        worth = frozenset(
-            d for d, is_heavy in self._seen.items() if is_heavy and not d.needs_guards
-        )
-        return (
-            frozenset() if worth and any(d.program.has_reverse_rules for d in self._seen) else worth
-        )
-
-    @staticmethod
-    def _sweep(
-        sweep: Sweep, seeds: Seeds, inputs: Sequence[Place], records: list[Record]
-    ) -> list[Span]:
-        for place, cotangent in seeds:
-            sweep.add(place, cotangent)
-        while records:
-            record = records.pop()
-            record.backward(sweep)
-            for cell in record.born:
-                sweep.adjoints.pop(cell, None)
-        return [
-            sweep.adjoint(place) if place[0] in sweep.adjoints else copying.zeros(place[2])
-            for place in inputs
-        ]
+        worth = [d for d, is_heavy in self._seen.items() if is_heavy and not d.needs_guards]
+        if worth and any(d.program.has_reverse_rules for d in self._seen):
+            return frozenset()
+        return frozenset(worth)
 
     def release(self) -> None:
-        self.records.clear()
-        self.keeper.release()
+        self._records.clear()
+        self._end_journal()
+        self.keeper.copy = copying.copy  # so that no cycle is left for the collector
+        self.keeper.is_watching = False
+
+
+def _sweep(
+    sweep: Sweep, seeds: Seeds, inputs: Sequence[Place], records: list[Record]
+) -> list[Span]:
+    for place, cotangent in seeds:
+        sweep.add(place, cotangent)
+    sweep.run(records)
+    return [sweep.result(place) for place in inputs]
 
 
 def _has_nan(span: Span) -> bool:

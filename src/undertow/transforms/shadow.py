@@ -1,11 +1,11 @@
-"""The tangent or adjoint of a storage."""
+"""The tangent or adjoint of a storage, or its stand-in during a replay."""
 
 from typing import Self
 
 from undertow.ir.types import F64
 from undertow.runtime import copying
 from undertow.runtime.geometry import Geometry, dense
-from undertow.runtime.storage import Span, Storage, allocate
+from undertow.runtime.storage import Span, Storage
 
 
 class Shadow:
@@ -18,11 +18,11 @@ class Shadow:
         self._spans: dict[tuple[int, Geometry], Span] = {}
 
     @classmethod
-    def allocate(cls, start: int, nbytes: int, zeroed: bool = True) -> Self:
+    def allocate(cls, start: int, nbytes: int, device: str, zeroed: bool = True) -> Self:
         """For a storage of `nbytes` at `start`. Whatever is aligned there is aligned here."""
         origin = start % 8
         words = dense(F64, (-(-(origin + nbytes) // 8),))
-        return cls((copying.zeros(words) if zeroed else allocate(words)).storage, origin)
+        return cls((copying.zeros if zeroed else copying.empty)(words, device).storage, origin)
 
     def span(self, offset: int, geometry: Geometry) -> Span:
         span = self._spans.get((offset, geometry))

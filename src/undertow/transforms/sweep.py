@@ -1,58 +1,81 @@
 """The backward sweep: the records of a tape, and the adjoints that they pass to one another."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from undertow.errors import DifferentiationError, Location
 from undertow.runtime import copying, operations
 from undertow.runtime.geometry import Geometry, share_bytes
-from undertow.runtime.launch import launch
-from undertow.runtime.program import Derivatives
+from undertow.runtime.launch import Slots, launch, running
+from undertow.runtime.program import Derivatives, Program
 from undertow.runtime.storage import UNCLAIMED, Span, Storage
+from undertow.transforms.keeping import Keeper
 from undertow.transforms.shadow import Shadow, covers
+
+# A kernel is compiled again to save a pass over an adjoint of this many bytes.
+_WORTH_PROMISING = 128 << 10
 
 
 class Cell:
     """Stands for a storage on a tape, which must not keep the storage itself alive."""
 
-    __slots__ = ("nbytes", "start")
+    __slots__ = ("device", "nbytes", "origin")
 
     def __init__(self, storage: Storage) -> None:
-        self.start, self.nbytes = storage.start, storage.end - storage.start
+        self.origin, self.nbytes = storage.start % 8, storage.end - storage.start
+        self.device = storage.device
+
+    def shadow(self, zeroed: bool = True) -> Shadow:
+        return Shadow.allocate(self.origin, self.nbytes, self.device, zeroed)
 
 
 Place = tuple[Cell, int, Geometry]  # a view, by its offset in the storage
 
 
+class Record(Protocol):
+    born: Sequence[Cell]  # the cells that no earlier record knows
+
+    def backward(self, sweep: "Sweep") -> None: ...
+
+
 class Sweep:
     """The adjoints of one pass over a tape. A cell that has none yet has zero."""
 
-    def __init__(self, unguarded: frozenset[Derivatives] = frozenset()) -> None:
+    def __init__(
+        self, unguarded: frozenset[Derivatives] = frozenset(), tick: Callable[[], Any] | None = None
+    ) -> None:
         self.adjoints: dict[Cell, Shadow] = {}
-        self.unguarded = unguarded
+        self.unguarded, self.tick = unguarded, tick
+
+    def run(self, records: list[Record]) -> None:
+        """Empties `records`, last first."""
+        while records:
+            record = records.pop()
+            record.backward(self)
+            for cell in record.born:
+                self.adjoints.pop(cell, None)
 
     def adjoint(self, place: Place) -> Span:
         cell, offset, geometry = place
         shadow = self.adjoints.get(cell)
         if shadow is None:
-            shadow = self.adjoints[cell] = Shadow.allocate(cell.start, cell.nbytes)
+            shadow = self.adjoints[cell] = cell.shadow()
         return shadow.span(offset, geometry)
+
+    def result(self, place: Place) -> Span:
+        """The adjoint, for use once the sweep is over."""
+        if place[0] in self.adjoints:
+            return self.adjoint(place)
+        return copying.zeros(place[2].packed(), place[0].device)
 
     def add(self, place: Place, value: Span) -> None:
         cell, _, geometry = place
         if cell in self.adjoints or geometry.overlaps_itself:
             operations.add_into(self.adjoint(place), value)
             return
-        zeroed = not covers(geometry, cell.nbytes)
-        self.adjoints[cell] = Shadow.allocate(cell.start, cell.nbytes, zeroed)
+        self.adjoints[cell] = cell.shadow(zeroed=not covers(geometry, cell.nbytes))
         copying.assign(self.adjoint(place), value)
-
-
-class Record(Protocol):
-    born: Sequence[Cell]  # the cells that no earlier record knows
-
-    def backward(self, sweep: Sweep) -> None: ...
 
 
 @functools.lru_cache(4096)
@@ -61,56 +84,85 @@ def shape_only(geometry: Geometry) -> Span:
     return Span(UNCLAIMED, 0, geometry.packed())
 
 
+def keep_slots(keeper: Keeper, derivatives: Derivatives, slots: Slots) -> list[Any]:
+    """The `slots` of a `Launched`. Call it before the launch."""
+    program, needs, kept = derivatives.program, derivatives.needs, list(slots)
+    for k in program.arrays:
+        if k not in needs:
+            kept[k] = shape_only(slots[k].geometry)
+            continue
+        rows = None
+        if k in derivatives.reverse.banded:
+            shadows = [slots[n] for n in derivatives.shadows]
+            rows = derivatives.reverse.rows(k, [*slots, *shadows], written=False)
+        kept[k] = keeper.keep(slots[k], rows, program, k)
+    return kept
+
+
 class Launched:
     """A launch. `slots` has a `Kept` for each array that it needs, and `places` is by shadow."""
 
-    __slots__ = ("born", "derivatives", "outputs", "places", "slots")
+    __slots__ = ("born", "derivatives", "places", "slots")
 
     def __init__(
-        self,
-        derivatives: Derivatives,
-        slots: list[Any],
-        places: list[Place],
-        outputs: list[Cell],
-        born: Sequence[Cell],
+        self, derivatives: Derivatives, slots: list[Any], places: list[Place], born: Sequence[Cell]
     ) -> None:
-        self.derivatives, self.slots, self.places = derivatives, slots, places
-        self.outputs, self.born = outputs, born
+        self.derivatives, self.slots, self.places, self.born = derivatives, slots, places, born
 
     def backward(self, sweep: Sweep) -> None:
-        if sweep.adjoints.keys().isdisjoint(self.outputs):
+        if sweep.tick:
+            sweep.tick()
+        derivatives, places, adjoints = self.derivatives, self.places, sweep.adjoints
+        for n in derivatives.written_shadows:
+            if places[n][0] in adjoints:
+                break
+        else:
             return
-        derivatives, slots, cells = self.derivatives, self.slots.copy(), set()
+        slots = self.slots.copy()
         for k in derivatives.needs:
             slots[k] = slots[k].span
-        is_tangled = False
-        for place in self.places:
-            slots.append(sweep.adjoint(place))
-            is_tangled |= place[0] in cells or place[2].overlaps_itself
-            cells.add(place[0])
         program = derivatives.unguarded if derivatives in sweep.unguarded else derivatives.reverse
-        if not is_tangled:
-            launch(program, slots)
-            return
-        # Views that were only read may overlap, but their adjoints are written.
-        apart = self._overlapping()
-        first = len(self.slots)
-        for n in apart:
-            slots[first + n] = copying.zeros(self.places[n][2].packed())
+        cells = set()
+        is_large = False
+        for cell, _, form in places:
+            if cell in cells or form.overlaps_itself:
+                self._launch_tangled(sweep, program, slots)
+                return
+            cells.add(cell)
+            is_large |= form.nbytes >= _WORTH_PROMISING
+        if is_large and running.level is None:
+            program = self._promise(sweep, program)
+        slots += map(sweep.adjoint, places)
         launch(program, slots)
-        for n in apart:
-            sweep.add(self.places[n], slots[first + n])
 
-    def _overlapping(self) -> list[int]:
-        return [
-            n
+    def _promise(self, sweep: Sweep, program: Program) -> Program:
+        """Leaves new adjoints for the kernel to clear, and tells it which ones die with it."""
+        zeroed, discarded = [], []
+        for k, (cell, _, form) in enumerate(self.places, len(self.slots)):
+            if form.nbytes < _WORTH_PROMISING:
+                continue
+            if cell in self.born:
+                discarded.append(k)
+            if cell not in sweep.adjoints and covers(form, cell.nbytes):
+                sweep.adjoints[cell] = cell.shadow(zeroed=False)
+                zeroed.append(k)
+        return program.assuming(tuple(zeroed), tuple(discarded)) if zeroed or discarded else program
+
+    def _launch_tangled(self, sweep: Sweep, program: Program, slots: list[Any]) -> None:
+        """Views that were only read may overlap, but their adjoints are written."""
+        apart = {
+            n: copying.zeros(form.packed(), cell.device)
             for n, (cell, offset, form) in enumerate(self.places)
             if form.overlaps_itself
             or any(
                 cell is other and share_bytes(form, other_form, other_offset - offset)
                 for other, other_offset, other_form in self.places[:n]
             )
-        ]
+        }
+        shadows = [apart.get(n) or sweep.adjoint(place) for n, place in enumerate(self.places)]
+        launch(program, slots + shadows)
+        for n, span in apart.items():
+            sweep.add(self.places[n], span)
 
 
 class Failed:

@@ -1,0 +1,40 @@
+"""How much memory reverse mode may keep."""
+
+import mmap
+import numbers
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from undertow.runtime.options import ranks_on_this_node
+from undertow.runtime.pool import pool
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def validated(memory: Any) -> int | None:
+    if memory is None:
+        return None
+    if isinstance(memory, bool) or not isinstance(memory, numbers.Real):
+        raise TypeError(f"`memory` must be a number of bytes, such as 64 << 20, not {memory!r}")
+    if not float(memory) >= 0:
+        raise ValueError(f"`memory` must be a number of bytes, not {memory!r}")
+    return int(min(float(memory), 2.0**62))
+
+
+def default(held: int) -> int:
+    """Half of the memory available to this process, of which the tape has `held` already."""
+    physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    free = _number("/proc/meminfo", r"MemAvailable:\s*(\d+)", 1024) or physical // 2
+    resident = _number("/proc/self/statm", r"\d+ (\d+)", mmap.PAGESIZE)
+    limits = [limit for path in _CONTAINER_LIMITS if (limit := _number(path, r"^(\d+)"))]
+    ranks = ranks_on_this_node()
+    available = min([free // ranks, *(limit // ranks - resident for limit in limits)])
+    return max(0, available + pool.idle + held) // 2
+
+
+def _number(path: str, pattern: str, unit: int = 1) -> int:
+    """0 where the system has no such file, or sets no limit."""
+    found = re.search(pattern, Path(path).read_text()) if os.access(path, os.R_OK) else None
+    return int(found[1]) * unit if found else 0

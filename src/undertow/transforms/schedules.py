@@ -1,0 +1,84 @@
+"""Where to put checkpoints. These are pure generators, which know nothing of arrays.
+
+Memory is counted in slots, each the size of one checkpoint, and a run is measured by the slots that
+its tape would fill. This is Griewank and Walther's binomial checkpointing, except that free slots
+hold tape, which spares most steps one recomputation, and that a tape needs no checkpoint before it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+
+class Keep(NamedTuple):
+    """Run on to `position`, and take a checkpoint there."""
+
+    position: float
+
+
+class Drop(NamedTuple):
+    """Give up a checkpoint. `index` counts those that are held."""
+
+    index_: int
+
+
+def reach(slots: int, repeats: int) -> int:
+    """The longest run that can be reversed with no step recomputed more than `repeats` times."""
+    bonus = math.comb(slots + repeats - 2, repeats - 2) if repeats > 1 else 0
+    return math.comb(slots + repeats - 1, repeats) + bonus
+
+
+def _repeats(length: float, slots: int) -> int:
+    repeats = 1
+    while reach(slots, repeats) < length:
+        repeats += 1
+    return repeats
+
+
+def offline(length: float, slots: float) -> Iterator[float]:
+    """Rising positions for one pass over a run that starts at a checkpoint, with `slots` free.
+
+    The tape starts at the last position, and each of the others gets a checkpoint. There are none
+    if the whole tape fits. Once the tape is used, the same goes for the run from the last
+    checkpoint to where the tape began.
+    """
+    position = 0.0
+    while (left := length - position) > slots:
+        whole = int(slots)
+        step = left - slots
+        if whole > 1:
+            r = _repeats(left, whole)
+            # Both parts must need r recomputations at most, and both should use nearly all.
+            least = max(reach(whole, r - 2) if r > 2 else 1, left - reach(whole - 1, r))
+            step = min(step, max(least, min(reach(whole, r - 1), left - reach(whole - 1, r - 1))))
+        position += step
+        yield position
+        if step == left - slots:
+            return
+        slots -= 1
+
+
+def online(held: Sequence[float], slots: int) -> Iterator[Keep | Drop]:
+    """The endless schedule for a run of unknown length, from checkpoints at `held`.
+
+    A quarter of the slots stay free. That costs little, since late checkpoints have little memory
+    behind them and so cover little, and it spares taking one at every step.
+    """
+    held = list(held)
+    most = max(2, slots - max(1, slots // 4))
+    repeats = max(1, _repeats(held[-1] - held[0], max(2, slots)) - 1)
+
+    def room(index: int, repeats: int) -> int:
+        return reach(max(2, slots - index - 1), repeats)
+
+    while True:
+        while len(held) >= most + 1:
+            pairs = range(len(held) - 2)
+            k = next((k for k in pairs if held[k + 2] - held[k] <= room(k, repeats)), None)
+            if k is None:
+                repeats += 1
+            else:
+                del held[k + 1]
+                yield Drop(k + 1)
+        held.append(held[-1] + room(len(held) - 1, max(1, repeats - 1)))
+        yield Keep(held[-1])
