@@ -14,6 +14,7 @@ from undertow.ir.nodes import Function
 from undertow.ir.printer import show
 
 _MOST_VARIANTS = 12  # after which one is compiled that suits any sizes
+_for_native_callers: dict[tuple[bytes, str], Any] = {}
 
 
 def load(function: Function, target: Target, machine: jit.Machine | None = None) -> Executable:
@@ -36,6 +37,13 @@ class _Compiled:
         self._variants.append(variant)
         if not variant(block, threads):
             raise InternalError(f"{self._function.name} declined what it was compiled for")
+
+    def prepare(self, args: Sequence[Argument], threads: int) -> tuple[Any, bytes]:
+        """What `ut_launch_natively` needs: an entry, which stays loaded, and the block."""
+        meta, code = self._find([*args, threads])
+        if (code, repr(meta)) not in _for_native_callers:
+            _for_native_callers[code, repr(meta)] = self._link(meta, code)
+        return _for_native_callers[code, repr(meta)].__self__, self._pack(args, threads)
 
     def text(self, stage: str, args: Sequence[Argument], threads: int) -> str:
         from undertow.backends.cpu.pipeline import lower

@@ -33,6 +33,7 @@ declare ptr @PyCFunction_NewEx(ptr, ptr, ptr)
 declare i32 @PyErr_CheckSignals()
 declare void @PyErr_Clear()
 declare void @PyErr_Fetch(ptr, ptr, ptr)
+declare void @PyErr_NormalizeException(ptr, ptr, ptr)
 declare ptr @PyErr_Occurred()
 declare void @PyErr_Restore(ptr, ptr, ptr)
 declare void @PyErr_SetString(ptr, ptr)
@@ -103,6 +104,36 @@ failed:
   br label %raise
 raise:
   ret ptr null
+}
+
+; A launch from native code, which does not hold the GIL. The kernel must accept the block. Returns
+; null, or a new reference to the exception.
+define ptr @ut_launch_natively(ptr %entry, ptr %kernel, ptr %block, i64 %threads) nounwind {
+  %ctx = alloca %Launch, align 128
+  call void @begin(ptr %ctx, ptr %entry, i64 %threads)
+  %returned = call i32 %kernel(ptr %ctx, ptr %block)
+  %recorded = load i32, ptr %ctx
+  %clean = icmp eq i32 %recorded, 0
+  %status = select i1 %clean, i32 %returned, i32 %recorded
+  %succeeded = icmp eq i32 %status, 0
+  br i1 %succeeded, label %done, label %failed
+done:
+  ret ptr null
+failed:
+  %gil = call i32 @PyGILState_Ensure()
+  call void @set_exception(ptr %ctx, i32 %status)
+  %type.at = getelementptr %Launch, ptr %ctx, i32 0, i32 6
+  %value.at = getelementptr ptr, ptr %type.at, i64 1
+  %traceback.at = getelementptr ptr, ptr %type.at, i64 2
+  call void @PyErr_Fetch(ptr %type.at, ptr %value.at, ptr %traceback.at)
+  call void @PyErr_NormalizeException(ptr %type.at, ptr %value.at, ptr %traceback.at)
+  %type = load ptr, ptr %type.at
+  %value = load ptr, ptr %value.at
+  %traceback = load ptr, ptr %traceback.at
+  call void @Py_DecRef(ptr %type)
+  call void @Py_DecRef(ptr %traceback)
+  call void @PyGILState_Release(i32 %gil)
+  ret ptr %value
 }
 
 define internal void @begin(ptr %ctx, ptr %entry, i64 %threads) nounwind {

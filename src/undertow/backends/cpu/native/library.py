@@ -14,7 +14,7 @@ from undertow.backends.llvm import cache as disk
 from undertow.backends.llvm import jit
 
 _FOR_KERNELS = ("ut_run_tasks", "ut_grow", "ut_release", "ut_fail", "ut_print", "ut_poll")
-_FOR_PYTHON = ("ut_bind", "ut_configure_memory", "ut_adopt_process")
+_FOR_PYTHON = ("ut_bind", "ut_configure_memory", "ut_adopt_process", "ut_launch_natively")
 
 
 class Status(IntEnum):
