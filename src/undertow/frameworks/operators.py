@@ -4,15 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-
-class Form(NamedTuple):
-    """A shape and a dtype. An extent may be symbolic, or None if it depends on an array's values."""
-
-    shape: tuple[Any, ...]
-    dtype: np.dtype[Any]
-
+from undertow.frameworks.forms import Form
 
 # From an operator's arguments by name, with a `Form` for each array, to the forms of its results.
 Forms = Callable[..., list[Form]]
@@ -27,6 +19,13 @@ class Operator(NamedTuple):
     forms: Forms
     linear: bool  # so no derivative depends on the values of its float arrays
     writes_out: bool  # its first result belongs in `out`
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that were given, by name."""
+        given = dict(zip(self.signature.parameters, args, strict=False))
+        if len(given) < len(args) or not given.keys().isdisjoint(kwargs):
+            self.body(*args, **kwargs)  # raises Python's own TypeError
+        return given | kwargs
 
 
 OPERATORS: dict[str, Operator] = {}

@@ -1,4 +1,4 @@
-"""Seeds for operators that were given none, and a way to have a second run draw the same ones."""
+"""Seeds for operators that were given none."""
 
 import threading
 from collections.abc import Callable
@@ -9,34 +9,38 @@ LIMIT = (1 << 63) - 1
 
 
 class _Current(threading.local):
-    seeds: "Seeds | None" = None
+    stream: "Stream | None" = None
 
 
 _current = _Current()
 
 
 def draw() -> int:
-    """By default from NumPy's global generator, so `np.random.seed` makes a program repeat."""
-    seeds = _current.seeds
-    return seeds.next() if seeds else int(np.random.randint(LIMIT, dtype=np.int64))
+    return _current.stream.next() if _current.stream else from_numpy()
 
 
-class Seeds:
-    """Inside a `with`, `draw` gives the items of `drawn`, and extends that from `source`."""
+def from_numpy() -> int:
+    """From NumPy's global generator, so that `np.random.seed` makes a program repeat."""
+    return int(np.random.randint(LIMIT, dtype=np.int64))
 
-    __slots__ = ("_outer", "_position", "_source", "drawn")
 
-    def __init__(self, drawn: list[int], source: Callable[[], int]) -> None:
-        self.drawn, self._source, self._position = drawn, source, 0
+class Stream:
+    """Inside a `with`, `draw` counts up from `first`, which `source` gives if it is ever needed."""
+
+    __slots__ = ("_count", "_outer", "_source", "first")
+
+    def __init__(self, source: Callable[[], int]) -> None:
+        self.first, self._count, self._source = 0, 0, source
 
     def next(self) -> int:
-        if self._position == len(self.drawn):
-            self.drawn.append(self._outer.next() if self._outer else self._source())
-        self._position += 1
-        return self.drawn[self._position - 1]
+        if not self._count:
+            self.first = self._source()
+        self._count += 1
+        return (self.first + self._count) & LIMIT
 
-    def __enter__(self) -> None:
-        self._outer, _current.seeds = _current.seeds, self
+    def __enter__(self) -> "Stream":
+        self._outer, _current.stream = _current.stream, self
+        return self
 
     def __exit__(self, *error: object) -> None:
-        _current.seeds = self._outer
+        _current.stream = self._outer

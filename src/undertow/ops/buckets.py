@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import undertow as ut
-from undertow.frameworks.operators import Form
+from undertow.frameworks.forms import Form
 from undertow.language.intrinsics import require
 from undertow.ops.arrays import axis_of, cast, compact, fold, integer, is_float, stretch, wide
 

@@ -27,7 +27,6 @@ def operator(
 
     def decorate(body: Callable[P, Any]) -> Callable[P, Any]:
         name, signature = body.__name__, inspect.signature(body)
-        names = tuple(signature.parameters)
         OPERATORS[name] = Operator(body, signature, _ARRAYS, forms, linear, writes_out)
 
         # torch.compile reads this function, so it does no more than choose.
@@ -41,9 +40,10 @@ def operator(
             if framework == "jax":
                 from undertow.frameworks.jax.operators import on_tracers
 
-                return on_tracers(name, *args, **kwargs)
-            return _on_arrays(OPERATORS[name], names, args, kwargs)
+                return on_tracers(call, *args, **kwargs)
+            return _on_arrays(OPERATORS[name], args, kwargs)
 
+        call.__code__ = call.__code__.replace(co_name=name)  # it limits recompiles by code object
         return call
 
     return decorate
@@ -62,13 +62,8 @@ def _framework(values: tuple[Any, ...]) -> str | None:
     return found
 
 
-def _on_arrays(
-    op: Operator, names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    given = dict(zip(names, args, strict=False))
-    if len(given) < len(args) or not given.keys().isdisjoint(kwargs):
-        op.body(*args, **kwargs)  # raises Python's own TypeError
-    given |= kwargs
+def _on_arrays(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = op.bind(args, kwargs)
     spans = {k: as_span(x, f"`{k}`") for k, x in given.items() if k in _ARRAYS and x is not None}
     arrays = {k: wrap(_with_role(span, "array")) for k, span in spans.items()}
     out = given.get("out") if op.writes_out else None

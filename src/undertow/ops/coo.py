@@ -3,7 +3,7 @@
 from typing import Any
 
 import undertow as ut
-from undertow.frameworks.operators import Form
+from undertow.frameworks.forms import Form
 from undertow.language.intrinsics import require
 from undertow.ops.arrays import each, fold, widen
 from undertow.ops.buckets import (

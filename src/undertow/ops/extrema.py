@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import undertow as ut
-from undertow.frameworks.operators import Form
+from undertow.frameworks.forms import Form
 from undertow.ops.arrays import is_float, wide
 from undertow.ops.buckets import Buckets, Reduction, bucket, reduced, with_positions
 from undertow.ops.calling import operator

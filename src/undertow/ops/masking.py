@@ -7,7 +7,7 @@ import numpy as np
 
 import undertow as ut
 from undertow.frameworks import seeds
-from undertow.frameworks.operators import Form
+from undertow.frameworks.forms import Form
 from undertow.ops.arrays import choice, each, integer, is_float
 from undertow.ops.calling import operator
 

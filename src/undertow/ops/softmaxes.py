@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import undertow as ut
-from undertow.frameworks.operators import Form
+from undertow.frameworks.forms import Form
 from undertow.ops.arrays import axis_of, cast, choice, fold, real, widen
 from undertow.ops.calling import operator
 from undertow.ops.masking import seed_of

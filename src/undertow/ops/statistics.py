@@ -3,7 +3,7 @@
 from typing import Any
 
 import undertow as ut
-from undertow.frameworks.operators import Form
+from undertow.frameworks.forms import Form
 from undertow.ops.arrays import cast, each, widen
 from undertow.ops.buckets import Buckets, bucket, reduced
 from undertow.ops.calling import operator

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import undertow as ut
-from undertow.frameworks.operators import Form
+from undertow.frameworks.forms import Form
 from undertow.language.intrinsics import require
 from undertow.ops.arrays import cast, each, fold, real, widen
 from undertow.ops.calling import operator

@@ -1,0 +1,1 @@
+"""JAX: `functions` are what `primitive` computes, and `ffi` runs their launches inside XLA."""

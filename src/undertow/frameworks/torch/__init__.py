@@ -1,0 +1,1 @@
+"""PyTorch: `running` computes, `autograd` differentiates, and `graphs` is for torch.compile."""
