@@ -178,6 +178,10 @@ class Loop(NamedTuple):
     lanes: int = 0  # run as SIMD vectors of this many iterations
 
 
+class Atomic(str):
+    """The kind of an accumulate that a backend has found other threads may contend for."""
+
+
 class Failure(NamedTuple):
     """An error that running code may raise. `template` is formatted with the values it reports."""
 

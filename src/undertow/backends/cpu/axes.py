@@ -197,4 +197,4 @@ def _is_unit(steps: Sequence[int | None]) -> bool:
 def scalar_cost(op: Op) -> float:
     if op.code in SCALAR:
         return SCALAR[op.code].cost
-    return {"store": 1.5, "accumulate": 3, "call": 50}.get(op.code, 1)
+    return {"store": 1.5, "accumulate": 3}.get(op.code, 1)

@@ -7,7 +7,7 @@ from undertow.backends.cpu.frame import Frame
 from undertow.backends.cpu.lanes import diverges, reduction_kind, varying_values
 from undertow.backends.cpu.simd import Combine, Register, Simd, Wide, held
 from undertow.backends.cpu.windows import Window
-from undertow.backends.llvm.text import V, i64, literal, type_of, zero
+from undertow.backends.llvm.text import V, i32, i64, literal, type_of, zero
 from undertow.ir.nodes import ACCESSES, LOOPS, Block, Const, Op, Value
 from undertow.ir.scalar import SCALAR, identity
 from undertow.ir.types import DType
@@ -124,22 +124,44 @@ class Control(ABC):
             return self.masked_iteration(op.body, [simd.ramp(k, 1), *map(held, state)], on)
 
         def partial_group(k: V, *state: V) -> list[V]:
-            left = out.intrinsic("smin", out.binary("sub", count, k), i64(lanes))
-            simd.left = out.convert("trunc", left, "i32")
-            return group(k, state, simd.leading(simd.left))
+            start = out.convert("trunc", out.intrinsic("smin", k, i64(0)), "i32")
+            stop = out.intrinsic("smin", out.binary("sub", count, k), i64(lanes))
+            simd.span = (
+                out.binary("sub", i32(0), start) if is_skewed else i32(0),
+                out.convert("trunc", stop, "i32"),
+            )
+            return group(k, state, simd.between(*simd.span))
 
+        def whole_group(k: V, *state: V) -> list[V]:
+            following, k = group(k, state, None), out.binary("add nsw", k, i64(lanes))
+            return [out.compare("icmp sle", k, last), k, *following]
+
+        def stretch(k: V, *state: V) -> list[V]:
+            """The whole groups from `k` on, if any, and then one partial group."""
+            fits = out.binary(
+                "and", *(out.compare("icmp sle", *p) for p in ((i64(0), k), (k, last)))
+            )
+            k, *rest = out.loop(fits, [k, *state], whole_group)
+            more = out.compare("icmp slt", k, count)
+            rest = out.branch(more, lambda: partial_group(k, *rest), lambda: rest)
+            k = out.binary("add nsw", k, i64(lanes))
+            return [out.compare("icmp slt", k, count), k, *rest]
+
+        skews = [simd.whole(self[inner.args[0]]) for inner in op.body.ops if inner.code == "skew"]
+        is_skewed = bool(skews)
+        first = out.binary("sub", i64(0), skews[0]) if skews else i64(0)
+        last = out.binary("sub", out.intrinsic("smax", count, i64(0)), i64(lanes))
         dtypes = [p.dtype for p in params]
         parts = [literal(identity(k, d), d, lanes) for k, d in zip(kinds, dtypes, strict=True)]
-        if sum(1 for _ in op.body.walk()) <= _WORTH_REPEATING:
-            full = out.binary("and", out.intrinsic("smax", count, i64(0)), i64(-lanes))
-            whole = out.count(i64(0), full, lanes, parts, lambda k, *state: group(k, state, None))
-            more = out.compare("icmp slt", full, count)
-            parts = out.branch(more, lambda: partial_group(full, *whole), lambda: whole)
+        if sum(1 for _ in op.body.walk()) > _WORTH_REPEATING:
+            parts = out.count(first, count, lanes, parts, partial_group)
+        elif is_skewed:
+            parts = out.loop(V("i1", "true"), [first, *parts], stretch)[1:]
         else:
-            parts = out.count(i64(0), count, lanes, parts, partial_group)
+            parts = stretch(first, *parts)[2:]
         while self.windows:
             self.windows.popitem()[1].flush()
-        simd.lanes, simd.left, self.varying, totals = 0, None, set(), []
+        simd.lanes, simd.span, self.varying, totals = 0, None, set(), []
         for init, part, kind, dtype in zip(inits, parts, kinds, dtypes, strict=True):
             combine = self.combiner(kind, dtype)
             totals.append(combine(simd.whole(init), simd.reduce(part, kind, dtype, combine)))

@@ -29,13 +29,20 @@ class Copies:
         self.neutral = const(identity(private.kind, dtype), dtype)
         self.size = product_of(b, [*self.shape, const(lanes if private.per_lane else 1)])
 
+    def arranged(self, axes: Values) -> Values:
+        """Extents or indices in the order that a copy has them."""
+        cut = len(axes) - self.private.planes
+        return [*axes[cut:], *axes[:cut]]
+
     def allocate(self, tasks: Value) -> None:
         self.count = self.b("sub", tasks, int(self.private.lends))
-        self.all = self.b.alloc(self.neutral.dtype, [self.count, *self.shape], zeroed=False)
+        self.all = self.b.alloc(
+            self.neutral.dtype, [self.count, *self.arranged(self.shape)], zeroed=False
+        )
 
     def open(self, task: Value) -> None:
         """Makes `target`, at the indices `leading`, this task's copy."""
-        b, shape, needs_clearing = self.b, self.shape, TRUE
+        b, shape, needs_clearing = self.b, self.arranged(self.shape), TRUE
         self.leading: Values = []
         if self.private.lends:
             self.target = b.emit("share", (self.array, self.all, task), [self.array.type]).result
@@ -54,7 +61,7 @@ class Copies:
 
     def accumulate(self, value: Value, index: Values, lane: Value) -> None:
         kept = [i for i, fixed in zip(index, self.fixed, strict=True) if not fixed]
-        place = [*self.leading, *kept, *[lane] * self.private.per_lane]
+        place = [*self.leading, *self.arranged(kept), *[lane] * self.private.per_lane]
         value = self.b.cast(value, self.neutral.dtype)
         self.b.accumulate(self.target, value, place, self.private.kind)
 
@@ -100,7 +107,7 @@ class Copies:
         b, kind = self.b, self.private.kind
 
         def step(task: Value, *totals: Value) -> Values:
-            parts = [b.load(self.all, [task, *kept]) for kept in row]
+            parts = [b.load(self.all, [task, *self.arranged(kept)]) for kept in row]
             return [b(kind, total, part) for total, part in zip(totals, parts, strict=True)]
 
         for kept, total in zip(

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
 
 from undertow.backends.cpu.control import Control
 from undertow.backends.cpu.estimates import estimate
@@ -10,7 +9,6 @@ from undertow.backends.cpu.frame import CONTEXT, Frame
 from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.memory import Access, Array
 from undertow.backends.cpu.scratch import Tape, allocate
-from undertow.backends.cpu.sharing import Atomic
 from undertow.backends.cpu.simd import Combine, Register, Wide, held
 from undertow.backends.cpu.windows import Window
 from undertow.backends.expand import combiner
@@ -18,7 +16,7 @@ from undertow.backends.llvm.arithmetic import arithmetic, to_word
 from undertow.backends.llvm.sites import Sites, reported
 from undertow.backends.llvm.text import Module, V, i64, stored_type, type_of, vector
 from undertow.errors import InternalError
-from undertow.ir.nodes import ACCESSES, Function, Op, Value, free_values
+from undertow.ir.nodes import ACCESSES, Atomic, Function, Op, Value, free_values
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import BOOL, I64, U64, DType
 
@@ -70,6 +68,16 @@ class Emitter(Control):
                 return [held(estimate(simd, simd.whole(self[op.args[0]])))]
             case "accumulate_window":
                 self.window(op)
+            case "skew":
+                pass  # the loop has used it
+            case "position":
+                place = Access(
+                    simd, self.array(op.args[0]), [self[i] for i in op.args[1:]], 1, False
+                )
+                address = self.out.convert(
+                    "ptrtoint", place.pointer(simd.whole(place.offset)), "i64"
+                )
+                return [self.out.binary("udiv", address, i64(place.dtype.size))]
             case "share":
                 self.share(op)
             case "call":
@@ -121,9 +129,7 @@ class Emitter(Control):
 
     def access(self, op: Op) -> Sequence[Register]:
         code, array, operands = op.code.removesuffix("_row"), op.args[0], op.args[1:]
-        width = 1
-        if code != op.code:
-            width = len(op.results) or _components(array, len(operands))
+        kind, width = op.attr if code != op.code else (op.attr, 1)
         values, index = (operands[:width], operands[width:]) if code != "load" else ((), operands)
         exclusive = any(i.op and i.op.code == "lane" for i in index)
         place = Access(self.simd, self.array(array), [self[i] for i in index], width, exclusive)
@@ -132,10 +138,10 @@ class Emitter(Control):
         if code == "store":
             place.store([self[v] for v in values])
             return ()
-        combine, atomic = self.combiner(op.attr, array.dtype), isinstance(op.attr, Atomic)
+        combine, atomic = self.combiner(kind, array.dtype), isinstance(kind, Atomic)
         if atomic or op.results or array.dtype.is_half or array.dtype is BOOL:
-            return [place.update_in_turn(self[values[0]], op.attr, combine, atomic)]
-        place.accumulate([self[v] for v in values], op.attr, combine)
+            return [place.update_in_turn(self[values[0]], kind, combine, atomic)]
+        place.accumulate([self[v] for v in values], kind, combine)
         return ()
 
     def combiner(self, kind: str, dtype: DType) -> Combine:
@@ -254,14 +260,6 @@ def _is_loaded(value: Value) -> bool:
     return bool(
         op and (op.code.startswith("load") or (op.code == "cast" and _is_loaded(op.args[0])))
     )
-
-
-def _components(array: Value, operands: int) -> int:
-    """The width of a row that is written by this many operands, components and index together."""
-    for axis in range(len(array.shape) - 1, 0, -1):
-        if axis + (width := prod(n or 0 for n in array.shape[axis:])) == operands:
-            return width
-    raise InternalError(f"no row of {array} fits {operands} operands")
 
 
 def _helper(unit: Unit, name: str, function: Function, lanes: int) -> None:

@@ -87,15 +87,12 @@ class _Jammer(Rewriter):
 
     def together(self, block: Block, copies: Sequence[Rewriter]) -> Values:
         """What the copies yield, one after another."""
-        start = 0
-        for end, op in enumerate(block.ops):
+        for op in block.ops:
             if op.blocks and _is_common(self.axes, op, self.loop):
-                for copy in copies:
-                    copy.run(block.ops[start:end])
                 _deal(copies, op.results, self.region(op, copies))
-                start = end + 1
-        for copy in copies:
-            copy.run(block.ops[start:])
+                continue
+            for copy in copies:  # in step, so that the processor sees independent work close by
+                copy.run([op])
         return [value for copy in copies for value in copy.all(block.yields)]
 
     def region(self, op: Op, copies: Sequence[Rewriter]) -> Values:

@@ -4,7 +4,7 @@ Each moves a row of one or more adjacent components for each lane. The rows of a
 and the same (uniform), or follow one another (consecutive), or lie anywhere (scattered).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from undertow.backends.cpu.simd import Combine, Register, Simd, Wide, held
@@ -69,7 +69,7 @@ class Access:
         parts = [self._in_memory(simd.wide(value)) for value in values]
         self._by_pattern(
             offset,
-            lambda pointer: self._store_consecutive(self._interleaved(parts), pointer),
+            lambda pointer: self._store_consecutive(parts, pointer, None),
             lambda offsets: self._scatter(parts, offsets, None),
         )
 
@@ -85,11 +85,9 @@ class Access:
 
         def consecutive(pointer: V) -> None:
             neutral = literal(identity(kind, self.dtype), self.dtype, simd.lanes)
-            new = self._interleaved(
-                [simd.or_else(p, neutral) if self.exclusive else p for p in parts]
-            )
+            new = [simd.or_else(p, neutral) if self.exclusive else p for p in parts]
             with simd.under(None if self.exclusive else simd.mask):
-                self._store_consecutive(combine(self._load_masked(pointer), new), pointer)
+                self._store_consecutive(new, pointer, combine)
 
         self._by_pattern(
             offset, consecutive, lambda offsets: self._scatter(parts, offsets, combine)
@@ -153,70 +151,89 @@ class Access:
             return value
         return self.out.compare("icmp ne", value, zero(value.type))
 
-    def _interleaved(self, parts: Sequence[V]) -> V:
-        lanes = self.simd.lanes
-        if len(parts) == 1:
-            return parts[0]
-        order = [k * lanes + lane for lane in range(lanes) for k in range(self.width)]
-        return self.out.shuffle(self.simd.concatenate(parts), None, order)
+    def _interleaved(self, parts: Sequence[V]) -> list[V]:
+        """The rows end to end, in as many vectors as there are components."""
+        lanes, width = self.simd.lanes, self.width
+        if width == 1:
+            return list(parts)
+        whole = self.simd.concatenate(parts)
+        order = [k * lanes + lane for lane in range(lanes) for k in range(width)]
+        return [self.out.shuffle(whole, None, order[k * lanes :][:lanes]) for k in range(width)]
 
-    def _components(self, rows: V) -> list[V]:
-        if self.width == 1:
-            return [rows]
-        total = self.simd.lanes * self.width
-        return [
-            self.out.shuffle(rows, None, range(k, total, self.width)) for k in range(self.width)
-        ]
+    def _components(self, pieces: Sequence[V], stride: int) -> list[V]:
+        if stride == 1:
+            return list(pieces)
+        whole, total = self.simd.concatenate(pieces), self.simd.lanes * stride
+        return [self.out.shuffle(whole, None, range(k, total, stride)) for k in range(self.width)]
 
-    def _row_mask(self, mask: V) -> V:
-        lanes = [lane for lane in range(mask.lanes) for _ in range(self.width)]
-        return self.out.shuffle(mask, None, lanes) if self.width > 1 else mask
+    def _each_piece(
+        self, pointer: V, body: Callable[[int, V, V | None], V | None], tests: bool
+    ) -> list[V]:
+        """Calls `body(k, pointer, mask)` for each vector of consecutive rows.
 
-    def _load_masked(self, pointer: V) -> V:
-        simd, out = self.simd, self.out
-        type, mask = vector(self.element, simd.lanes * self.width), simd.mask
+        With `tests`, masks are skipped if every lane is on.
+        """
+        simd, out, lanes = self.simd, self.out, self.simd.lanes
+
+        def pieces(mask: V | None) -> list[V]:
+            results = []
+            for k in range(self.width):
+                owners = [(k * lanes + n) // self.width for n in range(lanes)]
+                on = out.shuffle(mask, None, owners) if mask and self.width > 1 else mask
+                results.append(body(k, out.offset(self.element, pointer, i64(k * lanes)), on))
+            return [result for result in results if result]
+
+        if simd.mask and tests:
+            return out.branch(simd.all(simd.mask), lambda: pieces(None), lambda: pieces(simd.mask))
+        return pieces(simd.mask)
+
+    def _read_piece(self, pointer: V, mask: V | None) -> V:
+        type = vector(self.element, self.simd.lanes)
         if mask is None or self.exclusive:
             return self._read(type, pointer)
+        args = pointer, i32(self.dtype.size), mask, zero(type)
+        return self.out.call(type, f"llvm.masked.load.{mangled(type)}.p0", *args)
 
-        def masked() -> list[V]:
-            args = pointer, i32(self.dtype.size), self._row_mask(mask), zero(type)
-            return [out.call(type, f"llvm.masked.load.{mangled(type)}.p0", *args)]
-
-        if self.width == 1 and self.dtype.size >= 4:
-            return masked()[0]
-        return out.branch(simd.all(mask), lambda: [self._read(type, pointer)], masked)[0]
-
-    def _load_consecutive(self, pointer: V) -> list[V]:
-        return self._components(self._load_masked(pointer))
-
-    def _store_consecutive(self, value: V, pointer: V) -> None:
-        simd, out, mask = self.simd, self.out, self.simd.mask
+    def _write_piece(self, value: V, pointer: V, mask: V | None) -> None:
         if mask is None:
             self._write(value, pointer)
         elif self.exclusive:
-            self._write(out.select(mask, value, self._read(value.type, pointer)), pointer)
-        else:  # a masked store is slow on many processors, even with every lane on
+            self._write(self.out.select(mask, value, self._read(value.type, pointer)), pointer)
+        else:
+            args = value, pointer, i32(self.dtype.size), mask
+            self.out.call("void", f"llvm.masked.store.{mangled(value.type)}.p0", *args)
 
-            def masked() -> None:
-                args = value, pointer, i32(self.dtype.size), self._row_mask(mask)
-                out.call("void", f"llvm.masked.store.{mangled(value.type)}.p0", *args)
+    def _load_consecutive(self, pointer: V) -> list[V]:
+        tests = not self.exclusive and (self.width > 1 or self.dtype.size < 4)
+        pieces = self._each_piece(pointer, lambda _, at, mask: self._read_piece(at, mask), tests)
+        return self._components(pieces, self.width)
 
-            out.branch(simd.all(mask), lambda: self._write(value, pointer), masked)
+    def _store_consecutive(self, parts: Sequence[V], pointer: V, combine: Combine | None) -> None:
+        pieces = self._interleaved(parts)
 
-    def _lane_pointers(self, pointers: V) -> list[V]:
-        """They pass through memory, since a load is cheaper than moving a lane to a register."""
-        out, slot = self.out, self.out.alloca(pointers.type, align=64)
-        out.do(f"store volatile {pointers}, {slot}, align 64")
-        places = (out.offset("ptr", slot, i64(lane)) for lane in range(self.simd.lanes))
-        return [out("ptr", f"load volatile ptr, {place}, align 8") for place in places]
+        def write(k: int, at: V, mask: V | None) -> None:
+            value = combine(self._read_piece(at, mask), pieces[k]) if combine else pieces[k]
+            self._write_piece(value, at, mask)
+
+        # A masked store is slow on many processors, even with every lane on.
+        self._each_piece(pointer, write, tests=not self.exclusive)
+
+    def _spilled(self, whole: V, type: str = "ptr") -> Iterator[V]:
+        """The part for each lane, by way of memory: a load is cheaper than an extraction."""
+        out, slot = self.out, self.out.alloca(whole.type, align=64)
+        out.do(f"store volatile {whole}, {slot}, align 64")
+        for lane in range(self.simd.lanes):
+            yield out(type, f"load volatile {type}, {out.offset(type, slot, i64(lane))}, align 1")
 
     def _gather(self, offsets: V) -> list[V]:
         simd = self.simd
         pointers = self.pointer(simd.or_else(offsets, zero(offsets.type)))
         if self.width > 1:
             row = vector(self.element, self.width)
-            rows = [self._read(row, pointer) for pointer in self._lane_pointers(pointers)]
-            return self._components(simd.concatenate(rows))
+            rows = [self._read(row, pointer) for pointer in self._spilled(pointers)]
+            return self._components(
+                [self._resized(row, self._padded) for row in rows], self._padded
+            )
         type, on = vector(self.element, simd.lanes), V(vector("i1", simd.lanes), "splat (i1 true)")
         name = f"llvm.masked.gather.{mangled(type)}.{mangled(pointers.type)}"
         return [self.out.call(type, name, pointers, i32(self.dtype.size), on, zero(type))]
@@ -227,12 +244,22 @@ class Access:
         if simd.mask:  # lanes that are off write to a dummy, which spares a branch for each
             row = vector(self.element, self.width)
             pointers = simd.or_else(pointers, simd.wide(out.alloca(row, zero(row))))
-        rows = self._interleaved(parts)
-        for lane, pointer in enumerate(self._lane_pointers(pointers)):
-            if self.width == 1:
-                value = out.extract(rows, i32(lane))
-            else:
-                value = out.shuffle(rows, None, range(lane * self.width, (lane + 1) * self.width))
-            self._write(
-                combine(self._read(value.type, pointer), value) if combine else value, pointer
-            )
+        # The values pass through memory too, each row in a slot of its own.
+        padded, lanes = self._padded, simd.lanes
+        order = [
+            min(k, self.width - 1) * lanes + lane for lane in range(lanes) for k in range(padded)
+        ]
+        rows = out.shuffle(simd.concatenate(parts), None, order)
+        type = vector(self.element, padded if padded > 1 else 0)
+        for pointer, row in zip(self._spilled(pointers), self._spilled(rows, type), strict=True):
+            value = self._resized(row, self.width) if row.lanes else row
+            if combine:
+                value = combine(self._read(value.type, pointer), value)
+            self._write(value, pointer)
+
+    @property
+    def _padded(self) -> int:
+        return 1 << (self.width - 1).bit_length()
+
+    def _resized(self, row: V, width: int) -> V:
+        return self.out.shuffle(row, None, range(width))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from undertow.backends.cpu.alignment import align_loops
 from undertow.backends.cpu.axes import Axes, Width
 from undertow.backends.cpu.emit import Unit
 from undertow.backends.cpu.entry import emit_kernel
@@ -53,6 +54,8 @@ def lower(
     scheduled = verify(hoist(function, oracle), "scheduling")
     function = expand(use_estimates(scheduled, machine))
     join_windows(function.body, layouts)
+    if not target.deterministic:
+        align_loops(function.body, layouts)
     join_rows(function.body, layouts)
     guards = oracle.guards()
     return Lowered(scheduled, emit_kernel(function, layouts, guards), guards)

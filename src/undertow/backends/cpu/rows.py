@@ -2,8 +2,9 @@
 
     load_row(a, *index) -> components
     store_row(a, *components, *index)
-    accumulate_row(a, *components, *index)      attr: the kind
+    accumulate_row(a, *components, *index)
 
+The attr is the kind of an accumulate, or None, and the number of components.
 `index` leaves out the row's own axes, and `components` are in memory order. SIMD code can then
 move whole rows and shuffle them, where it would otherwise gather each component.
 """
@@ -11,9 +12,8 @@ move whole rows and shuffle them, where it would otherwise gather each component
 from itertools import product
 from math import prod
 
-from undertow.backends.cpu.sharing import Atomic
 from undertow.backends.launch import Layout
-from undertow.ir.nodes import ACCESSES, Block, Const, Op, Value
+from undertow.ir.nodes import ACCESSES, Atomic, Block, Const, Op, Value
 from undertow.ir.types import BOOL
 
 _LONGEST = 16
@@ -33,7 +33,7 @@ def row_axes(op: Op, layout: Layout) -> int:
 
 
 def join_rows(block: Block, layouts: dict[Value, Layout], in_lanes: bool = False) -> None:
-    """Works in place, on all arrays but the scratch of vector loops, which has one for each lane."""
+    """Works in place. It leaves the scratch of vector loops, which has a copy for each lane."""
     if not in_lanes:
         made = (op.result for op in block.ops if op.code in ("alloc", "share"))
         layouts = layouts | dict.fromkeys(made, "dense")
@@ -79,7 +79,8 @@ def _joined(group: list[Op], layouts: dict[Value, Layout]) -> list[tuple[Op, Op 
     if len(present) < max(2, len(group), 0 if first.code == "load" else len(row)):
         return []
     components = [op.args[1] for op in present if op.code != "load"]
-    new = Op(f"{first.code}_row", (array, *components, *first.indices[:-axes]), attr=first.attr)
+    operands = (array, *components, *first.indices[:-axes])
+    new = Op(f"{first.code}_row", operands, attr=(first.attr, len(row)))
     if first.code == "load":
         new.results = tuple(op.result if op else Value(array.dtype) for op in row)
         for result in new.results:

@@ -18,7 +18,6 @@ from undertow.backends.cpu.copies import Copies
 from undertow.backends.cpu.sharing import (
     DETERMINISTIC_WORKERS,
     GRAIN,
-    Atomic,
     Plan,
     Planner,
     Private,
@@ -26,7 +25,7 @@ from undertow.backends.cpu.sharing import (
 from undertow.backends.cpu.tasks import split
 from undertow.backends.launch import Layout
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ONE, ZERO, Function, Loop, Op, Value, const
+from undertow.ir.nodes import ONE, ZERO, Atomic, Function, Loop, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import I64
 from undertow.passes.dependence import Dependence
@@ -98,7 +97,11 @@ class _Scheduler(Rewriter):
         for copies in arrays:
             affordable = b("floordiv", work, b("mul", b("max", copies.size, 1), 1024))
             most = b("min", most, b("max", affordable, even))
-        tasks = b("min", b("floordiv", work, GRAIN), most)
+        # A core keeps its data from launch to launch, unless tasks are many and get stolen.
+        tasks = b("floordiv", work, GRAIN)
+        if not plan.is_uneven:
+            tasks = b("min", tasks, b("max", b("floordiv", tasks, 16), even))
+        tasks = b("min", tasks, most)
         return b("select", b("lt", tasks, even), tasks, b("sub", tasks, b("mod", tasks, even)))
 
     def parallel(self, op: Op, plan: Plan, vector: Vector | None) -> None:

@@ -13,26 +13,24 @@ In order of preference, an accumulate
 from dataclasses import dataclass, field
 
 from undertow.backends.cpu.lanes import varying_values
+from undertow.backends.cpu.rows import row_axes
 from undertow.backends.launch import Layout
-from undertow.ir.nodes import Block, Op, Value
+from undertow.ir.nodes import ACCESSES, Block, Op, Value
 from undertow.ir.scalar import SCALAR
 from undertow.passes.dependence import Dependence
 from undertow.passes.nest import counters, extents
 from undertow.passes.polynomial import Polynomial
 
-# Work is counted in operations, of which a core does about `lanes` per cycle in vector code.
-GRAIN = 100_000  # the least that is worth a task
-_ATOMIC = 200
-_COPY = 8  # to clear and merge one element
+# Work is counted in operations of vector code, of which a core does about 100 in a nanosecond.
+GRAIN = 400_000  # the least that is worth a task
+_SCALAR = 8  # what an operation counts for if it is done lane by lane
+_ATOMIC = 800
+_COPY = 32  # to clear and merge one element
 _MOST_PER_LANE = 1 << 16  # elements of a private copy that may be repeated for each lane
 _UNKNOWN_TRIPS = 16
 DETERMINISTIC_WORKERS = 4  # stands in for the thread count wherever that could change a sum
 
 Fixed = tuple[Value | None, ...]
-
-
-class Atomic(str):
-    """The kind of an accumulate that other threads may contend for."""
 
 
 @dataclass(eq=False)
@@ -42,7 +40,10 @@ class Private:
     array: Value
     kind: str
     fixed: Fixed
-    per_lane: bool  # it has a last axis for the lanes, which are then summed only at the end
+    per_lane: bool = (
+        False  # it has a last axis for the lanes, which are then summed only at the end
+    )
+    planes: int = 0  # trailing axes that it puts first, which spares vector loops their shuffles
     lends: bool = False  # the first task needs no copy: it accumulates into `array` itself
 
 
@@ -54,6 +55,7 @@ class Plan:
     atomics: set[Op] = field(default_factory=set)
     reach: int = 0  # two rounds are needed, of tasks that are at least this long
     serial: bool = False
+    is_uneven: bool = False  # iterations may differ in length
 
 
 class Planner:
@@ -66,8 +68,12 @@ class Planner:
     def plan(self, loop: Op, lanes: int) -> Plan:
         """`lanes` is 0 unless a counter of `loop` itself runs across lanes."""
         scalar = not lanes and not any(op.code == "for" for op in loop.body.walk())
-        work = self._trips(loop) * self._work(loop.body) * (4 if scalar else 1)
+        work = self._trips(loop) * self._work(loop.body) * (_SCALAR if scalar else 1)
         plan = Plan(work, self._axis(loop))
+        inner = (op for op in loop.body.walk() if op.code in ("for", "while"))
+        plan.is_uneven = any(
+            op.code == "while" or self.nest.is_defined_in(op.args[0], loop) for op in inner
+        )
         updates: dict[Value, list[Op]] = {}
         for op in loop.body.walk():
             if op.code == "accumulate" and not self.nest.is_defined_in(op.args[0], loop):
@@ -115,7 +121,10 @@ class Planner:
     def _work(self, block: Block) -> Polynomial:
         total = Polynomial.of(1)
         for op in block.ops:
-            total += SCALAR[op.code].cost if op.code in SCALAR else 3
+            if op.code in ACCESSES:
+                total += 6 if self._is_swept([op]) else 2 * _SCALAR
+            else:
+                total += SCALAR[op.code].cost if op.code in SCALAR else 3
             for nested in op.blocks:
                 total += self._trips(op) * self._work(nested)
         return total
@@ -145,31 +154,36 @@ class Planner:
             fixed = tuple(None if self.nest.is_defined_in(i, loop) else i for i in op.indices)
             groups.setdefault(fixed, []).append(op)
         if len(groups) > 1 and all(None in fixed for fixed in groups):
-            if lanes or not self._pays_to_keep_apart(plan, groups):
-                groups = {(None,) * len(ops[0].indices): ops}
+            groups = {(None,) * len(ops[0].indices): ops}  # one copy keeps the rows whole
         privates: dict[Op, Private] = {}
         for fixed, group in groups.items():
-            array, per_lane = group[0].args[0], False
-            if None in fixed:
-                size = self.size(array, fixed)
-                if not self._holds(plan.work - size * self._workers() * _COPY):
-                    return False
-                roomy = self._holds(-size + _MOST_PER_LANE) if lanes else False
-                per_lane = roomy and self._holds(plan.work - size * (4 * lanes * _COPY))
-            is_whole = bool(fixed) and not any(fixed) and not per_lane and not array.dtype.is_half
-            is_alone = len(group) == len(self.nest.uses_in(array, loop))
-            lends = is_whole and is_alone and self.layouts.get(array, "dense") == "dense"
-            privates |= dict.fromkeys(group, Private(array, group[0].attr, fixed, per_lane, lends))
+            array = group[0].args[0]
+            private = Private(array, group[0].attr, fixed)
+            privates |= dict.fromkeys(group, private)
+            if None not in fixed:
+                continue
+            size = self.size(array, fixed)
+            if not self._holds(plan.work - size * _COPY):
+                return False
+            if lanes and self._holds(-size + _MOST_PER_LANE):
+                private.per_lane = self._holds(plan.work - size * (lanes * _COPY // 2))
+            if not private.per_lane and not any(fixed):
+                self._arrange(private, group, plan, loop)
         plan.privates |= privates
         return True
 
-    def _pays_to_keep_apart(self, plan: Plan, groups: dict[Fixed, list[Op]]) -> bool:
-        """A copy for each component of a row spares loops that sweep it all their shuffles."""
-        ops = [op for group in groups.values() for op in group]
+    def _arrange(self, private: Private, ops: list[Op], plan: Plan, loop: Op) -> None:
+        array = private.array
+        if self._is_swept(ops) and self._holds(plan.work - self.size(array, private.fixed) * 512):
+            private.planes = min(row_axes(op, "dense") for op in ops)
+        is_alone = len(ops) == len(self.nest.uses_in(array, loop))
+        is_plain = self.layouts.get(array, "dense") == "dense" and not array.dtype.is_half
+        private.lends = is_alone and is_plain and not private.planes
+
+    def _is_swept(self, ops: list[Op]) -> bool:
+        """Whether loop counters and launch constants are all that the indices depend on."""
         atoms = (atom for op in ops for i in op.indices for atom in self.ranges[i].atoms())
-        is_swept = all(atom.op is None or self.ranges.is_launch_constant(atom) for atom in atoms)
-        size = self.size(ops[0].args[0], next(iter(groups)))
-        return is_swept and self._holds(plan.work - size * (len(groups) * 64 * _COPY))
+        return all(atom.op is None or self.ranges.is_launch_constant(atom) for atom in atoms)
 
     def size(self, array: Value, fixed: Fixed) -> Polynomial:
         size = Polynomial.of(1)

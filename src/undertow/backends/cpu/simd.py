@@ -41,9 +41,7 @@ class Simd:
         self.out = out
         self.lanes = 0  # outside vector loops
         self.mask: V | None = None  # None: all are on
-        self.left: V | None = (
-            None  # how many the vector loop has on, in a group that may be its last
-        )
+        self.span: tuple[V, V] | None = None  # the range of lanes in a vector loop's partial group
 
     @contextmanager
     def under(self, mask: V | None) -> Iterator[None]:
@@ -67,9 +65,11 @@ class Simd:
         astray = self.narrowed(self.out.compare("icmp ne", index, self.ramp(base, 1).build()))
         return Wide(lambda: index, base, 1, self.negated(self.any(astray)))
 
-    def leading(self, count: V) -> V:
-        """The mask of the first `count` lanes."""
-        return self.out.compare("icmp slt", integers(range(self.lanes)), self.wide(count))
+    def between(self, start: V, stop: V) -> V:
+        """The mask of a range of lanes."""
+        out, numbers = self.out, integers(range(self.lanes))
+        before_stop = out.compare("icmp slt", numbers, self.wide(stop))
+        return out.binary("and", out.compare("icmp sge", numbers, self.wide(start)), before_stop)
 
     def narrowed(self, condition: V) -> V:
         return self.out.binary("and", self.mask, condition) if self.mask else condition

@@ -12,11 +12,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from undertow.backends.cpu.memory import Access, Array
-from undertow.backends.cpu.sharing import Atomic
 from undertow.backends.cpu.simd import Combine, Register, Simd, Wide, held
 from undertow.backends.launch import Layout
 from undertow.backends.llvm.text import V, i32, i64, type_of, zero
-from undertow.ir.nodes import Block, Op, Value
+from undertow.ir.nodes import Atomic, Block, Op, Value
 from undertow.ir.types import F32, F64, DType
 from undertow.passes.nest import Nest
 from undertow.passes.ranges import Ranges
@@ -71,9 +70,10 @@ class Window:
     ) -> None:
         simd, out = self.simd, self.out
         total = self._shifted([simd.or_else(simd.wide(value), self.nothing) for value in values])
-        reach = out.binary("add", simd.left or i32(simd.lanes), i32(max(self.shifts)))
+        start, stop = simd.span or (i32(0), i32(simd.lanes))
+        reach = out.binary("add", stop, i32(max(self.shifts)))
         place = Access(simd, array, index, 1, exclusive=False)
-        with simd.under(simd.left and simd.leading(reach)):
+        with simd.under(simd.span and simd.between(start, reach)):
             place.accumulate([held(total)], "add", self.add)
         assert isinstance(place.offset, Wide) and place.offset.base
         out.store(place.pointer(out.binary("add", place.offset.base, i64(simd.lanes))), self.end)
@@ -91,7 +91,7 @@ class Window:
         def finish() -> None:
             flat = Array(self.dtype, out.load("ptr", self.end), (), [i64(1)])
             place = Access(simd, flat, [simd.ramp(i64(0), 1)], 1, exclusive=False)
-            with simd.under(simd.leading(pending)):
+            with simd.under(simd.between(i32(0), pending)):
                 place.accumulate([held(total)], "add", self.add)
 
         out.branch(out.compare("icmp sgt", pending, i32(0)), finish)
