@@ -38,7 +38,8 @@ def save_figure(path, pictures, losses):
         panel.imshow(np.clip(image, 0, 1), cmap="magma", vmin=0, vmax=1)
         panel.set(title=title, xticks=[], yticks=[])
     curve.plot(losses)
-    curve.set(title="loss", xlabel="step", yscale="log" if min(losses) > 0 else "linear")
+    scale = "log" if 0 < min(losses) < max(losses) / 10 else "linear"
+    curve.set(title="loss", xlabel="step", yscale=scale)
     figure.savefig(path, dpi=90)
     print(f"loss {losses[0]:.4g} -> {losses[-1]:.4g}; wrote {path}")
 
