@@ -103,6 +103,7 @@ from undertow.language import (
     where,
 )
 from undertow.runtime.array import Array, asarray
+from undertow.runtime.devices import synchronize
 from undertow.runtime.functions import (
     amax,
     amin,
@@ -242,6 +243,7 @@ __all__ = [
     "struct",
     "sum",
     "svd",
+    "synchronize",
     "tan",
     "tanh",
     "trace",

@@ -13,7 +13,8 @@ from undertow.frontend.builtin import as_dtype
 from undertow.frontend.vector import vector
 from undertow.ir.types import BOOL, FROM_NUMPY, DType
 from undertow.language import elementwise as math
-from undertow.runtime import copying, foreign, host_memory, indexing, loops, operations
+from undertow.runtime import copying, dlpack, foreign, host_memory, indexing, loops, operations
+from undertow.runtime.devices import device_among, require_device
 from undertow.runtime.geometry import dense
 from undertow.runtime.launch import caller
 from undertow.runtime.storage import Span, allocate
@@ -122,14 +123,14 @@ class Array:
         return wrap(copying.copy(self._span))
 
     def astype(self, dtype: Any) -> "Array":
-        out = allocate(dense(require_dtype(dtype), self.shape))
+        out = allocate(dense(require_dtype(dtype), self.shape), self.device)
         copying.assign(out, self._span)
         return wrap(out)
 
     def to(self, device: str) -> "Array":
         """The array on `device`: itself, if it is there already."""
-        require_device(device)
-        return self
+        span = copying.moved(self._span, require_device(device))
+        return self if span is self._span else wrap(span)
 
     sum, mean, min, max = map(_reduction, ("add", "mean", "min", "max"))
 
@@ -265,17 +266,29 @@ class Array:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         span = self._leaving("conversion to a NumPy array")
+        if copy is False and self.device != "cpu":
+            raise ValueError(
+                f"an array on {self.device} cannot become a NumPy array without a copy"
+            )
         contents = host_memory.peek(span) if copy else host_memory.export(span)
         return np.array(contents, dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return foreign.to_dlpack(host_memory.export(self._leaving("DLPack")), **options)
+        span = self._leaving("DLPack")
+        if self.device == "cpu":
+            return foreign.to_dlpack(host_memory.export(span), **options)
+        if (wanted := options.get("dl_device")) and tuple(wanted) != self.__dlpack_device__():
+            if options.get("copy") is False:
+                raise BufferError(f"an array on {self.device} cannot leave it without a copy")
+            return self.to("cpu").__dlpack__(**options | {"stream": None})
+        span = copying.copy(span) if options.get("copy") else span
+        return dlpack.export(span, options.get("stream"), options.get("max_version"))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 1, 0  # kDLCPU
+        return dlpack.device_code(self.device)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return asarray, (host_memory.peek(self._leaving("pickling")).copy(),)
+        return asarray, (host_memory.peek(self._leaving("pickling")).copy(), None, self.device)
 
 
 def wrap(span: Span) -> Array:
@@ -304,13 +317,6 @@ def require_dtype(dtype: Any) -> DType:
     )
 
 
-def require_device(device: object) -> None:
-    if isinstance(device, str) and device.partition(":")[0] == "cuda":
-        raise RuntimeError(f"there is no backend for `device` {device!r}")
-    if device != "cpu":
-        raise ValueError(f'`device` must be "cpu" or "cuda", not {device!r}')
-
-
 def is_operand(x: object) -> bool:
     numeric = Array | int | float | np.generic | list | tuple | range
     return isinstance(x, numeric) or foreign.kind_of(x) is not None
@@ -333,7 +339,7 @@ def as_span(x: Any, name: str = "an operand") -> Span:
     if type(x) is Array:
         return x._span
     if kind := foreign.kind_of(x):
-        return foreign.plain_span(kind.to_numpy(x, name), name)
+        return kind.device_span(x, name) or foreign.plain_span(kind.to_numpy(x, name), name)
     if isinstance(x, list | tuple) and any(item.is_followed for item in _spans_in(x)):
         return stack([as_span(item, name) for item in x])
     if type(x) in loops.PYTHON_NUMBERS:
@@ -358,7 +364,8 @@ def stack(spans: Sequence[Span]) -> Span:
     shapes = {span.shape for span in spans}
     if len(shapes) != 1:
         raise ValueError(f"arrays to stack must have one shape, not {sorted(shapes)}")
-    out = allocate(dense(operations.promote(spans), (len(spans), *shapes.pop())))
+    form = dense(operations.promote(spans), (len(spans), *shapes.pop()))
+    out = allocate(form, device_among(spans))
     for k, span in enumerate(spans):
         copying.assign(indexing.view(out, (k,)), span)
     return out
@@ -405,4 +412,7 @@ def deliver(span: Span, kind: foreign.Kind | None) -> Any:
         return host_memory.read_number(span)
     if kind is foreign.NUMPY and form.role != "array":
         return vector(host_memory.peek(span), form.role == "weak")
+    if span.storage.device != "cpu":
+        is_usual = span.writeable and min(form.strides, default=0) >= 0
+        return kind.from_device(wrap(span if is_usual else copying.copy(span)))
     return kind.from_numpy(host_memory.export(span))

@@ -103,8 +103,12 @@ class Binding:
 
     def _array(self, x: Any, name: str, note: Annotation | None) -> Arg:
         kind = None if type(x) is Array else foreign.kind_of(x)
-        array = kind.to_numpy(x, self._label(name)) if kind else None
-        span = x._span if array is None else foreign.plain_span(array, self._label(name))
+        span = kind.device_span(x, self._label(name)) if kind else x._span
+        array = None
+        if kind and span is None:
+            array = kind.to_numpy(x, self._label(name))
+            span = foreign.plain_span(array, self._label(name))
+        assert span
         staged = array if array is not None and span.source is not array else None
         form = span.geometry
         shape, weak = form.type.shape, form.role == "weak"

@@ -4,8 +4,11 @@ import weakref
 from typing import Any
 
 from undertow.frontend.builtin import scalar_type
+from undertow.frontend.func import Func
 from undertow.ir.types import F64, U8
 from undertow.runtime import foreign, host_memory
+from undertow.runtime.device_launch import TRANSFER
+from undertow.runtime.devices import device_among, opened
 from undertow.runtime.geometry import Geometry, dense
 from undertow.runtime.launch import Level, Send, announce, execute, launch, replaying
 from undertow.runtime.loops import elementwise
@@ -22,6 +25,14 @@ def _wants_threads(geometry: Geometry) -> bool:
     return settings.options.threads > 1 and settings.options.is_compiled
 
 
+def _same(x: Any) -> Any:
+    return x
+
+
+_same.__name__ = TRANSFER
+_across_devices = Func(_same)
+
+
 def _words(span: Span) -> Span:
     """A dense view as one row, so that one kernel copies or clears every shape."""
     form = span.geometry
@@ -31,7 +42,8 @@ def _words(span: Span) -> Span:
 
 def _transfer(target: Span, source: Span) -> None:
     """Copies between views of one dtype that do not overlap, unseen by any transform."""
-    if _wants_threads(target.geometry):
+    on_host = target.storage.device == source.storage.device == "cpu"
+    if _wants_threads(target.geometry) if on_host else not source.geometry.dense:
         elementwise(scalar_type(target.geometry.dtype), [source], target, execute)
     else:
         host_memory.copy(target, source)
@@ -44,7 +56,7 @@ def empty(geometry: Geometry, device: str = "cpu") -> Span:
 
 def zeros(geometry: Geometry, device: str = "cpu") -> Span:
     span = allocate(geometry, device)
-    if _wants_threads(geometry):
+    if device == "cpu" and _wants_threads(geometry):
         words = _words(span)
         dtype = words.geometry.dtype
         elementwise(scalar_type(dtype), [dtype.numpy.type(0)], words, execute)
@@ -55,7 +67,7 @@ def zeros(geometry: Geometry, device: str = "cpu") -> Span:
 
 def copy(span: Span, send: Send = launch) -> Span:
     """A dense copy, made through `send` if a transform follows `span`."""
-    out = allocate(span.geometry.packed())
+    out = allocate(span.geometry.packed(), span.storage.device)
     if span.storage.marks or span.storage.unknown or replaying:
         elementwise(scalar_type(out.geometry.dtype), [span], out, send)
     else:
@@ -67,7 +79,7 @@ def copy_outside(level: Level, span: Span) -> Span:
     """A dense copy that only the levels around `level` follow."""
     if level.outers and (replaying or not span.storage.marks.keys().isdisjoint(level.outers)):
         return copy(span, level.send)
-    out = allocate(span.geometry.packed())
+    out = allocate(span.geometry.packed(), span.storage.device)
     _transfer(out, span)
     return out
 
@@ -84,6 +96,9 @@ def assign(target: Span, value: Any) -> None:
         is_direct = value.geometry.dtype is form.dtype and not value.storage.marks
     else:
         value, is_direct = form.dtype.numpy.type(value), True
+    if opened and device_among([target, value]) != "cpu":
+        _assign_on_gpu(target, value, is_direct and not (target.storage.marks or replaying))
+        return
     if not is_direct or target.storage.marks or replaying or _wants_threads(form):
         elementwise(scalar_type(form.dtype), [value], target)
         return
@@ -98,6 +113,26 @@ def assign(target: Span, value: Any) -> None:
         host_memory.write_number(target, value)
 
 
+def _assign_on_gpu(target: Span, value: Any, is_direct: bool) -> None:
+    form, is_span = target.geometry, type(value) is Span
+    if is_direct and is_span and value.shape == form.shape and form.dense and value.geometry.dense:
+        target.before_write()
+        host_memory.copy(target, value)
+    elif is_span and value.storage.device != target.storage.device:
+        elementwise(_across_devices, [value], target)
+    else:
+        elementwise(scalar_type(form.dtype), [value], target)
+
+
+def moved(span: Span, device: str) -> Span:
+    """`span` if it is on `device`, and otherwise a copy there, which transforms follow."""
+    if span.storage.device == device:
+        return span
+    out = allocate(span.geometry.packed(), device)
+    assign(out, span)
+    return out
+
+
 def require_writeable(span: Span) -> None:
     if not span.writeable:
         raise ValueError("the array being assigned to is read-only")
@@ -110,8 +145,10 @@ def lazy_copy(span: Span) -> Span:
     form = span.geometry
     if span.storage.unknown:
         return copy(span)
-    if not form.dense or form.nbytes <= _WORTH_BORROWING:
-        out = allocate(form.packed())
+    # Nothing can tell whether another library has written device memory since.
+    is_unwatched = span.storage.device != "cpu" and span.is_volatile
+    if not form.dense or form.nbytes <= _WORTH_BORROWING or is_unwatched:
+        out = allocate(form.packed(), span.storage.device)
         _transfer(out, span)
         return out
     lender = foreign.claim(span.source) if span.storage is UNCLAIMED else span.storage
@@ -143,7 +180,7 @@ class _Loan:
         borrower = self._borrower()
         if borrower and borrower.lender:
             form = dense(U8, (borrower.end - borrower.start,))
-            own = allocate(form)
+            own = allocate(form, borrower.device)
             _transfer(own, Span(borrower.lender, borrower.start, form))
             borrower.move_to(own.storage.owner)
             del borrower.watchers[Borrowed]

@@ -10,37 +10,37 @@ from undertow.backends.launch import Executable
 from undertow.ir.types import U8
 from undertow.runtime import host_memory, profiling
 from undertow.runtime.device_memory import mirror, move_bytes
-from undertow.runtime.devices import GPU_BACKENDS, gpu
+from undertow.runtime.devices import GPU_BACKENDS, device_among, gpu
 from undertow.runtime.geometry import dense
 from undertow.runtime.options import Options
 from undertow.runtime.program import Program, compiler
 from undertow.runtime.storage import Span
 
+# The name of the one program, and of its derivatives, whose arrays may be on different devices.
+TRANSFER = "Array.to"
 
-def execute(program: Program, slots: Sequence[Any], options: Options) -> bool:
+
+def run(program: Program, slots: Sequence[Any], options: Options) -> bool:
     """False, with nothing done, if the launch is one for the host alone."""
     name, visitors = "cpu", []
     for k in program.arrays:
         span = slots[k]
         device = span.known().storage.device
-        if device == "cpu":
-            if span.view[0]:  # else only its shape is used
-                visitors.append(k)
-        elif name == "cpu":
+        if name == "cpu" and device != "cpu":
             name, resident = device, k
-        elif device != name:
-            raise _mixed(program, slots, resident, k)
+        elif (device != name or device == "cpu") and span.view[0]:  # else only its shape is used
+            visitors.append(k)
     if name == "cpu":
         if options.debug or options.backend not in GPU_BACKENDS:
             return False
-        name = GPU_BACKENDS[options.backend]
-    else:
-        for k in visitors:
-            if slots[k].shape and slots[k].geometry.role == "array":  # numbers and vectors may go
-                raise _mixed(program, slots, resident, k)
-        if options.debug:
-            name = "cpu"
-            visitors = [k for k in program.arrays if slots[k].storage.device != "cpu"]
+        _run_on_copies(program, slots, options, GPU_BACKENDS[options.backend], visitors)
+        return True
+    for k in visitors:
+        is_value = not slots[k].shape or slots[k].geometry.role != "array"
+        if not (is_value or program.name == TRANSFER):
+            raise _mixed(program, slots, resident, k)
+    if options.debug:
+        name, visitors = "cpu", [k for k in program.arrays if slots[k].storage.device != "cpu"]
     if visitors:
         _run_on_copies(program, slots, options, name, visitors)
     else:
@@ -106,7 +106,7 @@ def _run_on_copies(
         copies[k] = mirror(slots[k], name)
     try:
         _run(program, copies, options, name)
-        if name != "cpu":
+        if name != "cpu" and device_among(slots) == "cpu":
             gpu(name).settle()
     finally:
         for k in visitors:

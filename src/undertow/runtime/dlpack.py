@@ -7,7 +7,7 @@ from typing import Any
 from undertow.ir.types import DTYPES, DType
 from undertow.runtime import host_memory
 from undertow.runtime.devices import DeviceLease, gpu
-from undertow.runtime.geometry import Geometry, dense_strides, geometry
+from undertow.runtime.geometry import dense_strides, geometry
 from undertow.runtime.storage import Span, Storage, registry
 
 _CPU = 1
@@ -123,8 +123,11 @@ class _Loan:
             self.managed.deleter(self.address)
 
 
-def take(x: Any, device: str, name: str, writeable: bool = True) -> Span:
-    """The memory of a producer on a GPU, ready for use on our stream. Errors call it `name`."""
+def take(x: Any, device: str, name: str, block: tuple[int, int] | None = None) -> Span:
+    """The memory of a producer on a GPU, ready for use on our stream. Errors call it `name`.
+
+    CuPy gives `block`: the address and size of the allocation that `x` is a view of.
+    """
     with (opened := gpu(device)):
         stream = opened.context.stream
     try:
@@ -134,11 +137,8 @@ def take(x: Any, device: str, name: str, writeable: bool = True) -> Span:
             capsule = x.__dlpack__(stream=stream or _LEGACY_STREAM)
     except BufferError as error:
         raise TypeError(f"{name} cannot be read through DLPack: {error}") from None
-    cupy = sys.modules.get("cupy")
-    is_cupy = cupy is not None and isinstance(x, cupy.ndarray)
-    loan = _Loan(
-        capsule, device, is_cupy and cupy.cuda.get_current_stream(opened.index).ptr == stream
-    )
+    theirs = block and sys.modules["cupy"].cuda.get_current_stream(opened.index).ptr
+    loan = _Loan(capsule, device, shares_stream=theirs == stream)
     tensor = loan.managed.tensor
     dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
     if dtype is None:
@@ -146,25 +146,15 @@ def take(x: Any, device: str, name: str, writeable: bool = True) -> Span:
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
     address, form = tensor.data + tensor.byte_offset, geometry(dtype, shape, strides)
-    block = (x.data.mem.ptr, x.data.mem.ptr + x.data.mem.size) if is_cupy else None
-    writeable = writeable and not loan.managed.flags & _READ_ONLY
-    return foreign_span(x, loan, device, address, form, block, writeable, name)
-
-
-def foreign_span(
-    x: Any,
-    owner: Any,
-    device: str,
-    address: int,
-    form: Geometry,
-    block: tuple[int, int] | None,
-    writeable: bool,
-    name: str,
-) -> Span:
-    """A view that stands for `x`. `block` is the allocation around it, if that is known."""
-    if address % form.dtype.size:
+    if address % dtype.size:
         raise ValueError(f"{name} is on a GPU, and is not aligned; pass a copy")
-    low, high = block or (address + form.low, address + form.high)
-    storage = registry.claim(low, high, owner) if form.size else Storage(address, address, owner)
+    start, size = block or (address + form.low, form.high - form.low)
+    storage = claim(device, start, start + size, loan)
+    return Span(storage, address, form, not loan.managed.flags & _READ_ONLY, x)
+
+
+def claim(device: str, low: int, high: int, owner: Any) -> Storage:
+    """The storage of another library's device memory. No host memory has the same addresses."""
+    storage = registry.claim(low, high, owner) if low < high else Storage(low, low, owner)
     storage.device = gpu(device).name
-    return Span(storage, address, form, writeable, x)
+    return storage

@@ -10,9 +10,11 @@ import numpy as np
 from undertow.errors import DifferentiationError
 from undertow.frontend.vector import Vector
 from undertow.ir.types import BF16, FROM_NUMPY
-from undertow.runtime import host_memory
+from undertow.runtime import dlpack, host_memory
 from undertow.runtime.geometry import Geometry, Role, geometry
 from undertow.runtime.storage import UNCLAIMED, Span, Storage, registry
+
+_BY_NAME = {numpy.name: dtype for numpy, dtype in FROM_NUMPY.items()}
 
 
 class Kind:
@@ -31,6 +33,15 @@ class Kind:
         return np.asarray(_Writeable(interface, array))
 
     def from_numpy(self, array: np.ndarray) -> Any:
+        return array
+
+    def device_span(self, x: Any, name: str) -> Span | None:
+        """The memory of `x` if it is on a GPU, ready for the next launch."""
+        device = dlpack.device_of(x)
+        return None if device == "cpu" else dlpack.take(x, device, name)
+
+    def from_device(self, array: Any) -> Any:
+        """From a `ut.Array` on a GPU, without a copy."""
         return array
 
     def was_written(self, x: Any) -> None:
@@ -60,12 +71,15 @@ class _NumPy(Kind):
         array: np.ndarray = x
         return array
 
+    def device_span(self, x: Any, name: str) -> None:
+        return None
+
     def allocation(self, x: Any) -> tuple[int, int]:
         return np.lib.array_utils.byte_bounds(x)
 
 
 class _Torch(Kind):
-    def to_numpy(self, x: Any, name: str) -> np.ndarray:
+    def _require_constant(self, x: Any, name: str) -> None:
         torch = sys.modules["torch"]
         is_dual = torch.autograd.forward_ad.unpack_dual(x).tangent is not None
         if is_dual or (x.requires_grad and torch.is_grad_enabled()):
@@ -73,8 +87,28 @@ class _Torch(Kind):
                 f"{name} is a tensor that requires grad, and PyTorch would lose its gradient",
                 hint="call the function through undertow.torch.wrap, or pass tensor.detach()",
             )
+
+    def device_span(self, x: Any, name: str) -> Span | None:
+        """Launches go on PyTorch's current stream, so its memory needs no further care."""
+        if not x.is_cuda or x.layout != sys.modules["torch"].strided:
+            return None
+        self._require_constant(x, name)
+        if (dtype := _BY_NAME.get(str(x.dtype).removeprefix("torch."))) is None or x.is_neg():
+            raise TypeError(f"{name} is a {x.dtype} tensor, or a negated view, which kernels lack")
+        form, device = geometry(dtype, tuple(x.shape), x.stride()), f"cuda:{x.get_device()}"
+        storage = dlpack.claim(device, *self.allocation(x), x.untyped_storage())
+        return Span(storage, x.data_ptr(), form, True, x)
+
+    def from_device(self, array: Any) -> Any:
+        return sys.modules["torch"].from_dlpack(array)
+
+    def to_numpy(self, x: Any, name: str) -> np.ndarray:
+        torch = sys.modules["torch"]
+        self._require_constant(x, name)
         if x.device.type != "cpu" or x.layout != torch.strided:
-            raise TypeError(f"{name} is a {x.layout} tensor on {x.device}, not a dense CPU tensor")
+            raise TypeError(
+                f"{name} is a {x.layout} tensor on {x.device}, not a dense CPU or CUDA one"
+            )
         is_bf16 = x.dtype == torch.bfloat16
         array: np.ndarray = (x.detach().view(torch.int16) if is_bf16 else x.detach()).numpy()
         return array.view(BF16.numpy) if is_bf16 else array
@@ -110,12 +144,33 @@ class _Jax(Kind):
     def from_numpy(self, array: np.ndarray) -> Any:
         return sys.modules["jax"].numpy.array(array)
 
+    def device_span(self, x: Any, name: str) -> Span | None:
+        if isinstance(x, sys.modules["jax"].core.Tracer) or len(x.devices()) > 1:
+            return None
+        span = super().device_span(x, name)
+        return span and Span(span.storage, span.view[0], span.geometry, False, x)
+
+    def from_device(self, array: Any) -> Any:
+        return sys.modules["jax"].numpy.from_dlpack(array)
+
+
+class _CuPy(Kind):
+    def device_span(self, x: Any, name: str) -> Span:
+        return dlpack.take(x, f"cuda:{x.device.id}", name, (x.data.mem.ptr, x.data.mem.size))
+
+    def from_device(self, array: Any) -> Any:
+        return sys.modules["cupy"].from_dlpack(array)
+
 
 NUMPY = _NumPy()
 _DLPACK = Kind()
 
 # By the module and name of the array class.
-KINDS: dict[tuple[str, str], Kind] = {("torch", "Tensor"): _Torch(), ("jax", "Array"): _Jax()}
+KINDS: dict[tuple[str, str], Kind] = {
+    ("torch", "Tensor"): _Torch(),
+    ("jax", "Array"): _Jax(),
+    ("cupy", "ndarray"): _CuPy(),
+}
 
 
 def kind_of(x: object) -> Kind | None:
@@ -190,9 +245,9 @@ class _Notifier:
 
 def adopt(x: Any, kind: Kind, name: str) -> Span:
     """The span for `ut.asarray(x)`."""
-    span = plain_span(kind.to_numpy(x, name), name)
+    span = kind.device_span(x, name) or plain_span(kind.to_numpy(x, name), name)
     if not span.geometry.size:
-        storage = Storage(span.view[0], span.view[0], span.source)
+        storage = Storage(span.view[0], span.view[0], span.source, span.storage.device)
     else:
         storage = claim(span.source) if span.storage is UNCLAIMED else span.storage
     storage.promised = True

@@ -17,10 +17,10 @@ from undertow.runtime.array import (
     as_span,
     deliver,
     kind_among,
-    require_device,
     require_dtype,
     wrap,
 )
+from undertow.runtime.devices import require_device
 from undertow.runtime.geometry import MOST_STATIC, Geometry, dense, geometry
 from undertow.runtime.kernel import call_func
 from undertow.runtime.launch import replaying
@@ -31,8 +31,7 @@ ShapeLike = int | Sequence[int]
 _MOST_COMPONENTS = 256  # of a vector or matrix, each of which is a variable in compiled code
 
 
-def _geometry(shape: Any, dtype: Any, device: str) -> Geometry:
-    require_device(device)
+def _geometry(shape: Any, dtype: Any) -> Geometry:
     try:
         is_sequence = isinstance(shape, tuple | list) or np.ndim(shape)
         extents = tuple(map(operator.index, shape if is_sequence else (shape,)))
@@ -47,12 +46,12 @@ def _geometry(shape: Any, dtype: Any, device: str) -> Geometry:
 
 def empty(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:
     """An uninitialised array, of float64 by default."""
-    return wrap(copying.empty(_geometry(shape, dtype, device)))
+    return wrap(copying.empty(_geometry(shape, dtype), require_device(device)))
 
 
 def zeros(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:
     """An array of zeros, of float64 by default."""
-    return wrap(copying.zeros(_geometry(shape, dtype, device)))
+    return wrap(copying.zeros(_geometry(shape, dtype), require_device(device)))
 
 
 def ones(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from undertow.runtime import device_memory
 from undertow.runtime.geometry import numpy_at
 from undertow.runtime.storage import Span, Storage, registry
 
@@ -21,11 +22,15 @@ def address_of(array: np.ndarray) -> int:
 
 
 def peek(span: Span) -> np.ndarray:
-    """The contents, for use before anything else is launched."""
+    """The contents, for use before anything else is launched; from a GPU, a read-only copy."""
+    if span.storage.device != "cpu":
+        return device_memory.peek(span)
     return numpy_at(span.known().view[0], span.geometry, span)
 
 
 def read_number(span: Span) -> Any:
+    if span.storage.device != "cpu":
+        span = device_memory.mirror(span, "cpu")
     dtype = span.geometry.dtype.numpy
     return np.frombuffer(ctypes.string_at(span.known().view[0], dtype.itemsize), dtype)[0]
 
@@ -36,9 +41,11 @@ def write_number(span: Span, number: Any) -> None:
 
 
 def copy(target: Span, source: Span) -> None:
-    """Between views of one dtype, which may overlap or broadcast."""
+    """Between views of one dtype, which may overlap or broadcast unless one is on a GPU."""
     first, second = target.geometry, source.geometry
-    if first.dense and second.dense and first.nbytes == second.nbytes:
+    if target.storage.device != "cpu" or source.storage.device != "cpu":
+        device_memory.move_bytes(target, source)
+    elif first.dense and second.dense and first.nbytes == second.nbytes:
         ctypes.memmove(target.known().view[0], source.known().view[0], first.nbytes)
     else:
         np.copyto(peek(target), peek(source))
@@ -46,11 +53,16 @@ def copy(target: Span, source: Span) -> None:
 
 def clear(span: Span) -> None:
     """Zeroes a dense view."""
-    ctypes.memset(span.view[0], 0, span.geometry.nbytes)
+    if span.storage.device == "cpu":
+        ctypes.memset(span.view[0], 0, span.geometry.nbytes)
+    else:
+        device_memory.clear(span)
 
 
 def same_bytes(first: Span, second: Span) -> bool:
-    """For dense views of one size."""
+    """For dense views of one size. On a GPU it is False: a copy costs less than a wait."""
+    if first.storage.device != "cpu" or second.storage.device != "cpu":
+        return False
     return not _memcmp(first.known().view[0], second.known().view[0], first.geometry.nbytes)
 
 
@@ -66,7 +78,12 @@ class _Export:
 
 
 def export(span: Span) -> np.ndarray:
-    """A NumPy view that its user may keep, write, and pass back in."""
+    """A NumPy view that its user may keep, write, and pass back in; from a GPU, a copy."""
+    return lend(span) if span.storage.device == "cpu" else peek(span)
+
+
+def lend(span: Span) -> np.ndarray:
+    """The memory itself, which for a GPU's the host must never read."""
     storage = span.known().storage
     if isinstance(storage.owner, Storage) or not storage.promised:  # a loan ends here
         storage.let_go()

@@ -92,7 +92,7 @@ def view(span: Span, key: Key) -> Span:
 def gather(span: Span, key: Key) -> Span:
     """`span[key]` for any key, as a copy."""
     flat, offsets = _addressed(span, key)
-    out = allocate(dense(span.geometry.dtype, offsets.shape))
+    out = allocate(dense(span.geometry.dtype, offsets.shape), span.storage.device)
     launch(_mover("gather", span.geometry.dtype), [flat, _row(offsets), _row(out)])
     return out
 
@@ -100,7 +100,7 @@ def gather(span: Span, key: Key) -> Span:
 def scatter(span: Span, key: Key, value: Any, how: str = "assign") -> None:
     """`span[key] = value`, where the last of repeated elements wins; or they all "add"."""
     flat, offsets = _addressed(span, key)
-    values = allocate(dense(span.geometry.dtype, offsets.shape))
+    values = allocate(dense(span.geometry.dtype, offsets.shape), span.storage.device)
     copying.assign(values, value)
     launch(_mover(how, span.geometry.dtype), [flat, _row(offsets), _row(values)])
 
@@ -119,6 +119,7 @@ def _addressed(span: Span, key: Key) -> tuple[Span, Span]:
         found = found + np.broadcast_to(steps, form.shape)[key]
     offsets = allocate(dense(I64, found.shape))
     host_memory.peek(offsets)[...] = found
+    offsets = copying.moved(offsets, span.storage.device)
     return span.seen_as(dense(form.dtype, (stop - first,)), first), offsets
 
 

@@ -16,13 +16,14 @@ from undertow.ir.printer import show
 from undertow.runtime import foreign
 from undertow.runtime.array import Array, deliver
 from undertow.runtime.binding import Binding
+from undertow.runtime.devices import device_among
 from undertow.runtime.geometry import Geometry, dense
 from undertow.runtime.launch import launch
 from undertow.runtime.options import BACKENDS, settings
 from undertow.runtime.program import Program, compiler, prepare
 from undertow.runtime.storage import Span, allocate
 
-_STAGES = ("ir", "llvm", "asm")
+_STAGES = ("ir", "llvm", "asm", "ptx")
 _MOST_SHORTCUTS = 512
 
 
@@ -136,6 +137,10 @@ class Launcher:
         target = program.target(options, [slots[k].geometry.layout for k in program.arrays])
         views = [slot.view if type(slot) is Span else slot for slot in slots]
         with compiler.lock:
+            if stage == "ptx":
+                from undertow.backends.cuda import inspect_ptx
+
+                return inspect_ptx(program.function, target, views)
             executable = importlib.import_module(BACKENDS["cpu"]).load(program.function, target)
             text: str = executable.text(stage, views, options.threads)
         return text
@@ -164,7 +169,7 @@ def _outputs(returned: Returned) -> Iterator[Geometry]:
 
 
 def _run(plan: _Plan, slots: list[Any]) -> Any:
-    outputs = [allocate(form) for form in plan.outputs]
+    outputs = [allocate(form, device_among(slots)) for form in plan.outputs]
     launch(plan.program, slots + outputs)
     return _results(plan.returned, iter(outputs))
 
@@ -197,7 +202,7 @@ class Kernel(Func):
         return self._launcher.call(args, kwargs)
 
     def inspect(self, /, *args: Any, stage: str = "ir", grad: bool = False, **kwargs: Any) -> str:
-        """The code for these arguments, at the stage "ir", "llvm" or "asm". Nothing is run.
+        """The code for these arguments, at the stage "ir", "llvm", "asm" or "ptx". Nothing runs.
 
         With `grad`, that of the reverse derivative with respect to every float array.
         """

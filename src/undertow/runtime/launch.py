@@ -16,7 +16,8 @@ from types import FrameType
 from typing import Any, Self
 
 from undertow.errors import DifferentiationError, Location
-from undertow.runtime import profiling
+from undertow.runtime import device_launch, profiling
+from undertow.runtime.devices import GPU_BACKENDS, opened
 from undertow.runtime.geometry import geometry
 from undertow.runtime.options import settings
 from undertow.runtime.program import Derivatives, Program
@@ -137,6 +138,8 @@ def execute(program: Program, slots: Slots) -> None:
             rows = program.rows(k, slots, written=True) if k in program.banded else None
             (span if rows is None else band(span, rows)).before_write()
     options = settings.options
+    if (opened or options.backend in GPU_BACKENDS) and device_launch.run(program, slots, options):
+        return
     args, key = list(slots), [options]
     for k in program.arrays:
         span = args[k]

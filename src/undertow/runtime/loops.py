@@ -20,6 +20,7 @@ from undertow.ir.nodes import Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import identity
 from undertow.ir.types import BOOL, F32, F64, FROM_NUMPY, I64, U8, ArrayType, DType
+from undertow.runtime.devices import device_among
 from undertow.runtime.geometry import (
     Geometry,
     Role,
@@ -78,7 +79,7 @@ def elementwise(
     everything = [*operands, out] if out else list(operands)
     plan = _plan_elementwise(f, _describe(everything), out is not None)
     if out is None:
-        everything.append(out := allocate(plan.result))
+        everything.append(out := allocate(plan.result, device_among(operands)))
     send(plan.program, _slots(plan, everything))
     return out
 
@@ -90,7 +91,7 @@ def result_dtype(f: Any, operands: Sequence[Any]) -> DType:
 def reduce(kind: Reduction, factors: Sequence[Span], axes: Shape, dtype: DType) -> Span:
     """Reduces the broadcast product of `factors` over `axes`, which stay with extent 1."""
     plan = _plan_reduction(kind, _describe(factors), axes, dtype)
-    out = allocate(plan.result)
+    out = allocate(plan.result, device_among(factors))
     launch(plan.program, _slots(plan, [*factors, out]))
     return out
 

@@ -132,6 +132,7 @@ def combine(f: Any, operands: Sequence[Any], out: Span | None = None) -> Span:
 
 def add_into(target: Span, value: Span) -> None:
     """`target += value`, where an element that `target` shows several times gets every term."""
+    value = copying.moved(value, target.storage.device)
     if target.geometry.overlaps_itself:
         indexing.scatter(target, (...,), value, "add")
     else:

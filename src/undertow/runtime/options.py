@@ -10,6 +10,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+from undertow.runtime.devices import GPU_BACKENDS
+
 BACKENDS = {"cpu": "undertow.backends.cpu", "python": "undertow.backends.python"}
 
 
@@ -46,8 +48,8 @@ def _usable_cpus() -> int:
 
 def _validated(option: str, value: Any, name: str) -> Any:
     if option == "backend":
-        if not isinstance(value, str) or value not in BACKENDS:
-            raise ValueError(f"{name} must be one of {list(BACKENDS)}, not {value!r}")
+        if value not in (known := [*BACKENDS, *GPU_BACKENDS]):
+            raise ValueError(f"{name} must be one of {known}, not {value!r}")
         return value
     if option in ("debug", "deterministic"):
         if value not in (True, False):

@@ -14,6 +14,7 @@ from typing import Any, Protocol, Self
 
 from undertow.backends.launch import View
 from undertow.errors import DifferentiationError
+from undertow.runtime.devices import DeviceLease
 from undertow.runtime.geometry import Geometry, share_bytes
 from undertow.runtime.pool import Lease
 
@@ -158,7 +159,7 @@ class Borrowed(Storage):
 
 def allocate(geometry: Geometry, device: str = "cpu") -> Span:
     """Uninitialised memory for a dense view."""
-    lease = Lease(geometry.nbytes)
+    lease = Lease(geometry.nbytes) if device == "cpu" else DeviceLease(geometry.nbytes, device)
     address = lease.address
     return Span(Storage(address, address + geometry.nbytes, lease, device), address, geometry)
 

@@ -10,6 +10,7 @@ from undertow.errors import DifferentiationError
 from undertow.frontend.func import Transformed
 from undertow.runtime import copying, foreign, host_memory
 from undertow.runtime.array import Array, as_operand, as_span, deliver, kind_among, wrap
+from undertow.runtime.devices import device_among
 from undertow.runtime.geometry import Geometry
 from undertow.runtime.launch import caller, require_reach
 from undertow.runtime.storage import Borrowed, Span, allocate
@@ -58,7 +59,7 @@ def conform(x: Any, like: Geometry, name: str) -> Span:
         raise ValueError(f"{name} has shape {shape}, but its value has shape {like.shape}")
     if type(value) is Span and value.geometry.dtype is like.dtype:
         return value
-    span = allocate(like.packed())
+    span = allocate(like.packed(), device_among([value]))
     copying.assign(span, value)
     return span
 
@@ -184,8 +185,8 @@ def deliver_arrays(tree: Any, kind: foreign.Kind | None) -> Any:
     return trees.rebuild(tree, [deliver(x._span, kind) if type(x) is Array else x for x in items])
 
 
-def zeros_like(form: Geometry) -> Span:
-    return copying.zeros(form.packed())
+def zeros_like(form: Geometry, device: str = "cpu") -> Span:
+    return copying.zeros(form.packed(), device)
 
 
 def require_callable(f: object, transform: str) -> None:

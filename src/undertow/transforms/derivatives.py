@@ -204,7 +204,10 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
             level.seed(span, tangent)
         outputs = Outputs(f, inputs.call({}))
         require_reach(outputs.spans)
-        found = [level.tangent(span) or zeros_like(span.geometry) for span in outputs.spans]
+        found = [
+            level.tangent(span) or zeros_like(span.geometry, span.storage.device)
+            for span in outputs.spans
+        ]
     return outputs.deliver(outputs.spans, inputs.kind), outputs.deliver(found, inputs.kind)
 
 

@@ -39,7 +39,12 @@ class _Jacobian(Derived):
                 f"ut.{self.transform} needs `{name_of(self.function)}` to return floats"
             )
         flat = [
-            [allocate(dense(x.geometry.dtype, (y.geometry.size, x.geometry.size))) for x in ins]
+            [
+                allocate(
+                    dense(x.geometry.dtype, (y.geometry.size, x.geometry.size)), x.storage.device
+                )
+                for x in ins
+            ]
             for y in outs
         ]
         height, width = (sum(span.geometry.size for span in spans) for spans in (outs, ins))

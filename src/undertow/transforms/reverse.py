@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from undertow.runtime import copying, host_memory, stepping
+from undertow.runtime.devices import device_among
 from undertow.runtime.launch import Level, Slots, caller, replaying, running
 from undertow.runtime.options import settings
 from undertow.runtime.program import Derivatives, Program
@@ -97,7 +98,9 @@ class Reverse(Level):
         if derivatives not in self._seen:
             program = derivatives.program
             size = max(slots[k].geometry.size for k in program.arrays)
-            self._seen[derivatives] = size >= _WORTH_UNGUARDING and program.has_inner_loops
+            is_heavy = size >= _WORTH_UNGUARDING and program.has_inner_loops
+            # Looking for NaN would make the host wait for a GPU.
+            self._seen[derivatives] = is_heavy and device_among(slots) == "cpu"
         self._launches += 1
         places = []
         born: tuple[Cell, ...] = ()

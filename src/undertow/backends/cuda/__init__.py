@@ -1,0 +1,10 @@
+"""The GPU backend: one SIMT lowering, for NVIDIA's driver and for a simulator of it.
+
+`pipeline` lists the passes. The host's part of a kernel becomes native code that launches the
+device's part, which is PTX, or for the simulator a coroutine for each thread.
+"""
+
+from undertow.backends.cuda.device import Device, open_device
+from undertow.backends.cuda.executable import Compiled, inspect_ptx
+
+__all__ = ["Compiled", "Device", "inspect_ptx", "open_device"]

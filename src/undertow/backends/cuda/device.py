@@ -1,0 +1,290 @@
+"""A device as this process uses it: one line of work, its memory, and the failure that it may owe.
+
+All work goes on the caller's current stream. When that changes, the new stream first waits for the
+old one, so everything that undertow does on a device happens in the order of the calls, and memory
+can be used again as soon as it is given back.
+"""
+
+import atexit
+import ctypes
+import enum
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from undertow.backends.cuda.driver import OUT_OF_MEMORY, SIGNATURES, Driver, Nvidia
+from undertow.backends.llvm.sites import Sites
+
+_WORKSPACE = 32 << 20  # bytes
+_MOST_IDLE = 512 << 20  # kept out of the driver's pool, which is slower than a list
+_RECORD_WORDS = 8192
+_MOST_SITES = 1 << 24  # in one module
+_SMALL_UPLOAD = 64 << 10
+
+
+class Status(enum.IntEnum):
+    """What compiled host code returns, apart from a CUresult."""
+
+    DECLINED = -1  # it was specialised on other sizes
+    RAISED = -2  # a service met the exception in `Device.raised`
+
+
+class Context(ctypes.Structure):
+    """What compiled host code knows of a device; `host.ll` describes the fields."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in "cuda stream pool workspace workspace_size used asked claim record".split()
+    )
+
+
+class Device:
+    """`with device:` takes its lock and makes its context current, for driver calls from Python."""
+
+    def __init__(self, name: str, index: int, driver: Driver) -> None:
+        self.name, self.index, self.driver = name, index, driver
+        self.lock = threading.RLock()
+        self.may_fail = False  # a launch that can fail has not been waited for
+        self.raised: BaseException | None = None
+        self.context = context = Context(cuda=driver.context, pool=driver.pool)
+        self.api = SimpleNamespace(**{n: SIGNATURES[n](f) for n, f in driver.functions.items()})
+        self._popped = ctypes.byref(ctypes.c_void_p())
+        self._idle: dict[int, list[int]] = {}
+        self._idle_bytes = 0
+        self._modules: list[Sites] = []
+        self._stream_owner: object = None
+        self._caller = threading.current_thread()
+        self._owed: dict[threading.Thread, Exception] = {}
+        record, context.record = driver.map_host_memory(8 * _RECORD_WORDS)
+        self._record = (ctypes.c_int64 * _RECORD_WORDS).from_address(record)
+        self._record[0] = 0
+        context.workspace, context.workspace_size = self.allocate(_WORKSPACE), _WORKSPACE
+        context.claim = self.allocate(256)
+        self.clear(context.claim, 4)
+        self._services = _services(self)
+        addresses = {n: ctypes.c_size_t.from_buffer(f).value for n, f in self._services.items()}
+        self.imports = driver.functions | addresses
+        atexit.register(self.settle)
+
+    def begin(self) -> None:
+        """Before any work, with the lock held: joins the caller's stream, and reports a failure."""
+        stream, owner = _current_stream(self.index) if self.driver.architecture else (0, None)
+        if stream != self.context.stream:
+            self.make_wait(stream)
+            self.context.stream, self._stream_owner = stream, owner
+        caller = threading.current_thread()
+        if caller is not self._caller:
+            if self.may_fail and (failure := self._failure()):
+                self._owed[self._caller] = failure
+            self._caller = caller
+        if self._owed:
+            for thread in list(self._owed):
+                if thread is caller or not thread.is_alive():
+                    raise self._owed.pop(thread)
+        if self._record[0]:
+            self.wait()
+
+    def __enter__(self) -> None:
+        self.lock.acquire()
+        try:
+            self.begin()
+            self.require(self.api.cuCtxPushCurrent(self.context.cuda))
+        except BaseException:
+            self.lock.release()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        self.api.cuCtxPopCurrent(self._popped)
+        self.lock.release()
+
+    def _in_context(self, function: Callable[..., int], *args: Any) -> int:
+        self.api.cuCtxPushCurrent(self.context.cuda)
+        status = function(*args)
+        self.api.cuCtxPopCurrent(self._popped)
+        return status
+
+    def require(self, status: int) -> None:
+        if status == Status.RAISED and self.raised:
+            error, self.raised = self.raised, None
+            raise error
+        if status == OUT_OF_MEMORY:
+            self._release_idle()
+            size = self.context.asked
+            amount = f"{size:,} bytes" if size < 1 << 48 else "an array of that size"
+            raise MemoryError(f"{self.name} is out of memory: it could not allocate {amount}")
+        if status:
+            raise RuntimeError(f"{self.name} failed: {self.driver.describe(status)}")
+
+    def make_wait(self, stream: int) -> None:
+        """Orders what `stream` does from now on after all that has been launched so far."""
+        with self.lock:
+            event = self.driver.event
+            self.require(self._in_context(self.api.cuEventRecord, event, self.context.stream))
+            self.require(self._in_context(self.api.cuStreamWaitEvent, stream, event, 0))
+
+    def drain(self) -> None:
+        """Waits for all that has been launched, and leaves a failure for later."""
+        self.require(self._in_context(self.api.cuStreamSynchronize, self.context.stream))
+
+    def _failure(self) -> Exception | None:
+        self.drain()
+        self.may_fail = False
+        site = self._record[0] - 1
+        if site < 0:
+            return None
+        self._record[0] = 0
+        self._in_context(self.api.cuMemsetD8Async, self.context.claim, 0, 4, self.context.stream)
+        sites, site, count = self.site(site)
+        return sites.error(site, self._record[1 : 1 + count])
+
+    def wait(self) -> None:
+        """With the lock held: waits for all that has been launched, and raises what that raised."""
+        if failure := self._failure():
+            raise failure
+
+    def synchronize(self) -> None:
+        with self:
+            self.wait()
+
+    def settle(self) -> None:
+        """Waits only if a launch may still turn out to have failed."""
+        if self.may_fail or self._owed:
+            self.synchronize()
+
+    def register(self, sites: Sites) -> int:
+        """The number that stands for the first of a module's sites."""
+        self._modules.append(sites)
+        return (len(self._modules) - 1) * _MOST_SITES
+
+    def site(self, number: int) -> tuple[Sites, int, int]:
+        """Its table, its place there, and the number of values that it reports."""
+        sites, site = self._modules[number // _MOST_SITES], number % _MOST_SITES
+        return sites, site, len(sites.table[site][-1])
+
+    def allocate(self, nbytes: int) -> int:
+        if blocks := self._idle.get(nbytes):
+            try:
+                address = blocks.pop()
+            except IndexError:  # another thread was quicker
+                return self.allocate(nbytes)
+            self._idle_bytes -= nbytes
+            return address
+        with self:
+            result, context = ctypes.c_uint64(), self.context
+            args = ctypes.byref(result), nbytes, context.pool, context.stream
+            if self._idle_bytes > _MOST_IDLE // 2:  # they have sizes that are no longer asked for
+                self._release_idle()
+            status = self.api.cuMemAllocFromPoolAsync(*args)
+            if status == OUT_OF_MEMORY:
+                self._release_idle()
+                self.drain()
+                status, context.asked = self.api.cuMemAllocFromPoolAsync(*args), nbytes
+            self.require(status)
+            return result.value
+
+    def free(self, address: int, nbytes: int, lent: bool) -> None:
+        """May run at any moment, in a finaliser. Memory that was `lent` is in use on other streams."""
+        if lent:
+            self._in_context(self.api.cuCtxSynchronize)
+        if self._idle_bytes + nbytes > _MOST_IDLE and self.lock.acquire(blocking=False):
+            self._in_context(self.api.cuMemFreeAsync, address, self.context.stream)
+            self.lock.release()
+        else:
+            self._idle_bytes += nbytes
+            self._idle.setdefault(nbytes, []).append(address)
+
+    def _release_idle(self) -> None:
+        self._idle_bytes = 0
+        for blocks in list(self._idle.values()):
+            while blocks:
+                self._in_context(self.api.cuMemFreeAsync, blocks.pop(), self.context.stream)
+
+    def clear(self, address: int, nbytes: int) -> None:
+        with self:
+            self.require(self.api.cuMemsetD8Async(address, 0, nbytes, self.context.stream))
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        with self:
+            self.require(self.api.cuMemcpyDtoDAsync(target, source, nbytes, self.context.stream))
+
+    def upload(self, target: int, source: int, nbytes: int) -> None:
+        """The host's memory may change as soon as this returns."""
+        with self:
+            # The driver is done with pageable memory when the call returns, but not with pinned.
+            data = ctypes.string_at(source, nbytes) if nbytes <= _SMALL_UPLOAD else source
+            self.require(self.api.cuMemcpyHtoDAsync(target, data, nbytes, self.context.stream))
+            if nbytes > _SMALL_UPLOAD:
+                self.drain()
+
+    def download(self, target: int, source: int, nbytes: int, raises: bool = True) -> None:
+        """With the context current."""
+        if nbytes:
+            self.require(self.api.cuMemcpyDtoHAsync(target, source, nbytes, self.context.stream))
+        (self.wait if raises else self.drain)()
+
+
+def _current_stream(index: int) -> tuple[int, object]:
+    """PyTorch's, unless that is the default stream, else CuPy's; and what keeps it alive."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and torch.cuda.is_initialized() and (raw := torch._C._cuda_getCurrentRawStream(index)):
+        return raw, None
+    stream = cupy and cupy.cuda.get_current_stream(index)
+    return (stream.ptr, stream) if stream else (0, None)
+
+
+def _services(device: Device) -> dict[str, Any]:
+    """What compiled host code calls back for."""
+
+    def words_at(address: int, count: int) -> Sequence[int]:
+        return (ctypes.c_int64 * count).from_address(address)[:]
+
+    def report(number: int, address: int) -> None:
+        device.wait()  # what the device did came first
+        sites, site, count = device.site(number)
+        if sites.table[site][0]:
+            raise sites.error(site, words_at(address, count))
+        sites.print(site, words_at(address, count))
+
+    def print_log(first: int, address: int, length: int) -> None:
+        log, position = (ctypes.c_int64 * length)(), 0
+        device.download(ctypes.addressof(log), address, 8 * length, raises=False)
+        while position < length:
+            sites, site, count = device.site(first + log[position])
+            sites.print(site, log[position + 1 : position + 1 + count])
+            position += 1 + count
+
+    def serve(function: Callable[..., None], count: int) -> Any:
+        def guarded(*args: int) -> int:
+            try:
+                function(*args)
+            except BaseException as error:
+                device.raised = error
+                return Status.RAISED
+            return 0
+
+        return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * count)(guarded)
+
+    return {
+        "ut_report": serve(report, 2),
+        "ut_print_log": serve(print_log, 3),
+        "ut_fetch": serve(device.download, 4),
+    }
+
+
+_opening = threading.Lock()
+_opened: dict[str, Device] = {}
+
+
+def open_device(name: str) -> Device:
+    """By a name such as "cuda:0". The devices "cuda-sim:N" are simulated."""
+    if name not in _opened:
+        from undertow.backends.cuda.simulator import Simulator
+
+        kind, _, index = name.partition(":")
+        with _opening:
+            if name not in _opened:
+                driver = Nvidia(int(index)) if kind == "cuda" else Simulator()
+                _opened[name] = Device(name, int(index), driver)
+    return _opened[name]

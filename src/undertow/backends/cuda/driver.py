@@ -1,0 +1,150 @@
+"""What a device must provide, and how NVIDIA's driver provides it.
+
+Everything that a launch may do is a C function of the CUDA driver API, called by its address: from
+compiled code, or through ctypes. The simulator has functions of the same signatures.
+"""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from typing import Any, Protocol
+
+_ADDRESS = c_uint64  # a CUdeviceptr
+_HANDLE = c_void_p
+SIGNATURES = {
+    name: ctypes.CFUNCTYPE(ctypes.c_int, *params)
+    for name, params in {
+        "cuCtxPushCurrent": [_HANDLE],
+        "cuCtxPopCurrent": [c_void_p],
+        "cuCtxSynchronize": [],
+        "cuLaunchKernel": [_HANDLE, *[c_uint] * 7, _HANDLE, c_void_p, c_void_p],
+        "cuMemAllocFromPoolAsync": [c_void_p, c_size_t, _HANDLE, _HANDLE],
+        "cuMemFreeAsync": [_ADDRESS, _HANDLE],
+        "cuMemcpyDtoDAsync": [_ADDRESS, _ADDRESS, c_size_t, _HANDLE],
+        "cuMemcpyHtoDAsync": [_ADDRESS, c_void_p, c_size_t, _HANDLE],
+        "cuMemcpyDtoHAsync": [c_void_p, _ADDRESS, c_size_t, _HANDLE],
+        "cuMemsetD8Async": [_ADDRESS, c_ubyte, c_size_t, _HANDLE],
+        "cuStreamSynchronize": [_HANDLE],
+        "cuEventRecord": [_HANDLE, _HANDLE],
+        "cuStreamWaitEvent": [_HANDLE, _HANDLE, c_uint],
+    }.items()
+}
+OUT_OF_MEMORY = 2
+_API_VERSION = 12010  # whose signatures those are, and the first to load the PTX that is generated
+_LEAST_ARCHITECTURE = 75
+
+
+class Driver(Protocol):
+    architecture: int | None  # as in 90 for sm_90; None for the simulator
+    multiprocessors: int
+    context: int
+    pool: int
+    event: int
+    functions: dict[str, int]  # the address of each of `SIGNATURES`
+
+    def load(self, image: bytes, names: Sequence[str]) -> list[int]:
+        """The handles of these kernels, which stay loaded."""
+
+    def map_host_memory(self, nbytes: int) -> tuple[int, int]:
+        """Memory that both sides can use at any time: the host's address, and the device's."""
+
+    def describe(self, status: int) -> str: ...
+
+
+class Nvidia:
+    """The primary context of a GPU, which PyTorch, JAX and CuPy use too."""
+
+    def __init__(self, index: int) -> None:
+        self._api = api = _open_driver()
+        if index >= (count := self._call(api.cuDeviceGetCount)):
+            raise ValueError(f"there is no device 'cuda:{index}': the driver reports {count}")
+        self._device = self._call(api.cuDeviceGet, index)
+        major, minor = (
+            self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
+        )
+        self.architecture: int | None = 10 * major + minor
+        if 10 * major + minor < _LEAST_ARCHITECTURE or not self._attribute(
+            "MEMORY_POOLS_SUPPORTED"
+        ):
+            raise RuntimeError(
+                f"'cuda:{index}' (compute capability {major}.{minor}) is not supported: it takes "
+                "7.5 or later, with stream-ordered allocation"
+            )
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self._context = self._call(api.cuDevicePrimaryCtxRetain, self._device)
+        self.context = int(self._context)
+        legacy = api.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
+        self.functions = {
+            name: int(self._call(api.cuGetProcAddress, name.encode(), _API_VERSION, legacy))
+            for name in SIGNATURES
+        }
+        with self._current():
+            self.pool = self._make_pool(index)
+            untimed = api.CUevent_flags.CU_EVENT_DISABLE_TIMING
+            self.event = int(self._call(api.cuEventCreate, untimed))
+
+    def _call(self, function: Any, *args: Any) -> Any:
+        status, *results = function(*args)
+        if status:
+            error = MemoryError if status == OUT_OF_MEMORY else RuntimeError
+            raise error(f"{function.__name__} failed: {self.describe(status)}")
+        return results[0] if results else None
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(self._api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self._call(self._api.cuDeviceGetAttribute, attribute, self._device))
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        self._call(self._api.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            self._call(self._api.cuCtxPopCurrent)
+
+    def _make_pool(self, index: int) -> int:
+        """It keeps what is freed, until the driver needs that for another allocation."""
+        api, properties = self._api, self._api.CUmemPoolProps()
+        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = index
+        pool = self._call(api.cuMemPoolCreate, properties)
+        threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        self._call(api.cuMemPoolSetAttribute, pool, threshold, api.cuuint64_t((1 << 64) - 1))
+        return int(pool)
+
+    def load(self, image: bytes, names: Sequence[str]) -> list[int]:
+        api = self._api
+        with self._current():
+            module = self._call(api.cuModuleLoadData, image + b"\0")
+            return [int(self._call(api.cuModuleGetFunction, module, n.encode())) for n in names]
+
+    def map_host_memory(self, nbytes: int) -> tuple[int, int]:
+        api = self._api
+        with self._current():
+            address = self._call(api.cuMemHostAlloc, nbytes, api.CU_MEMHOSTALLOC_DEVICEMAP)
+            return int(address), int(self._call(api.cuMemHostGetDevicePointer, address, 0))
+
+    def describe(self, status: int) -> str:
+        result = self._api.CUresult(status)
+        return f"{result.name} ({(self._api.cuGetErrorString(result)[1] or b'').decode()})"
+
+
+def _open_driver() -> Any:
+    instead = 'ut.config(backend="cuda-sim") runs the GPU code without one'
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise RuntimeError(
+            f'a GPU needs NVIDIA\'s driver and `pip install "undertow[cuda]"`; {instead}'
+        ) from None
+    try:
+        (status,) = driver.cuInit(0)
+    except RuntimeError:  # the driver's library is missing
+        raise RuntimeError(f"no CUDA driver is installed, so there is no GPU; {instead}") from None
+    if status:
+        raise RuntimeError(f"the CUDA driver has no GPU to offer ({status.name}); {instead}")
+    if driver.cuDriverGetVersion()[1] < _API_VERSION:
+        raise RuntimeError("the CUDA driver is too old: it takes version 530 (CUDA 12.1) or later")
+    return driver
