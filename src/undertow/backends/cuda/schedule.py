@@ -24,7 +24,6 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from undertow.backends.cpu.lanes import reduction_kind
-from undertow.backends.cpu.sharing import Atomic
 from undertow.backends.cuda.capacity import flatten
 from undertow.backends.cuda.mapping import Mapper, batch_size
 from undertow.backends.cuda.scratch import Scratch
@@ -33,7 +32,7 @@ from undertow.backends.cuda.sweeps import Sweep
 from undertow.backends.cuda.teams import Teamwork
 from undertow.backends.launch import Layout
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ACCESSES, ONE, WRITES, ZERO, Function, Op, Value, const
+from undertow.ir.nodes import ACCESSES, ONE, WRITES, ZERO, Atomic, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import identity
 from undertow.ir.types import I64, U32, DType

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 
-from undertow.backends.cpu.sharing import Atomic
 from undertow.backends.cuda.atomics import Atomics
 from undertow.backends.cuda.emit import Array, Emitter, Unit
 from undertow.backends.cuda.mapping import WARP
 from undertow.backends.llvm.text import V, i32, i64, stored_type, type_of
-from undertow.ir.nodes import Op
+from undertow.ir.nodes import Atomic, Op
 from undertow.ir.types import BOOL, U32, DType
 
 
