@@ -14,12 +14,12 @@ the first happens to vanish.
 from collections.abc import Iterable
 from enum import Enum
 
-from undertow.autodiff.activity import active_values
+from undertow.autodiff.activity import active_values, dependents
 from undertow.autodiff.collisions import expand_collisions
 from undertow.autodiff.partials import PARTIALS
 from undertow.autodiff.transpose import transpose_function
 from undertow.errors import DifferentiationError
-from undertow.ir.builder import Values
+from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import Callee, Const, Function, Op, Value, carried, const
 from undertow.ir.rewrite import Rewriter
 
@@ -45,6 +45,22 @@ def linearize(function: Function, positions: Iterable[int], mode: Mode) -> Funct
 
 def floats(values: Values) -> list[Value]:
     return [v for v in values if v.dtype.is_float]
+
+
+class _RuleInliner(Rewriter):
+    """Gives a rule's products with `linear` values the strong zeros that built-in ones have."""
+
+    def __init__(self, builder: Builder, linear: set[Value], mode: Mode) -> None:
+        super().__init__(builder)
+        self.linear, self.mode = linear, mode
+
+    def visit(self, op: Op) -> Values:
+        if op.code not in ("mul", "mul0", "fma") or self.linear.isdisjoint(op.args[:2]):
+            return self.copy(op)
+        b, (p, q, *addend) = self.b, self.all(op.args)
+        is_plain = self.mode is Mode.UNGUARDED and not any(isinstance(v, Const) for v in (p, q))
+        product = b("mul" if is_plain else "mul0", p, q)
+        return (b("add", product, *addend) if addend else product,)
 
 
 class _Linearizer(Rewriter):
@@ -160,7 +176,9 @@ class _Linearizer(Rewriter):
         else:
             positions = [k for k, v in enumerate(op.args) if v.dtype.is_float]
             rule = callee.jvp() if callee.jvp else linearize(callee.function, positions, self.mode)
-            both = Rewriter(b).inline(rule.body, [*args, *map(self.shadow, floats(op.args))])
+            linear = dependents(rule.body, rule.params[len(args) :]) if callee.jvp else set()
+            inliner = _RuleInliner(b, linear, self.mode)
+            both = inliner.inline(rule.body, [*args, *map(self.shadow, floats(op.args))])
             results, tangents = both[:count], both[count:]
         self.bind(floats(op.results), tangents)
         return results

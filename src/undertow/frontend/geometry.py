@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend import arrays, numbers, scratch, tensors
+from undertow.frontend import arrays, lengths, numbers, scratch, tensors
 from undertow.frontend.context import Context
 from undertow.frontend.refusal import mistyped
 from undertow.frontend.tensors import Operand, items_of, shape_of
@@ -31,7 +31,6 @@ from undertow.ir.types import BOOL, F32, F64, I64, U64
 REDUCTIONS = {"sum": "add", "mean": "add", "amin": "min", "amax": "max"}
 _LOGICAL = {"any": "max", "all": "min"}
 # Below the first, a sum of squares has lost digits to underflow; times the second, it has not.
-_RESCALING = {F32: (2.0**-100, 2.0**64), F64: (2.0**-900, 2.0**512)}
 
 
 def _vec(context: Context, *items: Any) -> Operand:
@@ -94,41 +93,27 @@ def _trace(context: Context, m: Any) -> Scalar:
     return tensors.combine(context.b, "add", items_of(value)[:: columns + 1][: min(rows, columns)])
 
 
-def _rescaled(b: Builder, v: Operand) -> tuple[Kind, list[Value], Value, Value]:
-    """The kind of `v`'s length; `v` times a power of two; that one's length; the inverse power.
-
-    The power is 1 unless `v` is so short that its squares would underflow.
-    """
+def _widened(b: Builder, v: Operand) -> tuple[Kind, list[Value]]:
+    """The kind of `v`'s length, and its components in the type that the length is computed in."""
     kind = kind_of(items_of(v)[0])
     kind = kind if kind.dtype.is_float else Kind(F64, kind.weak)
-    dtype = F64 if kind.dtype is F64 else F32
-    least, factor = _RESCALING[dtype]
-
-    def square(values: list[Value]) -> Value:
-        items = [Number(x) for x in values]
-        return numbers.value_of(b, tensors.inner(b, items, items))
-
-    values = [numbers.convert(b, x, dtype) for x in items_of(v)]
-    tiny = b("lt", square(values), least)
-    up, down = (b("select", tiny, const(x, dtype), 1.0) for x in (factor, 1 / factor))
-    values = [b("mul", x, up) for x in values]
-    return kind, values, b("sqrt", square(values)), down
+    return kind, [numbers.convert(b, x, F64 if kind.dtype is F64 else F32) for x in items_of(v)]
 
 
 def _norm(context: Context, v: Any) -> Scalar:
     b = context.b
-    kind, _, length, down = _rescaled(b, tensors.operand(b, v))
-    return number(b.cast(b("mul", length, down), kind.dtype), kind.weak)
+    kind, values = _widened(b, tensors.operand(b, v))
+    return number(b.cast(lengths.length(b, values), kind.dtype), kind.weak)
 
 
 def _normalize(context: Context, v: Any) -> Operand:
     b = context.b
     value = tensors.operand(b, v)
-    kind, values, length, _ = _rescaled(b, value)
-    zero = b("eq", length, 0)
-    inverse = b("select", zero, 0.0, b("div", 1.0, b("select", zero, 1.0, length)))
-    items = [number(b.cast(b("mul", x, inverse), kind.dtype), kind.weak) for x in values]
-    return tensors.make(b, shape_of(value), items)
+    kind, values = _widened(b, value)
+    units = lengths.direction(b, values, lengths.length(b, values))
+    return tensors.make(
+        b, shape_of(value), [number(b.cast(x, kind.dtype), kind.weak) for x in units]
+    )
 
 
 def reduction(name: str, context: Context, a: Any, axis: Any = None) -> Operand:
