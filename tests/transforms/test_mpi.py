@@ -1,0 +1,34 @@
+"""Real ranks, started with mpiexec. The checks themselves are in `ranks`."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("mpi4py")
+
+
+def mpiexec(count, *checks):
+    launcher, script = (
+        Path(sys.executable).with_name("mpiexec"),
+        Path(__file__).with_name("ranks.py"),
+    )
+    command = [launcher, "-n", str(count), sys.executable, script, *checks]
+    environment = {k: v for k, v in os.environ.items() if k != "UNDERTOW_THREADS"}
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, env=environment)
+
+
+def test_three_ranks_agree_with_one_process():
+    done = mpiexec(3, "plain_values", "collectives", "lopsided", "halos", "threads")
+    assert done.returncode == 0, done.stderr
+    threads = [int(count) for count in done.stdout.split("threads")[1:]]
+    assert len(threads) == 3
+    assert sum(threads) <= max(3, os.cpu_count())
+
+
+def test_an_error_on_one_rank_ends_the_job():
+    done = mpiexec(2, "failing")
+    assert done.returncode != 0
+    assert "RuntimeError: the mesh is torn" in done.stderr
