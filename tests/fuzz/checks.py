@@ -139,7 +139,7 @@ class _Trial:
         value, pullback = ut.vjp(self.compiled, *self.point)
         _require("value", _arrays(value), self.value, tolerance)
         _require("integers", _arrays(self.integers), self.counts, 0)
-        with ut.config(backend=None if self.options["compile_forward"] else "python"):
+        with ut.config(debug=not self.options["compile_forward"]):
             again, slope = ut.jvp(self.compiled, tuple(self.point), tuple(self.direction))
         _require("value in forward mode", _arrays(again), self.value, tolerance)
         allowed = self.doubt + 1e-6 * self.scale + 100 * tolerance
@@ -167,14 +167,14 @@ class _Trial:
     def same_error(self, error):
         try:
             self.compiled(*self.point)
-        except type(error):
+        except (IndexError, AssertionError):  # iterations may run in any order
             return
         raise Mismatch(f"no {type(error).__name__}\nCPython says: {error}")
 
     def run(self):
         try:
             self.consult_python()
-        except IndexError as error:
+        except (IndexError, AssertionError) as error:
             return self.same_error(error)
         except (OverflowError, ValueError) as error:
             raise Unsuitable("overflows") from error
@@ -182,6 +182,9 @@ class _Trial:
         if self.options["deterministic"]:
             with ut.config(threads=self.options["threads"] % 4 + 1):
                 _require("bits under another thread count", self.first_order(), results, 0)
+        if self.options["debug_reverse"]:
+            with ut.config(debug=True):  # finds a race in the derivative, whatever the schedule
+                self.gradient(*self.point)
         if self.options["order"] > 1:
             self.second_order()
 

@@ -26,6 +26,8 @@ _RARE = (
     "ut.log1p({} ** 2)",
     "ut.expm1(ut.sin({}))",
     "ut.f64({})",
+    "ut.lgamma(2.0 + ut.sin({}))",
+    "ut.tan(ut.sin({}))",
 )
 _KINKED = (
     "abs({})",
@@ -177,7 +179,7 @@ class Expressions:
         kinds |= {"count": 1, "round": 3 * (self.rounds and kinked), "vector": 6 * self.has_vectors}
         kinds["call"] = 6 * bool(self.calls and kinked)
         operands = _Operands(self, scope, depth - 1)
-        match choose.weighted(kinds):
+        match choose.weighted(choose.to_taste(kinds)):
             case "nan":
                 return choose.pick(_HIDDEN_NAN).format(self.real(scope, 0))
             case "choice":

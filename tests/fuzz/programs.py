@@ -114,7 +114,7 @@ def _helpers(statements):
     choose, lines = statements.choose, []
     if choose.chance(20):
         lines += _func(statements)
-    if choose.chance(8):
+    if choose.chance(12):
         rules = choose.pick([_RULES[:1], _RULES[1:], _RULES])
         lines += "".join([_BLEND, *rules]).splitlines()
         statements.expressions.calls.append("blend({float}, {float})")
@@ -185,7 +185,8 @@ def _trial(choose, arguments):
         "deterministic": choose.chance(20),
         "grain": choose.pick([1, None, 20, 200]),
         "order": 1 + choose.chance(6),
-        "compile_forward": choose.chance(25),  # the Python backend is quicker than compiling
+        "compile_forward": choose.chance(25),  # `debug=True` is quicker, and looks for races
+        "debug_reverse": choose.chance(30),
     }
 
 

@@ -5,8 +5,10 @@ allows anything. On entering a parallel loop each window narrows to one of three
 one kind of update, or elements that the loop's counters make the iteration's own.
 """
 
+from bisect import bisect
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import accumulate
 
 from hypothesis import strategies as st
 
@@ -24,6 +26,7 @@ class Choices:
 
     def __init__(self, draw):
         self.draw = draw
+        self._tastes = {}
 
     def pick(self, options):
         options = list(options)
@@ -33,7 +36,18 @@ class Choices:
         return self.draw(_below(100)) >= 100 - percent
 
     def weighted(self, weights):
-        return self.pick(option for option, weight in weights.items() for _ in range(weight))
+        ends = list(accumulate(weights.values()))
+        return list(weights)[bisect(ends, self.draw(_below(ends[-1])))]
+
+    def to_taste(self, weights):
+        """`weights`, each scaled by a factor that holds for the whole program.
+
+        A program that dwells on a few features combines them in ways that an even mix seldom does.
+        """
+        for option in weights:
+            if option not in self._tastes:
+                self._tastes[option] = self.pick([2, 2, 1, 1, 2, 12])
+        return {option: weight * self._tastes[option] for option, weight in weights.items()}
 
     def first(self, weights, *args):
         """The result of a function from `weights`; one that does not apply returns None."""
@@ -106,15 +120,15 @@ def _narrow(choose, window, scope, counters):
     if window.mode != "own":
         return [window]
     reading = replace(window, mode="read")
-    if choose.chance(55) and (owned := _owned(choose, window, counters)):
+    if choose.chance(60) and (owned := _owned(choose, window, counters)):
         return [owned]
     if window.shape and not window.fixed and (halves := _halves(choose, window, scope, counters)):
         return halves
-    if choose.chance(55):
+    if choose.chance(20 if window.fixed else 55):
         return [reading]
     is_number = window.element in ("float", "int")
     kinds = {"add": 4, "mul": window.element != "int", "min": is_number, "max": is_number}
-    return [replace(window, mode=choose.weighted(kinds))]
+    return [replace(window, mode=choose.weighted(choose.to_taste(kinds)))]
 
 
 def _owned(choose, window, counters):

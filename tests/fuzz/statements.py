@@ -32,12 +32,13 @@ class Statements:
         for _ in range(self.choose.pick(range(1, most + 1))):
             if self.budget > 0 or not lines:
                 self.budget -= 1
-                lines += self.choose.first(self.kinds(scope), scope)
+                lines += self.choose.first(self.choose.to_taste(self.kinds(scope)), scope)
         return lines
 
     def kinds(self, scope):
         kinds = {self.define: 4, self.assign: 8, self.update: 8, self.swap: 1, self.leave: 3}
         kinds |= {self.scratch: 2, self.enqueue: 2, self.count: 1, self.component: 2}
+        kinds |= {self.either: 1, self.clear: 1, self.insist: self.expressions.strays}
         if self.budget <= 0 or scope.depth >= _MOST_DEPTH:
             return kinds
         eager = 7 if scope.work < 5 and not scope.is_parallel else 1
@@ -82,7 +83,7 @@ class Statements:
         if kind == "own":
             is_number = element in ("float", "int")
             kinds = {"add": 6, "mul": 2 * (element != "int"), "min": is_number, "max": is_number}
-            kind = choose.weighted(kinds)
+            kind = choose.weighted(choose.to_taste(kinds))
         name, index = self.expressions.place(window, scope)
         value = self.value(element, scope)
         if kind == "mul":
@@ -98,6 +99,31 @@ class Statements:
             return [f"{name} = {kind}({name}, {value})"]
         operator = "*=" if kind == "mul" else choose.pick(["+=", "+=", "-="])
         return [f"{name}[{joined}] {operator} {value}" if index else f"{name} {operator} {value}"]
+
+    def either(self, scope):
+        """Both arms of a branch write one element."""
+        if windows := scope.matching("float", "own", "add"):
+            window = self.choose.pick(windows)
+            place = self.expressions.element(window, scope)
+            operators = ["+=", "=", "="] if window.mode == "own" else ["+="]
+            first, second = (
+                f"    {place} {self.choose.pick(operators)} {self.value('float', scope)}"
+                for _ in range(2)
+            )
+            return [f"if {self.expressions.condition(scope)}:", first, "else:", second]
+
+    def clear(self, scope):
+        """Fills a whole array with a constant."""
+        windows = [w for w in scope.matching("float", "own") if w.shape and not w.fixed]
+        if not windows or scope.work > 5:
+            return None
+        window = self.choose.pick(windows)
+        index = ", ".join(self.fresh("k") for _ in window.shape)
+        store = f"    {window.names[0]}[{index}] = {self.choose.pick(['0.0', '0.5'])}"
+        return [f"for {index} in ut.parallel({', '.join(window.shape)}):", store]
+
+    def insist(self, scope):
+        return [f"assert {self.expressions.real(scope, 1)} < 1.137"]
 
     def swap(self, scope):
         if windows := scope.matching("float", "own"):

@@ -48,7 +48,12 @@ def _is_nonlinear(op: Op) -> bool:
 
 
 def _can_log(nest: Nest, array: Value, loop: Op) -> bool:
-    uses = nest.uses_in(array, loop)
+    """Settling a log passes over the whole array, each time that the loop has run."""
+    uses, around = nest.uses_in(array, loop), nest.loops(loop, array)
+    if any(outer.code == "parallel" for outer in around):
+        return False  # the rest of the array belongs to other iterations
+    if around and any(nest.is_invariant(i, loop) for op in uses for i in op.indices):
+        return False  # one row at a time, which would make the passes quadratic
     return all(
         op.code == "accumulate"
         and op.attr == uses[0].attr

@@ -1,0 +1,35 @@
+"""Each kind of fault that random kernels have shown, as a small kernel and its right value."""
+
+import numpy as np
+import pytest
+
+import undertow as ut
+
+RNG = np.random.default_rng(0)
+MODES = [{"debug": True}, {"_lanes": 1}, {"_lanes": 8, "threads": 3}]
+
+
+@pytest.fixture(params=MODES, ids=str, autouse=True)
+def mode(request):
+    with ut.config(**request.param):
+        yield
+
+
+def test_extremum_that_an_outer_iteration_owns_and_inner_ones_share():
+    @ut.kernel
+    def row_maxima(x, y):
+        for i in ut.parallel(x.shape[0]):
+            for j in ut.parallel(x.shape[1]):
+                ut.atomic_max(y, i, x[i, j])
+
+    def total(x):
+        y = ut.zeros(len(x))
+        row_maxima(x, y)
+        return ut.sum(y)
+
+    x = RNG.integers(1, 4, (19, 5)).astype(float)
+    wins = x == x.max(axis=1, keepdims=True)
+    shares = wins / wins.sum(axis=1, keepdims=True)
+    direction = RNG.uniform(size=x.shape)
+    np.testing.assert_allclose(ut.grad(total)(x), shares)
+    np.testing.assert_allclose(ut.jvp(total, (x,), (direction,))[1], np.vdot(shares, direction))
