@@ -29,7 +29,8 @@ def holds(guard: Guard, args: Sequence[Any]) -> bool:
 class Specialiser:
     """An `Oracle` for one launch. Without arguments it assumes nothing, and always says no."""
 
-    def __init__(self, function: Function, args: Sequence[Any] | None) -> None:
+    def __init__(self, function: Function, args: Sequence[Any] | None, pins: bool = False) -> None:
+        self._pins = pins
         self._positions = {param: k for k, param in enumerate(function.params)}
         self._args = args
         self._offsets: dict[tuple[tuple[int, tuple[Factor, ...]], ...], int] = {}
@@ -50,6 +51,15 @@ class Specialiser:
         key = tuple(sorted((sign * c, factors) for c, factors in terms))
         self._offsets[key] = min(offset, self._offsets.get(key, offset))
         return answer
+
+    def exactly(self, dim: Value) -> int | None:
+        """The value of an extent, if this launch may be specialised that closely."""
+        if self._args is None or not self._pins:
+            return None
+        position, axis = self._factor(dim)
+        value: int = self._args[position].shape[axis]
+        gap = Polynomial.of(dim) - value
+        return value if self(gap) and self(-gap) else None
 
     def guards(self) -> list[Guard]:
         return [[*terms, (offset, ())] for terms, offset in self._offsets.items()]

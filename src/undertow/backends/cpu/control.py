@@ -13,6 +13,7 @@ from undertow.ir.scalar import SCALAR, identity
 from undertow.ir.types import DType
 
 _WORTH_SKIPPING = 24  # the cost of an arm that pays for testing whether any lane takes it
+_WORTH_UNROLLING = 128  # operations, once unrolled
 _WORTH_REPEATING = 120  # operations in a loop that gets an unmasked copy beside its masked tail
 
 
@@ -98,7 +99,7 @@ class Control(ABC):
                 if op.attr.reverse
                 else (i64(0), limit, 1)
             )
-            finals = out.count(*span, self.shaped(inits, params), iteration)
+            finals = out.count(*span, self.shaped(inits, params), iteration, _is_tiny(op))
         if bounded and not isinstance(op.args[0], Const):
             out.spend(out.intrinsic("smax", limit, i64(0)))
         return [held(v) for v in finals]
@@ -141,7 +142,7 @@ class Control(ABC):
             fits = out.binary(
                 "and", *(out.compare("icmp sle", *p) for p in ((i64(0), k), (k, last)))
             )
-            k, *rest = out.loop(fits, [k, *state], whole_group)
+            k, *rest = out.loop(fits, [k, *state], whole_group, _is_tiny(op))
             more = out.compare("icmp slt", k, count)
             rest = out.branch(more, lambda: partial_group(k, *rest), lambda: rest)
             k = out.binary("add nsw", k, i64(lanes))
@@ -198,6 +199,14 @@ class Control(ABC):
 def _is_cheap(block: Block) -> bool:
     pure = all(op.code in SCALAR for op in block.ops)
     return pure and sum(SCALAR[op.code].cost for op in block.ops) < _WORTH_SKIPPING
+
+
+def _is_tiny(loop: Op) -> bool:
+    """Whether a `for` is better unrolled."""
+    count, ops = loop.args[0], list(loop.body.walk())
+    if not isinstance(count, Const) or any(op.code in LOOPS for op in ops):
+        return False
+    return bool(count.value // (loop.attr.lanes or 1) * len(ops) <= _WORTH_UNROLLING)
 
 
 def _is_bounded(loop: Op) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from undertow.backends.cpu.caches import LINE
 from undertow.backends.cpu.control import Control
 from undertow.backends.cpu.estimates import estimate
 from undertow.backends.cpu.frame import CONTEXT, Frame
@@ -14,7 +15,7 @@ from undertow.backends.cpu.windows import Window
 from undertow.backends.expand import combiner
 from undertow.backends.llvm.arithmetic import arithmetic, to_word
 from undertow.backends.llvm.sites import Sites, reported
-from undertow.backends.llvm.text import Module, V, i64, stored_type, type_of, vector
+from undertow.backends.llvm.text import Module, V, i32, i64, stored_type, type_of, vector
 from undertow.errors import InternalError
 from undertow.ir.nodes import ACCESSES, Atomic, Function, Op, Value, free_values
 from undertow.ir.scalar import SCALAR
@@ -49,7 +50,7 @@ class Emitter(Control):
             return [
                 simd.compute(code, op.args[-1].dtype, [self[a] for a in op.args], op.result.dtype)
             ]
-        if code.removesuffix("_row") in ACCESSES:
+        if code.removesuffix("_row").removesuffix("_streaming") in ACCESSES:
             return self.access(op)
         match code:
             case "if":
@@ -71,13 +72,13 @@ class Emitter(Control):
             case "skew":
                 pass  # the loop has used it
             case "position":
-                place = Access(
-                    simd, self.array(op.args[0]), [self[i] for i in op.args[1:]], 1, False
-                )
-                address = self.out.convert(
-                    "ptrtoint", place.pointer(simd.whole(place.offset)), "i64"
-                )
-                return [self.out.binary("udiv", address, i64(place.dtype.size))]
+                address = self.out.convert("ptrtoint", self.address(op), "i64")
+                return [self.out.binary("udiv", address, i64(op.args[0].dtype.size))]
+            case "prefetch":
+                first, hint = self.address(op), (i32(0), i32(3), i32(1))  # data to read and keep
+                for k in range(op.attr):
+                    line = self.out.offset("i8", first, i64(k * LINE))
+                    self.out.call("void", "llvm.prefetch.p0", line, *hint)
             case "share":
                 self.share(op)
             case "call":
@@ -111,6 +112,11 @@ class Emitter(Control):
         tape.reserve(self.simd.greatest(self[op.args[1]]))
         return ()
 
+    def address(self, op: Op) -> V:
+        index = [self[i] for i in op.args[1:]]
+        place = Access(self.simd, self.array(op.args[0]), index, 1, exclusive=False)
+        return place.pointer(self.simd.whole(place.offset))
+
     def share(self, op: Op) -> None:
         out, array, copies = self.out, self.array(op.args[0]), self.array(op.args[1])
         task = self.simd.whole(self[op.args[2]])
@@ -128,15 +134,15 @@ class Emitter(Control):
         self.windows[op].accumulate(array, operands[: len(op.attr)], operands[len(op.attr) :])
 
     def access(self, op: Op) -> Sequence[Register]:
-        code, array, operands = op.code.removesuffix("_row"), op.args[0], op.args[1:]
-        kind, width = op.attr if code != op.code else (op.attr, 1)
+        code, array, operands = op.code.partition("_")[0], op.args[0], op.args[1:]
+        kind, width = op.attr if op.code.endswith("_row") else (op.attr, 1)
         values, index = (operands[:width], operands[width:]) if code != "load" else ((), operands)
         exclusive = any(i.op and i.op.code == "lane" for i in index)
         place = Access(self.simd, self.array(array), [self[i] for i in index], width, exclusive)
         if code == "load":
             return place.load()
         if code == "store":
-            place.store([self[v] for v in values])
+            place.store([self[v] for v in values], op.code == "store_streaming")
             return ()
         combine, atomic = self.combiner(kind, array.dtype), isinstance(kind, Atomic)
         if atomic or op.results or array.dtype.is_half or array.dtype is BOOL:

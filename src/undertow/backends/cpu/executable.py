@@ -15,6 +15,7 @@ from undertow.ir.printer import show
 
 _MOST_VARIANTS = 12  # after which one is compiled that suits any sizes
 _for_native_callers: dict[tuple[bytes, str], Any] = {}
+_MOST_PINNED = 4  # after which none is specialised on an exact extent
 
 
 def load(function: Function, target: Target, machine: jit.Machine | None = None) -> Executable:
@@ -63,7 +64,13 @@ class _Compiled:
         from undertow.backends.cpu.pipeline import lower  # a warm start never needs the passes
 
         specialised = len(self._variants) < _MOST_VARIANTS
-        lowered = lower(self._function, self._target, self._machine, args if specialised else None)
+        lowered = lower(
+            self._function,
+            self._target,
+            self._machine,
+            args if specialised else None,
+            len(self._variants) < _MOST_PINNED,
+        )
         code = jit.compile_object(lowered.unit.text(), self._machine)
         meta = {
             "specialised": specialised,

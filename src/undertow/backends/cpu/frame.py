@@ -16,10 +16,13 @@ class Frame(Body):
         self._status = self.alloca("i32", i32(0))
         self._budget = self.alloca("i64", i64(_POLL_EVERY))
         self._slots: list[V] = []
+        self.needs_fence = False  # it has stores that bypass the caches, and so their ordering
 
     def finish(self) -> None:
         self.do("br label %leave")
         self.start("leave")
+        if self.needs_fence:
+            self.do("fence seq_cst")
         for slot in self._slots:
             self.call("void", "ut_release", slot)
         self.do(f"ret {self.load('i32', self._status)}")

@@ -7,6 +7,7 @@ and the same (uniform), or follow one another (consecutive), or lie anywhere (sc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from undertow.backends.cpu.caches import LINE
 from undertow.backends.cpu.simd import Combine, Register, Simd, Wide, held
 from undertow.backends.llvm.atomics import atomic_update
 from undertow.backends.llvm.text import (
@@ -50,7 +51,7 @@ class Access:
         if array.per_lane:
             offset = simd.compute("mul", I64, [offset, i64(simd.lanes)], I64)
             offset = simd.compute("add", I64, [offset, simd.ramp(i64(0), 1)], I64)
-        self.offset = offset
+        self.offset, self.streams = offset, False
 
     def load(self) -> list[Register]:
         if isinstance(self.offset, Wide):
@@ -59,8 +60,8 @@ class Access:
             loaded = [self._read(self.element, pointer) for pointer in self._row(self.offset)]
         return [held(self._in_register(value)) for value in loaded]
 
-    def store(self, values: Sequence[Register]) -> None:
-        simd, offset = self.simd, self.offset
+    def store(self, values: Sequence[Register], streams: bool) -> None:
+        simd, offset, self.streams = self.simd, self.offset, streams
         if not isinstance(offset, Wide):
             for pointer, value in zip(self._row(offset), values, strict=True):
                 chosen = simd.at(value, simd.first(simd.mask)) if isinstance(value, Wide) else value
@@ -195,13 +196,26 @@ class Access:
         return self.out.call(type, f"llvm.masked.load.{mangled(type)}.p0", *args)
 
     def _write_piece(self, value: V, pointer: V, mask: V | None) -> None:
-        if mask is None:
+        if mask is None and self.streams:
+            self._stream(value, pointer)
+        elif mask is None:
             self._write(value, pointer)
         elif self.exclusive:
             self._write(self.out.select(mask, value, self._read(value.type, pointer)), pointer)
         else:
             args = value, pointer, i32(self.dtype.size), mask
             self.out.call("void", f"llvm.masked.store.{mangled(value.type)}.p0", *args)
+
+    def _stream(self, value: V, pointer: V) -> None:
+        """Only an aligned store can bypass the caches."""
+        out, align = self.out, min(LINE, value.lanes * self.dtype.size)
+        excess = out.binary("and", out.convert("ptrtoint", pointer, "i64"), i64(align - 1))
+        out.needs_fence = True
+        out.branch(
+            out.compare("icmp eq", excess, i64(0)),
+            lambda: out.do(f"store {value}, {pointer}, align {align}, !nontemporal !{{i32 1}}"),
+            lambda: self._write(value, pointer),
+        )
 
     def _load_consecutive(self, pointer: V) -> list[V]:
         tests = not self.exclusive and (self.width > 1 or self.dtype.size < 4)

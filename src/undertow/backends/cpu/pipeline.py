@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from undertow.backends.cpu.alignment import align_loops
 from undertow.backends.cpu.axes import Axes, Width
+from undertow.backends.cpu.caches import help_caches
 from undertow.backends.cpu.emit import Unit
 from undertow.backends.cpu.entry import emit_kernel
 from undertow.backends.cpu.estimates import use_estimates
@@ -24,6 +25,7 @@ from undertow.passes.dependence import Dependence
 from undertow.passes.fills import sink_fills
 from undertow.passes.hoist import hoist
 from undertow.passes.merge_writes import merge_writes
+from undertow.passes.pinning import pin, short_extents
 from undertow.passes.serialise import serialise_nested
 
 
@@ -34,28 +36,37 @@ class Lowered(NamedTuple):
 
 
 def lower(
-    function: Function, target: Target, machine: Machine, args: Sequence[Argument] | None
+    function: Function,
+    target: Target,
+    machine: Machine,
+    args: Sequence[Argument] | None,
+    pins: bool = True,
 ) -> Lowered:
-    """Specialised on `args`, whose last is the number of threads, or with None on nothing."""
+    """Specialised on `args`, whose last is the number of threads, or with None on nothing.
+
+    Without `pins`, the code suits a range of values of every extent.
+    """
     layouts = {
         p: layout for p, layout in zip(function.params, target.layouts, strict=True) if layout
     }
     function = Function(
         function.name, Block((*function.params, Value(I64, "threads")), function.body.ops)
     )
-    oracle = Specialiser(function, args)
+    oracle = Specialiser(function, args, pins)
     function = remove_bounds_checks(inline_calls(function), oracle)
     sink_fills(function, oracle)
     function = hoist(serialise_nested(function), oracle)
     merge_writes(function.body)
     width = Width(machine.vector_bits, target.lanes)
+    short = short_extents(function, oracle, oracle.exactly)
     function = schedule(function, oracle, layouts, width, target.deterministic)
     function = jam(function, Axes(Dependence(function.body, oracle), layouts, width))
-    scheduled = verify(hoist(function, oracle), "scheduling")
+    scheduled = verify(hoist(pin(function, short), oracle), "scheduling")
     function = expand(use_estimates(scheduled, machine))
     join_windows(function.body, layouts)
     if not target.deterministic:
         align_loops(function.body, layouts)
+    help_caches(function.body, layouts, oracle)
     join_rows(function.body, layouts)
     guards = oracle.guards()
     return Lowered(scheduled, emit_kernel(function, layouts, guards), guards)

@@ -26,6 +26,7 @@ GRAIN = 400_000  # the least that is worth a task
 _SCALAR = 8  # what an operation counts for if it is done lane by lane
 _ATOMIC = 800
 _COPY = 32  # to clear and merge one element
+_SHARING = 8_000_000  # what it takes to pass a copy's worth of data between distant cores
 _MOST_PER_LANE = 1 << 16  # elements of a private copy that may be repeated for each lane
 _UNKNOWN_TRIPS = 16
 DETERMINISTIC_WORKERS = 4  # stands in for the thread count wherever that could change a sum
@@ -91,7 +92,9 @@ class Planner:
             reach = self._reach(ops, loop, counters(loop)[plan.axis])
             if reach is not None:
                 plan.reach = max(plan.reach, reach)
-            elif not (pure and self._is_threaded(work) and self._privatise(plan, loop, ops, 0)):
+            elif not (
+                pure and self._is_threaded(work - _SHARING) and self._privatise(plan, loop, ops, 0)
+            ):
                 contended += ops
         if contended:
             self._contend(plan, loop, contended)

@@ -86,7 +86,8 @@ class Module:
 
     def text(self) -> str:
         weights = '!0 = !{!"branch_weights", i32 100000, i32 1}'
-        return "\n".join([*self.declarations.values(), *self.parts, weights, ""])
+        unroll = '!1 = distinct !{!1, !{!"llvm.loop.unroll.full"}}'
+        return "\n".join([*self.declarations.values(), *self.parts, weights, unroll, ""])
 
 
 class Body:
@@ -197,7 +198,9 @@ class Body:
             for (a, first), (b, second) in zip(*ends, strict=True)
         ]
 
-    def loop(self, enter: V, inits: Sequence[V], body: Callable[..., Sequence[V]]) -> list[V]:
+    def loop(
+        self, enter: V, inits: Sequence[V], body: Callable[..., Sequence[V]], unroll: bool = False
+    ) -> list[V]:
         """If `enter`, repeats `body(*state)`, which returns (whether to go on, *next state)."""
 
         def repeat() -> Sequence[V]:
@@ -212,14 +215,22 @@ class Body:
                 f"{v.text} = phi {v.type} [{first.text}, %{above}], [{then.text}, %{self.label}]"
                 for v, first, then in zip(state, inits, following, strict=True)
             )
-            self.do(f"br {again}, label %{head}, label %{done}")
+            self.do(
+                f"br {again}, label %{head}, label %{done}{', !llvm.loop !1' if unroll else ''}"
+            )
             self.start(done)
             return following
 
         return self.branch(enter, repeat, lambda: inits)
 
     def count(
-        self, start: V, stop: V, step: int, inits: Sequence[V], body: Callable[..., Sequence[V]]
+        self,
+        start: V,
+        stop: V,
+        step: int,
+        inits: Sequence[V],
+        body: Callable[..., Sequence[V]],
+        unroll: bool = False,
     ) -> list[V]:
         """A loop over `range(start, stop, step)`, where `body(k, *state)` gives the next state."""
         predicate = "icmp slt" if step > 0 else "icmp sgt"
@@ -229,4 +240,6 @@ class Body:
             k = self.binary("add nsw", k, V(k.type, str(step)))
             return [self.compare(predicate, k, stop), k, *following]
 
-        return self.loop(self.compare(predicate, start, stop), [start, *inits], iteration)[1:]
+        return self.loop(self.compare(predicate, start, stop), [start, *inits], iteration, unroll)[
+            1:
+        ]

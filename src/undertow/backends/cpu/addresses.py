@@ -1,0 +1,29 @@
+"""Indices as functions of a loop's counter."""
+
+from undertow.backends.launch import Layout
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import ACCESSES, Op, Value
+from undertow.ir.rewrite import Rewriter
+from undertow.passes.nest import Nest
+
+
+def is_consecutive(nest: Nest, op: Op, loop: Op, layouts: dict[Value, Layout]) -> bool:
+    """Whether `op` is an access that moves on by one element in each iteration of `loop`."""
+    if op.code not in ACCESSES or not op.indices or layouts.get(op.args[0]) == "strided":
+        return False
+    *fixed, last = op.indices
+    while last.op and last.op.code == "add" and nest.is_defined_in(last, loop):
+        last, other = sorted(last.op.args, key=lambda v: not nest.is_defined_in(v, loop))
+        fixed.append(other)
+    is_moving = last is loop.body.params[0]
+    return is_moving and not any(nest.is_defined_in(v, loop) for v in (op.args[0], *fixed))
+
+
+def at_iteration(b: Builder, nest: Nest, loop: Op, counter: Value, value: Value) -> Value:
+    """Computes `value` again, for another value of the loop's counter."""
+    if value is loop.body.params[0]:
+        return counter
+    if value.op is None or not nest.is_defined_in(value, loop):
+        return value
+    args = [at_iteration(b, nest, loop, counter, arg) for arg in value.op.args]
+    return Rewriter(b).copy(value.op, args)[0]

@@ -1,0 +1,88 @@
+"""Help for the caches, where an array is too large for them.
+
+- A row that is picked by an index from memory is fetched some iterations ahead:
+  `prefetch(array, *index)`, whose attr is a number of lines. The index need not be in bounds.
+- An array that is only written goes straight to memory, which spares reading it first:
+  `store_streaming`.
+"""
+
+from math import prod
+
+from undertow.backends.cpu.addresses import at_iteration, is_consecutive
+from undertow.backends.launch import Layout
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import ACCESSES, ZERO, Block, Op, Value
+from undertow.passes.nest import Nest
+from undertow.passes.polynomial import Polynomial
+from undertow.passes.ranges import Oracle, Ranges
+
+LINE = 64  # bytes
+_WORTH_PREFETCHING, _WORTH_STREAMING = 1 << 19, 12 << 20  # bytes in the array
+_AHEAD = 16  # iterations
+_MOST_LINES = 8
+
+
+def help_caches(block: Block, layouts: dict[Value, Layout], oracle: Oracle) -> None:
+    """Works in place."""
+    nest = Nest(block)
+    ranges, fetched = Ranges(nest, oracle), set()
+    for loop in nest.order:
+        if loop.code != "for" or not loop.attr.lanes:
+            continue
+        for op in [op for op in loop.body.ops if is_consecutive(nest, op, loop, layouts)]:
+            array, outer = op.args[0], nest.loops(loop)[-1:]
+            if outer and (array, op.indices[:-1]) not in fetched:
+                fetched.add((array, op.indices[:-1]))
+                _prefetch(ranges, outer[0], op, ranges[loop.args[0]].constant)
+            is_output = array in layouts and all(
+                use.code in ("store", "store_streaming") for use in nest.uses[array]
+            )
+            if is_output and _exceeds(ranges, array, _WORTH_STREAMING):
+                op.code = "store_streaming"
+
+
+def _exceeds(ranges: Ranges, array: Value, size: int) -> bool:
+    while array.op and array.op.code == "share":
+        array = array.op.args[0]
+    extents = (ranges.extent(array, axis) for axis in range(len(array.shape)))
+    return ranges.nonnegative(prod(extents, start=Polynomial.of(array.dtype.size)) - size)
+
+
+def _prefetch(ranges: Ranges, loop: Op, access: Op, length: int | None) -> None:
+    nest, array = ranges.nest, access.args[0]
+    if loop.code != "for" or loop.attr.reverse or nest.is_defined_in(array, loop):
+        return
+    picks = [i.op.args[0] if i.op and i.op.code == "index" else i for i in access.indices[:-1]]
+    sources = [_sources(nest, loop, index) for index in picks]
+    ops = [op for found in sources for op in found or ()]
+    if None in sources or not any(op.code == "load" for op in ops):
+        return
+    if not _exceeds(ranges, array, _WORTH_PREFETCHING):
+        return
+    b = Builder(loc=access.loc)
+    ahead = b("min", b("add", loop.body.params[0], _AHEAD), b("sub", loop.args[0], 1))
+    index = [at_iteration(b, nest, loop, ahead, pick) for pick in picks]
+    lines = -(-(length or LINE // 2) * array.dtype.size // LINE)
+    b.emit("prefetch", (array, *index, ZERO), attr=min(lines, _MOST_LINES))
+    loop.body.ops[:0] = b.root.ops
+
+
+def _sources(nest: Nest, loop: Op, value: Value) -> list[Op] | None:
+    """What computes `value` in `loop`; None unless that is safe to do early, for any iteration."""
+    op = value.op
+    if value is loop.body.params[0] or not nest.is_defined_in(value, loop):
+        return []
+    if (
+        op is None
+        or op not in loop.body.ops
+        or op.code not in ("add", "sub", "mul", "cast", "load")
+    ):
+        return None
+    found = [op]
+    for arg in op.args:
+        inner = _sources(nest, loop, arg)
+        # An index from memory that is yet to be written would not be a safe one to load from.
+        if inner is None or (op.code in ACCESSES and any(o.code == "load" for o in inner)):
+            return None
+        found += inner
+    return found
