@@ -30,7 +30,7 @@ from undertow.passes.ranges import Oracle, Ranges
 
 FIRST_GUESS = 256  # elements
 _TOO_MANY = 1 << 50  # more than any device holds, and far from overflow
-_BREAKING_LIMITS = (16, 64, 256, 1024)  # a loop that may end early gets room for this many trips
+_BREAKING_LIMITS = (15, 63, 255, 1023)  # on its counter, for a loop that may end early
 
 
 def fix_capacities(function: Function, oracle: Oracle, deterministic: bool) -> Function:

@@ -11,7 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 from undertow.backends.cpu.lanes import reduction_kind
-from undertow.backends.cuda.sharing import depends_on_order
+from undertow.backends.cuda.sharing import Sharing, depends_on_order
 from undertow.backends.launch import Layout
 from undertow.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Op, Value
 from undertow.ir.scalar import SCALAR
@@ -28,6 +28,7 @@ _UNKNOWN_TRIPS = 16
 _MOST_ROUNDS, _MOST_UNROLLED = 8, 600  # of a shared loop that becomes straight-line code
 _BATCHED = 1 << 19  # iterations from which a thread loads for several at once
 _ACCESS, _SHUFFLE, _BARRIER = 4, 4, 40  # in additions
+_TEAM_MARGIN = 1.3  # by which a team must seem to win
 _NEARLY_LINEAR = ("index", "mod", "min", "max")
 
 
@@ -62,6 +63,7 @@ class Mapper:
     ) -> None:
         self.facts, self.ranges, self.nest = facts, facts.ranges, facts.nest
         self.layouts, self.deterministic = layouts, deterministic
+        self.private: set[Op] = set()
         self.trips = cache(self._trips)
         self.is_independent = cache(self._is_independent)
         self.step = cache(self._step)
@@ -69,7 +71,8 @@ class Mapper:
     def iterations(self, loop: Op) -> Polynomial:
         return prod((self.ranges[n] for n in loop.args), start=Polynomial.of(1))
 
-    def choose(self, loop: Op) -> Mapping:
+    def choose(self, loop: Op, sharing: Sharing) -> Mapping:
+        self.private.update(sharing.privates)
         body, axes = loop.body, range(len(loop.args))
         can_share = not any(op.code == "accumulate" and op.results for op in body.walk()) and any(
             op.code == "for" and self.is_independent(op) for op in body.walk()
@@ -84,7 +87,7 @@ class Mapper:
             for team in _TEAMS:
                 cost, shared = self._share(body, team)
                 if shared:
-                    options.append((cost, Mapping(tuple(axes), team, shared)))
+                    options.append((cost * _TEAM_MARGIN, Mapping(tuple(axes), team, shared)))
             _, best = min(options, key=lambda o: o[0] * max(1, count * o[1].team / _SATURATION))
             return best
         batch = batch_size(body)
@@ -147,7 +150,7 @@ class Mapper:
         )
         combining = len(loop.results) * (_SHUFFLE * team.bit_length() + _meeting(team))
         # Straight-line code keeps a row in registers from one loop to the next.
-        return (cost / 2 + combining, rounds) if unrolled else (cost + combining + 4, 0)
+        return (0.75 * cost + combining, rounds) if unrolled else (cost + combining + 4, 0)
 
     def cost(self, block: Block, counter: Value, by_size: bool) -> float:
         """To one thread, if its neighbours have the next values of `counter`."""
@@ -163,7 +166,7 @@ class Mapper:
     def _transactions(self, op: Op, counter: Value) -> int:
         """Relative to an access of consecutive elements."""
         array, steps = op.args[0], [self.step(i, counter) for i in op.indices]
-        if array.op and any(r.code == "parallel" for r, _ in self.nest.home(array)):
+        if op in self.private or any(r.code == "parallel" for r, _ in self.nest.home(array)):
             return 1  # scratch is laid out to suit the threads
         if all(step == 0 for step in steps):
             return 8 if op.code == "accumulate" and array.shape else 1

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from undertow.backends.cuda.capacity import fix_capacities
 from undertow.backends.cuda.explicit import make_explicit
+from undertow.backends.cuda.gathers import gather
 from undertow.backends.cuda.host import Emitted, NewThread, emit_kernel
 from undertow.backends.cuda.schedule import schedule
 from undertow.backends.cuda.sections import split_sections
@@ -44,6 +45,7 @@ def lower(
     function = Function(function.name, Block(params, function.body.ops))
     oracle = Specialiser(function, args)
     function = make_explicit(remove_bounds_checks(inline_calls(function), oracle))
+    function = gather(serialise_nested(function), oracle, always=target.deterministic)
     sink_fills(function, oracle)
     function = hoist(serialise_nested(function), oracle)
     merge_writes(function.body)

@@ -12,6 +12,7 @@ from undertow.errors import InternalError
 from undertow.ir.types import BF16, F32, DType
 
 _VERSION = "+ptx81"  # the first that takes more than 4 kB of parameters; driver 530
+_ALWAYS_FITS = 256  # threads of a block that can all have the most registers
 _SELECTABLE = re.compile(
     r"llvm\.(nvvm\.|(fabs|sqrt|fma|floor|ceil|trunc|roundeven|copysign|minimum|maximum)\.f(32|64)$"
     r"|(abs|smin|smax|umin|umax)\.i(1|8|16|32|64)$)"
@@ -56,8 +57,9 @@ class Ptx(Thread):
         return self.word(self.GLOBAL, "" if written else "noalias readonly")
 
     def finish(self) -> None:
-        params, limit = ", ".join(self.params), f'"nvvm.maxntid"="{self.block}"'
-        self.out.header = f"ptx_kernel void @{self.name}({params}) {limit}"
+        # A limit makes ptxas spill to fit more blocks, so only a block that needs one gets it.
+        limit = f'"nvvm.maxntid"="{self.block}"' if self.block > _ALWAYS_FITS else ""
+        self.out.header = f"ptx_kernel void @{self.name}({', '.join(self.params)}) {limit}"
         self.out.do("ret void")
         self.out.finish()
 

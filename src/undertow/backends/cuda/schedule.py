@@ -16,6 +16,7 @@ These operations are new:
                            next attempt outwards, or 0
     stride(first, stop, step, *inits) -> finals
     combine(v) -> total    over a team, for all its threads; attr: (kind, size of the team)
+    scale(n, m, s) -> q    (n * m) >> s, where the product has 64 bits and the rest 32
     barrier()              attr: the size of the team
     healthy()              gives up if a launch before this one has failed
 """
@@ -32,10 +33,10 @@ from undertow.backends.cuda.sweeps import Sweep
 from undertow.backends.cuda.teams import Teamwork
 from undertow.backends.launch import Layout
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ACCESSES, ONE, WRITES, ZERO, Atomic, Function, Op, Value, const
+from undertow.ir.nodes import ACCESSES, ONE, WRITES, ZERO, Atomic, Const, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import identity
-from undertow.ir.types import I64, U32, DType
+from undertow.ir.types import F64, I64, U32, U64, DType
 from undertow.passes.dependence import Dependence
 from undertow.passes.polynomial import Polynomial
 from undertow.passes.ranges import Oracle
@@ -89,10 +90,9 @@ class _Launch(Rewriter):
         self.host, self.env, self.loop = host, host.env, loop
         self.extents, self.count = extents, count
         facts = host.mapper.facts
-        self.ranges = facts.ranges
-        self.mapping = mapping = host.mapper.choose(loop)
+        self.ranges, shares = facts.ranges, sharing(facts, loop)
+        self.mapping = mapping = host.mapper.choose(loop, shares)
         self.team, self.block = mapping.team, max(mapping.team, _BLOCK)
-        shares = sharing(facts, loop)
         self.privates = shares.privates
         self.teamwork = Teamwork(facts, loop, mapping, shares)
         self.scratch = Scratch(self, loop, mapping, self.teamwork)
@@ -104,6 +104,8 @@ class _Launch(Rewriter):
     def workers(self) -> Value:
         """How many teams, or lone threads, share the iterations."""
         b, size = self.b, self.host.multiprocessors
+        if self.count is ONE:
+            return ONE
         has_set_up = self.privates or self.scratch.arenas
         most = b("mul", size, _RESIDENT // self.team * (1 if has_set_up else _WAVES))
         workers = b("min", self.ceiling(self.count, self.mapping.batch), most)
@@ -157,6 +159,19 @@ class _Launch(Rewriter):
     def counter_type(self, count: Polynomial) -> DType:
         return U32 if self.ranges.nonnegative(-count + _NARROW) else I64
 
+    def quotient(self, n: Value, divisor: Value) -> Value:
+        """A GPU has no instruction to divide, so the host finds a multiplier and a shift."""
+        b = self.b
+        if n.dtype is not U32 or isinstance(divisor, Const):
+            return b("floordiv", n, divisor)
+        wide = b.cast(divisor, U64)
+        exponent = b(
+            "shr", b("bitcast", b.cast(b("sub", b("add", wide, wide), 1), F64), attr=U64), 52
+        )
+        shift = b("and", b("add", exponent, 31 - 1023), 63)  # 31 + ceil(log2(divisor))
+        multiplier = b.cast(b("add", b("floordiv", b("shl", 1, shift), wide), 1), U32)
+        return b.emit("scale", (n, multiplier, b.cast(shift, U32)), (U32,)).result
+
     def iterate(self, workers: Value) -> None:
         b, loop = self.b, self.loop
         # What a failed launch left unwritten may be used as an index, or make a loop endless.
@@ -171,7 +186,7 @@ class _Launch(Rewriter):
             index = {}
             for axis in self.mapping.order[:0:-1]:
                 extent = b.cast(self.extents[axis], dtype)
-                outer = b("floordiv", position, extent)
+                outer = self.quotient(position, extent)
                 index[axis], position = b("sub", position, b("mul", outer, extent)), outer
             index[self.mapping.order[0]] = position
             return {loop.body.params[axis]: b.cast(i, I64) for axis, i in index.items()}

@@ -6,7 +6,7 @@ In order of preference, an accumulate
    reduction's copy is one register. Each block then combines its threads' copies by shuffles;
 3. is atomic.
 
-`stencils` has already turned into gathers those that are worth it.
+`gathers` has already turned into gathers those that are worth it.
 """
 
 from dataclasses import dataclass, field

@@ -129,6 +129,12 @@ class Thread(Emitter, ABC):
             out.branch(out.compare("icmp eq", claimed, i32(0)), report)
         self.give_up()
 
+    def on_scale(self, op: Op) -> Sequence[V]:
+        out = self.out
+        n, multiplier, shift = (out.convert("zext", v, "i64") for v in self.all(op.args))
+        scaled = out.binary("lshr", out.binary("mul nuw", n, multiplier), shift)
+        return [out.convert("trunc", scaled, "i32")]
+
     def on_barrier(self, op: Op) -> None:
         self.barrier(op.attr)
 
