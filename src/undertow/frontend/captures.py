@@ -21,27 +21,32 @@ class Captures:
     """Reads from Python's namespaces, and remembers what it saw."""
 
     def __init__(self) -> None:
-        self._entries: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
-        self._tests: dict[tuple[int, str], Callable[[], bool]] = {}
+        # Rules are traced late, while another thread may be in `is_current`, so these only grow.
+        self.entries: list[tuple[dict[str, Any], str, object]] = []
+        self.attributes: list[tuple[object, str, object]] = []
+        self.tests: list[Callable[[], bool]] = []  # for what identity does not settle
+        self._seen: set[tuple[int, str]] = set()
 
     def is_current(self) -> bool:
-        for namespace, name, value in self._entries.values():
+        for namespace, name, value in self.entries:
             if namespace.get(name, MISSING) is not value:
                 return False
-        for test in self._tests.values():
+        for owner, name, value in self.attributes:
+            if getattr(owner, name, MISSING) is not value:
+                return False
+        for test in self.tests:
             if not test():
                 return False
         return True
 
-    def _watch(self, owner: object, name: str, test: Callable[[], bool]) -> None:
-        # Rules are traced late, while another thread may be in `is_current`: replace, not change.
-        if (id(owner), name) not in self._tests:
-            self._tests = self._tests | {(id(owner), name): test}
+    def _watch(self, owner: object, name: str, kind: list[Any], condition: Any) -> None:
+        if (id(owner), name) not in self._seen:
+            self._seen.add((id(owner), name))
+            kind.append(condition)
 
     def entry(self, namespace: dict[str, Any], name: str) -> Any:
         value = namespace.get(name, MISSING)
-        if (id(namespace), name) not in self._entries:
-            self._entries = self._entries | {(id(namespace), name): (namespace, name, value)}
+        self._watch(namespace, name, self.entries, (namespace, name, value))
         return value
 
     def attribute(self, owner: object, name: str) -> Any:
@@ -54,7 +59,10 @@ class Captures:
             plain = type(now) is type(value) and isinstance(now, _COMPARABLE)
             return now is value or (plain and repr(now) == repr(value))
 
-        self._watch(owner, name, unchanged)
+        if isinstance(value, _COMPARABLE) and getattr(owner, name) is not value:
+            self._watch(owner, name, self.tests, unchanged)
+        else:
+            self._watch(owner, name, self.attributes, (owner, name, value))
         return value
 
     def variable(self, function: Any, name: str) -> Any:
@@ -68,7 +76,7 @@ class Captures:
             value = cell.cell_contents
         except ValueError:
             return MISSING
-        self._watch(cell, name, lambda: cell.cell_contents is value)
+        self._watch(cell, name, self.attributes, (cell, "cell_contents", value))
         return value
 
     def constant(self, value: Any, name: str) -> Any:
@@ -83,7 +91,7 @@ class Captures:
             return getattr(type(value), "_make", tuple)(items)
         if isinstance(value, Vector) and value.dtype in FROM_NUMPY and 0 < value.size <= 1024:
             before = value.tobytes()
-            self._watch(value, "", lambda: value.tobytes() == before)
+            self._watch(value, "", self.tests, lambda: value.tobytes() == before)
             items = [x.item() if value.weak else self.constant(x, name) for x in value.flat]
             return freeze(Tensor(value.shape, tuple(items)), "is a captured constant")
         if is_struct(type(value)):

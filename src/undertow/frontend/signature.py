@@ -4,10 +4,11 @@ A traced kernel's parameters are its slots, in order, and then one array for eac
 A slot is one scalar or array that the launch passes; an array passed twice has one slot.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from undertow.frontend.captures import Captures
 from undertow.ir.nodes import Function
 from undertow.ir.types import DType, Type
 
@@ -80,4 +81,4 @@ class Signature(NamedTuple):
 class Traced(NamedTuple):
     function: Function
     returned: Returned  # its outputs are in depth-first order
-    is_current: Callable[[], bool]  # False once a captured name is rebound or a rule is added
+    captures: Captures  # no longer current once a captured name is rebound or a rule is added

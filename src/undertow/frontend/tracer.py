@@ -160,7 +160,7 @@ def trace(func: Func, signature: Signature) -> Traced:
         result, _ = rules.result_values(b, tracer.call(func, args, kwargs), func.__name__)
         arguments.write_back()
         returned = _store_result(tracer, result)
-    return Traced(Function(_name(func), b.root), returned, tracer.captures.is_current)
+    return Traced(Function(_name(func), b.root), returned, tracer.captures)
 
 
 class _Arguments:

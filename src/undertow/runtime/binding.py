@@ -46,7 +46,7 @@ class Binding:
         self._read_only: dict[int, str] = {}
         self._foreign: list[tuple[int, foreign.Kind, Any]] = []
         self._staged: dict[int, np.ndarray] = {}  # originals that kernels cannot use directly
-        # Whether each argument is a constant or has a slot of its own that needs no further care.
+        # Whether the slots need no further care, before or after the launch.
         self.is_simple = True
         notes = func.annotations
         names = func.signature.parameters
@@ -58,7 +58,6 @@ class Binding:
 
     def _bind(self, x: Any, name: str, note: Annotation | None) -> Arg:
         if isinstance(note, ConstOf):
-            self.is_simple = False
             return self._constant(x, name, note)
         if isinstance(x, int | float | np.generic) and not isinstance(x, str):
             return self._number(x, name)
@@ -66,7 +65,6 @@ class Binding:
             return self._array(x, name, note)
         if isinstance(x, _CONSTANTS) or meaning_of(x) or isinstance(x, np.ufunc):
             return ConstantArg(x, type(x))
-        self.is_simple = False
         if is_struct(type(x)):
             fields = struct_fields(type(x)).items()
             items = [self._bind(getattr(x, f), f"{name}.{f}", each) for f, each in fields]
@@ -142,7 +140,6 @@ class Binding:
                 extents = zip(known.shape, type.shape, strict=True)
                 self._types[k] = ArrayType(type.dtype, tuple(a or b for a, b in extents))
                 self.slots[k] = other if span.source is None else span
-                self.is_simple = False
                 return k
         if is_value:
             self._values.add(len(self.slots))
@@ -174,6 +171,7 @@ class Binding:
                         "of one, or the whole array twice"
                     )
                 self.slots[n] = copying.copy(other)  # a number or vector is passed by value
+                self.is_simple = False
 
     def _overlap(self, k: int, n: int) -> bool:
         if k in self._staged or n in self._staged:

@@ -13,7 +13,7 @@ from undertow.runtime.geometry import Geometry, dense
 from undertow.runtime.launch import Level, Send, announce, execute, launch, replaying
 from undertow.runtime.loops import elementwise
 from undertow.runtime.options import settings
-from undertow.runtime.storage import UNCLAIMED, Borrowed, Span, Storage, allocate
+from undertow.runtime.storage import UNCLAIMED, Borrowed, Span, Storage, allocate, reliant
 
 _WORTH_THREADS = 512 << 10  # bytes
 _WORTH_BORROWING = 64 << 10
@@ -165,8 +165,14 @@ class _Loan:
     """Watches both sides of a loan, and makes the copy before either changes."""
 
     def __init__(self, borrower: Borrowed, lender: Storage) -> None:
-        watchers, key = lender.watchers, object()
-        self._end = lambda _=None: watchers.pop(key, None)
+        watchers, tokens, key = lender.watchers, reliant, object()
+
+        def end(_: object = None) -> None:
+            watchers.pop(key, None)
+            tokens.discard(key)
+
+        tokens.add(key)
+        self._end = end
         self._borrower = weakref.ref(borrower, self._end)
         self._low, self._high = borrower.start - lender.start, borrower.end - lender.start
         watchers[key] = self

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import struct
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Literal
@@ -18,12 +19,21 @@ Role = Literal["array", "value", "weak"]
 
 MOST_STATIC = 4  # kernels are specialised on trailing extents up to this
 
+_kinds: dict[object, object] = {}
+
 
 class Geometry:
     """Immutable. `geometry` interns these, so caches may key on their identity.
 
     Strides count elements. `low` and `high` bound the bytes, relative to the first element.
+    For native code, `kind` is one object for all that kernels treat alike, and `words` has `low`,
+    `high`, the shape and the strides.
     """
+
+    __slots__ = (
+        "dense", "dtype", "high", "kind", "layout", "low", "nbytes", "overlaps_itself", "role",
+        "shape", "size", "strides", "type", "words",
+    )  # fmt: skip
 
     def __init__(self, dtype: DType, shape: Shape, strides: Shape, role: Role) -> None:
         self.dtype, self.shape, self.role = dtype, shape, role
@@ -44,6 +54,12 @@ class Geometry:
         self.high = sum(r for r in reaches if r > 0) + dtype.size if self.size else 0
         self.overlaps_itself = not self.dense and _may_repeat(shape, self.strides)
         self.type = ArrayType(dtype, _static_extents(shape))
+        classes = tuple([min(n, MOST_STATIC + 1) for n in shape])
+        kind = (dtype, classes, self.layout, role, self.overlaps_itself)
+        self.kind = _kinds.setdefault(kind, kind)
+        self.words = struct.pack(
+            f"{2 + 2 * len(shape)}q", self.low, self.high, *shape, *self.strides
+        )
 
     def is_same_view(self, other: "Geometry") -> bool:
         return (self.dtype, self.shape, self.strides) == (other.dtype, other.shape, other.strides)

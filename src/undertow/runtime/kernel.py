@@ -1,35 +1,36 @@
 """Kernels, and calling a kernel or func from Python."""
 
+import functools
 import importlib
+import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, overload
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from undertow import frontend
-from undertow.frontend.annotations import struct_fields
-from undertow.frontend.builtin import Builtin
-from undertow.frontend.func import Func, Transformed
+from undertow.frontend.annotations import ConstOf, struct_fields
+from undertow.frontend.captures import Captures
+from undertow.frontend.func import Func
 from undertow.frontend.signature import Group, Output, Returned, Signature
 from undertow.ir.printer import show
 from undertow.runtime import foreign
-from undertow.runtime.array import Array, deliver
+from undertow.runtime.array import deliver
 from undertow.runtime.binding import Binding
 from undertow.runtime.devices import device_among
 from undertow.runtime.geometry import Geometry, dense
-from undertow.runtime.launch import launch
+from undertow.runtime.keys import are_apart, flatten, flatten_constant, merge_aliases
+from undertow.runtime.launch import Slots, launch, live
 from undertow.runtime.options import BACKENDS, settings
 from undertow.runtime.program import Program, compiler, prepare
 from undertow.runtime.storage import Span, allocate
 
 _STAGES = ("ir", "llvm", "asm", "ptx")
-_MOST_SHORTCUTS = 512
+_MOST_KNOWN = 1024
 
 
 class _Plan(NamedTuple):
     program: Program
-    is_current: Callable[[], bool]
+    captures: Captures
     writes: tuple[int, ...]  # of the arguments' slots
     returned: Returned
     outputs: tuple[Geometry, ...]
@@ -44,44 +45,62 @@ class Launcher:
         positional = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
         self._arity = len(parameters) if positional else -1
         self._plans: dict[Signature, _Plan] = {}
-        # By the geometry or type of each argument, for calls that need no `Binding`.
-        self._shortcuts: dict[tuple[Any, ...], _Plan] = {}
+        self._known: dict[tuple[Any, ...], _Plan] = {}  # by key, for calls that need no `Binding`
+        self._repeats: dict[tuple[Any, ...], int] = {}
+        self._native: Any = None
+        self.call: Callable[..., Any] = self._call  # native code, once a call has been repeated
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    @functools.cached_property
+    def _constants(self) -> frozenset[int]:
+        notes = map(self._func.annotations.get, self._func.signature.parameters)
+        return frozenset(k for k, note in enumerate(notes) if isinstance(note, ConstOf))
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._arity:
             args = self._in_order(args, kwargs)
+            if len(args) == self._arity:
+                return self.call(*args)
         key: list[Any] = []
         slots: list[Any] = []
-        spans = []
-        for x in args:
-            kind = type(x)
-            if kind is Array:
-                x = x._span
-            elif kind is np.ndarray and (span := foreign.direct_span(x)):
-                x = span
-            else:
-                if kind is float or kind is bool or (kind is int and x.bit_length() < 64):
-                    slots.append(x)
-                elif isinstance(x, np.number):
-                    slots.append(x.item())
-                elif isinstance(x, Func | Builtin | Transformed):
-                    kind = x  # type: ignore[assignment]
-                else:
-                    return self._call_bound(args, None)
-                key.append(kind)
-                continue
-            key.append(x.geometry)
-            slots.append(x)
-            spans.append(x)
-        plan = self._shortcuts.get(tuple(key))
-        if plan is None or not plan.is_current() or not _are_apart(spans):
-            return self._call_bound(args, tuple(key))
+        spans: list[Span] = []
+        variables: Any = args
+        if constants := self._constants:
+            variables = [x for k, x in enumerate(args) if k not in constants]
+            if not all(flatten_constant(args[k], key) for k in constants):
+                return self._call_bound(args, None, slots)
+        if not flatten(variables, key, slots, spans):
+            return self._call_bound(args, None, slots)
+        is_aliased = len(spans) > 1 and not are_apart(spans)
+        if is_aliased and not merge_aliases(key, slots):
+            return self._call_bound(args, None, slots)
+        plan = self._known.get(known := tuple(key))
+        if plan is None or not plan.captures.is_current():
+            return self._call_bound(args, known, slots)
         for k in plan.writes:
             if not slots[k].writeable:
-                return self._call_bound(args, None)
-        if plan.returned is None:
-            return launch(plan.program, slots)
-        return _run(plan, slots)
+                return self._call_bound(args, None, slots)
+        if plan.returned is not None:
+            return _run(plan, slots)
+        launch(plan.program, slots)
+        if not (live or is_aliased) and settings.options.is_native:
+            self._offer_shortcut(plan, known, args, slots)
+        return None
+
+    def _offer_shortcut(
+        self, plan: _Plan, key: tuple[Any, ...], args: tuple[Any, ...], slots: list[Any]
+    ) -> None:
+        """Makes one for a call that keeps coming this way, once."""
+        key = (settings.options, plan.program, key, *map(type, args))
+        self._repeats[key] = count = self._repeats.get(key, 0) + 1
+        if count != 3 or device_among(slots) != "cpu":
+            return
+        from undertow.backends.cpu.native.shortcut import Shortcuts
+        from undertow.runtime.shortcuts import for_call
+
+        if shortcut := for_call(plan.program, slots, args, self._constants, plan.captures, live):
+            self._native = self._native or Shortcuts(self._call)
+            self._native.add(shortcut)
+            self.call = self._native.call
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:
@@ -91,14 +110,15 @@ class Launcher:
         bound.apply_defaults()
         return tuple(bound.arguments.values())
 
-    def _call_bound(self, args: tuple[Any, ...], key: tuple[Any, ...] | None) -> Any:
+    def _call_bound(self, args: tuple[Any, ...], key: tuple[Any, ...] | None, slots: Slots) -> Any:
+        """The general way. With a `key`, later calls may skip it if `slots` prove to be right."""
         binding = Binding(self._func, args, self._small_vectors)
         plan = self._plan(binding.signature)
         binding.check_writes(plan.writes)
-        if key is not None and binding.is_simple:
-            if len(self._shortcuts) >= _MOST_SHORTCUTS:
-                self._shortcuts.clear()
-            self._shortcuts[key] = plan
+        if key is not None and binding.is_simple and len(slots) == len(binding.slots):
+            if len(self._known) + len(self._repeats) >= _MOST_KNOWN:
+                self._known, self._repeats = {}, {}
+            self._known[key] = plan
         try:
             return _run(plan, binding.slots)
         finally:
@@ -106,7 +126,7 @@ class Launcher:
 
     def _plan(self, signature: Signature) -> _Plan:
         plan = self._plans.get(signature)
-        if plan and plan.is_current():
+        if plan and plan.captures.is_current():
             return plan
         with compiler.lock:
             if (newer := self._plans.get(signature)) and newer is not plan:
@@ -117,7 +137,7 @@ class Launcher:
             program = prepare(traced.function, self._func.__name__, fills)
             writes = tuple(k for k in program.writes if k < count)
             outputs = tuple(_outputs(traced.returned))
-            plan = _Plan(program, traced.is_current, writes, traced.returned, outputs)
+            plan = _Plan(program, traced.captures, writes, traced.returned, outputs)
             self._plans[signature] = plan
             return plan
 
@@ -144,19 +164,6 @@ class Launcher:
             executable = importlib.import_module(BACKENDS["cpu"]).load(program.function, target)
             text: str = executable.text(stage, views, options.threads)
         return text
-
-
-def _are_apart(spans: list[Span]) -> bool:
-    """Whether no two of them have a byte in common."""
-    if len(spans) < 2 or len({span.storage for span in spans}) == len(spans):
-        return True
-    reach = 0
-    bounds = [(s.view[0] + s.geometry.low, s.view[0] + s.geometry.high) for s in spans]
-    for low, high in sorted(bounds):
-        if low < reach:
-            return not any(a.overlaps(b) for k, a in enumerate(spans) for b in spans[:k])
-        reach = high
-    return True
 
 
 def _outputs(returned: Returned) -> Iterator[Geometry]:
@@ -198,8 +205,8 @@ class Kernel(Func):
         super().__init__(py_func, checked)
         self._launcher = Launcher(self, small_vectors=False)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._launcher.call(args, kwargs)
+    if not TYPE_CHECKING:  # a method would add a Python frame to each launch
+        __call__ = property(operator.attrgetter("_launcher.call"))
 
     def inspect(self, /, *args: Any, stage: str = "ir", grad: bool = False, **kwargs: Any) -> str:
         """The code for these arguments, at the stage "ir", "llvm", "asm" or "ptx". Nothing runs.
@@ -236,4 +243,4 @@ def call_func(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     launcher = vars(func).get("_launcher")
     if launcher is None:
         launcher = vars(func).setdefault("_launcher", Launcher(func, small_vectors=True))
-    return launcher.call(args, kwargs)
+    return launcher.call(*args, **kwargs)

@@ -32,7 +32,7 @@ class _Running(threading.local):
 
 
 running = _Running()
-_live: set["Level"] = set()  # in all threads
+live: set["Level"] = set()  # in all threads
 # Levels that may run launches again. While there is one, host code writes arrays only by launches.
 replaying: set["Level"] = set()
 
@@ -73,7 +73,7 @@ class Level(ABC):
         return derivatives if derivatives.outputs else None
 
     def __enter__(self) -> Self:
-        _live.add(self)
+        live.add(self)
         running.level = self
         return self
 
@@ -83,7 +83,7 @@ class Level(ABC):
         for storage in list(self._followed):
             del storage.marks[self]
         self._followed.clear()
-        _live.discard(self)
+        live.discard(self)
         replaying.discard(self)
 
 
@@ -99,7 +99,7 @@ def outside(level: Level) -> Iterator[None]:
 
 def launch(program: Program, slots: Slots) -> None:
     level = running.level
-    if _live and (level is None or len(_live) > len(level.outers) + 1):
+    if live and (level is None or len(live) > len(level.outers) + 1):
         require_reach(slots[k] for k in program.floats)
     if level is None:
         execute(program, slots)
@@ -137,6 +137,8 @@ def execute(program: Program, slots: Slots) -> None:
         if span.storage.watchers:
             rows = program.rows(k, slots, written=True) if k in program.banded else None
             (span if rows is None else band(span, rows)).before_write()
+    if program.shortcuts and program.shortcuts.call(*slots) is None:
+        return
     options = settings.options
     if (opened or options.backend in GPU_BACKENDS) and device_launch.run(program, slots, options):
         return
@@ -154,6 +156,21 @@ def execute(program: Program, slots: Slots) -> None:
         profiling.count(program.name, program.phase, 1, time.perf_counter() - start)
     else:
         executable.run(args, options.threads)
+        if options.is_native:
+            _offer_shortcut(program, slots)
+
+
+def _offer_shortcut(program: Program, slots: Slots) -> None:
+    """Makes one for the third launch of a kind, since that takes as long as ten launches."""
+    key = (settings.options, *[x.geometry.kind if type(x) is Span else type(x) for x in slots])
+    program.launches[key] = count = program.launches.get(key, 0) + 1
+    if count == 3:
+        from undertow.backends.cpu.native.shortcut import Shortcuts
+        from undertow.runtime import shortcuts
+
+        if shortcut := shortcuts.for_slots(program, slots):
+            program.shortcuts = program.shortcuts or Shortcuts(lambda *slots: False)
+            program.shortcuts.add(shortcut)
 
 
 def band(span: Span, rows: range) -> Span:

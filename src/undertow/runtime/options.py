@@ -1,6 +1,7 @@
 """`ut.config`: options for the process, or inside a `with` for one thread."""
 
 import dis
+import functools
 import math
 import numbers
 import os
@@ -25,6 +26,11 @@ class Options(NamedTuple):
     @property
     def is_compiled(self) -> bool:
         return self.backend != "python" and not self.debug
+
+    @property
+    def is_native(self) -> bool:
+        """Whether host arrays go to the CPU backend."""
+        return self.backend == "cpu" and not self.debug
 
 
 def ranks_on_this_node() -> int:
@@ -75,10 +81,16 @@ def _from_environment() -> Options:
     return Options(**found)
 
 
+@functools.cache
+def _interned(options: Options) -> Options:
+    """Equal options are one object, so that native shortcuts can compare addresses."""
+    return options
+
+
 class _Settings(threading.local):
     """The class holds the options of the process, and an instance those of a thread's `with`."""
 
-    options = _from_environment()
+    options = _interned(_from_environment())
 
 
 settings = _Settings()
@@ -107,13 +119,13 @@ class config:
         if not _is_entered_next(sys._getframe(1)):
             local = vars(settings).get("options")
             self._replaced = {k: getattr(_Settings.options, k) for k in self._changes}, local
-            _Settings.options = _Settings.options._replace(**self._changes)
+            _Settings.options = _interned(_Settings.options._replace(**self._changes))
             _set_local(local and local._replace(**self._changes))
 
     def __enter__(self) -> None:
         if self._replaced:
             (values, local), self._replaced = self._replaced, None
-            _Settings.options = _Settings.options._replace(**values)
+            _Settings.options = _interned(_Settings.options._replace(**values))
             _set_local(local)
         self._outer.append(vars(settings).get("options"))
         _set_local(settings.options._replace(**self._changes))
@@ -124,7 +136,7 @@ class config:
 
 def _set_local(options: Options | None) -> None:
     if options:
-        settings.options = options
+        settings.options = _interned(options)
     else:
         vars(settings).pop("options", None)
 

@@ -77,6 +77,8 @@ class Program:
         self._derivatives: dict[tuple[int, ...], Derivatives] = {}
         self._assuming: dict[tuple[tuple[int, ...], tuple[int, ...]], Program] = {}
         self._stages: dict[Function, Program] = {}
+        self.shortcuts: Any = None  # native ways to run it, once a launch has been repeated
+        self.launches: dict[tuple[Any, ...], int] = {}  # that took no shortcut, by kind
         # Without an integer argument, every launch touches the same rows.
         indexed = any(not param.is_array and param.dtype.is_integer for param in params)
         self.banded = {k for k in self.arrays if indexed and params[k].shape}

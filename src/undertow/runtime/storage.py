@@ -20,6 +20,9 @@ from undertow.runtime.pool import Lease
 
 next_serial = itertools.count().__next__  # tells which of two storages was made first
 
+# A token for each tape or loan that may be watching memory that a plain array also reaches.
+reliant: set[object] = set()
+
 
 class ValueNeeded(Exception):
     """Host code asked for the contents of an array that is only being traced."""

@@ -14,7 +14,7 @@ from undertow.runtime.geometry import Geometry, geometry
 from undertow.runtime.launch import band, caller
 from undertow.runtime.options import settings
 from undertow.runtime.program import Program
-from undertow.runtime.storage import Span, Storage, next_serial
+from undertow.runtime.storage import Span, Storage, next_serial, reliant
 
 _Key = tuple[int, Geometry, range | None]
 
@@ -88,6 +88,14 @@ class Keeper:
         self._serial = next_serial()
         self._snapshots: dict[_Key, tuple[Kept, Span]] = {}  # the latest of each plain array
         self._witnesses: weakref.WeakKeyDictionary[Kept, bytes] | None = None
+        reliant.add(self._serial)
+
+    def release(self, tokens: set[object] = reliant) -> None:  # globals are gone at exit
+        """From now on, nothing is saved."""
+        self.is_watching = False
+        tokens.discard(self._serial)
+
+    __del__ = release
 
     def keep(self, span: Span, rows: range | None, program: Program, position: int) -> Kept:
         storage = span.storage

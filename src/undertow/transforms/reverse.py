@@ -256,7 +256,7 @@ class Reverse(Level):
         self._records.clear()
         self._end_journal()
         self.keeper.copy = copying.copy  # so that no cycle is left for the collector
-        self.keeper.is_watching = False
+        self.keeper.release()
 
 
 def _sweep(

@@ -28,6 +28,7 @@ class _Compiled:
         self._function, self._target, self._machine = function, target, machine
         self._pack = packer(function.params)
         self._variants: list[Callable[[bytes, int], bool]] = []
+        self.entries: list[Any] = []  # the same, as a native shortcut takes them
 
     def run(self, args: Sequence[Argument], threads: int) -> None:
         block = self._pack(args, threads)
@@ -36,6 +37,7 @@ class _Compiled:
                 return
         variant = self._link(*self._find([*args, threads]))
         self._variants.append(variant)
+        self.entries.append(variant.__self__)  # type: ignore[attr-defined]
         if not variant(block, threads):
             raise InternalError(f"{self._function.name} declined what it was compiled for")
 

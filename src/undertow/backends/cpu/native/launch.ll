@@ -64,7 +64,6 @@ define ptr @ut_bind(ptr %entry) nounwind {
 }
 
 define internal ptr @launch(ptr %entry, ptr %arguments, i64 %given) nounwind {
-  %ctx = alloca %Launch, align 128
   %two = icmp eq i64 %given, 2
   br i1 %two, label %read_block, label %misused
 misused:
@@ -84,6 +83,21 @@ read_threads:
   %no_error = icmp eq ptr %error, null
   br i1 %no_error, label %run, label %raise
 run:
+  %status = call i32 @enter(ptr %entry, ptr %block, i64 %threads)
+  %failed = icmp sgt i32 %status, 0
+  br i1 %failed, label %raise, label %answer
+answer:
+  %ran = add i32 %status, 1
+  %ran.long = zext i32 %ran to i64
+  %result = call ptr @PyBool_FromLong(i64 %ran.long)
+  ret ptr %result
+raise:
+  ret ptr null
+}
+
+; Runs a kernel without the GIL. Returns 0, or -1 if it declined, or 1 with an exception set.
+define internal i32 @enter(ptr %entry, ptr %block, i64 %threads) nounwind noinline {
+  %ctx = alloca %Launch, align 128
   call void @begin(ptr %ctx, ptr %entry, i64 %threads)
   %address = call ptr @PyTuple_GetItem(ptr %entry, i64 0)
   %kernel = call ptr @PyLong_AsVoidPtr(ptr %address)
@@ -95,15 +109,10 @@ run:
   %status = select i1 %clean, i32 %returned, i32 %recorded
   switch i32 %status, label %failed [ i32 0, label %answer  i32 -1, label %answer ]
 answer:
-  %ran = add i32 %status, 1
-  %ran.long = zext i32 %ran to i64
-  %result = call ptr @PyBool_FromLong(i64 %ran.long)
-  ret ptr %result
+  ret i32 %status
 failed:
   call void @set_exception(ptr %ctx, i32 %status)
-  br label %raise
-raise:
-  ret ptr null
+  ret i32 1
 }
 
 ; A launch from native code, which does not hold the GIL. The kernel must accept the block. Returns

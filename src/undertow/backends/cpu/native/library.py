@@ -14,7 +14,13 @@ from undertow.backends.llvm import cache as disk
 from undertow.backends.llvm import jit
 
 _FOR_KERNELS = ("ut_run_tasks", "ut_grow", "ut_release", "ut_fail", "ut_print", "ut_poll")
-_FOR_PYTHON = ("ut_bind", "ut_configure_memory", "ut_adopt_process", "ut_launch_natively")
+_FOR_PYTHON = (
+    "ut_bind",
+    "ut_configure_memory",
+    "ut_adopt_process",
+    "ut_launch_natively",
+    "ut_bind_shortcuts",
+)
 
 
 class Status(IntEnum):
@@ -26,10 +32,35 @@ class Status(IntEnum):
     FORKED = 4  # in a signal handler, and the child returned into a kernel whose threads are gone
 
 
+class Code(IntEnum):
+    """A shortcut's instructions. `a` and `b` stand for registers, and `c` for a constant."""
+
+    CONSTANT = 0  # a = c
+    LOAD = 1  # a = the word at address b + c
+    MASK = 2  # a = b & c
+    CLIP = 3  # a = min(b, c)
+    ADD = 4  # a = b + register c
+    MULTIPLY = 5  # a = b * register c
+    ITEM = 6  # a = b.get(c) for a dict, or 0
+    LENGTH = 7  # a = len(b)
+    ATTRIBUTE = 8  # a = getattr(b, c)
+    CALL = 9  # a = b()
+    INTEGER = 10  # a = the value of the Python integer b
+    FLOAT = 11  # a = the bits of the Python float b, in c bytes
+    EQUAL = 12  # give up unless b == c
+    APART = 13  # give up if the ranges in the register pairs at a and b meet
+    LAUNCH = 14  # on c threads
+
+
+INPUTS = 2046  # the registers for the address of a call's arguments, and then for their number
+
 # The `$NAME`s of the `.ll` files.
 _CONSTANTS = {
     **{status.name: status.value for status in Status},
     **{"IDLE": 0, "ASLEEP": 1, "POSTED": 2, "WORKING": 3, "AWAITED": 4},  # see threads.ll
+    **{f"OP_{code.name}": code.value for code in Code},
+    "INPUTS": INPUTS,
+    "REGISTERS": INPUTS + 2,
     "MAX_VALUES": 40,
     "MAX_THREADS": 1024,
     "STACK_BYTES": 16 << 20,
@@ -60,7 +91,10 @@ def source(machine: jit.Machine) -> str:
     """The whole runtime as one module."""
     x86 = machine.triple.startswith("x86")
     pause = "@llvm.x86.sse2.pause()" if x86 else "@llvm.aarch64.hint(i32 1)"
-    files = (Path(__file__).with_name(f"{name}.ll") for name in ("launch", "threads", "memory"))
+    files = (
+        Path(__file__).with_name(f"{name}.ll")
+        for name in ("launch", "shortcut", "threads", "memory")
+    )
     text = "\n".join(file.read_text(encoding="utf-8") for file in files)
     return Template(text).substitute(_CONSTANTS, PAUSE=pause)
 
