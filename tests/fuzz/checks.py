@@ -1,6 +1,8 @@
 """Compares one generated program, compiled, with the same text run by CPython."""
 
 import linecache
+import pkgutil
+import re
 import types
 from contextlib import ExitStack
 from unittest import mock
@@ -14,10 +16,14 @@ _STEP = 1e-6
 # Sizes past which a launch counts as large. A trial lowers them to its `grain`, so that arrays
 # which CPython can still get through are split among threads, copied privately, and so on.
 _THRESHOLDS = (
-    "undertow.backends.cpu.sharing.GRAIN",
-    "undertow.backends.cpu.schedule.GRAIN",
-    "undertow.backends.cpu.scratch._MOST_ON_STACK",
-    "undertow.transforms.reverse._WORTH_UNGUARDING",
+    "backends.cpu.copies.GRAIN",
+    "backends.cpu.schedule.GRAIN",
+    "backends.cpu.sharing.GRAIN",
+    "backends.cpu.scratch._MOST_ON_STACK",
+    "backends.cpu.jam._LEAST_TRIPS",
+    "backends.cpu.alignment._LEAST_VECTORS",
+    "transforms.reverse._WORTH_UNGUARDING",
+    "transforms.sweep._WORTH_PROMISING",
 )
 
 
@@ -113,6 +119,14 @@ class _Trial:
     def gradient(self, *point):
         return ut.vjp(self.compiled, *point)[1](self.weights)
 
+    def recorded(self, memory):
+        """`ut.vjp` under this budget, or else under the least that it says will do."""
+        try:
+            return ut.vjp(self.compiled, *self.point, memory=memory)
+        except MemoryError as error:
+            least = int(re.search(r"memory=(\d+)", str(error))[1])
+        return ut.vjp(self.compiled, *self.point, memory=least)
+
     def consult_python(self):
         """Finds the right value, and the slope along `direction`, which is always in f64."""
         double = load(self.text, _plain(f32=np.float64))
@@ -136,7 +150,7 @@ class _Trial:
     def first_order(self):
         """Returns all that it computed."""
         tolerance = self.precision * self.scale
-        value, pullback = ut.vjp(self.compiled, *self.point)
+        value, pullback = self.recorded(self.options["memory"])
         _require("value", _arrays(value), self.value, tolerance)
         _require("integers", _arrays(self.integers), self.counts, 0)
         with ut.config(debug=not self.options["compile_forward"]):
@@ -196,7 +210,8 @@ def check(text, backend="cpu"):
     with ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
         for threshold in _THRESHOLDS if options["grain"] else ():
-            stack.enter_context(mock.patch(threshold, options["grain"]))
+            lowered = min(options["grain"], pkgutil.resolve_name(f"undertow.{threshold}"))
+            stack.enter_context(mock.patch(f"undertow.{threshold}", lowered))
         with ut.config(
             backend=backend,
             threads=options["threads"],

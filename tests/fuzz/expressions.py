@@ -94,6 +94,7 @@ class Expressions:
         self.has_vectors = choose.chance(25)
         self.rounds = choose.chance(15)  # some values pass through f32
         self.strays = choose.chance(6)  # some indices may be out of bounds
+        self.is_regular = choose.chance(35)  # plain nests and stencils, which backends work on most
         self.is_indexing = False  # indices within an index stay simple
 
     def of(self, element, scope: Scope, depth=2):
@@ -126,9 +127,9 @@ class Expressions:
         names = {counter.extent: counter.name for counter in scope.counters}
         if extent == "n * m" and names.keys() >= {"n", "m"} and choose.chance(70):
             return f"{names['n']} * m + {names['m']}"
-        if fitting and choose.chance(88):
+        if fitting and (self.is_regular or choose.chance(88)):
             return self._near(choose.pick([*fitting, fitting[-1]]), extent, scope)
-        if self.is_indexing or choose.chance(50 if scope.counters else 85):
+        if self.is_indexing or self.is_regular or choose.chance(50 if scope.counters else 85):
             return choose.pick(["0", "-1", f"{extent} - 1", f"({extent}) // 2"])
         if extent == "n" and choose.chance(30):
             return f"links[{self.index('n', scope)}]"
@@ -141,6 +142,9 @@ class Expressions:
 
     def _near(self, counter, extent, scope):
         i = counter.name
+        if self.is_regular:
+            ahead = counter.margin > 0 or extent == "steps + 1"
+            return self.choose.weighted({i: 1, f"{i} - 1": counter.low > 0, f"{i} + 1": ahead})
         ways = {
             i: 12,
             f"{i} - 1": 3,
@@ -165,7 +169,8 @@ class Expressions:
         windows = scope.matching(element, "own", "read")
         if not windows:
             return None
-        return self.element(self.choose.pick(windows + windows[-2:] + scope.swept(windows)), scope)
+        swept = scope.swept(windows) * (4 if self.is_regular else 1)
+        return self.element(self.choose.pick(windows + windows[-2:] + swept), scope)
 
     def constant(self):
         return self.choose.pick(["0.5", "0.3", "(-0.7)", "1.0", "1.25", "2.0", "0.0", "(-1.0)"])

@@ -153,7 +153,7 @@ def _host(choose, arguments, extras):
         lines += ["queue, length = ut.zeros(8192, ut.f64), np.zeros(1, np.int32)"]
         outputs += ["ut.sum(queue * queue)"]
     launch = f"kernel({', '.join(passed + extras)})"
-    lines += [launch] * choose.chance(25)
+    lines += [launch] * choose.weighted({0: 15, 1: 4, 4: 1})
     lines += [f"result = {launch}", f"return [{', '.join([*outputs, 'result'])}]"]
     names = [a.name for a in arguments] + [x for x in extras if x not in ("queue", "length")]
     return ["", f"def run({', '.join(names)}):", *indented(lines)]
@@ -174,7 +174,9 @@ def _inputs(choose, arguments):
 
 def _trial(choose, arguments):
     floats = [argument.name for argument in arguments if argument.window.element != "int"]
-    sizes = [(choose.pick([19, 37, 16, 33, 8, 5, 21, 2]), choose.pick([5, 3, 4, 9, 2, 1, 8]))]
+    sizes = [
+        (choose.pick([19, 37, 16, 33, 8, 5, 21, 2, 67]), choose.pick([5, 3, 4, 9, 2, 1, 8, 17]))
+    ]
     if choose.chance(10):  # compiled code is specialised on sizes, and then used for others
         sizes.append((choose.pick([3, 17, 40]), choose.pick([2, 6, 17])))
     return {
@@ -183,7 +185,8 @@ def _trial(choose, arguments):
         "lanes": choose.pick([8, 1, 4, 16]),
         "threads": choose.pick([2, 1, 3, 4]),
         "deterministic": choose.chance(20),
-        "grain": choose.pick([1, None, 20, 200]),
+        "grain": choose.pick([1, 1, None, 20, 200]),
+        "memory": choose.pick([1, 20_000]) if choose.chance(6) else None,
         "order": 1 + choose.chance(6),
         "compile_forward": choose.chance(25),  # `debug=True` is quicker, and looks for races
         "debug_reverse": choose.chance(30),

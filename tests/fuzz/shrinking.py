@@ -7,6 +7,7 @@ behind a program needs thousands.
 import ast
 
 _PLAINEST = {"order": 1, "deterministic": False, "grain": None, "threads": 1, "lanes": 1}
+_PLAINEST |= {"memory": None, "debug_reverse": False}
 
 
 def shrink(text, still_fails):

@@ -36,6 +36,13 @@ class Statements:
         return lines
 
     def kinds(self, scope):
+        if self.expressions.is_regular and self.choose.chance(85):
+            kinds = {self.define: 3, self.assign: 4, self.update: 8, self.scratch: 1}
+            if self.budget <= 0 or scope.depth >= 3:
+                return kinds
+            eager = 40 if scope.depth == 0 else 6
+            loops = {self.counted: eager, self.parallel: 2 * eager * (not scope.is_parallel)}
+            return kinds | loops | {self.timed: 15 * (scope.depth == 0), self.clear: 2}
         kinds = {self.define: 4, self.assign: 8, self.update: 8, self.swap: 1, self.leave: 3}
         kinds |= {self.scratch: 2, self.enqueue: 2, self.count: 1, self.component: 2}
         kinds |= {self.either: 1, self.clear: 1, self.insist: self.expressions.strays}
@@ -212,7 +219,7 @@ class Statements:
         name = self.fresh("k")
         ways = {
             (f"range({extent})", 0, 0): 12,
-            (f"range(1, {extent} - 1)", 1, 1): 3,
+            (f"range(1, {extent} - 1)", 1, 1): 3 + 6 * self.expressions.is_regular,
             (f"range(1, {extent})", 1, 0): 1,
             (f"range({extent} - 2)", 0, 2): 1,
             (f"range({extent} - 1, -1, -1)", 0, 0): 1,
@@ -232,7 +239,7 @@ class Statements:
 
     def uneven(self, counter, values, scope):
         """Sometimes, a range whose length differs from one outer iteration to the next."""
-        if not self.choose.chance(25):
+        if not self.choose.chance(5 if self.expressions.is_regular else 25):
             return counter, values
         n = counter.extent
         bounds = [c.name for c in scope.counters if c.extent == n]
