@@ -37,6 +37,7 @@ def join_rows(block: Block, layouts: dict[Value, Layout], in_lanes: bool = False
     if not in_lanes:
         made = (op.result for op in block.ops if op.code in ("alloc", "share"))
         layouts = layouts | dict.fromkeys(made, "dense")
+    _raise_loads(block)
     groups: list[list[Op]] = []
     growing: dict[tuple[object, ...], list[Op]] = {}
     for op in block.ops:
@@ -56,6 +57,18 @@ def join_rows(block: Block, layouts: dict[Value, Layout], in_lanes: bool = False
             growing[key].append(op)
     joined = {op: replacement for group in groups for op, replacement in _joined(group, layouts)}
     block.ops = [new for op in block.ops if (new := joined.get(op, op))]
+
+
+def _raise_loads(block: Block) -> None:
+    """Moves loads above adjacent stores to other components. Adjoints read and clear in turn."""
+    ops = block.ops
+    for k, op in enumerate(ops):
+        while k and op.code == "load" and ops[k - 1].code == "store":
+            pairs = zip(op.indices, ops[k - 1].indices, strict=False)
+            apart = any(isinstance(i, Const) and isinstance(j, Const) and i != j for i, j in pairs)
+            if not apart or ops[k - 1].args[0] is not op.args[0]:
+                break
+            ops[k - 1 : k + 1], k = (op, ops[k - 1]), k - 1
 
 
 def _row(op: Op, layouts: dict[Value, Layout]) -> tuple[object, ...] | None:
