@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from undertow.frontend.hooks import hooks
-from undertow.ir.types import DTYPES, FROM_NUMPY, DType
+from undertow.ir.types import BF16, DTYPES, FROM_NUMPY, DType
 
 _PLAIN = (int, float, np.ndarray, np.generic, range, str, type, np.dtype, type(None))
 
@@ -44,7 +44,10 @@ class ScalarType(Builtin):
     def __init__(self, ir: DType) -> None:
         super().__init__(ir.name, self._cast, elementwise=True)
         self.ir = ir
-        self.dtype = ir.numpy
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.ir.numpy
 
     def _cast(self, x: Any) -> Any:
         return x.astype(self.dtype) if isinstance(x, np.ndarray) else self.dtype.type(x)
@@ -72,8 +75,11 @@ def as_dtype(value: object) -> DType | None:
         return value.ir
     if not isinstance(value, type | str | np.dtype):
         return None
+    if isinstance(value, str) and value == BF16.numpy_name:
+        return BF16
     try:
-        return FROM_NUMPY.get(np.dtype(value))
+        found: DType | None = FROM_NUMPY.get(np.dtype(value))
+        return found
     except TypeError:
         return None
 

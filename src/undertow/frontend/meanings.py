@@ -259,13 +259,14 @@ def _unrolled(context: Context, *bounds: Any) -> Any:
 
 
 def _limits(kind: type, context: Context, dtype: Any) -> Any:
-    import ml_dtypes
-
     found = scratch.dtype_of(dtype)
     if found.is_float != (kind is np.finfo) or found is BOOL:
         raise mistyped(f"`{kind.__name__}` does not describe {found}")
-    describe: Any = ml_dtypes.finfo if found.is_float else np.iinfo
-    return describe(found.numpy)
+    if found.name == "bf16":
+        import ml_dtypes
+
+        return ml_dtypes.finfo(found.numpy)
+    return kind(found.numpy)
 
 
 _PYTHON: dict[Any, Meaning] = {

@@ -1,9 +1,9 @@
 """The types of IR values: scalars and arrays of them."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 
@@ -13,11 +13,14 @@ class DType:
 
     name: str
     kind: Literal["b", "i", "u", "f"]
-    numpy: np.dtype[Any]
+    size: int  # in bytes
+    numpy_name: str
 
-    @property
-    def size(self) -> int:
-        return self.numpy.itemsize
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is BF16:
+            import ml_dtypes  # noqa: F401  (teaches NumPy the name, and is slow to import)
+        return np.dtype(self.numpy_name)
 
     @property
     def is_float(self) -> bool:
@@ -38,22 +41,42 @@ class DType:
         return self.name.upper()
 
 
-BOOL = DType("bool", "b", np.dtype(np.bool_))
-I8 = DType("i8", "i", np.dtype(np.int8))
-I16 = DType("i16", "i", np.dtype(np.int16))
-I32 = DType("i32", "i", np.dtype(np.int32))
-I64 = DType("i64", "i", np.dtype(np.int64))
-U8 = DType("u8", "u", np.dtype(np.uint8))
-U16 = DType("u16", "u", np.dtype(np.uint16))
-U32 = DType("u32", "u", np.dtype(np.uint32))
-U64 = DType("u64", "u", np.dtype(np.uint64))
-F16 = DType("f16", "f", np.dtype(np.float16))
-BF16 = DType("bf16", "f", np.dtype(ml_dtypes.bfloat16))
-F32 = DType("f32", "f", np.dtype(np.float32))
-F64 = DType("f64", "f", np.dtype(np.float64))
+BOOL = DType("bool", "b", 1, "bool")
+I8 = DType("i8", "i", 1, "int8")
+I16 = DType("i16", "i", 2, "int16")
+I32 = DType("i32", "i", 4, "int32")
+I64 = DType("i64", "i", 8, "int64")
+U8 = DType("u8", "u", 1, "uint8")
+U16 = DType("u16", "u", 2, "uint16")
+U32 = DType("u32", "u", 4, "uint32")
+U64 = DType("u64", "u", 8, "uint64")
+F16 = DType("f16", "f", 2, "float16")
+BF16 = DType("bf16", "f", 2, "bfloat16")
+F32 = DType("f32", "f", 4, "float32")
+F64 = DType("f64", "f", 8, "float64")
 
 DTYPES = (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)
-FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES}
+
+
+class _FromNumPy(dict[np.dtype[Any], DType]):
+    """Learns of bf16 when it first meets it."""
+
+    def __missing__(self, key: np.dtype[Any]) -> DType:
+        if getattr(key, "name", None) != BF16.numpy_name or key != BF16.numpy:
+            raise KeyError(key)
+        return self.setdefault(key, BF16)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            return default
+
+    def __contains__(self, key: object) -> bool:
+        return self.get(key) is not None
+
+
+FROM_NUMPY = _FromNumPy({dtype.numpy: dtype for dtype in DTYPES if dtype is not BF16})
 
 
 @dataclass(frozen=True)

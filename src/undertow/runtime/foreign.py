@@ -9,12 +9,12 @@ import numpy as np
 
 from undertow.errors import DifferentiationError
 from undertow.frontend.vector import Vector
-from undertow.ir.types import BF16, FROM_NUMPY
+from undertow.ir.types import BF16, DTYPES, FROM_NUMPY
 from undertow.runtime import dlpack, host_memory
 from undertow.runtime.geometry import Geometry, Role, geometry
 from undertow.runtime.storage import UNCLAIMED, Span, Storage, registry
 
-_BY_NAME = {numpy.name: dtype for numpy, dtype in FROM_NUMPY.items()}
+_BY_NAME = {dtype.numpy_name: dtype for dtype in DTYPES}
 
 
 class Kind:
@@ -117,7 +117,7 @@ class _Torch(Kind):
         torch = sys.modules["torch"]
         if not array.flags.writeable or any(stride < 0 for stride in array.strides):
             array = array.copy()
-        if array.dtype == BF16.numpy:
+        if FROM_NUMPY.get(array.dtype) is BF16:
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 
@@ -258,7 +258,7 @@ def adopt(x: Any, kind: Kind, name: str) -> Span:
 
 def to_dlpack(array: np.ndarray, **options: Any) -> Any:
     """NumPy cannot export bf16, so that goes out as u16 and the type code is then rewritten."""
-    if array.dtype != BF16.numpy:
+    if FROM_NUMPY.get(array.dtype) is not BF16:
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
     versioned = "versioned" in repr(capsule)

@@ -68,9 +68,11 @@ class Geometry:
         return dense(self.dtype, self.shape, self.role)
 
 
-@functools.lru_cache(4096)
+_interned = functools.lru_cache(4096)(Geometry)
+
+
 def geometry(dtype: DType, shape: Shape, strides: Shape, role: Role = "array") -> Geometry:
-    return Geometry(dtype, shape, strides, role)
+    return _interned(dtype, shape, strides, role)
 
 
 @functools.lru_cache(4096)

@@ -44,7 +44,7 @@ class Level(ABC):
         self.outer = outer = running.level
         self.outers: tuple[Level, ...] = (outer, *outer.outers) if outer else ()
         self.send: Send = outer.launch if outer else execute
-        self._followed: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self._followed: set[weakref.ref[Storage]] = set()
 
     @abstractmethod
     def launch(self, program: Program, slots: Slots) -> None: ...
@@ -53,7 +53,7 @@ class Level(ABC):
         """`span` is the whole of a new storage, which holds zeros or nothing yet."""
 
     def follow(self, storage: Storage, mark: Any) -> None:
-        self._followed.add(storage)
+        self._followed.add(weakref.ref(storage, self._followed.discard))
         storage.marks[self] = mark
 
     def derivatives(self, program: Program, slots: Slots) -> Derivatives | None:
@@ -80,9 +80,9 @@ class Level(ABC):
     def __exit__(self, *error: object) -> None:
         """Values that outlive the transform are constants from here on."""
         running.level = self.outer
-        for storage in list(self._followed):
-            del storage.marks[self]
-        self._followed.clear()
+        while self._followed:
+            if storage := self._followed.pop()():
+                del storage.marks[self]
         live.discard(self)
         replaying.discard(self)
 

@@ -101,15 +101,15 @@ Described = tuple[tuple[Any, int], ...]
 
 def _describe(operands: Sequence[Any]) -> Described:
     """For each operand: its geometry or type, and the first operand that is the same view."""
-    described = []
+    described: list[tuple[Any, int]] = []
     for k, x in enumerate(operands):
-        if type(x) is Span:
-            same = (
-                n for n in range(k) if type(operands[n]) is Span and x.is_same_view(operands[n])
-            )
-            described.append((x.geometry, next(same, k)))
-        else:
-            described.append((x if type(x) is Literally else type(x), k))  # type: ignore[arg-type]
+        if type(x) is not Span:
+            described.append((x if type(x) is Literally else type(x), k))
+            continue
+        for first, other in enumerate(operands):  # noqa: B007
+            if other is x or (type(other) is Span and x.is_same_view(other)):
+                break
+        described.append((x.geometry, first))
     return tuple(described)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from undertow.runtime import functions, host_memory
@@ -59,7 +58,7 @@ class _Checker:
         outputs = self._outputs(f, self._point)
         weights = [self._direction(y.shape) for y in outputs]
         dtypes = [np.asarray(x).dtype for x in (*self._point, *outputs)]
-        epsilon = max(float(ml_dtypes.finfo(dtype).eps) for dtype in dtypes)
+        epsilon = max(float(np.spacing(dtype.type(1))) for dtype in dtypes)
 
         def total(*args: Any) -> Any:
             leaves = [x for _, x in trees.leaves(f(*args)) if _is_float(x)]

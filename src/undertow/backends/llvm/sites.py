@@ -11,7 +11,7 @@ from undertow.errors import Location
 from undertow.ir.nodes import Failure, Op, Value
 from undertow.ir.types import DTYPES
 
-_DTYPES = {dtype.name: dtype.numpy for dtype in DTYPES}
+_DTYPES = {dtype.name: dtype for dtype in DTYPES}
 
 
 def reported(op: Op) -> Sequence[Value]:
@@ -46,7 +46,7 @@ class Sites:
 
 
 def decode(words: Sequence[int], dtypes: Sequence[str]) -> list[Any]:
-    pairs = zip(words, (_DTYPES[name] for name in dtypes), strict=True)
+    pairs = zip(words, (_DTYPES[name].numpy for name in dtypes), strict=True)
     return [np.int64(word).astype(f"u{dtype.itemsize}").view(dtype) for word, dtype in pairs]
 
 
