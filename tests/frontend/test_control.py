@@ -217,7 +217,7 @@ def test_inner_loop_else(x, n):
             if x[i] > limit:
                 break
         else:
-            total += 10
+            total += 10 + limit
             if limit == 3:
                 break
             continue
@@ -226,6 +226,10 @@ def test_inner_loop_else(x, n):
         n -= 3
     else:
         total += 100
+    for k in range(len(x)):
+        total += k
+    else:
+        total *= k
     return total
 
 

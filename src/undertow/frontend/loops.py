@@ -11,12 +11,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from undertow.errors import InternalError, Location
 from undertow.frontend import merging, numbers
 from undertow.frontend.branches import branch
-from undertow.frontend.context import Changes, Context, Frame, OpenLoop
+from undertow.frontend.context import Changes, Context, Frame, OpenLoop, Region
 from undertow.frontend.merging import fill, holes, join, snapshot, supply
 from undertow.frontend.sequences import Items, constant_count
-from undertow.frontend.source import assigned_first, breaks, facts, jumps, names_in
+from undertow.frontend.source import assigned_first, breaks, facts, jumps, names_in, repeated_reads
 from undertow.frontend.values import (
     DEAD,
     UNASSIGNED,
@@ -36,6 +37,7 @@ from undertow.ir.nodes import FALSE, TRUE, Block, Loop, Value
 from undertow.ir.types import I64
 
 Forms = dict[Cell, Any]
+_MOST_TRACES = 200
 _CARRIED = "give it a value before the loop"
 
 
@@ -164,6 +166,21 @@ def labels(frame: Frame) -> dict[Hashable, Cell]:
     return found
 
 
+def lasting(region: Region, start: int, frame: Frame) -> Changes:
+    """What a loop's body changed, but for its own flags and what a discarded trace of it made."""
+    return {
+        cell: value
+        for cell, value in region.changes.items()
+        if cell.born < start and cell is not frame.running
+    }
+
+
+def attempts(at: Location | None) -> Iterator[None]:
+    """Bounds the traces of a body. Each widens a type or finds a variable, so few are needed."""
+    yield from itertools.repeat(None, _MOST_TRACES)
+    raise InternalError("the types of this loop's variables did not settle", at)
+
+
 def _params(forms: Iterable[Any]) -> tuple[Value, ...]:
     return tuple(Value(hole.kind.dtype) for form in forms for hole in holes(form))
 
@@ -192,7 +209,7 @@ class _SerialLoop:
     def trace(self) -> None:
         context, b, loc = self.context, self.context.b, self.context.b.loc
         self._predict()
-        while True:
+        for _ in attempts(loc):
             with b.block([Value(I64), *_params(self.carried.values())], is_loop=True) as block:
                 loop, mutations = OpenLoop(fresh=self.fresh), context.mutations
                 changes, go = self._trace_body(block, loop)
@@ -259,9 +276,7 @@ class _SerialLoop:
                 again = branch(context, going, lambda: Number(self.test(k)), lambda: False)
                 go = numbers.truth(b, again)
         frame.loop = outer
-        for cell in (loop.going, frame.running):
-            region.changes.pop(cell, None)
-        return region.changes, go
+        return lasting(region, self.start, frame), go
 
     def _settle(self, loop: OpenLoop, changes: Changes, mutated: bool) -> bool:
         """Widens what is carried to cover `changes`. True if the trace of the body stands."""
@@ -289,7 +304,7 @@ class _SerialLoop:
         return cell in self.context.doubtful or (skipped and self._is_read_outside(cell))
 
     def _is_read_outside(self, cell: Cell) -> bool:
-        return facts(self.frame.node).reads[cell.name] > facts(self.node).reads[cell.name]
+        return facts(self.frame.node).reads[cell.name] > repeated_reads(self.node)[cell.name]
 
     def _summary(self, mutated: bool) -> Any:
         """All that the trace of the body depends on. Sharing matters only if it changes things."""

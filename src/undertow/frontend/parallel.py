@@ -16,7 +16,7 @@ from typing import Any
 
 from undertow.frontend import numbers, tensors
 from undertow.frontend.context import Context, OpenLoop
-from undertow.frontend.loops import changed_cells, labels
+from undertow.frontend.loops import attempts, changed_cells, labels, lasting
 from undertow.frontend.refusal import Refusal, mistyped
 from undertow.frontend.sequences import Parallel
 from undertow.frontend.values import (
@@ -29,6 +29,7 @@ from undertow.frontend.values import (
     describe,
     kind_of,
     number,
+    tick,
 )
 from undertow.ir.nodes import Value
 from undertow.ir.types import BOOL, F32, F64, I64
@@ -126,14 +127,14 @@ def trace_parallel(context: Context, node: ast.For, space: Parallel) -> None:
     contents = {c for c in labels(frame).values() if c not in frame.variables.values()}
     kinds: dict[Cell, Kind | None] = {}
     outer = frame.loop, context.in_parallel
-    while True:
+    start = tick()
+    for _ in attempts(loc):
         shared = {
             cell: Shared(context, cell, cell in contents)
             for cell in cells
             if not isinstance(cell.value, Shared)  # else it belongs to an enclosing parallel loop
         }
-        loop = OpenLoop()
-        frame.loop, context.in_parallel = loop, True
+        frame.loop, context.in_parallel = OpenLoop(), True
         indices = [Value(I64) for _ in extents]
         with b.block(indices, is_loop=True) as block, context.region() as region:
             for cell, variable in shared.items():
@@ -145,14 +146,13 @@ def trace_parallel(context: Context, node: ast.For, space: Parallel) -> None:
             context.run(node.body)
         b.loc = loc
         frame.loop, context.in_parallel = outer
-        for flag in (frame.running, loop.going):
-            region.changes.pop(flag, None)
+        changes = lasting(region, start, frame)
         kinds = {cell: variable.kind for cell, variable in shared.items()}
-        if region.changes.keys() <= cells.keys() and not any(v.outgrown for v in shared.values()):
+        if changes.keys() <= cells.keys() and not any(v.outgrown for v in shared.values()):
             break
-        cells |= dict.fromkeys(region.changes)
+        cells |= dict.fromkeys(changes)
     b.emit("parallel", extents, (), (block,))
-    for cell, last in region.changes.items():
+    for cell, last in changes.items():
         _finish(context, cell, shared.get(cell), last)
 
 

@@ -162,6 +162,13 @@ def facts(node: ast.AST) -> Facts:
     return Facts(node)
 
 
+@functools.lru_cache(maxsize=4096)
+def repeated_reads(loop: ast.For | ast.While) -> Counter[str]:
+    """The loop's reads, without those of the parts that run once."""
+    once = [*loop.orelse, *([ast.Expr(loop.iter)] if isinstance(loop, ast.For) else [])]
+    return facts(loop).reads - Facts(ast.Module(once, [])).reads
+
+
 def jumps(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
     """The `break`s and `continue`s of the loop that has this body."""
     for statement in body:
