@@ -1,0 +1,78 @@
+"""A test that takes `device` runs on the simulator, and again on a GPU if there is one."""
+
+import functools
+import re
+import shutil
+import site
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import undertow as ut
+from undertow.backends.cuda import Compiled, inspect_ptx
+
+
+@functools.cache
+def _why_no_gpu():
+    try:
+        ut.empty(1, device="cuda")
+    except RuntimeError as error:
+        return str(error).partition(";")[0]
+    return None
+
+
+@pytest.fixture
+def gpu():
+    if reason := _why_no_gpu():
+        pytest.skip(reason)
+    return "cuda"
+
+
+@pytest.fixture
+def no_gpu():
+    if not _why_no_gpu():
+        pytest.skip("there is a GPU")
+
+
+@pytest.fixture(params=["cuda-sim", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+class Assembler:
+    """Collects the kernels that a test compiles for a device, and puts their PTX through ptxas."""
+
+    def __init__(self, program, folder):
+        self.program, self.folder, self.kernels = program, folder, []
+
+    def assemble(self, ptx, architecture):
+        """Returns the bytes that it spills."""
+        source = self.folder / "kernel.ptx"
+        source.write_text(ptx)
+        command = [self.program, "-v", f"-arch=sm_{architecture}", source, "-o", f"{source}.cubin"]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return sum(map(int, re.findall(r"(\d+) bytes spill", result.stderr)))
+
+    def assemble_all(self):
+        texts = [inspect_ptx(*kernel) for kernel in self.kernels]
+        return sum(self.assemble(ptx, sm) for ptx in texts if ".entry" in ptx for sm in (80, 90))
+
+
+@pytest.fixture
+def assembler(monkeypatch, tmp_path):
+    wheels = (path for root in site.getsitepackages() for path in Path(root).glob("nvidia/*/bin"))
+    program = shutil.which("ptxas", path=":".join(map(str, wheels))) or shutil.which("ptxas")
+    if not program:
+        pytest.skip("there is no ptxas; NVIDIA's wheel of it is for Linux")
+    assembler, find = Assembler(program, tmp_path), Compiled._find
+
+    def record(compiled, args):
+        assembler.kernels.append((compiled._function, compiled._target, args[:-1]))
+        return find(compiled, args)
+
+    monkeypatch.setattr(Compiled, "_find", record)
+    return assembler
