@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.runtime import copying, host_memory, stepping
+from undertow.runtime import copying, host_memory, operations, stepping
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch import Level, Slots, caller, replaying, running
 from undertow.runtime.options import settings
@@ -30,6 +30,7 @@ from undertow.transforms.sweep import Cell, Failed, Launched, Place, Record, Swe
 Seeds = Sequence[tuple[Place, Span]]
 
 _WORTH_UNGUARDING = 512  # elements in the largest array of a launch
+_WORTH_A_KERNEL = 1 << 20  # bytes to search for NaN
 _USUAL_STEPS = 10_000  # of a loop in a kernel, where its arguments do not tell
 _SMALL = 32 << 20  # bytes that are kept without asking how much memory there is
 
@@ -263,11 +264,13 @@ def _sweep(
     sweep: Sweep, seeds: Seeds, inputs: Sequence[Place], records: list[Record]
 ) -> list[Span]:
     for place, cotangent in seeds:
-        sweep.add(place, cotangent)
+        sweep.seed(place, cotangent)
     sweep.run(records)
     return [sweep.result(place) for place in inputs]
 
 
 def _has_nan(span: Span) -> bool:
+    if span.geometry.nbytes >= _WORTH_A_KERNEL:
+        span = operations.reduce("add", span, None, keepdims=False)
     with np.errstate(invalid="ignore"):
         return bool(np.isnan(host_memory.peek(span).min(initial=0)))

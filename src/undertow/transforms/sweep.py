@@ -69,6 +69,15 @@ class Sweep:
             return self.adjoint(place)
         return copying.zeros(place[2].packed(), place[0].device)
 
+    def seed(self, place: Place, value: Span) -> None:
+        """As `add`, for a value that stays as it is during the sweep, and so can be borrowed."""
+        cell, _, geometry = place
+        is_whole = covers(geometry, cell.nbytes) and cell.device == value.storage.device
+        if cell in self.adjoints or cell.origin or running.level or not is_whole:
+            self.add(place, value)
+        else:
+            self.adjoints[cell] = Shadow(copying.lazy_copy(value).storage)
+
     def add(self, place: Place, value: Span) -> None:
         cell, _, geometry = place
         if cell in self.adjoints or geometry.overlaps_itself:
