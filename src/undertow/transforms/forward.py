@@ -21,7 +21,9 @@ class Forward(Level):
             shadow = storage.marks.get(self)
             if shadow is None:
                 nbytes = storage.end - storage.start
+                # A watcher may copy the storage, tangent and all, before the launch fills it.
                 is_filled = k in program.fills and covers(span.geometry, nbytes)
+                is_filled = is_filled and not storage.watchers
                 shadow = Shadow.allocate(
                     storage.start, nbytes, storage.device, zeroed=not is_filled
                 )
