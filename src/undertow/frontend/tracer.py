@@ -105,6 +105,9 @@ class Tracer(Context):
             and hasattr(function, "_make")
         ):
             return calls.named_tuple(self, function, args, kwargs)
+        if isinstance(getattr(function, "__self__", None), str) and not (args or kwargs):
+            if function.__name__ in ("lower", "upper"):
+                return function()
         raise _not_callable(function)
 
 
