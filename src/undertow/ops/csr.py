@@ -41,6 +41,20 @@ def segment_add_rows(src: Any, indptr: Any, total: Any) -> None:
 
 
 @ut.kernel
+def _number_rows(indptr: Any, owners: Any) -> None:
+    for b, j in ut.parallel(indptr.shape[0], indptr.shape[1] - 1):
+        for i in range(indptr[b, j], indptr[b, j + 1]):
+            owners[b, i] = j
+
+
+@ut.kernel
+def add_numbered_rows(src: Any, owners: Any, total: Any) -> None:
+    for b, i, k in ut.parallel(*src.shape):
+        j = owners[b, i]
+        total[b, max(j, 0), k] += src[b, i, k] if j >= 0 else 0.0
+
+
+@ut.kernel
 def segment_best(src: Any, indptr: Any, positions: Any, greatest: ut.Const[bool]) -> None:
     rows = src.shape[1]
     for b, j, k in ut.parallel(*positions.shape):
@@ -76,7 +90,14 @@ class _Segments(Reduction):
         self.indptr = _bounds(indptr, src, src.shape[axis])
 
     def add_up(self, total: ut.Array) -> ut.Array:
-        segment_add_rows(self.src, self.indptr, total)
+        if not (self.src._span.is_followed and total.size):
+            segment_add_rows(self.src, self.indptr, total)
+            return total
+        # The compiler cannot know that segments are disjoint, but the adjoint of this is a gather.
+        dtype = ut.i32 if self.folded[1] < 1 << 31 else ut.i64
+        owners = ut.full(self.src.shape[:2], -1, dtype, self.device)
+        _number_rows(self.indptr, owners)
+        add_numbered_rows(self.src, owners, total)
         return total
 
     def extremum(self, greatest: bool) -> tuple[ut.Array, ut.Array]:

@@ -1,14 +1,12 @@
 """Products of buckets.
 
-The compiler differentiates `*=` exactly, but in order on one thread. So the product is taken
-without derivatives, and they are then attached by a term whose value is zero:
+The compiler differentiates `*=` exactly and to any order, but on one thread. Where it can be, the
+product is instead taken as a constant, and derivatives are attached by a term whose value is zero:
 
-- If every product is far from zero and infinity, y * exp(sum of the changes in log|x|). Its first
-  derivative is one division for each element.
-- Otherwise, y + sum of (change in x) * (product of the other factors). Those products carry their
-  exponents as integers, so each is right whenever it is representable.
-
-Both are identities around the point, so they give derivatives of every order.
+- If every product is far from zero and infinity: y * exp(sum of the changes in log|x|). That is an
+  identity around the point, so it serves every order.
+- Otherwise, for a first derivative: y + sum of (change in x) * (product of the other factors).
+  Mantissas and exponents are combined apart, so that product is right whenever it is representable.
 """
 
 import math
@@ -23,10 +21,19 @@ from undertow.ops.buckets import Buckets, bucket, reduced
 from undertow.ops.calling import operator
 
 _ROOT_2 = math.sqrt(2)
+# The exponent that stands for a zero. No other factors outweigh it, and it leaves their sum exact.
+_ZERO = -(2.0**50)
 
 
 @ut.kernel
-def scatter_mul_rows(src: Any, index: Any, product: Any) -> None:
+def scatter_mul_rows(src: Any, index: Any, product: Any, masked: ut.Const[bool]) -> None:
+    for b, i, k in ut.parallel(*src.shape):
+        x = src[b, i, k]
+        product[b, bucket(index, b, i, k), k] *= ut.detach(x) if masked and x == 0 else x
+
+
+@ut.kernel
+def constant_product(src: Any, index: Any, product: Any) -> None:
     for b, i, k in ut.parallel(*src.shape):
         product[b, bucket(index, b, i, k), k] *= ut.detach(src[b, i, k])
 
@@ -35,9 +42,14 @@ def scatter_mul_rows(src: Any, index: Any, product: Any) -> None:
 def _count_extreme(product: Any, least: Any) -> Any:
     count = 0
     for i in ut.parallel(product.shape[0]):
-        size = abs(product[i])
+        size = abs(ut.detach(product[i]))
         count += 0 if least < size < 1 / least else 1
     return count
+
+
+def _is_moderate(product: ut.Array) -> bool:
+    """Whether the products leave half of the exponent's range to what they are multiplied by."""
+    return not _count_extreme(product.reshape(product.size), np.finfo(product.dtype).tiny ** 0.5)
 
 
 @ut.func
@@ -57,7 +69,7 @@ def _log_change_vjp(x: Any, g: Any) -> Any:
 
 
 @ut.kernel
-def _add_log_changes(src: Any, index: Any, changes: Any) -> None:
+def add_log_changes(src: Any, index: Any, changes: Any) -> None:
     for b, i, k in ut.parallel(*src.shape):
         changes[b, bucket(index, b, i, k), k] += _log_change(src[b, i, k])
 
@@ -67,59 +79,42 @@ def _grown(product: Any, change: Any, start: Any) -> Any:
     return product * ut.exp(change + _log_change(start))
 
 
+def _attach_by_logarithms(product: ut.Array, buckets: Buckets) -> ut.Array:
+    changes = buckets.full(0)
+    add_log_changes(widen(buckets.src), buckets.index, changes)
+    start = product.dtype.type(1) if buckets.out is None else widen(buckets.out)
+    return each(_grown, product, product, changes, start)
+
+
 @ut.func
 def _power_of_2(exponent: Any) -> Any:
-    return bitcast(ut.i64(exponent + 1023) << 52, ut.f64)
+    return bitcast((exponent + 1023) << 52, ut.f64)
 
 
 @ut.func
 def _split(x: Any) -> Any:
-    """(m, e) with x = m * 2**e, where m is near 1 unless x is 0 or not finite."""
-    size = abs(ut.detach(x))
-    exponent = ut.clamp((bitcast(size * _ROOT_2, ut.i64) >> 52) - 1023, -1022, 1022)
-    exponent = exponent if 0 < size < math.inf else 0
-    return x * _power_of_2(-exponent), exponent
+    """Constants (m, e) with x = m * 2**e, where m is near 1 if x is finite."""
+    x = ut.f64(ut.detach(x))
+    exponent = ut.clamp((bitcast(abs(x) * _ROOT_2, ut.i64) >> 52) - 1023, -1022, 1022)
+    return (1.0, _ZERO) if x == 0 else (x * _power_of_2(-exponent), ut.f64(exponent))
 
 
-@ut.func
-def _join(mantissa: Any, exponent: Any) -> Any:
-    exponent = ut.clamp(exponent, -2044, 2044)
-    return mantissa * _power_of_2(exponent >> 1) * _power_of_2(exponent - (exponent >> 1))
-
-
-@ut.func
-def _take_factor(mantissas: Any, exponents: Any, b: Any, j: Any, k: Any, x: Any) -> Any:
-    """Multiplies a bucket's running product by `x`, and returns what it was."""
-    mantissa, exponent = mantissas[b, j, k], exponents[b, j, k]
-    factor, shift = _split(ut.f64(x))
-    product, carry = _split(mantissa * factor)
-    mantissas[b, j, k], exponents[b, j, k] = product, exponent + shift + carry
-    return mantissa, exponent
+@ut.func(checked=False)
+def _without(x: Any, mantissa: Any, exponent: Any) -> Any:
+    """The product mantissa * 2**exponent, without its factor `x`."""
+    own, shift = _split(x)
+    rest = ut.i64(ut.clamp(exponent - shift, -2044, 2044))
+    return x.dtype.type(mantissa / own * _power_of_2(rest >> 1) * _power_of_2(rest - (rest >> 1)))
 
 
 @ut.kernel
-def _other_factors(src: Any, index: Any, start: Any, others: Any, whole: Any) -> None:
-    """`others` gets the cofactor of each element of `src`, and `whole` that of each of `start`."""
-    batches, rows, features = src.shape
-    mantissas, exponents = ut.empty(start.shape, ut.f64), ut.empty(start.shape, ut.i64)
-    before, shifts = ut.empty(src.shape, ut.f64), ut.empty(src.shape, ut.i64)
+def split_product(src: Any, index: Any, start: Any, mantissas: Any, exponents: Any) -> None:
     for b, j, k in ut.parallel(*start.shape):
-        mantissas[b, j, k], exponents[b, j, k] = _split(ut.f64(start[b, j, k]))
-    for b, k in ut.parallel(batches, features):
-        for i in range(rows):
-            j = bucket(index, b, i, k)
-            before[b, i, k], shifts[b, i, k] = _take_factor(
-                mantissas, exponents, b, j, k, src[b, i, k]
-            )
-    for b, j, k in ut.parallel(*start.shape):
-        mantissas[b, j, k], exponents[b, j, k] = 1.0, 0
-    for b, k in ut.parallel(batches, features):
-        for i in range(rows - 1, -1, -1):
-            j = bucket(index, b, i, k)
-            after, shift = _take_factor(mantissas, exponents, b, j, k, src[b, i, k])
-            others[b, i, k] = _join(before[b, i, k] * after, shifts[b, i, k] + shift)
-    for b, j, k in ut.parallel(*start.shape):
-        whole[b, j, k] = _join(mantissas[b, j, k], exponents[b, j, k])
+        mantissas[b, j, k], exponents[b, j, k] = _split(start[b, j, k])
+    for b, i, k in ut.parallel(*src.shape):
+        j, (mantissa, exponent) = bucket(index, b, i, k), _split(src[b, i, k])
+        mantissas[b, j, k] *= mantissa
+        exponents[b, j, k] += exponent
 
 
 @ut.func
@@ -134,16 +129,27 @@ def _change_jvp(x: Any, slope: Any, dx: Any, dslope: Any) -> Any:
 
 
 @ut.kernel
-def _add_changes(src: Any, index: Any, start: Any, others: Any, whole: Any, product: Any) -> None:
+def add_changes(
+    src: Any, index: Any, start: Any, mantissas: Any, exponents: Any, masked: Any, product: Any
+) -> None:
     for b, i, k in ut.parallel(*src.shape):
-        product[b, bucket(index, b, i, k), k] += _change(src[b, i, k], others[b, i, k])
+        x, j = src[b, i, k], bucket(index, b, i, k)
+        others = _without(x, mantissas[b, j, k], exponents[b, j, k])
+        product[b, j, k] += _change(x, 0.0 if masked and x == 0 else others)
     for b, j, k in ut.parallel(*start.shape):
-        product[b, j, k] += _change(start[b, j, k], whole[b, j, k])
+        x = start[b, j, k]
+        product[b, j, k] += _change(x, _without(x, mantissas[b, j, k], exponents[b, j, k]))
 
 
-@ut.func
-def _constant_at_zero(x: Any) -> Any:
-    return ut.detach(x) if x == 0 else x
+def _attach_by_cofactors(product: ut.Array, buckets: Buckets, masked: bool) -> ut.Array | None:
+    """None if a factor is not finite, or a bucket is so long that its mantissas leave the range."""
+    src, start = widen(buckets.src), buckets.start(1)
+    mantissas, exponents = (ut.empty_like(product, ut.f64) for _ in range(2))
+    split_product(src, buckets.index, start, mantissas, exponents)
+    if not _is_moderate(mantissas):
+        return None
+    add_changes(src, buckets.index, start, mantissas, exponents, masked, product)
+    return product
 
 
 @ut.func
@@ -151,27 +157,19 @@ def _constant(x: Any) -> Any:
     return ut.detach(x)
 
 
-def _is_moderate(product: ut.Array) -> bool:
-    """Whether the products leave half of the exponent's range to the cotangent."""
-    if product._span.storage.unknown:
-        return False
-    return not _count_extreme(product.reshape(product.size), np.finfo(product.dtype).tiny ** 0.5)
-
-
-def _with_derivatives(
-    product: ut.Array, src: ut.Array, buckets: Buckets, masked_grad: bool
-) -> ut.Array:
+def _in_parallel(buckets: Buckets, masked: bool) -> ut.Array | None:
+    """The products, with derivatives that run in parallel; None if none are wanted or known."""
+    spans = [x._span for x in (buckets.src, buckets.index, buckets.out) if x is not None]
+    transforms = {level for span in spans if span.is_followed for level in span.storage.marks}
+    if not transforms or any(span.storage.unknown for span in spans):
+        return None
+    product = buckets.start(1)
+    if product._span.is_followed:
+        product = each(_constant, product, product)
+    constant_product(buckets.src, buckets.index, product)
     if _is_moderate(product):
-        changes = buckets.full(0)
-        _add_log_changes(src, buckets.index, changes)
-        start = product.dtype.type(1) if buckets.out is None else widen(buckets.out)
-        return each(_grown, product, product, changes, start)
-    if masked_grad:
-        src = each(_constant_at_zero, src, src)
-    start, others, whole = buckets.start(1), ut.empty_like(src), ut.empty_like(product)
-    _other_factors(src, buckets.index, start, others, whole)
-    _add_changes(src, buckets.index, start, others, whole, product)
-    return product
+        return _attach_by_logarithms(product, buckets)
+    return _attach_by_cofactors(product, buckets, masked) if len(transforms) == 1 else None
 
 
 @operator(reduced)
@@ -189,12 +187,9 @@ def scatter_mul(
     Buckets start from `out`, or from 1. The derivative is the product of the other factors, zeros
     among them or not; with `masked_grad` it is 0 wherever `src` is 0, as in pyg-lib.
     """
-    buckets = Buckets(src, index, dim, out, dim_size)
-    product = buckets.start(1)
-    is_followed = src._span.is_followed or product._span.is_followed
-    if product._span.is_followed:
-        product = each(_constant, product, product)
-    scatter_mul_rows(buckets.src, buckets.index, product)
-    if is_followed:
-        product = _with_derivatives(product, widen(buckets.src), buckets, masked_grad)
+    buckets, masked = Buckets(src, index, dim, out, dim_size), bool(masked_grad)
+    product = _in_parallel(buckets, masked)
+    if product is None:
+        product = buckets.start(1)
+        scatter_mul_rows(buckets.src, buckets.index, product, masked)
     return buckets.finish(product)
