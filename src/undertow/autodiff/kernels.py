@@ -16,6 +16,7 @@ from undertow.passes.effects import effects
 from undertow.passes.fuse import fuse
 from undertow.passes.serialise import serialise
 from undertow.passes.simplify import simplify
+from undertow.passes.versions import keep_versions
 
 
 class Derivative(NamedTuple):
@@ -54,7 +55,9 @@ def reverse(function: Function, active: frozenset[int], guarded: bool = True) ->
     it is faster, and gives the same numbers except for NaN where a zero meets NaN or infinity.
     """
     shadows, primals = activity(function, active), len(function.params)
-    linear = linearize(repeatable(function), shadows, Mode.REVERSE if guarded else Mode.UNGUARDED)
+    linear = linearize(
+        keep_versions(repeatable(function)), shadows, Mode.REVERSE if guarded else Mode.UNGUARDED
+    )
     for shadow in linear.params[primals:]:
         shadow.name = shadow.name.removesuffix("_tan") + "_adj"
     replay = _Replay()

@@ -11,9 +11,10 @@ from math import prod
 from typing import NamedTuple
 
 from undertow.backends.cpu.lanes import reduction_kind, varying_values
+from undertow.backends.cpu.packing import packing
 from undertow.backends.cpu.rows import row_axes
 from undertow.backends.launch import Layout
-from undertow.ir.nodes import ACCESSES, ALLOCATIONS, WRITES, Block, Op, Value
+from undertow.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Op, Value
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F64
 from undertow.passes.dependence import Dependence
@@ -23,7 +24,8 @@ LONG, _UNKNOWN = 256, 16  # assumed trip counts
 _LADDER = ((4, 3), (12, 8), (96, 32))  # a count up to the first number is taken for the second
 _REDUCE = 8  # the cost of combining the lanes of a vector
 _NEARLY_LINEAR = ("index", "mod", "min", "max")
-_SMALL_BODY, _LARGE_BODY = 40, 200  # operations
+_TINY_BODY, _SMALL_BODY, _LARGE_BODY = 12, 40, 200  # operations
+_CHEAP_BODY = 100  # additions
 
 
 class Vector(NamedTuple):
@@ -111,8 +113,8 @@ class Axes:
             trial = _Trial(self, op, counter)
             lanes = trial.lanes
             run = -(-trips // lanes) * trial.cost(op.body) + _REDUCE * (1 + trial.reductions)
-            if trips == LONG and not self.width.lanes and trial.gains_by_doubling():
-                lanes *= 2
+            if trips == LONG and not self.width.lanes:
+                lanes *= trial.registers(extent)
             options.append((run * iterations / trips, {op: Vector(counter, lanes)}))
         return min(options, key=lambda option: option[0])
 
@@ -127,18 +129,26 @@ class _Trial:
         carried = body.params[1:] if loop.code == "for" else ()
         self.varying = varying_values(body, (counter, *carried))
         self.reductions = len(carried)
-        self.is_regular = True  # `cost` has met no gather or scatter
+        self.scattered: set[Op] = set()  # the gathers and scatters that `cost` has met
 
-    def gains_by_doubling(self) -> bool:
-        """Two registers for each value hide latency, unless they run out or lanes diverge."""
+    def registers(self, extent: Value) -> int:
+        """How many each value gets. More hide latency, unless they run out or lanes diverge."""
+        nest, ranges = self.facts.nest, self.facts.ranges
         ops = list(self.loop.body.walk())
-        diverges = any(
-            op.code in ("while", *ALLOCATIONS) or (op.code == "for" and op.args[0] in self.varying)
-            for op in ops
-        )
-        has_long_chains = any(op.code in TRANSCENDENTAL for op in ops)
-        fits = len(ops) <= (_LARGE_BODY if has_long_chains else _SMALL_BODY)
-        return self.is_regular and fits and not diverges
+        inner = [op for op in ops if op.code in LOOPS]
+        if any(op.code == "while" or op.args[0] in self.varying for op in inner):
+            return 1
+        deepest = max(len(nest.loops(op)) for op in (self.loop, *inner))
+        hot = [op for op in ops if len(nest.loops(op)) > deepest]
+        has_long_chains = any(op.code in TRANSCENDENTAL for op in hot)
+        fits = len(hot) <= (_LARGE_BODY if has_long_chains else _SMALL_BODY)
+        if not fits or len(ops) > _LARGE_BODY or self.scattered.intersection(hot):
+            return 1
+        if not inner:
+            return 2
+        most = 4 if sum(map(scalar_cost, ops)) <= _CHEAP_BODY and len(hot) <= _TINY_BODY else 2
+        options = (n for n in (most, 2) if ranges.nonnegative(ranges[extent] - 32 * n * self.lanes))
+        return next(options, 1)
 
     def cost(self, block: Block) -> float:
         total = 0.0
@@ -169,7 +179,9 @@ class _Trial:
         is_shared = array not in self.varying
         if is_shared and layout != "strided" and _is_unit(steps[: len(steps) - rows]):
             return cost * (2 if rows else 1)
-        self.is_regular = False
+        if plan := packing(nest, op, self.loop, self.varying):
+            return cost + 2 * self.lanes / max(1, prod(map(self.axes.iterations, plan.repeats)))
+        self.scattered.add(op)
         return (cost + 1) * self.lanes * (0.5 if rows else 1)
 
     def step(self, index: Value) -> int | None:

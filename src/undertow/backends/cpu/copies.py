@@ -1,7 +1,8 @@
 """The private copies that tasks accumulate into, from their clearing to their merging.
 
 `share(array, copies, task)` is `array` itself for task 0, and else `copies[task - 1]`.
-`lane(k)` is the number of the lane that runs iteration `k` of a vector loop.
+`lane(k)` indexes the last axis of a copy by the lane that runs iteration `k` of a vector loop,
+modulo the length of that axis.
 """
 
 from collections.abc import Sequence

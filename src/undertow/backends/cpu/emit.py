@@ -14,6 +14,7 @@ from undertow.backends.cpu.simd import Combine, Register, Wide, held
 from undertow.backends.cpu.windows import Window
 from undertow.backends.expand import combiner
 from undertow.backends.llvm.arithmetic import arithmetic, to_word
+from undertow.backends.llvm.jit import Machine
 from undertow.backends.llvm.sites import Sites, reported
 from undertow.backends.llvm.text import Module, V, i32, i64, stored_type, type_of, vector
 from undertow.errors import InternalError
@@ -25,8 +26,9 @@ from undertow.ir.types import BOOL, I64, U64, DType
 class Unit(Module):
     """A module, with what its functions share."""
 
-    def __init__(self) -> None:
+    def __init__(self, machine: Machine) -> None:
         super().__init__()
+        self.machine = machine
         self.sites = Sites()
         self.helpers: dict[tuple[Function, int], str] = {}
         self.tasks = 0
@@ -36,7 +38,7 @@ class Emitter(Control):
     """Emits one native function."""
 
     def __init__(self, unit: Unit, header: str) -> None:
-        super().__init__(Frame(unit, header))
+        super().__init__(Frame(unit, header, unit.machine))
         self.unit = unit
         self.arrays: dict[Value, Array | Tape] = {}
 
@@ -64,7 +66,7 @@ class Emitter(Control):
             case "dim":
                 return [self.array(op.args[0]).shape[op.attr]]
             case "lane":
-                return [simd.ramp(i64(0), 1) if simd.lanes else i64(0)]
+                return [i64(0)]  # see `access`
             case "estimate":
                 return [held(estimate(simd, simd.whole(self[op.args[0]])))]
             case "accumulate_window":
@@ -114,7 +116,7 @@ class Emitter(Control):
 
     def address(self, op: Op) -> V:
         index = [self[i] for i in op.args[1:]]
-        place = Access(self.simd, self.array(op.args[0]), index, 1, exclusive=False)
+        place = Access(self.simd, self.array(op.args[0]), index, 1)
         return place.pointer(self.simd.whole(place.offset))
 
     def share(self, op: Op) -> None:
@@ -137,14 +139,16 @@ class Emitter(Control):
         code, array, operands = op.code.partition("_")[0], op.args[0], op.args[1:]
         kind, width = op.attr if op.code.endswith("_row") else (op.attr, 1)
         values, index = (operands[:width], operands[width:]) if code != "load" else ((), operands)
-        exclusive = any(i.op and i.op.code == "lane" for i in index)
-        place = Access(self.simd, self.array(array), [self[i] for i in index], width, exclusive)
+        place = Access(self.simd, self.array(array), [self[i] for i in index], width)
         if code == "load":
             return place.load()
         if code == "store":
             place.store([self[v] for v in values], op.code == "store_streaming")
             return ()
         combine, atomic = self.combiner(kind, array.dtype), isinstance(kind, Atomic)
+        if index and index[-1].op and index[-1].op.code == "lane":
+            place.accumulate_by_lane(self[values[0]], kind, combine, array.shape[-1] or 1)
+            return ()
         if atomic or op.results or array.dtype.is_half or array.dtype is BOOL:
             return [place.update_in_turn(self[values[0]], kind, combine, atomic)]
         place.accumulate([self[v] for v in values], kind, combine)

@@ -7,12 +7,15 @@ from undertow.backends.cpu.memory import Array
 from undertow.backends.cpu.scratch import dense_strides
 from undertow.backends.guards import Guard
 from undertow.backends.launch import Layout
+from undertow.backends.llvm.jit import Machine
 from undertow.backends.llvm.text import V, i32, i64, type_of
 from undertow.ir.nodes import Function, Value
 
 
-def emit_kernel(function: Function, layouts: dict[Value, Layout], guards: Sequence[Guard]) -> Unit:
-    unit = Unit()
+def emit_kernel(
+    function: Function, layouts: dict[Value, Layout], guards: Sequence[Guard], machine: Machine
+) -> Unit:
+    unit = Unit(machine)
     emitter = Emitter(unit, "i32 @kernel(ptr %ctx, ptr %args)")
     out, position = emitter.out, 0
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from undertow.backends.llvm.jit import Machine
 from undertow.backends.llvm.text import Body, Module, V, i32, i64
 
 CONTEXT = V("ptr", "%ctx")
@@ -11,8 +12,9 @@ _POLL_EVERY = 1 << 20  # iterations
 class Frame(Body):
     """The function takes `%ctx` first and returns a status; `native` defines both."""
 
-    def __init__(self, module: Module, header: str) -> None:
-        super().__init__(module, header)
+    def __init__(self, module: Module, header: str, machine: Machine) -> None:
+        super().__init__(module, f"{header} alignstack(64)")  # or spills straddle cache lines
+        self._machine = machine
         self._status = self.alloca("i32", i32(0))
         self._budget = self.alloca("i64", i64(_POLL_EVERY))
         self._slots: list[V] = []
@@ -44,12 +46,29 @@ class Frame(Body):
             self.store(word, self.offset("i64", buffer, i64(k)))
         return self.call("i32", function, CONTEXT, i32(site), buffer, i32(len(words)))
 
+    def call_rarely(self, function: str, *args: V) -> V:
+        """Calls through a stub that saves every register, so that the loops around need not."""
+        machine, stub = self._machine, f"{function}_rarely"
+        if not machine.triple.startswith("x86_64"):
+            return self.call("i32", function, *args)
+        saves = 'noinline nounwind "no_caller_saved_registers"'
+        if stub not in self.module.declarations:
+            self.module.declarations[stub] = ""
+            params = [V(arg.type, f"%arg{k}") for k, arg in enumerate(args)]
+            # LLVM would end it with `vzeroupper`, which clears most of what it has just restored.
+            features = f'"target-features"="{machine.features},-vzeroupper"'
+            header = f"internal i32 @{stub}({', '.join(map(str, params))}) {saves} {features}"
+            body = Body(self.module, f'{header} "disable-tail-calls"="true"')
+            body.do(f"ret {body.call('i32', function, *params)}")
+            body.finish()
+        return self("i32", f"call i32 @{stub}({', '.join(map(str, args))}) {saves}")
+
     def spend(self, iterations: V) -> None:
         """Counts work, and now and then asks whether to stop."""
 
         def poll() -> None:
             self.store(i64(_POLL_EVERY), self._budget)
-            self.require(self.call("i32", "ut_poll", CONTEXT))
+            self.require(self.call_rarely("ut_poll", CONTEXT))
 
         left = self.binary("sub", self.load("i64", self._budget), iterations)
         self.store(left, self._budget)
@@ -66,7 +85,7 @@ class Frame(Body):
 
         def enlarge() -> None:
             kept = capacity if keep else i64(0)
-            self.require(self.call("i32", "ut_grow", CONTEXT, slot, size, kept))
+            self.require(self.call_rarely("ut_grow", CONTEXT, slot, size, kept))
 
         self.branch(self.compare("icmp ule", size, capacity), tuple, enlarge, likely=True)
         return self.load("ptr", slot)

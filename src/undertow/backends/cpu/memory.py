@@ -37,13 +37,11 @@ class Array:
 class Access:
     """The rows at `index`, which may leave out trailing axes that hold `width` components."""
 
-    def __init__(
-        self, simd: Simd, array: Array, index: Sequence[Register], width: int, exclusive: bool
-    ) -> None:
+    def __init__(self, simd: Simd, array: Array, index: Sequence[Register], width: int) -> None:
         self.simd, self.out, self.array, self.width = simd, simd.out, array, width
         self.dtype, self.element = array.dtype, stored_type(array.dtype)
         # Lanes that are off may rewrite exclusive memory with what it holds, which needs no mask.
-        self.exclusive = exclusive or array.per_lane
+        self.exclusive = array.per_lane
         offset: Register = i64(0)
         for i, stride in zip(index, array.strides, strict=False):
             term = simd.compute("mul", I64, [i, stride], I64)
@@ -93,6 +91,13 @@ class Access:
         self._by_pattern(
             offset, consecutive, lambda offsets: self._scatter(parts, offsets, combine)
         )
+
+    def accumulate_by_lane(self, value: Register, kind: str, combine: Combine, count: int) -> None:
+        """Lane `k` accumulates into the element `k % count` after the one at the index."""
+        simd = self.simd
+        folded = simd.fold(simd.wide(value), kind, self.dtype, combine, count)
+        pointer = self.pointer(simd.whole(self.offset))
+        self._write(combine(self._read(folded.type, pointer), folded), pointer)
 
     def update_in_turn(
         self, value: Register, kind: str, combine: Combine, atomic: bool

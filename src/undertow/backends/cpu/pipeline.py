@@ -10,6 +10,7 @@ from undertow.backends.cpu.emit import Unit
 from undertow.backends.cpu.entry import emit_kernel
 from undertow.backends.cpu.estimates import use_estimates
 from undertow.backends.cpu.jam import jam
+from undertow.backends.cpu.packing import pack_rows
 from undertow.backends.cpu.rows import join_rows
 from undertow.backends.cpu.schedule import schedule
 from undertow.backends.cpu.windows import join_windows
@@ -60,6 +61,7 @@ def lower(
     width = Width(machine.vector_bits, target.lanes)
     short = short_extents(function, oracle, oracle.exactly)
     function = schedule(function, oracle, layouts, width, target.deterministic)
+    function = pack_rows(function)
     function = jam(function, Axes(Dependence(function.body, oracle), layouts, width))
     scheduled = verify(hoist(pin(function, short), oracle), "scheduling")
     function = expand(use_estimates(scheduled, machine))
@@ -69,4 +71,4 @@ def lower(
     help_caches(function.body, layouts, oracle)
     join_rows(function.body, layouts)
     guards = oracle.guards()
-    return Lowered(scheduled, emit_kernel(function, layouts, guards), guards)
+    return Lowered(scheduled, emit_kernel(function, layouts, guards, machine), guards)

@@ -60,7 +60,7 @@ class _Scheduler(Rewriter):
     def visit(self, op: Op) -> Values:
         args, vector = self.all(op.args), self.vectors.get(op)
         if op.code == "parallel":
-            self.plan = self.planner.plan(op, vector.lanes if vector else 0)
+            self.plan = self.planner.plan(op, self.width.filling(op.body) if vector else 0)
             self.parallel(op, self.plan, vector)
             return ()
         if vector:
@@ -106,12 +106,12 @@ class _Scheduler(Rewriter):
 
     def parallel(self, op: Op, plan: Plan, vector: Vector | None) -> None:
         b, extent = self.b, self[op.args[plan.axis]]
-        lanes = vector.lanes if vector else self.width.filling(op.body)
+        lanes = self.width.filling(op.body)
         self.copies = {
             p: Copies(b, p, self[p.array], [i and self[i] for i in p.fixed], lanes)
             for p in dict.fromkeys(plan.privates.values())
         }
-        unit = lanes if vector and vector.counter is op.body.params[plan.axis] else 1
+        unit = vector.lanes if vector and vector.counter is op.body.params[plan.axis] else 1
         tasks, size = split(b, extent, self.task_limit(plan), plan.reach, unit)
         for copies in self.copies.values():
             copies.allocate(tasks)

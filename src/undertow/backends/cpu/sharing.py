@@ -17,6 +17,7 @@ from undertow.backends.cpu.rows import row_axes
 from undertow.backends.launch import Layout
 from undertow.ir.nodes import ACCESSES, Block, Op, Value
 from undertow.ir.scalar import SCALAR
+from undertow.ir.types import BOOL
 from undertow.passes.dependence import Dependence
 from undertow.passes.nest import counters, extents
 from undertow.passes.polynomial import Polynomial
@@ -168,7 +169,7 @@ class Planner:
             size = self.size(array, fixed)
             if not self._holds(plan.work - size * _COPY):
                 return False
-            if lanes and self._holds(-size + _MOST_PER_LANE):
+            if lanes and array.dtype is not BOOL and self._holds(-size + _MOST_PER_LANE):
                 private.per_lane = self._holds(plan.work - size * (lanes * _COPY // 2))
             if not private.per_lane and not any(fixed):
                 self._arrange(private, group, plan, loop)

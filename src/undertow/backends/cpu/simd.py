@@ -112,13 +112,16 @@ class Simd:
             else body(i32(0), *inits)
         )
 
-    def reduce(self, value: V, kind: str, dtype: DType, combine: Combine) -> V:
-        """Combines the lanes that are on."""
+    def fold(self, value: V, kind: str, dtype: DType, combine: Combine, lanes: int) -> V:
+        """Combines the lanes that are on, until only so many are left."""
         value = self.or_else(value, literal(identity(kind, dtype), dtype, value.lanes))
-        while (half := value.lanes // 2) >= 1:
+        while (half := value.lanes // 2) >= lanes:
             low, high = (self.out.shuffle(value, None, range(k, k + half)) for k in (0, half))
             value = combine(low, high)
-        return self.out.extract(value, i32(0))
+        return value
+
+    def reduce(self, value: V, kind: str, dtype: DType, combine: Combine) -> V:
+        return self.out.extract(self.fold(value, kind, dtype, combine, 1), i32(0))
 
     def greatest(self, value: Register) -> V:
         if not isinstance(value, Wide):

@@ -72,7 +72,7 @@ class Window:
         total = self._shifted([simd.or_else(simd.wide(value), self.nothing) for value in values])
         start, stop = simd.span or (i32(0), i32(simd.lanes))
         reach = out.binary("add", stop, i32(max(self.shifts)))
-        place = Access(simd, array, index, 1, exclusive=False)
+        place = Access(simd, array, index, 1)
         with simd.under(simd.span and simd.between(start, reach)):
             place.accumulate([held(total)], "add", self.add)
         assert isinstance(place.offset, Wide) and place.offset.base
@@ -90,7 +90,7 @@ class Window:
 
         def finish() -> None:
             flat = Array(self.dtype, out.load("ptr", self.end), (), [i64(1)])
-            place = Access(simd, flat, [simd.ramp(i64(0), 1)], 1, exclusive=False)
+            place = Access(simd, flat, [simd.ramp(i64(0), 1)], 1)
             with simd.under(simd.between(i32(0), pending)):
                 place.accumulate([held(total)], "add", self.add)
 
