@@ -105,7 +105,7 @@ def test_row_of_the_wrong_length(m):
     m[0] = ut.vec(1.0, 2.0)  # here
 
 
-@fails("the shapes differ", WIDE, X, error=ValueError)
+@fails("the extent 30 where the other has 7", WIDE, X, error=ValueError)
 def test_rows_of_different_lengths(m, x):
     m[0] = x  # here
 

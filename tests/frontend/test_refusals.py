@@ -344,8 +344,8 @@ def test_column_of_an_array(m):
 
 
 @fails("`x` is an array here.*index it", X)
-def test_whole_array_arithmetic(x):
-    return x * 2  # here
+def test_array_where_a_vector_is_needed(x):
+    return ut.normalize(x)  # here
 
 
 @fails("`x` is a float here, which cannot be indexed", 1.0)
@@ -529,11 +529,6 @@ def test_slice_changed_by_name(x):
 @fails("passed as an inout argument.*copy", M)
 def test_element_as_inout(a: ut.Array[ut.vec3]):
     clear(a[0])  # here
-
-
-@fails("struct that was passed from Python", Point(1.0))
-def test_struct_from_python(p):
-    p.x = 2.0  # here
 
 
 @fails("is a frozen dataclass")

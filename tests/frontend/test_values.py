@@ -165,6 +165,32 @@ def test_small_scratch_array_as_a_vector(x):
     return total
 
 
+WIDE = np.cos(np.arange(27.0)).reshape(3, 9)
+
+
+@agrees((WIDE, WIDE[::-1] > 0), (WIDE.astype(np.float32), WIDE > 0), dtypes=True)
+def test_arithmetic_on_long_rows(m, mask):
+    total = np.zeros(m.shape[1], m.dtype)
+    for i in range(len(m)):
+        total += np.where(mask[i], ut.sin(m[i]) * 2, -m[i]) / (1 + ut.norm(m[i]))
+    m[0] = total + m[0] @ m[1]
+    m -= m[0]
+    m[1] *= m[1]
+    return np.sum(m * m[2]), any(m[1] > 1), np.dot(mask[0], m[2]), ut.i32(m * 9).max()
+
+
+def test_gradient_of_arithmetic_on_long_rows():
+    @ut.kernel
+    def run(m):
+        total = 0.0
+        for i in ut.parallel(len(m)):
+            m[i] = ut.tanh(m[i] * m[i].sum())
+            total += ut.norm(m[i] + 1)
+        return total
+
+    ut.check_grads(run, (WIDE,))
+
+
 @ut.struct
 class Ray:
     origin: ut.vec3
@@ -213,6 +239,39 @@ def test_structs_from_python(scene):
     for i in ut.parallel(scene.heights.shape[0]):
         scene.heights[i] += scene.ray.at(i).z * scene.hits
     return scene.ray
+
+
+@agrees((Scene(Ray(V, 3.0), X, 2), 0), (Scene(Ray(V, 3.0), X, 2), 2))
+def test_struct_from_python_is_inout(scene, n):
+    for _ in range(n):
+        stretch(scene.ray, 2.0)
+        scene.hits += 1
+    return n
+
+
+def test_assigned_field_stays_weak_and_is_differentiated():
+    ray = Ray(V.copy(), 3.0)
+    for _ in range(5):
+        stretch(ray, 2.0)
+    assert ray.length == 96 and type(ray.length) is float
+
+    def length(by):
+        ray = Ray(ut.zeros(3), 3.0)
+        stretch(ray, by)
+        stretch(ray, by)
+        return ray.length
+
+    assert ut.grad(length)(2.0) == 12
+
+
+def test_assigned_struct_passed_twice():
+    @ut.kernel
+    def both(first, second):
+        first.length += second.length
+
+    ray = Ray(V, 3.0)
+    with pytest.raises(ValueError, match="same Ray is passed twice"):
+        both(ray, ray)
 
 
 @agrees((X,))

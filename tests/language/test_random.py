@@ -143,3 +143,10 @@ def test_bad_arguments_are_named():
         ut.random.normal(0, 1.0)
     with pytest.raises(ValueError, match="low < high, not 4 and 4"):
         ut.random.randint(0, 4, 4, 1)
+    with pytest.raises(OverflowError, match="too high"):
+        ut.random.randint(0, 0, np.uint64(2**63 + 1), 1)
+
+
+def test_a_vector_of_counters_gives_a_vector():
+    for f in (ut.random.uniform, ut.random.normal):
+        assert list(f(1, 2, ut.vec(0, 1, 2))) == [f(1, 2, k) for k in range(3)]

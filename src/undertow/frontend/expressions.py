@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from undertow.frontend import generators, numbers, places, tensors, text
+from undertow.frontend import generators, numbers, places, tensors, text, whole_arrays
 from undertow.frontend.branches import branch
 from undertow.frontend.builtin import meaning_of
 from undertow.frontend.calls import Closure
@@ -143,7 +143,7 @@ def _unary(context: Context, node: ast.UnaryOp) -> Any:
     if isinstance(node.op, ast.Not):
         return number(b("not", condition(context, node.operand)), weak=True)
     value = context.evaluate(node.operand)
-    return tensors.each(b, partial(numbers.unary, b, _UNARY[type(node.op)]), value)
+    return whole_arrays.each(context, partial(numbers.unary, b, _UNARY[type(node.op)]), value)
 
 
 def condition(context: Context, node: ast.expr) -> Any:
@@ -212,7 +212,7 @@ def _compare(context: Context, op: type, x: Any, y: Any) -> Any:
     if any(isinstance(z, Tensor | View) for z in (x, y)) or all(
         isinstance(z, Scalar) for z in (x, y)
     ):
-        return tensors.each(b, partial(numbers.compare, b, _COMPARISONS[op]), x, y)
+        return whole_arrays.each(context, partial(numbers.compare, b, _COMPARISONS[op]), x, y)
     if op not in (ast.Eq, ast.NotEq) or any(isinstance(z, Struct | Scoped) for z in (x, y)):
         raise mistyped(f"cannot compare {describe(x)} with {describe(y)}")
     same: Scalar = not isinstance(x, tuple) and bool(x == y)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend import arrays, lengths, numbers, scratch, tensors
+from undertow.frontend import arrays, lengths, numbers, scratch, tensors, whole_arrays
 from undertow.frontend.context import Context
 from undertow.frontend.refusal import mistyped
 from undertow.frontend.tensors import Operand, items_of, shape_of
@@ -64,9 +64,9 @@ def _eye(context: Context, n: Any, dtype: Any = None) -> Operand:
     return Tensor((size, size), tuple(items))
 
 
-def _dot(context: Context, a: Any, b: Any) -> Operand:
+def _dot(context: Context, a: Any, b: Any) -> Any:
     code = "mul" if isinstance(a, Scalar) or isinstance(b, Scalar) else "matmul"
-    return tensors.binary(context.b, code, a, b)
+    return whole_arrays.binary(context, code, a, b)
 
 
 def _cross(context: Context, a: Any, b: Any) -> Operand:
@@ -119,7 +119,7 @@ def _normalize(context: Context, v: Any) -> Operand:
 def reduction(name: str, context: Context, a: Any, axis: Any = None) -> Operand:
     """`sum`, `mean`, `amin` or `amax`; or, of a whole array, `any` or `all`."""
     b = context.b
-    if isinstance(a, View) and a.small_shape is None and axis is None:
+    if whole_arrays.is_long(a) and axis is None:
         return _reduce_array(name, b, a)
     value = tensors.operand(b, a)
     shape, items = shape_of(value), items_of(value)
@@ -168,7 +168,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "mat": _mat,
     "eye": _eye,
     "dot": _dot,
-    "matmul": lambda context, a, b: tensors.matmul(context.b, a, b),
+    "matmul": lambda context, a, b: whole_arrays.binary(context, "matmul", a, b),
     "cross": _cross,
     "outer": _outer,
     "trace": _trace,

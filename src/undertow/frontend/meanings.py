@@ -18,6 +18,7 @@ from undertow.frontend import (
     sequences,
     tensors,
     text,
+    whole_arrays,
 )
 from undertow.frontend.builtin import Builtin, define
 from undertow.frontend.context import Context
@@ -129,7 +130,7 @@ def _elementwise(name: str, context: Context, *args: Any) -> Any:
     arity, f = _ELEMENTWISE[name]
     if len(args) != arity:
         raise mistyped(f"`{name}` takes {arity} operand{'s' * (arity > 1)}, not {len(args)}")
-    return tensors.each(context.b, partial(f, context.b), *args)
+    return whole_arrays.each(context, partial(f, context.b), *args)
 
 
 def _rekind(b: Builder, value: Any, weak: bool) -> Any:
@@ -148,7 +149,8 @@ def _numpy(name: str, context: Context, *args: Any, **kwargs: Any) -> Any:
     """NumPy's functions never give a weak result."""
     if kwargs.keys() - {"axis"} or (kwargs and name not in geometry.REDUCTIONS):
         raise mistyped(f"NumPy's `{name}` does not take `{next(iter(kwargs))}` in a kernel")
-    return _rekind(context.b, context.call(Builtin(name, id), args, kwargs), weak=False)
+    result = context.call(Builtin(name, id), args, kwargs)
+    return result if isinstance(result, View) else _rekind(context.b, result, weak=False)
 
 
 def _math(name: str, context: Context, *args: Any) -> Any:
@@ -170,7 +172,7 @@ def _cast(dtype: DType, context: Context, x: Any) -> Any:
         wraps = isinstance(x, int) and dtype.is_integer
         return Number(const(x, dtype) if wraps else numbers.cast(context, x, dtype))
 
-    return tensors.each(context.b, cast, x)
+    return whole_arrays.each(context, cast, x)
 
 
 def _to_python(dtype: DType, context: Context, x: Any) -> Scalar:
@@ -188,12 +190,8 @@ def _python_round(context: Context, number: Any) -> Scalar:
     return _to_python(I64, context, _elementwise("round", context, number))
 
 
-def _is_long(items: Any) -> bool:
-    return isinstance(items, View) and len(items.extents) == 1 and items.small_shape is None
-
-
 def _python_extreme(code: str, context: Context, first: Any, *rest: Any) -> Any:
-    if not rest and _is_long(first):
+    if not rest and whole_arrays.are_vectors(first):
         return geometry.reduction(f"a{code}", context, first)
     items = (first, *rest) if rest else sequences.unpack(context, first)
     if not items or any(isinstance(x, tuple) for x in items):
@@ -202,7 +200,7 @@ def _python_extreme(code: str, context: Context, first: Any, *rest: Any) -> Any:
 
 
 def _python_sum(context: Context, items: Any, start: Any = 0) -> Any:
-    if _is_long(items):
+    if whole_arrays.are_vectors(items):
         return tensors.binary(context.b, "add", start, geometry.reduction("sum", context, items))
     return reduce(partial(places.combine, context, "add"), sequences.unpack(context, items), start)
 
@@ -215,7 +213,7 @@ def _product(context: Context, items: Any, start: Any = 1) -> Any:
 
 def _logical(code: str, context: Context, items: Any) -> Any:
     b = context.b
-    if isinstance(items, View) and items.small_shape is None:
+    if whole_arrays.is_long(items):
         return geometry.reduction("any" if code == "or" else "all", context, items)
     items = items if isinstance(items, tuple) else tensors.items_of(tensors.operand(b, items))
     tests = [number(tensors.truth(b, x), weak=True) for x in items]
@@ -237,8 +235,11 @@ def _astype(context: Context, value: Any, dtype: Any) -> Any:
 
 
 def _array(context: Context, object: Any, dtype: Any = None) -> Any:
-    value = _rekind(context.b, object, weak=False)
-    return value if dtype is None else _astype(context, object, dtype)
+    if dtype is not None:
+        return _astype(context, object, dtype)
+    if isinstance(object, View):
+        return scratch.copy(context, object)
+    return _rekind(context.b, object, weak=False)
 
 
 def _bitcast(context: Context, x: Any, dtype: Any) -> Any:

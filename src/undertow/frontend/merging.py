@@ -51,7 +51,8 @@ class Node:
 
 
 _ESCAPES = Unusable(
-    "was made inside a branch or a loop, and cannot be used outside it", "make it beforehand"
+    "was made inside a branch or a loop, and cannot be used outside it",
+    "make it beforehand, and change it in place",
 )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend import arrays, numbers, slices, tensors
+from undertow.frontend import arrays, numbers, slices, tensors, whole_arrays
 from undertow.frontend.branches import branch
 from undertow.frontend.builtin import Builtin, ScalarType, scalar_type
 from undertow.frontend.captures import MISSING
@@ -240,27 +240,12 @@ def _replace(
 
 def _write_view(context: Context, view: View, value: Any, code: str | None) -> Any:
     b, shape = context.b, view.small_shape
-    if isinstance(value, View) and shape is None and value.small_shape is None and code is None:
-        return _copy_array(context, view, value)
+    if shape is None and isinstance(value, View) and value.extents:
+        return whole_arrays.write(context, view, value, code)
     value = tensors.operand(b, value, shape)
     if shape is not None and (isinstance(value, Tensor) or code not in (None, "add", "sub")):
         value = tensors.make(b, shape, tensors.broadcast(value, shape))
     return arrays.write(context, view, value, code)
-
-
-def _copy_array(context: Context, target: View, source: View) -> None:
-    """Views of equal rank are the same or disjoint, so the order of the copy does not matter."""
-    b = context.b
-    message = f"cannot copy part of `{source.name}` to part of `{target.name}`: the shapes differ"
-    if len(source.extents) != len(target.extents):
-        raise mistyped(message)
-    for n, m in zip(arrays.dims(b, source), arrays.dims(b, target), strict=True):
-        numbers.check(b, b("eq", n, m), ValueError, arrays.escape(message))
-
-    def copy(rest: tuple[Any, ...]) -> None:
-        arrays.write(context, arrays.at(target, rest), arrays.load(b, arrays.at(source, rest)))
-
-    arrays.for_each(b, target, copy)
 
 
 def atomic(code: str, context: Context, a: Any, index: Any, v: Any) -> Any:
@@ -355,7 +340,7 @@ def combine(context: Context, code: str, x: Any, y: Any) -> Any:
         if code == "mul" and isinstance(known(times), int) and known(times) <= 1024:
             return (List if isinstance(items, List) else tuple)(items * known(times))
         raise mistyped("tuples have no arithmetic", "make a vector with `ut.vec(*numbers)`")
-    return tensors.binary(context.b, code, x, y)
+    return whole_arrays.binary(context, code, x, y)
 
 
 def read_variable(context: Context, cell: Cell) -> Any:

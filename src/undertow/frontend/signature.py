@@ -73,6 +73,10 @@ class Group(NamedTuple):
 Returned = Output | Group | None
 
 
+# The position of an argument, then an index or a field's name for each step into it.
+Path = tuple[int | str, ...]
+
+
 class Signature(NamedTuple):
     args: tuple[Arg, ...]  # one for each parameter of the Python function, defaults filled in
     slots: tuple[Type, ...]
@@ -82,3 +86,6 @@ class Traced(NamedTuple):
     function: Function
     returned: Returned  # its outputs are in depth-first order
     captures: Captures  # no longer current once a captured name is rebound or a rule is added
+    # Fields of struct arguments that the kernel assigns. If there are any, `returned` is a tuple of
+    # the result and then their new values.
+    assigned: tuple[Path, ...] = ()

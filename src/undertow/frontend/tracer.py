@@ -34,15 +34,16 @@ from undertow.frontend.signature import (
     GroupArg,
     NumberArg,
     Output,
+    Path,
     Returned,
     Signature,
     Traced,
 )
 from undertow.frontend.values import (
+    Cell,
     Number,
     Struct,
     Tensor,
-    Unusable,
     View,
     describe,
     kind_of,
@@ -150,20 +151,21 @@ def trace(func: Func, signature: Signature) -> Traced:
     b, arguments = tracer.b, _Arguments(tracer)
     with located_errors(b):
         args, kwargs = [], {}
-        for (name, parameter), arg in zip(
-            func.signature.parameters.items(), signature.args, strict=True
-        ):
-            value = arguments.read(arg, name)
+        for k, (name, parameter) in enumerate(func.signature.parameters.items()):
+            value = arguments.read(signature.args[k], name, (k,))
             if parameter.kind is parameter.KEYWORD_ONLY:
                 kwargs[name] = value
             elif parameter.kind is parameter.VAR_POSITIONAL:
                 args += value
             elif parameter.kind is not parameter.VAR_KEYWORD:
                 args.append(value)
-        result, _ = rules.result_values(b, tracer.call(func, args, kwargs), func.__name__)
+        result = tracer.call(func, args, kwargs)
+        result, _ = rules.result_values(b, result, func.__name__)
+        if assigned := arguments.assigned():
+            result, _ = rules.result_values(b, (result, *assigned.values()), func.__name__)
         arguments.write_back()
         returned = _store_result(tracer, result)
-    return Traced(Function(_name(func), b.root), returned, tracer.captures)
+    return Traced(Function(_name(func), b.root), returned, tracer.captures, tuple(assigned))
 
 
 class _Arguments:
@@ -172,13 +174,14 @@ class _Arguments:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.tensors: dict[int, tuple[Tensor, Any, View]] = {}  # each with its items on entry
+        self.fields: dict[Path, tuple[Cell, Any]] = {}  # of structs, each with its value on entry
 
-    def read(self, arg: Arg, name: str) -> Any:
+    def read(self, arg: Arg, name: str, path: Path) -> Any:
         context, b = self.context, self.context.b
         if isinstance(arg, ConstantArg):
             return context.captures.constant(arg.value, name)
         if isinstance(arg, GroupArg):
-            return self._read_group(arg, name)
+            return self._read_group(arg, name, path)
         slot = b.root.params[arg.slot]
         slot.name = slot.name or "".join(c if c.isalnum() else "_" for c in name).rstrip("_") or "_"
         if isinstance(arg, NumberArg):
@@ -192,17 +195,22 @@ class _Arguments:
             self.tensors[arg.slot] = Tensor(shape, items), items, view
         return self.tensors[arg.slot][0]
 
-    def _read_group(self, arg: GroupArg, name: str) -> Any:
+    def _read_group(self, arg: GroupArg, name: str, path: Path) -> Any:
         if not is_struct(arg.kind):
-            items = [self.read(item, f"{name}[{k}]") for k, item in enumerate(arg.items)]
+            items = [
+                self.read(item, f"{name}[{k}]", (*path, k)) for k, item in enumerate(arg.items)
+            ]
             return getattr(arg.kind, "_make", tuple)(items)
         pairs = zip(struct_fields(arg.kind), arg.items, strict=True)
-        values = {field: self.read(item, f"{name}.{field}") for field, item in pairs}
+        values = {key: self.read(item, f"{name}.{key}", (*path, key)) for key, item in pairs}
         struct = calls.make_struct(self.context, arg.kind, values)
-        struct.frozen = Unusable(
-            "is a struct that was passed from Python", "change a `.copy()` of it, and return that"
-        )
+        self.fields |= {(*path, key): (cell, cell.value) for key, cell in struct.fields.items()}
         return struct
+
+    def assigned(self) -> dict[Path, Any]:
+        """The new value of each field that was assigned."""
+        fields = self.fields.items()
+        return {path: cell.read() for path, (cell, before) in fields if cell.value is not before}
 
     def write_back(self) -> None:
         """A vector or matrix that was changed in place changes for the caller too."""

@@ -36,8 +36,12 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
     from fractions import Fraction
 
     rough = float(a) * float(b) + float(c)
-    if a.itemsize < 8 or not math.isfinite(rough) or a == 0 or b == 0:
+    if not math.isfinite(rough) or a == 0 or b == 0:
         return type(a)(rough)
+    if a.itemsize < 8:  # the product is exact; an odd last bit keeps the sum from rounding twice
+        lost = math.fsum((float(a) * float(b), float(c), -rough))
+        is_moved = lost and rough / math.ulp(rough) % 2 == 0
+        return type(a)(math.nextafter(rough, lost * math.inf) if is_moved else rough)
     return type(a)(float(Fraction(a) * Fraction(b) + Fraction(c)))
 
 

@@ -93,6 +93,7 @@ def randint(seed: Any, low: Any, high: Any, *counters: Any) -> Any:
     start = _integer(low, "`low`")
     span = _integer(high, "`high`") - start
     require(low < high, ValueError, f"ut.random.randint needs low < high, not {low} and {high}")
+    require(high <= 2**63, OverflowError, f"ut.random.randint gives an i64, and {high} is too high")
     # The whole part of `span` times a 96-bit fraction; 64 bits would favour some of a wide span.
     first, second = _words(_RANDINT, seed, counters)
     upper, lower, lowest = u64(first), u64(second), u64(_stir(first ^ second))

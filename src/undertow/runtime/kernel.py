@@ -11,9 +11,9 @@ from undertow import frontend
 from undertow.frontend.annotations import ConstOf, struct_fields
 from undertow.frontend.captures import Captures
 from undertow.frontend.func import Func
-from undertow.frontend.signature import Group, Output, Returned, Signature
+from undertow.frontend.signature import Group, Output, Path, Returned, Signature
 from undertow.ir.printer import show
-from undertow.runtime import foreign
+from undertow.runtime import fields, foreign
 from undertow.runtime.array import deliver
 from undertow.runtime.binding import Binding
 from undertow.runtime.devices import device_among
@@ -34,6 +34,7 @@ class _Plan(NamedTuple):
     writes: tuple[int, ...]  # of the arguments' slots
     returned: Returned
     outputs: tuple[Geometry, ...]
+    assigned: tuple[Path, ...]
 
 
 class Launcher:
@@ -115,12 +116,18 @@ class Launcher:
         binding = Binding(self._func, args, self._small_vectors)
         plan = self._plan(binding.signature)
         binding.check_writes(plan.writes)
-        if key is not None and binding.is_simple and len(slots) == len(binding.slots):
+        is_simple = binding.is_simple and not plan.assigned
+        if key is not None and is_simple and len(slots) == len(binding.slots):
             if len(self._known) + len(self._repeats) >= _MOST_KNOWN:
                 self._known, self._repeats = {}, {}
             self._known[key] = plan
         try:
-            return _run(plan, binding.slots)
+            if not plan.assigned:
+                return _run(plan, binding.slots)
+            targets = fields.owners(args, plan.assigned)
+            result, *values = _run(plan, binding.slots)
+            fields.assign(targets, values)
+            return result
         finally:
             binding.finish(plan.writes)
 
@@ -137,7 +144,9 @@ class Launcher:
             program = prepare(traced.function, self._func.__name__, fills)
             writes = tuple(k for k in program.writes if k < count)
             outputs = tuple(_outputs(traced.returned))
-            plan = _Plan(program, traced.captures, writes, traced.returned, outputs)
+            plan = _Plan(
+                program, traced.captures, writes, traced.returned, outputs, traced.assigned
+            )
             self._plans[signature] = plan
             return plan
 

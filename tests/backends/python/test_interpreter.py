@@ -146,3 +146,13 @@ def test_a_nan_that_is_discarded_is_not_reported():
         b.store(shadow, b("mul0", nan, zero), [ZERO])
 
     run(nan_kernel(discard), debug=True, x=-np.ones(1), x_adj=np.zeros(1))
+
+
+def test_a_float32_fma_rounds_once():
+    def fused(b, x):
+        b.store(x, b("fma", *(b.load(x, [const(k)]) for k in range(3))), [ZERO])
+
+    # The exact sum is just short of a tie, and float64 would round it up to one.
+    x = np.float32([1 + 2.0**-23, 2.0**-24 - 2.0**-47, 1 + 2.0**-23])
+    run(fused, x=x)
+    assert x[0] == np.float32(1 + 2.0**-23)

@@ -111,7 +111,7 @@ def solve(a: Any, b: Any) -> Any:
     matrix, side = square(a, "ut.solve", LARGEST), working(b)
     fits = side.ndim in (1, 2) and len(side) == len(matrix)
     require(fits, TypeError, f"ut.solve needs a vector or matrix of {len(matrix)} rows as `b`")
-    mixed = a[0, 0] * b[0]
+    mixed = a[0][0] * b[0]
     dtype = working(mixed).dtype
     matrix, side = matrix.astype(dtype), side.astype(dtype)
     x = _solve(matrix, side) if side.ndim == 2 else _solve(matrix, mat((side,)).T)[:, 0]
