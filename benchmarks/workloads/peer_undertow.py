@@ -1,4 +1,4 @@
-"""The workloads as a user would write them in undertow: default options, no hand-written gradient."""
+"""The workloads as a user would write them: default options, no hand-written gradient."""
 
 from collections.abc import Callable
 from typing import Any

@@ -191,6 +191,19 @@ def test_gradient_of_arithmetic_on_long_rows():
     ut.check_grads(run, (WIDE,))
 
 
+@pytest.mark.parametrize("scale", [0.0, 1e-200, 1.0, 1e200])
+def test_length_and_direction_of_a_long_row(scale):
+    @ut.kernel
+    def run(row, direction):
+        direction[:] = ut.normalize(row)
+        return ut.norm(row)
+
+    unit, direction = WIDE[0] / np.linalg.norm(WIDE[0]) * bool(scale), ut.zeros(9)
+    size, gradient = ut.value_and_grad(run)(WIDE[0] * scale, direction)
+    np.testing.assert_allclose(size, np.linalg.norm(WIDE[0]) * scale)
+    np.testing.assert_allclose([gradient, np.asarray(direction)], [unit, unit])
+
+
 @ut.struct
 class Ray:
     origin: ut.vec3

@@ -35,7 +35,7 @@ def optimum(length, slots):
 
 
 def binomial(length, slots):
-    """Revolve's least number of advances (Griewank and Walther, 2000), and one to tape each step."""
+    """Revolve's fewest advances (Griewank and Walther, 2000), and one to tape each step."""
     r = next(r for r in itertools.count() if math.comb(slots + r, r) >= length)
     return r * length - math.comb(slots + r, slots + 1) + length
 

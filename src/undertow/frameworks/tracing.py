@@ -139,8 +139,9 @@ class _Tracer(Level):
         replaying.add(self)
 
     def __exit__(self, *error: object) -> None:
-        for storage in self._followed:
-            storage.unknown = False
+        for reference in list(self._followed):
+            if storage := reference():
+                storage.unknown = False
         super().__exit__(*error)
 
     def allocated(self, span: Span, zeroed: bool) -> None:
@@ -153,7 +154,7 @@ class _Tracer(Level):
         return block
 
     def give_result(self, span: Span) -> Place:
-        block = span.storage.marks.get(self)
+        block: Any = span.storage.marks.get(self)
         is_free = block and block not in self._arguments and block not in self._results
         if not (is_free and covers(span.geometry, block.nbytes)):
             given, span = span, allocate(span.geometry.packed())
@@ -199,7 +200,8 @@ class _Tracer(Level):
         if block and block not in self._arguments:
             return span
         self.complete &= bool(block) or self._is_own(span)
-        nbytes, untouched = storage.end - storage.start, storage.watchers.get(_Untouched)
+        nbytes = storage.nbytes
+        untouched: Any = storage.watchers.get(_Untouched)
         whole = Span(storage, storage.start, self._arguments[block] if block else _words(nbytes))
         if (is_filled and covers(span.geometry, nbytes)) or (untouched and not untouched.zeroed):
             self._begin(storage)

@@ -17,7 +17,7 @@ class Wrapped:
             raise TypeError(f"wrap takes a function, not {type(f).__name__}")
         if not (out is None or callable(out)):
             raise TypeError(f"`out` must be a function of the arguments' shapes, not {out!r}")
-        functools.update_wrapper(self, f, updated=())
+        functools.update_wrapper(self, f, updated=())  # type: ignore[arg-type]
         self._f, self._out, self._memory = f, out, memory
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

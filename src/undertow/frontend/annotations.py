@@ -7,7 +7,7 @@ import sys
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar, dataclass_transform
 
 import numpy as np
 
@@ -95,13 +95,18 @@ class StructOf:
 Annotation = NumberOf | ValueOf | ArrayOf | ConstOf | StructOf
 
 
-class Const:
-    """`Const[int]` marks a parameter whose value the kernel is compiled for."""
+if TYPE_CHECKING:  # to a type checker, `Const[int]` is `int`
+    _T = TypeVar("_T")
+    Const: TypeAlias = Annotated[_T, "constant"]
+else:
 
-    def __class_getitem__(cls, kind: type) -> ConstOf:
-        if kind not in (int, float, bool, str, tuple):
-            raise TypeError(f"ut.Const takes int, float, bool, str or tuple, not {kind!r}")
-        return ConstOf(kind)
+    class Const:
+        """`Const[int]` marks a parameter whose value the kernel is compiled for."""
+
+        def __class_getitem__(cls, kind: type) -> ConstOf:
+            if kind not in (int, float, bool, str, tuple):
+                raise TypeError(f"ut.Const takes int, float, bool, str or tuple, not {kind!r}")
+            return ConstOf(kind)
 
 
 class Vec:

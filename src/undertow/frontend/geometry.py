@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from undertow.frontend import arrays, lengths, numbers, scratch, tensors, whole_arrays
+from undertow.frontend.builtin import Builtin
 from undertow.frontend.context import Context
 from undertow.frontend.refusal import mistyped
 from undertow.frontend.tensors import Operand, items_of, shape_of
@@ -100,14 +101,38 @@ def _widened(b: Builder, v: Operand) -> tuple[Kind, list[Value]]:
     return kind, [numbers.convert(b, x, F64 if kind.dtype is F64 else F32) for x in items_of(v)]
 
 
-def _norm(context: Context, v: Any) -> Scalar:
+def _long_norm(context: Context, v: View) -> Any:
+    """The array is first scaled to a size at which its squares neither vanish nor overflow."""
+
+    def apply(name: str, *args: Any) -> Any:
+        return context.call(Builtin(name, id), args, {})
+
     b = context.b
+    size = apply("detach", apply("sum", apply("abs", whole_arrays.binary(context, "mul", v, 1.0))))
+    scale = apply("where", apply("isfinite", numbers.binary(b, "div", size, size)), size, 1.0)
+    scaled = whole_arrays.binary(context, "div", v, scale)
+    squares = apply("sum", whole_arrays.binary(context, "mul", scaled, scaled))
+    return numbers.binary(b, "mul", scale, apply("sqrt", squares))
+
+
+def _norm(context: Context, v: Any) -> Any:
+    b = context.b
+    if whole_arrays.is_long(v):
+        return _long_norm(context, v)
     kind, values = _widened(b, tensors.operand(b, v))
     return number(b.cast(lengths.length(b, values), kind.dtype), kind.weak)
 
 
-def _normalize(context: Context, v: Any) -> Operand:
+def _normalize(context: Context, v: Any) -> Any:
     b = context.b
+    if whole_arrays.is_long(v):
+        size = _long_norm(context, v)
+
+        def unit(x: Scalar) -> Any:
+            args = numbers.compare(b, "eq", size, 0), 0.0, numbers.binary(b, "div", x, size)
+            return context.call(Builtin("where", id), args, {})
+
+        return whole_arrays.each(context, unit, v)
     value = tensors.operand(b, v)
     kind, values = _widened(b, value)
     units = lengths.direction(b, values, lengths.length(b, values))

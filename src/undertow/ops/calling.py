@@ -43,7 +43,8 @@ def operator(
                 return on_tracers(call, *args, **kwargs)
             return _on_arrays(OPERATORS[name], args, kwargs)
 
-        call.__code__ = call.__code__.replace(co_name=name)  # it limits recompiles by code object
+        named: Any = call  # torch.compile limits recompiles by code object
+        named.__code__ = named.__code__.replace(co_name=name)
         return call
 
     return decorate

@@ -132,7 +132,8 @@ class Array:
         span = copying.moved(self._span, require_device(device))
         return self if span is self._span else wrap(span)
 
-    sum, mean, min, max = map(_reduction, ("add", "mean", "min", "max"))
+    sum, mean = _reduction("add"), _reduction("mean")
+    min, max = _reduction("min"), _reduction("max")
 
     def any(self, axis: Any = None) -> Any:
         return host_memory.peek(self._span).any(axis)
@@ -182,8 +183,8 @@ class Array:
     __le__ = _comparison(operations.less_equal, operator.le)
     __gt__ = _comparison(operations.greater, operator.gt)
     __ge__ = _comparison(operations.greater_equal, operator.ge)
-    __eq__ = _comparison(operations.equal, operator.eq)  # type: ignore[assignment]
-    __ne__ = _comparison(operations.not_equal, operator.ne)  # type: ignore[assignment]
+    __eq__ = _comparison(operations.equal, operator.eq)
+    __ne__ = _comparison(operations.not_equal, operator.ne)
 
     def __neg__(self) -> "Array":
         return wrap(loops.elementwise(operations.negative, [self._span]))
@@ -318,7 +319,7 @@ def require_dtype(dtype: Any) -> DType:
 
 
 def is_operand(x: object) -> bool:
-    numeric = Array | int | float | np.generic | list | tuple | range
+    numeric = (Array, int, float, np.generic, list, tuple, range)
     return isinstance(x, numeric) or foreign.kind_of(x) is not None
 
 

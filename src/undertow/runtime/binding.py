@@ -175,8 +175,8 @@ class Binding:
 
     def _overlap(self, k: int, n: int) -> bool:
         if k in self._staged or n in self._staged:
-            pair = [self._staged.get(m, host_memory.peek(self.slots[m])) for m in (k, n)]
-            return np.shares_memory(*pair)
+            a, b = (self._staged.get(m, host_memory.peek(self.slots[m])) for m in (k, n))
+            return np.shares_memory(a, b)
         return bool(self.slots[k].overlaps(self.slots[n]))
 
     def finish(self, writes: tuple[int, ...]) -> None:

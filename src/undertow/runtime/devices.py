@@ -43,13 +43,13 @@ def device_among(slots: Iterable[Any]) -> str:
 
 
 def synchronize() -> None:
-    """Waits for all that has been launched on GPUs, and raises the error of a kernel that failed."""
+    """Waits for all that was launched on GPUs, and raises the error of a kernel that failed."""
     for device in list(opened.values()):
         device.synchronize()
 
 
 class DeviceLease:
-    """At least `nbytes` of uninitialised device memory, which go back to the pool with this object."""
+    """At least `nbytes` of uninitialised device memory, which return to the pool with this."""
 
     __slots__ = ("address", "device", "lent", "size")
 

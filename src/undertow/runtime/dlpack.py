@@ -105,7 +105,7 @@ def export(span: Span, stream: int | None = None, max_version: Any = None) -> An
 
 
 class _Loan:
-    """A producer's tensor. It may use the memory again at once, so our work must be over by then."""
+    """A producer's tensor. It may use the memory again at once, so our work must end first."""
 
     def __init__(self, capsule: Any, device: str, shares_stream: bool) -> None:
         self.managed, self.device, self.shares_stream = (

@@ -164,7 +164,7 @@ class Launcher:
             return show(program.function)
         options = settings.options._replace(debug=False)
         target = program.target(options, [slots[k].geometry.layout for k in program.arrays])
-        views = [slot.view if type(slot) is Span else slot for slot in slots]
+        views: list[Any] = [slot.view if type(slot) is Span else slot for slot in slots]
         with compiler.lock:
             if stage == "ptx":
                 from undertow.backends.cuda import inspect_ptx

@@ -59,7 +59,7 @@ def for_call(
 
 
 @functools.cache
-def _offset(kind: type, name: str) -> int:
+def _offset(kind: Any, name: str) -> int:
     probe, marker = object.__new__(kind), object()
     setattr(probe, name, marker)
     words = (ctypes.c_size_t * (kind.__basicsize__ // 8)).from_address(id(probe))
@@ -89,8 +89,8 @@ class _Builder:
         self._word += 1
         return self.out.emit(code, source, constant, to=self._word - 1)
 
-    def _field(self, owner: Register, like: object, name: str) -> Register:
-        return self.out.emit(Code.LOAD, owner, _offset(type(like), name))
+    def _field(self, owner: Register, like: Any, name: str) -> Register:
+        return self.out.emit(Code.LOAD, owner, _offset(like.__class__, name))
 
     def _require_type(self, value: Register, like: object) -> None:
         self.out.require_is(self.out.emit(Code.LOAD, value, _TYPE), type(like))

@@ -129,9 +129,8 @@ class _Comparison:
         """The end of a sentence about an entry that is off, found by halving if need be."""
 
         def excess(span: range) -> tuple[float, float, float]:
-            direction = np.zeros(self._x.size)
-            direction[span.start : span.stop] = 1 if len(span) == 1 else weights.flat[span]
-            direction = direction.reshape(self._x.shape)
+            direction = np.zeros(self._x.shape)
+            direction.flat[span.start : span.stop] = 1 if len(span) == 1 else weights.flat[span]
             claimed, (measured, tolerance) = claim(direction), self._difference(direction)
             miss = 0.0 if claimed == measured else abs(claimed - measured) - tolerance
             return np.inf if np.isnan(miss) else miss, claimed, measured

@@ -241,8 +241,8 @@ class _Replay:
         span = array.span(offset, form)
         if self._pending:
             for part in parts:
-                if kept := self._pending.pop((track, part.low, part.high), None):
-                    copying.assign(array.span(part.low, kept.span.geometry), kept.span)
+                if due := self._pending.pop((track, part.low, part.high), None):
+                    copying.assign(array.span(part.low, due.span.geometry), due.span)
         return span
 
 

@@ -190,11 +190,11 @@ class _Call:
     def backward(self, sweep: Sweep) -> None:
         if sweep.adjoints.keys().isdisjoint(self.born):
             return
-        cotangents = [place and sweep.adjoint(place) for place in self._outputs]
+        cotangents = [sweep.adjoint(place) if place else None for place in self._outputs]
         if self._rules.vjp:
             found = self._pull(self._value, cotangents)
         else:
-            forms = [place and place[2].packed() for place in self._inputs]
+            forms = [place[2].packed() if place else None for place in self._inputs]
             found = self._transposed("vjp", lambda dx: self._push(dx)[1], forms, cotangents)
         place: Place | None
         for place, cotangent in zip(self._inputs, found, strict=True):
@@ -275,7 +275,7 @@ class _Call:
             found = iter(recording.pull(kept, last=True))
         finally:
             recording.release()
-        return [form and next(found) for form in forms]
+        return [next(found) if form else None for form in forms]
 
 
 def _hidden(span: Span, level: Level) -> Span:

@@ -50,7 +50,8 @@ class Recording:
                 result = inputs.call(kwargs)
                 if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                     raise TypeError(f"with has_aux, `{name_of(f)}` must return (value, aux)")
-                self.result, self.aux = result if has_aux else (result, None)
+                self.result: Any = result[0] if has_aux else result
+                self.aux: Any = result[1] if has_aux else None
                 self.outputs = Outputs(f, self.result)
                 require_reach(self.outputs.spans)
                 self._outputs = [level.place(span) for span in self.outputs.spans]
@@ -87,7 +88,7 @@ class Derived(Transformed):
                 f"`argnums` must be an integer or a tuple of them: {argnums!r}"
             ) from None
         super().__init__(transform, f, argnums, bool(has_aux))
-        functools.update_wrapper(self, f, ("__name__", "__doc__"), ())
+        functools.update_wrapper(self, f, ("__name__", "__doc__"), ())  # type: ignore[arg-type]
 
     def record(self, f: Function, inputs: Inputs, kwargs: dict[str, Any]) -> Recording:
         return Recording(f, inputs, kwargs, self.has_aux, self.memory, self.progress)

@@ -34,7 +34,9 @@ Place = tuple[Cell, int, Geometry]  # a view, by its offset in the storage
 
 
 class Record(Protocol):
-    born: Sequence[Cell]  # the cells that no earlier record knows
+    @property
+    def born(self) -> Sequence[Cell]:
+        """The cells that no earlier record knows."""
 
     def backward(self, sweep: "Sweep") -> None: ...
 

@@ -270,8 +270,8 @@ class Access:
         ]
         rows = out.shuffle(simd.concatenate(parts), None, order)
         type = vector(self.element, padded if padded > 1 else 0)
-        for pointer, row in zip(self._spilled(pointers), self._spilled(rows, type), strict=True):
-            value = self._resized(row, self.width) if row.lanes else row
+        for pointer, one in zip(self._spilled(pointers), self._spilled(rows, type), strict=True):
+            value = self._resized(one, self.width) if one.lanes else one
             if combine:
                 value = combine(self._read(value.type, pointer), value)
             self._write(value, pointer)

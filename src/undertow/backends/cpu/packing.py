@@ -47,7 +47,8 @@ def packing(nest: Nest, load: Op, vector: Op, varying: set[Value]) -> Packing | 
 
 def pack_rows(function: Function) -> Function:
     """`function` has been scheduled."""
-    nest, packings = Nest(function.body), {}
+    nest = Nest(function.body)
+    packings: dict[Op, Packing] = {}
     for vector in nest.order:
         if vector.code == "for" and vector.attr.lanes:
             varying = varying_values(vector.body, vector.body.params)

@@ -114,7 +114,12 @@ class _Host(Rewriter):
         first = None if self.deterministic else b.emit("recall", (), (I64,), attr=guess).result
         with b.block([Value(I64), Value(I64)], is_loop=True) as body:
             room = loop.room = body.params[1]
-            b.parallel([ONE], lambda _: [b.store(c, ZERO) for c in (need, loop.logged) if c])
+
+            def reset(_: object) -> None:
+                for counter in filter(None, (need, loop.logged)):
+                    b.store(counter, ZERO)
+
+            b.parallel([ONE], reset)
             loop.launch()
             needed = b.emit("fetch", (need,), (I64,), attr=False).result
             again = b("lt", room, needed)
@@ -138,8 +143,13 @@ class _Host(Rewriter):
             if target.shape:
                 b.parallel(b.dims(target), partial(move, target, source))
         cells = [pair for pair in zip(targets, sources, strict=True) if not pair[0].shape]
+
+        def move_cells(_: object) -> None:
+            for target, source in cells:
+                move(target, source, ())
+
         if cells:
-            b.parallel([ONE], lambda _: [move(*pair, ()) for pair in cells])
+            b.parallel([ONE], move_cells)
 
 
 class _Loop(Rewriter):

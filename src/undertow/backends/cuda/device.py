@@ -185,7 +185,7 @@ class Device:
             return result.value
 
     def free(self, address: int, nbytes: int, lent: bool) -> None:
-        """May run at any moment, in a finaliser. Memory that was `lent` is in use on other streams."""
+        """May run at any moment, in a finaliser. Other streams use memory that was `lent`."""
         if lent:
             self._in_context(self.api.cuCtxSynchronize)
         if self._idle_bytes + nbytes > _MOST_IDLE and self.lock.acquire(blocking=False):

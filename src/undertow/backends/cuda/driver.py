@@ -13,7 +13,7 @@ from typing import Any, Protocol
 _ADDRESS = c_uint64  # a CUdeviceptr
 _HANDLE = c_void_p
 SIGNATURES = {
-    name: ctypes.CFUNCTYPE(ctypes.c_int, *params)
+    name: ctypes.CFUNCTYPE(ctypes.c_int, *params)  # type: ignore[misc]
     for name, params in {
         "cuCtxPushCurrent": [_HANDLE],
         "cuCtxPopCurrent": [c_void_p],

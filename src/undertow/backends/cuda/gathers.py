@@ -79,7 +79,7 @@ class _Gatherer(Rewriter):
                     self.stencil(groups, loop)
 
     def owners(self, op: Op, loops: Sequence[Op]) -> list[Value]:
-        """The counters that say which element `op` updates; none if its index is not that simple."""
+        """The counters that say which element `op` updates; none if its index is less simple."""
         moves = partial(self.nest.is_defined_in, region=loops[0])
         regular = {
             counter

@@ -272,8 +272,12 @@ class _Launch(Rewriter):
 
     def each_element(self, private: Private, body: Callable[[Value], object]) -> None:
         shape = self.kept_shape(private)
+
+        def step(k: Value) -> None:
+            body(k)
+
         if shape:
-            self.b.loop(reduce(partial(self.b, "mul"), shape), (), lambda k: body(k) and None)
+            self.b.loop(reduce(partial(self.b, "mul"), shape), (), step)
         else:
             body(ZERO)
 

@@ -24,7 +24,7 @@ class Sweep(NamedTuple):
     bind: Callable[[Value, int], dict[Value, Value]]
     first: Value
     step: Value
-    count: Value
+    count: Value  # type: ignore[assignment]
 
     def loop(self, rewriter: Rewriter, size: int, state: Values) -> Values:
         """A `stride(first, count, step, *state)`: a `for` whose counter takes steps."""

@@ -116,7 +116,7 @@ class Thread(Emitter, ABC):
         self.out.branch(self.out.compare("icmp eq", claimed, i32(0)), tuple, self.give_up, True)
 
     def fail(self, op: Op) -> None:
-        """The first thread to fail fills in the record: its site, counted from 1, and the values."""
+        """The first thread to fail records its site, counted from 1, and the values."""
         out = self.out
 
         def report() -> None:

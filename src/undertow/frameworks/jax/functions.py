@@ -83,7 +83,7 @@ def _canonical(span: Span) -> Span:
 class Function:
     """Without `steps` it gives the results and then a note, which each derivative takes.
 
-    The note also makes XLA run the function before its derivatives, so they can leave out its checks.
+    The note also makes XLA run the function before its derivatives, so they can skip its checks.
     """
 
     source: Source

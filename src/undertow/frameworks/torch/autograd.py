@@ -103,7 +103,7 @@ def apply(recipe: Recipe, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if torch._C._are_functorch_transforms_active():
         results = Undertow.apply(recipe, *tensors)  # type: ignore[no-untyped-call]
     elif active or torch.autograd.forward_ad._current_level >= 0:
-        results = _apply_directly(recipe, *map(unwrap_if_dead, tensors))
+        results = _apply_directly(recipe, *map(unwrap_if_dead, tensors))  # type: ignore[no-untyped-call]
     else:
         results = _run(recipe, [*map(unwrap_if_dead, tensors)])
     return results

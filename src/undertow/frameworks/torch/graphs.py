@@ -112,7 +112,7 @@ def _(
 
     forms = derived_forms(recipe.steps, inputs, results)
     is_open = any(n is None for form in forms for n in form.shape)
-    size = torch.library.get_ctx().new_dynamic_size() if is_open else None
+    size: Any = torch.library.get_ctx().new_dynamic_size() if is_open else None
     found = [
         tensors[0].new_empty([size if n is None else n for n in shape], dtype=TORCH_DTYPES[dtype])
         for shape, dtype in forms
