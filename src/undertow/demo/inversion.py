@@ -1,5 +1,6 @@
 """Fits a map to recordings, by SciPy's L-BFGS on undertow's gradients."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,13 +32,21 @@ def invert(truth: Map, iterations: int) -> Inversion:
         error = survey.record(guess) - recorded
         return ut.sum(error * error)
 
+    return fit(ut.value_and_grad(misfit), truth, iterations)
+
+
+def fit(
+    value_and_grad: Callable[[Any], Any], truth: Map, iterations: int, progress: bool = True
+) -> Inversion:
+    """Lowers a misfit from a flat map. `truth` gives only the shape, and goes into the result."""
+
     def objective(flat: Map) -> tuple[float, Map]:
-        value, gradient = ut.value_and_grad(misfit)(flat.reshape(truth.shape).astype(np.float32))
+        value, gradient = value_and_grad(flat.reshape(truth.shape).astype(np.float32))
         return float(value), gradient.astype(np.float64).ravel()
 
     start = np.full(truth.shape, 0.5)
-    misfits = [float(misfit(start.astype(np.float32)))]
-    with tqdm(total=iterations, desc="L-BFGS") as bar:
+    misfits = [objective(start)[0]]
+    with tqdm(total=iterations, desc="L-BFGS", disable=not progress) as bar:
 
         def report(intermediate_result: Any) -> None:  # SciPy goes by this name
             misfits.append(float(intermediate_result.fun))

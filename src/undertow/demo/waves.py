@@ -22,7 +22,7 @@ _PULSE_WIDTH = 3.0
 
 
 @ut.kernel
-def _step(now: Any, then: Any, speed: Any, keep: Any) -> None:
+def step(now: Any, then: Any, speed: Any, keep: Any) -> None:
     """Leapfrogs the damped wave equation: `then` goes from one step behind `now` to one ahead."""
     shots, n, m = now.shape
     for s, i, j in ut.parallel(shots, range(1, n - 1), range(1, m - 1)):
@@ -32,7 +32,7 @@ def _step(now: Any, then: Any, speed: Any, keep: Any) -> None:
 
 
 @ut.kernel
-def _fire_and_listen(
+def fire_and_listen(
     field: Any, sources: Any, pulse: Any, receivers: Any, traces: Any, t: int
 ) -> None:
     for s in ut.parallel(field.shape[0]):
@@ -47,25 +47,30 @@ class Survey:
     def __init__(self, size: int) -> None:
         self.steps = round(1.5 * size / SPEED + 16 * _PULSE_WIDTH)  # time to cross the diagonal
         delay = np.arange(self.steps) / _PULSE_WIDTH - 4
-        self._pulse = ut.asarray((-delay * np.exp(-(delay**2) / 2)).astype(np.float32))
-        self._sources = ut.asarray(_around(size, _SHOTS))
-        self._receivers = ut.asarray(_around(size, _RECEIVERS))
+        self.pulse = ut.asarray((-delay * np.exp(-(delay**2) / 2)).astype(np.float32))
+        self.sources = ut.asarray(_around(size, _SHOTS))
+        self.receivers = ut.asarray(_around(size, _RECEIVERS))
 
         cells = np.arange(size + 2 * _RIM)
         depth = np.clip(1 - np.minimum(cells, cells[::-1]) / (_RIM - 2), 0, 1)
         keep = np.exp(-0.2 * depth**2)
-        self._keep = ut.asarray(np.outer(keep, keep).astype(np.float32))
+        self.keep = ut.asarray(np.outer(keep, keep).astype(np.float32))
 
-    def record(self, hidden: Any) -> Any:
-        """What the receivers hear through a map of values from 0 to 1: (step, shot, receiver)."""
-        speed = ut.full(self._keep.shape, SPEED, ut.f32)
+    def speed(self, hidden: Any) -> Any:
+        """The speed in each cell of the medium, for a map of values from 0 to 1."""
+        speed = ut.full(self.keep.shape, SPEED, ut.f32)
         speed[_RIM:-_RIM, _RIM:-_RIM] = SPEED * (1 + CONTRAST * (2 * hidden - 1))
-        now, then = (ut.zeros((_SHOTS, *speed.shape), ut.f32) for _ in range(2))
-        traces = ut.zeros((self.steps, _SHOTS, _RECEIVERS), ut.f32)
+        return speed
+
+    def record(self, hidden: Any, shots: slice = slice(None)) -> Any:
+        """What the receivers hear through a map: (step, shot, receiver)."""
+        speed, sources = self.speed(hidden), self.sources[shots]
+        now, then = (ut.zeros((len(sources), *speed.shape), ut.f32) for _ in range(2))
+        traces = ut.zeros((self.steps, len(sources), _RECEIVERS), ut.f32)
         for t in range(self.steps):
-            _step(now, then, speed, self._keep)
+            step(now, then, speed, self.keep)
             now, then = then, now
-            _fire_and_listen(now, self._sources, self._pulse, self._receivers, traces, t)
+            fire_and_listen(now, sources, self.pulse, self.receivers, traces, t)
         return traces
 
 
