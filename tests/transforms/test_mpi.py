@@ -5,10 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-pytest.importorskip("mpi4py")
-
 
 def mpiexec(count, *checks):
     launcher, script = (

@@ -1,15 +1,15 @@
 """What `wrap` returns, apart from how it is called."""
 
 import functools
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
+from undertow.frontend.pickling import PicklesAsFunction
 from undertow.transforms.arguments import name_of
 
 
-class Wrapped:
+class Wrapped(PicklesAsFunction):
     def __init__(
         self, f: Callable[..., Any], out: Callable[..., Any] | None, memory: int | None
     ) -> None:
@@ -23,14 +23,16 @@ class Wrapped:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
 
+    def _state(self) -> dict[str, Any]:
+        return {"f": self._f, "out": self._out, "memory": self._memory}
+
+    def _restore(self, **state: Any) -> None:
+        type(self).__init__(self, **state)
+
     def __reduce__(self) -> Any:
-        """By name if it decorates a function of a module, since that name no longer finds `f`."""
-        found: Any = sys.modules.get(self.__module__)
-        name = getattr(self, "__qualname__", "")
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        if found is self and self.__module__ != "__main__":
-            return name
+        """`f` can go as itself, unless this decorates it, and so has taken its name."""
+        if self._is_found_by_name():
+            return super().__reduce__()
         return type(self), (self._f, self._out, self._memory)
 
     def __repr__(self) -> str:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 from undertow.frontend.annotations import Annotation, defining_scope, parse_all
 from undertow.frontend.hooks import hooks
+from undertow.frontend.pickling import PicklesAsFunction
 from undertow.frontend.source import Definition, find_definition
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
 class Rules(NamedTuple):
-    """The functions given to `jvp_of` and `vjp_of`, as the user wrote them."""
+    """The functions given to `jvp_of` and `vjp_of`."""
 
     jvp: Callable[..., Any] | None = None
     vjp: Callable[..., Any] | None = None
@@ -28,7 +29,7 @@ class HasRules:
     rules = Rules()
 
 
-class Func(HasRules):
+class Func(HasRules, PicklesAsFunction):
     """A Python function in the kernel language.
 
     Without `checked`, neither it nor what it calls tests indices or casts of floats to integers.
@@ -72,8 +73,13 @@ class Func(HasRules):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> str:
-        return self.__qualname__
+    def _state(self) -> dict[str, Any]:
+        names = "py_func", "checked", "outline", "rules", "lines", "_scope"
+        return {name: getattr(self, name) for name in names}
+
+    def _restore(self, **state: Any) -> None:
+        type(self).__init__(self, state["py_func"])
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         return f"<func {self.__qualname__}>"
@@ -118,7 +124,7 @@ def jvp_of(f: HasRules) -> Callable[[Rule], Rule]:
     _require_rules(f, "jvp_of")
 
     def add(rule: Rule) -> Rule:
-        f.rules = f.rules._replace(jvp=rule)
+        f.rules = f.rules._replace(jvp=_stored(f, rule))
         return rule
 
     return add
@@ -132,10 +138,15 @@ def vjp_of(f: HasRules, output: bool = False) -> Callable[[Rule], Rule]:
     _require_rules(f, "vjp_of")
 
     def add(rule: Rule) -> Rule:
-        f.rules = f.rules._replace(vjp=rule, vjp_takes_output=output)
+        f.rules = f.rules._replace(vjp=_stored(f, rule), vjp_takes_output=output)
         return rule
 
     return add
+
+
+def _stored(f: HasRules, rule: Callable[..., Any]) -> Callable[..., Any]:
+    """The rule of a func is a func, which keeps its source."""
+    return Func(rule) if isinstance(f, Func) and isinstance(rule, types.FunctionType) else rule
 
 
 def _require_rules(f: object, decorator: str) -> None:

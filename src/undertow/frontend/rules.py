@@ -1,7 +1,6 @@
 """Funcs that stay calls in the IR: those with custom rules, and outlined ones."""
 
 import functools
-import types
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -193,8 +192,7 @@ class _Outlined:
         )
         return [x for group in spread for x in group]
 
-    def _apply(self, context: Context, rule: Any, args: list[Any], layout: str) -> Any:
-        func = Func(rule) if isinstance(rule, types.FunctionType) else rule
+    def _apply(self, context: Context, func: Any, args: list[Any], layout: str) -> Any:
         if isinstance(func, Func):
             try:
                 func.signature.bind(*args)

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
@@ -223,12 +222,6 @@ class Kernel(Func):
         With `grad`, that of the reverse derivative with respect to every float array.
         """
         return self._launcher.inspect(args, kwargs, stage, grad)
-
-    def __reduce__(self) -> Any:
-        found: Any = sys.modules.get(self.__module__)
-        for name in self.__qualname__.split("."):
-            found = getattr(found, name, None)
-        return self.__qualname__ if found is self else (Kernel, (self.py_func, self.checked))
 
     def __repr__(self) -> str:
         return f"<kernel {self.__qualname__}>"

@@ -99,8 +99,9 @@ settings = _Settings()
 class config:
     """Sets options for the whole process; in a `with`, for that block and that thread alone.
 
-    `backend` is "cpu" or "python". `debug` reports races, the first NaN in a derivative, and memory
-    changed behind `ut.asarray`. `deterministic` gives the same bits on every run and thread count.
+    `backend`, for arrays on the host, is "cpu", "python" or "cuda-sim". `debug` reports races, the
+    first NaN in a derivative, and memory changed behind `ut.asarray`. `deterministic` gives the
+    same bits on every run and thread count.
     """
 
     def __init__(

@@ -14,6 +14,7 @@ import numpy as np
 
 from undertow.errors import DifferentiationError, Location, located
 from undertow.frontend.func import HasRules
+from undertow.frontend.pickling import PicklesAsFunction
 from undertow.runtime import copying, foreign, host_memory
 from undertow.runtime.array import Array, as_span, deliver, wrap
 from undertow.runtime.geometry import Geometry
@@ -37,7 +38,7 @@ class MissingRuleError(DifferentiationError):
     """A custom function has no rule for this mode, and none can be derived."""
 
 
-class custom(HasRules):
+class custom(HasRules, PicklesAsFunction):
     """Marks a Python function whose derivatives come from `ut.jvp_of` and `ut.vjp_of` rules.
 
     It and its rules get read-only NumPy arrays, so they may call any library. Only for a higher
@@ -86,8 +87,12 @@ class custom(HasRules):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> str:
-        return self.__qualname__
+    def _state(self) -> dict[str, Any]:
+        return {"py_func": self.py_func, "rules": self.rules}
+
+    def _restore(self, **state: Any) -> None:
+        custom.__init__(self, state["py_func"])
+        self.rules = state["rules"]
 
     def __repr__(self) -> str:
         return f"<custom {self.__qualname__}>"
@@ -216,6 +221,8 @@ class _Call:
         found = self._run(
             rule, [*self._args, *output, _arranged(value, _floats(value), cotangents)]
         )
+        if len(self._args) == 1 and not isinstance(found, tuple | list):
+            found = (found,)
         if not (isinstance(found, tuple | list) and len(found) == len(self._args)):
             count = len(self._args)
             raise TypeError(self._blame(rule, f"must return a tuple of {count}: one per argument"))

@@ -103,7 +103,7 @@ def _run_passes(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:
 
 @cache
 def _target(machine: Machine) -> Any:
-    if machine.triple == host().triple:
+    if machine.triple == llvm.get_process_triple():
         _initialise_host()
     else:
         llvm.initialize_all_targets()
