@@ -105,7 +105,7 @@ def _func(statements):
     body = [*statements.block(scope), f"return {statements.value('float', scope)} + 0.3 * x"]
     callee = f"ut.grad({name})" if is_smooth else name
     x = "ut.sin(ut.f64({float}))" if is_smooth else "{float}"
-    shared = "order, links, table, n, m"
+    shared = "order, links, table, n, m, steps"
     statements.expressions.calls.append(f"{callee}({x}, {{float}}, {{int}}, {{array}}, {shared})")
     return ["", "@ut.func", f"def {name}(x, y, k, source, {shared}):", *indented(body)]
 

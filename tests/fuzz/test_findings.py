@@ -33,3 +33,19 @@ def test_extremum_that_an_outer_iteration_owns_and_inner_ones_share():
     direction = RNG.uniform(size=x.shape)
     np.testing.assert_allclose(ut.grad(total)(x), shares)
     np.testing.assert_allclose(ut.jvp(total, (x,), (direction,))[1], np.vdot(shares, direction))
+
+
+def test_many_runs_of_an_inner_loop_of_unknown_length():
+    @ut.kernel
+    def decay(x):
+        for turn in range(100):
+            k = 0
+            while k < turn % 3:
+                x = ut.sin(x)
+                k += 1
+        return x
+
+    x, slope = 0.7, 1.0
+    for _ in range(99):
+        x, slope = np.sin(x), slope * np.cos(x)
+    np.testing.assert_allclose(ut.grad(decay)(0.7), slope)

@@ -191,10 +191,11 @@ class Interpreter:
 
     def visit_reserve(self, op: Op) -> Step:
         def reserve(registers: Registers, tape: Memory, length: Any) -> None:
-            present = len(tape.data)
-            if length > present:
-                more = _undefined((max(length - present, present),), op.args[0].dtype)
-                tape.data = np.concatenate([tape.data, more])
+            """The room grows by doubling, but the length only as asked: it numbers rows."""
+            room: Any = tape.data if tape.data.base is None else tape.data.base
+            if length > len(room):
+                room = np.concatenate([room, _undefined((length,), op.args[0].dtype)])
+            tape.data = room[: max(length, len(tape.data))]
 
         return self.effect(op, reserve)
 
