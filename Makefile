@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv/has-demo
 	$(BIN)/python -m undertow.demo
@@ -15,6 +15,19 @@ lint: .venv/has-lint .venv/has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/has-docs
+	$(BIN)/mkdocs build --quiet
+
+# The peers get an environment of their own. Dr.Jit needs a system libLLVM, such as Debian's libllvm15.
+DRJIT_LIBLLVM_PATH ?= $(firstword $(wildcard /usr/lib/*/libLLVM-15.so*))
+bench: .venv-bench/has-bench
+	DRJIT_LIBLLVM_PATH=$(DRJIT_LIBLLVM_PATH) .venv-bench/bin/python -m benchmarks $(ONLY)
+
+.venv-bench/has-bench: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet --editable ".[bench]"
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -8,38 +8,19 @@ import argparse
 import multiprocessing
 import os
 import statistics
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parent / "workloads"))
-import cases
+import undertow as ut
+from benchmarks.subjects import cases, enlarged, ours
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-
-
-def enlarged(name, a):
-    """The workload at a size that fills a GPU: many copies of it side by side."""
-    copies = {"nbody": 4, "wave": 8, "springs": 64}.get(name, 16)
-    shared = {"steps", "centres", "radii"}
-    big = {k: v if k in shared else np.concatenate([v] * copies) for k, v in a.items()}
-    if name == "wave":
-        return {k: v if k in shared else np.tile(v, (1, copies)) for k, v in big.items()}
-    for key, target in (("index", "weight"), ("edges", "x0")):
-        if key in a:
-            shifts = np.arange(copies, dtype=np.int32).repeat(len(a[key])) * len(a[target])
-            big[key] = (big[key].T + shifts).T.copy()
-    return big
+COPIES = {"nbody": 4, "wave": 8, "springs": 64}  # that fill a GPU; 16 of any other workload
 
 
 def in_undertow(name, inputs):
-    import peer_undertow as ours
-
-    import undertow as ut
-
     a = {k: ut.asarray(v, device="cuda") if np.ndim(v) else v for k, v in inputs.items()}
     program, wrt = ours.PROGRAMS[name], cases.CASES[name].wrt
     varied = {k: a[k] for k in wrt}
@@ -142,7 +123,7 @@ def measure(library, jobs, compiled, timing):
         inputs = cases.CASES[name].inputs("full")
         try:
             run, to_numpy = LIBRARIES[library](
-                name, enlarged(name, inputs) if size == "large" else inputs
+                name, enlarged(name, inputs, COPIES.get(name, 16)) if size == "large" else inputs
             )
             ready[size, name] = run, np.concatenate([to_numpy(g).ravel()[:99999] for g in run()])
         except Exception as error:
@@ -182,9 +163,6 @@ def report(name, results):
 
 def bandwidth():
     """Bytes that must move, over the time of launches that follow one another without a wait."""
-    import peer_undertow as ours
-
-    import undertow as ut
 
     def rate(arrays, launch):
         def twenty():
@@ -223,8 +201,6 @@ def main():
     parser.add_argument("--sizes", nargs="+", choices=["full", "large"], default=["full"])
     parser.add_argument("--processes", type=int, default=1, help="for each library and size")
     options = parser.parse_args()
-    import undertow as ut
-
     try:
         ut.empty(1, device="cuda")
     except RuntimeError as error:

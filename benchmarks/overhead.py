@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 import undertow as ut
+import undertow.torch
 
 CHAIN = 200
 
@@ -83,6 +84,24 @@ def in_place(kernel):
     return lambda x: kernel(x) or x
 
 
+class Square(torch.autograd.Function):
+    """The least glue that would do for one kernel and its derivative."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * g * ctx.saved_tensors[0]
+
+
+def wrapped():
+    f, x, g = ut.torch.wrap(in_place(square)), torch.ones(16, requires_grad=True), torch.ones(16)
+    return 1e6 * least(lambda: f(x).backward(g), lambda: Square.apply(x).backward(g), 50, 50)
+
+
 def warm_start():
     """Whole processes, with the package byte-compiled as an installer leaves it."""
     compileall.compile_dir(Path(ut.__file__).parent, quiet=1)
@@ -108,6 +127,7 @@ def main():
         "recorded linear kernel (us) | `x + 1`": recorded(in_place(increment), lambda x: x + 1.0),
         "recorded in-place square (us) | `x * x`": recorded(in_place(square), lambda x: x * x),
         "recorded `x * x` on the host (us) | `x * x`": recorded(lambda x: x * x, lambda x: x * x),
+        "`torch.wrap`, forward and backward (us) | `autograd.Function`": wrapped(),
         "process to a first gradient, warm cache (ms) | `import numpy`": warm_start(),
     }
     print("| measure | peer | undertow | peer's | ratio |\n|---|---|---|---|---|")
