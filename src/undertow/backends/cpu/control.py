@@ -142,7 +142,7 @@ class Control(ABC):
             fits = out.binary(
                 "and", *(out.compare("icmp sle", *p) for p in ((i64(0), k), (k, last)))
             )
-            k, *rest = out.loop(fits, [k, *state], whole_group, _is_tiny(op))
+            k, *rest = out.loop(fits, [k, *state], whole_group, _is_tiny(op) and not is_skewed)
             more = out.compare("icmp slt", k, count)
             rest = out.branch(more, lambda: partial_group(k, *rest), lambda: rest)
             k = out.binary("add nsw", k, i64(lanes))
