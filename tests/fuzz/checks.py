@@ -22,6 +22,11 @@ _THRESHOLDS = (
     "backends.cpu.scratch._MOST_ON_STACK",
     "backends.cpu.jam._LEAST_TRIPS",
     "backends.cpu.alignment._LEAST_VECTORS",
+    "backends.cpu.caches._WORTH_READING_AHEAD",
+    "backends.cpu.caches._WORTH_STREAMING",
+    "runtime.copying._WORTH_THREADS",
+    "runtime.copying._BEYOND_CACHES",
+    "transforms.reverse._SEARCH_COST",
     "transforms.reverse._WORTH_UNGUARDING",
     "transforms.sweep._WORTH_PROMISING",
 )

@@ -91,3 +91,12 @@ def test_a_repeated_call_follows_its_arguments(make):
     assert_array_equal(np.asarray(whole), expected)
     with pytest.raises(ValueError, match="read-only"):
         add_one(np.broadcast_to(expected, (6, 6)))
+
+
+@pytest.mark.parametrize("size", [131_072, 131_135, 3_000_001, 9_000_003])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_large_copies_and_zeros(size, threads):
+    source = np.random.default_rng(0).integers(1, 256, size + 1, np.uint8)[1:]
+    with ut.config(threads=threads):
+        assert_array_equal(np.asarray(ut.asarray(source).copy()), source)
+        assert not np.asarray(ut.zeros(size, np.uint8)).any()  # in the memory that the copy had

@@ -1,11 +1,13 @@
 """Copies, fills and lazy copies of spans. They are launches only where that is needed or faster."""
 
+import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from undertow.frontend.builtin import scalar_type
 from undertow.frontend.func import Func
-from undertow.ir.types import F64, U8
+from undertow.ir.types import U8
 from undertow.runtime import foreign, host_memory
 from undertow.runtime.device_launch import TRANSFER
 from undertow.runtime.devices import device_among, opened
@@ -13,16 +15,17 @@ from undertow.runtime.geometry import Geometry, dense
 from undertow.runtime.launch import Level, Send, announce, execute, launch, replaying
 from undertow.runtime.loops import elementwise
 from undertow.runtime.options import settings
+from undertow.runtime.pool import pool
 from undertow.runtime.storage import UNCLAIMED, Borrowed, Span, Storage, allocate, reliant
 
-_WORTH_THREADS = 512 << 10  # bytes
+_WORTH_THREADS = 128 << 10  # bytes
+_BEYOND_CACHES = 8 << 20  # bytes in use, past which a snapshot would be evicted before it is read
+_WORTH_A_KERNEL = 512 << 10
 _WORTH_BORROWING = 64 << 10
 
 
 def _wants_threads(geometry: Geometry) -> bool:
-    if geometry.nbytes < _WORTH_THREADS:
-        return False
-    return settings.options.threads > 1 and settings.options.is_compiled
+    return geometry.nbytes >= _WORTH_THREADS and settings.options.is_native
 
 
 def _same(x: Any) -> Any:
@@ -33,17 +36,21 @@ _same.__name__ = TRANSFER
 _across_devices = Func(_same)
 
 
-def _words(span: Span) -> Span:
-    """A dense view as one row, so that one kernel copies or clears every shape."""
-    form = span.geometry
-    dtype = F64 if form.nbytes % 8 == 0 and span.view[0] % 8 == 0 else form.dtype
-    return span.seen_as(dense(dtype, (form.nbytes // dtype.size,)))
+@functools.cache
+def _copy_on_threads() -> Callable[..., None]:
+    from undertow.backends.cpu.native.copy import copy  # the Python backend never loads LLVM
+
+    return copy
 
 
-def _transfer(target: Span, source: Span) -> None:
-    """Copies between views of one dtype that do not overlap, unseen by any transform."""
-    on_host = target.storage.device == source.storage.device == "cpu"
-    if _wants_threads(target.geometry) if on_host else not source.geometry.dense:
+def _transfer(target: Span, source: Span, is_for_later: bool = False) -> None:
+    """Fills a new, dense view from one of its dtype, unseen by any transform."""
+    form, on_host = source.geometry, target.storage.device == source.storage.device == "cpu"
+    wants_threads = on_host and _wants_threads(form)
+    if wants_threads and form.dense:
+        addresses = target.view[0], source.known().view[0]
+        _copy_on_threads()(*addresses, form.nbytes, settings.options.threads, is_for_later)
+    elif wants_threads or not (on_host or form.dense):
         elementwise(scalar_type(target.geometry.dtype), [source], target, execute)
     else:
         host_memory.copy(target, source)
@@ -57,9 +64,7 @@ def empty(geometry: Geometry, device: str = "cpu") -> Span:
 def zeros(geometry: Geometry, device: str = "cpu") -> Span:
     span = allocate(geometry, device)
     if device == "cpu" and _wants_threads(geometry):
-        words = _words(span)
-        dtype = words.geometry.dtype
-        elementwise(scalar_type(dtype), [dtype.numpy.type(0)], words, execute)
+        _copy_on_threads()(span.view[0], 0, geometry.nbytes, settings.options.threads)
     else:
         host_memory.clear(span)
     return announce(span, zeroed=True)
@@ -80,7 +85,7 @@ def copy_outside(level: Level, span: Span) -> Span:
     if level.outers and (replaying or not span.storage.marks.keys().isdisjoint(level.outers)):
         return copy(span, level.send)
     out = allocate(span.geometry.packed(), span.storage.device)
-    _transfer(out, span)
+    _transfer(out, span, is_for_later=pool.total - pool.idle > _BEYOND_CACHES)
     return out
 
 
@@ -99,7 +104,8 @@ def assign(target: Span, value: Any) -> None:
     if opened and device_among([target, value]) != "cpu":
         _assign_on_gpu(target, value, is_direct and not (target.storage.marks or replaying))
         return
-    if not is_direct or target.storage.marks or replaying or _wants_threads(form):
+    is_large = form.nbytes >= _WORTH_A_KERNEL and settings.options.is_native
+    if not is_direct or target.storage.marks or replaying or is_large:
         elementwise(scalar_type(form.dtype), [value], target)
         return
     target.before_write()

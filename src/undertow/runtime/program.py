@@ -15,14 +15,16 @@ from typing import Any, Generic, TypeVar
 
 from undertow.autodiff import kernels as autodiff
 from undertow.backends.launch import Executable, Layout, Target
-from undertow.ir.nodes import LOOPS, Function, Op
+from undertow.ir.nodes import Function, Op
 from undertow.passes import stages
 from undertow.passes.effects import effects
 from undertow.passes.footprint import Footprint, footprint
+from undertow.passes.nest import Nest
 from undertow.passes.promises import assume
 from undertow.runtime.options import BACKENDS, Options
 
 T = TypeVar("T")
+_USUAL_TRIPS = 8  # of an inner loop
 
 
 class _Compiler:
@@ -162,11 +164,6 @@ class Program:
         return self._stages[stage.function]
 
     @_compiled
-    def has_inner_loops(self) -> bool:
-        loops = [op for op in self.function.body.walk() if op.code in LOOPS]
-        return any(inner.code in LOOPS for loop in loops for inner in loop.body.walk())
-
-    @_compiled
     def has_reverse_rules(self) -> bool:
         return any(op.code == "call" and op.attr.vjp for op in self._operations())
 
@@ -206,6 +203,13 @@ class Derivatives:
         program = self._reversed(guarded=False)
         count = len(self.program.function.params)
         return program if all(k in self.needs for k in program.reads if k < count) else self.reverse
+
+    @_compiled
+    def guards(self) -> int:
+        """About how many tests for zero `unguarded` spares, for each element of an array."""
+        nest = Nest(self.reverse.function.body)
+        depths = (len(nest.loops(op)) for op in nest.order if op.code == "mul0")
+        return sum(_USUAL_TRIPS ** (depth - 1) for depth in depths if depth)
 
     @_compiled
     def needs(self) -> tuple[int, ...]:

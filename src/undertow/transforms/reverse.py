@@ -30,6 +30,7 @@ from undertow.transforms.sweep import Cell, Failed, Launched, Place, Record, Swe
 Seeds = Sequence[tuple[Place, Span]]
 
 _WORTH_UNGUARDING = 512  # elements in the largest array of a launch
+_SEARCH_COST = 4  # of looking for NaN in an element of the result, in guards
 _WORTH_A_KERNEL = 1 << 20  # bytes to search for NaN
 _USUAL_STEPS = 10_000  # of a loop in a kernel, where its arguments do not tell
 _SMALL = 32 << 20  # bytes that are kept without asking how much memory there is
@@ -43,7 +44,7 @@ class Reverse(Level):
         self.keeper = Keeper(functools.partial(copying.copy_outside, self), bool(self.outers))
         self.runs_host_code = False  # a record calls a rule written in Python
         self._records: list[Record] = []
-        self._seen: dict[Derivatives, bool] = {}  # whether each is worth running unguarded
+        self._guards: dict[Derivatives, list[int]] = {}  # launches, and the guards in each
         self._progress, self._launches = progress, 0
         # Each forward level around this one keeps a tangent beside all that is kept.
         self._copies = 2 ** sum(isinstance(level, Forward) for level in self.outers)
@@ -96,12 +97,13 @@ class Reverse(Level):
 
     def _places(self, derivatives: Derivatives, slots: Slots) -> tuple[list[Place], Sequence[Cell]]:
         """Where the adjoint of each shadow lies, and the cells that are followed from now on."""
-        if derivatives not in self._seen:
-            program = derivatives.program
-            size = max(slots[k].geometry.size for k in program.arrays)
-            is_heavy = size >= _WORTH_UNGUARDING and program.has_inner_loops
+        if derivatives in self._guards:
+            self._guards[derivatives][0] += 1
+        else:
+            size = max(slots[k].geometry.size for k in derivatives.program.arrays)
             # Looking for NaN would make the host wait for a GPU.
-            self._seen[derivatives] = is_heavy and device_among(slots) == "cpu"
+            is_worth = size >= _WORTH_UNGUARDING and device_among(slots) == "cpu"
+            self._guards[derivatives] = [1, is_worth * size * derivatives.guards]
         self._launches += 1
         places = []
         born: tuple[Cell, ...] = ()
@@ -229,7 +231,7 @@ class Reverse(Level):
 
     def _pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool, bar: Any) -> list[Span]:
         tick: Callable[[], Any] | None = None if bar is None else bar.update
-        if unguarded := self._unguarded():
+        if unguarded := self._unguarded(inputs):
             adjoints = _sweep(Sweep(unguarded, tick), seeds, inputs, self._records.copy())
             if not any(map(_has_nan, adjoints)):
                 return adjoints
@@ -240,7 +242,7 @@ class Reverse(Level):
         records = self._records if last else self._records.copy()
         return _sweep(Sweep(tick=tick), seeds, inputs, records)
 
-    def _unguarded(self) -> frozenset[Derivatives]:
+    def _unguarded(self, inputs: Sequence[Place]) -> frozenset[Derivatives]:
         """The derivatives to try without guards: that is wrong only where it gives NaN.
 
         A user's rule could hide a NaN, and an outer transform could not take the sweep back.
@@ -248,10 +250,12 @@ class Reverse(Level):
         options = settings.options
         if running.level or self.runs_host_code or options.deterministic or not options.is_compiled:
             return frozenset()
-        worth = [d for d, is_heavy in self._seen.items() if is_heavy and not d.needs_guards]
-        if worth and any(d.program.has_reverse_rules for d in self._seen):
+        saved = {d: math.prod(n) for d, n in self._guards.items() if n[1] and not d.needs_guards}
+        if sum(saved.values()) <= _SEARCH_COST * sum(form.size for _, _, form in inputs):
             return frozenset()
-        return frozenset(worth)
+        if any(d.program.has_reverse_rules for d in self._guards):
+            return frozenset()
+        return frozenset(saved)
 
     def release(self) -> None:
         self._records.clear()

@@ -2,6 +2,8 @@
 
 - A row that is picked by an index from memory is fetched some iterations ahead:
   `prefetch(array, *index)`, whose attr is a number of lines. The index need not be in bounds.
+- Vector loads from an array that `read_ahead(array)` names also fetch the lines that come later.
+  The processor's own prefetcher falls behind where a loop has a long body or many streams.
 - An array that is only written goes straight to memory, which spares reading it first:
   `store_streaming`.
 """
@@ -18,6 +20,8 @@ from undertow.passes.ranges import Oracle, Ranges
 
 LINE = 64  # bytes
 _WORTH_PREFETCHING, _WORTH_STREAMING = 1 << 19, 12 << 20  # bytes in the array
+_WORTH_READING_AHEAD = 200 << 10
+DISTANCE = 3072  # bytes
 _AHEAD = 16  # iterations
 _MOST_LINES = 8
 
@@ -26,6 +30,10 @@ def help_caches(block: Block, layouts: dict[Value, Layout], oracle: Oracle) -> N
     """Works in place."""
     nest = Nest(block)
     ranges, fetched = Ranges(nest, oracle), set()
+    front = Builder()
+    for array in layouts:
+        if array.shape and array in nest.uses and _exceeds(ranges, array, _WORTH_READING_AHEAD):
+            front.emit("read_ahead", (array,))
     for loop in nest.order:
         if loop.code != "for" or not loop.attr.lanes:
             continue
@@ -39,6 +47,7 @@ def help_caches(block: Block, layouts: dict[Value, Layout], oracle: Oracle) -> N
             )
             if is_output and _exceeds(ranges, array, _WORTH_STREAMING):
                 op.code = "store_streaming"
+    block.ops[:0] = front.root.ops
 
 
 def _exceeds(ranges: Ranges, array: Value, size: int) -> bool:

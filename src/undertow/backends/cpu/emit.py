@@ -8,7 +8,7 @@ from undertow.backends.cpu.control import Control
 from undertow.backends.cpu.estimates import estimate
 from undertow.backends.cpu.frame import CONTEXT, Frame
 from undertow.backends.cpu.lanes import varying_values
-from undertow.backends.cpu.memory import Access, Array
+from undertow.backends.cpu.memory import Access, Array, prefetch
 from undertow.backends.cpu.scratch import Tape, allocate
 from undertow.backends.cpu.simd import Combine, Register, Wide, held
 from undertow.backends.cpu.windows import Window
@@ -16,7 +16,7 @@ from undertow.backends.expand import combiner
 from undertow.backends.llvm.arithmetic import arithmetic, to_word
 from undertow.backends.llvm.jit import Machine
 from undertow.backends.llvm.sites import Sites, reported
-from undertow.backends.llvm.text import Module, V, i32, i64, stored_type, type_of, vector
+from undertow.backends.llvm.text import Module, V, i64, stored_type, type_of, vector
 from undertow.errors import InternalError
 from undertow.ir.nodes import ACCESSES, Atomic, Function, Op, Value, free_values
 from undertow.ir.scalar import SCALAR
@@ -77,10 +77,9 @@ class Emitter(Control):
                 address = self.out.convert("ptrtoint", self.address(op), "i64")
                 return [self.out.binary("udiv", address, i64(op.args[0].dtype.size))]
             case "prefetch":
-                first, hint = self.address(op), (i32(0), i32(3), i32(1))  # data to read and keep
-                for k in range(op.attr):
-                    line = self.out.offset("i8", first, i64(k * LINE))
-                    self.out.call("void", "llvm.prefetch.p0", line, *hint)
+                prefetch(self.out, self.address(op), 0, op.attr * LINE)
+            case "read_ahead":
+                self.arrays[op.args[0]] = replace(self.array(op.args[0]), is_far=True)
             case "share":
                 self.share(op)
             case "call":
@@ -253,7 +252,9 @@ class Emitter(Control):
             if value.is_array:
                 array = self.array(value)
                 shape, strides = [*map(capture, array.shape)], [*map(capture, array.strides)]
-                task.arrays[value] = Array(array.dtype, capture(array.pointer), shape, strides)
+                task.arrays[value] = replace(
+                    array, pointer=capture(array.pointer), shape=shape, strides=strides
+                )
             else:
                 task.registers[value] = capture(self.simd.whole(self[value]))
         task.run(op.body, [V("i64", "%task")])

@@ -7,7 +7,8 @@ and the same (uniform), or follow one another (consecutive), or lie anywhere (sc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from undertow.backends.cpu.caches import LINE
+from undertow.backends.cpu.caches import DISTANCE, LINE
+from undertow.backends.cpu.frame import Frame
 from undertow.backends.cpu.simd import Combine, Register, Simd, Wide, held
 from undertow.backends.llvm.atomics import atomic_update
 from undertow.backends.llvm.text import (
@@ -32,6 +33,13 @@ class Array:
     shape: Sequence[V]
     strides: Sequence[V]  # in elements
     per_lane: bool = False  # each element is followed by its copies for the other lanes
+    is_far: bool = False  # from the caches
+
+
+def prefetch(out: Frame, pointer: V, distance: int, nbytes: int) -> None:
+    hint = i32(0), i32(3), i32(1)  # data to read and keep
+    for ahead in range(distance, distance + nbytes, LINE):
+        out.call("void", "llvm.prefetch.p0", out.offset("i8", pointer, i64(ahead)), *hint)
 
 
 class Access:
@@ -195,6 +203,8 @@ class Access:
 
     def _read_piece(self, pointer: V, mask: V | None) -> V:
         type = vector(self.element, self.simd.lanes)
+        if self.array.is_far:
+            prefetch(self.out, pointer, DISTANCE, self.simd.lanes * self.dtype.size)
         if mask is None or self.exclusive:
             return self._read(type, pointer)
         args = pointer, i32(self.dtype.size), mask, zero(type)

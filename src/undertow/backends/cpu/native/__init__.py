@@ -12,6 +12,8 @@ functions releases its slots and returns that status.
     threads.ll  i32 ut_run_tasks(ptr ctx, ptr fn, ptr env, i64 count)
     memory.ll   i32 ut_grow(ptr ctx, ptr slot, i64 bytes, i64 keep)
                 void ut_release(ptr slot)
+
+`copy.ll` is a whole kernel, which copies bytes.
 """
 
 from undertow.backends.cpu.native.entry import Entry

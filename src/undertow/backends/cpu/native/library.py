@@ -16,6 +16,7 @@ from undertow.backends.llvm import jit
 _FOR_KERNELS = ("ut_run_tasks", "ut_grow", "ut_release", "ut_fail", "ut_print", "ut_poll")
 _FOR_PYTHON = (
     "ut_bind",
+    "ut_copy",
     "ut_configure_memory",
     "ut_adopt_process",
     "ut_launch_natively",
@@ -83,8 +84,12 @@ def symbols() -> dict[str, int]:
 
 
 def address(symbol: str) -> int:
+    return loaded()[symbol]
+
+
+def loaded() -> jit.Library:
     with jit.lock:
-        return _load()[symbol]
+        return _load()
 
 
 def source(machine: jit.Machine) -> str:
@@ -93,7 +98,7 @@ def source(machine: jit.Machine) -> str:
     pause = "@llvm.x86.sse2.pause()" if x86 else "@llvm.aarch64.hint(i32 1)"
     files = (
         Path(__file__).with_name(f"{name}.ll")
-        for name in ("launch", "shortcut", "threads", "memory")
+        for name in ("launch", "shortcut", "threads", "memory", "copy")
     )
     text = "\n".join(file.read_text(encoding="utf-8") for file in files)
     return Template(text).substitute(_CONSTANTS, PAUSE=pause)

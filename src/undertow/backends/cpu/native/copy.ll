@@ -1,0 +1,55 @@
+; A kernel that copies or clears bytes. Each thread takes one contiguous share, which is the share
+; that it has in most other kernels, so the source tends to be in its own cache.
+
+; Target, source or null for zeros, bytes, bytes in a share, whether to bypass the caches. If so,
+; the target and the share are multiples of 64.
+%Copy = type { ptr, ptr, i64, i64, i64 }
+
+define i32 @ut_copy(ptr %ctx, ptr %args) nounwind {
+  %copy = load %Copy, ptr %args
+  %bytes = extractvalue %Copy %copy, 2
+  %share = extractvalue %Copy %copy, 3
+  %last = sub i64 %bytes, 1
+  %before = udiv i64 %last, %share
+  %count = add i64 %before, 1
+  %status = call i32 @ut_run_tasks(ptr %ctx, ptr @copy_share, ptr %args, i64 %count)
+  ret i32 %status
+}
+
+define internal i32 @copy_share(ptr %ctx, ptr %args, i64 %task) nounwind {
+entry:
+  %copy = load %Copy, ptr %args
+  %target = extractvalue %Copy %copy, 0
+  %source = extractvalue %Copy %copy, 1
+  %bytes = extractvalue %Copy %copy, 2
+  %share = extractvalue %Copy %copy, 3
+  %bypass = extractvalue %Copy %copy, 4
+  %start = mul i64 %task, %share
+  %left = sub i64 %bytes, %start
+  %size = call i64 @llvm.smin.i64(i64 %left, i64 %share)
+  %to = getelementptr i8, ptr %target, i64 %start
+  %from = getelementptr i8, ptr %source, i64 %start
+  %whole = and i64 %size, -64
+  %streamed = mul i64 %whole, %bypass
+  %clears = icmp eq ptr %source, null
+  br i1 %clears, label %clear, label %next
+clear:
+  call void @llvm.memset.p0.i64(ptr %to, i8 0, i64 %size, i1 false)
+  ret i32 0
+next:
+  %done = phi i64 [ 0, %entry ], [ %further, %line ]
+  %to.now = getelementptr i8, ptr %to, i64 %done
+  %from.now = getelementptr i8, ptr %from, i64 %done
+  %more = icmp slt i64 %done, %streamed
+  br i1 %more, label %line, label %rest
+line:
+  %data = load <8 x i64>, ptr %from.now, align 1
+  store <8 x i64> %data, ptr %to.now, align 64, !nontemporal !{i32 1}
+  %further = add i64 %done, 64
+  br label %next
+rest:
+  %remaining = sub i64 %size, %done
+  call void @llvm.memcpy.p0.p0.i64(ptr %to.now, ptr %from.now, i64 %remaining, i1 false)
+  fence seq_cst
+  ret i32 0
+}

@@ -1,0 +1,26 @@
+"""Copies bytes on the pool's threads."""
+
+import struct
+from functools import cache
+
+from undertow.backends.cpu.native.entry import Entry
+from undertow.backends.cpu.native.library import loaded
+from undertow.backends.llvm.sites import Sites
+
+_LEAST_SHARE = 64 << 10  # bytes
+_pack = struct.Struct("5Q").pack
+
+
+@cache
+def _entry() -> Entry:
+    library, sites = loaded(), Sites()
+    return Entry(library["ut_copy"], library, sites.error, sites.print)
+
+
+def copy(target: int, source: int, nbytes: int, threads: int, is_for_later: bool = False) -> None:
+    """Between addresses whose ranges are apart, of at least one byte. A `source` of 0 has zeros.
+
+    A copy that `is_for_later` stays out of the caches.
+    """
+    share = max(_LEAST_SHARE, -(-nbytes // (64 * threads)) * 64)
+    _entry().call(_pack(target, source, nbytes, share, is_for_later and not target % 64), threads)
