@@ -11,7 +11,7 @@ from undertow.ir.nodes import Callee, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F32, F64, U16, DType
-from undertow.language.transcendental import expansion, narrowing, widening
+from undertow.language.transcendental import expansion, narrowing, scaling, widening
 from undertow.passes.dead_code import remove_dead_code
 
 
@@ -20,9 +20,9 @@ def inline_calls(function: Function) -> Function:
     return _Inliner().function(function)
 
 
-def expand(function: Function) -> Function:
+def expand(function: Function, keeps_ldexp: bool = False) -> Function:
     """The calls that remain have `outline` set, and their functions are expanded too."""
-    function = _Expander().function(function)
+    function = (_ExceptLdexp if keeps_ldexp else _Expander)().function(function)
     remove_dead_code(function.body)
     return function
 
@@ -73,12 +73,14 @@ class _Expander(_Inliner):
         return (self.narrow(result, dtype) if dtype.is_half else result,)
 
     def apply(self, function: Function, args: Values) -> Values:
-        return _Expander(self.b).inline(function.body, args)
+        return type(self)(self.b).inline(function.body, args)
 
     def compute(self, op: Op, args: Values) -> Value:
         b = self.b
         if op.code in TRANSCENDENTAL:
             return self.apply(expansion(op.code, args[0].dtype), args)[0]
+        if op.code == "ldexp" and not isinstance(self, _ExceptLdexp):
+            return self.apply(scaling(args[0].dtype), args)[0]
         if op.code == "mul0":
             either = b("or", b("eq", args[0], 0), b("eq", args[1], 0))
             return b("select", either, 0, b("mul", *args))
@@ -94,3 +96,7 @@ class _Expander(_Inliner):
     def narrow(self, value: Value, dtype: DType) -> Value:
         value = value if value.dtype is F32 else self.b.cast(value, F64)
         return self.b("bitcast", self.apply(narrowing(value.dtype, dtype), [value])[0], attr=dtype)
+
+
+class _ExceptLdexp(_Expander):
+    """For a processor that multiplies by a power of two in one instruction."""

@@ -128,6 +128,8 @@ SCALAR: dict[str, Scalar] = {
     "copysign": Scalar(2, "f", np.copysign),
     # A product that is 0 when either factor is, whatever the other holds.
     "mul0": Scalar(2, "f", lambda a, b: type(a)(0) if a == 0 or b == 0 else a * b, 3),
+    # x 2^n, for a whole n as `exp` needs it. Only expansions make this, so it has no derivative.
+    "ldexp": Scalar(2, "f", lambda x, n: x * n if np.isnan(n) else np.ldexp(x, int(n)), 2),
     "detach": Scalar(1, "f", lambda x: x, 0),
     "graft": Scalar(2, "f", lambda a, b: a, 0),  # the value of `a`, the derivatives of `b`
     "floordiv": Scalar(2, "iu", np.floor_divide, 20),

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import undertow as ut
-from undertow.language.intrinsics import bitcast
+from undertow.language.intrinsics import bitcast, graft
 from undertow.ops.arrays import each, widen
 from undertow.ops.buckets import Buckets, bucket, reduced
 from undertow.ops.calling import operator
@@ -68,10 +68,10 @@ def _log_change_vjp(x: Any, g: Any) -> Any:
     return (g / x,)
 
 
-@ut.kernel
+@ut.kernel(checked=False)  # `constant_product` has used the same indices
 def add_log_changes(src: Any, index: Any, changes: Any) -> None:
     for b, i, k in ut.parallel(*src.shape):
-        changes[b, bucket(index, b, i, k), k] += _log_change(src[b, i, k])
+        changes[b, bucket(index, b, i, k), k] += graft(-0.0, _log_change(src[b, i, k]))
 
 
 @ut.func

@@ -1,10 +1,16 @@
-"""Softmax along an axis, its output kinds, and its Jacobian."""
+"""Softmax along an axis, its output kinds, and its Jacobian.
+
+One kernel computes the value as a constant, and notes each line's peak and sum. Another adds zero,
+with the derivatives of the same formula grafted on. That one never runs, and its derivatives are
+spared the search for the peak and the sum.
+"""
 
 import math
 from typing import Any
 
 import undertow as ut
 from undertow.frameworks.forms import Form
+from undertow.language.intrinsics import graft
 from undertow.ops.arrays import axis_of, cast, choice, fold, real, widen
 from undertow.ops.calling import operator
 from undertow.ops.masking import seed_of
@@ -18,6 +24,7 @@ KINDS = (
     "prob",
     "prob_indicator",
 )
+_LONG = 8192  # elements in a line, past which its sum is taken in float64
 
 
 @ut.func
@@ -30,30 +37,38 @@ def _peak(x: Any, b: Any, k: Any, gain: Any) -> Any:
     return sign * peak
 
 
-@ut.func
-def _exponential_sum(x: Any, b: Any, k: Any, gain: Any, peak: Any) -> Any:
-    total = ut.f64(0)
-    for i in range(x.shape[1]):
-        total += ut.exp(gain * (x[b, i, k] - peak))
-    return total
-
-
 @ut.kernel
-def softmax_lines(x: Any, gain: Any, out: Any) -> None:
+def softmax_lines(x: Any, gain: Any, log: ut.Const[bool], notes: Any, out: Any) -> None:
     for b, k in ut.parallel(x.shape[0], x.shape[2]):
-        peak = _peak(x, b, k, gain)
-        scale = float(1 / _exponential_sum(x, b, k, gain, peak))
+        peak, total = _peak(x, b, k, gain), notes.dtype.type(0)
         for i in range(x.shape[1]):
-            out[b, i, k] = ut.exp(gain * (x[b, i, k] - peak)) * scale
+            power = ut.detach(ut.exp(gain * (x[b, i, k] - peak)))
+            total += power
+            if not log:
+                out[b, i, k] = power
+        notes[0, b, k], notes[1, b, k] = peak, total
+        factor = x.dtype.type(ut.log(total) if log else 1 / total)
+        for i in range(x.shape[1]):
+            if log:
+                out[b, i, k] = ut.detach(gain * (x[b, i, k] - peak)) - factor
+            else:
+                out[b, i, k] *= factor
 
 
-@ut.kernel
-def log_softmax_lines(x: Any, gain: Any, out: Any) -> None:
+@ut.kernel(checked=False)
+def softmax_slopes(x: Any, gain: Any, log: ut.Const[bool], notes: Any, out: Any) -> None:
     for b, k in ut.parallel(x.shape[0], x.shape[2]):
-        peak = _peak(x, b, k, gain)
-        rest = float(ut.log(_exponential_sum(x, b, k, gain, peak)))
+        peak, total = x.dtype.type(notes[0, b, k]), notes.dtype.type(0)
+        terms = ut.empty(x.shape[1], x.dtype)
         for i in range(x.shape[1]):
-            out[b, i, k] = gain * (x[b, i, k] - peak) - rest
+            exponent = gain * (x[b, i, k] - peak)
+            power = ut.exp(exponent)
+            total += power
+            terms[i] = exponent if log else power
+        total = graft(notes[1, b, k], total)
+        factor = x.dtype.type(ut.log(total) if log else 1 / total)
+        for i in range(x.shape[1]):
+            out[b, i, k] += graft(-0.0, terms[i] - factor if log else terms[i] * factor)
 
 
 @ut.func
@@ -108,11 +123,18 @@ def _lines(x: ut.Array, axis: Any) -> ut.Array:
     return fold(widen(cast(x, real(x.dtype))), None if is_whole else axis_of(x, axis, "axis"))
 
 
-def _apply(kernel: Any, lines: ut.Array, gain: Any) -> ut.Array:
+def _require_number(gain: Any) -> None:
     if getattr(gain, "shape", ()):
         raise ValueError(f"`gain` must be a number, not an array of shape {tuple(gain.shape)}")
+
+
+def _normalised(lines: ut.Array, gain: Any, log: bool = False) -> ut.Array:
+    _require_number(gain)
+    before, length, after = lines.shape
+    notes = ut.empty((2, before, after), ut.f64 if length > _LONG else lines.dtype, lines.device)
     out = ut.empty_like(lines)
-    kernel(lines, gain, out)
+    softmax_lines(lines, gain, log, notes, out)
+    softmax_slopes(lines, gain, log, notes, out)
     return out
 
 
@@ -131,7 +153,7 @@ def softmax(
     with `seed`. "max_indicator", "arg_max_indicator" and "prob_indicator" put 1 there instead.
     """
     kind, lines = choice(kind, KINDS, "kind"), _lines(x, axis)
-    out = s = _apply(softmax_lines, lines, gain)
+    out = s = _normalised(lines, gain)
     if kind != "all":
         out = ut.empty_like(s)
         _choose(lines, s, seed_of(seed) if kind.startswith("prob") else 0, kind, out)
@@ -141,7 +163,7 @@ def softmax(
 @operator(_like_x)
 def log_softmax(x: Any, axis: int | None = -1, gain: Any = 1.0) -> Any:
     """The logarithm of `softmax`, which stays finite where that underflows."""
-    out = _apply(log_softmax_lines, _lines(x, axis), gain)
+    out = _normalised(_lines(x, axis), gain, log=True)
     return cast(out, real(x.dtype)).reshape(x.shape)
 
 
@@ -171,11 +193,14 @@ def softmax_derivative(
     if kind.startswith("prob"):
         raise ValueError(f"`kind` {kind!r} is a random draw, which has no derivative")
     s, shape = _lines(given, axis), given.shape
+    _require_number(gain)
     if output is None:
-        s = _apply(softmax_lines, s, gain)
+        s = _normalised(s, gain)
     if kind == "all":
         out, shape = ut.empty((*s.shape, s.shape[1]), s.dtype, s.device), (*shape, s.shape[1])
         _jacobian(s, gain, out)
     else:
-        out = ut.zeros_like(s) if kind.endswith("indicator") else _apply(_row_of_maximum, s, gain)
+        out = ut.zeros_like(s)
+        if not kind.endswith("indicator"):
+            _row_of_maximum(s, gain, out)
     return cast(out, real(given.dtype)).reshape(shape)

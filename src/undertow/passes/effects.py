@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from undertow.ir.nodes import WRITES, Function
+from undertow.ir.nodes import WRITES, Function, Op, const
+from undertow.passes.dead_code import is_observable
 
 
 class Effects(NamedTuple):
@@ -23,3 +24,15 @@ def effects(function: Function) -> Effects:
         if op.code not in ("store", "dim"):
             reads.update(used)
     return Effects(frozenset(reads), frozenset(writes))
+
+
+def is_idle(function: Function) -> bool:
+    """Whether all that it does is add -0.0, with a derivative grafted on, so it need not run."""
+    return all(map(_adds_nothing, filter(is_observable, function.body.walk())))
+
+
+def _adds_nothing(op: Op) -> bool:
+    source = op.args[1].op if (op.code, op.attr) == ("accumulate", "add") else None
+    if source is None or source.code != "graft":
+        return False
+    return source.args[0] is const(-0.0, source.result.dtype)

@@ -89,7 +89,9 @@ class _Loop:
 
     def promote(self, array: Value, index: tuple[Value, ...], group: list[Op]) -> None:
         before, after, kind = self.before, self.after, group[0].attr
-        reduces = all(op.code == "accumulate" and op.attr == kind and not op.results for op in group)
+        reduces = all(
+            op.code == "accumulate" and op.attr == kind and not op.results for op in group
+        )
         if reduces:  # they commute, so it does not matter which others reach the element
             group = [op for op in group if op.indices == index]
         elif any(op.code not in ACCESSES or op.indices != index for op in group):

@@ -132,6 +132,8 @@ def require_reach(spans: Iterable[Span]) -> None:
 
 def execute(program: Program, slots: Slots) -> None:
     """Runs the program, with no transform looking."""
+    if program.is_idle:
+        return
     for k in program.writes:
         span = slots[k]
         if span.storage.watchers:

@@ -17,14 +17,13 @@ from undertow.autodiff import kernels as autodiff
 from undertow.backends.launch import Executable, Layout, Target
 from undertow.ir.nodes import Function, Op
 from undertow.passes import stages
-from undertow.passes.effects import effects
+from undertow.passes.counting import Shapes, count_runs
+from undertow.passes.effects import effects, is_idle
 from undertow.passes.footprint import Footprint, footprint
-from undertow.passes.nest import Nest
 from undertow.passes.promises import assume
 from undertow.runtime.options import BACKENDS, Options
 
 T = TypeVar("T")
-_USUAL_TRIPS = 8  # of an inner loop
 
 
 class _Compiler:
@@ -75,6 +74,7 @@ class Program:
         self.floats = tuple(k for k in self.arrays if params[k].dtype.is_float)
         self.reads, writes = effects(function)
         self.writes = tuple(sorted(writes))
+        self.is_idle = is_idle(function)
         self.executables: dict[tuple[Any, ...], Executable] = {}
         self._derivatives: dict[tuple[int, ...], Derivatives] = {}
         self._assuming: dict[tuple[tuple[int, ...], tuple[int, ...]], Program] = {}
@@ -205,11 +205,9 @@ class Derivatives:
         return program if all(k in self.needs for k in program.reads if k < count) else self.reverse
 
     @_compiled
-    def guards(self) -> int:
-        """About how many tests for zero `unguarded` spares, for each element of an array."""
-        nest = Nest(self.reverse.function.body)
-        depths = (len(nest.loops(op)) for op in nest.order if op.code == "mul0")
-        return sum(_USUAL_TRIPS ** (depth - 1) for depth in depths if depth)
+    def guards(self) -> Callable[[Shapes], int]:
+        """About how many tests for zero `unguarded` spares."""
+        return count_runs(self.reverse.function, "mul0")
 
     @_compiled
     def needs(self) -> tuple[int, ...]:

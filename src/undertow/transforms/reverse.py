@@ -30,7 +30,7 @@ from undertow.transforms.sweep import Cell, Failed, Launched, Place, Record, Swe
 Seeds = Sequence[tuple[Place, Span]]
 
 _WORTH_UNGUARDING = 512  # elements in the largest array of a launch
-_SEARCH_COST = 4  # of looking for NaN in an element of the result, in guards
+_SEARCH_COST = 6  # of looking for NaN in an element of the result, in guards
 _WORTH_A_KERNEL = 1 << 20  # bytes to search for NaN
 _USUAL_STEPS = 10_000  # of a loop in a kernel, where its arguments do not tell
 _SMALL = 32 << 20  # bytes that are kept without asking how much memory there is
@@ -100,10 +100,7 @@ class Reverse(Level):
         if derivatives in self._guards:
             self._guards[derivatives][0] += 1
         else:
-            size = max(slots[k].geometry.size for k in derivatives.program.arrays)
-            # Looking for NaN would make the host wait for a GPU.
-            is_worth = size >= _WORTH_UNGUARDING and device_among(slots) == "cpu"
-            self._guards[derivatives] = [1, is_worth * size * derivatives.guards]
+            self._guards[derivatives] = [1, _guards_to_spare(derivatives, slots)]
         self._launches += 1
         places = []
         born: tuple[Cell, ...] = ()
@@ -262,6 +259,15 @@ class Reverse(Level):
         self._end_journal()
         self.keeper.copy = copying.copy  # so that no cycle is left for the collector
         self.keeper.release()
+
+
+def _guards_to_spare(derivatives: Derivatives, slots: Slots) -> int:
+    if max([slots[k].geometry.size for k in derivatives.program.arrays]) < _WORTH_UNGUARDING:
+        return 0
+    if device_among(slots) != "cpu":  # looking for NaN would make the host wait for a GPU
+        return 0
+    arguments = [*slots, *[slots[k] for k in derivatives.shadows]]
+    return derivatives.guards(lambda k: arguments[k].shape)
 
 
 def _sweep(

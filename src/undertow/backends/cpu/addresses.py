@@ -12,6 +12,8 @@ def is_consecutive(nest: Nest, op: Op, loop: Op, layouts: dict[Value, Layout]) -
     if op.code not in ACCESSES or not op.indices or layouts.get(op.args[0]) == "strided":
         return False
     *fixed, last = op.indices
+    while fixed and op.args[0].shape[len(fixed)] == 1 and layouts.get(op.args[0]) != "rows":
+        last = fixed.pop()
     while last.op and last.op.code == "add" and nest.is_defined_in(last, loop):
         last, other = sorted(last.op.args, key=lambda v: not nest.is_defined_in(v, loop))
         fixed.append(other)

@@ -177,12 +177,13 @@ class _Trial:
         layout = self.axes.layouts.get(array, "dense")
         rows = row_axes(op, layout)
         is_shared = array not in self.varying
+        is_wide = any(n != 1 for n in array.shape[len(steps) - rows :])
         if is_shared and layout != "strided" and _is_unit(steps[: len(steps) - rows]):
-            return cost * (2 if rows else 1)
+            return cost * (2 if is_wide else 1)
         if plan := packing(nest, op, self.loop, self.varying):
             return cost + 2 * self.lanes / max(1, prod(map(self.axes.iterations, plan.repeats)))
         self.scattered.add(op)
-        return (cost + 1) * self.lanes * (0.5 if rows else 1)
+        return (cost + 1) * self.lanes * (0.5 if is_wide else 1)
 
     def step(self, index: Value) -> int | None:
         """How much an index grows from lane to lane, borders aside; None if that is irregular."""

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from undertow.backends.cpu.avx512 import estimate, ldexp
 from undertow.backends.cpu.caches import LINE
 from undertow.backends.cpu.control import Control
-from undertow.backends.cpu.estimates import estimate
 from undertow.backends.cpu.frame import CONTEXT, Frame
 from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.memory import Access, Array, prefetch
@@ -48,6 +48,9 @@ class Emitter(Control):
 
     def emit(self, op: Op) -> Sequence[Register]:
         code, simd = op.code, self.simd
+        if code == "ldexp":
+            x, n = self.shaped([self[a] for a in op.args], [op.result] * 2)
+            return [held(ldexp(simd, x, n, op.result.dtype))]
         if code in SCALAR:
             return [
                 simd.compute(code, op.args[-1].dtype, [self[a] for a in op.args], op.result.dtype)

@@ -5,7 +5,8 @@
             y[j] += a[i] * x[j]                 y[j] += a[i] * x[j] + a[i + 1] * x[j]
 
 The copies share the loads and accumulates that do not depend on `i`, and their sums are
-independent chains. The iterations that are left over run one by one.
+independent chains. Where the inner loops are short, that also fills the wait for each reduction
+across lanes. The iterations that are left over run one by one.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from undertow.ir.rewrite import Rewriter
 
 _LEAST_TRIPS = 32  # of the outer loop
 _LEAST_SHARE = 0.15  # of an innermost loop's cost
+_SHORT = 32  # trips of an inner loop
 _COPIES = ((16, 4), (100, 2))  # for innermost loops of up to so many operations
 _MOST_OPS = 500  # in all copies together
 
@@ -53,9 +55,13 @@ def _copies(axes: Axes, loop: Op) -> int:
     hot = [o for op in inner if len(nest.loops(op)) == deepest for o in op.body.walk()]
     own = varying_values(loop.body, loop.body.params)
     shared = [op for op in hot if op.code in ACCESSES and own.isdisjoint((op.args[0], *op.indices))]
-    if sum(map(scalar_cost, shared)) < _LEAST_SHARE * sum(map(scalar_cost, hot)):
+    if sum(map(scalar_cost, shared)) >= _LEAST_SHARE * sum(map(scalar_cost, hot)):
+        options = [n for most, n in _COPIES if len(hot) <= most]
+    elif any(op.results for op in inner) and all(axes.trips(op.args[0]) <= _SHORT for op in inner):
+        options = [n for _, n in _COPIES]
+    else:
         return 1
-    copies = next((n for most, n in _COPIES if len(hot) <= most and n * len(ops) <= _MOST_OPS), 1)
+    copies = next((n for n in options if n * len(ops) <= _MOST_OPS), 1)
     if loop.attr.independent:  # its count is that of a task, which cannot be known here
         return copies
     is_long = axes.trips(loop.args[0]) >= _LEAST_TRIPS

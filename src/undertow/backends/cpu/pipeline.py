@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from undertow.backends.cpu.alignment import align_loops
+from undertow.backends.cpu.avx512 import has_avx512, use_estimates
 from undertow.backends.cpu.axes import Axes, Width
 from undertow.backends.cpu.caches import help_caches
 from undertow.backends.cpu.emit import Unit
 from undertow.backends.cpu.entry import emit_kernel
-from undertow.backends.cpu.estimates import use_estimates
 from undertow.backends.cpu.jam import jam
 from undertow.backends.cpu.packing import pack_rows
 from undertow.backends.cpu.rows import join_rows
@@ -28,6 +28,7 @@ from undertow.passes.hoist import hoist
 from undertow.passes.merge_writes import merge_writes
 from undertow.passes.pinning import pin, short_extents
 from undertow.passes.serialise import serialise_nested
+from undertow.passes.unit_axes import drop_unit_axes
 
 
 class Lowered(NamedTuple):
@@ -56,7 +57,7 @@ def lower(
     oracle = Specialiser(function, args, pins)
     function = remove_bounds_checks(inline_calls(function), oracle)
     sink_fills(function, oracle)
-    function = hoist(serialise_nested(function), oracle)
+    function = hoist(serialise_nested(drop_unit_axes(function)), oracle)
     merge_writes(function.body)
     width = Width(machine.vector_bits, target.lanes)
     short = short_extents(function, oracle, oracle.exactly)
@@ -64,7 +65,7 @@ def lower(
     function = pack_rows(function)
     function = jam(function, Axes(Dependence(function.body, oracle), layouts, width))
     scheduled = verify(hoist(pin(function, short), oracle), "scheduling")
-    function = expand(use_estimates(scheduled, machine))
+    function = expand(use_estimates(scheduled, machine), keeps_ldexp=has_avx512(machine))
     join_windows(function.body, layouts)
     if not target.deterministic:
         align_loops(function.body, layouts)

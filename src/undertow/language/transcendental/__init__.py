@@ -53,6 +53,11 @@ def expansion(code: str, dtype: DType) -> Function:
     return define(_DEFINITIONS[code], *[dtype] * TRANSCENDENTAL[code].arity)
 
 
+def scaling(dtype: DType) -> Function:
+    """The operation "ldexp", for a processor that has no instruction for it."""
+    return define(exponential.ldexp, dtype, dtype)
+
+
 def widening(dtype: DType) -> Function:
     """From the u16 bits of an f16 or bf16 to f32."""
     return define(halves.from_f16 if dtype is F16 else halves.from_bf16, U16)

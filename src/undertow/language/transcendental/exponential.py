@@ -6,6 +6,7 @@ from undertow.ir.types import F32, F64, U32, U64
 from undertow.language.transcendental.coefficients import ERF, ERFC, EXP, EXPM1, LN2, SINH
 from undertow.language.transcendental.terms import (
     Term,
+    apply,
     at_least,
     at_most,
     copysign,
@@ -23,26 +24,36 @@ def _bias(x: Term) -> int:
     return x.format.maxexp - 1
 
 
+def _rest(x: Term, n: Term) -> Term:
+    high, low, _ = LN2[x.dtype]
+    return fma(n, -low, fma(n, -high, x))
+
+
+def _split(x: Term) -> tuple[Term, Term]:
+    """r and n."""
+    n, _ = nearest(x, 1 / _LN2)
+    return _rest(x, n), n
+
+
 def _reduce(x: Term, offset: int) -> tuple[Term, Term]:
     """r, and n + offset in the low bits of an integer."""
     n, bits = nearest(x, 1 / _LN2, offset)
-    high, low, _ = LN2[x.dtype]
-    return fma(n, -low, fma(n, -high, x)), bits
+    return _rest(x, n), bits
 
 
 def _power_of_two(biased: Term, like: Term) -> Term:
     return (biased << like.format.nmant).viewed(like.dtype)
 
 
-def _scale(x: Term, twice_biased: Term) -> Term:
+def ldexp(x: Term, n: Term) -> Term:
     """x 2^n in two steps, which reach subnormal results and overflow with a single rounding."""
-    bits = twice_biased.viewed(_UNSIGNED[x.dtype])
+    bits = nearest(n, 1, 2 * _bias(x))[1].viewed(_UNSIGNED[x.dtype])
     half = bits >> 1
     return x * _power_of_two(half, x) * _power_of_two(bits - half, x)
 
 
 def _clamp(x: Term, octave: float) -> Term:
-    """At the lower limit `_scale` multiplies by zero, which spares exp(-inf) a slow underflow."""
+    """At the lower limit `ldexp` multiplies by zero, which spares exp(-inf) a slow underflow."""
     return at_most(at_least(x, -2 * _bias(x) * octave), (_bias(x) + 3) * octave)
 
 
@@ -55,22 +66,22 @@ def _expm1_near_zero(r: Term) -> Term:
 
 
 def exp(x: Term) -> Term:
-    r, bits = _reduce(_clamp(x, _LN2), 2 * _bias(x))
-    return _scale(_near_zero(r), bits)
+    r, n = _split(_clamp(x, _LN2))
+    return apply("ldexp", _near_zero(r), n)
 
 
 def exp_of_sum(high: Term, low: Term) -> Term:
     """exp(high + low), to under one unit in the last place. `low` is tiny, or `high` is huge."""
     clamped = _clamp(high, _LN2)
-    r, bits = _reduce(clamped, 2 * _bias(high))
-    return _scale(1 + _expm1_near_zero(r + where(clamped.equals(high), low, 0)), bits)
+    r, n = _split(clamped)
+    return apply("ldexp", 1 + _expm1_near_zero(r + where(clamped.equals(high), low, 0)), n)
 
 
 def exp2(x: Term) -> Term:
     x = _clamp(x, 1)
-    n, bits = nearest(x, 1, 2 * _bias(x))
+    n, _ = nearest(x, 1)
     scaled = [c * _LN2**k for k, c in enumerate((1, *EXP[x.dtype]))]
-    return _scale(polynomial(x - n, scaled), bits)
+    return apply("ldexp", polynomial(x - n, scaled), n)
 
 
 def expm1(x: Term) -> Term:
@@ -95,8 +106,8 @@ def tanh(x: Term) -> Term:
 
 
 def _half_exp(x: Term) -> Term:
-    r, bits = _reduce(at_most(abs(x), (_bias(x) + 3) * _LN2), 2 * _bias(x) - 1)
-    return _scale(1 + _expm1_near_zero(r), bits)
+    r, n = _split(at_most(abs(x), (_bias(x) + 3) * _LN2))
+    return apply("ldexp", 1 + _expm1_near_zero(r), n - 1)
 
 
 def cosh(x: Term) -> Term:
