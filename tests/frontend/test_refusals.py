@@ -345,7 +345,7 @@ def test_column_of_an_array(m):
 
 @fails("`x` is an array here.*index it", X)
 def test_array_where_a_vector_is_needed(x):
-    return ut.normalize(x)  # here
+    return ut.cross(x, x)  # here
 
 
 @fails("`x` is a float here, which cannot be indexed", 1.0)

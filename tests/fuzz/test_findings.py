@@ -49,3 +49,22 @@ def test_many_runs_of_an_inner_loop_of_unknown_length():
     for _ in range(99):
         x, slope = np.sin(x), slope * np.cos(x)
     np.testing.assert_allclose(ut.grad(decay)(0.7), slope)
+
+
+def test_a_masked_load_stays_ahead_of_a_store_to_its_element():
+    @ut.kernel
+    def shuffle(limit, c, d, n, m):
+        for i, j in ut.parallel(n, m):
+            turn = -1
+            while d[j, i] <= limit[i] and turn + 1 < 3:
+                turn += 1
+                c[j, i - n], c[j - m, i - n] = c[j - m, i - n], c[j, i - n]
+                c[j, i], d[j, i] = d[j, i], c[j, i]
+
+    def weighted(c, d):
+        shuffle(np.full(21, 0.6), c, d, 21, 2)
+        return ut.sum(c + 2 * d)
+
+    c, d = RNG.uniform(size=(2, 2, 21))
+    is_swapped = d <= 0.6  # once, or three times
+    np.testing.assert_array_equal(ut.grad(weighted, (0, 1))(c, d), [1 + is_swapped, 2 - is_swapped])

@@ -208,7 +208,10 @@ class Access:
         if mask is None or self.exclusive:
             return self._read(type, pointer)
         args = pointer, i32(self.dtype.size), mask, zero(type)
-        return self.out.call(type, f"llvm.masked.load.{mangled(type)}.p0", *args)
+        loaded = self.out.call(type, f"llvm.masked.load.{mangled(type)}.p0", *args)
+        # LLVM 22's InstCombine folds a select on the same mask into the load, and in doing so moves
+        # the load down to the select, past any stores. It does not look through a freeze.
+        return self.out(type, f"freeze {loaded}")
 
     def _write_piece(self, value: V, pointer: V, mask: V | None) -> None:
         if mask is None and self.streams:
