@@ -41,10 +41,10 @@ def activity(function: Function, active: frozenset[int]) -> tuple[int, ...]:
     return tuple(k for k, param in enumerate(function.params) if param in values)
 
 
-def forward(function: Function, active: frozenset[int]) -> Derivative:
+def forward(function: Function, active: frozenset[int], guarded: bool = True) -> Derivative:
     """The kernel itself, which also updates each shadow as the tangent of its array."""
     shadows = activity(function, active)
-    linear = linearize(function, shadows, Mode.FORWARD)
+    linear = linearize(function, shadows, Mode.FORWARD if guarded else Mode.UNGUARDED_FORWARD)
     return Derivative(_finished(linear, f"{function.name}_jvp"), shadows)
 
 

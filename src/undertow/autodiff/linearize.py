@@ -28,6 +28,15 @@ class Mode(Enum):
     FORWARD = "forward"
     REVERSE = "reverse"  # the result will be transposed
     UNGUARDED = "reverse, without strong zeros"
+    UNGUARDED_FORWARD = "forward, without strong zeros"
+
+    @property
+    def is_forward(self) -> bool:
+        return self in (Mode.FORWARD, Mode.UNGUARDED_FORWARD)
+
+    @property
+    def is_guarded(self) -> bool:
+        return self in (Mode.FORWARD, Mode.REVERSE)
 
 
 def linearize(function: Function, positions: Iterable[int], mode: Mode) -> Function:
@@ -58,7 +67,7 @@ class _RuleInliner(Rewriter):
         if op.code not in ("mul", "mul0", "fma") or self.linear.isdisjoint(op.args[:2]):
             return self.copy(op)
         b, (p, q, *addend) = self.b, self.all(op.args)
-        is_plain = self.mode is Mode.UNGUARDED and not any(isinstance(v, Const) for v in (p, q))
+        is_plain = not self.mode.is_guarded and not any(isinstance(v, Const) for v in (p, q))
         product = b("mul" if is_plain else "mul0", p, q)
         return (b("add", product, *addend) if addend else product,)
 
@@ -113,13 +122,16 @@ class _Linearizer(Rewriter):
             case "select":
                 return b("select", args[0], *map(self.tangent, op.args[1:]))
         # In forward mode a product's partials are infinite only where the product itself is lost.
-        plain = self.mode is Mode.FORWARD and op.code in ("mul", "fma")
-        scale = "mul" if plain or self.mode is Mode.UNGUARDED else "mul0"
+        plain = self.mode.is_forward and op.code in ("mul", "fma")
+        scale = "mul" if plain or not self.mode.is_guarded else "mul0"
         partials = list(PARTIALS[op.code](b, result, *args))
         if op.code in ("mul", "fma") and op.args[0] is op.args[1]:
             partials[:2] = lambda: b("add", args[0], args[0]), None
         total = None
-        for old, partial in zip(op.args, partials, strict=True):
+        pairs = list(zip(op.args, partials, strict=True))
+        if op.code == "fma":  # the addend goes first, so that each product fuses
+            pairs.insert(0, pairs.pop())
+        for old, partial in pairs:
             if partial and old in self.tangents:
                 term = b(scale, self.tangents[old], partial())
                 total = b("add", total, term) if total else term
@@ -157,10 +169,10 @@ class _Linearizer(Rewriter):
         b, args, count = self.b, self.all(op.args), len(op.results)
         numbers = [v for v in floats(op.args) if not v.is_array]
         arrays_vary = any(v.is_array and v in self.active for v in op.args)
-        if callee.vjp and not arrays_vary and (self.mode is not Mode.FORWARD or not callee.jvp):
+        if callee.vjp and not arrays_vary and (not self.mode.is_forward or not callee.jvp):
             results = self.copy(op)
             operands = [*args, *results, *map(self.tangent, numbers)]
-            if self.mode is Mode.FORWARD:
+            if self.mode.is_forward:
                 rule = transpose_function(callee.vjp(), len(args) + count)
                 tangents: Values = Rewriter(b).inline(rule.body, operands)
             else:

@@ -87,6 +87,12 @@ class Level(ABC):
         replaying.discard(self)
 
 
+def in_force() -> tuple[Level, ...]:
+    """On this thread, innermost first."""
+    level = running.level
+    return (level, *level.outers) if level else ()
+
+
 @contextmanager
 def outside(level: Level) -> Iterator[None]:
     """Runs host code as the level around `level` would."""
@@ -118,8 +124,7 @@ def announce(span: Span, zeroed: bool) -> Span:
 
 def require_reach(spans: Iterable[Span]) -> None:
     """Refuses values that are followed by a transform which would not see what is done to them."""
-    level = running.level
-    reached = {level, *level.outers} if level else set()
+    reached = set(in_force())
     if any(span.is_followed and not reached.issuperset(span.storage.marks) for span in spans):
         raise DifferentiationError(
             "a value that is being differentiated is used where its transform cannot follow: "

@@ -74,6 +74,7 @@ class Program:
         self.floats = tuple(k for k in self.arrays if params[k].dtype.is_float)
         self.reads, writes = effects(function)
         self.writes = tuple(sorted(writes))
+        self.is_guarded = True  # if not, its forward derivatives need not be either
         self.is_idle = is_idle(function)
         self.executables: dict[tuple[Any, ...], Executable] = {}
         self._derivatives: dict[tuple[int, ...], Derivatives] = {}
@@ -189,9 +190,13 @@ class Derivatives:
     @_compiled
     def forward(self) -> Program:
         program, count = self.program, len(self.program.function.params)
-        function = autodiff.forward(program.function, frozenset(self.shadows)).function
+        derivative = autodiff.forward(program.function, frozenset(self.shadows), program.is_guarded)
         tangents = [count + n for n, k in enumerate(self.shadows) if k in program.fills]
-        return Program(function, program.name, program.phase, (*program.fills, *tangents))
+        made = Program(
+            derivative.function, program.name, program.phase, (*program.fills, *tangents)
+        )
+        made.is_guarded = program.is_guarded
+        return made
 
     @_compiled
     def reverse(self) -> Program:
@@ -216,7 +221,9 @@ class Derivatives:
 
     def _reversed(self, guarded: bool) -> Program:
         derivative = autodiff.reverse(self.program.function, frozenset(self.shadows), guarded)
-        return Program(derivative.function, self.program.name, "backward")
+        made = Program(derivative.function, self.program.name, "backward")
+        made.is_guarded = guarded
+        return made
 
 
 def prepare(function: Function, name: str, fills: Sequence[int] = ()) -> Program:

@@ -16,7 +16,7 @@ import numpy as np
 
 from undertow.runtime import copying, host_memory, operations, stepping
 from undertow.runtime.devices import device_among
-from undertow.runtime.launch import Level, Slots, caller, replaying, running
+from undertow.runtime.launch import Level, Slots, caller, in_force, replaying
 from undertow.runtime.options import settings
 from undertow.runtime.program import Derivatives, Program
 from undertow.runtime.storage import Span
@@ -230,7 +230,7 @@ class Reverse(Level):
         tick: Callable[[], Any] | None = None if bar is None else bar.update
         if unguarded := self._unguarded(inputs):
             adjoints = _sweep(Sweep(unguarded, tick), seeds, inputs, self._records.copy())
-            if not any(map(_has_nan, adjoints)):
+            if not any(map(_has_nan, _with_tangents(adjoints))):
                 return adjoints
             for derivatives in unguarded:
                 derivatives.needs_guards = True
@@ -242,10 +242,12 @@ class Reverse(Level):
     def _unguarded(self, inputs: Sequence[Place]) -> frozenset[Derivatives]:
         """The derivatives to try without guards: that is wrong only where it gives NaN.
 
-        A user's rule could hide a NaN, and an outer transform could not take the sweep back.
+        A user's rule could hide a NaN, and an outer tape could not take the sweep back.
         """
         options = settings.options
-        if running.level or self.runs_host_code or options.deterministic or not options.is_compiled:
+        if self.runs_host_code or options.deterministic or not options.is_compiled:
+            return frozenset()
+        if not all(isinstance(level, Forward) for level in in_force()):
             return frozenset()
         saved = {d: math.prod(n) for d, n in self._guards.items() if n[1] and not d.needs_guards}
         if sum(saved.values()) <= _SEARCH_COST * sum(form.size for _, _, form in inputs):
@@ -277,6 +279,13 @@ def _sweep(
         sweep.seed(place, cotangent)
     sweep.run(records)
     return [sweep.result(place) for place in inputs]
+
+
+def _with_tangents(spans: list[Span]) -> list[Span]:
+    for level in in_force():
+        assert isinstance(level, Forward)
+        spans = [*spans, *filter(None, map(level.tangent, spans))]
+    return spans
 
 
 def _has_nan(span: Span) -> bool:

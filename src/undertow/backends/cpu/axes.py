@@ -140,7 +140,7 @@ class _Trial:
             return 1
         deepest = max(len(nest.loops(op)) for op in (self.loop, *inner))
         hot = [op for op in ops if len(nest.loops(op)) > deepest]
-        has_long_chains = any(op.code in TRANSCENDENTAL for op in hot)
+        has_long_chains = any(op.code in TRANSCENDENTAL or op.code == "rsqrt" for op in hot)
         fits = len(hot) <= (_LARGE_BODY if has_long_chains else _SMALL_BODY)
         if not fits or len(ops) > _LARGE_BODY or self.scattered.intersection(hot):
             return 1
