@@ -68,3 +68,15 @@ def test_a_masked_load_stays_ahead_of_a_store_to_its_element():
     c, d = RNG.uniform(size=(2, 2, 21))
     is_swapped = d <= 0.6  # once, or three times
     np.testing.assert_array_equal(ut.grad(weighted, (0, 1))(c, d), [1 + is_swapped, 2 - is_swapped])
+
+
+def test_an_inner_parallel_loop_that_overwrites_its_own_row_again_and_again():
+    @ut.kernel
+    def square(x):
+        for i in ut.parallel(x.shape[0]):
+            for _ in range(x.shape[1] - 2):
+                for j in ut.parallel(x.shape[1]):
+                    x[i, j] = x[i, j] * x[i, j]
+
+    x = RNG.uniform(size=(19, 5))
+    np.testing.assert_allclose(ut.grad(lambda x: square(x) or ut.sum(x))(x), 8 * x**7)

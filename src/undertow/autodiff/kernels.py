@@ -8,12 +8,13 @@ from undertow.autodiff.inner import resolve
 from undertow.autodiff.linearize import Mode, linearize
 from undertow.autodiff.transpose import transpose_function
 from undertow.ir.builder import Values
-from undertow.ir.nodes import Function, Loop, Op, Value
+from undertow.ir.nodes import WRITES, Function, Loop, Op, Value
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import verify
 from undertow.passes.dead_code import is_observable
 from undertow.passes.effects import effects
 from undertow.passes.fuse import fuse
+from undertow.passes.nest import Nest
 from undertow.passes.serialise import serialise
 from undertow.passes.simplify import simplify
 from undertow.passes.versions import keep_versions
@@ -55,9 +56,8 @@ def reverse(function: Function, active: frozenset[int], guarded: bool = True) ->
     it is faster, and gives the same numbers except for NaN where a zero meets NaN or infinity.
     """
     shadows, primals = activity(function, active), len(function.params)
-    linear = linearize(
-        keep_versions(repeatable(function)), shadows, Mode.REVERSE if guarded else Mode.UNGUARDED
-    )
+    plain = keep_versions(_without_inner_snapshots(repeatable(function)))
+    linear = linearize(plain, shadows, Mode.REVERSE if guarded else Mode.UNGUARDED)
     for shadow in linear.params[primals:]:
         shadow.name = shadow.name.removesuffix("_tan") + "_adj"
     replay = _Replay()
@@ -66,6 +66,28 @@ def reverse(function: Function, active: frozenset[int], guarded: bool = True) ->
             replay.copies[linear.params[position]] = replay.b.clone(linear.params[position])
     adjoint = transpose_function(replay.function(linear), primals)
     return Derivative(_finished(adjoint, f"{function.name}_vjp"), shadows)
+
+
+def _without_inner_snapshots(function: Function) -> Function:
+    """Makes serial, and so taped, an inner parallel loop that reads what the outer one writes.
+
+    Its replay would need a snapshot of the whole array for each iteration of the outer loop.
+    """
+    nest = Nest(function.body)
+
+    def needs_snapshot(inner: Op) -> bool:
+        ops = list(inner.body.walk())
+        if any(op.code == "accumulate" and op.attr != "add" for op in ops):  # ties must stay shared
+            return False
+        return any(
+            use.code in WRITES
+            for outer in nest.loops(inner)
+            for array in {op.args[0] for op in ops if op.code == "load"}
+            if outer.code == "parallel" and not nest.is_defined_in(array, outer)
+            for use in nest.uses_in(array, outer)
+        )
+
+    return serialise(function, needs_snapshot, Loop())
 
 
 def repeatable(function: Function) -> Function:
