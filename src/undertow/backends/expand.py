@@ -82,8 +82,8 @@ class _Expander(_Inliner):
         if op.code == "ldexp" and not isinstance(self, _ExceptLdexp):
             return self.apply(scaling(args[0].dtype), args)[0]
         if op.code == "mul0":
-            either = b("or", b("eq", args[0], 0), b("eq", args[1], 0))
-            return b("select", either, 0, b("mul", *args))
+            neither = b("and", b("ne", args[0], 0), b("ne", args[1], 0))
+            return b("select", neither, b("mul", *args), 0)
         if op.code == "rsqrt":
             return b("div", 1, b("sqrt", args[0]))
         return b(op.code, *args, attr=None if op.code == "mul" else op.attr)
