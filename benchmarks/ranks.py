@@ -13,13 +13,13 @@ from benchmarks.long_runs import energy, problem
 from benchmarks.timing import table
 from undertow import mpi
 
-WORLD, SIDE, STEPS = MPI.COMM_WORLD, 2048, 40
+WORLD, STEPS = MPI.COMM_WORLD, 40
 
 
-def seconds(rows: int, columns: int, ranks: int, exchange: Any = id) -> float:
-    """The least time of a gradient, on the first `ranks` ranks while the others sleep."""
+def cost(rows: int, columns: int, ranks: int, exchange: Any = id) -> float:
+    """The least milliseconds for a step, on the first `ranks` ranks while the others sleep."""
     args, times = problem(rows, columns), []
-    for _ in range(6):
+    for _ in range(10):
         start = time.perf_counter()
         if WORLD.rank < ranks:
             ut.grad(energy)(*args, STEPS, exchange)
@@ -27,24 +27,21 @@ def seconds(rows: int, columns: int, ranks: int, exchange: Any = id) -> float:
         while not done.Test():
             time.sleep(0.0005 * (WORLD.rank >= ranks))
         times.append(time.perf_counter() - start)
-    return min(times)
+    return 1e3 * min(times) / STEPS
 
 
-def main() -> None:
-    ut.config(threads=1)
-    count = WORLD.size
-    alone = seconds(SIDE + 2, SIDE, 1)
-    split = seconds(SIDE // count + 2, SIDE, count, mpi.exchange_halo)
-    with_halo, without = (seconds(4, SIDE, count, f) for f in (mpi.exchange_halo, id))
-    if WORLD.rank == 0:
-        rows = [
-            ["one rank, ms a step", 1e3 * alone / STEPS],
-            [f"{count} ranks, ms a step", 1e3 * split / STEPS],
-            ["speed-up", alone / split],
-            ["a halo exchange and its adjoint, ms", 1e3 * (with_halo - without) / STEPS],
-        ]
-        table([f"value and gradient, {SIDE} x {SIDE}", ""], rows)
+def row(side: int) -> list[Any]:
+    """Ranks that never talk show what sharing this machine's memory allows."""
+    strip = side // WORLD.size + 2
+    alone = cost(side + 2, side, 1)
+    split, silent = (cost(strip, side, WORLD.size, f) for f in (mpi.exchange_halo, id))
+    with_halo, without = (cost(4, side, WORLD.size, f) for f in (mpi.exchange_halo, id))
+    return [f"{side} x {side}", alone, split, alone / split, alone / silent, with_halo - without]
 
 
 if __name__ == "__main__":
-    main()
+    ut.config(threads=1)
+    rows = [row(side) for side in (1024, 2048, 4096)]
+    if WORLD.rank == 0:
+        ranks = ["one rank", f"{WORLD.size} ranks", "speed-up", "with no messages"]
+        table(["value and gradient, ms a step", *ranks, "the exchanges alone"], rows)

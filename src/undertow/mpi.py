@@ -21,7 +21,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from undertow.errors import DifferentiationError
 from undertow.runtime import copying, foreign, host_memory
 from undertow.runtime.array import as_span, deliver, kind_among, wrap
-from undertow.runtime.launch import caller, outside, require_reach, running
+from undertow.runtime.launch import caller, in_force, outside, require_reach
 from undertow.runtime.storage import Span, allocate
 from undertow.transforms.forward import Forward
 from undertow.transforms.reverse import Reverse
@@ -82,11 +82,11 @@ def exchange_halo(
         )
     before, after = _neighbours(comm, axis, periodic)
     layers = array.transpose(axis, *(n for n in range(array.ndim) if n != axis))
-    for dest, source, own, halo in (
-        (after, before, slice(-2 * width, -width), slice(width)),
-        (before, after, slice(width, 2 * width), slice(-width, None)),
-    ):
-        received = wrap(_carry(_Shift(comm, dest, source), layers[own]._span))
+    ways = (after, before, layers[-2 * width : -width]), (before, after, layers[width : 2 * width])
+    # Both go before either is stored, so that no neighbour waits for the storing.
+    arrivals = [wrap(_carry(_Shift(comm, dest, source), own._span)) for dest, source, own in ways]
+    halos = slice(width), slice(-width, None)
+    for source, halo, received in zip((before, after), halos, arrivals, strict=True):
         if source == MPI.PROC_NULL:
             continue
         if received.shape != layers[halo].shape:
@@ -187,7 +187,7 @@ def _apply(route: _Route, x: Any) -> Any:
 def _carry(route: _Route, span: Span) -> Span:
     """Communicates, through the transforms in force. See Note [Who takes part]."""
     require_reach([span])
-    levels = [*reversed(running.level.outers), running.level] if running.level else []
+    levels = in_force()[::-1]
     marks = span.storage.marks if span.is_followed and route.is_sending else {}
     sent = sum(1 << n for n, level in enumerate(levels) if level in marks)
     data, received = route.exchange(host_memory.peek(span), sent)

@@ -67,7 +67,7 @@ def _offset(kind: Any, name: str) -> int:
 
 
 class _Builder:
-    """Fills the block that `backends.cpu.arguments` describes, a parameter at a time."""
+    """Fills the block that `backends.llvm.arguments` describes, a parameter at a time."""
 
     def __init__(self, program: Program, slots: Sequence[Any], arity: int) -> None:
         self._program, self._slots = program, slots

@@ -10,7 +10,7 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
-from undertow.backends.cpu.lanes import reduction_kind, varying_values
+from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.packing import packing
 from undertow.backends.cpu.rows import row_axes
 from undertow.backends.launch import Layout
@@ -19,6 +19,7 @@ from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F64
 from undertow.passes.dependence import Dependence
 from undertow.passes.nest import counters, extents
+from undertow.passes.reductions import reduction_kind
 
 LONG, _UNKNOWN = 256, 16  # assumed trip counts
 _LADDER = ((4, 3), (12, 8), (96, 32))  # a count up to the first number is taken for the second

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from undertow.backends.cpu.frame import Frame
-from undertow.backends.cpu.lanes import diverges, reduction_kind, varying_values
+from undertow.backends.cpu.lanes import diverges, varying_values
 from undertow.backends.cpu.simd import Combine, Register, Simd, Wide, held
 from undertow.backends.cpu.windows import Window
 from undertow.backends.llvm.text import V, i32, i64, literal, type_of, zero
 from undertow.ir.nodes import ACCESSES, LOOPS, Block, Const, Op, Value
 from undertow.ir.scalar import SCALAR, identity
 from undertow.ir.types import DType
+from undertow.passes.reductions import reduction_kind
 
 _WORTH_SKIPPING = 24  # the cost of an arm that pays for testing whether any lane takes it
 _WORTH_UNROLLING = 128  # operations, once unrolled

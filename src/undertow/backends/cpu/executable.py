@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from undertow.backends.cpu import native
-from undertow.backends.cpu.arguments import packer
 from undertow.backends.guards import holds
 from undertow.backends.launch import Argument, Executable, Target
 from undertow.backends.llvm import cache, jit
+from undertow.backends.llvm.arguments import packer
 from undertow.backends.llvm.sites import Sites
 from undertow.errors import InternalError
 from undertow.ir.nodes import Function

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from undertow.backends.cpu.arguments import packer
 from undertow.backends.cuda.device import Device, Status
 from undertow.backends.guards import holds
 from undertow.backends.launch import Argument, Target
 from undertow.backends.llvm import cache, jit
+from undertow.backends.llvm.arguments import packer
 from undertow.backends.llvm.sites import Sites
 from undertow.errors import InternalError
 from undertow.ir.nodes import Function

@@ -10,13 +10,13 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
-from undertow.backends.cpu.lanes import reduction_kind
 from undertow.backends.cuda.sharing import Sharing, depends_on_order
 from undertow.backends.launch import Layout
 from undertow.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Op, Value
 from undertow.ir.scalar import SCALAR
 from undertow.passes.dependence import Dependence
 from undertow.passes.polynomial import Polynomial
+from undertow.passes.reductions import reduction_kind
 
 WARP = 32
 _TEAMS = (4, 8, WARP, 128, 512)

@@ -24,7 +24,6 @@ These operations are new:
 from collections.abc import Callable
 from functools import partial, reduce
 
-from undertow.backends.cpu.lanes import reduction_kind
 from undertow.backends.cuda.capacity import flatten
 from undertow.backends.cuda.mapping import Mapper, batch_size
 from undertow.backends.cuda.scratch import Scratch
@@ -40,6 +39,7 @@ from undertow.ir.types import F64, I64, U32, U64, DType
 from undertow.passes.dependence import Dependence
 from undertow.passes.polynomial import Polynomial
 from undertow.passes.ranges import Oracle
+from undertow.passes.reductions import reduction_kind
 
 _BLOCK = 128  # threads, unless a team has more
 _RESIDENT = 2048  # threads on a multiprocessor
