@@ -40,9 +40,19 @@ class Mismatch(AssertionError):
     """The first line of its message says which comparison failed."""
 
 
+def _grad(f):
+    def gradient(*args):
+        coarse, fine = (plain.grad(f, h=h)(*args) for h in (2e-3, 1e-3))
+        if not abs(coarse - fine) <= 1e-7 * max(1.0, abs(fine)):
+            raise Unsuitable("too curved for differences")
+        return fine
+
+    return gradient
+
+
 def _plain(**changes):
     rules = dict.fromkeys(["jvp_of", "vjp_of"], lambda f: lambda rule: rule)
-    numbers = {"where": lambda *args: np.where(*args)[()]}
+    numbers = {"where": lambda *args: np.where(*args)[()], "grad": _grad}
     return types.SimpleNamespace(**vars(plain) | rules | numbers | changes)
 
 
