@@ -72,3 +72,15 @@ def test_a_kernel_cannot_write_a_jax_array():
 def test_training_leaves_memory_flat():
     step, x = jax.jit(jax.value_and_grad(total(ours))), jnp.ones(1000)
     assert subjects.growth(lambda: jax.block_until_ready(step(x, x))) < 1 << 20
+
+
+def test_a_memory_budget():
+    def long_run(x, k):
+        for _ in range(30):
+            subjects.swirl(x, k)
+        return x
+
+    x, k = np.tile(X, 1000), np.tile(K + 1, 1000)
+    frugal, plain = (ut.jax.wrap(long_run, memory=memory) for memory in (1 << 18, None))
+    found, expected = (jax.jit(jax.grad(total(f), 1))(x, k) for f in (frugal, plain))
+    np.testing.assert_allclose(found, expected, rtol=1e-4)

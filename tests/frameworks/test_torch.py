@@ -152,3 +152,16 @@ def test_operators_in_every_mode(name):
     x, _ = inputs()
     assert torch.autograd.gradcheck(f, x, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(f, x)
+
+
+def test_a_memory_budget():
+    def long_run(x, k):
+        for _ in range(100):
+            subjects.swirl(x, k)
+        return x
+
+    x, k = inputs(4096)
+    frugal, plain = (ut.torch.wrap(long_run, memory=memory) for memory in (1 << 19, None))
+    assert_close(*(torch.autograd.grad(f(x, k + 1).sum(), (x, k)) for f in (frugal, plain)))
+    with pytest.raises(MemoryError, match="least"):
+        ut.torch.wrap(long_run, memory=1000)(x, k)

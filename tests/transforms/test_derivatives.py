@@ -109,3 +109,22 @@ def test_a_profile_counts_launches_and_saved_bytes():
     assert (rows["forward"].launches, rows["backward"].launches) == (2, 2)
     assert rows["forward"].saved_bytes == 2 * 8000
     assert "cube" in str(profile)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_large_launch_leaks_no_nan_from_an_arm_that_is_not_taken(order):
+    """The first sweep of such a launch runs without guards, and has to be taken back."""
+
+    @ut.kernel
+    def roots(x, out):
+        for i in ut.parallel(x.shape[0]):
+            for _ in range(20):
+                out[i] += ut.where(x[i] > 0, ut.sqrt(x[i]) ** 3 * ut.exp(ut.log(x[i])), 0.0)
+
+    def total(x):
+        roots(x, out := ut.zeros_like(x))
+        return ut.sum(out)
+
+    x = np.linspace(-1, 1, 5000)
+    found = ut.grad(total)(x) if order == 1 else ut.hvp(total, (x,), (np.ones(5000),))[0]
+    assert_allclose(found, np.maximum(x, 0) ** (2.5 - order) * (50 if order == 1 else 75))
