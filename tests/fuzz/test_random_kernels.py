@@ -1,9 +1,13 @@
 """About a minute of the campaign that `python -m tests.fuzz` runs."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.fuzz.programs import program
 from tests.fuzz.worker import attempt
+
+FOUND = Path(__file__).with_name("found")
 
 
 @pytest.mark.parametrize("first", range(0, 160, 10))
@@ -11,3 +15,9 @@ def test_random_kernels(first):
     outcomes = {k: attempt(program(0, k), "cpu") for k in range(first, first + 10)}
     assert not {k: found.detail for k, found in outcomes.items() if found.verdict == "failed"}
     assert sum(found.verdict == "passed" for found in outcomes.values()) >= 7
+
+
+@pytest.mark.parametrize("path", sorted(FOUND.glob("*.txt")), ids=lambda path: path.stem)
+def test_shrunk_programs_that_once_failed(path):
+    outcome = attempt(path.read_text(), "cpu")
+    assert outcome.verdict == "passed", outcome.detail

@@ -24,7 +24,7 @@ from undertow.transforms import budget
 from undertow.transforms.checkpoints import Checkpoints
 from undertow.transforms.forward import Forward
 from undertow.transforms.journal import Step
-from undertow.transforms.keeping import Keeper
+from undertow.transforms.keeping import OVERHEAD, Keeper
 from undertow.transforms.sweep import Cell, Failed, Launched, Place, Record, Sweep, keep_slots
 
 Seeds = Sequence[tuple[Place, Span]]
@@ -91,7 +91,9 @@ class Reverse(Level):
             size = stepping.history_bytes(program, slots, _USUAL_STEPS)
             is_over = size > _SMALL and 4 * size * self._copies > budget.default(0)
         else:
-            is_over = 8 * stepping.history_bytes(program, slots, math.inf) > self._memory
+            size = stepping.history_bytes(program, slots, math.inf)
+            size += sum(OVERHEAD for _ in program.arrays if size)
+            is_over = 8 * size > self._memory
         is_traced = any(slots[k].storage.unknown for k in program.arrays)
         return is_over and not is_traced and program.sections is not None
 
@@ -158,7 +160,7 @@ class Reverse(Level):
             self._review()
         return self
 
-    def _review(self) -> None:
+    def _review(self, is_last: bool = False) -> None:
         """Moves from stage to stage. See Note [Three stages]."""
         keeper, checkpoints = self.keeper, self._checkpoints
         if self._budget is None:
@@ -173,7 +175,11 @@ class Reverse(Level):
             return
         elif not self._is_taping:
             checkpoints.advance()
-        elif 2 * checkpoints.journal.weights[-1] > self._budget or self._memory is None:
+        elif (
+            2 * checkpoints.journal.weights[-1] > self._budget
+            or self._memory is None
+            or (is_last and self._taped_bytes() > self._budget)
+        ):
             self._records[self._journalled_from :] = [checkpoints]
             self._is_taping, self._review_above = False, -1
             checkpoints.advance()
@@ -181,6 +187,13 @@ class Reverse(Level):
             # It is the journal that is heavy, with data that no derivative needs.
             self._end_journal()
             self._review_above = self._budget // 2
+
+    def _taped_bytes(self) -> int:
+        """What the tape alone keeps. Unlike the journal's weights, this counts constants too."""
+        launches = (record for record in self._records if isinstance(record, Launched))
+        return sum(
+            kept.cost for kept in {r.slots[k] for r in launches for k in r.derivatives.needs}
+        )
 
     def _end_journal(self) -> None:
         if self._checkpoints:
@@ -192,7 +205,7 @@ class Reverse(Level):
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
         if error[0] is None and self._checkpoints and self.keeper.bytes > self._review_above:
-            self._review()
+            self._review(is_last=True)
         checkpoints, least = self._checkpoints, self.keeper.bytes
         self._end_journal()
         if checkpoints and not self._is_taping:
