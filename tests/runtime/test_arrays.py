@@ -1,5 +1,6 @@
 """`ut.Array` against NumPy for values, and against differences for derivatives."""
 
+import gc
 import pickle
 
 import numpy as np
@@ -72,6 +73,21 @@ def test_memory_is_shared_and_pickles_are_not():
     assert_array_equal(base[0], [7, A[0, 1], 7, A[0, 3]])
     assert np.shares_memory(np.asarray(array), base)
     assert_array_equal(np.asarray(copy), A[:, ::2])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_part_that_hid_its_origin_aliases_the_whole(frozen):
+    memory = np.zeros(6)
+    part = ut.asarray(np.from_dlpack(memory[:3]))
+    if frozen:
+        gc.freeze()
+    whole = ut.asarray(memory)
+
+    def f(x):
+        part[:] = x * x
+        return ut.sum(whole)
+
+    assert_array_equal(ut.grad(f)(np.arange(3.0)), [0, 2, 4])
 
 
 @ut.kernel

@@ -240,6 +240,7 @@ def _merged(low: int, high: int, owner: Any, parts: list[Storage]) -> Storage:
         part.let_go()
         whole.watchers |= part.watchers
         whole.promised |= part.promised
+    gc.unfreeze()  # the search passes over frozen objects
     for referrer in gc.get_referrers(*parts):
         if isinstance(referrer, Span):
             referrer.storage = whole
