@@ -31,15 +31,16 @@ def directions(args):
     return tuple(rng.uniform(-1, 1, a.shape) for a in args)
 
 
-@pytest.mark.parametrize("lanes", WIDTHS)
-def test_value_and_gradient(program, lanes):
+def test_value_and_gradient(program):
     f, oracle = program
     args = oracle.inputs(SMALL)
-    with ut.config(_lanes=lanes):
-        value, gradients = ut.value_and_grad(f, argnums=everything(args))(*args)
-    assert_close(value, float(oracle(*[a.copy() for a in args])), 1e-9)
-    for actual, expected in zip(gradients, corpus.differences(oracle, args), strict=True):
-        assert_close(actual, expected, 2e-6)
+    differences = corpus.differences(oracle, args)
+    for lanes in WIDTHS:
+        with ut.config(_lanes=lanes):
+            value, gradients = ut.value_and_grad(f, argnums=everything(args))(*args)
+        assert_close(value, float(oracle(*[a.copy() for a in args])), 1e-9)
+        for actual, expected in zip(gradients, differences, strict=True):
+            assert_close(actual, expected, 2e-6)
 
 
 def test_threads_agree_with_forward_mode(program):

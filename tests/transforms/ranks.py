@@ -1,5 +1,6 @@
 """Run by `test_mpi` under mpiexec. The ranks are compared with one process that does it all."""
 
+import os
 import sys
 
 import numpy as np
@@ -107,7 +108,8 @@ def plain_values():
 
 
 def threads():
-    print("threads", settings.options.threads)
+    counts = WORLD.allgather(settings.options.threads)
+    assert sum(counts) <= max(SIZE, os.cpu_count())
 
 
 def failing():

@@ -19,9 +19,6 @@ def mpiexec(count, *checks):
 def test_three_ranks_agree_with_one_process():
     done = mpiexec(3, "plain_values", "collectives", "lopsided", "halos", "threads")
     assert done.returncode == 0, done.stderr
-    threads = [int(count) for count in done.stdout.split("threads")[1:]]
-    assert len(threads) == 3
-    assert sum(threads) <= max(3, os.cpu_count())
 
 
 def test_an_error_on_one_rank_ends_the_job():
