@@ -92,9 +92,11 @@ def test_a_tensor_that_requires_grad_is_refused_outside_wrap():
         subjects.swirl(*inputs())
 
 
-def test_saved_state_goes_with_the_graph():
+def test_saved_state_goes_with_the_graph(request):
     x, k = inputs(1 << 18)
     gc.collect()
+    gc.disable()  # it must go at once, and not at the next collection
+    request.addfinalizer(gc.enable)
     before = pool.total - pool.idle
     y = ours(x, k)
     alive = weakref.ref(y)

@@ -4,7 +4,7 @@ A flat function may write its arguments, so its caller passes copies, each alone
 Those of floats are dense.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any, Literal, NamedTuple
 
@@ -29,33 +29,38 @@ def split(
 ) -> tuple[Any, list[Any]]:
     """`(args, kwargs)` with a `HOLE` in place of each array, and the arrays."""
     arrays: list[Any] = []
+    positional = [_take(is_array, arrays, x) for x in args]
+    return (positional, {key: _take(is_array, arrays, x) for key, x in kwargs.items()}), arrays
 
-    def take(x: Any) -> Any:
-        if is_array(x):
-            arrays.append(x)
-            return HOLE
-        if type(x) in _NUMBERS:
-            return x
-        leaves = [leaf for _, leaf in trees.leaves(x)]
-        return trees.rebuild(x, map(take, leaves)) if any(map(is_array, leaves)) else x
 
-    return ([take(x) for x in args], {key: take(x) for key, x in kwargs.items()}), arrays
+# Not closures: one that calls itself is a cycle, and would hold the arrays until a collection.
+def _take(is_array: Callable[[Any], bool], arrays: list[Any], x: Any) -> Any:
+    if is_array(x):
+        arrays.append(x)
+        return HOLE
+    if type(x) in _NUMBERS:
+        return x
+    leaves = [leaf for _, leaf in trees.leaves(x)]
+    if not any(map(is_array, leaves)):
+        return x
+    return trees.rebuild(x, (_take(is_array, arrays, leaf) for leaf in leaves))
+
+
+def _put(arrays: Iterator[Any], x: Any) -> Any:
+    if x is HOLE:
+        return next(arrays)
+    if type(x) in _NUMBERS:
+        return x
+    leaves = [leaf for _, leaf in trees.leaves(x)]
+    if not any(leaf is HOLE for leaf in leaves):
+        return x
+    return trees.rebuild(x, (_put(arrays, leaf) for leaf in leaves))
 
 
 def fill(template: Any, arrays: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
     """The reverse of `split`."""
-    take = iter(arrays).__next__
-
-    def put(x: Any) -> Any:
-        if x is HOLE:
-            return take()
-        if type(x) in _NUMBERS:
-            return x
-        leaves = [leaf for _, leaf in trees.leaves(x)]
-        return trees.rebuild(x, map(put, leaves)) if any(y is HOLE for y in leaves) else x
-
-    args, kwargs = template
-    return [put(x) for x in args], {key: put(x) for key, x in kwargs.items()}
+    (args, kwargs), rest = template, iter(arrays)
+    return [_put(rest, x) for x in args], {key: _put(rest, x) for key, x in kwargs.items()}
 
 
 class Call:
