@@ -27,6 +27,7 @@ _REDUCE = 8  # the cost of combining the lanes of a vector
 _NEARLY_LINEAR = ("index", "mod", "min", "max")
 _TINY_BODY, _SMALL_BODY, _LARGE_BODY = 12, 40, 200  # operations
 _CHEAP_BODY = 100  # additions
+_WIDE = 512  # bits; where lanes diverge, a second register this wide idles more than it gains
 
 
 class Vector(NamedTuple):
@@ -137,7 +138,8 @@ class _Trial:
         nest, ranges = self.facts.nest, self.facts.ranges
         ops = list(self.loop.body.walk())
         inner = [op for op in ops if op.code in LOOPS]
-        if any(op.code == "while" or op.args[0] in self.varying for op in inner):
+        diverges = any(op.code == "while" or op.args[0] in self.varying for op in inner)
+        if diverges and self.axes.width.bits >= _WIDE:
             return 1
         deepest = max(len(nest.loops(op)) for op in (self.loop, *inner))
         hot = [op for op in ops if len(nest.loops(op)) > deepest]
@@ -147,7 +149,8 @@ class _Trial:
             return 1
         if not inner:
             return 2
-        most = 4 if sum(map(scalar_cost, ops)) <= _CHEAP_BODY and len(hot) <= _TINY_BODY else 2
+        is_tiny = sum(map(scalar_cost, ops)) <= _CHEAP_BODY and len(hot) <= _TINY_BODY
+        most = 4 if is_tiny and not diverges else 2
         options = (n for n in (most, 2) if ranges.nonnegative(ranges[extent] - 32 * n * self.lanes))
         return next(options, 1)
 
