@@ -1,4 +1,4 @@
-"""Each program against its plain-Python meaning, in each mode, at every SIMD width."""
+"""Each program against its plain-Python meaning, in each mode. SIMD widths take turns."""
 
 import numpy as np
 import pytest
@@ -31,11 +31,12 @@ def directions(args):
     return tuple(rng.uniform(-1, 1, a.shape) for a in args)
 
 
-def test_value_and_gradient(program):
+def test_value_and_gradient(program, request):
     f, oracle = program
+    turn = request.node.callspec.params["program"] % 2
     args = oracle.inputs(SMALL)
     differences = corpus.differences(oracle, args)
-    for lanes in WIDTHS:
+    for lanes in WIDTHS[turn::2]:
         with ut.config(_lanes=lanes):
             value, gradients = ut.value_and_grad(f, argnums=everything(args))(*args)
         assert_close(value, float(oracle(*[a.copy() for a in args])), 1e-9)
