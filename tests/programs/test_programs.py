@@ -1,4 +1,4 @@
-"""Each program against its plain-Python meaning, in each mode. SIMD widths take turns."""
+"""Each program against its plain-Python meaning, in each mode, at every SIMD width."""
 
 import numpy as np
 import pytest
@@ -31,17 +31,15 @@ def directions(args):
     return tuple(rng.uniform(-1, 1, a.shape) for a in args)
 
 
-def test_value_and_gradient(program, request):
+@pytest.mark.parametrize("lanes", WIDTHS)
+def test_value_and_gradient(program, lanes):
     f, oracle = program
-    turn = request.node.callspec.params["program"] % 2
     args = oracle.inputs(SMALL)
-    differences = corpus.differences(oracle, args)
-    for lanes in WIDTHS[turn::2]:
-        with ut.config(_lanes=lanes):
-            value, gradients = ut.value_and_grad(f, argnums=everything(args))(*args)
-        assert_close(value, float(oracle(*[a.copy() for a in args])), 1e-9)
-        for actual, expected in zip(gradients, differences, strict=True):
-            assert_close(actual, expected, 2e-6)
+    with ut.config(_lanes=lanes):
+        value, gradients = ut.value_and_grad(f, argnums=everything(args))(*args)
+    assert_close(value, float(oracle(*[a.copy() for a in args])), 1e-9)
+    for actual, expected in zip(gradients, corpus.differences(oracle, args), strict=True):
+        assert_close(actual, expected, 2e-6)
 
 
 def test_threads_agree_with_forward_mode(program):
