@@ -25,6 +25,7 @@ from undertow.transforms.checkpoints import Checkpoints
 from undertow.transforms.forward import Forward
 from undertow.transforms.journal import Step
 from undertow.transforms.keeping import OVERHEAD, Keeper
+from undertow.transforms.repeats import Repeat, key_of
 from undertow.transforms.sweep import Cell, Failed, Launched, Place, Record, Sweep, keep_slots
 
 Seeds = Sequence[tuple[Place, Span]]
@@ -33,6 +34,8 @@ _WORTH_UNGUARDING = 512  # elements in the largest array of a launch
 _SEARCH_COST = 6  # of looking for NaN in an element of the result, in guards
 _WORTH_A_KERNEL = 1 << 20  # bytes to search for NaN
 _USUAL_STEPS = 10_000  # of a loop in a kernel, where its arguments do not tell
+_LEAST_REPEATS = 2  # launches of a kernel, before it is worth remembering their arrays
+_MOST_REPEATS = 256
 _SMALL = 32 << 20  # bytes that are kept without asking how much memory there is
 
 
@@ -54,8 +57,26 @@ class Reverse(Level):
         self._checkpoints: Checkpoints | None = None
         self._is_taping = True
         self._journalled_from = 0  # in `_records`
+        self._repeats: dict[tuple[Any, ...], Repeat | None] = {}
+        self._repeating: set[Program] = set()
 
     def launch(self, program: Program, slots: Slots) -> None:
+        if program in self._repeating and self.keeper.bytes <= self._review_above:
+            repeat = self._repeats.get(key_of(program, slots))
+            if repeat and repeat.applies(self, slots):
+                repeat.guards[0] += 1
+                self._launches += 1
+                record = repeat.record(self.keeper, slots)
+                try:
+                    self.send(program, slots)
+                except BaseException:
+                    self._fail(repeat.derivatives, repeat.places, ())
+                    raise
+                self._records.append(record)
+                return
+        self._record(program, slots)
+
+    def _record(self, program: Program, slots: Slots) -> None:
         derivatives = self.derivatives(program, slots)
         if self.keeper.bytes > self._review_above:
             self._review()
@@ -78,12 +99,35 @@ class Reverse(Level):
                 self.send(program.repeatable, slots)
         except BaseException:
             if derivatives:
-                outputs = [places[n][0] for n in derivatives.written_shadows]
-                self.append(Failed(program.name, caller(), outputs, born))
+                self._fail(derivatives, places, born)
             raise
         # Only now, since the launch may first have set off copies that this level recorded.
         if derivatives and self._is_taping:
-            self._records.append(Launched(derivatives, kept, places, born))
+            self._records.append(record := Launched(derivatives, kept, places, born))
+            if not born and self._guards[derivatives][0] >= _LEAST_REPEATS:
+                self._expect_repeats(record, slots)
+
+    def _fail(self, derivatives: Derivatives, places: list[Place], born: Sequence[Cell]) -> None:
+        outputs = [places[n][0] for n in derivatives.written_shadows]
+        self.append(Failed(derivatives.program.name, caller(), outputs, born))
+
+    def _expect_repeats(self, record: Launched, slots: Slots) -> None:
+        program = record.derivatives.program
+        if self.outers or self._checkpoints or self._memory is not None:
+            return
+        if program.has_time_loop or program.repeatable is not program:
+            return
+        if len(self._repeats) >= _MOST_REPEATS:
+            self._forget_repeats()
+        key = key_of(program, slots)
+        is_known = key in self._repeats  # views that are made for one launch never come again
+        self._repeats[key] = Repeat(record, self._guards[record.derivatives]) if is_known else None
+        if is_known:
+            self._repeating.add(program)
+
+    def _forget_repeats(self) -> None:
+        self._repeats.clear()
+        self._repeating.clear()
 
     def _is_too_long(self, program: Program, slots: Slots) -> bool:
         """Whether a time loop would keep too much for the kernel's own tape to be left with it."""
@@ -168,6 +212,7 @@ class Reverse(Level):
             self._review_above = self._budget // 2
         if checkpoints is None:
             if keeper.bytes > self._review_above:
+                self._forget_repeats()
                 self._checkpoints = Checkpoints(keeper, self._budget)
                 self._journalled_from, self._review_above = len(self._records), self._budget
                 replaying.add(self)
@@ -199,6 +244,7 @@ class Reverse(Level):
         if self._checkpoints:
             self._checkpoints.journal.close()
         self._checkpoints = None
+        self._forget_repeats()
         self.keeper.forget_snapshots()
         replaying.discard(self)
 
@@ -222,6 +268,8 @@ class Reverse(Level):
 
     def seed(self, span: Span) -> Place:
         """Follows the storage of `span` from here on."""
+        if self in span.storage.marks:
+            self._forget_repeats()
         self.follow(span.storage, cell := Cell(span.storage))
         return cell, span.offset, span.geometry
 

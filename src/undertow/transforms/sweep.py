@@ -10,7 +10,7 @@ from undertow.runtime.geometry import Geometry, share_bytes
 from undertow.runtime.launch import Slots, launch, running
 from undertow.runtime.program import Derivatives, Program
 from undertow.runtime.storage import UNCLAIMED, Span, Storage
-from undertow.transforms.keeping import Keeper
+from undertow.transforms.keeping import Keeper, Kept
 from undertow.transforms.shadow import Shadow, covers
 
 # A kernel is compiled again to save a pass over an adjoint of this many bytes.
@@ -31,6 +31,7 @@ class Cell:
 
 
 Place = tuple[Cell, int, Geometry]  # a view, by its offset in the storage
+Ready = tuple[Program, list[Span]]  # a reverse derivative as it was launched, and its shadows
 
 
 class Record(Protocol):
@@ -49,6 +50,7 @@ class Sweep:
     ) -> None:
         self.adjoints: dict[Cell, Shadow] = {}
         self.unguarded, self.tick = unguarded, tick
+        self.ready: dict[object, Ready] = {}  # for records that repeat
 
     def run(self, records: list[Record]) -> None:
         """Empties `records`, last first."""
@@ -88,6 +90,63 @@ class Sweep:
         self.adjoints[cell] = cell.shadow(zeroed=not covers(geometry, cell.nbytes))
         copying.assign(self.adjoint(place), value)
 
+    def launch(
+        self, derivatives: Derivatives, slots: list[Any], places: list[Place], born: Sequence[Cell]
+    ) -> Ready | None:
+        """Launches a reverse derivative, unless the adjoints of its outputs are all zero."""
+        if self.tick:
+            self.tick()
+        for n in derivatives.written_shadows:
+            if places[n][0] in self.adjoints:
+                break
+        else:
+            return None
+        program = derivatives.unguarded if derivatives in self.unguarded else derivatives.reverse
+        cells = set()
+        is_large = False
+        for cell, _, form in places:
+            if cell in cells or form.overlaps_itself:
+                self._launch_tangled(program, slots, places)
+                return None
+            cells.add(cell)
+            is_large |= form.nbytes >= _WORTH_PROMISING
+        if is_large and running.level is None:
+            program = self._promise(program, len(slots), places, born)
+        shadows = list(map(self.adjoint, places))
+        launch(program, slots + shadows)
+        return program, shadows
+
+    def _promise(
+        self, program: Program, first: int, places: list[Place], born: Sequence[Cell]
+    ) -> Program:
+        """Leaves new adjoints for the kernel to clear, and tells it which ones die with it."""
+        zeroed, discarded = [], []
+        for k, (cell, _, form) in enumerate(places, first):
+            if form.nbytes < _WORTH_PROMISING:
+                continue
+            if cell in born:
+                discarded.append(k)
+            if cell not in self.adjoints and covers(form, cell.nbytes):
+                self.adjoints[cell] = cell.shadow(zeroed=False)
+                zeroed.append(k)
+        return program.assuming(tuple(zeroed), tuple(discarded)) if zeroed or discarded else program
+
+    def _launch_tangled(self, program: Program, slots: list[Any], places: list[Place]) -> None:
+        """Views that were only read may overlap, but their adjoints are written."""
+        apart = {
+            n: copying.zeros(form.packed(), cell.device)
+            for n, (cell, offset, form) in enumerate(places)
+            if form.overlaps_itself
+            or any(
+                cell is other and share_bytes(form, other_form, other_offset - offset)
+                for other, other_offset, other_form in places[:n]
+            )
+        }
+        shadows = [apart.get(n) or self.adjoint(place) for n, place in enumerate(places)]
+        launch(program, slots + shadows)
+        for n, span in apart.items():
+            self.add(places[n], span)
+
 
 @functools.lru_cache(4096)
 def shape_only(geometry: Geometry) -> Span:
@@ -97,17 +156,21 @@ def shape_only(geometry: Geometry) -> Span:
 
 def keep_slots(keeper: Keeper, derivatives: Derivatives, slots: Slots) -> list[Any]:
     """The `slots` of a `Launched`. Call it before the launch."""
-    program, needs, kept = derivatives.program, derivatives.needs, list(slots)
-    for k in program.arrays:
-        if k not in needs:
+    needs, kept = derivatives.needs, list(slots)
+    for k in derivatives.program.arrays:
+        if k in needs:
+            kept[k] = keep_slot(keeper, derivatives, slots, k)
+        else:
             kept[k] = shape_only(slots[k].geometry)
-            continue
-        rows = None
-        if k in derivatives.reverse.banded:
-            shadows = [slots[n] for n in derivatives.shadows]
-            rows = derivatives.reverse.rows(k, [*slots, *shadows], written=False)
-        kept[k] = keeper.keep(slots[k], rows, program, k)
     return kept
+
+
+def keep_slot(keeper: Keeper, derivatives: Derivatives, slots: Slots, k: int) -> Kept:
+    rows = None
+    if k in derivatives.reverse.banded:
+        shadows = [slots[n] for n in derivatives.shadows]
+        rows = derivatives.reverse.rows(k, [*slots, *shadows], written=False)
+    return keeper.keep(slots[k], rows, derivatives.program, k)
 
 
 class Launched:
@@ -121,59 +184,10 @@ class Launched:
         self.derivatives, self.slots, self.places, self.born = derivatives, slots, places, born
 
     def backward(self, sweep: Sweep) -> None:
-        if sweep.tick:
-            sweep.tick()
-        derivatives, places, adjoints = self.derivatives, self.places, sweep.adjoints
-        for n in derivatives.written_shadows:
-            if places[n][0] in adjoints:
-                break
-        else:
-            return
         slots = self.slots.copy()
-        for k in derivatives.needs:
+        for k in self.derivatives.needs:
             slots[k] = slots[k].span
-        program = derivatives.unguarded if derivatives in sweep.unguarded else derivatives.reverse
-        cells = set()
-        is_large = False
-        for cell, _, form in places:
-            if cell in cells or form.overlaps_itself:
-                self._launch_tangled(sweep, program, slots)
-                return
-            cells.add(cell)
-            is_large |= form.nbytes >= _WORTH_PROMISING
-        if is_large and running.level is None:
-            program = self._promise(sweep, program)
-        slots += map(sweep.adjoint, places)
-        launch(program, slots)
-
-    def _promise(self, sweep: Sweep, program: Program) -> Program:
-        """Leaves new adjoints for the kernel to clear, and tells it which ones die with it."""
-        zeroed, discarded = [], []
-        for k, (cell, _, form) in enumerate(self.places, len(self.slots)):
-            if form.nbytes < _WORTH_PROMISING:
-                continue
-            if cell in self.born:
-                discarded.append(k)
-            if cell not in sweep.adjoints and covers(form, cell.nbytes):
-                sweep.adjoints[cell] = cell.shadow(zeroed=False)
-                zeroed.append(k)
-        return program.assuming(tuple(zeroed), tuple(discarded)) if zeroed or discarded else program
-
-    def _launch_tangled(self, sweep: Sweep, program: Program, slots: list[Any]) -> None:
-        """Views that were only read may overlap, but their adjoints are written."""
-        apart = {
-            n: copying.zeros(form.packed(), cell.device)
-            for n, (cell, offset, form) in enumerate(self.places)
-            if form.overlaps_itself
-            or any(
-                cell is other and share_bytes(form, other_form, other_offset - offset)
-                for other, other_offset, other_form in self.places[:n]
-            )
-        }
-        shadows = [apart.get(n) or sweep.adjoint(place) for n, place in enumerate(self.places)]
-        launch(program, slots + shadows)
-        for n, span in apart.items():
-            sweep.add(self.places[n], span)
+        sweep.launch(self.derivatives, slots, self.places, self.born)
 
 
 class Failed:
