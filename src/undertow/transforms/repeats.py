@@ -39,7 +39,7 @@ class Repeat:
         self._credit = dict.fromkeys(derivatives.needs, 0)  # launches that may still copy at once
 
     def applies(self, level: Level, slots: Slots) -> bool:
-        for k in self._passive:  # noqa: SIM110  (a generator costs more than the rest)
+        for k in self._passive:
             if level in slots[k].storage.marks:
                 return False
         return True

@@ -65,13 +65,23 @@ class Control(ABC):
                 [zero(type_of(r.dtype, simd.lanes)) for r in op.results],
             )
             with simd.under(mask):
-                if any(inner.code == "call" for inner in block.ops):  # calls are for rare cases
-                    return out.branch(
-                        simd.negated(simd.any(mask)), lambda: unused, lambda: arm(block), True
-                    )
                 return out.branch(simd.any(mask), lambda: arm(block), lambda: unused)
 
-        taken = condition.build()
+        def usually(common: Block, rare: Block, is_common: V, is_rare: V) -> list[V]:
+            """Lanes are merged only if some take the rare arm."""
+            usual, mask = masked(common, is_common), simd.narrowed(is_rare)
+
+            def merged() -> list[V]:
+                with simd.under(mask):
+                    return [out.select(is_rare, *p) for p in zip(arm(rare), usual, strict=True)]
+
+            return out.branch(simd.negated(simd.any(mask)), lambda: usual, merged, likely=True)
+
+        taken, (then, otherwise) = condition.build(), op.blocks
+        if _is_rare(then):
+            return [held(v) for v in usually(otherwise, then, simd.negated(taken), taken)]
+        if _is_rare(otherwise):
+            return [held(v) for v in usually(then, otherwise, taken, simd.negated(taken))]
         arms = masked(op.blocks[0], taken), masked(op.blocks[1], simd.negated(taken))
         return [held(out.select(taken, a, b)) for a, b in zip(*arms, strict=True)]
 
@@ -195,6 +205,10 @@ class Control(ABC):
         on = simd.narrowed(simd.wide(go))
         start = [i64(0), on, simd.wide(i64(0)), *inits]
         return [held(v) for v in out.loop(simd.any(on), start, apart)[2:]]
+
+
+def _is_rare(block: Block) -> bool:
+    return any(op.code == "call" for op in block.ops)  # the others have been inlined
 
 
 def _is_cheap(block: Block) -> bool:

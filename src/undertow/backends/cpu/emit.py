@@ -6,8 +6,9 @@ from dataclasses import replace
 from undertow.backends.cpu.avx512 import estimate, ldexp
 from undertow.backends.cpu.caches import LINE
 from undertow.backends.cpu.control import Control
-from undertow.backends.cpu.frame import CONTEXT, Frame
+from undertow.backends.cpu.frame import CONTEXT
 from undertow.backends.cpu.lanes import varying_values
+from undertow.backends.cpu.masks import frame_for
 from undertow.backends.cpu.memory import Access, Array, prefetch
 from undertow.backends.cpu.scratch import Tape, allocate
 from undertow.backends.cpu.simd import Combine, Register, Wide, held
@@ -38,7 +39,7 @@ class Emitter(Control):
     """Emits one native function."""
 
     def __init__(self, unit: Unit, header: str) -> None:
-        super().__init__(Frame(unit, header, unit.machine))
+        super().__init__(frame_for(unit, header, unit.machine))
         self.unit = unit
         self.arrays: dict[Value, Array | Tape] = {}
 
@@ -86,7 +87,8 @@ class Emitter(Control):
             case "share":
                 self.share(op)
             case "call":
-                return [held(v) for v in self.call(op.attr.function, [self[a] for a in op.args])]
+                args = [self[a] for a in op.args]
+                return [held(v) for v in self.call(op.attr.function, args, is_rare=True)]
             case "alloc" | "tape" | "reserve" | "length":
                 return self.scratch(op)
             case "check":
@@ -221,7 +223,7 @@ class Emitter(Control):
         (out.leave if function == "ut_fail" else out.require)(status)
         return ()
 
-    def call(self, function: Function, args: Sequence[Register]) -> list[V]:
+    def call(self, function: Function, args: Sequence[Register], is_rare: bool = False) -> list[V]:
         """Calls a helper function, on vectors if any argument is one."""
         out, simd = self.out, self.simd
         lanes = simd.lanes if any(isinstance(a, Wide) for a in args) else 0
@@ -233,7 +235,11 @@ class Emitter(Control):
         mask = [simd.mask or simd.wide(V("i1", "true"))] if lanes else []
         results = [out.alloca(type, align=64) for type in types]
         name = self.unit.helpers[function, lanes]
-        out.require(out.call("i32", name, CONTEXT, *mask, *operands, *results, declare=False))
+        places = [out.alloca(v.type, align=64) for v in (*mask, *operands)]
+        for value, place in zip((*mask, *operands), places, strict=True):
+            out.store(value, place)
+        passed = CONTEXT, *places, *results
+        out.require(out.call_rarely(name, *passed) if is_rare else out.call("i32", name, *passed))
         return [out.load(type, result) for type, result in zip(types, results, strict=True)]
 
     def tasks(self, op: Op) -> None:
@@ -278,14 +284,17 @@ def _is_loaded(value: Value) -> bool:
 
 def _helper(unit: Unit, name: str, function: Function, lanes: int) -> None:
     body = function.body
-    args = [V(type_of(p.dtype, lanes), f"%arg{k}") for k, p in enumerate(body.params)]
+    args = [V("ptr", f"%arg{k}") for k in range(len(body.params))]
     results = [V("ptr", f"%result{k}") for k in range(len(body.yields))]
-    mask = [V(vector("i1", lanes), "%mask")] if lanes else []
+    mask = [V("ptr", "%mask")] if lanes else []
+    unit.declarations[name] = ""
     params = ", ".join(map(str, [CONTEXT, *mask, *args, *results]))
     helper = Emitter(unit, f"internal i32 @{name}({params}) noinline")
     if lanes:
-        helper.simd.lanes, helper.simd.mask = lanes, mask[0]
+        helper.simd.lanes, helper.simd.mask = lanes, helper.out.load(vector("i1", lanes), mask[0])
         helper.varying = varying_values(body, body.params)
-    for value, result in zip(helper.run(body, [held(a) for a in args]), results, strict=True):
+    pairs = zip(body.params, args, strict=True)
+    operands = [held(helper.out.load(type_of(p.dtype, lanes), at)) for p, at in pairs]
+    for value, result in zip(helper.run(body, operands), results, strict=True):
         helper.out.store(helper.simd.wide(value) if lanes else helper.simd.whole(value), result)
     helper.out.finish()

@@ -40,6 +40,13 @@ class Frame(Body):
             self.compare("icmp eq", status, i32(0)), tuple, lambda: self.leave(status), True
         )
 
+    def across(self, opcode: str, mask: V) -> V:
+        """The "or" or the "and" of all lanes."""
+        bits = self.convert("bitcast", mask, f"i{mask.lanes}")
+        if opcode == "or":
+            return self.compare("icmp ne", bits, i32(0))
+        return self.compare("icmp eq", bits, i32(-1))
+
     def report(self, function: str, site: int, words: Sequence[V]) -> V:
         buffer = self.alloca(f"[{len(words)} x i64]")
         for k, word in enumerate(words):

@@ -33,6 +33,7 @@ class Array:
     shape: Sequence[V]
     strides: Sequence[V]  # in elements
     per_lane: bool = False  # each element is followed by its copies for the other lanes
+    is_tape: bool = False  # each element is written once
     is_far: bool = False  # from the caches
 
 
@@ -58,6 +59,7 @@ class Access:
             offset = simd.compute("mul", I64, [offset, i64(simd.lanes)], I64)
             offset = simd.compute("add", I64, [offset, simd.ramp(i64(0), 1)], I64)
         self.offset, self.streams = offset, False
+        self._is_in_step = not any(isinstance(i, Wide) for i in index)
 
     def load(self) -> list[Register]:
         if isinstance(self.offset, Wide):
@@ -170,14 +172,14 @@ class Access:
         lanes, width = self.simd.lanes, self.width
         if width == 1:
             return list(parts)
-        whole = self.simd.concatenate(parts)
+        whole = self.out.concatenate(parts)
         order = [k * lanes + lane for lane in range(lanes) for k in range(width)]
         return [self.out.shuffle(whole, None, order[k * lanes :][:lanes]) for k in range(width)]
 
     def _components(self, pieces: Sequence[V], stride: int) -> list[V]:
         if stride == 1:
             return list(pieces)
-        whole, total = self.simd.concatenate(pieces), self.simd.lanes * stride
+        whole, total = self.out.concatenate(pieces), self.simd.lanes * stride
         return [self.out.shuffle(whole, None, range(k, total, stride)) for k in range(self.width)]
 
     def _each_piece(
@@ -216,10 +218,12 @@ class Access:
     def _write_piece(self, value: V, pointer: V, mask: V | None) -> None:
         if mask is None and self.streams:
             self._stream(value, pointer)
-        elif mask is None:
+        elif mask is None or (self.exclusive and self.array.is_tape and self._is_in_step):
             self._write(value, pointer)
         elif self.exclusive:
-            self._write(self.out.select(mask, value, self._read(value.type, pointer)), pointer)
+            # Without the freeze, LLVM makes a masked store of this.
+            old = self.out(value.type, f"freeze {self._read(value.type, pointer)}")
+            self._write(self.out.select(mask, value, old), pointer)
         else:
             args = value, pointer, i32(self.dtype.size), mask
             self.out.call("void", f"llvm.masked.store.{mangled(value.type)}.p0", *args)
@@ -281,7 +285,7 @@ class Access:
         order = [
             min(k, self.width - 1) * lanes + lane for lane in range(lanes) for k in range(padded)
         ]
-        rows = out.shuffle(simd.concatenate(parts), None, order)
+        rows = out.shuffle(simd.out.concatenate(parts), None, order)
         type = vector(self.element, padded if padded > 1 else 0)
         for pointer, one in zip(self._spilled(pointers), self._spilled(rows, type), strict=True):
             value = self._resized(one, self.width) if one.lanes else one

@@ -42,7 +42,8 @@ class Tape:
 
     def __init__(self, out: Frame, dtype: DType, lanes: int) -> None:
         self._out, self._slot, self._item = out, out.slot(), i64(dtype.size * max(lanes, 1))
-        self._array = Array(dtype, out.alloca("ptr", V("ptr", "null")), (), [i64(1)], bool(lanes))
+        pointer = out.alloca("ptr", V("ptr", "null"))
+        self._array = Array(dtype, pointer, (), [i64(1)], bool(lanes), is_tape=True)
         self._capacity, self._length = out.alloca("i64", i64(0)), out.alloca("i64")
         out.store(i64(0), self._length)
 

@@ -78,10 +78,10 @@ class Simd:
         return self.out.convert("bitcast", mask, f"i{mask.lanes}")
 
     def any(self, mask: V) -> V:
-        return self.out.compare("icmp ne", self.bits(mask), i32(0))
+        return self.out.across("or", mask)
 
     def all(self, mask: V) -> V:
-        return self.out.compare("icmp eq", self.bits(mask), i32(-1))
+        return self.out.across("and", mask)
 
     def negated(self, mask: V) -> V:
         return self.out.binary(
@@ -127,15 +127,6 @@ class Simd:
         if not isinstance(value, Wide):
             return value
         return self.reduce(value.build(), "max", I64, lambda a, b: self.out.intrinsic("smax", a, b))
-
-    def concatenate(self, parts: Sequence[V]) -> V:
-        """The vectors end to end, perhaps with unused lanes after them."""
-        while len(parts) > 1:
-            parts = [*parts, *[V(parts[0].type, "poison")] * (len(parts) % 2)]
-            lanes = range(2 * parts[0].lanes)
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [self.out.shuffle(first, second, lanes) for first, second in pairs]
-        return parts[0]
 
     def pack(self, scalars: Sequence[V]) -> V:
         packed = V(vector(scalars[0].type, len(scalars)), "poison")

@@ -173,6 +173,15 @@ class Body:
         operands = f"{a}, {b or V(a.type, 'poison')}, {integers(lanes)}"
         return self(vector(a.element, len(lanes)), f"shufflevector {operands}")
 
+    def concatenate(self, parts: Sequence[V]) -> V:
+        """The vectors end to end, perhaps with unused lanes after them."""
+        while len(parts) > 1:
+            parts = [*parts, *[V(parts[0].type, "poison")] * (len(parts) % 2)]
+            lanes = range(2 * parts[0].lanes)
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [self.shuffle(first, second, lanes) for first, second in pairs]
+        return parts[0]
+
     def splat(self, value: V, lanes: int) -> V:
         type = vector(value.type, lanes)
         if value.text[0] != "%":
