@@ -13,11 +13,11 @@ Extent = tuple[int, int]  # a parameter, and an axis
 Shapes = Callable[[int], Sequence[int]]  # of each parameter
 
 
-def count_runs(function: Function, code: str) -> Callable[[Shapes], int]:
-    """Counts those with this `code`, as if every branch were taken."""
+def count_runs(function: Function, code: str | None) -> Callable[[Shapes], int]:
+    """Counts those with this `code`, or with None all, as if every branch were taken."""
     nest, terms = Nest(function.body), Counter[tuple[Extent, ...]]()
     for op in nest.order:
-        if op.code == code:
+        if code in (op.code, None):
             loops = nest.loops(op)
             counts = [n for loop in loops if loop.code != "while" for n in extents(loop)]
             trips = [_trips(function, n) for n in counts]

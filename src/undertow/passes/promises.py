@@ -1,8 +1,9 @@
 """Specialises a kernel on what its caller knows of some arrays, to save passes over memory."""
 
 from undertow.ir.builder import Values
-from undertow.ir.nodes import Function, Op, Value, const
+from undertow.ir.nodes import WRITES, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.types import I32, ArrayType
 from undertow.passes.dead_code import remove_dead_code
 from undertow.passes.simplify import simplify
 
@@ -48,3 +49,20 @@ class _InPlace(Rewriter):
 
     def visit(self, op: Op) -> Values:
         return op.args if op in self.clones else self.copy(op)
+
+
+def watch_for_nan(function: Function, arrays: frozenset[int]) -> Function:
+    """Adds a last parameter, a flag that is set if NaN is accumulated into one of `arrays`."""
+    flag = Value(ArrayType(I32, ()), "has_nan")
+    watched = {function.params[k] for k in arrays}
+
+    class Watcher(Rewriter):
+        def visit(self, op: Op) -> Values:
+            if op.code in WRITES and op.args[0] in watched:
+                b, value = self.b, self[op.args[1]]
+                b.accumulate(flag, b.cast(b("ne", value, value), I32), (), "max")
+            return self.copy(op)
+
+    function = Watcher().function(function)
+    function.body.params += (flag,)
+    return function

@@ -157,6 +157,7 @@ def lazy_copy(span: Span) -> Span:
     form = span.geometry
     if span.storage.unknown:
         return copy(span)
+    span.known()
     # Nothing can tell whether another library has written device memory since.
     is_unwatched = span.storage.device != "cpu" and span.is_volatile
     if not form.dense or form.nbytes <= _WORTH_BORROWING or is_unwatched:

@@ -32,7 +32,7 @@ def mirror(span: Span, device: str) -> Span:
 
     Rows that a derivative was never going to read may lie outside the storage, and are left out.
     """
-    form, storage, address = span.geometry, span.storage, span.view[0]
+    form, storage, address = span.geometry, span.storage, span.known().view[0]
     low, high = max(address + form.low, storage.start), min(address + form.high, storage.end)
     row, skew = dense(U8, (max(high - low, 0),)), low % 8
     copy = allocate(dense(U8, (skew + row.size,)), device).seen_as(row, skew)

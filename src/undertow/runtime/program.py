@@ -205,9 +205,14 @@ class Derivatives:
     @_compiled
     def unguarded(self) -> Program:
         """A faster `reverse`, which gives NaN where a zero meets NaN or infinity."""
-        program = self._reversed(guarded=False)
+        program = self.bare
         count = len(self.program.function.params)
         return program if all(k in self.needs for k in program.reads if k < count) else self.reverse
+
+    @_compiled
+    def bare(self) -> Program:
+        """As `unguarded`, but it may read arrays that are not among `needs`."""
+        return self._reversed(guarded=False)
 
     @_compiled
     def guards(self) -> Callable[[Shapes], int]:

@@ -110,6 +110,7 @@ class _Builder:
         out.require_is(self._field(geometry, form, "kind"), form.kind)
         out.require_is(self._field(storage, like.storage, "device"), "cpu")
         out.require_is(self._field(storage, like.storage, "unknown"), False)
+        out.require_is(self._field(storage, like.storage, "owed"), None)
         self._put(Code.INTEGER, out.emit(Code.LOAD, self._field(span, like, "view"), _TUPLE_ITEMS))
         words = self._field(geometry, form, "words")
         for n in range(2 * len(form.shape)):

@@ -5,11 +5,13 @@ that NumPy or another library can also reach are registered by address.
 """
 
 import bisect
+import functools
 import gc
 import itertools
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 from undertow.backends.launch import View
@@ -47,6 +49,7 @@ class Storage:
         "end",
         "exports",
         "marks",
+        "owed",
         "owner",
         "promised",
         "serial",
@@ -63,6 +66,7 @@ class Storage:
         self.exports = 0  # how many views of it NumPy has been given and still has
         self.promised = False  # its user will not change it by another route
         self.unknown = False  # the launch that writes it was traced, and never run
+        self.owed: Callable[[], None] | None = None  # runs that launch, if it was put off
 
     @property
     def nbytes(self) -> int:
@@ -116,6 +120,8 @@ class Span:
         """Itself, for code that touches its bytes."""
         if self.storage.unknown:
             raise ValueNeeded
+        if owed := self.storage.owed:
+            owed()
         return self
 
     def seen_as(self, geometry: Geometry, shift: int = 0) -> "Span":
@@ -169,6 +175,12 @@ def allocate(geometry: Geometry, device: str = "cpu") -> Span:
 
 # All memory that is in no registered storage. Nothing follows or watches it.
 UNCLAIMED = Storage(0, 1 << 64, None)
+
+
+@functools.lru_cache(4096)
+def shape_only(geometry: Geometry) -> Span:
+    """Stands in for an array whose contents a kernel does not read."""
+    return Span(UNCLAIMED, 0, geometry.packed())
 
 
 class _Registry:

@@ -12,12 +12,12 @@ from typing import Any
 from undertow.runtime import copying
 from undertow.runtime.geometry import dense
 from undertow.runtime.launch import Slots, launch, running
-from undertow.runtime.storage import Span
+from undertow.runtime.storage import Span, shape_only
 from undertow.transforms import schedules
 from undertow.transforms.journal import Access, Journal, Logged, Part, Step, Track
 from undertow.transforms.keeping import Keeper, Kept
 from undertow.transforms.shadow import Shadow
-from undertow.transforms.sweep import Cell, Launched, Record, Sweep, keep_slots, shape_only
+from undertow.transforms.sweep import Cell, Launched, Record, Sweep, keep_slots
 
 _Key = tuple[Track, int, int]
 _MOST_SLOTS = 256  # beyond which slots grow instead, so that planning stays cheap

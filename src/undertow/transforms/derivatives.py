@@ -41,8 +41,9 @@ class Recording:
         has_aux: bool = False,
         memory: int | None = None,
         progress: bool = False,
+        fuses: bool = False,
     ) -> None:
-        self.level = level = Reverse(memory, progress)
+        self.level = level = Reverse(memory, progress, fuses)
         self.release = weakref.finalize(self, level.release)
         try:
             with level:
@@ -91,7 +92,8 @@ class Derived(Transformed):
         functools.update_wrapper(self, f, ("__name__", "__doc__"), ())  # type: ignore[arg-type]
 
     def record(self, f: Function, inputs: Inputs, kwargs: dict[str, Any]) -> Recording:
-        return Recording(f, inputs, kwargs, self.has_aux, self.memory, self.progress)
+        fuses = isinstance(self, _Gradient)
+        return Recording(f, inputs, kwargs, self.has_aux, self.memory, self.progress, fuses)
 
     def _key(self) -> tuple[Any, ...]:
         return self.transform, id(self.function), self.argnums, self.has_aux

@@ -150,7 +150,7 @@ class Keeper:
             self.bytes += room
         self._free = address + size
         self.bytes += OVERHEAD // 2
-        copying.move_for_later(address, span.view[0], form.nbytes)
+        copying.move_for_later(address, span.known().view[0], form.nbytes)
         if profiling.active:
             profiling.count(program.name, program.phase, saved=form.nbytes)
         return Span(self._slab, address, form)

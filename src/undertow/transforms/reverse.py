@@ -12,9 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from undertow.runtime import copying, host_memory, operations, stepping
+from undertow.runtime import copying, stepping
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch import Level, Slots, caller, in_force, replaying
 from undertow.runtime.options import settings
@@ -23,16 +21,26 @@ from undertow.runtime.storage import Span
 from undertow.transforms import budget
 from undertow.transforms.checkpoints import Checkpoints
 from undertow.transforms.forward import Forward
+from undertow.transforms.fusion import Fusion
 from undertow.transforms.journal import Step
 from undertow.transforms.keeping import OVERHEAD, Keeper
 from undertow.transforms.repeats import Repeat, key_of
-from undertow.transforms.sweep import Cell, Failed, Launched, Place, Record, Sweep, keep_slots
+from undertow.transforms.summing import Presummed
+from undertow.transforms.sweep import (
+    Cell,
+    Failed,
+    Launched,
+    Place,
+    Record,
+    Sweep,
+    has_nan,
+    keep_slots,
+)
 
 Seeds = Sequence[tuple[Place, Span]]
 
 _WORTH_UNGUARDING = 512  # elements in the largest array of a launch
 _SEARCH_COST = 6  # of looking for NaN in an element of the result, in guards
-_WORTH_A_KERNEL = 1 << 20  # bytes to search for NaN
 _USUAL_STEPS = 10_000  # of a loop in a kernel, where its arguments do not tell
 _LEAST_REPEATS = 2  # launches of a kernel, before it is worth remembering their arrays
 _MOST_REPEATS = 256
@@ -42,8 +50,12 @@ _SMALL = 32 << 20  # bytes that are kept without asking how much memory there is
 class Reverse(Level):
     """Marks a storage with the `Cell` that stands for it on the tape. `release` must be called."""
 
-    def __init__(self, memory: int | None = None, progress: bool = False) -> None:
+    def __init__(
+        self, memory: int | None = None, progress: bool = False, fuses: bool = False
+    ) -> None:
+        """It `fuses` if it is known that there will be one sweep, from a scalar."""
         super().__init__()
+        self._fusion = Fusion() if fuses and memory is None and not self.outers else None
         self.keeper = Keeper(functools.partial(copying.copy_outside, self), bool(self.outers))
         self.runs_host_code = False  # a record calls a rule written in Python
         self._records: list[Record] = []
@@ -87,6 +99,8 @@ class Reverse(Level):
             stepping.launch_in_steps(program, slots, self.launch)
             return
         places, born = self._places(derivatives, slots) if derivatives else ([], ())
+        if born and derivatives and self._fuse(derivatives, slots, places, born):
+            return
         kept = (
             keep_slots(self.keeper, derivatives, slots) if derivatives and self._is_taping else []
         )
@@ -106,6 +120,31 @@ class Reverse(Level):
             self._records.append(record := Launched(derivatives, kept, places, born))
             if not born and self._guards[derivatives][0] >= _LEAST_REPEATS:
                 self._expect_repeats(record, slots)
+
+    def _fuse(
+        self, derivatives: Derivatives, slots: Slots, places: list[Place], born: Sequence[Cell]
+    ) -> bool:
+        """Puts off a launch, or runs it with those that were, if `fusion` can."""
+        program, fusion = derivatives.program, self._fusion
+        if not fusion or len(program.writes) > 1 or self._checkpoints:
+            return False
+        if not (plan := fusion.plan(program, slots)):
+            return False
+        launches = self._guards[derivatives]
+        if not plan.part.total:
+            kept = keep_slots(self.keeper, derivatives, slots)
+            fusion.postpone(program, slots, plan, launches)
+            self._records.append(Launched(derivatives, kept, places, born))
+            return True
+        if not (summed := fusion.sum(self, program, slots, plan)):
+            return False
+        whole, pairs = summed
+        launches[0] -= 1
+        self.keeper.bytes += sum(gradient.geometry.nbytes for _, gradient in pairs)
+        gradients = [(place, gradient) for x, gradient in pairs if (place := self.place(x))]
+        output = places[derivatives.written_shadows[0]]
+        self._records.append(Presummed(whole, output, gradients, born))
+        return True
 
     def _fail(self, derivatives: Derivatives, places: list[Place], born: Sequence[Cell]) -> None:
         outputs = [places[n][0] for n in derivatives.written_shadows]
@@ -195,6 +234,8 @@ class Reverse(Level):
             self._checkpoints.journal.append(record)
 
     def allocated(self, span: Span, zeroed: bool) -> None:
+        if self._fusion:
+            self._fusion.allocated(span)
         if self._checkpoints:
             self._checkpoints.journal.track(span.storage, zeroed)
 
@@ -213,6 +254,8 @@ class Reverse(Level):
         if checkpoints is None:
             if keeper.bytes > self._review_above:
                 self._forget_repeats()
+                if self._fusion:
+                    self._fusion.finish()
                 self._checkpoints = Checkpoints(keeper, self._budget)
                 self._journalled_from, self._review_above = len(self._records), self._budget
                 replaying.add(self)
@@ -291,14 +334,14 @@ class Reverse(Level):
         tick: Callable[[], Any] | None = None if bar is None else bar.update
         if unguarded := self._unguarded(inputs):
             adjoints = _sweep(Sweep(unguarded, tick), seeds, inputs, self._records.copy())
-            if not any(map(_has_nan, _with_tangents(adjoints))):
+            if not any(map(has_nan, _with_tangents(adjoints))):
                 return adjoints
             for derivatives in unguarded:
                 derivatives.needs_guards = True
             if bar is not None:
                 bar.reset()
         records = self._records if last else self._records.copy()
-        return _sweep(Sweep(tick=tick), seeds, inputs, records)
+        return _sweep(Sweep(tick=tick, is_last=last), seeds, inputs, records)
 
     def _unguarded(self, inputs: Sequence[Place]) -> frozenset[Derivatives]:
         """The derivatives to try without guards: that is wrong only where it gives NaN.
@@ -322,6 +365,8 @@ class Reverse(Level):
         self._end_journal()
         self.keeper.copy = copying.copy  # so that no cycle is left for the collector
         self.keeper.release()
+        if self._fusion:
+            self._fusion.finish()
 
 
 def _guards_to_spare(derivatives: Derivatives, slots: Slots) -> int:
@@ -347,10 +392,3 @@ def _with_tangents(spans: list[Span]) -> list[Span]:
         assert isinstance(level, Forward)
         spans = [*spans, *filter(None, map(level.tangent, spans))]
     return spans
-
-
-def _has_nan(span: Span) -> bool:
-    if span.geometry.nbytes >= _WORTH_A_KERNEL:
-        span = operations.reduce("add", span, None, keepdims=False)
-    with np.errstate(invalid="ignore"):
-        return bool(np.isnan(host_memory.peek(span).min(initial=0)))

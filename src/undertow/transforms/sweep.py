@@ -1,20 +1,22 @@
 """The backward sweep: the records of a tape, and the adjoints that they pass to one another."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from undertow.errors import DifferentiationError, Location
-from undertow.runtime import copying, operations
+from undertow.runtime import copying, host_memory, operations
 from undertow.runtime.geometry import Geometry, share_bytes
 from undertow.runtime.launch import Slots, launch, running
 from undertow.runtime.program import Derivatives, Program
-from undertow.runtime.storage import UNCLAIMED, Span, Storage
+from undertow.runtime.storage import Span, Storage, shape_only
 from undertow.transforms.keeping import Keeper, Kept
 from undertow.transforms.shadow import Shadow, covers
 
 # A kernel is compiled again to save a pass over an adjoint of this many bytes.
 _WORTH_PROMISING = 128 << 10
+_WORTH_A_KERNEL = 1 << 20  # bytes to search for NaN
 
 
 class Cell:
@@ -46,10 +48,13 @@ class Sweep:
     """The adjoints of one pass over a tape. A cell that has none yet has zero."""
 
     def __init__(
-        self, unguarded: frozenset[Derivatives] = frozenset(), tick: Callable[[], Any] | None = None
+        self,
+        unguarded: frozenset[Derivatives] = frozenset(),
+        tick: Callable[[], Any] | None = None,
+        is_last: bool = False,
     ) -> None:
         self.adjoints: dict[Cell, Shadow] = {}
-        self.unguarded, self.tick = unguarded, tick
+        self.unguarded, self.tick, self.is_last = unguarded, tick, is_last
         self.ready: dict[object, Ready] = {}  # for records that repeat
 
     def run(self, records: list[Record]) -> None:
@@ -75,12 +80,19 @@ class Sweep:
 
     def seed(self, place: Place, value: Span) -> None:
         """As `add`, for a value that stays as it is during the sweep, and so can be borrowed."""
+        self.adopt(place, copying.lazy_copy(value) if self._is_vacant(place, value) else value)
+
+    def adopt(self, place: Place, value: Span) -> None:
+        """As `add`, for all of a storage that nobody else needs."""
+        if self._is_vacant(place, value):
+            self.adjoints[place[0]] = Shadow(value.storage)
+        else:
+            self.add(place, value)
+
+    def _is_vacant(self, place: Place, value: Span) -> bool:
         cell, _, geometry = place
         is_whole = covers(geometry, cell.nbytes) and cell.device == value.storage.device
-        if cell in self.adjoints or cell.origin or running.level or not is_whole:
-            self.add(place, value)
-        else:
-            self.adjoints[cell] = Shadow(copying.lazy_copy(value).storage)
+        return is_whole and not (cell in self.adjoints or cell.origin or running.level)
 
     def add(self, place: Place, value: Span) -> None:
         cell, _, geometry = place
@@ -148,10 +160,11 @@ class Sweep:
             self.add(places[n], span)
 
 
-@functools.lru_cache(4096)
-def shape_only(geometry: Geometry) -> Span:
-    """Stands in for an array whose contents a derivative does not read."""
-    return Span(UNCLAIMED, 0, geometry.packed())
+def has_nan(span: Span) -> bool:
+    if span.geometry.nbytes >= _WORTH_A_KERNEL:
+        span = operations.reduce("add", span, None, keepdims=False)
+    with np.errstate(invalid="ignore"):
+        return bool(np.isnan(host_memory.peek(span).min(initial=0)))
 
 
 def keep_slots(keeper: Keeper, derivatives: Derivatives, slots: Slots) -> list[Any]:

@@ -42,7 +42,9 @@ class _SignMasks(Frame):
 
     def _registers(self, value: V) -> list[V]:
         lanes = _BITS // int(value.element[1:])
-        return [self.shuffle(value, None, range(k, k + lanes)) for k in range(0, value.lanes, lanes)]
+        return [
+            self.shuffle(value, None, range(k, k + lanes)) for k in range(0, value.lanes, lanes)
+        ]
 
     def _widened(self, mask: V, element: str) -> V:
         known = self._signs.get(mask)
@@ -88,7 +90,9 @@ class _SignMasks(Frame):
         ]
 
     def _restored(self, values: Sequence[V], like: Sequence[V]) -> list[V]:
-        return [self._tested(v) if _is_mask(old) else v for v, old in zip(values, like, strict=True)]
+        return [
+            self._tested(v) if _is_mask(old) else v for v, old in zip(values, like, strict=True)
+        ]
 
     def branch(
         self, condition: V, then: Arm, otherwise: Arm = tuple, likely: bool = False

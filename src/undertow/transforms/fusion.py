@@ -1,0 +1,268 @@
+"""Computes a sum, the kernels that lead to it, and their gradient, in one pass.
+
+A reverse kernel replays its forward kernel, so the forward run is needed only for its output. Where
+that output goes on to a loss, even the output is not needed. So a large launch that fills a new
+array is taped as usual, but put off. If a sum over that array follows, the launches are composed
+(`passes.composition`), and the reverse derivative of the whole runs there and then. It gives the
+sum and its gradient, which the backward sweep has only to scale.
+
+If the arrays are read after all, the launches run, and the same kernels are not composed again.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from undertow.backends.guards import Guard, Specialiser, holds
+from undertow.ir.types import Type
+from undertow.passes.composition import Link, Part, as_part, compose
+from undertow.passes.counting import Shapes, count_runs
+from undertow.runtime.geometry import Shape, dense
+from undertow.runtime.launch import Level, Slots, replaying
+from undertow.runtime.options import settings
+from undertow.runtime.pool import Lease
+from undertow.runtime.postponing import Postponed
+from undertow.runtime.program import Program, compiler, prepare
+from undertow.runtime.storage import Span, Storage, next_serial, shape_only
+from undertow.transforms.shadow import covers
+from undertow.transforms.summing import Sum, Summed
+
+_LEAST_SIZE = 512  # elements in the largest array of a launch
+_WORTH_POSTPONING = 1 << 21  # operations
+_WORTH_IT_ALONE = 40  # operations for each element of the gradient, where nothing leads to the sum
+_MOST_LINKS = 8
+_MOST_VARIANTS = 8
+_SPARE_BYTES = 1 << 20  # that the gradient may take, beyond four times what is not stored
+
+
+class _Kernel:
+    """What is known of one program."""
+
+    def __init__(self, program: Program) -> None:
+        self.work: Callable[[Shapes], int] = count_runs(program.function, None)
+        self.parts: list[tuple[list[Guard], Part | None]] = []
+        self.sums: dict[tuple[Any, ...], Sum] = {}  # that end with it
+
+    def part(self, program: Program, slots: Slots) -> Part | None:
+        for guards, part in self.parts:
+            if all(holds(guard, slots) for guard in guards):
+                return part
+        if len(self.parts) >= _MOST_VARIANTS:
+            return None
+        with compiler.lock:
+            oracle = Specialiser(program.function, slots)
+            part = as_part(program.function, program.writes[0], oracle)
+            self.parts.append((oracle.guards(), part))
+        return part
+
+
+_kernels: weakref.WeakKeyDictionary[Program, _Kernel] = weakref.WeakKeyDictionary()
+
+
+def _kernel(program: Program) -> _Kernel:
+    if program not in _kernels:
+        with compiler.lock:
+            _kernels[program] = _Kernel(program)
+    return _kernels[program]
+
+
+class Plan(NamedTuple):
+    """A launch as the last of a `chain`. See `Link`; `shape` is what the composed kernel uses."""
+
+    part: Part
+    chain: tuple["_Member", ...]
+    handed: dict[int, "_Member"]
+    is_reshaped: bool
+    shape: Shape
+
+
+class _Member(Postponed):
+    def __init__(self, program: Program, slots: Slots, plan: Plan, launches: list[int]) -> None:
+        super().__init__(program, slots)
+        self.plan, self.launches, self.serial = plan, launches, next_serial()
+        self.sum: Sum | None = None  # that it has been a part of
+
+    def ran(self) -> None:
+        if self.sum:
+            self.sum.is_wasteful = True
+
+
+class _Untouched:
+    """Watches a new storage, until its first write."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._watchers = storage.watchers
+        storage.watchers[_Untouched] = self
+
+    def before_write(self, low: int = 0, high: int = 0) -> None:
+        self._watchers.pop(_Untouched, None)
+
+    let_go = before_write
+
+
+class Fusion:
+    """Serves one `grad` that has no transform around it. `finish` must be called."""
+
+    def __init__(self) -> None:
+        self._members: weakref.WeakKeyDictionary[Storage, _Member] = weakref.WeakKeyDictionary()
+
+    def allocated(self, span: Span) -> None:
+        if span.geometry.size >= _LEAST_SIZE or self._members:
+            _Untouched(span.storage)
+
+    def plan(self, program: Program, slots: Slots) -> Plan | None:
+        """For a launch with one output, which the level did not follow before."""
+        for k in program.arrays:
+            if slots[k].geometry.size >= _LEAST_SIZE or slots[k].storage.owed:
+                break
+        else:
+            return None
+        options, out = settings.options, slots[program.writes[0]]
+        if not options.is_native or options.deterministic or replaying or program.is_idle:
+            return None
+        if not _is_new(out, program.writes[0] in program.fills):
+            return None
+        if any(slots[k].storage.device != "cpu" for k in program.arrays):
+            return None
+        if out.shape and any(slots[k].is_volatile for k in program.arrays):
+            return None
+        kernel = _kernel(program)
+        handed = self._handed(program, slots)
+        if not handed and kernel.work(lambda k: slots[k].shape) < _WORTH_POSTPONING:
+            return None
+        part = kernel.part(program, slots)
+        if part is None or program.repeatable is not program:
+            return None
+        if handed and (plan := _joined(part, slots, handed)):
+            return plan
+        return Plan(part, (), {}, False, out.shape)
+
+    def _handed(self, program: Program, slots: Slots) -> dict[int, _Member]:
+        found = {k: self._members.get(slots[k].storage) for k in sorted(program.reads)}
+        pending = {
+            k: member
+            for k, member in found.items()
+            if member and all(each.is_pending for each in (*member.plan.chain, member))
+        }
+        heads = {k: (*member.plan.chain, member)[0] for k, member in pending.items()}
+        first = next(iter(heads.values()), None)
+        return {k: member for k, member in pending.items() if heads[k] is first}
+
+    def postpone(self, program: Program, slots: Slots, plan: Plan, launches: list[int]) -> None:
+        """`launches[0]` is lowered if it turns out that no sweep will differentiate this launch."""
+        storage = slots[plan.part.output].storage
+        storage.watchers.pop(_Untouched, None)
+        self._members[storage] = _Member(program, slots, plan, launches)
+
+    def sum(self, level: Level, program: Program, slots: Slots, plan: Plan) -> Summed | None:
+        """Runs a launch whose part is a sum, with its chain; None if that would not pay."""
+        launches = [*[(m.program, m.slots, m.plan) for m in plan.chain], (program, slots, plan)]
+        gathered = _Gathered(plan.chain)
+        links = tuple([gathered.link(*each) for each in launches])
+        active = tuple(k for k in sorted(gathered.read) if level in gathered.slots[k].storage.marks)
+        forms = [gathered.slots[k].geometry for k in active]
+        if plan.chain:
+            spared = max(m.slots[m.plan.part.output].geometry.nbytes for m in plan.chain)
+            pays = sum(form.nbytes for form in forms) <= 4 * spared + _SPARE_BYTES
+        else:
+            work = _kernel(program).work(lambda k: slots[k].shape)
+            pays = work >= _WORTH_IT_ALONE * sum(form.size for form in forms)
+        if not pays or any(form.dtype.is_half for form in forms):
+            return None
+        sums, key = _kernel(program).sums, (links, tuple(gathered.types))
+        if key not in sums:
+            name = "+".join(each[0].name for each in launches)
+            with compiler.lock:
+                sums[key] = Sum(prepare(compose(name, *key), name))
+        whole = sums[key]
+        for member in plan.chain:
+            member.ran()  # a second sum over it costs more than running it would have
+        if whole.is_wasteful:
+            return None
+        summed = whole.run(gathered.slots, active, slots[plan.part.output])
+        for member in plan.chain if summed else ():
+            member.launches[0] -= member.sum is None
+            member.sum = whole
+        return summed
+
+    def finish(self) -> None:
+        """Runs what is still owed to arrays that are alive, unless the user wants to stop."""
+        if isinstance(sys.exception(), KeyboardInterrupt):
+            return
+        for member in list(self._members.values()):
+            member.run()
+
+
+def _is_new(out: Span, is_filled: bool) -> bool:
+    """Whether it is all of a storage that holds nothing of use, and that only spans lead to."""
+    storage = out.storage
+    if type(storage.owner) is not Lease or storage.exports or storage.promised or storage.owed:
+        return False
+    if not covers(out.geometry, storage.nbytes):
+        return False
+    return list(storage.watchers) == [_Untouched] or (is_filled and not storage.watchers)
+
+
+def _joined(part: Part, slots: Slots, handed: dict[int, _Member]) -> Plan | None:
+    members = {each for member in handed.values() for each in (*member.plan.chain, member)}
+    chain = tuple(sorted(members, key=lambda member: member.serial))
+    if len(chain) >= _MOST_LINKS or not part.owned.issuperset(handed):
+        return None
+    for k, member in handed.items():
+        given, made = slots[k].geometry, member.slots[member.plan.part.output].geometry
+        if given.dtype is not made.dtype or not covers(given, made.nbytes):
+            return None
+    is_deep_enough = len(part.loop.args) >= len(chain[0].plan.part.loop.args)
+    if is_deep_enough and all(slots[k].shape == m.plan.shape for k, m in handed.items()):
+        return Plan(part, chain, handed, False, slots[part.output].shape)
+    shape, *others = {member.plan.shape for member in handed.values()}
+    if part.is_elementwise and not others and all(slots[k].geometry.dense for k in part.owned):
+        return Plan(part, chain, handed, True, shape)
+    return None
+
+
+class _Gathered:
+    """The slots of a composed kernel, with one for each distinct view."""
+
+    def __init__(self, chain: Sequence[_Member]) -> None:
+        self._chain = chain
+        self.slots: list[Any] = []
+        self.types: list[Type] = []
+        self.read: set[int] = set()
+        self._known: dict[tuple[Any, ...], int] = {}
+
+    def link(self, program: Program, slots: Slots, plan: Plan) -> Link:
+        part = plan.part
+        inner = {*plan.handed, part.output}
+        viewed = sorted(part.owned - inner) if plan.is_reshaped else []
+        sources = []
+        for k, param in enumerate(program.function.params):
+            if not param.is_array or (k in program.reads and k not in inner and k not in viewed):
+                sources.append(self._add(slots[k], param.type))
+            else:
+                sources.append(self._append(shape_only(slots[k].geometry), param.type))
+        views = [(k, slots[k].seen_as(dense(slots[k].geometry.dtype, plan.shape))) for k in viewed]
+        return Link(
+            part,
+            tuple(sources),
+            tuple([(k, self._chain.index(member)) for k, member in plan.handed.items()]),
+            tuple([(k, self._add(v, v.geometry.type)) for k, v in views])
+            if plan.is_reshaped
+            else None,
+        )
+
+    def _append(self, slot: Any, kind: Type) -> int:
+        self.slots.append(slot)
+        self.types.append(kind)
+        return len(self.slots) - 1
+
+    def _add(self, slot: Any, kind: Type) -> int:
+        if type(slot) is not Span:
+            return self._append(slot, kind)
+        key = slot.storage, slot.view, kind
+        if key not in self._known:
+            self._known[key] = position = self._append(slot, kind)
+            if slot.geometry.dtype.is_float:
+                self.read.add(position)
+        return self._known[key]

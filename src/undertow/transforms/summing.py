@@ -1,0 +1,110 @@
+"""Runs a composed sum for its value and gradient at once, and hands the gradient to the sweep."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.func import Func
+from undertow.ir.types import F64, I32, DType
+from undertow.passes.promises import watch_for_nan
+from undertow.runtime import host_memory, loops
+from undertow.runtime.geometry import dense
+from undertow.runtime.launch import execute
+from undertow.runtime.program import Derivatives, Program, compiler
+from undertow.runtime.storage import Span, allocate
+from undertow.transforms.sweep import Cell, Place, Sweep, has_nan
+
+_WORTH_WATCHING = 256 << 10  # bytes of a gradient that the kernel itself looks for NaN in
+
+Summed = tuple["Sum", list[tuple[Span, Span]]]  # and each input, with its gradient
+
+
+class Sum:
+    """A kernel from `compose`."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._variants: dict[tuple[Any, ...], Program] = {}
+        self.is_wasteful = False
+
+    def run(self, slots: list[Any], active: tuple[int, ...], out: Span) -> Summed | None:
+        """Writes the value to `out`. None if that must be left to the kernels themselves."""
+        slots = [*slots, _number(1, F64)]
+        derivatives = self._program.derivatives((*active, len(slots) - 1))
+        (result,) = self._program.writes
+        if result not in derivatives.shadows:
+            return None
+        shadows = {k: allocate(slots[k].geometry.packed()) for k in derivatives.shadows}
+        is_unguarded = not (derivatives.needs_guards or self._program.has_reverse_rules)
+        if is_unguarded and self._launch(derivatives, slots, shadows, result, False):
+            derivatives.needs_guards, is_unguarded = True, False
+        if not is_unguarded:
+            self._launch(derivatives, slots, shadows, result, True)
+        value = host_memory.read_number(shadows[len(slots) - 1])
+        if not value and not is_unguarded:  # a guard may have hidden a NaN from the value too
+            return None
+        with np.errstate(over="ignore"):
+            host_memory.write_number(out, value)
+        return self, [(slots[k], shadows[k]) for k in active]
+
+    def _launch(
+        self,
+        derivatives: Derivatives,
+        slots: list[Any],
+        shadows: dict[int, Span],
+        result: int,
+        is_guarded: bool,
+    ) -> bool:
+        """Whether it ran without guards, and gave a NaN."""
+        host_memory.write_number(shadows[result], 1)
+        gradients = {
+            n: span for n, (k, span) in enumerate(shadows.items(), len(slots)) if k != result
+        }
+        large = [n for n, span in gradients.items() if span.geometry.nbytes >= _WORTH_WATCHING]
+        key = (derivatives, is_guarded, frozenset(() if is_guarded else large))
+        if key not in self._variants:
+            with compiler.lock:
+                program = derivatives.reverse if is_guarded else derivatives.bare
+                program = Program(watch_for_nan(program.function, key[2]), program.name, "backward")
+                self._variants[key] = program.assuming(tuple(gradients), ())
+        flag = _number(0, I32)
+        execute(self._variants[key], [*slots, *shadows.values(), flag])
+        if is_guarded:
+            return False
+        small = (span for n, span in gradients.items() if n not in large)
+        return bool(host_memory.read_number(flag)) or any(map(has_nan, small))
+
+
+def _number(value: int, dtype: DType) -> Span:
+    span = allocate(dense(dtype, ()))
+    host_memory.write_number(span, value)
+    return span
+
+
+@Func
+def scaled(gradient: Any, factor: Any) -> Any:
+    return gradient * factor if gradient != 0 else gradient  # see Note [Strong zeros]
+
+
+class Presummed:
+    """The record of a sum whose gradient is known."""
+
+    def __init__(
+        self, whole: Sum, output: Place, gradients: list[tuple[Place, Span]], born: Sequence[Cell]
+    ) -> None:
+        self._whole, self._output, self._gradients, self.born = whole, output, gradients, born
+
+    def backward(self, sweep: Sweep) -> None:
+        if sweep.tick:
+            sweep.tick()
+        if self._output[0] not in sweep.adjoints:
+            self._whole.is_wasteful = True
+            return
+        factor = float(host_memory.read_number(sweep.adjoint(self._output)))
+        for place, gradient in self._gradients if factor else ():
+            if factor != 1:
+                out = gradient if sweep.is_last else None
+                sweep.adopt(place, loops.elementwise(scaled, [gradient, factor], out))
+            else:
+                (sweep.adopt if sweep.is_last else sweep.seed)(place, gradient)
