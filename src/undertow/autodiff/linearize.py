@@ -16,7 +16,8 @@ from enum import Enum
 
 from undertow.autodiff.activity import active_values, dependents
 from undertow.autodiff.collisions import expand_collisions
-from undertow.autodiff.partials import PARTIALS
+from undertow.autodiff.partials import CONSTANT_LAST, PARTIALS
+from undertow.autodiff.terms import summed, times
 from undertow.autodiff.transpose import transpose_function
 from undertow.errors import DifferentiationError
 from undertow.ir.builder import Builder, Values
@@ -54,6 +55,13 @@ def linearize(function: Function, positions: Iterable[int], mode: Mode) -> Funct
 
 def floats(values: Values) -> list[Value]:
     return [v for v in values if v.dtype.is_float]
+
+
+def _other_factor(product: Value, factor: Value) -> Value | None:
+    op = product.op
+    if op is None or op.code != "mul" or factor not in op.args:
+        return None
+    return op.args[op.args[0] is factor]
 
 
 class _RuleInliner(Rewriter):
@@ -124,18 +132,35 @@ class _Linearizer(Rewriter):
         # In forward mode a product's partials are infinite only where the product itself is lost.
         plain = self.mode.is_forward and op.code in ("mul", "fma")
         scale = "mul" if plain or not self.mode.is_guarded else "mul0"
-        partials = list(PARTIALS[op.code](b, result, *args))
-        if op.code in ("mul", "fma") and op.args[0] is op.args[1]:
-            partials[:2] = lambda: b("add", args[0], args[0]), None
-        total = None
-        pairs = list(zip(op.args, partials, strict=True))
-        if op.code == "fma":  # the addend goes first, so that each product fuses
-            pairs.insert(0, pairs.pop())
-        for old, partial in pairs:
-            if partial and old in self.tangents:
-                term = b(scale, self.tangents[old], partial())
-                total = b("add", total, term) if total else term
-        return total or const(0, result.dtype)
+        if op.code in ("mul", "fma"):
+            terms = self.product(op, scale)
+        else:
+            pairs = zip(op.args, PARTIALS[op.code](b, result, *args), strict=True)
+            terms = [
+                times(b, scale, self.tangents[old], partial(), is_new=op.code in CONSTANT_LAST)
+                for old, partial in pairs
+                if partial and old in self.tangents
+            ]
+        return summed(b, terms) if terms else const(0, result.dtype)
+
+    def product(self, op: Op, scale: str) -> list[Value]:
+        """The terms for a product. A factor that is repeated, as in `m * r * r`, gets just one."""
+        b, (rest, factor, *addend) = self.b, op.args
+        if _other_factor(factor, rest):
+            rest, factor = factor, rest
+        base, power = rest, 1
+        while inner := _other_factor(base, factor):
+            base, power = inner, power + 1
+        # The addend goes first, so that each product fuses.
+        terms = [self.tangents[v] for v in addend if v in self.tangents]
+        if base is not factor and base in self.tangents:
+            terms.append(self.tangents[base])
+            for _ in range(power):
+                terms[-1] = times(b, scale, terms[-1], self[factor])
+        if factor in self.tangents:
+            count = power + (base is factor)
+            terms.append(times(b, scale, self.tangents[factor], self[rest], count))
+        return terms
 
     def branch(self, op: Op) -> Values:
         active = [k for k, result in enumerate(op.results) if result in self.active]

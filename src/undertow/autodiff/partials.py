@@ -67,6 +67,8 @@ def _copysign(b: Builder, y: Value, x: Value, s: Value) -> tuple[Partial, ...]:
     return lambda: b("mul", b("sign", x), b("sign", y)), None
 
 
+CONSTANT_LAST = frozenset({"rsqrt"})  # the partial ends in a product with a constant
+
 PARTIALS: dict[str, Rule] = {
     "add": lambda b, y, p, q: (lambda: 1, lambda: 1),
     "sub": lambda b, y, p, q: (lambda: 1, lambda: -1),
@@ -86,7 +88,7 @@ PARTIALS: dict[str, Rule] = {
     "neg": _unary(lambda b, y, x: -1),
     "abs": _unary(lambda b, y, x: b("sign", x)),
     "sqrt": _unary(lambda b, y, x: _unless_zero(b, x, b("mul", b("div", 1, y), 0.5))),
-    "rsqrt": _unary(lambda b, y, x: b("mul", b("mul", y, y), b("mul", y, -0.5))),
+    "rsqrt": _unary(lambda b, y, x: b("mul", b("mul", b("mul", y, y), y), -0.5)),
     "cbrt": _unary(lambda b, y, x: b("div", 1 / 3, b("mul", y, y))),
     "sin": _unary(lambda b, y, x: b("cos", x)),
     "cos": _unary(lambda b, y, x: b("neg", b("sin", x))),

@@ -22,15 +22,29 @@ Fixed = dict[int, Value]  # the axes of the array that the loops around have fix
 
 
 def sink_fills(function: Function, oracle: Oracle) -> None:
-    """Works in place, on the top level, after bounds checks have been removed."""
+    """Works in place, after bounds checks have been removed."""
     block = function.body
+    _sink_zeroing(block, oracle)
     for op in reversed([op for op in block.ops if _is_fill(op)]):
         ranges, store = Ranges(Nest(block), oracle), op.body.ops[0]
-        fill = _Fill(ranges, store)
+        fill = _Fill(ranges, store, *store.args[:2])
         if all(fill.spans(n, axis) for axis, n in enumerate(op.args)):
             position = block.ops.index(op)
             del block.ops[position]
             fill.sink(block, position, {})
+
+
+def _sink_zeroing(root: Block, oracle: Oracle) -> None:
+    """Does the same for scratch rows that start as zeros."""
+    ranges = None
+    for block in [block for op in root.walk() for block in op.blocks]:
+        for op in [op for op in block.ops if op.code == "alloc" and op.attr and len(op.args) == 1]:
+            ranges = ranges or Ranges(Nest(root), oracle)
+            fill = _Fill(ranges, op, op.result, const(0, op.result.dtype))
+            user = next((o for o in block.ops if o in ranges.nest.order and fill.uses(o)), None)
+            if user and (owned := fill.owned(user, {})):
+                op.attr = False
+                fill.sink(user.body, 0, owned)
 
 
 def _is_fill(op: Op) -> bool:
@@ -42,9 +56,9 @@ def _is_fill(op: Op) -> bool:
 
 
 class _Fill:
-    def __init__(self, ranges: Ranges, store: Op) -> None:
-        self.ranges, self.nest, self.loc = ranges, ranges.nest, store.loc
-        self.array, self.value = store.args[:2]
+    def __init__(self, ranges: Ranges, source: Op, array: Value, value: Value) -> None:
+        self.ranges, self.nest, self.loc = ranges, ranges.nest, source.loc
+        self.array, self.value = array, value
 
     def spans(self, count: Value, axis: int) -> bool:
         gap = self.ranges[count] - self.ranges.extent(self.array, axis)

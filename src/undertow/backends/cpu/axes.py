@@ -14,12 +14,12 @@ from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.packing import packing
 from undertow.backends.cpu.rows import row_axes
 from undertow.backends.launch import Layout
-from undertow.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Op, Value
+from undertow.ir.nodes import ACCESSES, LOOPS, Block, Op, Value
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F64
 from undertow.passes.dependence import Dependence
+from undertow.passes.independence import is_independent
 from undertow.passes.nest import counters, extents
-from undertow.passes.reductions import reduction_kind
 
 LONG, _UNKNOWN = 256, 16  # assumed trip counts
 _LADDER = ((4, 3), (12, 8), (96, 32))  # a count up to the first number is taken for the second
@@ -48,23 +48,6 @@ class Width(NamedTuple):
         """As many lanes as a register has of the floats that `block` mostly computes in."""
         floats = [r.dtype for op in block.walk() for r in op.results if r.dtype.is_float]
         return self.lanes or self.bits // (64 if 2 * floats.count(F64) > len(floats) else 32)
-
-
-def is_independent(facts: Dependence, loop: Op) -> bool:
-    """Whether the iterations of a `for` meet only in reductions and accumulates."""
-    nest = facts.nest
-    if not all(reduction_kind(loop, param) for param in loop.body.params[1:]):
-        return False
-    for op in loop.body.walk():
-        if op.code in ("print", "parallel") or (op.code == "while" and op.attr is not False):
-            return False
-        if op.code in ("length", "reserve", *WRITES) and not nest.is_defined_in(op.args[0], loop):
-            if op.results or op.code == "reserve":
-                return False
-            for other in nest.uses_in(op.args[0], loop):
-                if not (op.attr and op.attr == other.attr) and facts.collide(op, other, loop):
-                    return False
-    return True
 
 
 class Axes:

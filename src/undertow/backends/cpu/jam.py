@@ -11,11 +11,12 @@ across lanes. The iterations that are left over run one by one.
 
 from collections.abc import Sequence
 
-from undertow.backends.cpu.axes import Axes, is_independent, scalar_cost
+from undertow.backends.cpu.axes import Axes, scalar_cost
 from undertow.backends.cpu.lanes import varying_values
 from undertow.ir.builder import Values
 from undertow.ir.nodes import ACCESSES, LOOPS, Block, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
+from undertow.passes.independence import is_independent
 
 _LEAST_TRIPS = 32  # of the outer loop
 _LEAST_SHARE = 0.15  # of an innermost loop's cost

@@ -11,6 +11,7 @@ from undertow.backends.cpu.emit import Unit
 from undertow.backends.cpu.entry import emit_kernel
 from undertow.backends.cpu.jam import jam
 from undertow.backends.cpu.packing import pack_rows
+from undertow.backends.cpu.planes import split_planes
 from undertow.backends.cpu.rows import join_rows
 from undertow.backends.cpu.schedule import schedule
 from undertow.backends.cpu.windows import join_windows
@@ -25,6 +26,7 @@ from undertow.passes.bounds import remove_bounds_checks
 from undertow.passes.dependence import Dependence
 from undertow.passes.fills import sink_fills
 from undertow.passes.hoist import hoist
+from undertow.passes.merge_loops import merge_loops
 from undertow.passes.merge_writes import merge_writes
 from undertow.passes.pinning import pin, short_extents
 from undertow.passes.serialise import serialise_nested
@@ -56,9 +58,11 @@ def lower(
     )
     oracle = Specialiser(function, args, pins)
     function = remove_bounds_checks(inline_calls(function), oracle)
+    merge_loops(function, oracle)
     sink_fills(function, oracle)
     function = hoist(serialise_nested(drop_unit_axes(function)), oracle)
     merge_writes(function.body)
+    split_planes(function, layouts, oracle)
     width = Width(machine.vector_bits, target.lanes)
     short = short_extents(function, oracle, oracle.exactly)
     function = schedule(function, oracle, layouts, width, target.deterministic)
