@@ -28,6 +28,9 @@ _THRESHOLDS = (
     "backends.cpu.caches._WORTH_STREAMING",
     "runtime.copying._WORTH_THREADS",
     "runtime.copying._BEYOND_CACHES",
+    "transforms.fusion._LEAST_SIZE",
+    "transforms.fusion._WORTH_POSTPONING",
+    "transforms.summing._WORTH_WATCHING",
     "transforms.reverse._SEARCH_COST",
     "transforms.reverse._WORTH_UNGUARDING",
     "transforms.sweep._WORTH_PROMISING",
@@ -184,6 +187,18 @@ class _Trial:
         _require("reverse against forward mode", pulled, pushed, self.precision * size * spread)
         return [*_arrays(value), *_arrays(slope), *gradient]
 
+    def in_one_pass(self):
+        """`value_and_grad` may compose the kernels of a loss, which `vjp` never does."""
+        positions = tuple(range(len(self.point)))
+        loss = ut.value_and_grad(lambda *point: self.compiled(*point)[0], positions)
+        value, gradient = loss(*self.point)
+        _require(
+            "value with its gradient", _arrays([value]), self.value, self.precision * self.scale
+        )
+        expected = _arrays(ut.vjp(self.compiled, *self.point)[1]([1.0]))
+        tolerance = self.precision * (self.scale + _largest(expected))
+        _require("gradient with its value", _arrays(gradient), expected, tolerance)
+
     def second_order(self):
         point, direction = tuple(self.point), tuple(self.direction)
         gradient, pushed = map(_arrays, ut.jvp(self.gradient, point, direction))
@@ -210,6 +225,8 @@ class _Trial:
         except (OverflowError, ValueError) as error:
             raise Unsuitable("overflows") from error
         results = self.first_order()
+        if self.options.get("is_loss"):
+            self.in_one_pass()
         if self.options["deterministic"]:
             with ut.config(threads=self.options["threads"] % 4 + 1):
                 _require("bits under another thread count", self.first_order(), results, 0)

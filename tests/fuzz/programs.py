@@ -159,6 +159,25 @@ def _host(choose, arguments, extras):
     return ["", f"def run({', '.join(names)}):", *indented(lines)]
 
 
+def _loss(statements, extras):
+    """A kernel that fills the rows of a new array, and host code that reduces that to a number."""
+    choose = statements.choose
+    windows = [Window(("a",), "float", ("n", "m"), "read"), Window(("b",), "float", ("n",), "read")]
+    windows += [Window(("row",), "float", ("m",)), Window(("x",), "float")]
+    scope = Scope(windows, work=20, is_parallel=True)
+    statements.budget = choose.pick([2, 4, 6])
+    body = ["row, x = out[i], b[i]", "for j in range(m):", "    row[j] += a[i, j] * x"]
+    body += [*statements.block(scope), *statements.block(scope), "row[0] += x"]
+    lines = ["", "@ut.kernel", f"def kernel(a, b, out, {', '.join(extras)}):"]
+    lines += indented(["for i in ut.parallel(n):", *indented(body)])
+    terms = choose.pick(["out * a", "(out - a) ** 2", "out * out[0]", "ut.tanh(out) * out", "out"])
+    host = ["out = ut.zeros_like(a)", f"kernel(a, b, out, {', '.join(extras)})"]
+    host.append(f"return [({terms}).{choose.pick(['sum()', 'mean()', 'sum() * 0.3'])}]")
+    lines += ["", f"def run(a, b, {', '.join(extras)}):", *indented(host)]
+    creations = "rng.uniform(-1, 1, (n, m))", "rng.uniform(-1, 1, n)"
+    return lines, [_Argument(*pair) for pair in zip(windows, creations, strict=False)]
+
+
 def _inputs(choose, arguments):
     entries = {argument.name: argument.creation for argument in arguments} | {
         "order": f"rng.permutation(n).astype(np.{choose.pick(['int64', 'int32', 'uint8'])})",
@@ -198,14 +217,18 @@ def programs(draw):
     choose = Choices(draw)
     statements = Statements(choose)
     helpers = _helpers(statements)
-    arguments = _arguments(choose, statements.expressions.has_vectors)
-    statements.has_queue = choose.chance(8)
     extras = ["order", "links", "table", "n", "m", "steps"]
-    extras += ["queue", "length"] * statements.has_queue
-    kernel = _kernel(statements, arguments, extras)
-    lines = [f"TRIAL = {_trial(choose, arguments)}"]
-    lines += _NUDGE.splitlines() * statements.has_inout + helpers + kernel
-    lines += _host(choose, arguments, extras) + _inputs(choose, arguments)
+    if is_loss := choose.chance(12):
+        code, arguments = _loss(statements, extras)
+    else:
+        arguments = _arguments(choose, statements.expressions.has_vectors)
+        statements.has_queue = choose.chance(8)
+        extras += ["queue", "length"] * statements.has_queue
+        code = _kernel(statements, arguments, extras) + _host(choose, arguments, extras)
+    lines = [f"TRIAL = {_trial(choose, arguments) | {'is_loss': is_loss}}"]
+    lines += (
+        _NUDGE.splitlines() * statements.has_inout + helpers + code + _inputs(choose, arguments)
+    )
     return "\n".join(lines) + "\n"
 
 

@@ -1,9 +1,11 @@
-"""Removes the wrapping and testing of indices that are provably in range."""
+"""Removes the wrapping and testing of indices that are provably in range, and like checks."""
 
 from undertow.ir.builder import Values
-from undertow.ir.nodes import Function, Op
+from undertow.ir.nodes import Const, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.types import F64, I64
 from undertow.passes.nest import Nest
+from undertow.passes.polynomial import Polynomial
 from undertow.passes.ranges import Oracle, Ranges
 
 
@@ -16,7 +18,35 @@ class _Remover(Rewriter):
         super().__init__()
         self.ranges = ranges
 
+    def _holds(self, test: Value, at: Op) -> bool:
+        op = test.op
+        if op and op.code == "and":
+            return all(self._holds(part, at) for part in op.args)
+        if op is None or op.code not in ("lt", "le"):
+            return False
+        low, high = op.args
+        if low.dtype is I64:
+            gap = self.ranges[high] - self.ranges[low] - int(op.code == "lt")
+            return self.ranges.nonnegative(gap, at)
+        # The size of a scratch array, which is multiplied out in f64 so that it cannot wrap.
+        size = self._product(low) if low.dtype is F64 else None
+        if size is None or not (isinstance(high, Const) and 1 <= high.value < 2**53):
+            return False
+        return self.ranges.nonnegative(-size + (int(high.value) - 1), at)
+
+    def _product(self, value: Value) -> Polynomial | None:
+        if isinstance(value, Const):
+            return Polynomial.of(int(value.value)) if value.value.is_integer() else None
+        op = value.op
+        if op and op.code == "mul":
+            first, second = map(self._product, op.args)
+            return None if first is None or second is None else first * second
+        is_integer = op and op.code == "cast" and op.args[0].dtype is I64
+        return self.ranges[op.args[0]] if op and is_integer else None
+
     def visit(self, op: Op) -> Values:
+        if op.code == "check" and self._holds(op.args[0], op):
+            return ()
         if op.code != "index":
             return self.copy(op)
         raw, extent = self.all(op.args[:2])

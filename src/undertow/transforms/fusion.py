@@ -125,7 +125,7 @@ class Fusion:
             return None
         if any(slots[k].storage.device != "cpu" for k in program.arrays):
             return None
-        if out.shape and any(slots[k].is_volatile for k in program.arrays):
+        if out.shape and any(slots[k].is_volatile and slots[k].is_followed for k in program.reads):
             return None
         kernel = _kernel(program)
         handed = self._handed(program, slots)
@@ -150,7 +150,7 @@ class Fusion:
         return {k: member for k, member in pending.items() if heads[k] is first}
 
     def postpone(self, program: Program, slots: Slots, plan: Plan, launches: list[int]) -> None:
-        """`launches[0]` is lowered if it turns out that no sweep will differentiate this launch."""
+        """No input may be volatile. `launches[0]` is lowered if a sum takes this launch in."""
         storage = slots[plan.part.output].storage
         storage.watchers.pop(_Untouched, None)
         self._members[storage] = _Member(program, slots, plan, launches)

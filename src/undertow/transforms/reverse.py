@@ -133,7 +133,13 @@ class Reverse(Level):
         launches = self._guards[derivatives]
         if not plan.part.total:
             kept = keep_slots(self.keeper, derivatives, slots)
-            fusion.postpone(program, slots, plan, launches)
+            steady = list(slots)
+            for k in (k for k in program.reads if slots[k].is_volatile):
+                is_kept = k in derivatives.needs and kept[k].rows is None
+                steady[k] = (
+                    kept[k] if is_kept else self.keeper.keep(slots[k], None, program, k)
+                ).span
+            fusion.postpone(program, steady, plan, launches)
             self._records.append(Launched(derivatives, kept, places, born))
             return True
         if not (summed := fusion.sum(self, program, slots, plan)):
