@@ -17,6 +17,17 @@ class _Remover(Rewriter):
     def __init__(self, ranges: Ranges) -> None:
         super().__init__()
         self.ranges = ranges
+        self.seen: dict[Value, list[Op]] = {}
+
+    def _is_same_test(self, earlier: Op, op: Op) -> bool:
+        ranges, path = self.ranges, self.ranges.nest.path
+        if path[op][: len(path[earlier])] != path[earlier] or (
+            op.attr.failure
+            and not (earlier.attr.failure and earlier.attr.required >= op.attr.required)
+        ):
+            return False
+        gap = ranges[op.args[1]] - ranges[earlier.args[1]]
+        return ranges.nonnegative(gap) and ranges.nonnegative(-gap)
 
     def _holds(self, test: Value, at: Op) -> bool:
         op = test.op
@@ -56,4 +67,8 @@ class _Remover(Rewriter):
                 return (raw,)
         elif (index.constant or 0) < 0 and self.ranges.nonnegative(size + index):
             return (self.b("add", extent, raw),)
+        for other in self.seen.setdefault(raw, []):  # an index into two arrays is tested once
+            if self._is_same_test(other, op):
+                return (self[other.result],)
+        self.seen[raw].append(op)
         return self.copy(op)

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from undertow.backends.cpu.avx512 import estimate, ldexp
 from undertow.backends.cpu.caches import LINE
 from undertow.backends.cpu.control import Control
 from undertow.backends.cpu.frame import CONTEXT
+from undertow.backends.cpu.indices import checked, perhaps_ramps
 from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.masks import frame_for
 from undertow.backends.cpu.memory import Access, Array, prefetch
@@ -17,19 +19,19 @@ from undertow.backends.expand import combiner
 from undertow.backends.llvm.arithmetic import arithmetic, to_word
 from undertow.backends.llvm.jit import Machine
 from undertow.backends.llvm.sites import Sites, reported
-from undertow.backends.llvm.text import Module, V, i64, stored_type, type_of, vector
+from undertow.backends.llvm.text import Module, V, i32, i64, stored_type, type_of, vector
 from undertow.errors import InternalError
 from undertow.ir.nodes import ACCESSES, Atomic, Function, Op, Value, free_values
 from undertow.ir.scalar import SCALAR
-from undertow.ir.types import BOOL, I64, U64, DType
+from undertow.ir.types import BOOL, DType
 
 
 class Unit(Module):
     """A module, with what its functions share."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, indices: set[Value]) -> None:
         super().__init__()
-        self.machine = machine
+        self.machine, self.indices = machine, indices
         self.sites = Sites()
         self.helpers: dict[tuple[Function, int], str] = {}
         self.tasks = 0
@@ -66,7 +68,15 @@ class Emitter(Control):
             case "while":
                 return self.conditional(op)
             case "index":
-                return [self.index(op)]
+                return [
+                    checked(
+                        simd,
+                        self[op.args[0]],
+                        self[op.args[1]],
+                        op.attr,
+                        partial(self.require, op=op),
+                    )
+                ]
             case "dim":
                 return [self.array(op.args[0]).shape[op.attr]]
             case "lane":
@@ -145,7 +155,7 @@ class Emitter(Control):
         values, index = (operands[:width], operands[width:]) if code != "load" else ((), operands)
         place = Access(self.simd, self.array(array), [self[i] for i in index], width)
         if code == "load":
-            return place.load()
+            return self.load(op, place)
         if code == "store":
             place.store([self[v] for v in values], op.code == "store_streaming")
             return ()
@@ -155,8 +165,29 @@ class Emitter(Control):
             return ()
         if atomic or op.results or array.dtype.is_half or array.dtype is BOOL:
             return [place.update_in_turn(self[values[0]], kind, combine, atomic)]
-        place.accumulate([self[v] for v in values], kind, combine)
+        negated = [v.op.args[0] for v in values if v.op and v.op.code == "neg"]
+        if (
+            kind == "add"
+            and width == len(negated) > 1
+            and all(v in self.registers for v in negated)
+        ):  # rows of opposite sign share their shuffles
+            place.accumulate([self[v] for v in negated], kind, combine, is_negated=True)
+        else:
+            place.accumulate([self[v] for v in values], kind, combine)
         return ()
+
+    def load(self, op: Op, place: Access) -> Sequence[Register]:
+        loaded = place.load()
+        used = [k for k, v in enumerate(op.results) if v in self.unit.indices]
+        if used and isinstance(loaded[0], Wide):
+            columns = [self.simd.whole(loaded[k]) for k in used]
+            firsts = [
+                place.first(k) or self.out.extract(c, i32(0))
+                for k, c in zip(used, columns, strict=True)
+            ]
+            for k, ramp in zip(used, perhaps_ramps(self.simd, columns, firsts), strict=True):
+                loaded[k] = ramp
+        return loaded
 
     def combiner(self, kind: str, dtype: DType) -> Combine:
         if dtype.is_half:
@@ -164,52 +195,8 @@ class Emitter(Control):
         code = {"add": "max", "mul": "min"}.get(kind, kind) if dtype is BOOL else kind
         return lambda a, b: arithmetic(self.out, code, dtype, [a, b], dtype)
 
-    def index(self, op: Op) -> Register:
-        """The common case, in bounds and not negative, costs one unsigned comparison."""
-        out, simd = self.out, self.simd
-        raw, extent = self[op.args[0]], self[op.args[1]]
-
-        def wrapped() -> Register:
-            negative = simd.compute("lt", I64, [held(simd.whole(raw)), i64(0)], BOOL)
-            shift = simd.compute("select", I64, [negative, extent, i64(0)], I64)
-            return simd.compute("add", I64, [held(simd.whole(raw)), shift], I64)
-
-        def inside(index: Register) -> Register:
-            return simd.compute("lt", U64, [index, extent], BOOL)
-
-        def tested() -> Register:
-            index = wrapped()
-            if op.attr.failure:
-                self.require(inside(index), op)
-            return index
-
-        def check() -> None:
-            tested()
-
-        if isinstance(raw, Wide) and raw.base and isinstance(extent, V):
-            ends = raw.base, out.binary("add", raw.base, i64(raw.step * (simd.lanes - 1)))
-            plain = out.binary("and", *(simd.whole(inside(end)) for end in ends))
-            plain = out.binary("and", plain, raw.when) if raw.when else plain
-            out.branch(plain, tuple, check, likely=True)
-            return Wide(lambda: simd.wide(wrapped()), raw.base, raw.step, plain)
-        if not op.attr.failure and not _is_loaded(op.args[0]):
-            return wrapped()
-        raw = held(simd.wide(raw) if isinstance(extent, Wide) else simd.whole(raw))
-        plain = simd.negated(self.failing(inside(raw))[0])
-        fast, slow = lambda: [simd.whole(raw)], lambda: [simd.whole(tested())]
-        index = out.branch(plain, fast, slow, likely=True)[0]
-        return simd.perhaps_ramp(index) if index.lanes and _is_loaded(op.args[0]) else held(index)
-
-    def failing(self, ok: Register) -> tuple[V, V | None]:
-        """Whether a condition is false for any lane that is on, and the mask of such lanes."""
-        simd = self.simd
-        if not isinstance(ok, Wide):
-            return simd.negated(ok), simd.mask
-        lanes = simd.narrowed(simd.negated(ok.build()))
-        return simd.any(lanes), lanes
-
     def require(self, ok: Register, op: Op) -> None:
-        failed, lanes = self.failing(ok)
+        failed, lanes = self.simd.failing(ok)
 
         def fail() -> None:
             self.report("ut_fail", op, self.simd.first(lanes))
@@ -273,13 +260,6 @@ class Emitter(Control):
             out.store(captured, out.offset("i64", env, i64(k)))
         count = self.simd.whole(self[op.args[0]])
         out.require(out.call("i32", "ut_run_tasks", CONTEXT, V("ptr", f"@{name}"), env, count))
-
-
-def _is_loaded(value: Value) -> bool:
-    op = value.op
-    return bool(
-        op and (op.code.startswith("load") or (op.code == "cast" and _is_loaded(op.args[0])))
-    )
 
 
 def _helper(unit: Unit, name: str, function: Function, lanes: int) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from undertow.backends.cpu.emit import Emitter, Unit
+from undertow.backends.cpu.indices import loaded_indices
 from undertow.backends.cpu.memory import Array
 from undertow.backends.cpu.scratch import dense_strides
 from undertow.backends.guards import Guard
@@ -15,7 +16,7 @@ from undertow.ir.nodes import Function, Value
 def emit_kernel(
     function: Function, layouts: dict[Value, Layout], guards: Sequence[Guard], machine: Machine
 ) -> Unit:
-    unit = Unit(machine)
+    unit = Unit(machine, loaded_indices(function.body))
     emitter = Emitter(unit, "i32 @kernel(ptr %ctx, ptr %args)")
     out, position = emitter.out, 0
 

@@ -12,6 +12,8 @@ _POLL_EVERY = 1 << 20  # iterations
 class Frame(Body):
     """The function takes `%ctx` first and returns a status; `native` defines both."""
 
+    has_blocks = False  # shuffles are cheap only within 128 bits
+
     def __init__(self, module: Module, header: str, machine: Machine) -> None:
         super().__init__(module, f"{header} alignstack(64)")  # or spills straddle cache lines
         self._machine = machine
@@ -39,6 +41,10 @@ class Frame(Body):
         self.branch(
             self.compare("icmp eq", status, i32(0)), tuple, lambda: self.leave(status), True
         )
+
+    def opaque(self, value: V) -> V:
+        """The same vector, whose origin LLVM cannot see, where that matters."""
+        return value
 
     def across(self, opcode: str, mask: V) -> V:
         """The "or" or the "and" of all lanes."""

@@ -25,6 +25,8 @@ def _is_mask(value: V) -> bool:
 
 
 class _SignMasks(Frame):
+    has_blocks = True
+
     def __init__(self, module: Module, header: str, machine: Machine) -> None:
         super().__init__(module, header, machine)
         self._signs: dict[V, V] = {}  # the vector that a mask tests
@@ -41,7 +43,7 @@ class _SignMasks(Frame):
         return "i64" if is_wide else "i32"
 
     def _registers(self, value: V) -> list[V]:
-        lanes = _BITS // int(value.element[1:])
+        lanes = _BITS // (32 if value.element == "float" else int(value.element[1:]))
         return [
             self.shuffle(value, None, range(k, k + lanes)) for k in range(0, value.lanes, lanes)
         ]
@@ -51,12 +53,13 @@ class _SignMasks(Frame):
         if known and known.element == element:
             return known
         signs = self.convert("sext", mask, vector(element, mask.lanes))
-        if mask.text[0] != "%":
-            return signs
+        return self.opaque(signs) if mask.text[0] == "%" else signs
+
+    def opaque(self, value: V) -> V:
         return self.concatenate(
             [
                 self(part.type, f'call {part.type} asm "", "=x,0"({part}) {_PURE}')
-                for part in self._registers(signs)
+                for part in self._registers(value)
             ]
         )
 

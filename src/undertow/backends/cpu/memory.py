@@ -4,12 +4,15 @@ Each moves a row of one or more adjacent components for each lane. The rows of a
 and the same (uniform), or follow one another (consecutive), or lie anywhere (scattered).
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from undertow.backends.cpu.caches import DISTANCE, LINE
 from undertow.backends.cpu.frame import Frame
+from undertow.backends.cpu.scattered import gather, scatter, spilled
+from undertow.backends.cpu.shuffles import components, interleaved
 from undertow.backends.cpu.simd import Combine, Register, Simd, Wide, held
+from undertow.backends.llvm.arithmetic import arithmetic
 from undertow.backends.llvm.atomics import atomic_update
 from undertow.backends.llvm.text import (
     V,
@@ -60,6 +63,25 @@ class Access:
             offset = simd.compute("add", I64, [offset, simd.ramp(i64(0), 1)], I64)
         self.offset, self.streams = offset, False
         self._is_in_step = not any(isinstance(i, Wide) for i in index)
+        self._pick = self._picked(index)
+
+    def _picked(self, index: Sequence[Register]) -> tuple[V, V, V] | None:
+        """If one index from memory is all that varies: it, its stride, and the other terms."""
+        out, rest, found = self.out, i64(0), []
+        for i, stride in zip(index, self.array.strides, strict=False):
+            if isinstance(i, Wide):
+                found.append((i.source, stride))
+            else:
+                rest = out.binary("add", rest, out.binary("mul", i, stride))
+        source, stride = found[0] if len(found) == 1 else (None, rest)
+        return (source, stride, rest) if source and not self.array.per_lane else None
+
+    def first(self, component: int) -> V | None:
+        """The first lane's element, if that can be loaded by itself."""
+        offset = self.offset
+        if self.simd.mask or not isinstance(offset, Wide) or offset.base is None or offset.when:
+            return None
+        return self._read(self.element, self._row(offset.base)[component])
 
     def load(self) -> list[Register]:
         if isinstance(self.offset, Wide):
@@ -82,25 +104,31 @@ class Access:
             lambda offsets: self._scatter(parts, offsets, None),
         )
 
-    def accumulate(self, values: Sequence[Register], kind: str, combine: Combine) -> None:
+    def accumulate(
+        self, values: Sequence[Register], kind: str, combine: Combine, is_negated: bool = False
+    ) -> None:
         """For threads that do not contend. Lanes may: they take turns, or combine beforehand."""
         simd, offset = self.simd, self.offset
         parts = [simd.wide(value) if simd.lanes else simd.whole(value) for value in values]
+
+        def update(old: V, part: V) -> V:
+            if is_negated:
+                part = arithmetic(self.out, "neg", self.dtype, [part], self.dtype)
+            return combine(old, part)
+
         if not isinstance(offset, Wide):
             for pointer, part in zip(self._row(offset), parts, strict=True):
                 total = simd.reduce(part, kind, self.dtype, combine) if part.lanes else part
-                self._write(combine(self._read(self.element, pointer), total), pointer)
+                self._write(update(self._read(self.element, pointer), total), pointer)
             return
 
         def consecutive(pointer: V) -> None:
             neutral = literal(identity(kind, self.dtype), self.dtype, simd.lanes)
             new = [simd.or_else(p, neutral) if self.exclusive else p for p in parts]
             with simd.under(None if self.exclusive else simd.mask):
-                self._store_consecutive(new, pointer, combine)
+                self._store_consecutive(new, pointer, update)
 
-        self._by_pattern(
-            offset, consecutive, lambda offsets: self._scatter(parts, offsets, combine)
-        )
+        self._by_pattern(offset, consecutive, lambda offsets: self._scatter(parts, offsets, update))
 
     def accumulate_by_lane(self, value: Register, kind: str, combine: Combine, count: int) -> None:
         """Lane `k` accumulates into the element `k % count` after the one at the index."""
@@ -136,14 +164,14 @@ class Access:
         self,
         offset: Wide,
         consecutive: Callable[[V], Sequence[V] | None],
-        scattered: Callable[[V], Sequence[V] | None],
+        scattered: Callable[[Wide], Sequence[V] | None],
     ) -> Sequence[V]:
         base = offset.base
         if base is None or offset.step != self.width:
-            return scattered(offset.build()) or ()
+            return scattered(offset) or ()
         if offset.when is None:
             return consecutive(self.pointer(base)) or ()
-        fast, slow = lambda: consecutive(self.pointer(base)), lambda: scattered(offset.build())
+        fast, slow = lambda: consecutive(self.pointer(base)), lambda: scattered(offset)
         return self.out.branch(offset.when, fast, slow)
 
     def pointer(self, offset: V) -> V:
@@ -166,21 +194,6 @@ class Access:
         if value.element == type_of(self.dtype):
             return value
         return self.out.compare("icmp ne", value, zero(value.type))
-
-    def _interleaved(self, parts: Sequence[V]) -> list[V]:
-        """The rows end to end, in as many vectors as there are components."""
-        lanes, width = self.simd.lanes, self.width
-        if width == 1:
-            return list(parts)
-        whole = self.out.concatenate(parts)
-        order = [k * lanes + lane for lane in range(lanes) for k in range(width)]
-        return [self.out.shuffle(whole, None, order[k * lanes :][:lanes]) for k in range(width)]
-
-    def _components(self, pieces: Sequence[V], stride: int) -> list[V]:
-        if stride == 1:
-            return list(pieces)
-        whole, total = self.out.concatenate(pieces), self.simd.lanes * stride
-        return [self.out.shuffle(whole, None, range(k, total, stride)) for k in range(self.width)]
 
     def _each_piece(
         self, pointer: V, body: Callable[[int, V, V | None], V | None], tests: bool
@@ -242,10 +255,10 @@ class Access:
     def _load_consecutive(self, pointer: V) -> list[V]:
         tests = not self.exclusive and (self.width > 1 or self.dtype.size < 4)
         pieces = self._each_piece(pointer, lambda _, at, mask: self._read_piece(at, mask), tests)
-        return self._components(pieces, self.width)
+        return components(self.out, pieces)
 
     def _store_consecutive(self, parts: Sequence[V], pointer: V, combine: Combine | None) -> None:
-        pieces = self._interleaved(parts)
+        pieces = interleaved(self.out, parts)
 
         def write(k: int, at: V, mask: V | None) -> None:
             value = combine(self._read_piece(at, mask), pieces[k]) if combine else pieces[k]
@@ -254,48 +267,34 @@ class Access:
         # A masked store is slow on many processors, even with every lane on.
         self._each_piece(pointer, write, tests=not self.exclusive)
 
-    def _spilled(self, whole: V, type: str = "ptr") -> Iterator[V]:
-        """The part for each lane, by way of memory: a load is cheaper than an extraction."""
-        out, slot = self.out, self.out.alloca(whole.type, align=64)
-        out.do(f"store volatile {whole}, {slot}, align 64")
-        for lane in range(self.simd.lanes):
-            yield out(type, f"load volatile {type}, {out.offset(type, slot, i64(lane))}, align 1")
-
-    def _gather(self, offsets: V) -> list[V]:
-        simd = self.simd
-        pointers = self.pointer(simd.or_else(offsets, zero(offsets.type)))
-        if self.width > 1:
-            row = vector(self.element, self.width)
-            rows = [self._read(row, pointer) for pointer in self._spilled(pointers)]
-            return self._components(
-                [self._resized(row, self._padded) for row in rows], self._padded
+    def _pointers(self, offsets: Wide, unused: V | None) -> list[V]:
+        """Of each lane's row. Lanes that are off get `unused`, or else a row that exists."""
+        simd, out, lanes = self.simd, self.out, range(self.simd.lanes)
+        if self._pick is None or (unused and simd.mask):
+            pointers = self.pointer(offsets.build())
+            fallback = simd.wide(unused or self.array.pointer)
+            return list(spilled(out, simd.or_else(pointers, fallback), "ptr", lanes))
+        index, stride, rest = self._pick
+        index = simd.or_else(index, zero(index.type))
+        return [
+            self.pointer(
+                out.binary("add", out.binary("mul", out.convert("zext", i, "i64"), stride), rest)
             )
-        type, on = vector(self.element, simd.lanes), V(vector("i1", simd.lanes), "splat (i1 true)")
-        name = f"llvm.masked.gather.{mangled(type)}.{mangled(pointers.type)}"
-        return [self.out.call(type, name, pointers, i32(self.dtype.size), on, zero(type))]
-
-    def _scatter(self, parts: Sequence[V], offsets: V, combine: Combine | None) -> None:
-        simd, out = self.simd, self.out
-        pointers = self.pointer(offsets)
-        if simd.mask:  # lanes that are off write to a dummy, which spares a branch for each
-            row = vector(self.element, self.width)
-            pointers = simd.or_else(pointers, simd.wide(out.alloca(row, zero(row))))
-        # The values pass through memory too, each row in a slot of its own.
-        padded, lanes = self._padded, simd.lanes
-        order = [
-            min(k, self.width - 1) * lanes + lane for lane in range(lanes) for k in range(padded)
+            for i in spilled(out, index, index.element, lanes)
         ]
-        rows = out.shuffle(simd.out.concatenate(parts), None, order)
-        type = vector(self.element, padded if padded > 1 else 0)
-        for pointer, one in zip(self._spilled(pointers), self._spilled(rows, type), strict=True):
-            value = self._resized(one, self.width) if one.lanes else one
-            if combine:
-                value = combine(self._read(value.type, pointer), value)
-            self._write(value, pointer)
 
-    @property
-    def _padded(self) -> int:
-        return 1 << (self.width - 1).bit_length()
+    def _gather(self, offsets: Wide) -> list[V]:
+        simd = self.simd
+        if self.width > 1 or self._pick:
+            pointers = self._pointers(offsets, None)
+            return gather(simd, pointers, self.element, self.dtype.size, self.width)
+        places = self.pointer(simd.or_else(offsets.build(), zero(vector("i64", simd.lanes))))
+        type, on = vector(self.element, simd.lanes), V(vector("i1", simd.lanes), "splat (i1 true)")
+        name = f"llvm.masked.gather.{mangled(type)}.{mangled(places.type)}"
+        return [self.out.call(type, name, places, i32(self.dtype.size), on, zero(type))]
 
-    def _resized(self, row: V, width: int) -> V:
-        return self.out.shuffle(row, None, range(width))
+    def _scatter(self, parts: Sequence[V], offsets: Wide, combine: Combine | None) -> None:
+        row = vector(self.element, self.width)
+        # Lanes that are off write to a dummy, which spares a branch for each.
+        dummy = self.out.alloca(row, zero(row)) if self.simd.mask else None
+        scatter(self.simd, self._pointers(offsets, dummy), parts, self.dtype, combine)

@@ -9,6 +9,7 @@ from undertow.backends.cpu.axes import Axes, Width
 from undertow.backends.cpu.caches import help_caches
 from undertow.backends.cpu.emit import Unit
 from undertow.backends.cpu.entry import emit_kernel
+from undertow.backends.cpu.indices import mark_short_extents
 from undertow.backends.cpu.jam import jam
 from undertow.backends.cpu.packing import pack_rows
 from undertow.backends.cpu.planes import split_planes
@@ -74,6 +75,7 @@ def lower(
     if not target.deterministic:
         align_loops(function.body, layouts)
     help_caches(function.body, layouts, oracle)
+    mark_short_extents(function.body, oracle)
     join_rows(function.body, layouts)
     guards = oracle.guards()
     return Lowered(scheduled, emit_kernel(function, layouts, guards, machine), guards)

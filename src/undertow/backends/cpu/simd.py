@@ -6,7 +6,7 @@ and so is the first element of any array that the code touches.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from undertow.backends.cpu.frame import Frame
 from undertow.backends.llvm.arithmetic import arithmetic
@@ -20,12 +20,15 @@ class Wide:
     """A value for each lane. `build` emits the vector, at each place that needs it whole.
 
     With a `base`, lane `k` holds `base + k * step`: always, or whenever `when` is true.
+    An index from memory has a `source`, the same lanes, perhaps in 32 bits; `when` then also says
+    that they are not negative.
     """
 
     build: Callable[[], V]
     base: V | None = None
     step: int = 0
     when: V | None = None
+    source: V | None = None
 
 
 Register = V | Wide  # a plain V is uniform
@@ -59,12 +62,6 @@ class Simd:
         steps = integers([k * step for k in range(self.lanes)], "i64")
         return Wide(lambda: self.out.binary("add", self.wide(base), steps), base, step)
 
-    def perhaps_ramp(self, index: V) -> Wide:
-        """Indices from memory often run in order, as a mesh's do, and testing for that is cheap."""
-        base = self.out.extract(index, i32(0))
-        astray = self.narrowed(self.out.compare("icmp ne", index, self.ramp(base, 1).build()))
-        return Wide(lambda: index, base, 1, self.negated(self.any(astray)))
-
     def between(self, start: V, stop: V) -> V:
         """The mask of a range of lanes."""
         out, numbers = self.out, integers(range(self.lanes))
@@ -87,6 +84,13 @@ class Simd:
         return self.out.binary(
             "xor", mask, V(mask.type, "splat (i1 true)" if mask.lanes else "true")
         )
+
+    def failing(self, ok: Register) -> tuple[V, V | None]:
+        """Whether a condition is false for any lane that is on, and the mask of such lanes."""
+        if not isinstance(ok, Wide):
+            return self.negated(ok), self.mask
+        lanes = self.narrowed(self.negated(ok.build()))
+        return self.any(lanes), lanes
 
     def first(self, mask: V | None) -> V:
         """The number of the first lane that is on."""
@@ -146,11 +150,13 @@ class Simd:
                 operands[0] = self.whole(args[0])
             return arithmetic(out, code, dtype, operands, to)
 
+        if code == "cast" and to is I64 and isinstance(args[0], Wide) and args[0].source:
+            return replace(args[0], build=build)
         linear = self._linear(code, *args) if dtype is I64 and len(args) == 2 else None
         if linear is None:
             return held(build())
         base, step, conditions = linear
-        conditions += [a.when for a in args if isinstance(a, Wide) and a.when]
+        conditions += dict.fromkeys(a.when for a in args if isinstance(a, Wide) and a.when)
         if not conditions:
             return self.ramp(base, step) if step else base
         while len(conditions) > 1:
