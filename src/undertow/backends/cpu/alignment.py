@@ -15,21 +15,22 @@ from undertow.passes.dependence import Dependence
 from undertow.passes.nest import Nest
 
 _LEAST_VECTORS = 4  # in a loop that is worth one more masked vector
+_NARROW = 5  # times as many with registers shorter than a line: fewer straddle, and masks cost more
 
 
-def align_loops(block: Block, layouts: dict[Value, Layout]) -> None:
+def align_loops(block: Block, layouts: dict[Value, Layout], bits: int) -> None:
     """Works in place. `skew(n)`, first in a loop's body, says to start `n` iterations before 0.
 
     `position(array, *index)` is the address of an element, divided by its size.
     """
-    facts = Dependence(block)
+    facts, least = Dependence(block), _LEAST_VECTORS * (_NARROW if bits < 8 * LINE else 1)
     for loop, path in facts.nest.path.items():
         if loop.code != "for" or not loop.attr.lanes or not _is_elementwise(facts, loop):
             continue
         anchors = [op for op in loop.body.ops if is_consecutive(facts.nest, op, loop, layouts)]
         if anchor := next((op for op in anchors if op.code in WRITES), None):
             b = Builder(loc=loop.loc)
-            if (skew := _skew(b, facts.nest, loop, anchor)) is not ZERO:
+            if (skew := _skew(b, facts.nest, loop, anchor, least)) is not ZERO:
                 loop.body.ops.insert(0, Op("skew", (skew,)))
             ops = (path[-1][1] if path else block).ops
             ops[ops.index(loop) : ops.index(loop)] = b.root.ops
@@ -40,9 +41,9 @@ def _is_elementwise(facts: Dependence, loop: Op) -> bool:
     return not loop.results and not any(facts.collide(op, op, loop) for op in sums)
 
 
-def _skew(b: Builder, nest: Nest, loop: Op, anchor: Op) -> Value:
+def _skew(b: Builder, nest: Nest, loop: Op, anchor: Op, least: int) -> Value:
     count, lanes, array = loop.args[0], loop.attr.lanes, anchor.args[0]
-    is_short = b("lt", count, _LEAST_VECTORS * lanes)
+    is_short = b("lt", count, least * lanes)
     if is_short is TRUE:
         return ZERO
     start = [at_iteration(b, nest, loop, ZERO, index) for index in anchor.indices]

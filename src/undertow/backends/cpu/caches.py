@@ -32,7 +32,10 @@ def help_caches(block: Block, layouts: dict[Value, Layout], oracle: Oracle) -> N
     ranges, fetched = Ranges(nest, oracle), set()
     front = Builder()
     for array in layouts:
-        if array.shape and array in nest.uses and _exceeds(ranges, array, _WORTH_READING_AHEAD):
+        uses = nest.uses.get(array)
+        if not (array.shape and uses) or any(_is_picked(ranges, op) for op in uses):
+            continue
+        if _exceeds(ranges, array, _WORTH_READING_AHEAD):
             front.emit("read_ahead", (array,))
     for loop in nest.order:
         if loop.code != "for" or not loop.attr.lanes:
@@ -43,11 +46,22 @@ def help_caches(block: Block, layouts: dict[Value, Layout], oracle: Oracle) -> N
                 fetched.add((array, op.indices[:-1]))
                 _prefetch(ranges, outer[0], op, ranges[loop.args[0]].constant)
             is_output = array in layouts and all(
-                use.code in ("store", "store_streaming") for use in nest.uses[array]
+                use.code in ("store", "store_streaming", "position") for use in nest.uses[array]
             )
             if is_output and _exceeds(ranges, array, _WORTH_STREAMING):
                 op.code = "store_streaming"
     block.ops[:0] = front.root.ops
+
+
+def _is_picked(ranges: Ranges, use: Op) -> bool:
+    """Whether its row is chosen by data, so that the next row is no likelier than any other."""
+    if use.code == "share":
+        return any(_is_picked(ranges, op) for op in ranges.nest.uses[use.result])
+    for index in use.indices[:-1] if use.code in ACCESSES else ():
+        atoms = [atom for atom in ranges[index].atoms() if not ranges.is_launch_constant(atom)]
+        if atoms and all(atom.op and atom.op.code in ("index", "cast", "load") for atom in atoms):
+            return True
+    return False
 
 
 def _exceeds(ranges: Ranges, array: Value, size: int) -> bool:
