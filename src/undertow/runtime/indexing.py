@@ -12,7 +12,14 @@ from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import Function, Value
 from undertow.ir.types import I64, ArrayType, DType
 from undertow.runtime import copying, host_memory
-from undertow.runtime.geometry import Shape, broadcast_strides, dense, geometry, reshaped_strides
+from undertow.runtime.geometry import (
+    Geometry,
+    Shape,
+    broadcast_strides,
+    dense,
+    geometry,
+    reshaped_strides,
+)
 from undertow.runtime.launch import launch
 from undertow.runtime.program import Program, prepare
 from undertow.runtime.storage import Span, allocate
@@ -41,15 +48,18 @@ def broadcast_to(span: Span, shape: Shape) -> Span:
 
 def reshape(span: Span, shape: Shape) -> Span:
     """A view if the strides allow one, and otherwise a copy."""
-    form = span.geometry
+    form = _reshaped(span.geometry, shape)
+    return span.seen_as(form) if form else reshape(copying.copy(span), shape)
+
+
+@functools.lru_cache(4096)
+def _reshaped(form: Geometry, shape: Shape) -> Geometry | None:
     known = math.prod(n for n in shape if n != -1)
     full = tuple([form.size // (known or 1) if n == -1 else n for n in shape])
     if math.prod(full) != form.size or shape.count(-1) > bool(known) or min(full, default=0) < 0:
         raise ValueError(f"cannot reshape an array of shape {form.shape} to {shape}")
     strides = reshaped_strides(form, full)
-    if strides is None:
-        return reshape(copying.copy(span), full)
-    return span.seen_as(geometry(form.dtype, full, strides))
+    return None if strides is None else geometry(form.dtype, full, strides)
 
 
 def is_basic(key: Key) -> bool:

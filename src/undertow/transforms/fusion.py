@@ -18,6 +18,7 @@ from undertow.backends.guards import Guard, Specialiser, holds
 from undertow.ir.types import Type
 from undertow.passes.composition import Link, Part, as_part, compose
 from undertow.passes.counting import Shapes, count_runs
+from undertow.runtime.devices import device_among
 from undertow.runtime.geometry import Shape, dense
 from undertow.runtime.launch import Level, Slots, replaying
 from undertow.runtime.options import settings
@@ -33,27 +34,45 @@ _WORTH_POSTPONING = 1 << 21  # operations
 _WORTH_IT_ALONE = 40  # operations for each element of the gradient, where nothing leads to the sum
 _MOST_LINKS = 8
 _MOST_VARIANTS = 8
+_MOST_SIZES = 256
 _SPARE_BYTES = 1 << 20  # that the gradient may take, beyond four times what is not stored
+
+
+class _Sized:
+    """What is known of a program's launches on arguments of certain sizes."""
+
+    def __init__(self, work: int) -> None:
+        self.work, self.is_examined = work, False
+        self.part: Part | None = None
 
 
 class _Kernel:
     """What is known of one program."""
 
     def __init__(self, program: Program) -> None:
-        self.work: Callable[[Shapes], int] = count_runs(program.function, None)
-        self.parts: list[tuple[list[Guard], Part | None]] = []
         self.sums: dict[tuple[Any, ...], Sum] = {}  # that end with it
+        self._work: Callable[[Shapes], int] = count_runs(program.function, None)
+        self._parts: list[tuple[list[Guard], Part | None]] = []
+        self._sized: dict[tuple[Any, ...], _Sized] = {}
+
+    def sized(self, slots: Slots) -> _Sized:
+        key = tuple([x.geometry if type(x) is Span else type(x) is float or x for x in slots])
+        if (sized := self._sized.get(key)) is None:
+            if len(self._sized) >= _MOST_SIZES:
+                self._sized = {}
+            sized = self._sized[key] = _Sized(self._work(lambda k: slots[k].shape))
+        return sized
 
     def part(self, program: Program, slots: Slots) -> Part | None:
-        for guards, part in self.parts:
+        for guards, part in self._parts:
             if all(holds(guard, slots) for guard in guards):
                 return part
-        if len(self.parts) >= _MOST_VARIANTS:
+        if len(self._parts) >= _MOST_VARIANTS or program.repeatable is not program:
             return None
         with compiler.lock:
             oracle = Specialiser(program.function, slots)
             part = as_part(program.function, program.writes[0], oracle)
-            self.parts.append((oracle.guards(), part))
+            self._parts.append((oracle.guards(), part))
         return part
 
 
@@ -123,23 +142,27 @@ class Fusion:
             return None
         if not _is_new(out, program.writes[0] in program.fills):
             return None
-        if any(slots[k].storage.device != "cpu" for k in program.arrays):
+        if device_among(slots) != "cpu":
             return None
         if out.shape and any(slots[k].is_volatile and slots[k].is_followed for k in program.reads):
             return None
         kernel = _kernel(program)
-        handed = self._handed(program, slots)
-        if not handed and kernel.work(lambda k: slots[k].shape) < _WORTH_POSTPONING:
+        sized, handed = kernel.sized(slots), self._handed(program, slots)
+        if not handed and sized.work < _WORTH_POSTPONING:
             return None
-        part = kernel.part(program, slots)
-        if part is None or program.repeatable is not program:
+        if not sized.is_examined:
+            sized.part, sized.is_examined = kernel.part(program, slots), True
+        if (part := sized.part) is None:
             return None
         if handed and (plan := _joined(part, slots, handed)):
             return plan
         return Plan(part, (), {}, False, out.shape)
 
     def _handed(self, program: Program, slots: Slots) -> dict[int, _Member]:
-        found = {k: self._members.get(slots[k].storage) for k in sorted(program.reads)}
+        owed = [k for k in program.arrays if slots[k].storage.owed and k in program.reads]
+        if not owed:
+            return {}
+        found = {k: self._members.get(slots[k].storage) for k in owed}
         pending = {
             k: member
             for k, member in found.items()
@@ -166,7 +189,7 @@ class Fusion:
             spared = max(m.slots[m.plan.part.output].geometry.nbytes for m in plan.chain)
             pays = sum(form.nbytes for form in forms) <= 4 * spared + _SPARE_BYTES
         else:
-            work = _kernel(program).work(lambda k: slots[k].shape)
+            work = _kernel(program).sized(slots).work
             pays = work >= _WORTH_IT_ALONE * sum(form.size for form in forms)
         if not pays or any(form.dtype.is_half for form in forms):
             return None

@@ -4,7 +4,7 @@
   `prefetch(array, *index)`, whose attr is a number of lines. The index need not be in bounds.
 - Vector loads from an array that `read_ahead(array)` names also fetch the lines that come later.
   The processor's own prefetcher falls behind where a loop has a long body or many streams.
-- An array that is only written goes straight to memory, which spares reading it first:
+- An array that a light loop only writes goes straight to memory, which spares reading it first:
   `store_streaming`.
 """
 
@@ -24,6 +24,7 @@ _WORTH_READING_AHEAD = 200 << 10
 DISTANCE = 3072  # bytes
 _AHEAD = 16  # iterations
 _MOST_LINES = 8
+_LIGHT = 60  # operations in a loop; more hide the reading of lines that are about to be written
 
 
 def help_caches(block: Block, layouts: dict[Value, Layout], oracle: Oracle) -> None:
@@ -40,6 +41,7 @@ def help_caches(block: Block, layouts: dict[Value, Layout], oracle: Oracle) -> N
     for loop in nest.order:
         if loop.code != "for" or not loop.attr.lanes:
             continue
+        is_light = len(loop.body.ops) <= _LIGHT
         for op in [op for op in loop.body.ops if is_consecutive(nest, op, loop, layouts)]:
             array, outer = op.args[0], nest.loops(loop)[-1:]
             if outer and (array, op.indices[:-1]) not in fetched:
@@ -48,7 +50,7 @@ def help_caches(block: Block, layouts: dict[Value, Layout], oracle: Oracle) -> N
             is_output = array in layouts and all(
                 use.code in ("store", "store_streaming", "position") for use in nest.uses[array]
             )
-            if is_output and _exceeds(ranges, array, _WORTH_STREAMING):
+            if is_output and is_light and _exceeds(ranges, array, _WORTH_STREAMING):
                 op.code = "store_streaming"
     block.ops[:0] = front.root.ops
 
