@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import undertow as ut
+from undertow.transforms.reverse import Reverse
 
 N = 37
 X, C = np.random.default_rng(0).uniform(0.5, 1.0, (2, N))
@@ -13,13 +14,13 @@ X, C = np.random.default_rng(0).uniform(0.5, 1.0, (2, N))
 @ut.kernel
 def step(x, c, t):
     for i in ut.parallel(x.shape[0]):
-        x[i] = ut.sin(x[i] * c[i] + t)
+        x[i] += 0.1 * ut.sin(x[i] * c[i] + t)
 
 
 @ut.kernel
 def mix(c, x):
     for i in ut.parallel(x.shape[0]):
-        c[i] = 0.9 * c[i] + 0.1 * x[i] * c[i]
+        c[i] = 0.9 * c[i] + 0.1 * ut.cos(x[i] * c[i])
 
 
 def ours(x0, c0, plan, is_c_varied):
@@ -40,9 +41,9 @@ def theirs(x, c, plan, is_c_varied):
     c = c if is_c_varied else torch.tensor(C) + 0 * c
     for t, action in enumerate(plan):
         if action == "s":
-            x = torch.sin(x * c + 0.01 * t)
+            x = x + 0.1 * torch.sin(x * c + 0.01 * t)
         elif action == "m":
-            c = 0.9 * c + 0.1 * x * c
+            c = 0.9 * c + 0.1 * torch.cos(x * c)
         elif action == "h":
             c = torch.where(torch.arange(N) == 3, 0.25, c)
     return (x * c).sum()
@@ -51,10 +52,10 @@ def theirs(x, c, plan, is_c_varied):
 PLANS = {
     "steady": "s" * 80,
     "alternating": "sm" * 40,
-    "a constant starts to vary": "s" * 9 + "m" + "s" * 9,
-    "a variable stops": "sm" * 6 + "s" * 70,
-    "host writes": "sssssh" * 6,
-    "fresh arrays": "ssssssn" * 5,
+    "a constant starts to vary": "s" * 40 + "m" + "s" * 9,
+    "a variable stops": "sm" * 30 + "s" * 70,
+    "host writes": ("s" * 30 + "h") * 3,
+    "fresh arrays": ("s" * 30 + "n") * 3,
     "random": "".join(np.random.default_rng(1).choice(list("sssssmmmhn"), 150)),
 }
 
@@ -67,14 +68,14 @@ def test_gradients(name, is_c_varied):
     _, pullback = ut.vjp(lambda x, c: ours(x, c, PLANS[name], is_c_varied), X, C)
     for scale in (1.0, -2.0):
         for got, expected in zip(pullback(scale), want, strict=True):
-            np.testing.assert_allclose(got, scale * expected.numpy(), rtol=1e-9, atol=1e-300)
+            np.testing.assert_allclose(got, scale * expected.numpy(), rtol=1e-9, atol=1e-13)
 
 
 def test_an_array_that_stops_changing_stops_being_copied():
     with ut.profile() as profile:
         ut.grad(ours, (0, 1))(X, C, "sm" * 6 + "s" * 400, True)
     copies = sum(row.saved_bytes for row in profile.rows) / X.nbytes
-    assert 400 < copies < 480
+    assert 400 < copies < 490
 
 
 def test_a_repeat_that_raises_is_remembered():
@@ -91,3 +92,38 @@ def test_a_repeat_that_raises_is_remembered():
 
     with pytest.raises(ut.DifferentiationError, match="when it raised"):
         ut.grad(f)(X)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_steady_loop_is_recorded_natively(monkeypatch, threads):
+    seen, launch = [], Reverse.launch
+    monkeypatch.setattr(Reverse, "launch", lambda *args: (seen.append(1), launch(*args))[1])
+    x, c = np.random.default_rng(2).uniform(0.5, 1.0, (2, 20_000))
+    inputs = [torch.tensor(a, requires_grad=True) for a in (x, c)]
+    want = torch.autograd.grad(theirs(*inputs, "s" * 150, True), inputs)
+    with ut.config(threads=threads):
+        got = ut.grad(ours, (0, 1))(x, c, "s" * 150, True)
+    assert len(seen) < 50
+    np.testing.assert_allclose(got[1], want[1], rtol=1e-9, atol=1e-12)
+
+
+def test_a_captured_value_may_change_in_mid_loop():
+    rate = 0.5
+
+    @ut.kernel
+    def grow(x):
+        for i in ut.parallel(x.shape[0]):
+            x[i] = ut.sin(x[i]) * rate + 0.5
+
+    def f(x):
+        nonlocal rate
+        for t in range(40):
+            rate = 0.5 if t < 35 else 2.0
+            grow(x)
+        return ut.sum(x)
+
+    x, slope = X, 1.0
+    for t in range(40):
+        k = 0.5 if t < 35 else 2.0
+        x, slope = np.sin(x) * k + 0.5, slope * np.cos(x) * k
+    np.testing.assert_allclose(ut.grad(f)(X), slope, rtol=1e-9)

@@ -56,10 +56,15 @@ def _transfer(target: Span, source: Span, is_for_later: bool = False) -> None:
         host_memory.copy(target, source)
 
 
+def manner(nbytes: int) -> tuple[int, bool]:
+    """For a snapshot: the number of threads, and whether it should bypass the caches."""
+    threads = settings.options.threads if nbytes >= _WORTH_THREADS else 1
+    return threads, pool.total - pool.idle > _BEYOND_CACHES
+
+
 def move_for_later(target: int, source: int, nbytes: int) -> None:
     """Copies between addresses on the host, for a snapshot. It needs a native backend."""
-    threads = settings.options.threads if nbytes >= _WORTH_THREADS else 1
-    _copy_on_threads()(target, source, nbytes, threads, pool.total - pool.idle > _BEYOND_CACHES)
+    _copy_on_threads()(target, source, nbytes, *manner(nbytes))
 
 
 def empty(geometry: Geometry, device: str = "cpu") -> Span:

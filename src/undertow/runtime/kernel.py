@@ -18,7 +18,7 @@ from undertow.runtime.binding import Binding
 from undertow.runtime.devices import device_among
 from undertow.runtime.geometry import Geometry, dense
 from undertow.runtime.keys import are_apart, flatten, flatten_constant, merge_aliases
-from undertow.runtime.launch import Slots, launch, live
+from undertow.runtime.launch import Call, Slots, launch, live, running
 from undertow.runtime.options import BACKENDS, settings
 from undertow.runtime.program import Program, compiler, prepare
 from undertow.runtime.storage import Span, allocate
@@ -82,9 +82,19 @@ class Launcher:
         if plan.returned is not None:
             return _run(plan, slots)
         launch(plan.program, slots)
-        if not (live or is_aliased) and settings.options.is_native:
-            self._offer_shortcut(plan, known, args, slots)
+        if not is_aliased and settings.options.is_native:
+            if not live:
+                self._offer_shortcut(plan, known, args, slots)
+            elif (level := running.level) and level.wants_call:
+                level.hasten(self._described(plan, args, slots))
         return None
+
+    def _described(self, plan: _Plan, args: tuple[Any, ...], slots: list[Any]) -> Call:
+        from undertow.backends.cpu.native.shortcut import Shortcuts
+
+        self._native = self._native or Shortcuts(self._call)
+        self.call = self._native.call
+        return Call(plan.program, slots, args, self._constants, plan.captures, self._native)
 
     def _offer_shortcut(
         self, plan: _Plan, key: tuple[Any, ...], args: tuple[Any, ...], slots: list[Any]
@@ -94,13 +104,10 @@ class Launcher:
         self._repeats[key] = count = self._repeats.get(key, 0) + 1
         if count != 3 or device_among(slots) != "cpu":
             return
-        from undertow.backends.cpu.native.shortcut import Shortcuts
         from undertow.runtime.shortcuts import for_call
 
-        if shortcut := for_call(plan.program, slots, args, self._constants, plan.captures, live):
-            self._native = self._native or Shortcuts(self._call)
+        if shortcut := for_call(self._described(plan, args, slots)):
             self._native.add(shortcut)
-            self.call = self._native.call
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:

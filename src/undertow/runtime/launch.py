@@ -10,14 +10,15 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from undertow.errors import DifferentiationError, Location
+from undertow.frontend.captures import Captures
 from undertow.runtime import device_launch, profiling
-from undertow.runtime.devices import GPU_BACKENDS, opened
+from undertow.runtime.devices import GPU_BACKENDS, device_among, opened
 from undertow.runtime.geometry import geometry
 from undertow.runtime.options import settings
 from undertow.runtime.program import Derivatives, Program
@@ -25,6 +26,17 @@ from undertow.runtime.storage import Span, Storage
 
 Slots = Sequence[Any]  # a span for each array, and a Python number for each scalar
 Send = Callable[[Program, Slots], None]
+
+
+class Call(NamedTuple):
+    """A kernel's call from Python, whose slots are distinct, and the kernel's `Shortcuts`."""
+
+    program: Program
+    slots: Slots
+    args: Sequence[Any]
+    constants: Collection[int]  # positions in `args`
+    captures: Captures
+    shortcuts: Any
 
 
 class _Running(threading.local):
@@ -40,6 +52,8 @@ replaying: set["Level"] = set()
 class Level(ABC):
     """A transform, in force on this thread for the length of a `with`."""
 
+    wants_call = False  # that led to the launch which it has just had
+
     def __init__(self) -> None:
         self.outer = outer = running.level
         self.outers: tuple[Level, ...] = (outer, *outer.outers) if outer else ()
@@ -51,6 +65,9 @@ class Level(ABC):
 
     def allocated(self, span: Span, zeroed: bool) -> None:  # noqa: B027
         """`span` is the whole of a new storage, which holds zeros or nothing yet."""
+
+    def hasten(self, call: Call) -> None:  # noqa: B027
+        """Its chance to give the kernel a shortcut, if it `wants_call`."""
 
     def follow(self, storage: Storage, mark: Any) -> None:
         self._followed.add(weakref.ref(storage, self._followed.discard))
@@ -165,6 +182,26 @@ def execute(program: Program, slots: Slots) -> None:
         executable.run(args, options.threads)
         if options.is_native:
             _offer_shortcut(program, slots)
+
+
+def relauncher(
+    program: Program, slots: Slots, positions: Sequence[int]
+) -> Callable[[Sequence[Any]], bool] | None:
+    """Runs `program` again, with other addresses or numbers at `positions`; False if it cannot.
+
+    It is for use straight after a launch on `slots`, while nothing else touches them.
+    """
+    options = settings.options
+    if not options.is_native or profiling.active or device_among(slots) != "cpu":
+        return None
+    if program.is_idle:
+        return lambda _: True
+    executable: Any = program.executable(
+        options, [slots[k].geometry.layout for k in program.arrays]
+    )
+    args = [x.view if type(x) is Span else x for x in slots]
+    again: Callable[[Sequence[Any]], bool] = executable.rerunner(args, options.threads, positions)
+    return again
 
 
 def _offer_shortcut(program: Program, slots: Slots) -> None:

@@ -186,6 +186,7 @@ class Derivatives:
         self.outputs = tuple(k for k in shadows if k in program.writes)
         self.written_shadows = tuple(map(shadows.index, self.outputs))
         self.needs_guards = False  # the unguarded form has given a NaN
+        self.shortcut_uses = 0  # of the last native way to record it, once that was done with
 
     @_compiled
     def forward(self) -> Program:

@@ -6,7 +6,7 @@ Those of an ndarray are part of NumPy's C ABI.
 
 import ctypes
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from undertow.ir.nodes import Value
 from undertow.runtime import profiling
 from undertow.runtime.array import Array
 from undertow.runtime.geometry import MOST_STATIC
+from undertow.runtime.launch import Call, live
 from undertow.runtime.options import settings
 from undertow.runtime.program import Program
 from undertow.runtime.storage import Span, reliant
@@ -34,28 +35,15 @@ def for_slots(program: Program, slots: Sequence[Any]) -> tuple[Any, ...] | None:
     builder = _Builder(program, slots, len(slots))
     for k, slot in enumerate(slots):
         builder.slot(builder.out.argument(k), slot)
-    return builder.finish()
+    return builder.out.finish() if builder.launch() else None
 
 
-def for_call(
-    program: Program,
-    slots: Sequence[Any],
-    args: Sequence[Any],
-    constants: Collection[int],
-    captures: Captures,
-    transforms: Collection[Any],
-) -> tuple[Any, ...] | None:
-    """For a call with `args`, whose slots are distinct, while there are no `transforms`."""
-    builder = _CallBuilder(program, slots, len(args))
-    out = builder.out
-    out.require_length(out.constant(transforms), 0)
-    for k, x in enumerate(args):
-        if k in constants:
-            out.require_is(out.argument(k), x)
-        else:
-            builder.argument(out.argument(k), x)
-    builder.require_current(captures)
-    return builder.finish()
+def for_call(call: Call) -> tuple[Any, ...] | None:
+    """For a call like this one, while no transform is running."""
+    builder = CallBuilder(call.program, call.slots, len(call.args))
+    builder.out.require_length(builder.out.constant(live), 0)
+    builder.arguments(call)
+    return builder.out.finish() if builder.launch() else None
 
 
 @functools.cache
@@ -79,11 +67,13 @@ class _Builder:
         out.require_is(out.attribute(out.constant(settings), "options"), settings.options)
         out.require_length(out.constant(profiling.active), 0)
 
-    def finish(self) -> tuple[Any, ...] | None:
+    def launch(self) -> bool:
+        """Ends the block, and runs the kernel on it. False if there can be no such shortcut."""
         layouts = [self._slots[k].geometry.layout for k in self._program.arrays]
         executable: Any = self._program.executable(settings.options, layouts)
-        shortcut = self.out.finish(settings.options.threads, self._word, executable.entries)
-        return shortcut if self._is_possible else None
+        self._put(Code.CONSTANT, 0, settings.options.threads)
+        self.out.run(0, executable.entries, settings.options.threads)
+        return self._is_possible
 
     def _put(self, code: Code, source: Register, constant: int = 0) -> Register:
         self._word += 1
@@ -118,12 +108,20 @@ class _Builder:
         return storage, words
 
 
-class _CallBuilder(_Builder):
+class CallBuilder(_Builder):
     """Also makes the tests that binding the arguments would."""
 
     def __init__(self, program: Program, slots: Sequence[Any], arity: int) -> None:
         super().__init__(program, slots, arity)
         self._bounds: list[Register] = []  # each array's lowest byte; the next register has its end
+
+    def arguments(self, call: Call) -> None:
+        for k, x in enumerate(call.args):
+            if k in call.constants:
+                self.out.require_is(self.out.argument(k), x)
+            else:
+                self.argument(self.out.argument(k), x)
+        self._require_current(call.captures)
 
     def argument(self, value: Register, like: Any) -> None:
         out, kind = self.out, type(like)
@@ -186,7 +184,7 @@ class _CallBuilder(_Builder):
             out.emit(Code.APART, other, to=first)
         self._bounds.append(first)
 
-    def require_current(self, captures: Captures) -> None:
+    def _require_current(self, captures: Captures) -> None:
         out = self.out
         for namespace, name, value in captures.entries:
             found = out.emit(Code.ITEM, out.constant(namespace), out.address(name))

@@ -4,7 +4,6 @@ import mmap
 import numbers
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from undertow.runtime.options import ranks_on_this_node
@@ -27,8 +26,8 @@ def default(held: int) -> int:
     """Half of the memory available to this process, of which the tape has `held` already."""
     physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     free = _number("/proc/meminfo", r"MemAvailable:\s*(\d+)", 1024) or physical // 2
-    resident = _number("/proc/self/statm", r"\d+ (\d+)", mmap.PAGESIZE)
-    limits = [limit for path in _CONTAINER_LIMITS if (limit := _number(path, r"^(\d+)"))]
+    limits = [n for path in _CONTAINER_LIMITS if 0 < (n := _number(path, r"^(\d+)")) < physical]
+    resident = _number("/proc/self/statm", r"\d+ (\d+)", mmap.PAGESIZE) if limits else 0
     ranks = ranks_on_this_node()
     available = min([free // ranks, *(limit // ranks - resident for limit in limits)])
     return max(0, available + pool.idle + held) // 2
@@ -36,5 +35,8 @@ def default(held: int) -> int:
 
 def _number(path: str, pattern: str, unit: int = 1) -> int:
     """0 where the system has no such file, or sets no limit."""
-    found = re.search(pattern, Path(path).read_text()) if os.access(path, os.R_OK) else None
+    if not os.access(path, os.R_OK):
+        return 0
+    with open(path, "rb", buffering=0) as file:
+        found = re.search(pattern.encode(), file.read(4096))
     return int(found[1]) * unit if found else 0

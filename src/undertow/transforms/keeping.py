@@ -9,22 +9,18 @@ from collections.abc import Callable
 from typing import Any
 
 from undertow.errors import DifferentiationError
-from undertow.ir.types import U8
-from undertow.runtime import copying, host_memory, profiling
-from undertow.runtime.geometry import Geometry, dense, geometry
+from undertow.runtime import host_memory, profiling
+from undertow.runtime.geometry import Geometry, geometry
 from undertow.runtime.launch import band, caller
 from undertow.runtime.options import settings
-from undertow.runtime.pool import ALIGNMENT
 from undertow.runtime.program import Program
-from undertow.runtime.storage import UNCLAIMED, Span, Storage, allocate, next_serial, reliant
+from undertow.runtime.storage import Span, Storage, next_serial, reliant
 
 _Key = tuple[int, Geometry, range | None]
 
 # A write that passes over more than this many kept views saves them all, so that no sequence of
 # writes costs quadratic time.
 _MOST_PASSED = 16
-
-_LARGEST_SLAB = 8 << 20  # bytes, enough to be given huge pages
 
 OVERHEAD = 1024  # about what Python's objects for one kept array take, in bytes
 
@@ -96,7 +92,6 @@ class Keeper:
         self._serial = next_serial()
         self._snapshots: dict[_Key, tuple[Kept, Span]] = {}  # the latest of each plain array
         self._witnesses: weakref.WeakKeyDictionary[Kept, bytes] | None = None
-        self._slab, self._free = UNCLAIMED, UNCLAIMED.end  # for `stash`, and its next address
         reliant.add(self._serial)
 
     def release(self, tokens: set[object] = reliant) -> None:  # globals are gone at exit
@@ -134,27 +129,6 @@ class Keeper:
             self._witnesses[kept] = host_memory.peek(part).tobytes()
         return kept
 
-    def can_stash(self, span: Span) -> bool:
-        form = span.geometry
-        is_plain = span.storage.device == "cpu" and not span.is_volatile
-        return is_plain and form.dense and form.nbytes > 0
-
-    def stash(self, span: Span, program: Program) -> Span:
-        """A copy that lies beside the last, in a slab that `bytes` counts for good."""
-        form, address = span.geometry, self._free
-        size = form.nbytes + -form.nbytes % ALIGNMENT
-        if address + size > self._slab.end:
-            room = max(1, min(self.bytes // 4, _LARGEST_SLAB) // size) * size
-            self._slab = allocate(dense(U8, (room,))).storage
-            address = self._slab.start
-            self.bytes += room
-        self._free = address + size
-        self.bytes += OVERHEAD // 2
-        copying.move_for_later(address, span.known().view[0], form.nbytes)
-        if profiling.active:
-            profiling.count(program.name, program.phase, saved=form.nbytes)
-        return Span(self._slab, address, form)
-
     def _snapshot(self, span: Span, rows: range | None, program: Program, position: int) -> Kept:
         """Shares the last copy of the same view, if nothing has changed since."""
         key = (span.view[0], span.geometry, rows)
@@ -188,7 +162,6 @@ class Keeper:
 
     def forget_snapshots(self) -> None:
         self._snapshots.clear()
-        self._slab, self._free = UNCLAIMED, UNCLAIMED.end
 
 
 class _Watch:

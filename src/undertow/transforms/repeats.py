@@ -7,6 +7,7 @@ An array is normally kept by reference, and copied when it is about to be overwr
 proves to happen after every launch, a `Repeat` copies it at once, which takes far fewer steps.
 """
 
+import ctypes
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,9 +16,10 @@ from undertow.runtime.launch import Level, Slots, launch, running
 from undertow.runtime.options import settings
 from undertow.runtime.program import Program
 from undertow.transforms.keeping import Keeper, Kept
+from undertow.transforms.stash import Stash, can_stash
 from undertow.transforms.sweep import Cell, Launched, Sweep, keep_slot
 
-_TRUSTED_FOR = 32  # launches, after which an array is watched once more for being overwritten
+_TRUSTED_FOR = 64  # launches, after which arrays are watched again; and then for 4 times as many
 
 
 def key_of(program: Program, slots: Slots) -> tuple[Any, ...]:
@@ -26,43 +28,53 @@ def key_of(program: Program, slots: Slots) -> tuple[Any, ...]:
 
 
 class Repeat:
-    """Records launches like `first`, in a level that has no other around it."""
+    """Records launches like `first`, in a level that has no other around it.
+
+    The arrays in `eager` are copied at once, for as many more launches as `credit` says. `latest`
+    has the slots of the last record, and `steady` counts the records since it had a new `Kept`.
+    """
 
     def __init__(self, first: Launched, guards: list[int]) -> None:
         self.derivatives = derivatives = first.derivatives
         self.places, self.guards = first.places, guards
         program = derivatives.program
+        self.latest, self.steady = first.slots.copy(), 0
+        self.eager: set[int] = set()
+        self.credit, self._trust = ctypes.c_int64(), _TRUSTED_FOR
+        self.scalars = [k for k in range(len(first.slots)) if k not in program.arrays]
+        self.passive = [k for k in program.floats if k not in derivatives.shadows]
         self._is_new = True
-        self._latest = first.slots.copy()
-        self._scalars = [k for k in range(len(first.slots)) if k not in program.arrays]
-        self._passive = [k for k in program.floats if k not in derivatives.shadows]
-        self._credit = dict.fromkeys(derivatives.needs, 0)  # launches that may still copy at once
 
     def applies(self, level: Level, slots: Slots) -> bool:
-        for k in self._passive:
+        for k in self.passive:
             if level in slots[k].storage.marks:
                 return False
         return True
 
-    def record(self, keeper: Keeper, slots: Slots) -> "Repeated":
+    def record(self, keeper: Keeper, stash: Stash, slots: Slots) -> "Repeated":
         """Call it before the launch."""
-        latest, credits, derivatives = self._latest, self._credit, self.derivatives
-        for k in self._scalars:
+        latest, eager, derivatives = self.latest, self.eager, self.derivatives
+        self.steady += 1
+        if eager and self.credit.value <= 0:
+            eager.clear()
+            self._trust *= 4
+        for k in self.scalars:
             latest[k] = slots[k]
-        for k, credit in credits.items():
+        for k in derivatives.needs:
             span, kept = slots[k], latest[k]
             if type(kept) is Kept and kept.rows is None and k not in derivatives.reverse.banded:
                 if kept.watched and not settings.options.debug:
                     kept.is_shared = True
                     continue
-                if not kept.is_shared and keeper.can_stash(span):
-                    credit = _TRUSTED_FOR
-            if credit and not span.storage.watchers and settings.options.is_native:
-                credits[k] = credit - 1
-                latest[k] = keeper.stash(span, derivatives.program)
+                if not kept.is_shared and can_stash(span):
+                    eager.add(k)
+                    self.credit.value = self._trust
+            if k in eager and not span.storage.watchers and settings.options.is_native:
+                latest[k] = stash.copy(span, derivatives.program)
             else:
-                credits[k] = 0
-                latest[k] = keep_slot(keeper, derivatives, slots, k)
+                eager.discard(k)
+                latest[k], self.steady = keep_slot(keeper, derivatives, slots, k), 0
+        self.credit.value -= 1
         is_first, self._is_new = self._is_new, False
         return Repeated(self, latest.copy(), is_first)
 
@@ -73,12 +85,14 @@ class Repeated:
     __slots__ = ("is_first", "repeat", "slots")
     born: Sequence[Cell] = ()
 
-    def __init__(self, repeat: Repeat, slots: list[Any], is_first: bool) -> None:
+    def __init__(self, repeat: Repeat, slots: list[Any], is_first: bool = False) -> None:
         self.repeat, self.slots, self.is_first = repeat, slots, is_first
 
+    def spans(self) -> list[Any]:
+        return [x.span if type(x) is Kept else x for x in self.slots]
+
     def backward(self, sweep: Sweep) -> None:
-        repeat = self.repeat
-        slots = [x.span if type(x) is Kept else x for x in self.slots]
+        repeat, slots = self.repeat, self.spans()
         if ready := sweep.ready.get(repeat):
             launch(ready[0], slots + ready[1])
         else:

@@ -14,7 +14,7 @@ from typing import Any
 
 from undertow.runtime import copying, stepping
 from undertow.runtime.devices import device_among
-from undertow.runtime.launch import Level, Slots, caller, in_force, replaying
+from undertow.runtime.launch import Call, Level, Slots, caller, in_force, replaying
 from undertow.runtime.options import settings
 from undertow.runtime.program import Derivatives, Program
 from undertow.runtime.storage import Span
@@ -24,7 +24,8 @@ from undertow.transforms.forward import Forward
 from undertow.transforms.fusion import Fusion
 from undertow.transforms.journal import Step
 from undertow.transforms.keeping import OVERHEAD, Keeper
-from undertow.transforms.repeats import Repeat, key_of
+from undertow.transforms.repeating import Repeats
+from undertow.transforms.repeats import Repeat
 from undertow.transforms.summing import Presummed
 from undertow.transforms.sweep import (
     Cell,
@@ -43,7 +44,6 @@ _WORTH_UNGUARDING = 512  # elements in the largest array of a launch
 _SEARCH_COST = 6  # of looking for NaN in an element of the result, in guards
 _USUAL_STEPS = 10_000  # of a loop in a kernel, where its arguments do not tell
 _LEAST_REPEATS = 2  # launches of a kernel, before it is worth remembering their arrays
-_MOST_REPEATS = 256
 _SMALL = 32 << 20  # bytes that are kept without asking how much memory there is
 
 
@@ -69,24 +69,38 @@ class Reverse(Level):
         self._checkpoints: Checkpoints | None = None
         self._is_taping = True
         self._journalled_from = 0  # in `_records`
-        self._repeats: dict[tuple[Any, ...], Repeat | None] = {}
-        self._repeating: set[Program] = set()
+        self._repeats = Repeats(self.keeper)
 
     def launch(self, program: Program, slots: Slots) -> None:
-        if program in self._repeating and self.keeper.bytes <= self._review_above:
-            repeat = self._repeats.get(key_of(program, slots))
-            if repeat and repeat.applies(self, slots):
-                repeat.guards[0] += 1
+        self._catch_up()
+        repeats = self._repeats
+        if program in repeats.programs and self.keeper.bytes <= self._review_above:
+            if record := repeats.record(self, program, slots):
                 self._launches += 1
-                record = repeat.record(self.keeper, slots)
                 try:
                     self.send(program, slots)
                 except BaseException:
-                    self._fail(repeat.derivatives, repeat.places, ())
+                    self._fail(record.repeat.derivatives, record.repeat.places, ())
                     raise
                 self._records.append(record)
+                self.wants_call = repeats.is_worth_hastening(record.repeat)
                 return
         self._record(program, slots)
+
+    def hasten(self, call: Call) -> None:
+        self.wants_call = False
+        self._repeats.hasten(self, call)
+
+    def _catch_up(self) -> None:
+        """Records the launches that took a shortcut."""
+        for item in self._repeats.book.drain() if self._repeats.book else ():
+            if isinstance(item, Repeat):
+                outputs = [item.places[n][0] for n in item.derivatives.written_shadows]
+                self._records.append(Failed(item.derivatives.program.name, None, outputs, ()))
+            else:
+                self._records.append(item)
+                self._launches += len(item.rows)
+                self.keeper.bytes += len(item.rows) * OVERHEAD // 4
 
     def _record(self, program: Program, slots: Slots) -> None:
         derivatives = self.derivatives(program, slots)
@@ -162,17 +176,12 @@ class Reverse(Level):
             return
         if program.has_time_loop or program.repeatable is not program:
             return
-        if len(self._repeats) >= _MOST_REPEATS:
-            self._forget_repeats()
-        key = key_of(program, slots)
-        is_known = key in self._repeats  # views that are made for one launch never come again
-        self._repeats[key] = Repeat(record, self._guards[record.derivatives]) if is_known else None
-        if is_known:
-            self._repeating.add(program)
+        self._repeats.expect(record, slots, self._guards[record.derivatives])
 
     def _forget_repeats(self) -> None:
-        self._repeats.clear()
-        self._repeating.clear()
+        self._catch_up()
+        self._repeats.close()
+        self._repeats = Repeats(self.keeper)
 
     def _is_too_long(self, program: Program, slots: Slots) -> bool:
         """Whether a time loop would keep too much for the kernel's own tape to be left with it."""
@@ -234,6 +243,7 @@ class Reverse(Level):
 
     def append(self, record: Record) -> None:
         """Adds a record that is not a launch. A replay takes its outputs as given."""
+        self._catch_up()
         if self._is_taping:
             self._records.append(record)
         if self._checkpoints:
@@ -293,12 +303,12 @@ class Reverse(Level):
         if self._checkpoints:
             self._checkpoints.journal.close()
         self._checkpoints = None
-        self._forget_repeats()
         self.keeper.forget_snapshots()
         replaying.discard(self)
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
+        self._forget_repeats()
         if error[0] is None and self._checkpoints and self.keeper.bytes > self._review_above:
             self._review(is_last=True)
         checkpoints, least = self._checkpoints, self.keeper.bytes

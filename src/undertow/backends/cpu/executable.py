@@ -7,7 +7,7 @@ from undertow.backends.cpu import native
 from undertow.backends.guards import holds
 from undertow.backends.launch import Argument, Executable, Target
 from undertow.backends.llvm import cache, jit
-from undertow.backends.llvm.arguments import packer
+from undertow.backends.llvm.arguments import packer, patcher
 from undertow.backends.llvm.sites import Sites
 from undertow.errors import InternalError
 from undertow.ir.nodes import Function
@@ -40,6 +40,21 @@ class _Compiled:
         self.entries.append(variant.__self__)  # type: ignore[attr-defined]
         if not variant(block, threads):
             raise InternalError(f"{self._function.name} declined what it was compiled for")
+
+    def rerunner(
+        self, args: Sequence[Argument], threads: int, positions: Sequence[int]
+    ) -> Callable[[Sequence[Any]], bool]:
+        """See `patcher`. It gives False if no variant that is loaded will do."""
+        patched, variants = patcher(self._function.params, args, threads, positions), self._variants
+
+        def run(values: Sequence[Any]) -> bool:
+            block = patched(values)
+            for variant in variants:
+                if variant(block, threads):
+                    return True
+            return False
+
+        return run
 
     def prepare(self, args: Sequence[Argument], threads: int) -> tuple[Any, bytes]:
         """What `ut_launch_natively` needs: an entry, which stays loaded, and the block."""

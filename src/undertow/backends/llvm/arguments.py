@@ -12,17 +12,21 @@ from undertow.backends.llvm.text import literal
 from undertow.ir.nodes import Value
 
 
+def _code(param: Value) -> str:
+    if param.is_array:
+        return f"{1 + 2 * len(param.shape)}q"
+    if param.dtype.is_half:
+        return "H6x"
+    return {"f32": "f4x", "f64": "d", "u64": "Q"}.get(param.dtype.name, "q")
+
+
+def _pack(params: Sequence[Value]) -> Callable[..., bytes]:
+    return struct.Struct("=" + "".join(map(_code, params)) + "q").pack
+
+
 def packer(params: Sequence[Value]) -> Callable[[Sequence[Argument], int], bytes]:
     """A function from a launch's arguments and thread count to the block."""
-    codes = [
-        f"{1 + 2 * len(p.shape)}q"
-        if p.is_array
-        else "H6x"
-        if p.dtype.is_half
-        else {"f32": "f4x", "f64": "d", "u64": "Q"}.get(p.dtype.name, "q")
-        for p in params
-    ]
-    pack = struct.Struct("=" + "".join(codes) + "q").pack
+    pack = _pack(params)
     halves = {k: p.dtype for k, p in enumerate(params) if p.dtype.is_half and not p.is_array}
 
     def block(args: Sequence[Argument], threads: int) -> bytes:
@@ -33,5 +37,27 @@ def packer(params: Sequence[Value]) -> Callable[[Sequence[Argument], int], bytes
             else:
                 words.append(int(literal(arg, halves[k]).text) if k in halves else arg)
         return pack(*words, threads)
+
+    return block
+
+
+def patcher(
+    params: Sequence[Value], args: Sequence[Argument], threads: int, positions: Sequence[int]
+) -> Callable[[Sequence[float]], bytes]:
+    """A function to the block for `args`, but with other addresses or numbers at `positions`.
+
+    No scalar may be a 16-bit float.
+    """
+    pack, words, starts = _pack(params), list[float](), []
+    for arg in args:
+        starts.append(len(words))
+        words += (arg.address, *arg.shape, *arg.strides) if isinstance(arg, View) else (arg,)
+    words.append(threads)
+    places = [starts[k] for k in positions]
+
+    def block(values: Sequence[float]) -> bytes:
+        for place, value in zip(places, values):  # noqa: B905  (a keyword costs more than the rest)
+            words[place] = value
+        return pack(*words)
 
     return block

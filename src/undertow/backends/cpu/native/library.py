@@ -50,10 +50,14 @@ class Code(IntEnum):
     FLOAT = 11  # a = the bits of the Python float b, in c bytes
     EQUAL = 12  # give up unless b == c
     APART = 13  # give up if the ranges in the register pairs at a and b meet
-    LAUNCH = 14  # on c threads
+    BELOW = 14  # give up unless b < register c
+    STORE = 15  # the word at address b + c = a
+    RUN = 16  # on c threads, the first of the list of entries b that accepts the block at a
+    END = 17
 
 
 INPUTS = 2046  # the registers for the address of a call's arguments, and then for their number
+STATUS = INPUTS - 1  # the register for the outcome of `RUN`, which is also that of the shortcut
 
 # The `$NAME`s of the `.ll` files.
 _CONSTANTS = {
@@ -61,6 +65,7 @@ _CONSTANTS = {
     **{"IDLE": 0, "ASLEEP": 1, "POSTED": 2, "WORKING": 3, "AWAITED": 4},  # see threads.ll
     **{f"OP_{code.name}": code.value for code in Code},
     "INPUTS": INPUTS,
+    "STATUS": STATUS,
     "REGISTERS": INPUTS + 2,
     "MAX_VALUES": 40,
     "MAX_THREADS": 1024,

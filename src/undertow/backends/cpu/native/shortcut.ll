@@ -54,7 +54,7 @@ other:
 
 @_Py_NoneStruct = external global i8
 
-; For the tuple (instructions, list of Entry's tuples, objects to keep alive), what `enter` returns.
+; For the tuple (instructions, objects to keep alive), what `enter` returns.
 define internal i32 @attempt(ptr %shortcut, ptr %arguments, i64 %given) nounwind {
 start:
   %r = alloca [$REGISTERS x i64]
@@ -67,23 +67,13 @@ start:
   store i64 %given, ptr %given.at
   %bytes = call ptr @PyTuple_GetItem(ptr %shortcut, i64 0)
   %code = call ptr @PyBytes_AsString(ptr %bytes)
-  %threads = call i64 @interpret(ptr %code, ptr %r, ptr %owned, ptr %owned.count)
-  %entries = call ptr @PyTuple_GetItem(ptr %shortcut, i64 1)
-  %fits = icmp ne i64 %threads, 0
-  br i1 %fits, label %head, label %release
-head:
-  %k = phi i64 [ 0, %start ], [ %next, %run ]
-  %count = call i64 @PyList_Size(ptr %entries)
-  %more = icmp slt i64 %k, %count
-  br i1 %more, label %run, label %release
-run:
-  %entry = call ptr @PyList_GetItem(ptr %entries, i64 %k)
-  %returned = call i32 @enter(ptr %entry, ptr %r, i64 %threads)
-  %next = add i64 %k, 1
-  %declined = icmp eq i32 %returned, -1
-  br i1 %declined, label %head, label %release
+  %status.at = getelementptr i64, ptr %r, i64 $STATUS
+  store i64 -1, ptr %status.at
+  call void @interpret(ptr %code, ptr %r, ptr %owned, ptr %owned.count)
+  %status.word = load i64, ptr %status.at
+  %status = trunc i64 %status.word to i32
+  br label %release
 release:
-  %status = phi i32 [ -1, %start ], [ -1, %head ], [ %returned, %run ], [ %status, %drop ]
   %left = load i64, ptr %owned.count
   %none = icmp eq i64 %left, 0
   br i1 %none, label %done, label %drop
@@ -98,12 +88,33 @@ done:
   ret i32 %status
 }
 
-; Returns the number of threads to launch on, or 0 if a test fails.
-define internal i64 @interpret(ptr %code, ptr %r, ptr %owned, ptr %owned.count) nounwind {
+define internal i64 @run_first(ptr %entries, ptr %block, i64 %threads) nounwind {
+start:
+  br label %head
+head:
+  %k = phi i64 [ 0, %start ], [ %next, %run ]
+  %count = call i64 @PyList_Size(ptr %entries)
+  %more = icmp slt i64 %k, %count
+  br i1 %more, label %run, label %done
+run:
+  %entry = call ptr @PyList_GetItem(ptr %entries, i64 %k)
+  %returned = call i32 @enter(ptr %entry, ptr %block, i64 %threads)
+  %next = add i64 %k, 1
+  %declined = icmp eq i32 %returned, -1
+  br i1 %declined, label %head, label %done
+done:
+  %status = phi i32 [ -1, %head ], [ %returned, %run ]
+  %word = sext i32 %status to i64
+  ret i64 %word
+}
+
+; Returns at the end, or at the first test that fails.
+define internal void @interpret(ptr %code, ptr %r, ptr %owned, ptr %owned.count) nounwind {
 start:
   br label %fetch
 fetch:
-  %at = phi ptr [ %code, %start ], [ %after, %set ], [ %after, %equal ], [ %after, %apart ]
+  %at = phi ptr [ %code, %start ], [ %after, %set ], [ %after, %equal ], [ %after, %apart ],
+    [ %after, %less ], [ %after, %store ], [ %after, %run ]
   %after = getelementptr %Instruction, ptr %at, i64 1
   %instruction = load %Instruction, ptr %at
   %op = extractvalue %Instruction %instruction, 0
@@ -115,14 +126,16 @@ fetch:
   %x = load i64, ptr %b.at
   %object = inttoptr i64 %x to ptr
   %name = inttoptr i64 %c to ptr
-  switch i64 %op, label %launch [
+  switch i64 %op, label %miss [
     i64 $OP_CONSTANT, label %set        i64 $OP_LOAD, label %load
     i64 $OP_MASK, label %mask           i64 $OP_CLIP, label %clip
     i64 $OP_ADD, label %arithmetic      i64 $OP_MULTIPLY, label %arithmetic
     i64 $OP_EQUAL, label %equal         i64 $OP_APART, label %apart
     i64 $OP_ITEM, label %item           i64 $OP_LENGTH, label %length
     i64 $OP_ATTRIBUTE, label %attribute i64 $OP_CALL, label %call
-    i64 $OP_INTEGER, label %integer     i64 $OP_FLOAT, label %float ]
+    i64 $OP_INTEGER, label %integer     i64 $OP_FLOAT, label %float
+    i64 $OP_BELOW, label %less          i64 $OP_STORE, label %store
+    i64 $OP_RUN, label %run ]
 set:
   %value = phi i64 [ %c, %fetch ], [ %loaded, %load ], [ %masked, %mask ], [ %clipped, %clip ],
     [ %computed, %arithmetic ], [ %found.word, %item ], [ %size, %length ], [ %new.word, %keep ],
@@ -150,6 +163,21 @@ arithmetic:
 equal:
   %same = icmp eq i64 %x, %c
   br i1 %same, label %fetch, label %miss
+less:
+  %limit.at = getelementptr i64, ptr %r, i64 %c
+  %limit = load i64, ptr %limit.at
+  %is_less = icmp slt i64 %x, %limit
+  br i1 %is_less, label %fetch, label %miss
+store:
+  %place = getelementptr i8, ptr %object, i64 %c
+  %stored = load i64, ptr %a.at
+  store i64 %stored, ptr %place
+  br label %fetch
+run:
+  %status = call i64 @run_first(ptr %object, ptr %a.at, i64 %c)
+  %status.at = getelementptr i64, ptr %r, i64 $STATUS
+  store i64 %status, ptr %status.at
+  br label %fetch
 apart:
   %first = load [2 x i64], ptr %a.at
   %second = load [2 x i64], ptr %b.at
@@ -206,7 +234,5 @@ forgive:  ; the general path meets the same error, and explains it
   call void @PyErr_Clear()
   br label %miss
 miss:
-  ret i64 0
-launch:
-  ret i64 %c
+  ret void
 }

@@ -6,12 +6,12 @@ like one that was seen before, and gather the kernel's argument block in the fir
 
 import ctypes
 import itertools
-import struct
+from array import array
 from collections.abc import Callable
 from typing import Any
 
 from undertow.backends.cpu.native import library as runtime
-from undertow.backends.cpu.native.library import INPUTS, Code
+from undertow.backends.cpu.native.library import INPUTS, STATUS, Code
 
 _BIND = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
 _MOST_SHORTCUTS = 16
@@ -54,13 +54,24 @@ class Shortcut:
     def require_length(self, container: Register, length: int) -> None:
         self.require(self.emit(Code.LENGTH, container), length)
 
-    def finish(self, threads: int, at: Register, entries: list[Any]) -> tuple[Any, ...] | None:
-        """`at` is the block's last word. None if there are too few registers."""
-        self.emit(Code.CONSTANT, 0, threads, to=at)
-        if self.emit(Code.LAUNCH, 0, threads) >= INPUTS:
+    def buffer(self, memory: Any) -> Register:
+        """The address of a ctypes object."""
+        self._objects.append(memory)
+        return self.emit(Code.CONSTANT, 0, ctypes.addressof(memory))
+
+    def plus(self, word: Register, number: int) -> Register:
+        return self.emit(Code.ADD, word, self.emit(Code.CONSTANT, 0, number))
+
+    def run(self, block: Register, entries: list[Any], threads: int) -> None:
+        """Nothing that follows may call Python, since an exception may be pending."""
+        self._instructions.append((Code.RUN, block, self.constant(entries), threads))
+
+    def finish(self) -> tuple[Any, ...] | None:
+        """None if there are too few registers."""
+        if self.emit(Code.END) >= STATUS:
             return None
-        code = b"".join(struct.pack("4q", *each) for each in self._instructions)
-        return code, entries, self._objects
+        words = itertools.chain.from_iterable(self._instructions)
+        return array("q", words).tobytes(), self._objects
 
 
 class Shortcuts:
@@ -74,3 +85,6 @@ class Shortcuts:
     def add(self, shortcut: tuple[Any, ...]) -> None:
         others = [each for each in self._table if each[0] != shortcut[0]]
         self._table[:] = [shortcut, *others[: _MOST_SHORTCUTS - 1]]
+
+    def remove(self, shortcut: object) -> None:
+        self._table[:] = [each for each in self._table if each is not shortcut]
