@@ -33,11 +33,11 @@ class Repeats:
             if len(self._known) >= _MOST_REPEATS // 2:
                 self._known.clear()
         key = key_of(record.derivatives.program, slots)
-        if key in self._known:
+        if key not in self._known:
+            self._known[key] = None  # a view that was made for one launch never comes again
+        elif not (known := self._known[key]) or known.derivatives is not record.derivatives:
             self._known[key] = Repeat(record, guards)
             self.programs.add(key[0])
-        else:
-            self._known[key] = None  # a view that was made for one launch never comes again
 
     def record(self, level: Level, program: Program, slots: Slots) -> Repeated | None:
         repeat = self._known.get(key_of(program, slots))
