@@ -11,7 +11,7 @@ If the arrays are read after all, the launches run, and the same kernels are not
 
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from undertow.backends.guards import Guard, Specialiser, holds
@@ -28,6 +28,7 @@ from undertow.runtime.program import Program, compiler, prepare
 from undertow.runtime.storage import Span, Storage, next_serial, shape_only
 from undertow.transforms.shadow import covers
 from undertow.transforms.summing import Sum, Summed
+from undertow.transforms.sweep import Tally
 
 _LEAST_SIZE = 512  # elements in the largest array of a launch
 _WORTH_POSTPONING = 1 << 21  # operations
@@ -97,9 +98,9 @@ class Plan(NamedTuple):
 
 
 class _Member(Postponed):
-    def __init__(self, program: Program, slots: Slots, plan: Plan, launches: list[int]) -> None:
+    def __init__(self, program: Program, slots: Slots, plan: Plan, tally: Tally) -> None:
         super().__init__(program, slots)
-        self.plan, self.launches, self.serial = plan, launches, next_serial()
+        self.plan, self.tally, self.serial = plan, tally, next_serial()
         self.sum: Sum | None = None  # that it has been a part of
 
     def ran(self) -> None:
@@ -124,7 +125,7 @@ class Fusion:
     """Serves one `grad` that has no transform around it. `finish` must be called."""
 
     def __init__(self) -> None:
-        self._members: weakref.WeakKeyDictionary[Storage, _Member] = weakref.WeakKeyDictionary()
+        self._members: MutableMapping[Storage, _Member] = {}
 
     def allocated(self, span: Span) -> None:
         if span.geometry.size >= _LEAST_SIZE or self._members:
@@ -172,11 +173,12 @@ class Fusion:
         first = next(iter(heads.values()), None)
         return {k: member for k, member in pending.items() if heads[k] is first}
 
-    def postpone(self, program: Program, slots: Slots, plan: Plan, launches: list[int]) -> None:
-        """No input may be volatile. `launches[0]` is lowered if a sum takes this launch in."""
+    def postpone(self, program: Program, slots: Slots, plan: Plan, tally: Tally) -> None:
+        """No input may be volatile. `tally` is lowered if a sum takes this launch in."""
         storage = slots[plan.part.output].storage
         storage.watchers.pop(_Untouched, None)
-        self._members[storage] = _Member(program, slots, plan, launches)
+        self._members = self._members or weakref.WeakKeyDictionary()
+        self._members[storage] = _Member(program, slots, plan, tally)
 
     def sum(self, level: Level, program: Program, slots: Slots, plan: Plan) -> Summed | None:
         """Runs a launch whose part is a sum, with its chain; None if that would not pay."""
@@ -205,13 +207,13 @@ class Fusion:
             return None
         summed = whole.run(gathered.slots, active, slots[plan.part.output])
         for member in plan.chain if summed else ():
-            member.launches[0] -= member.sum is None
+            member.tally.launches -= member.sum is None
             member.sum = whole
         return summed
 
     def finish(self) -> None:
         """Runs what is still owed to arrays that are alive, unless the user wants to stop."""
-        if isinstance(sys.exception(), KeyboardInterrupt):
+        if not self._members or isinstance(sys.exception(), KeyboardInterrupt):
             return
         for member in list(self._members.values()):
             member.run()

@@ -122,7 +122,7 @@ class Logbook:
             offset += form.row.size
             if row[1] == 0:
                 run.rows.append((form, row))
-                form.repeat.guards[0] += 1
+                form.repeat.tally.launches += 1
                 form.uses += 1
             elif row[1] > 0:
                 yield run

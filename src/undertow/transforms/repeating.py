@@ -8,7 +8,7 @@ from undertow.runtime.program import Program
 from undertow.transforms.keeping import Keeper
 from undertow.transforms.repeats import Repeat, Repeated, key_of
 from undertow.transforms.stash import Stash
-from undertow.transforms.sweep import Launched
+from undertow.transforms.sweep import Launched, Tally
 
 if TYPE_CHECKING:
     from undertow.transforms.logbook import Logbook
@@ -27,7 +27,7 @@ class Repeats:
         self._keeper, self._stash = keeper, Stash(keeper)
         self._known: dict[tuple[Any, ...], Repeat | None] = {}
 
-    def expect(self, record: Launched, slots: Slots, guards: list[int]) -> None:
+    def expect(self, record: Launched, slots: Slots, tally: Tally) -> None:
         if len(self._known) >= _MOST_REPEATS:
             self._known = {key: x for key, x in self._known.items() if x and _is_alive(key)}
             if len(self._known) >= _MOST_REPEATS // 2:
@@ -36,14 +36,14 @@ class Repeats:
         if key not in self._known:
             self._known[key] = None  # a view that was made for one launch never comes again
         elif not (known := self._known[key]) or known.derivatives is not record.derivatives:
-            self._known[key] = Repeat(record, guards)
+            self._known[key] = Repeat(record, tally)
             self.programs.add(key[0])
 
     def record(self, level: Level, program: Program, slots: Slots) -> Repeated | None:
         repeat = self._known.get(key_of(program, slots))
         if not (repeat and repeat.applies(level, slots)):
             return None
-        repeat.guards[0] += 1
+        repeat.tally.launches += 1
         return repeat.record(self._keeper, self._stash, slots)
 
     def is_worth_hastening(self, repeat: Repeat) -> bool:

@@ -17,7 +17,7 @@ from undertow.runtime.options import settings
 from undertow.runtime.program import Program
 from undertow.transforms.keeping import Keeper, Kept
 from undertow.transforms.stash import Stash, can_stash
-from undertow.transforms.sweep import Cell, Launched, Sweep, keep_slot
+from undertow.transforms.sweep import Cell, Launched, Sweep, Tally, keep_slot
 
 _TRUSTED_FOR = 64  # launches, after which arrays are watched again; and then for 4 times as many
 
@@ -34,9 +34,9 @@ class Repeat:
     has the slots of the last record, and `steady` counts the records since it had a new `Kept`.
     """
 
-    def __init__(self, first: Launched, guards: list[int]) -> None:
+    def __init__(self, first: Launched, tally: Tally) -> None:
         self.derivatives = derivatives = first.derivatives
-        self.places, self.guards = first.places, guards
+        self.places, self.tally = first.places, tally
         program = derivatives.program
         self.latest, self.steady = first.slots.copy(), 0
         self.eager: set[int] = set()

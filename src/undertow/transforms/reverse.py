@@ -34,6 +34,7 @@ from undertow.transforms.sweep import (
     Place,
     Record,
     Sweep,
+    Tally,
     has_nan,
     keep_slots,
 )
@@ -43,6 +44,7 @@ Seeds = Sequence[tuple[Place, Span]]
 _WORTH_UNGUARDING = 512  # elements in the largest array of a launch
 _SEARCH_COST = 6  # of looking for NaN in an element of the result, in guards
 _USUAL_STEPS = 10_000  # of a loop in a kernel, where its arguments do not tell
+_FREQUENT = 16  # launches of a kernel for each that makes a new array
 _LEAST_REPEATS = 2  # launches of a kernel, before it is worth remembering their arrays
 _SMALL = 32 << 20  # bytes that are kept without asking how much memory there is
 
@@ -59,7 +61,7 @@ class Reverse(Level):
         self.keeper = Keeper(functools.partial(copying.copy_outside, self), bool(self.outers))
         self.runs_host_code = False  # a record calls a rule written in Python
         self._records: list[Record] = []
-        self._guards: dict[Derivatives, list[int]] = {}  # launches, and the guards in each
+        self._tallies: dict[Derivatives, Tally] = {}
         self._progress, self._launches = progress, 0
         # Each forward level around this one keeps a tangent beside all that is kept.
         self._copies = 2 ** sum(isinstance(level, Forward) for level in self.outers)
@@ -69,12 +71,12 @@ class Reverse(Level):
         self._checkpoints: Checkpoints | None = None
         self._is_taping = True
         self._journalled_from = 0  # in `_records`
-        self._repeats = Repeats(self.keeper)
+        self._repeats: Repeats | None = None
 
     def launch(self, program: Program, slots: Slots) -> None:
-        self._catch_up()
-        repeats = self._repeats
-        if program in repeats.programs and self.keeper.bytes <= self._review_above:
+        if (repeats := self._repeats) and repeats.book:
+            self._catch_up()
+        if repeats and program in repeats.programs and self.keeper.bytes <= self._review_above:
             if record := repeats.record(self, program, slots):
                 self._launches += 1
                 try:
@@ -89,11 +91,13 @@ class Reverse(Level):
 
     def hasten(self, call: Call) -> None:
         self.wants_call = False
-        self._repeats.hasten(self, call)
+        if self._repeats:
+            self._repeats.hasten(self, call)
 
     def _catch_up(self) -> None:
         """Records the launches that took a shortcut."""
-        for item in self._repeats.book.drain() if self._repeats.book else ():
+        book = self._repeats and self._repeats.book
+        for item in book.drain() if book else ():
             if isinstance(item, Repeat):
                 outputs = [item.places[n][0] for n in item.derivatives.written_shadows]
                 self._records.append(Failed(item.derivatives.program.name, None, outputs, ()))
@@ -132,7 +136,7 @@ class Reverse(Level):
         # Only now, since the launch may first have set off copies that this level recorded.
         if derivatives and self._is_taping:
             self._records.append(record := Launched(derivatives, kept, places, born))
-            if not born and self._guards[derivatives][0] >= _LEAST_REPEATS:
+            if not born and self._tallies[derivatives].launches >= _LEAST_REPEATS:
                 self._expect_repeats(record, slots)
 
     def _fuse(
@@ -144,7 +148,7 @@ class Reverse(Level):
             return False
         if not (plan := fusion.plan(program, slots)):
             return False
-        launches = self._guards[derivatives]
+        tally = self._tallies[derivatives]
         if not plan.part.total:
             kept = keep_slots(self.keeper, derivatives, slots)
             steady = list(slots)
@@ -153,13 +157,13 @@ class Reverse(Level):
                 steady[k] = (
                     kept[k] if is_kept else self.keeper.keep(slots[k], None, program, k)
                 ).span
-            fusion.postpone(program, steady, plan, launches)
+            fusion.postpone(program, steady, plan, tally)
             self._records.append(Launched(derivatives, kept, places, born))
             return True
         if not (summed := fusion.sum(self, program, slots, plan)):
             return False
         whole, pairs = summed
-        launches[0] -= 1
+        tally.launches -= 1
         self.keeper.bytes += sum(gradient.geometry.nbytes for _, gradient in pairs)
         gradients = [(place, gradient) for x, gradient in pairs if (place := self.place(x))]
         output = places[derivatives.written_shadows[0]]
@@ -176,12 +180,14 @@ class Reverse(Level):
             return
         if program.has_time_loop or program.repeatable is not program:
             return
-        self._repeats.expect(record, slots, self._guards[record.derivatives])
+        self._repeats = self._repeats or Repeats(self.keeper)
+        self._repeats.expect(record, slots, self._tallies[record.derivatives])
 
     def _forget_repeats(self) -> None:
-        self._catch_up()
-        self._repeats.close()
-        self._repeats = Repeats(self.keeper)
+        if self._repeats:
+            self._catch_up()
+            self._repeats.close()
+            self._repeats = None
 
     def _is_too_long(self, program: Program, slots: Slots) -> bool:
         """Whether a time loop would keep too much for the kernel's own tape to be left with it."""
@@ -197,10 +203,9 @@ class Reverse(Level):
 
     def _places(self, derivatives: Derivatives, slots: Slots) -> tuple[list[Place], Sequence[Cell]]:
         """Where the adjoint of each shadow lies, and the cells that are followed from now on."""
-        if derivatives in self._guards:
-            self._guards[derivatives][0] += 1
-        else:
-            self._guards[derivatives] = [1, _guards_to_spare(derivatives, slots)]
+        if (tally := self._tallies.get(derivatives)) is None:
+            tally = self._tallies[derivatives] = Tally(_guards_to_spare(derivatives, slots))
+        tally.launches += 1
         self._launches += 1
         places = []
         born: tuple[Cell, ...] = ()
@@ -212,6 +217,7 @@ class Reverse(Level):
                 self.follow(storage, cell := Cell(storage))
                 born += (cell,)
             places.append((cell, span.view[0] - storage.start, span.geometry))
+        tally.births += bool(born)
         return places, born
 
     def _journal(
@@ -349,7 +355,7 @@ class Reverse(Level):
     def _pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool, bar: Any) -> list[Span]:
         tick: Callable[[], Any] | None = None if bar is None else bar.update
         if unguarded := self._unguarded(inputs):
-            adjoints = _sweep(Sweep(unguarded, tick), seeds, inputs, self._records.copy())
+            adjoints = self._sweep(Sweep(unguarded, tick), seeds, inputs, self._records.copy())
             if not any(map(has_nan, _with_tangents(adjoints))):
                 return adjoints
             for derivatives in unguarded:
@@ -357,7 +363,19 @@ class Reverse(Level):
             if bar is not None:
                 bar.reset()
         records = self._records if last else self._records.copy()
-        return _sweep(Sweep(tick=tick, is_last=last), seeds, inputs, records)
+        return self._sweep(Sweep(tick=tick, is_last=last), seeds, inputs, records)
+
+    def _sweep(
+        self, sweep: Sweep, seeds: Seeds, inputs: Sequence[Place], records: list[Record]
+    ) -> list[Span]:
+        if self._launches >= _FREQUENT:
+            sweep.frequent = {
+                d for d, n in self._tallies.items() if n.launches >= _FREQUENT * (n.births + 1)
+            }
+        for place, cotangent in seeds:
+            sweep.seed(place, cotangent)
+        sweep.run(records)
+        return [sweep.result(place) for place in inputs]
 
     def _unguarded(self, inputs: Sequence[Place]) -> frozenset[Derivatives]:
         """The derivatives to try without guards: that is wrong only where it gives NaN.
@@ -369,10 +387,14 @@ class Reverse(Level):
             return frozenset()
         if not all(isinstance(level, Forward) for level in in_force()):
             return frozenset()
-        saved = {d: math.prod(n) for d, n in self._guards.items() if n[1] and not d.needs_guards}
+        saved = {
+            d: n.launches * n.guards
+            for d, n in self._tallies.items()
+            if n.guards and not d.needs_guards
+        }
         if sum(saved.values()) <= _SEARCH_COST * sum(form.size for _, _, form in inputs):
             return frozenset()
-        if any(d.program.has_reverse_rules for d in self._guards):
+        if any(d.program.has_reverse_rules for d in self._tallies):
             return frozenset()
         return frozenset(saved)
 
@@ -392,15 +414,6 @@ def _guards_to_spare(derivatives: Derivatives, slots: Slots) -> int:
         return 0
     arguments = [*slots, *[slots[k] for k in derivatives.shadows]]
     return derivatives.guards(lambda k: arguments[k].shape)
-
-
-def _sweep(
-    sweep: Sweep, seeds: Seeds, inputs: Sequence[Place], records: list[Record]
-) -> list[Span]:
-    for place, cotangent in seeds:
-        sweep.seed(place, cotangent)
-    sweep.run(records)
-    return [sweep.result(place) for place in inputs]
 
 
 def _with_tangents(spans: list[Span]) -> list[Span]:

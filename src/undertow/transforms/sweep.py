@@ -1,6 +1,6 @@
 """The backward sweep: the records of a tape, and the adjoints that they pass to one another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -36,6 +36,16 @@ Place = tuple[Cell, int, Geometry]  # a view, by its offset in the storage
 Ready = tuple[Program, list[Span]]  # a reverse derivative as it was launched, and its shadows
 
 
+class Tally:
+    """The launches of one kernel on a tape: all, and those that made an array followed."""
+
+    __slots__ = ("births", "guards", "launches")
+
+    def __init__(self, guards: int) -> None:
+        self.launches = self.births = 0
+        self.guards = guards  # that each would be spared
+
+
 class Record(Protocol):
     @property
     def born(self) -> Sequence[Cell]:
@@ -55,6 +65,7 @@ class Sweep:
     ) -> None:
         self.adjoints: dict[Cell, Shadow] = {}
         self.unguarded, self.tick, self.is_last = unguarded, tick, is_last
+        self.frequent: Collection[Derivatives] = ()  # too often launched for one pass to matter
         self.ready: dict[object, Ready] = {}  # for records that repeat
 
     def run(self, records: list[Record]) -> None:
@@ -122,7 +133,7 @@ class Sweep:
                 return None
             cells.add(cell)
             is_large |= form.nbytes >= _WORTH_PROMISING
-        if is_large and running.level is None:
+        if is_large and running.level is None and derivatives not in self.frequent:
             program = self._promise(program, len(slots), places, born)
         shadows = list(map(self.adjoint, places))
         launch(program, slots + shadows)

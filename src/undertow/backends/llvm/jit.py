@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, Protocol, cast
 
 import llvmlite.binding as llvm
@@ -48,7 +48,7 @@ def host() -> Machine:
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def optimise(text: str, machine: Machine) -> llvm.ModuleRef:
+def optimise(text: str, machine: Machine, is_handwritten: bool = False) -> llvm.ModuleRef:
     """Parses, verifies and optimises a module, which needs no triple or data layout of its own."""
     with lock:
         target = _target(machine)
@@ -59,13 +59,14 @@ def optimise(text: str, machine: Machine) -> llvm.ModuleRef:
             module.verify()
         except RuntimeError as error:
             raise InternalError(f"LLVM rejected the generated code: {error}") from None
-        _run_passes(module, target)
+        _run_passes(module, target, 0 if is_handwritten else 2)
         return module
 
 
-def compile_object(text: str, machine: Machine) -> bytes:
-    """A module as relocatable object code."""
-    with lock, optimise(text, machine) as module:
+@lru_cache(8)  # kernels that differ only in their derivatives have the same text
+def compile_object(text: str, machine: Machine, is_handwritten: bool = False) -> bytes:
+    """A module as relocatable object code. One that `is_handwritten` needs no optimising."""
+    with lock, optimise(text, machine, is_handwritten) as module:
         return cast(bytes, _target(machine).emit_object(module))
 
 
@@ -89,9 +90,9 @@ def link(code: bytes, symbols: Sequence[str], imports: Mapping[str, int]) -> Lib
             raise InternalError(f"LLVM could not link the generated code: {error}") from None
 
 
-def _run_passes(module: llvm.ModuleRef, target: llvm.TargetMachine) -> None:
+def _run_passes(module: llvm.ModuleRef, target: llvm.TargetMachine, level: int) -> None:
     """The pass pipeline. Code arrives vectorised, and unrolled as far as it should be."""
-    options = llvm.create_pipeline_tuning_options(2)
+    options = llvm.create_pipeline_tuning_options(level)
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_interleaving = options.loop_unrolling = False
     builder = llvm.create_pass_builder(target, options)

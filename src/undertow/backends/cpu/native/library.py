@@ -117,7 +117,7 @@ def _load() -> jit.Library:
     if stored := disk.variants(key):
         _, code = stored[0]
     else:
-        code = jit.compile_object(source(machine), machine)
+        code = jit.compile_object(source(machine), machine, is_handwritten=True)
         disk.add(key, None, code)
     library = jit.link(code, _FOR_KERNELS + _FOR_PYTHON, {})
 
