@@ -182,6 +182,10 @@ class Fusion:
 
     def sum(self, level: Level, program: Program, slots: Slots, plan: Plan) -> Summed | None:
         """Runs a launch whose part is a sum, with its chain; None if that would not pay."""
+        if not plan.chain:
+            size = sum([slots[k].geometry.size for k in program.floats if slots[k].storage.marks])
+            if _kernel(program).sized(slots).work < _WORTH_IT_ALONE * size:
+                return None
         launches = [*[(m.program, m.slots, m.plan) for m in plan.chain], (program, slots, plan)]
         gathered = _Gathered(plan.chain)
         links = tuple([gathered.link(*each) for each in launches])
@@ -189,11 +193,9 @@ class Fusion:
         forms = [gathered.slots[k].geometry for k in active]
         if plan.chain:
             spared = max(m.slots[m.plan.part.output].geometry.nbytes for m in plan.chain)
-            pays = sum(form.nbytes for form in forms) <= 4 * spared + _SPARE_BYTES
-        else:
-            work = _kernel(program).sized(slots).work
-            pays = work >= _WORTH_IT_ALONE * sum(form.size for form in forms)
-        if not pays or any(form.dtype.is_half for form in forms):
+            if sum(form.nbytes for form in forms) > 4 * spared + _SPARE_BYTES:
+                return None
+        if any(form.dtype.is_half for form in forms):
             return None
         sums, key = _kernel(program).sums, (links, tuple(gathered.types))
         if key not in sums:

@@ -1,5 +1,6 @@
 """The backward sweep: the records of a tape, and the adjoints that they pass to one another."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
@@ -172,6 +173,8 @@ class Sweep:
 
 
 def has_nan(span: Span) -> bool:
+    if not span.shape:
+        return math.isnan(host_memory.read_number(span))
     if span.geometry.nbytes >= _WORTH_A_KERNEL:
         span = operations.reduce("add", span, None, keepdims=False)
     with np.errstate(invalid="ignore"):
