@@ -9,29 +9,31 @@ from undertow.backends.cpu.addresses import at_iteration, is_consecutive
 from undertow.backends.cpu.caches import LINE
 from undertow.backends.launch import Layout
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import TRUE, WRITES, ZERO, Block, Op, Value
+from undertow.ir.nodes import WRITES, ZERO, Block, Op, Value
 from undertow.ir.types import I64
 from undertow.passes.dependence import Dependence
 from undertow.passes.nest import Nest
+from undertow.passes.ranges import Oracle
 
 _LEAST_VECTORS = 4  # in a loop that is worth one more masked vector
 _NARROW = 5  # times as many with registers shorter than a line: fewer straddle, and masks cost more
 
 
-def align_loops(block: Block, layouts: dict[Value, Layout], bits: int) -> None:
+def align_loops(block: Block, layouts: dict[Value, Layout], oracle: Oracle, bits: int) -> None:
     """Works in place. `skew(n)`, first in a loop's body, says to start `n` iterations before 0.
 
     `position(array, *index)` is the address of an element, divided by its size.
     """
-    facts, least = Dependence(block), _LEAST_VECTORS * (_NARROW if bits < 8 * LINE else 1)
+    facts, least = Dependence(block, oracle), _LEAST_VECTORS * (_NARROW if bits < 8 * LINE else 1)
     for loop, path in facts.nest.path.items():
         if loop.code != "for" or not loop.attr.lanes or not _is_elementwise(facts, loop):
+            continue
+        if facts.ranges.nonnegative(-facts.ranges[loop.args[0]] + (least * loop.attr.lanes - 1)):
             continue
         anchors = [op for op in loop.body.ops if is_consecutive(facts.nest, op, loop, layouts)]
         if anchor := next((op for op in anchors if op.code in WRITES), None):
             b = Builder(loc=loop.loc)
-            if (skew := _skew(b, facts.nest, loop, anchor, least)) is not ZERO:
-                loop.body.ops.insert(0, Op("skew", (skew,)))
+            loop.body.ops.insert(0, Op("skew", (_skew(b, facts.nest, loop, anchor, least),)))
             ops = (path[-1][1] if path else block).ops
             ops[ops.index(loop) : ops.index(loop)] = b.root.ops
 
@@ -44,8 +46,6 @@ def _is_elementwise(facts: Dependence, loop: Op) -> bool:
 def _skew(b: Builder, nest: Nest, loop: Op, anchor: Op, least: int) -> Value:
     count, lanes, array = loop.args[0], loop.attr.lanes, anchor.args[0]
     is_short = b("lt", count, least * lanes)
-    if is_short is TRUE:
-        return ZERO
     start = [at_iteration(b, nest, loop, ZERO, index) for index in anchor.indices]
     position = b.emit("position", (array, *start), (I64,)).result
     return b("select", is_short, 0, b("and", position, min(lanes, LINE // array.dtype.size) - 1))

@@ -142,7 +142,9 @@ class Control(ABC):
                 out.binary("sub", i32(0), start) if is_skewed else i32(0),
                 out.convert("trunc", stop, "i32"),
             )
-            return group(k, state, simd.between(*simd.span))
+            on = simd.between(*simd.span)
+            simd.head = None if is_skewed else (on, simd.span[1])
+            return group(k, state, on)
 
         def whole_group(k: V, *state: V) -> list[V]:
             following, k = group(k, state, None), out.binary("add nsw", k, i64(lanes))
@@ -173,7 +175,7 @@ class Control(ABC):
             parts = stretch(first, *parts)[2:]
         while self.windows:
             self.windows.popitem()[1].flush()
-        simd.lanes, simd.span, self.varying, totals = 0, None, set(), []
+        simd.lanes, simd.span, simd.head, self.varying, totals = 0, None, None, set(), []
         for init, part, kind, dtype in zip(inits, parts, kinds, dtypes, strict=True):
             combine = self.combiner(kind, dtype)
             totals.append(combine(simd.whole(init), simd.reduce(part, kind, dtype, combine)))

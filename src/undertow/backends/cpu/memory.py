@@ -237,9 +237,32 @@ class Access:
             # Without the freeze, LLVM makes a masked store of this.
             old = self.out(value.type, f"freeze {self._read(value.type, pointer)}")
             self._write(self.out.select(mask, value, old), pointer)
+        elif self.out.has_blocks and self.simd.head and self.simd.head[0] is mask:
+            self._write_head(value, pointer, mask, self.simd.head[1])
         else:
             args = value, pointer, i32(self.dtype.size), mask
             self.out.call("void", f"llvm.masked.store.{mangled(value.type)}.p0", *args)
+
+    def _write_head(self, value: V, pointer: V, mask: V, count: V) -> None:
+        """The first `count` lanes, as two plain stores that overlap: AMD's masked ones are slow."""
+        out, half = self.out, value.lanes // 2
+        if half * self.dtype.size < 16:
+            args = value, pointer, i32(self.dtype.size), mask
+            out.call("void", f"llvm.masked.store.{mangled(value.type)}.p0", *args)
+            return
+        low = out.shuffle(value, None, range(half))
+
+        def overlapping() -> None:
+            slot, shift = out.alloca(value.type, align=64), out.binary("sub", count, i32(half))
+            out.store(value, slot, 64)
+            self._write(low, pointer)
+            high = self._read(low.type, out.offset(self.element, slot, shift))
+            self._write(high, out.offset(self.element, pointer, shift))
+
+        def shorter() -> None:
+            self._write_head(low, pointer, out.shuffle(mask, None, range(half)), count)
+
+        out.branch(out.compare("icmp sge", count, i32(half)), overlapping, shorter)
 
     def _stream(self, value: V, pointer: V) -> None:
         """Only an aligned store can bypass the caches."""

@@ -73,7 +73,7 @@ def lower(
     function = expand(use_estimates(scheduled, machine), keeps_ldexp=has_avx512(machine))
     join_windows(function.body, layouts)
     if not target.deterministic:
-        align_loops(function.body, layouts, machine.vector_bits)
+        align_loops(function.body, layouts, oracle, machine.vector_bits)
     help_caches(function.body, layouts, oracle)
     mark_short_extents(function.body, oracle)
     join_rows(function.body, layouts)

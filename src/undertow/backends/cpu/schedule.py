@@ -88,7 +88,7 @@ class _Scheduler(Rewriter):
         if plan.serial:
             return ONE
         arrays = [copies for copies in self.copies.values() if copies.shape]
-        even = b("mul", self.workers, 2 if plan.reach else 1)
+        even = self.workers
         most = b("mul", self.workers, _TASKS_PER_THREAD)
         if not self.planner.deterministic:
             most = b("select", b("eq", self.workers, 1), ONE, most)
@@ -112,15 +112,29 @@ class _Scheduler(Rewriter):
             for p in dict.fromkeys(plan.privates.values())
         }
         unit = vector.lanes if vector and vector.counter is op.body.params[plan.axis] else 1
-        tasks, size = split(b, extent, self.task_limit(plan), plan.reach, unit)
+        seam = 0 if plan.serial else plan.reach
+        pieces, size = split(b, extent, self.task_limit(plan), 2 * seam, unit)
+        tasks = b("add", b("mul", pieces, 2), -1) if seam else pieces
+
+        def bounds(task: Value) -> tuple[Value, Value]:
+            """With seams, each odd task is the end of a piece, which parts it from the next."""
+            start = b("mul", b("shr", task, 1) if seam else task, size)
+            count = b("min", size, b("sub", extent, start))
+            if not seam:
+                return start, count
+            is_seam, body = b("eq", b("and", task, 1), 1), b("sub", size, seam)
+            count = b("select", b("eq", b("add", task, 1), tasks), count, body)
+            return b("select", is_seam, b("add", start, body), start), b(
+                "select", is_seam, seam, count
+            )
+
         for copies in self.copies.values():
             copies.allocate(tasks)
 
         def run(task: Value) -> None:
-            start = b("mul", task, size)
             for copies in self.copies.values():
                 copies.open(task)
-            self.iterate(op, plan.axis, start, b("min", size, b("sub", extent, start)))
+            self.iterate(op, plan.axis, *bounds(task))
             for copies in self.copies.values():
                 copies.close(task)
 

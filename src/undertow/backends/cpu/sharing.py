@@ -4,8 +4,8 @@ In order of preference, an accumulate
 1. is left alone, if no other iteration's can reach its element;
 2. goes to a copy private to the task, if its index does not depend on the iteration. The copy has
    only the axes along which the index moves, so a reduction's is a single number;
-3. is left alone, if collisions are between near iterations only, as in a stencil: tasks then run
-   in two rounds, the even ones and the odd ones;
+3. is left alone, if collisions are between near iterations only, as in a stencil: the tasks then
+   leave seams between them, which run afterwards;
 4. goes to a private copy anyway, if that is small beside the work;
 5. is atomic, if threads still pay at that price. If they do not, the loop gets one task.
 """
@@ -55,7 +55,7 @@ class Plan:
     axis: int  # the one that is split among tasks
     privates: dict[Op, Private] = field(default_factory=dict)
     atomics: set[Op] = field(default_factory=set)
-    reach: int = 0  # two rounds are needed, of tasks that are at least this long
+    reach: int = 0  # the length of the seams that are needed
     serial: bool = False
     is_uneven: bool = False  # iterations may differ in length
 

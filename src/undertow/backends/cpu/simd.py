@@ -45,6 +45,7 @@ class Simd:
         self.lanes = 0  # outside vector loops
         self.mask: V | None = None  # None: all are on
         self.span: tuple[V, V] | None = None  # the range of lanes in a vector loop's partial group
+        self.head: tuple[V, V] | None = None  # its mask and end, if that range starts at 0
 
     @contextmanager
     def under(self, mask: V | None) -> Iterator[None]:
