@@ -27,6 +27,16 @@ def pairs(p, mass, out):
 
 
 @ut.kernel
+def bodies(p: ut.Array[ut.vec3], mass, out: ut.Array[ut.vec3]):
+    for i in ut.parallel(p.shape[0]):
+        pull = ut.vec(0.0, 0.0, 0.0)
+        for j in range(p.shape[0]):
+            r = ut.rsqrt(0.1 + ut.dot(p[j] - p[i], p[j] - p[i]))
+            pull += (p[j] - p[i]) * (mass[j] * r * r * r)
+        out[i] = pull
+
+
+@ut.kernel
 def springs(x: ut.Array[ut.vec3], edges, force: ut.Array[ut.vec3]):
     for e in ut.parallel(edges.shape[0]):
         d = x[edges[e, 1]] - x[edges[e, 0]]
@@ -49,6 +59,11 @@ def pairs_in_torch(p, mass, out):
     out += (mass * (0.1 + (p[:, None] - p) ** 2).rsqrt()).sum(1)
 
 
+def bodies_in_torch(p, mass, out):
+    d = p - p[:, None]
+    out += (d * (mass * (0.1 + d.square().sum(2)) ** -1.5)[..., None]).sum(1)
+
+
 def springs_in_torch(x, edges, force):
     d = x[edges[:, 1]] - x[edges[:, 0]]
     pull = d * d.norm(dim=1, keepdim=True)
@@ -63,6 +78,7 @@ def scatter_in_torch(src, index, out):
 CASES = {
     stencil: (stencil_in_torch, *RNG.random((2, 333, 401)), (333, 401)),
     pairs: (pairs_in_torch, *RNG.random((2, 1003)), 1003),
+    bodies: (bodies_in_torch, RNG.random((403, 3)), RNG.random(403), (403, 3)),
     springs: (springs_in_torch, RNG.random((999, 3)), RNG.integers(0, 999, (10**5, 2)), (999, 3)),
     scatter: (scatter_in_torch, RNG.random((30011, 19)), RNG.integers(0, 500, 30011), (500, 19)),
 }
@@ -124,3 +140,13 @@ def test_a_regular_adjoint_has_vectors_and_no_atomics(kernel):
 def test_it_compiles_to_neon(kernel, grad, monkeypatch):
     monkeypatch.setattr(jit, "host", lambda: jit.Machine("aarch64-linux-gnu", "generic", "+neon"))
     assert re.search(r"v\d+\.2d", inspect(kernel, stage="asm", grad=grad))
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "register"),
+    [("skylake-avx512", "+avx2,+avx512f,+avx512vl", "zmm"), ("haswell", "+avx,+avx2", "ymm")],
+)
+def test_it_compiles_for_other_x86s(cpu, features, register, monkeypatch):
+    machine = jit.Machine("x86_64-unknown-linux-gnu", cpu, features)
+    monkeypatch.setattr(jit, "host", lambda: machine)
+    assert register in inspect(springs, stage="asm", grad=True)
