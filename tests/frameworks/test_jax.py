@@ -84,3 +84,63 @@ def test_a_memory_budget():
     frugal, plain = (ut.jax.wrap(long_run, memory=memory) for memory in (1 << 18, None))
     found, expected = (jax.jit(jax.grad(total(f), 1))(x, k) for f in (frugal, plain))
     np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+@ut.kernel
+def leap(older, u):
+    for i in ut.parallel(u.shape[0]):
+        older[i] = ut.sin(u[i])
+
+
+@ut.kernel
+def scale(y, c):
+    for i in ut.parallel(y.shape[0]):
+        y[i] *= c[i] + 2.0
+
+
+@ut.kernel
+def advance(rows, t):
+    for i in ut.parallel(rows.shape[1]):
+        rows[(t + 1) % 2, i] = ut.sin(rows[t % 2, i])
+
+
+def two_buffers(x):
+    y = ut.zeros_like(x)
+    for _ in range(3):
+        leap(y, x)
+        x, y = y, x
+    return ut.sum(x)
+
+
+def constant_overwritten(make):
+    def f(x):
+        c = make(x)
+        scale(x, c)
+        leap(c, x)
+        return ut.sum(c)
+
+    return f
+
+
+def two_rows(x):
+    rows = ut.zeros((2, 8), x.dtype)
+    rows[0] = x
+    for t in range(3):
+        advance(rows, t)
+    return ut.sum(rows[1])
+
+
+@pytest.mark.parametrize(
+    ("f", "twin"),
+    [
+        (two_buffers, lambda x: jnp.sin(jnp.sin(jnp.sin(x))).sum()),
+        (two_rows, lambda x: jnp.sin(jnp.sin(jnp.sin(x))).sum()),
+        (constant_overwritten(ut.zeros_like), lambda x: jnp.sin(2 * x).sum()),
+        (constant_overwritten(ut.ones_like), lambda x: jnp.sin(3 * x).sum()),
+    ],
+    ids=["two buffers", "two rows", "zeros", "ones"],
+)
+def test_under_jit_an_array_is_saved_before_it_is_overwritten(f, twin):
+    x = jnp.linspace(0.1, 1.0, 8)
+    found = jax.jit(jax.grad(undertow.jax.wrap(f)))(x)
+    np.testing.assert_allclose(found, jax.grad(twin)(x), rtol=1e-5, atol=1e-6)

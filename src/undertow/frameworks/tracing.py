@@ -14,7 +14,7 @@ from undertow.frontend.builtin import scalar_type
 from undertow.ir.types import FROM_NUMPY, U8, U64
 from undertow.runtime import copying, foreign, host_memory, loops
 from undertow.runtime.geometry import Geometry, dense
-from undertow.runtime.launch import Level, Slots, execute, launch, replaying, running
+from undertow.runtime.launch import Level, Slots, execute, launch, replaying, running, tell_watchers
 from undertow.runtime.program import Program
 from undertow.runtime.storage import UNCLAIMED, Span, Storage, ValueNeeded, allocate
 from undertow.transforms.shadow import covers
@@ -172,6 +172,13 @@ class _Tracer(Level):
             execute(program, slots)
             return
         slots = list(slots)
+        for k in program.writes:  # a tape must save what it keeps there, though nothing runs yet
+            watchers = slots[k].storage.watchers
+            untouched = watchers.pop(_Untouched, None)
+            if watchers:
+                tell_watchers(program, slots, k)
+            if untouched:
+                watchers[_Untouched] = untouched
         for k in program.writes:
             slots[k] = self._make_writeable(slots[k], is_filled=k in program.fills)
         self._log(program.repeatable, slots)

@@ -157,10 +157,8 @@ def execute(program: Program, slots: Slots) -> None:
     if program.is_idle:
         return
     for k in program.writes:
-        span = slots[k]
-        if span.storage.watchers:
-            rows = program.rows(k, slots, written=True) if k in program.banded else None
-            (span if rows is None else band(span, rows)).before_write()
+        if slots[k].storage.watchers:
+            tell_watchers(program, slots, k)
     if program.shortcuts and program.shortcuts.call(*slots) is None:
         return
     options = settings.options
@@ -184,12 +182,20 @@ def execute(program: Program, slots: Slots) -> None:
             _offer_shortcut(program, slots)
 
 
+def tell_watchers(program: Program, slots: Slots, position: int) -> None:
+    """Of a write that the launch is about to make."""
+    span = slots[position]
+    rows = program.rows(position, slots, written=True) if position in program.banded else None
+    (span if rows is None else band(span, rows)).before_write()
+
+
 def relauncher(
     program: Program, slots: Slots, positions: Sequence[int]
 ) -> Callable[[Sequence[Any]], bool] | None:
     """Runs `program` again, with other addresses or numbers at `positions`; False if it cannot.
 
-    It is for use straight after a launch on `slots`, while nothing else touches them.
+    It is for use straight after a launch on `slots`, while their memory has no watchers and does
+    not move.
     """
     options = settings.options
     if not options.is_native or profiling.active or device_among(slots) != "cpu":
