@@ -31,8 +31,8 @@ _THRESHOLDS = (
     "transforms.fusion._LEAST_SIZE",
     "transforms.fusion._WORTH_POSTPONING",
     "transforms.summing._WORTH_WATCHING",
-    "transforms.reverse._SEARCH_COST",
-    "transforms.reverse._WORTH_UNGUARDING",
+    "transforms.tallies._SEARCH_COST",
+    "transforms.tallies._WORTH_UNGUARDING",
     "transforms.sweep._WORTH_PROMISING",
 )
 

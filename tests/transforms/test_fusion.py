@@ -239,3 +239,82 @@ def test_second_order():
     x = torch.tensor(X, requires_grad=True)
     (first,) = torch.autograd.grad((x.softmax(1) * torch.tensor(W)).sum(), x, create_graph=True)
     np.testing.assert_allclose(got, torch.autograd.grad((first**2).sum(), x)[0], atol=1e-15)
+
+
+def test_a_rule_that_clips_sees_the_true_cotangent():
+    @ut.func
+    def clipped(x):
+        return x
+
+    @ut.vjp_of(clipped)
+    def _(x, g):
+        return (ut.clamp(g, -1.0, 1.0),)
+
+    @ut.kernel
+    def through(x, out):
+        for i, j in ut.parallel(x.shape[0], x.shape[1]):
+            out[i, j] = clipped(x[i, j])
+
+    np.testing.assert_array_equal(ut.grad(lambda x: 100 * ut.sum(made(through, x)))(X), 1)
+
+
+@pytest.mark.parametrize(
+    ("rate", "shift", "x"),
+    [(100.0, 0.0, X / X.max() * 0.8), (1e-4, -90.0, X)],
+    ids=["overflow", "underflow"],
+)
+def test_the_gradient_keeps_its_range(rate, shift, x):
+    x = x.astype(np.float32)
+    x[0, 0] = 0.85
+    got = ut.grad(lambda x: ut.log(ut.sum(ut.exp(x * rate + shift))))(x)
+    want = rate * torch.softmax(torch.tensor(x).double().ravel() * rate, 0)
+    np.testing.assert_allclose(got.ravel(), want, rtol=1e-3)
+
+
+def test_a_time_loop_is_not_put_off_whole():
+    @ut.kernel
+    def step(x, out):
+        for i in ut.parallel(x.shape[0]):
+            out[i] = x[x.shape[0] - 1 - i]
+
+    def loss(x):
+        for _ in range(400):
+            x = made(step, x)
+        return ut.sum(x * x)
+
+    np.testing.assert_allclose(ut.grad(loss)(X.ravel()), 2 * X.ravel())
+
+
+def test_a_broken_promise_is_noticed():
+    def loss(x):
+        buffer = W.copy()
+        y = x + ut.asarray(buffer)
+        buffer[:] = 5
+        return ut.mean(y * y)
+
+    with pytest.raises(ut.DifferentiationError, match="changed by another route"):
+        ut.grad(loss)(X)
+
+
+def test_inside_the_handler_of_an_interrupt():
+    x, escaped = np.ones(20_000), []
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        ut.grad(lambda x: (escaped.append(x * 2), x[0])[1])(x)
+    x[:] = 7
+    np.testing.assert_array_equal(escaped[0], 2)
+
+
+def test_an_empty_view_of_the_output_as_an_input():
+    @ut.kernel
+    def offset(x, out, others):
+        for i, j in ut.parallel(x.shape[0], x.shape[1]):
+            out[i, j] = x[i, j] + others.shape[0]
+
+    def loss(x):
+        out = ut.zeros_like(x)
+        offset(x, out, out[:0])
+        return out[1, 2]
+
+    assert ut.value_and_grad(loss)(X)[0] == X[1, 2]

@@ -127,3 +127,26 @@ def test_a_captured_value_may_change_in_mid_loop():
         k = 0.5 if t < 35 else 2.0
         x, slope = np.sin(x) * k + 0.5, slope * np.cos(x) * k
     np.testing.assert_allclose(ut.grad(f)(X), slope, rtol=1e-9)
+
+
+def test_a_borrowed_cotangent_that_one_kernel_reads_and_another_writes():
+    @ut.kernel
+    def decay(y):
+        for i in ut.parallel(y.shape[0]):
+            y[i] *= 0.9
+
+    @ut.kernel
+    def feed(y, x):
+        for i in ut.parallel(y.shape[0]):
+            y[i] += x[i]
+
+    def f(x):
+        y = x.copy()
+        for _ in range(100):
+            decay(y)
+            feed(y, x)
+        return y, x
+
+    ones = np.ones(10_000)
+    for _ in range(2):
+        np.testing.assert_allclose(ut.vjp(f, ones)[1]((ones, ones))[0], 11 - 9 * 0.9**100)

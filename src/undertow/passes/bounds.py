@@ -8,6 +8,8 @@ from undertow.passes.nest import Nest
 from undertow.passes.polynomial import Polynomial
 from undertow.passes.ranges import Oracle, Ranges
 
+_UNWRAPPED = 2**62  # proofs are about whole numbers, and an i64 within this is one
+
 
 def remove_bounds_checks(function: Function, oracle: Oracle) -> Function:
     return _Remover(Ranges(Nest(function.body), oracle)).function(function)
@@ -37,8 +39,9 @@ class _Remover(Rewriter):
             return False
         low, high = op.args
         if low.dtype is I64:
-            gap = self.ranges[high] - self.ranges[low] - int(op.code == "lt")
-            return self.ranges.nonnegative(gap, at)
+            least, most = self.ranges[low], self.ranges[high]
+            gaps = most - least - int(op.code == "lt"), least + _UNWRAPPED, -most + _UNWRAPPED
+            return all(self.ranges.nonnegative(gap, at) for gap in gaps)
         # The size of a scratch array, which is multiplied out in f64 so that it cannot wrap.
         size = self._product(low) if low.dtype is F64 else None
         if size is None or not (isinstance(high, Const) and 1 <= high.value < 2**53):

@@ -1,5 +1,7 @@
 """Specialises a kernel on what its caller knows of some arrays, to save passes over memory."""
 
+import math
+
 from undertow.ir.builder import Values
 from undertow.ir.nodes import WRITES, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
@@ -51,16 +53,18 @@ class _InPlace(Rewriter):
         return op.args if op in self.clones else self.copy(op)
 
 
-def watch_for_nan(function: Function, arrays: frozenset[int]) -> Function:
-    """Adds a last parameter, a flag that is set if NaN is accumulated into one of `arrays`."""
-    flag = Value(ArrayType(I32, ()), "has_nan")
+def watch_for_extremes(function: Function, arrays: frozenset[int]) -> Function:
+    """Adds a last parameter, a flag that is set if NaN or infinity goes into one of `arrays`."""
+    flag = Value(ArrayType(I32, ()), "is_extreme")
     watched = {function.params[k] for k in arrays}
 
     class Watcher(Rewriter):
         def visit(self, op: Op) -> Values:
             if op.code in WRITES and op.args[0] in watched:
                 b, value = self.b, self[op.args[1]]
-                b.accumulate(flag, b.cast(b("ne", value, value), I32), (), "max")
+                b.accumulate(
+                    flag, b.cast(b("not", b("lt", b("abs", value), math.inf)), I32), (), "max"
+                )
             return self.copy(op)
 
     function = Watcher().function(function)

@@ -375,8 +375,8 @@ def stack(spans: Sequence[Span]) -> Span:
 def asarray(x: Any, dtype: Any = None, device: str | None = None) -> Array:
     """A `ut.Array` over the memory of `x`; over a copy, if `x` is not an array of that dtype.
 
-    The caller promises not to change that memory by any other route while a derivative that needs
-    it is still to be taken. `debug=True` checks the promise.
+    The caller promises not to change that memory by any other route from a launch under a
+    transform until the last pullback. `debug=True` checks the promise.
     """
     if type(x) is Array:
         array = x

@@ -9,6 +9,7 @@ from undertow.runtime import device_memory
 from undertow.runtime.geometry import numpy_at
 from undertow.runtime.storage import Span, Storage, registry
 
+_SAMPLES = 64
 _DATA_FIELD = object.__basicsize__  # in NumPy's C ABI, `data` follows the object's header
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -26,6 +27,12 @@ def peek(span: Span) -> np.ndarray:
     if span.storage.device != "cpu":
         return device_memory.peek(span)
     return numpy_at(span.known().view[0], span.geometry, span)
+
+
+def sample(span: Span) -> bytes:
+    """A few elements: enough to notice nearly any bulk write."""
+    flat, size = peek(span).flat, span.geometry.size
+    return flat[:: size // _SAMPLES | 1].tobytes() + flat[size - 1 :].tobytes()
 
 
 def read_number(span: Span) -> Any:

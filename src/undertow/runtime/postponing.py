@@ -6,9 +6,12 @@ before any of its inputs changes. Whatever reads or writes bytes goes through `S
 
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
-from undertow.runtime.launch import Slots, execute
+from undertow.errors import DifferentiationError
+from undertow.runtime.host_memory import sample
+from undertow.runtime.launch import Slots, caller, execute
 from undertow.runtime.program import Program
 from undertow.runtime.storage import Span, Storage, shape_only
 
@@ -16,9 +19,12 @@ _lock = threading.RLock()
 
 
 class Postponed:
-    """`slots` has only the shape of the output, so that the launch is dropped with that array."""
+    """`slots` has only the shape of the output, so that the launch is dropped with that array.
 
-    def __init__(self, program: Program, slots: Slots) -> None:
+    The inputs at `doubted` are spot-checked, if only a user's promise keeps them from changing.
+    """
+
+    def __init__(self, program: Program, slots: Slots, doubted: Iterable[int]) -> None:
         (self._position,) = program.writes
         out = slots[self._position]
         self.program, self.slots, self.is_pending = program, list(slots), True
@@ -27,7 +33,19 @@ class Postponed:
         self._watched = {slots[k].storage for k in program.reads} - {out.storage}
         for storage in self._watched:
             storage.watchers[self] = self
+        self._samples = {k: sample(slots[k]) for k in doubted if slots[k].storage.promised}
         out.storage.owed = self.run
+
+    def verify(self) -> None:
+        for k, earlier in self._samples.items():
+            if sample(self.slots[k]) != earlier:
+                name = self.program.function.params[k].name
+                raise DifferentiationError(
+                    f"the memory behind `{name}` was changed by another route after "
+                    f"`{self.program.name}` was given it",
+                    caller(),
+                    "pass the plain array without ut.asarray, or write it through the ut.Array",
+                )
 
     def run(self) -> None:
         with _lock:
@@ -38,6 +56,7 @@ class Postponed:
             # A storage of its own: the real one's watchers came later, and wait for this write.
             twin = Storage(storage.start, storage.end, storage)
             slots[self._position] = Span(twin, storage.start, slots[self._position].geometry)
+            self.verify()
             try:
                 execute(self.program, slots)
             finally:  # if interrupted, it is left half done, as any launch would be

@@ -2,7 +2,8 @@
 
 Reading order: `forward` and `reverse` are the two kinds of level; `keeping` saves what a reverse
 level needs, and `sweep` plays its tape backwards. `custom` is for functions with rules. The public
-transforms are in `derivatives`, `jacobians` and `checking`.
+transforms are in `derivatives`, `jacobians` and `checking`. For speed, `repeating` leads to quicker
+records of time steps, and `fusion` to one kernel for a loss and what feeds it.
 """
 
 from undertow.transforms.checking import check_grads

@@ -18,8 +18,6 @@ from undertow.transforms import trees
 
 Argnums = int | tuple[int, ...]
 
-_SAMPLES = 64
-
 
 def name_of(f: Any) -> str:
     if isinstance(f, Transformed):
@@ -83,7 +81,7 @@ class Inputs:
         self.spans = [independent(span, eagerly) for span in given]
         self.kind = kind_among(self.leaves)
         self._samples = [
-            (k, span, _sample(span))
+            (k, span, host_memory.sample(span))
             for k, span in enumerate(self.spans)
             if type(span.storage) is Borrowed and given[k].is_volatile
         ]
@@ -131,7 +129,11 @@ class Inputs:
         result = self._f(*args, **kwargs)
         for k, span, sample in self._samples:
             storage = span.storage
-            if isinstance(storage, Borrowed) and storage.lender and _sample(span) != sample:
+            if (
+                isinstance(storage, Borrowed)
+                and storage.lender
+                and host_memory.sample(span) != sample
+            ):
                 raise DifferentiationError(
                     f"the array given as {self.label(k)} was changed behind the transform's back",
                     caller(),
@@ -153,12 +155,6 @@ class Inputs:
 
     def gradients(self, spans: Sequence[Span]) -> Any:
         return self.like_arguments([self.deliver(k, span) for k, span in enumerate(spans)])
-
-
-def _sample(span: Span) -> bytes:
-    """A few elements of a dense view: enough to notice nearly any bulk write."""
-    flat = host_memory.peek(span).reshape(-1)
-    return flat[:: flat.size // _SAMPLES | 1].tobytes() + flat[-1:].tobytes()
 
 
 class Outputs:

@@ -24,11 +24,13 @@ from undertow.runtime.launch import Level, Slots, replaying
 from undertow.runtime.options import settings
 from undertow.runtime.pool import Lease
 from undertow.runtime.postponing import Postponed
-from undertow.runtime.program import Program, compiler, prepare
+from undertow.runtime.program import Derivatives, Program, compiler, prepare
 from undertow.runtime.storage import Span, Storage, next_serial, shape_only
+from undertow.transforms.keeping import Keeper
 from undertow.transforms.shadow import covers
-from undertow.transforms.summing import Sum, Summed
-from undertow.transforms.sweep import Tally
+from undertow.transforms.summing import Presummed, Sum, Summed
+from undertow.transforms.sweep import Cell, Launched, Place, Record, keep_slots
+from undertow.transforms.tallies import Tally
 
 _LEAST_SIZE = 512  # elements in the largest array of a launch
 _WORTH_POSTPONING = 1 << 21  # operations
@@ -70,6 +72,8 @@ class _Kernel:
                 return part
         if len(self._parts) >= _MOST_VARIANTS or program.repeatable is not program:
             return None
+        if program.has_reverse_rules:  # one that clips, say, must see the true cotangent
+            return None
         with compiler.lock:
             oracle = Specialiser(program.function, slots)
             part = as_part(program.function, program.writes[0], oracle)
@@ -98,8 +102,9 @@ class Plan(NamedTuple):
 
 
 class _Member(Postponed):
-    def __init__(self, program: Program, slots: Slots, plan: Plan, tally: Tally) -> None:
-        super().__init__(program, slots)
+    def __init__(self, derivatives: Derivatives, slots: Slots, plan: Plan, tally: Tally) -> None:
+        program = derivatives.program
+        super().__init__(program, slots, program.reads.difference(derivatives.needs))
         self.plan, self.tally, self.serial = plan, tally, next_serial()
         self.sum: Sum | None = None  # that it has been a part of
 
@@ -124,15 +129,48 @@ class _Untouched:
 class Fusion:
     """Serves one `grad` that has no transform around it. `finish` must be called."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper, self._handled = keeper, sys.exception()
         self._members: MutableMapping[Storage, _Member] = {}
 
     def allocated(self, span: Span) -> None:
         if span.geometry.size >= _LEAST_SIZE or self._members:
             _Untouched(span.storage)
 
-    def plan(self, program: Program, slots: Slots) -> Plan | None:
-        """For a launch with one output, which the level did not follow before."""
+    def take(
+        self,
+        level: Level,
+        derivatives: Derivatives,
+        slots: Slots,
+        places: list[Place],
+        born: Sequence[Cell],
+        tally: Tally,
+    ) -> Record | None:
+        """The record of a launch that makes an array followed, if it is put off or ends a sum."""
+        program, keeper = derivatives.program, self._keeper
+        if len(program.writes) > 1 or not (plan := self._plan(program, slots)):
+            return None
+        if not plan.part.total:
+            kept, steady = keep_slots(keeper, derivatives, slots), list(slots)
+            for k in (k for k in program.reads if slots[k].is_volatile):
+                is_kept = k in derivatives.needs and kept[k].rows is None
+                steady[k] = (kept[k] if is_kept else keeper.keep(slots[k], None, program, k)).span
+            for k in program.reads - plan.handed.keys():
+                slots[k].known()  # or a time loop would be put off whole
+            storage = slots[plan.part.output].storage
+            storage.watchers.pop(_Untouched, None)
+            self._members = self._members or weakref.WeakKeyDictionary()
+            self._members[storage] = _Member(derivatives, steady, plan, tally)
+            return Launched(derivatives, kept, places, born)
+        if not (summed := self._sum(level, program, slots, plan)):
+            return None
+        whole, pairs = summed
+        tally.launches -= 1
+        keeper.bytes += sum(gradient.geometry.nbytes for _, gradient in pairs)
+        gradients = [((x.storage.marks[level], x.offset, x.geometry), g) for x, g in pairs]
+        return Presummed(whole, places[derivatives.written_shadows[0]], gradients, born)
+
+    def _plan(self, program: Program, slots: Slots) -> Plan | None:
         for k in program.arrays:
             if slots[k].geometry.size >= _LEAST_SIZE or slots[k].storage.owed:
                 break
@@ -143,7 +181,10 @@ class Fusion:
             return None
         if not _is_new(out, program.writes[0] in program.fills):
             return None
-        if device_among(slots) != "cpu":
+        if (
+            device_among(slots) != "cpu"
+            or sum(slots[k].storage is out.storage for k in program.arrays) > 1
+        ):
             return None
         if out.shape and any(slots[k].is_volatile and slots[k].is_followed for k in program.reads):
             return None
@@ -173,14 +214,7 @@ class Fusion:
         first = next(iter(heads.values()), None)
         return {k: member for k, member in pending.items() if heads[k] is first}
 
-    def postpone(self, program: Program, slots: Slots, plan: Plan, tally: Tally) -> None:
-        """No input may be volatile. `tally` is lowered if a sum takes this launch in."""
-        storage = slots[plan.part.output].storage
-        storage.watchers.pop(_Untouched, None)
-        self._members = self._members or weakref.WeakKeyDictionary()
-        self._members[storage] = _Member(program, slots, plan, tally)
-
-    def sum(self, level: Level, program: Program, slots: Slots, plan: Plan) -> Summed | None:
+    def _sum(self, level: Level, program: Program, slots: Slots, plan: Plan) -> Summed | None:
         """Runs a launch whose part is a sum, with its chain; None if that would not pay."""
         if not plan.chain:
             size = sum([slots[k].geometry.size for k in program.floats if slots[k].storage.marks])
@@ -204,6 +238,7 @@ class Fusion:
                 sums[key] = Sum(prepare(compose(name, *key), name))
         whole = sums[key]
         for member in plan.chain:
+            member.verify()
             member.ran()  # a second sum over it costs more than running it would have
         if whole.is_wasteful:
             return None
@@ -215,7 +250,10 @@ class Fusion:
 
     def finish(self) -> None:
         """Runs what is still owed to arrays that are alive, unless the user wants to stop."""
-        if not self._members or isinstance(sys.exception(), KeyboardInterrupt):
+        error = sys.exception()
+        if not self._members or (
+            isinstance(error, KeyboardInterrupt) and error is not self._handled
+        ):
             return
         for member in list(self._members.values()):
             member.run()

@@ -75,6 +75,8 @@ class Run:
             record = form.record(row, self._slab)
             record.backward(sweep)  # which also tells the watchers of its adjoints
             if not again and (ready := sweep.ready.get(form.repeat)):
+                for shadow in ready[1]:
+                    copying.settle(shadow)  # a borrowed one would move when another kernel wrote it
                 quick[form] = relauncher(ready[0], record.spans() + ready[1], form.varying)
 
 

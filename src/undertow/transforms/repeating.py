@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch import Call, Level, Slots
 from undertow.runtime.program import Program
-from undertow.transforms.keeping import Keeper
+from undertow.transforms.keeping import OVERHEAD, Keeper
 from undertow.transforms.repeats import Repeat, Repeated, key_of
 from undertow.transforms.stash import Stash
-from undertow.transforms.sweep import Launched, Tally
+from undertow.transforms.sweep import Failed, Launched, Record
+from undertow.transforms.tallies import Tally
 
 if TYPE_CHECKING:
     from undertow.transforms.logbook import Logbook
@@ -58,6 +59,19 @@ class Repeats:
 
             self.book = self.book or Logbook(self._stash)
             self.book.install(level, repeat, call)
+
+    def catch_up(self, records: list[Record]) -> int:
+        """Adds the records of the launches that took a shortcut, and says how many those were."""
+        launches = 0
+        for item in self.book.drain() if self.book else ():
+            if isinstance(item, Repeat):
+                outputs = [item.places[n][0] for n in item.derivatives.written_shadows]
+                records.append(Failed(item.derivatives.program.name, None, outputs, ()))
+            else:
+                records.append(item)
+                launches += len(item.rows)
+        self._keeper.bytes += launches * OVERHEAD // 4
+        return launches
 
     def close(self) -> None:
         if self.book:

@@ -17,7 +17,8 @@ from undertow.runtime.options import settings
 from undertow.runtime.program import Program
 from undertow.transforms.keeping import Keeper, Kept
 from undertow.transforms.stash import Stash, can_stash
-from undertow.transforms.sweep import Cell, Launched, Sweep, Tally, keep_slot
+from undertow.transforms.sweep import Cell, Launched, Sweep, keep_slot
+from undertow.transforms.tallies import Tally
 
 _TRUSTED_FOR = 64  # launches, after which arrays are watched again; and then for 4 times as many
 

@@ -13,9 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from undertow.runtime import copying, stepping
-from undertow.runtime.devices import device_among
-from undertow.runtime.launch import Call, Level, Slots, caller, in_force, replaying
-from undertow.runtime.options import settings
+from undertow.runtime.launch import Call, Level, Slots, caller, replaying
 from undertow.runtime.program import Derivatives, Program
 from undertow.runtime.storage import Span
 from undertow.transforms import budget
@@ -25,26 +23,12 @@ from undertow.transforms.fusion import Fusion
 from undertow.transforms.journal import Step
 from undertow.transforms.keeping import OVERHEAD, Keeper
 from undertow.transforms.repeating import Repeats
-from undertow.transforms.repeats import Repeat
-from undertow.transforms.summing import Presummed
-from undertow.transforms.sweep import (
-    Cell,
-    Failed,
-    Launched,
-    Place,
-    Record,
-    Sweep,
-    Tally,
-    has_nan,
-    keep_slots,
-)
+from undertow.transforms.sweep import Cell, Failed, Launched, Place, Record, Sweep, keep_slots
+from undertow.transforms.tallies import Tallies, Tally, shows_nan
 
 Seeds = Sequence[tuple[Place, Span]]
 
-_WORTH_UNGUARDING = 512  # elements in the largest array of a launch
-_SEARCH_COST = 6  # of looking for NaN in an element of the result, in guards
 _USUAL_STEPS = 10_000  # of a loop in a kernel, where its arguments do not tell
-_FREQUENT = 16  # launches of a kernel for each that makes a new array
 _LEAST_REPEATS = 2  # launches of a kernel, before it is worth remembering their arrays
 _SMALL = 32 << 20  # bytes that are kept without asking how much memory there is
 
@@ -57,11 +41,11 @@ class Reverse(Level):
     ) -> None:
         """It `fuses` if it is known that there will be one sweep, from a scalar."""
         super().__init__()
-        self._fusion = Fusion() if fuses and memory is None and not self.outers else None
         self.keeper = Keeper(functools.partial(copying.copy_outside, self), bool(self.outers))
+        self._fusion = Fusion(self.keeper) if fuses and memory is None and not self.outers else None
         self.runs_host_code = False  # a record calls a rule written in Python
         self._records: list[Record] = []
-        self._tallies: dict[Derivatives, Tally] = {}
+        self._tallies = Tallies()
         self._progress, self._launches = progress, 0
         # Each forward level around this one keeps a tangent beside all that is kept.
         self._copies = 2 ** sum(isinstance(level, Forward) for level in self.outers)
@@ -96,15 +80,8 @@ class Reverse(Level):
 
     def _catch_up(self) -> None:
         """Records the launches that took a shortcut."""
-        book = self._repeats and self._repeats.book
-        for item in book.drain() if book else ():
-            if isinstance(item, Repeat):
-                outputs = [item.places[n][0] for n in item.derivatives.written_shadows]
-                self._records.append(Failed(item.derivatives.program.name, None, outputs, ()))
-            else:
-                self._records.append(item)
-                self._launches += len(item.rows)
-                self.keeper.bytes += len(item.rows) * OVERHEAD // 4
+        if self._repeats:
+            self._launches += self._repeats.catch_up(self._records)
 
     def _record(self, program: Program, slots: Slots) -> None:
         derivatives = self.derivatives(program, slots)
@@ -117,8 +94,11 @@ class Reverse(Level):
             stepping.launch_in_steps(program, slots, self.launch)
             return
         places, born = self._places(derivatives, slots) if derivatives else ([], ())
-        if born and derivatives and self._fuse(derivatives, slots, places, born):
-            return
+        if born and derivatives and self._fusion and not self._checkpoints:
+            tally = self._tallies[derivatives]
+            if fused := self._fusion.take(self, derivatives, slots, places, born, tally):
+                self._records.append(fused)
+                return
         kept = (
             keep_slots(self.keeper, derivatives, slots) if derivatives and self._is_taping else []
         )
@@ -138,37 +118,6 @@ class Reverse(Level):
             self._records.append(record := Launched(derivatives, kept, places, born))
             if not born and self._tallies[derivatives].launches >= _LEAST_REPEATS:
                 self._expect_repeats(record, slots)
-
-    def _fuse(
-        self, derivatives: Derivatives, slots: Slots, places: list[Place], born: Sequence[Cell]
-    ) -> bool:
-        """Puts off a launch, or runs it with those that were, if `fusion` can."""
-        program, fusion = derivatives.program, self._fusion
-        if not fusion or len(program.writes) > 1 or self._checkpoints:
-            return False
-        if not (plan := fusion.plan(program, slots)):
-            return False
-        tally = self._tallies[derivatives]
-        if not plan.part.total:
-            kept = keep_slots(self.keeper, derivatives, slots)
-            steady = list(slots)
-            for k in (k for k in program.reads if slots[k].is_volatile):
-                is_kept = k in derivatives.needs and kept[k].rows is None
-                steady[k] = (
-                    kept[k] if is_kept else self.keeper.keep(slots[k], None, program, k)
-                ).span
-            fusion.postpone(program, steady, plan, tally)
-            self._records.append(Launched(derivatives, kept, places, born))
-            return True
-        if not (summed := fusion.sum(self, program, slots, plan)):
-            return False
-        whole, pairs = summed
-        tally.launches -= 1
-        self.keeper.bytes += sum(gradient.geometry.nbytes for _, gradient in pairs)
-        gradients = [(place, gradient) for x, gradient in pairs if (place := self.place(x))]
-        output = places[derivatives.written_shadows[0]]
-        self._records.append(Presummed(whole, output, gradients, born))
-        return True
 
     def _fail(self, derivatives: Derivatives, places: list[Place], born: Sequence[Cell]) -> None:
         outputs = [places[n][0] for n in derivatives.written_shadows]
@@ -204,7 +153,7 @@ class Reverse(Level):
     def _places(self, derivatives: Derivatives, slots: Slots) -> tuple[list[Place], Sequence[Cell]]:
         """Where the adjoint of each shadow lies, and the cells that are followed from now on."""
         if (tally := self._tallies.get(derivatives)) is None:
-            tally = self._tallies[derivatives] = Tally(_guards_to_spare(derivatives, slots))
+            tally = self._tallies[derivatives] = Tally(derivatives, slots)
         tally.launches += 1
         self._launches += 1
         places = []
@@ -354,49 +303,23 @@ class Reverse(Level):
 
     def _pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool, bar: Any) -> list[Span]:
         tick: Callable[[], Any] | None = None if bar is None else bar.update
-        if unguarded := self._unguarded(inputs):
-            adjoints = self._sweep(Sweep(unguarded, tick), seeds, inputs, self._records.copy())
-            if not any(map(has_nan, _with_tangents(adjoints))):
+        size = sum(form.size for _, _, form in inputs)
+
+        def swept(sweep: Sweep) -> list[Span]:
+            sweep.frequent = self._tallies.frequent()
+            for place, cotangent in seeds:
+                sweep.seed(place, cotangent)
+            sweep.run(self._records if sweep.is_last else self._records.copy())
+            return [sweep.result(place) for place in inputs]
+
+        if not self.runs_host_code and (unguarded := self._tallies.unguarded(size)):
+            if not shows_nan(adjoints := swept(Sweep(unguarded, tick))):
                 return adjoints
             for derivatives in unguarded:
                 derivatives.needs_guards = True
             if bar is not None:
                 bar.reset()
-        records = self._records if last else self._records.copy()
-        return self._sweep(Sweep(tick=tick, is_last=last), seeds, inputs, records)
-
-    def _sweep(
-        self, sweep: Sweep, seeds: Seeds, inputs: Sequence[Place], records: list[Record]
-    ) -> list[Span]:
-        if self._launches >= _FREQUENT:
-            sweep.frequent = {
-                d for d, n in self._tallies.items() if n.launches >= _FREQUENT * (n.births + 1)
-            }
-        for place, cotangent in seeds:
-            sweep.seed(place, cotangent)
-        sweep.run(records)
-        return [sweep.result(place) for place in inputs]
-
-    def _unguarded(self, inputs: Sequence[Place]) -> frozenset[Derivatives]:
-        """The derivatives to try without guards: that is wrong only where it gives NaN.
-
-        A user's rule could hide a NaN, and an outer tape could not take the sweep back.
-        """
-        options = settings.options
-        if self.runs_host_code or options.deterministic or not options.is_compiled:
-            return frozenset()
-        if not all(isinstance(level, Forward) for level in in_force()):
-            return frozenset()
-        saved = {
-            d: n.launches * n.guards
-            for d, n in self._tallies.items()
-            if n.guards and not d.needs_guards
-        }
-        if sum(saved.values()) <= _SEARCH_COST * sum(form.size for _, _, form in inputs):
-            return frozenset()
-        if any(d.program.has_reverse_rules for d in self._tallies):
-            return frozenset()
-        return frozenset(saved)
+        return swept(Sweep(tick=tick, is_last=last))
 
     def release(self) -> None:
         self._records.clear()
@@ -405,19 +328,3 @@ class Reverse(Level):
         self.keeper.release()
         if self._fusion:
             self._fusion.finish()
-
-
-def _guards_to_spare(derivatives: Derivatives, slots: Slots) -> int:
-    if max([slots[k].geometry.size for k in derivatives.program.arrays]) < _WORTH_UNGUARDING:
-        return 0
-    if device_among(slots) != "cpu":  # looking for NaN would make the host wait for a GPU
-        return 0
-    arguments = [*slots, *[slots[k] for k in derivatives.shadows]]
-    return derivatives.guards(lambda k: arguments[k].shape)
-
-
-def _with_tangents(spans: list[Span]) -> list[Span]:
-    for level in in_force():
-        assert isinstance(level, Forward)
-        spans = [*spans, *filter(None, map(level.tangent, spans))]
-    return spans

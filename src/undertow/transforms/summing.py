@@ -1,5 +1,10 @@
-"""Runs a composed sum for its value and gradient at once, and hands the gradient to the sweep."""
+"""Runs a composed sum for its value and gradient at once, and hands the gradient to the sweep.
 
+That gradient is for a cotangent of 1, and is scaled later. So the kernels are run apart if the sum
+is far from 1 or the gradient not finite, as in `log(sum(exp(x)))`: scaling first keeps the range.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,15 +12,15 @@ import numpy as np
 
 from undertow.frontend.func import Func
 from undertow.ir.types import F64, I32, DType
-from undertow.passes.promises import watch_for_nan
+from undertow.passes.promises import watch_for_extremes
 from undertow.runtime import host_memory, loops
 from undertow.runtime.geometry import dense
 from undertow.runtime.launch import execute
 from undertow.runtime.program import Derivatives, Program, compiler
 from undertow.runtime.storage import Span, allocate
-from undertow.transforms.sweep import Cell, Place, Sweep, has_nan
+from undertow.transforms.sweep import Cell, Place, Sweep
 
-_WORTH_WATCHING = 256 << 10  # bytes of a gradient that the kernel itself looks for NaN in
+_WORTH_WATCHING = 256 << 10  # bytes of a gradient that the kernel itself tests for being finite
 
 Summed = tuple["Sum", list[tuple[Span, Span]]]  # and each input, with its gradient
 
@@ -36,16 +41,20 @@ class Sum:
         if result not in derivatives.shadows:
             return None
         shadows = {k: allocate(slots[k].geometry.packed()) for k in derivatives.shadows}
-        is_unguarded = not (derivatives.needs_guards or self._program.has_reverse_rules)
-        if is_unguarded and self._launch(derivatives, slots, shadows, result, False):
-            derivatives.needs_guards, is_unguarded = True, False
-        if not is_unguarded:
-            self._launch(derivatives, slots, shadows, result, True)
+        is_finite = not derivatives.needs_guards and self._launch(
+            derivatives, slots, shadows, False
+        )
+        if not is_finite:
+            derivatives.needs_guards = True
+            is_finite = self._launch(derivatives, slots, shadows, True)
         value = host_memory.read_number(shadows[len(slots) - 1])
-        if not value and not is_unguarded:  # a guard may have hidden a NaN from the value too
+        least = max(np.finfo(span.geometry.dtype.numpy).tiny for span in shadows.values()) ** (
+            1 / 3
+        )
+        if not (is_finite and least < abs(value) < 1 / least):
+            self.is_wasteful = True
             return None
-        with np.errstate(over="ignore"):
-            host_memory.write_number(out, value)
+        host_memory.write_number(out, value)
         return self, [(slots[k], shadows[k]) for k in active]
 
     def _launch(
@@ -53,27 +62,32 @@ class Sum:
         derivatives: Derivatives,
         slots: list[Any],
         shadows: dict[int, Span],
-        result: int,
         is_guarded: bool,
     ) -> bool:
-        """Whether it ran without guards, and gave a NaN."""
+        """Whether the gradient is finite."""
+        (result,) = self._program.writes
         host_memory.write_number(shadows[result], 1)
         gradients = {
             n: span for n, (k, span) in enumerate(shadows.items(), len(slots)) if k != result
         }
         large = [n for n, span in gradients.items() if span.geometry.nbytes >= _WORTH_WATCHING]
-        key = (derivatives, is_guarded, frozenset(() if is_guarded else large))
+        key = (derivatives, is_guarded, frozenset(large))
         if key not in self._variants:
             with compiler.lock:
                 program = derivatives.reverse if is_guarded else derivatives.bare
-                program = Program(watch_for_nan(program.function, key[2]), program.name, "backward")
+                program = Program(
+                    watch_for_extremes(program.function, key[2]), program.name, "backward"
+                )
                 self._variants[key] = program.assuming(tuple(gradients), ())
         flag = _number(0, I32)
         execute(self._variants[key], [*slots, *shadows.values(), flag])
-        if is_guarded:
-            return False
-        small = (span for n, span in gradients.items() if n not in large)
-        return bool(host_memory.read_number(flag)) or any(map(has_nan, small))
+        small = (span for n, span in gradients.items() if n not in large and span.shape)
+        numbers = (host_memory.read_number(span) for span in gradients.values() if not span.shape)
+        return (
+            not host_memory.read_number(flag)
+            and all(map(math.isfinite, numbers))
+            and all(np.isfinite(host_memory.peek(span)).all() for span in small)
+        )
 
 
 def _number(value: int, dtype: DType) -> Span:

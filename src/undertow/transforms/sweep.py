@@ -37,16 +37,6 @@ Place = tuple[Cell, int, Geometry]  # a view, by its offset in the storage
 Ready = tuple[Program, list[Span]]  # a reverse derivative as it was launched, and its shadows
 
 
-class Tally:
-    """The launches of one kernel on a tape: all, and those that made an array followed."""
-
-    __slots__ = ("births", "guards", "launches")
-
-    def __init__(self, guards: int) -> None:
-        self.launches = self.births = 0
-        self.guards = guards  # that each would be spared
-
-
 class Record(Protocol):
     @property
     def born(self) -> Sequence[Cell]:

@@ -80,3 +80,14 @@ def test_one_index_wraps_by_each_array_that_it_is_used_on():
         assert_array_equal(out, a[index] + b[index])
     with pytest.raises(IndexError):
         both(a, a[:39], index, out)
+
+
+def test_an_assert_sees_an_integer_wrap():
+    @ut.kernel
+    def square(a, n):
+        assert 0 <= n * n
+        a[0] = n * n
+
+    square(a := np.zeros(1, np.int64), np.int64(3))
+    with pytest.raises(AssertionError):
+        square(a, np.int64(3037000500))

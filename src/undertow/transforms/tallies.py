@@ -1,0 +1,65 @@
+"""How often a tape has each kernel, and what follows from that for the sweep."""
+
+from undertow.runtime.devices import device_among
+from undertow.runtime.launch import Slots, in_force
+from undertow.runtime.options import settings
+from undertow.runtime.program import Derivatives
+from undertow.runtime.storage import Span
+from undertow.transforms.forward import Forward
+from undertow.transforms.sweep import has_nan
+
+_WORTH_UNGUARDING = 512  # elements in the largest array of a launch
+_SEARCH_COST = 6  # of looking for NaN in an element of the result, in guards
+_FREQUENT = 16  # launches of a kernel for each that makes a new array
+
+
+class Tally:
+    """The launches of one kernel: all of them, and those that made an array followed."""
+
+    __slots__ = ("births", "guards", "launches")
+
+    def __init__(self, derivatives: Derivatives, slots: Slots) -> None:
+        self.launches = self.births = 0
+        self.guards = _guards_to_spare(derivatives, slots)  # in each
+
+
+class Tallies(dict[Derivatives, Tally]):
+    def frequent(self) -> set[Derivatives]:
+        return {d for d, n in self.items() if n.launches >= _FREQUENT * (n.births + 1)}
+
+    def unguarded(self, size: int) -> frozenset[Derivatives]:
+        """The derivatives to try without guards: that is wrong only where it gives NaN.
+
+        `size` elements would have to be searched for that. A user's rule could hide a NaN, and an
+        outer tape could not take the sweep back.
+        """
+        options = settings.options
+        if options.deterministic or not options.is_compiled:
+            return frozenset()
+        if not all(isinstance(level, Forward) for level in in_force()):
+            return frozenset()
+        saved = {
+            d: n.launches * n.guards for d, n in self.items() if n.guards and not d.needs_guards
+        }
+        if sum(saved.values()) <= _SEARCH_COST * size:
+            return frozenset()
+        if any(d.program.has_reverse_rules for d in self):
+            return frozenset()
+        return frozenset(saved)
+
+
+def shows_nan(adjoints: list[Span]) -> bool:
+    """In these, or in their tangents."""
+    for level in in_force():
+        assert isinstance(level, Forward)
+        adjoints = [*adjoints, *filter(None, map(level.tangent, adjoints))]
+    return any(map(has_nan, adjoints))
+
+
+def _guards_to_spare(derivatives: Derivatives, slots: Slots) -> int:
+    if max([slots[k].geometry.size for k in derivatives.program.arrays]) < _WORTH_UNGUARDING:
+        return 0
+    if device_among(slots) != "cpu":  # looking for NaN would make the host wait for a GPU
+        return 0
+    arguments = [*slots, *[slots[k] for k in derivatives.shadows]]
+    return derivatives.guards(lambda k: arguments[k].shape)

@@ -1,0 +1,112 @@
+"""Random host loops over a few arrays, against the same steps in PyTorch."""
+
+import random
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import undertow as ut
+import undertow.jax
+
+N = 8200  # enough for arguments and cotangents to be borrowed
+
+
+@ut.kernel
+def decay(y, x, s):
+    for i in ut.parallel(y.shape[0]):
+        y[i] *= 0.97
+
+
+@ut.kernel
+def feed(y, x, s):
+    for i in ut.parallel(y.shape[0]):
+        y[i] += 0.02 * x[i]
+
+
+@ut.kernel
+def replace(y, x, s):
+    for i in ut.parallel(y.shape[0]):
+        y[i] = ut.sin(x[i] + s)
+
+
+@ut.kernel
+def couple(y, x, s):
+    for i in ut.parallel(y.shape[0]):
+        y[i] += 0.05 * ut.sin(x[i] * y[i] + s)
+
+
+STEPS = {
+    decay: lambda y, x, s: y * 0.97,
+    feed: lambda y, x, s: y + 0.02 * x,
+    replace: lambda y, x, s: torch.sin(x + s),
+    couple: lambda y, x, s: y + 0.05 * torch.sin(x * y + s),
+}
+
+
+def draw(seed, length):
+    """A list of actions, and the arrays that are returned."""
+    rng = random.Random(seed)
+    body = [(rng.choice(list(STEPS)), *rng.sample(range(4), 2)) for _ in range(rng.randint(1, 4))]
+    body += [("swap", *rng.sample(range(4), 2))] * rng.randint(0, 1)
+    actions = body * length
+    for _ in range(rng.choice([0, 0, 1, 4])):
+        kind = rng.choice([*STEPS, "copy", "poke", "sum", "swap"])
+        actions.insert(rng.randrange(len(actions)), (kind, *rng.sample(range(4), 2)))
+    return actions, rng.sample(range(4), rng.randint(1, 4))
+
+
+def run(m, actions, outputs, a, b):
+    arrays = [a, b, m.zeros_like(a), m.ones_like(a)]
+    for t, (kind, i, j) in enumerate(actions):
+        y, x = arrays[i], arrays[j]
+        if kind == "swap":
+            arrays[i], arrays[j] = x, y
+        elif kind == "copy":
+            arrays[i] = x * 1.0
+        elif kind == "sum":
+            arrays[i] = y + m.mean(x * x)
+        elif kind == "poke":
+            arrays[i] = y = y.clone() if m is torch else y
+            y[5] = x[7]
+        elif m is torch:
+            arrays[i] = STEPS[kind](y, x, 0.001 * t)
+        else:
+            kind(y, x, 0.001 * t)
+    return [arrays[k] for k in outputs]
+
+
+def check(seed, length, way):
+    actions, outputs = draw(seed, length)
+    a, b, *weights = np.random.default_rng(seed).uniform(0.2, 1.0, (2 + len(outputs), N))
+    leaves = [torch.tensor(x, requires_grad=True) for x in (a, b)]
+    results = zip(run(torch, actions, outputs, *leaves), weights, strict=True)
+    (sum((y * torch.tensor(w)).sum() for y, w in results) + 0 * sum(leaves).sum()).backward()
+
+    def f(a, b):
+        return run(ut, actions, outputs, a, b)
+
+    def loss(a, b):
+        return sum(ut.sum(y * ut.asarray(w)) for y, w in zip(f(a, b), weights, strict=True))
+
+    if way == "vjp":
+        found = ut.vjp(f, a, b)[1](weights)
+    elif way == "grad":
+        found = ut.grad(loss, (0, 1))(a, b)
+    else:
+        with jax.enable_x64():
+            found = jax.jit(jax.grad(undertow.jax.wrap(loss), (0, 1)))(a, b)
+    for got, leaf in zip(found, leaves, strict=True):
+        np.testing.assert_allclose(got, leaf.grad, rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.parametrize("way", ["vjp", "grad"])
+def test_long_loops(way):
+    for seed in range(12):
+        check(seed, 70, way)
+
+
+def test_short_loops_under_jit():
+    for seed in range(5):
+        check(seed, 3, "jit")
