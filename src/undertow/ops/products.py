@@ -75,15 +75,21 @@ def add_log_changes(src: Any, index: Any, changes: Any) -> None:
 
 
 @ut.func
-def _grown(product: Any, change: Any, start: Any) -> Any:
+def _grown(product: Any, change: Any) -> Any:
+    return product * ut.exp(change)
+
+
+@ut.func
+def _grown_from(product: Any, change: Any, start: Any) -> Any:
     return product * ut.exp(change + _log_change(start))
 
 
 def _attach_by_logarithms(product: ut.Array, buckets: Buckets) -> ut.Array:
     changes = buckets.full(0)
     add_log_changes(widen(buckets.src), buckets.index, changes)
-    start = product.dtype.type(1) if buckets.out is None else widen(buckets.out)
-    return each(_grown, product, product, changes, start)
+    if buckets.out is None:
+        return each(_grown, product, product, changes)
+    return each(_grown_from, product, product, changes, widen(buckets.out))
 
 
 @ut.func

@@ -43,6 +43,13 @@ def _is_common(axes: Axes, region: Op, loop: Op) -> bool:
     return region.code in ("for", "if") and not nest.is_defined_in(region.args[0], loop)
 
 
+def _is_a_sum(axes: Axes, loop: Op) -> bool:
+    """One that is worth overlapping with others. The sum over a few tasks' copies is not."""
+    ranges = axes.facts.ranges
+    is_given = all(map(ranges.is_launch_constant, ranges[loop.args[0]].atoms()))
+    return bool(loop.results) and (loop.attr.lanes > 0 or is_given)
+
+
 def _copies(axes: Axes, loop: Op) -> int:
     nest, ops = axes.facts.nest, list(loop.body.walk())
     inner = [op for op in ops if op.code in LOOPS]
@@ -58,7 +65,9 @@ def _copies(axes: Axes, loop: Op) -> int:
     shared = [op for op in hot if op.code in ACCESSES and own.isdisjoint((op.args[0], *op.indices))]
     if sum(map(scalar_cost, shared)) >= _LEAST_SHARE * sum(map(scalar_cost, hot)):
         options = [n for most, n in _COPIES if len(hot) <= most]
-    elif any(op.results for op in inner) and all(axes.trips(op.args[0]) <= _SHORT for op in inner):
+    elif any(_is_a_sum(axes, op) for op in inner) and all(
+        axes.trips(op.args[0]) <= _SHORT for op in inner
+    ):
         options = [n for _, n in _COPIES]
     else:
         return 1

@@ -80,7 +80,12 @@ class _Scheduler(Rewriter):
         def atom(v: Value) -> Value:  # a launch constant can be made anywhere
             return Rewriter(b).copy(v.op)[0] if v.op else v
 
-        terms = (reduce(partial(b, "mul"), map(atom, m), const(c)) for m, c in p.terms.items())
+        def place(v: Value) -> tuple[int, int]:  # so that equal kernels give equal text
+            source = v.op.args[0] if v.op else v
+            return b.root.params.index(source), v.op.attr if v.op and v.op.code == "dim" else 0
+
+        products = ((sorted(m, key=place), c) for m, c in p.terms.items())
+        terms = (reduce(partial(b, "mul"), map(atom, m), const(c)) for m, c in products)
         return reduce(partial(b, "add"), terms, total)
 
     def task_limit(self, plan: Plan) -> Value:
