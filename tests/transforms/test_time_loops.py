@@ -9,6 +9,7 @@ import torch
 
 import undertow as ut
 import undertow.jax
+from undertow.runtime import copying
 
 N = 8200  # enough for arguments and cotangents to be borrowed
 
@@ -110,3 +111,34 @@ def test_long_loops(way):
 def test_short_loops_under_jit():
     for seed in range(5):
         check(seed, 3, "jit")
+
+
+@ut.kernel
+def leap(older, u, c):
+    for i, j in ut.parallel(range(1, u.shape[0] - 1), range(1, u.shape[1] - 1)):
+        older[i, j] = c[i, j] * (u[i - 1, j] + u[i + 1, j] + u[i, j + 1]) - 0.5 * older[i, j]
+
+
+@pytest.mark.parametrize(("shape", "threads"), [((131, 257), 3), ((5, 7001), 2), ((2, 9001), 1)])
+def test_a_stencil_makes_its_own_snapshots(shape, threads, monkeypatch):
+    monkeypatch.setattr(copying, "_BEYOND_CACHES", 0)
+
+    def loss(u, c):
+        older = u.copy()
+        for _ in range(60):
+            leap(older, u, c)
+            u, older = older, u
+        return ut.sum(u * u)
+
+    inputs = np.random.default_rng(0).uniform(0.3, 0.5, (2, *shape))
+    u, c = leaves = [torch.tensor(x, requires_grad=True) for x in inputs]
+    older = u
+    for _ in range(60):
+        new = older.clone()
+        around = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, 2:]
+        new[1:-1, 1:-1] = c[1:-1, 1:-1] * around - 0.5 * older[1:-1, 1:-1]
+        u, older = new, u
+    with ut.config(threads=threads):
+        found = ut.grad(loss, (0, 1))(*inputs)
+    for got, want in zip(found, torch.autograd.grad(u.square().sum(), leaves), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-12)

@@ -27,6 +27,7 @@ class Target(NamedTuple):
     deterministic: bool = False
     debug: bool = False
     lanes: int | None = None  # SIMD lanes; None for the host's full width
+    saves: tuple[int, ...] = ()  # inputs that the CPU kernel also copies, for a tape
 
 
 class Executable(Protocol):

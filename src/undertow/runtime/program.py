@@ -152,6 +152,13 @@ class Program:
         return any(map(stages.is_time_loop, self.function.body.ops))
 
     @_compiled
+    def works_by_rows(self) -> bool:
+        """Whether it is one parallel loop over several axes, whose iterations never meet."""
+        regions = [op for op in self.function.body.ops if op.blocks]
+        is_nest = len(regions) == 1 and regions[0].code == "parallel" and len(regions[0].args) > 1
+        return is_nest and all(op.code != "accumulate" for op in self.function.body.walk())
+
+    @_compiled
     def sections(self) -> list[stages.Section] | None:
         return stages.cut(self.function)
 

@@ -6,7 +6,7 @@ Those of an ndarray are part of NumPy's C ABI.
 
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from undertow.runtime.array import Array
 from undertow.runtime.geometry import MOST_STATIC
 from undertow.runtime.launch import Call, live
 from undertow.runtime.options import settings
-from undertow.runtime.program import Program
+from undertow.runtime.program import Program, compiler
 from undertow.runtime.storage import Span, reliant
 
 _HEADER = object.__basicsize__
@@ -60,19 +60,29 @@ class _Builder:
     def __init__(self, program: Program, slots: Sequence[Any], arity: int) -> None:
         self._program, self._slots = program, slots
         params = program.function.params
-        self.out = out = Shortcut(arity, sum(1 + 2 * len(param.shape) for param in params))
+        self.out = out = Shortcut(arity, sum(2 + 2 * len(param.shape) for param in params))
         self._params: Iterator[tuple[int, Value]] = enumerate(params)
         self._word = 0
         self._is_possible = not any(p.dtype.is_half and not p.is_array for p in params)
         out.require_is(out.attribute(out.constant(settings), "options"), settings.options)
         out.require_length(out.constant(profiling.active), 0)
 
-    def launch(self) -> bool:
-        """Ends the block, and runs the kernel on it. False if there can be no such shortcut."""
+    def launch(self, copies: Mapping[int, Register] | None = None) -> bool:
+        """Ends the block, and runs the kernel on it. False if there can be no such shortcut.
+
+        The kernel itself makes `copies`, of the inputs at some positions to these addresses.
+        """
+        options = settings.options
         layouts = [self._slots[k].geometry.layout for k in self._program.arrays]
-        executable: Any = self._program.executable(settings.options, layouts)
-        self._put(Code.CONSTANT, 0, settings.options.threads)
-        self.out.run(0, executable.entries, settings.options.threads)
+        executable: Any = self._program.executable(options, layouts)
+        self._put(Code.CONSTANT, 0, options.threads)
+        entries = executable.entries
+        if copies and self._is_possible:
+            with compiler.lock:
+                entries = executable.saving(self._slots, options.threads, tuple(copies))
+            for address in copies.values():
+                self._put(Code.MASK, address, -1)
+        self.out.run(0, entries, options.threads)
         return self._is_possible
 
     def _put(self, code: Code, source: Register, constant: int = 0) -> Register:

@@ -28,6 +28,7 @@ from undertow.transforms.sweep import Cell, Sweep
 
 _WORDS = 4096  # in the log
 _MOST_SHORTCUTS = 64
+_WORTH_A_VARIANT = 128 << 10  # bytes in a copy, for a kernel to be compiled that makes it too
 
 
 class _Form:
@@ -177,8 +178,9 @@ class _Builder(CallBuilder):
         self.arguments(self._call)
         log, slab, credit = map(out.buffer, (book.bounds, stash.bounds, form.repeat.credit))
         out.emit(Code.BELOW, out.emit(Code.LOAD, log), out.emit(Code.LOAD, log, 8), to=0)
-        addresses = self._copy(slab, credit) if form.copied else []
-        if not self.launch():
+        addresses = self._reserve(slab, credit) if form.copied else []
+        copies = {k: address for (k, _), address in zip(form.copied, addresses, strict=True)}
+        if not self.launch({k: at for k, at in copies.items() if not self._copy_now(k, at)}):
             return None
         row = out.emit(Code.LOAD, log)
         words = [out.emit(Code.CONSTANT, 0, number), STATUS, *addresses, *self._scalars]
@@ -187,7 +189,7 @@ class _Builder(CallBuilder):
         out.emit(Code.STORE, log, to=out.plus(row, form.row.size))
         return out.finish()
 
-    def _copy(self, slab: Register, credit: Register) -> list[Register]:
+    def _reserve(self, slab: Register, credit: Register) -> list[Register]:
         out, copied = self.out, self._form.copied
         left, addresses = out.emit(Code.LOAD, credit), [out.emit(Code.LOAD, slab)]
         for _, form in copied:
@@ -196,16 +198,19 @@ class _Builder(CallBuilder):
         out.emit(Code.BELOW, addresses[-1], out.plus(out.emit(Code.LOAD, slab, 8), 1), to=0)
         out.emit(Code.STORE, credit, to=out.plus(left, -1))
         out.emit(Code.STORE, slab, to=addresses.pop())
-        for (k, form), address in zip(copied, addresses, strict=True):
-            threads, is_for_later = copying.manner(form.nbytes)
-            block = out.plus(address, 0)  # and the registers that follow
-            for word in (
-                self._slots[k].view.address,
-                form.nbytes,
-                native_copy.share(form.nbytes, threads),
-                is_for_later,
-            ):
-                out.emit(Code.CONSTANT, 0, word)
-            out.run(block, native_copy.entries(), threads)
-            out.require(STATUS, 0)
         return addresses
+
+    def _copy_now(self, position: int, address: Register) -> bool:
+        """False if the copy is better left to the kernel."""
+        out, program, span = self.out, self._program, self._slots[position]
+        nbytes = span.geometry.nbytes
+        threads, is_for_later = copying.manner(nbytes)
+        if is_for_later and nbytes >= _WORTH_A_VARIANT and program.works_by_rows:
+            if position not in program.writes:
+                return False
+        block = out.plus(address, 0)  # and the registers that follow
+        for word in (span.view.address, nbytes, native_copy.share(nbytes, threads), is_for_later):
+            out.emit(Code.CONSTANT, 0, word)
+        out.run(block, native_copy.entries(), threads)
+        out.require(STATUS, 0)
+        return True

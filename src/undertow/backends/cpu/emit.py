@@ -94,6 +94,8 @@ class Emitter(Control):
                 prefetch(self.out, self.address(op), 0, op.attr * LINE)
             case "read_ahead":
                 self.arrays[op.args[0]] = replace(self.array(op.args[0]), is_far=True)
+            case "stream":
+                self.stream(op)
             case "share":
                 self.share(op)
             case "call":
@@ -140,6 +142,13 @@ class Emitter(Control):
         copy = out.offset(stored_type(array.dtype), copies.pointer, offset)
         pointer = out.select(out.compare("icmp eq", task, i64(0)), array.pointer, copy)
         self.arrays[op.result] = replace(array, pointer=pointer)
+
+    def stream(self, op: Op) -> None:
+        out, (address, start, stop) = self.out, (self.simd.whole(self[v]) for v in op.args[1:])
+        ends = out.convert("inttoptr", address, "ptr"), self.array(op.args[0]).pointer
+        size = out.binary("sub", stop, start)
+        out.call("void", "ut_stream", *(out.offset("i8", end, start) for end in ends), size)
+        out.needs_fence = True
 
     def window(self, op: Op) -> None:
         array, operands = self.array(op.args[0]), [self[v] for v in op.args[1:]]

@@ -29,16 +29,37 @@ class _Compiled:
         self._pack = packer(function.params)
         self._variants: list[Callable[[bytes, int], bool]] = []
         self.entries: list[Any] = []  # the same, as a native shortcut takes them
+        self._saving: dict[tuple[int, ...], _Compiled] = {}
+        self._guards: list[Any] = []  # of each variant
+
+    def saving(
+        self, args: Sequence[Argument], threads: int, positions: tuple[int, ...]
+    ) -> list[Any]:
+        """Entries, one of which suits `args`, that also copy the dense inputs at `positions`.
+
+        Their blocks end with an address for each copy.
+        """
+        if positions not in self._saving:
+            target = self._target._replace(saves=positions)
+            self._saving[positions] = _Compiled(self._function, target, self._machine)
+        other = self._saving[positions]
+        if not any(all(holds(guard, [*args, threads]) for guard in each) for each in other._guards):
+            other._add(args, threads)
+        return other.entries
+
+    def _add(self, args: Sequence[Argument], threads: int) -> Callable[[bytes, int], bool]:
+        meta, code = self._find([*args, threads])
+        self._variants.append(variant := self._link(meta, code))
+        self._guards.append(meta["guards"])
+        self.entries.append(variant.__self__)  # type: ignore[attr-defined]
+        return variant
 
     def run(self, args: Sequence[Argument], threads: int) -> None:
         block = self._pack(args, threads)
         for variant in self._variants:
             if variant(block, threads):
                 return
-        variant = self._link(*self._find([*args, threads]))
-        self._variants.append(variant)
-        self.entries.append(variant.__self__)  # type: ignore[attr-defined]
-        if not variant(block, threads):
+        if not self._add(args, threads)(block, threads):
             raise InternalError(f"{self._function.name} declined what it was compiled for")
 
     def rerunner(

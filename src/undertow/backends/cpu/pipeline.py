@@ -14,6 +14,7 @@ from undertow.backends.cpu.jam import jam
 from undertow.backends.cpu.packing import pack_rows
 from undertow.backends.cpu.planes import split_planes
 from undertow.backends.cpu.rows import join_rows
+from undertow.backends.cpu.saving import save_inputs
 from undertow.backends.cpu.schedule import schedule
 from undertow.backends.cpu.windows import join_windows
 from undertow.backends.expand import expand, inline_calls
@@ -77,5 +78,6 @@ def lower(
     help_caches(function.body, layouts, oracle)
     mark_short_extents(function.body, oracle)
     join_rows(function.body, layouts)
+    save_inputs(function, target.saves)
     guards = oracle.guards()
     return Lowered(scheduled, emit_kernel(function, layouts, guards, machine), guards)

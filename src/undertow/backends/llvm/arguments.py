@@ -6,6 +6,7 @@ threads comes last.
 
 import struct
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from undertow.backends.launch import Argument, View
 from undertow.backends.llvm.text import literal
@@ -20,13 +21,14 @@ def _code(param: Value) -> str:
     return {"f32": "f4x", "f64": "d", "u64": "Q"}.get(param.dtype.name, "q")
 
 
-def _pack(params: Sequence[Value]) -> Callable[..., bytes]:
+@lru_cache(64)
+def _pack(params: tuple[Value, ...]) -> Callable[..., bytes]:
     return struct.Struct("=" + "".join(map(_code, params)) + "q").pack
 
 
 def packer(params: Sequence[Value]) -> Callable[[Sequence[Argument], int], bytes]:
     """A function from a launch's arguments and thread count to the block."""
-    pack = _pack(params)
+    pack = _pack(tuple(params))
     halves = {k: p.dtype for k, p in enumerate(params) if p.dtype.is_half and not p.is_array}
 
     def block(args: Sequence[Argument], threads: int) -> bytes:
@@ -48,7 +50,7 @@ def patcher(
 
     No scalar may be a 16-bit float.
     """
-    pack, words, starts = _pack(params), list[float](), []
+    pack, words, starts = _pack(tuple(params)), list[float](), []
     for arg in args:
         starts.append(len(words))
         words += (arg.address, *arg.shape, *arg.strides) if isinstance(arg, View) else (arg,)

@@ -29,18 +29,33 @@ entry:
   %size = call i64 @llvm.smin.i64(i64 %left, i64 %share)
   %to = getelementptr i8, ptr %target, i64 %start
   %from = getelementptr i8, ptr %source, i64 %start
-  %whole = and i64 %size, -64
-  %streamed = mul i64 %whole, %bypass
   %clears = icmp eq ptr %source, null
-  br i1 %clears, label %clear, label %next
+  br i1 %clears, label %clear, label %choose
 clear:
   call void @llvm.memset.p0.i64(ptr %to, i8 0, i64 %size, i1 false)
   ret i32 0
+choose:
+  %streams = icmp ne i64 %bypass, 0
+  br i1 %streams, label %stream, label %plain
+plain:
+  call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 %size, i1 false)
+  ret i32 0
+stream:
+  call void @ut_stream(ptr %to, ptr %from, i64 %size)
+  fence seq_cst
+  ret i32 0
+}
+
+; Copies past the caches, to a multiple of 64. The size may be negative. A fence must follow.
+define void @ut_stream(ptr %to, ptr %from, i64 %size) nounwind {
+entry:
+  %whole = and i64 %size, -64
+  br label %next
 next:
   %done = phi i64 [ 0, %entry ], [ %further, %line ]
   %to.now = getelementptr i8, ptr %to, i64 %done
   %from.now = getelementptr i8, ptr %from, i64 %done
-  %more = icmp slt i64 %done, %streamed
+  %more = icmp slt i64 %done, %whole
   br i1 %more, label %line, label %rest
 line:
   %data = load <8 x i64>, ptr %from.now, align 1
@@ -49,7 +64,11 @@ line:
   br label %next
 rest:
   %remaining = sub i64 %size, %done
+  %any = icmp sgt i64 %remaining, 0
+  br i1 %any, label %last, label %end
+last:
   call void @llvm.memcpy.p0.p0.i64(ptr %to.now, ptr %from.now, i64 %remaining, i1 false)
-  fence seq_cst
-  ret i32 0
+  br label %end
+end:
+  ret void
 }

@@ -13,7 +13,15 @@ from string import Template
 from undertow.backends.llvm import cache as disk
 from undertow.backends.llvm import jit
 
-_FOR_KERNELS = ("ut_run_tasks", "ut_grow", "ut_release", "ut_fail", "ut_print", "ut_poll")
+_FOR_KERNELS = (
+    "ut_run_tasks",
+    "ut_grow",
+    "ut_release",
+    "ut_fail",
+    "ut_print",
+    "ut_poll",
+    "ut_stream",
+)
 _FOR_PYTHON = (
     "ut_bind",
     "ut_copy",
