@@ -21,6 +21,7 @@ _THRESHOLDS = (
     "backends.cpu.sharing.GRAIN",
     "backends.cpu.scratch._MOST_ON_STACK",
     "backends.cpu.jam._LEAST_TRIPS",
+    "backends.cpu.overlap._LEAST_WAITING",
     "backends.cpu.planes._LEAST_SWEEPS",
     "backends.cpu.planes._LEAST_ROWS",
     "backends.cpu.alignment._LEAST_VECTORS",

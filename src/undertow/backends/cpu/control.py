@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from undertow.backends.cpu.frame import Frame
+from undertow.backends.cpu.groups import Groups
 from undertow.backends.cpu.lanes import diverges, varying_values
 from undertow.backends.cpu.simd import Combine, Register, Simd, Wide, held
 from undertow.backends.cpu.windows import Window
-from undertow.backends.llvm.text import V, i32, i64, literal, type_of, zero
+from undertow.backends.llvm.text import V, i64, literal, type_of, zero
 from undertow.ir.nodes import ACCESSES, LOOPS, Block, Const, Op, Value
 from undertow.ir.scalar import SCALAR, identity
 from undertow.ir.types import DType
@@ -15,7 +16,6 @@ from undertow.passes.reductions import reduction_kind
 
 _WORTH_SKIPPING = 24  # the cost of an arm that pays for testing whether any lane takes it
 _WORTH_UNROLLING = 128  # operations, once unrolled
-_WORTH_REPEATING = 120  # operations in a loop that gets an unmasked copy beside its masked tail
 
 
 class Control(ABC):
@@ -23,6 +23,7 @@ class Control(ABC):
         self.out, self.simd = out, Simd(out)
         self.registers: dict[Value, Register] = {}
         self.varying: set[Value] = set()
+        self.given: dict[Value, Register] = {}  # computed during the group before
         self.windows: dict[Op, Window] = {}  # of the vector loop that is being emitted
 
     @abstractmethod
@@ -40,6 +41,8 @@ class Control(ABC):
         self.registers.update(zip(block.params, args, strict=False))
         for op in block.ops:
             self.registers.update(zip(op.results, self.emit(op), strict=False))
+            if self.given and op.results and op.result in self.given:
+                self.registers[op.result] = self.given[op.result]
         return [self[v] for v in block.yields]
 
     def shaped(self, registers: Sequence[Register], targets: Sequence[Value]) -> list[V]:
@@ -127,52 +130,11 @@ class Control(ABC):
         self, op: Op, count: V, inits: Sequence[Register], kinds: Sequence[str], bounded: bool
     ) -> list[V]:
         """A vector loop. Each lane keeps a part of each reduction, and the parts combine after."""
-        out, simd, lanes, params = self.out, self.simd, op.attr.lanes, op.body.params[1:]
+        simd, lanes, params = self.simd, op.attr.lanes, op.body.params[1:]
         simd.lanes, self.varying = lanes, varying_values(op.body, op.body.params)
-
-        def group(k: V, state: Sequence[V], on: V | None) -> list[V]:
-            if not bounded:
-                out.spend(i64(lanes))
-            return self.masked_iteration(op.body, [simd.ramp(k, 1), *map(held, state)], on)
-
-        def partial_group(k: V, *state: V) -> list[V]:
-            start = out.convert("trunc", out.intrinsic("smin", k, i64(0)), "i32")
-            stop = out.intrinsic("smin", out.binary("sub", count, k), i64(lanes))
-            simd.span = (
-                out.binary("sub", i32(0), start) if is_skewed else i32(0),
-                out.convert("trunc", stop, "i32"),
-            )
-            on = simd.between(*simd.span)
-            simd.head = None if is_skewed else (on, simd.span[1])
-            return group(k, state, on)
-
-        def whole_group(k: V, *state: V) -> list[V]:
-            following, k = group(k, state, None), out.binary("add nsw", k, i64(lanes))
-            return [out.compare("icmp sle", k, last), k, *following]
-
-        def stretch(k: V, *state: V) -> list[V]:
-            """The whole groups from `k` on, if any, and then one partial group."""
-            fits = out.binary(
-                "and", *(out.compare("icmp sle", *p) for p in ((i64(0), k), (k, last)))
-            )
-            k, *rest = out.loop(fits, [k, *state], whole_group, _is_tiny(op) and not is_skewed)
-            more = out.compare("icmp slt", k, count)
-            rest = out.branch(more, lambda: partial_group(k, *rest), lambda: rest)
-            k = out.binary("add nsw", k, i64(lanes))
-            return [out.compare("icmp slt", k, count), k, *rest]
-
-        skews = [simd.whole(self[inner.args[0]]) for inner in op.body.ops if inner.code == "skew"]
-        is_skewed = bool(skews)
-        first = out.binary("sub", i64(0), skews[0]) if skews else i64(0)
-        last = out.binary("sub", out.intrinsic("smax", count, i64(0)), i64(lanes))
         dtypes = [p.dtype for p in params]
         parts = [literal(identity(k, d), d, lanes) for k, d in zip(kinds, dtypes, strict=True)]
-        if sum(1 for _ in op.body.walk()) > _WORTH_REPEATING:
-            parts = out.count(first, count, lanes, parts, partial_group)
-        elif is_skewed:
-            parts = out.loop(V("i1", "true"), [first, *parts], stretch)[1:]
-        else:
-            parts = stretch(first, *parts)[2:]
+        parts = Groups(self, op, count, bounded).run(parts, _is_tiny(op))
         while self.windows:
             self.windows.popitem()[1].flush()
         simd.lanes, simd.span, simd.head, self.varying, totals = 0, None, None, set(), []
