@@ -318,3 +318,13 @@ def test_an_empty_view_of_the_output_as_an_input():
         return out[1, 2]
 
     assert ut.value_and_grad(loss)(X)[0] == X[1, 2]
+
+
+@pytest.mark.parametrize("name", ["mean square", "two sums", "detached"])
+def test_deterministic_gives_the_same_bits_on_every_call(name):
+    loss = ut.value_and_grad(lambda x, w: LOSSES[name][0](Ours, x, w))
+    found = set()
+    for threads in (1, 3, 3):
+        with ut.config(deterministic=True, threads=threads):
+            found.add(b"".join(x.tobytes() for x in loss(X, W)))
+    assert len(found) == 1

@@ -7,6 +7,7 @@ array is taped as usual, but put off. If a sum over that array follows, the laun
 sum and its gradient, which the backward sweep has only to scale.
 
 If the arrays are read after all, the launches run, and the same kernels are not composed again.
+Under `deterministic` nothing is learnt in that way, since every call must give the same bits.
 """
 
 import sys
@@ -59,7 +60,8 @@ class _Kernel:
         self._sized: dict[tuple[Any, ...], _Sized] = {}
 
     def sized(self, slots: Slots) -> _Sized:
-        key = tuple([x.geometry if type(x) is Span else type(x) is float or x for x in slots])
+        sizes = [x.geometry if type(x) is Span else type(x) is float or x for x in slots]
+        key = (settings.options.deterministic, *sizes)
         if (sized := self._sized.get(key)) is None:
             if len(self._sized) >= _MOST_SIZES:
                 self._sized = {}
@@ -70,7 +72,8 @@ class _Kernel:
         for guards, part in self._parts:
             if all(holds(guard, slots) for guard in guards):
                 return part
-        if len(self._parts) >= _MOST_VARIANTS or program.repeatable is not program:
+        is_tired = len(self._parts) >= _MOST_VARIANTS and not settings.options.deterministic
+        if is_tired or program.repeatable is not program:
             return None
         if program.has_reverse_rules:  # one that clips, say, must see the true cotangent
             return None
@@ -177,7 +180,7 @@ class Fusion:
         else:
             return None
         options, out = settings.options, slots[program.writes[0]]
-        if not options.is_native or options.deterministic or replaying or program.is_idle:
+        if not options.is_native or replaying or program.is_idle:
             return None
         if not _is_new(out, program.writes[0] in program.fills):
             return None
@@ -240,7 +243,7 @@ class Fusion:
         for member in plan.chain:
             member.verify()
             member.ran()  # a second sum over it costs more than running it would have
-        if whole.is_wasteful:
+        if whole.is_wasteful and not settings.options.deterministic:
             return None
         summed = whole.run(gathered.slots, active, slots[plan.part.output])
         for member in plan.chain if summed else ():

@@ -14,6 +14,7 @@ from typing import Any
 
 from undertow.runtime import copying, stepping
 from undertow.runtime.launch import Call, Level, Slots, caller, replaying
+from undertow.runtime.options import settings
 from undertow.runtime.program import Derivatives, Program
 from undertow.runtime.storage import Span
 from undertow.transforms import budget
@@ -94,7 +95,7 @@ class Reverse(Level):
             stepping.launch_in_steps(program, slots, self.launch)
             return
         places, born = self._places(derivatives, slots) if derivatives else ([], ())
-        if born and derivatives and self._fusion and not self._checkpoints:
+        if born and derivatives and self._fusion and self._may_fuse():
             tally = self._tallies[derivatives]
             if fused := self._fusion.take(self, derivatives, slots, places, born, tally):
                 self._records.append(fused)
@@ -118,6 +119,11 @@ class Reverse(Level):
             self._records.append(record := Launched(derivatives, kept, places, born))
             if not born and self._tallies[derivatives].launches >= _LEAST_REPEATS:
                 self._expect_repeats(record, slots)
+
+    def _may_fuse(self) -> bool:
+        if settings.options.deterministic:  # these stages depend on free memory, and earlier calls
+            return self._budget is None and self._repeats is None
+        return self._checkpoints is None
 
     def _fail(self, derivatives: Derivatives, places: list[Place], born: Sequence[Cell]) -> None:
         outputs = [places[n][0] for n in derivatives.written_shadows]

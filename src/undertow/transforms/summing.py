@@ -16,6 +16,7 @@ from undertow.passes.promises import watch_for_extremes
 from undertow.runtime import host_memory, loops
 from undertow.runtime.geometry import dense
 from undertow.runtime.launch import execute
+from undertow.runtime.options import settings
 from undertow.runtime.program import Derivatives, Program, compiler
 from undertow.runtime.storage import Span, allocate
 from undertow.transforms.sweep import Cell, Place, Sweep
@@ -41,11 +42,10 @@ class Sum:
         if result not in derivatives.shadows:
             return None
         shadows = {k: allocate(slots[k].geometry.packed()) for k in derivatives.shadows}
-        is_finite = not derivatives.needs_guards and self._launch(
-            derivatives, slots, shadows, False
-        )
+        is_bold = not (derivatives.needs_guards or settings.options.deterministic)
+        is_finite = is_bold and self._launch(derivatives, slots, shadows, False)
         if not is_finite:
-            derivatives.needs_guards = True
+            derivatives.needs_guards |= is_bold
             is_finite = self._launch(derivatives, slots, shadows, True)
         value = host_memory.read_number(shadows[len(slots) - 1])
         least = max(np.finfo(span.geometry.dtype.numpy).tiny for span in shadows.values()) ** (

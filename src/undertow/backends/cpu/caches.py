@@ -47,9 +47,9 @@ def help_caches(block: Block, layouts: dict[Value, Layout], oracle: Oracle) -> N
             if outer and (array, op.indices[:-1]) not in fetched:
                 fetched.add((array, op.indices[:-1]))
                 _prefetch(ranges, outer[0], op, ranges[loop.args[0]].constant)
-            is_output = array in layouts and all(
-                use.code in ("store", "store_streaming", "position") for use in nest.uses[array]
-            )
+            # A second store to a line that is on its way to memory costs dozens of times more.
+            others = [use for use in nest.uses[array] if use is not op and use.code != "position"]
+            is_output = array in layouts and op.code == "store" and not others
             if is_output and is_light and _exceeds(ranges, array, _WORTH_STREAMING):
                 op.code = "store_streaming"
     block.ops[:0] = front.root.ops
