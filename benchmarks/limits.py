@@ -12,7 +12,7 @@ import undertow as ut
 from benchmarks.subjects import CASES, cases, ours
 from benchmarks.timing import least, table
 
-CHAINS, LINKS = 12, 2000
+CHAINS, LINKS = (4, 5, 6, 8, 12), 2000
 
 
 @ut.kernel
@@ -21,13 +21,20 @@ def triad(x: Any, y: Any, out: Any) -> None:
         out[i] = x[i] + 2.0 * y[i]
 
 
-@ut.kernel
-def multiply_adds(x: ut.Array[ut.Vec[CHAINS]]) -> None:
-    for i in ut.parallel(x.shape[0]):
-        v = x[i]
-        for _ in range(LINKS):
-            v = v * 0.5 + 1.0
-        x[i] = v
+def multiply_add_rate(chains: int) -> float:
+    """In GFLOP/s. Too few chains wait on one another, and too many do not fit in the registers."""
+    vectors = ut.Array[ut.Vec[chains]]
+
+    @ut.kernel
+    def multiply_adds(x: vectors) -> None:
+        for i in ut.parallel(x.shape[0]):
+            v = x[i]
+            for _ in range(LINKS):
+                v = v * 0.5 + 1.0
+            x[i] = v
+
+    x = np.ones((4096, chains), np.float32)
+    return 2 * LINKS * x.size / least(lambda: multiply_adds(x))[0] / 1e6
 
 
 @ut.kernel
@@ -69,9 +76,8 @@ def row(name: str, bandwidth: float, peak: float) -> list[Any]:
 
 def main() -> None:
     x, y, out = (ut.ones(1 << 22, ut.f32) for _ in range(3))
-    chains = np.ones((4096, CHAINS), np.float32)
-    moving, computing = least(lambda: triad(x, y, out), lambda: multiply_adds(chains))
-    bandwidth, peak = 12 * x.size / moving / 1e6, 2 * LINKS * chains.size / computing / 1e6
+    bandwidth = 12 * x.size / least(lambda: triad(x, y, out))[0] / 1e6
+    peak = max(map(multiply_add_rate, CHAINS))
     table(["forward", "ms", "rate", "limit", "share"], (row(n, bandwidth, peak) for n in CASES))
 
 

@@ -4,7 +4,7 @@ Each moves a row of one or more adjacent components for each lane. The rows of a
 and the same (uniform), or follow one another (consecutive), or lie anywhere (scattered).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from undertow.backends.cpu.caches import DISTANCE, LINE
@@ -290,26 +290,26 @@ class Access:
         # A masked store is slow on many processors, even with every lane on.
         self._each_piece(pointer, write, tests=not self.exclusive)
 
-    def _pointers(self, offsets: Wide, unused: V | None) -> list[V]:
-        """Of each lane's row. Lanes that are off get `unused`, or else a row that exists."""
+    def _pointers(self, offsets: Wide, unused: V | None) -> Iterator[V]:
+        """Of each lane's row, made as it is needed. Lanes that are off get `unused`, or any row."""
         simd, out, lanes = self.simd, self.out, range(self.simd.lanes)
         if self._pick is None or (unused and simd.mask):
             pointers = self.pointer(offsets.build())
             fallback = simd.wide(unused or self.array.pointer)
-            return list(spilled(out, simd.or_else(pointers, fallback), "ptr", lanes))
+            return spilled(out, simd.or_else(pointers, fallback), "ptr", lanes)
         index, stride, rest = self._pick
         index = simd.or_else(index, zero(index.type))
-        return [
+        return (
             self.pointer(
                 out.binary("add", out.binary("mul", out.convert("zext", i, "i64"), stride), rest)
             )
             for i in spilled(out, index, index.element, lanes)
-        ]
+        )
 
     def _gather(self, offsets: Wide) -> list[V]:
         simd = self.simd
         if self.width > 1 or self._pick:
-            pointers = self._pointers(offsets, None)
+            pointers = list(self._pointers(offsets, None))
             return gather(simd, pointers, self.element, self.dtype.size, self.width)
         places = self.pointer(simd.or_else(offsets.build(), zero(vector("i64", simd.lanes))))
         type, on = vector(self.element, simd.lanes), V(vector("i1", simd.lanes), "splat (i1 true)")

@@ -3,7 +3,7 @@
 Values go from vectors to scalars by way of memory, since a load is cheaper than an extraction.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from undertow.backends.cpu.frame import Frame
 from undertow.backends.cpu.shuffles import picked
@@ -42,7 +42,7 @@ def gather(simd: Simd, pointers: Sequence[V], element: str, size: int, width: in
 
 
 def scatter(
-    simd: Simd, pointers: Sequence[V], parts: Sequence[V], dtype: DType, combine: Combine | None
+    simd: Simd, pointers: Iterable[V], parts: Sequence[V], dtype: DType, combine: Combine | None
 ) -> None:
     out, lanes, width = simd.out, simd.lanes, len(parts)
     padded = 1 << (width - 1).bit_length()
