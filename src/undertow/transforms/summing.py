@@ -42,10 +42,10 @@ class Sum:
         if result not in derivatives.shadows:
             return None
         shadows = {k: allocate(slots[k].geometry.packed()) for k in derivatives.shadows}
-        is_bold = not (derivatives.needs_guards or settings.options.deterministic)
+        is_bold = settings.options.deterministic or not derivatives.needs_guards
         is_finite = is_bold and self._launch(derivatives, slots, shadows, False)
         if not is_finite:
-            derivatives.needs_guards |= is_bold
+            derivatives.needs_guards = True
             is_finite = self._launch(derivatives, slots, shadows, True)
         value = host_memory.read_number(shadows[len(slots) - 1])
         least = max(np.finfo(span.geometry.dtype.numpy).tiny for span in shadows.values()) ** (
