@@ -50,7 +50,7 @@ def scratch_of_uneven_size(x):
 
 
 @ut.kernel
-def _normalise_rows(x, y):
+def normalise_rows(x, y):
     for i in ut.parallel(x.shape[0]):
         total = 0.0
         for j in range(x.shape[1]):
@@ -63,8 +63,8 @@ def _normalise_rows(x, y):
 @case((3, "n"), ("n", 5))
 def rows_read_back(wide, tall):
     first, second = ut.zeros_like(wide), ut.zeros_like(tall)
-    _normalise_rows(wide, first)
-    _normalise_rows(tall, second)
+    normalise_rows(wide, first)
+    normalise_rows(tall, second)
     return loss(first) + loss(second)
 
 

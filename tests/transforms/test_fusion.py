@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import undertow as ut
+from tests.programs.tapes import normalise_rows
 from undertow.transforms import fusion, summing
 
 ROWS, COLUMNS = 45, 19
@@ -18,17 +19,6 @@ def everything_is_large(monkeypatch):
     for kernel in fusion._kernels.values():
         for whole in kernel.sums.values():
             whole.is_wasteful = False
-
-
-@ut.kernel
-def normalise(x, out):
-    for i in ut.parallel(x.shape[0]):
-        total = 0.0
-        for j in range(x.shape[1]):
-            out[i, j] = ut.exp(x[i, j])
-            total += out[i, j]
-        for j in range(x.shape[1]):
-            out[i, j] /= total
 
 
 @ut.kernel
@@ -78,15 +68,15 @@ def made(kernel, x, shape=None):
 
 
 class Ours:
-    sum, mean, sqrt, detach, where = ut.sum, ut.mean, ut.sqrt, ut.detach, ut.where
-    softmax = lambda x: made(normalise, x)  # noqa: E731
+    sum, mean, sqrt, detach = ut.sum, ut.mean, ut.sqrt, ut.detach
+    softmax = lambda x: made(normalise_rows, x)  # noqa: E731
     upper = lambda x: made(upper_half, x)  # noqa: E731
     lengths = lambda x: made(row_lengths, x, x.shape[:1])  # noqa: E731
     half_dot, offset_dot, differences = half_dot, offset_dot, differences
 
 
 class Theirs:
-    sum, mean, sqrt, detach, where = torch.sum, torch.mean, torch.sqrt, torch.detach, torch.where
+    sum, mean, sqrt, detach = torch.sum, torch.mean, torch.sqrt, torch.detach
     softmax = lambda x: torch.softmax(x, 1)  # noqa: E731
     upper = lambda x: torch.where(x > 1, torch.sqrt((x - 1).clamp(min=1e-30)), 0)  # noqa: E731
     lengths = lambda x: x.norm(dim=1)  # noqa: E731
@@ -187,7 +177,7 @@ def test_a_dropped_nan_stays_out(x):
 
 def test_an_array_that_is_returned_is_filled_and_ends_the_composing():
     def loss(x):
-        y = made(normalise, x)
+        y = made(normalise_rows, x)
         return ut.sum(y * y), y
 
     for composes in (True, False):
@@ -234,7 +224,7 @@ def test_a_kernel_that_fails_does_so_at_its_launch():
 
 
 def test_second_order():
-    inner = ut.grad(lambda x: ut.sum(made(normalise, x) * ut.asarray(W)))
+    inner = ut.grad(lambda x: ut.sum(made(normalise_rows, x) * ut.asarray(W)))
     got = ut.grad(lambda x: ut.sum(inner(x) ** 2))(X)
     x = torch.tensor(X, requires_grad=True)
     (first,) = torch.autograd.grad((x.softmax(1) * torch.tensor(W)).sum(), x, create_graph=True)

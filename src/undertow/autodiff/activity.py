@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from undertow.autodiff.partials import PARTIALS
+from undertow.autodiff.partials import PARTIALS, PRODUCTS
 from undertow.ir.nodes import WRITES, Block, Const, Op, Value, carried
 
 Flow = tuple[Value, Value]
@@ -47,7 +47,7 @@ def active_values(block: Block, inputs: Iterable[Value]) -> set[Value]:
     flows = [
         (source, target)
         for op in block.walk()
-        if op.blocks or op.code in PARTIALS or op.code in _SMOOTH
+        if op.blocks or op.code in PARTIALS or op.code in PRODUCTS or op.code in _SMOOTH
         for source, target in _flows(op)
         if source.dtype.is_float and target.dtype.is_float
     ]

@@ -16,7 +16,7 @@ from enum import Enum
 
 from undertow.autodiff.activity import active_values, dependents
 from undertow.autodiff.collisions import expand_collisions
-from undertow.autodiff.partials import CONSTANT_LAST, PARTIALS
+from undertow.autodiff.partials import CONSTANT_LAST, PARTIALS, PRODUCTS
 from undertow.autodiff.terms import summed, times
 from undertow.autodiff.transpose import transpose_function
 from undertow.errors import DifferentiationError
@@ -130,9 +130,9 @@ class _Linearizer(Rewriter):
             case "select":
                 return b("select", args[0], *map(self.tangent, op.args[1:]))
         # In forward mode a product's partials are infinite only where the product itself is lost.
-        plain = self.mode.is_forward and op.code in ("mul", "fma")
+        plain = self.mode.is_forward and op.code in PRODUCTS
         scale = "mul" if plain or not self.mode.is_guarded else "mul0"
-        if op.code in ("mul", "fma"):
+        if op.code in PRODUCTS:
             terms = self.product(op, scale)
         else:
             pairs = zip(op.args, PARTIALS[op.code](b, result, *args), strict=True)

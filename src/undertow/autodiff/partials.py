@@ -1,8 +1,8 @@
 """The one table of partial derivatives. Both modes, and every order, come from it.
 
 A rule takes the builder, the result and the operands, and gives a function per operand that
-builds the partial, or None where it is 0. An operation that is absent is piecewise constant.
-The conventions at singular points are those of docs/differentiation.md.
+builds the partial, or None where it is 0. An operation that is absent is piecewise constant,
+or one of `PRODUCTS`. The conventions at singular points are those of docs/differentiation.md.
 """
 
 import math
@@ -67,14 +67,13 @@ def _copysign(b: Builder, y: Value, x: Value, s: Value) -> tuple[Partial, ...]:
     return lambda: b("mul", b("sign", x), b("sign", y)), None
 
 
+PRODUCTS = frozenset({"mul", "fma"})  # `linearize` takes a chain of these as a whole
 CONSTANT_LAST = frozenset({"rsqrt"})  # the partial ends in a product with a constant
 
 PARTIALS: dict[str, Rule] = {
     "add": lambda b, y, p, q: (lambda: 1, lambda: 1),
     "sub": lambda b, y, p, q: (lambda: 1, lambda: -1),
-    "mul": lambda b, y, p, q: (lambda: q, lambda: p),
     "mul0": lambda b, y, p, q: (lambda: q, lambda: p),
-    "fma": lambda b, y, p, q, r: (lambda: q, lambda: p, lambda: 1),
     "graft": lambda b, y, p, q: (None, lambda: 1),
     "fmod": lambda b, y, p, q: (lambda: 1, lambda: b("neg", b("fdiv", p, q))),
     "polygamma": lambda b, y, n, x: (None, lambda: b("polygamma", b("add", n, 1), x)),

@@ -16,7 +16,7 @@ from undertow.runtime import copying, foreign, host_memory, loops
 from undertow.runtime.geometry import Geometry, dense
 from undertow.runtime.launch import Level, Slots, execute, launch, replaying, running, tell_watchers
 from undertow.runtime.program import Program
-from undertow.runtime.storage import UNCLAIMED, Span, Storage, ValueNeeded, allocate
+from undertow.runtime.storage import UNCLAIMED, Span, Storage, Untouched, ValueNeeded, allocate
 from undertow.transforms.shadow import covers
 
 
@@ -110,20 +110,6 @@ def trace(f: Flat, forms: Sequence[Form]) -> Script:
         running.level = outer
 
 
-class _Untouched:
-    """Watches a new storage, which holds zeros or nothing for as long as this does."""
-
-    def __init__(self, watchers: dict[Any, Any], zeroed: bool) -> None:
-        self.zeroed, self._watchers = zeroed, watchers
-        watchers[_Untouched] = self
-
-    def before_write(self, low: int, high: int) -> None:
-        self.let_go()
-
-    def let_go(self) -> None:
-        self._watchers.pop(_Untouched, None)
-
-
 class _Tracer(Level):
     """Marks an unknown storage with the `Block` that stands for it."""
 
@@ -146,7 +132,7 @@ class _Tracer(Level):
 
     def allocated(self, span: Span, zeroed: bool) -> None:
         self._own.add(span.storage)
-        _Untouched(span.storage.watchers, zeroed)
+        Untouched(span.storage, _Tracer, zeroed)
 
     def take_argument(self, span: Span) -> Block:
         block = self._begin(span.storage)
@@ -174,11 +160,11 @@ class _Tracer(Level):
         slots = list(slots)
         for k in program.writes:  # a tape must save what it keeps there, though nothing runs yet
             watchers = slots[k].storage.watchers
-            untouched = watchers.pop(_Untouched, None)
+            untouched = watchers.pop(_Tracer, None)
             if watchers:
                 tell_watchers(program, slots, k)
             if untouched:
-                watchers[_Untouched] = untouched
+                watchers[_Tracer] = untouched
         for k in program.writes:
             slots[k] = self._make_writeable(slots[k], is_filled=k in program.fills)
         self._log(program.repeatable, slots)
@@ -208,7 +194,7 @@ class _Tracer(Level):
             return span
         self.complete &= bool(block) or self._is_own(span)
         nbytes = storage.nbytes
-        untouched: Any = storage.watchers.get(_Untouched)
+        untouched: Any = storage.watchers.get(_Tracer)
         whole = Span(storage, storage.start, self._arguments[block] if block else _words(nbytes))
         if (is_filled and covers(span.geometry, nbytes)) or (untouched and not untouched.zeroed):
             self._begin(storage)

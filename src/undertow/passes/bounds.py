@@ -28,8 +28,7 @@ class _Remover(Rewriter):
             and not (earlier.attr.failure and earlier.attr.required >= op.attr.required)
         ):
             return False
-        gap = ranges[op.args[1]] - ranges[earlier.args[1]]
-        return ranges.nonnegative(gap) and ranges.nonnegative(-gap)
+        return ranges.equal(ranges[op.args[1]], ranges[earlier.args[1]])
 
     def _holds(self, test: Value, at: Op) -> bool:
         op = test.op

@@ -109,8 +109,7 @@ def _is_owned(ranges: Ranges, array: Value, loop: Op) -> bool:
             return False
         if op.indices[: len(counters)] != counters:
             return False
-    gaps = [ranges[n] - ranges.extent(array, axis) for axis, n in enumerate(loop.args)]
-    return all(ranges.nonnegative(gap) and ranges.nonnegative(-gap) for gap in gaps)
+    return all(ranges.equal(ranges[n], ranges.extent(array, k)) for k, n in enumerate(loop.args))
 
 
 def _is_elementwise(loop: Op, owned: set[Value]) -> bool:

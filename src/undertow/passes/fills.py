@@ -61,8 +61,7 @@ class _Fill:
         self.array, self.value = array, value
 
     def spans(self, count: Value, axis: int) -> bool:
-        gap = self.ranges[count] - self.ranges.extent(self.array, axis)
-        return self.ranges.nonnegative(gap) and self.ranges.nonnegative(-gap)
+        return self.ranges.equal(self.ranges[count], self.ranges.extent(self.array, axis))
 
     def uses(self, op: Op) -> list[Op]:
         return [u for u in self.nest.uses[self.array] if u is op or self.nest.is_inside(u, op)]

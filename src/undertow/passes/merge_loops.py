@@ -76,8 +76,7 @@ def _can_merge(facts: Dependence, first: Op, second: Op) -> bool:
                 return False
     if not (is_independent(facts, first) and is_independent(facts, second)):
         return False
-    gap = facts.ranges[first.args[0]] - facts.ranges[second.args[0]]
-    return facts.ranges.nonnegative(gap) and facts.ranges.nonnegative(-gap)
+    return facts.ranges.equal(facts.ranges[first.args[0]], facts.ranges[second.args[0]])
 
 
 def _meet_in_step(facts: Dependence, array: Value, *loops: Op) -> bool:

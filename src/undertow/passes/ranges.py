@@ -73,6 +73,11 @@ class Ranges:
         atoms = {atom for atom in p.atoms() if not self.is_launch_constant(atom)}
         return any(self._attempt(p - f) for f in self._facts(at) if atoms & set(f.atoms()))
 
+    def equal(self, p: Polynomial, q: Polynomial) -> bool:
+        """Whether `p == q` always."""
+        gap = p - q
+        return self.nonnegative(gap) and self.nonnegative(-gap)
+
     def _attempt(self, p: Polynomial) -> bool:
         outer, self._patience = self._patience, _PATIENCE
         proved = self._prove(p)

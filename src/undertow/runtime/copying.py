@@ -56,10 +56,14 @@ def _transfer(target: Span, source: Span, is_for_later: bool = False) -> None:
         host_memory.copy(target, source)
 
 
+def _is_beyond_caches() -> bool:
+    return pool.total - pool.idle > _BEYOND_CACHES
+
+
 def manner(nbytes: int) -> tuple[int, bool]:
     """For a snapshot: the number of threads, and whether it should bypass the caches."""
     threads = settings.options.threads if nbytes >= _WORTH_THREADS else 1
-    return threads, pool.total - pool.idle > _BEYOND_CACHES
+    return threads, _is_beyond_caches()
 
 
 def move_for_later(target: int, source: int, nbytes: int) -> None:
@@ -96,7 +100,7 @@ def copy_outside(level: Level, span: Span) -> Span:
     if level.outers and (replaying or not span.storage.marks.keys().isdisjoint(level.outers)):
         return copy(span, level.send)
     out = allocate(span.geometry.packed(), span.storage.device)
-    _transfer(out, span, is_for_later=pool.total - pool.idle > _BEYOND_CACHES)
+    _transfer(out, span, is_for_later=_is_beyond_caches())
     return out
 
 

@@ -182,6 +182,16 @@ def execute(program: Program, slots: Slots) -> None:
             _offer_shortcut(program, slots)
 
 
+def broken_promise(program: Program, position: int, did: str) -> DifferentiationError:
+    """For memory that was given to `ut.asarray`, and changed after the program `did` something."""
+    name = program.function.params[position].name
+    return DifferentiationError(
+        f"the memory behind `{name}` was changed by another route after `{program.name}` {did}",
+        caller(),
+        "pass the plain array without ut.asarray, or write it through the ut.Array",
+    )
+
+
 def tell_watchers(program: Program, slots: Slots, position: int) -> None:
     """Of a write that the launch is about to make."""
     span = slots[position]

@@ -9,9 +9,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from undertow.errors import DifferentiationError
 from undertow.runtime.host_memory import sample
-from undertow.runtime.launch import Slots, caller, execute
+from undertow.runtime.launch import Slots, broken_promise, execute
 from undertow.runtime.program import Program
 from undertow.runtime.storage import Span, Storage, shape_only
 
@@ -39,13 +38,7 @@ class Postponed:
     def verify(self) -> None:
         for k, earlier in self._samples.items():
             if sample(self.slots[k]) != earlier:
-                name = self.program.function.params[k].name
-                raise DifferentiationError(
-                    f"the memory behind `{name}` was changed by another route after "
-                    f"`{self.program.name}` was given it",
-                    caller(),
-                    "pass the plain array without ut.asarray, or write it through the ut.Array",
-                )
+                raise broken_promise(self.program, k, "was given it")
 
     def run(self) -> None:
         with _lock:

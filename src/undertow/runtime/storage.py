@@ -77,6 +77,23 @@ class Storage:
             watcher.let_go()
 
 
+class Untouched:
+    """Stays among the watchers of a new storage, under `key`, until its first write.
+
+    For that long the storage holds zeros, if it was `zeroed`, or else nothing.
+    """
+
+    def __init__(self, storage: Storage, key: object, zeroed: bool = False) -> None:
+        self.zeroed, self._watchers, self._key = zeroed, storage.watchers, key
+        storage.watchers[key] = self
+
+    def before_write(self, low: int, high: int) -> None:
+        self.let_go()
+
+    def let_go(self) -> None:
+        self._watchers.pop(self._key, None)
+
+
 class Span:
     """A view of a storage. `source` is the plain array that it stands for, if it does."""
 

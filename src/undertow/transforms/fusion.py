@@ -26,7 +26,7 @@ from undertow.runtime.options import settings
 from undertow.runtime.pool import Lease
 from undertow.runtime.postponing import Postponed
 from undertow.runtime.program import Derivatives, Program, compiler, prepare
-from undertow.runtime.storage import Span, Storage, next_serial, shape_only
+from undertow.runtime.storage import Span, Storage, Untouched, next_serial, shape_only
 from undertow.transforms.keeping import Keeper
 from undertow.transforms.shadow import covers
 from undertow.transforms.summing import Presummed, Sum, Summed
@@ -111,22 +111,12 @@ class _Member(Postponed):
         self.plan, self.tally, self.serial = plan, tally, next_serial()
         self.sum: Sum | None = None  # that it has been a part of
 
+    def with_chain(self) -> tuple["_Member", ...]:
+        return *self.plan.chain, self
+
     def ran(self) -> None:
         if self.sum:
             self.sum.is_wasteful = True
-
-
-class _Untouched:
-    """Watches a new storage, until its first write."""
-
-    def __init__(self, storage: Storage) -> None:
-        self._watchers = storage.watchers
-        storage.watchers[_Untouched] = self
-
-    def before_write(self, low: int = 0, high: int = 0) -> None:
-        self._watchers.pop(_Untouched, None)
-
-    let_go = before_write
 
 
 class Fusion:
@@ -138,7 +128,7 @@ class Fusion:
 
     def allocated(self, span: Span) -> None:
         if span.geometry.size >= _LEAST_SIZE or self._members:
-            _Untouched(span.storage)
+            Untouched(span.storage, Fusion)
 
     def take(
         self,
@@ -161,7 +151,7 @@ class Fusion:
             for k in program.reads - plan.handed.keys():
                 slots[k].known()  # or a time loop would be put off whole
             storage = slots[plan.part.output].storage
-            storage.watchers.pop(_Untouched, None)
+            storage.watchers.pop(Fusion, None)
             self._members = self._members or weakref.WeakKeyDictionary()
             self._members[storage] = _Member(derivatives, steady, plan, tally)
             return Launched(derivatives, kept, places, born)
@@ -211,9 +201,9 @@ class Fusion:
         pending = {
             k: member
             for k, member in found.items()
-            if member and all(each.is_pending for each in (*member.plan.chain, member))
+            if member and all(each.is_pending for each in member.with_chain())
         }
-        heads = {k: (*member.plan.chain, member)[0] for k, member in pending.items()}
+        heads = {k: member.with_chain()[0] for k, member in pending.items()}
         first = next(iter(heads.values()), None)
         return {k: member for k, member in pending.items() if heads[k] is first}
 
@@ -269,11 +259,11 @@ def _is_new(out: Span, is_filled: bool) -> bool:
         return False
     if not covers(out.geometry, storage.nbytes):
         return False
-    return list(storage.watchers) == [_Untouched] or (is_filled and not storage.watchers)
+    return list(storage.watchers) == [Fusion] or (is_filled and not storage.watchers)
 
 
 def _joined(part: Part, slots: Slots, handed: dict[int, _Member]) -> Plan | None:
-    members = {each for member in handed.values() for each in (*member.plan.chain, member)}
+    members = {each for member in handed.values() for each in member.with_chain()}
     chain = tuple(sorted(members, key=lambda member: member.serial))
     if len(chain) >= _MOST_LINKS or not part.owned.issuperset(handed):
         return None

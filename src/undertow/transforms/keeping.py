@@ -8,10 +8,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from undertow.errors import DifferentiationError
 from undertow.runtime import host_memory, profiling
 from undertow.runtime.geometry import Geometry, geometry
-from undertow.runtime.launch import band, caller
+from undertow.runtime.launch import band, broken_promise
 from undertow.runtime.options import settings
 from undertow.runtime.program import Program
 from undertow.runtime.storage import Span, Storage, next_serial, reliant
@@ -152,13 +151,8 @@ class Keeper:
         for kept in [only] if only else list(witnesses):
             witness = witnesses.get(kept) if kept.watched else None
             if witness is not None and witness != host_memory.peek(kept.part()).tobytes():
-                name = kept.program.function.params[kept.position].name
-                raise DifferentiationError(
-                    f"the memory behind `{name}` was changed by another route after "
-                    f"`{kept.program.name}` read it, and the derivative needs what it held",
-                    caller(),
-                    "pass the plain array without ut.asarray, or write it through the ut.Array",
-                )
+                did = "read it, and the derivative needs what it held"
+                raise broken_promise(kept.program, kept.position, did)
 
     def forget_snapshots(self) -> None:
         self._snapshots.clear()

@@ -65,8 +65,7 @@ class Repeats:
         launches = 0
         for item in self.book.drain() if self.book else ():
             if isinstance(item, Repeat):
-                outputs = [item.places[n][0] for n in item.derivatives.written_shadows]
-                records.append(Failed(item.derivatives.program.name, None, outputs, ()))
+                records.append(Failed(item.derivatives, None, item.places, ()))
             else:
                 records.append(item)
                 launches += len(item.rows)

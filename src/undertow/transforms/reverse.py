@@ -126,8 +126,7 @@ class Reverse(Level):
         return self._checkpoints is None
 
     def _fail(self, derivatives: Derivatives, places: list[Place], born: Sequence[Cell]) -> None:
-        outputs = [places[n][0] for n in derivatives.written_shadows]
-        self.append(Failed(derivatives.program.name, caller(), outputs, born))
+        self.append(Failed(derivatives, caller(), places, born))
 
     def _expect_repeats(self, record: Launched, slots: Slots) -> None:
         program = record.derivatives.program

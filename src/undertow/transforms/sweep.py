@@ -1,13 +1,10 @@
 """The backward sweep: the records of a tape, and the adjoints that they pass to one another."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
 from undertow.errors import DifferentiationError, Location
-from undertow.runtime import copying, host_memory, operations
+from undertow.runtime import copying, operations
 from undertow.runtime.geometry import Geometry, share_bytes
 from undertow.runtime.launch import Slots, launch, running
 from undertow.runtime.program import Derivatives, Program
@@ -17,7 +14,6 @@ from undertow.transforms.shadow import Shadow, covers
 
 # A kernel is compiled again to save a pass over an adjoint of this many bytes.
 _WORTH_PROMISING = 128 << 10
-_WORTH_A_KERNEL = 1 << 20  # bytes to search for NaN
 
 
 class Cell:
@@ -162,15 +158,6 @@ class Sweep:
             self.add(places[n], span)
 
 
-def has_nan(span: Span) -> bool:
-    if not span.shape:
-        return math.isnan(host_memory.read_number(span))
-    if span.geometry.nbytes >= _WORTH_A_KERNEL:
-        span = operations.reduce("add", span, None, keepdims=False)
-    with np.errstate(invalid="ignore"):
-        return bool(np.isnan(host_memory.peek(span).min(initial=0)))
-
-
 def keep_slots(keeper: Keeper, derivatives: Derivatives, slots: Slots) -> list[Any]:
     """The `slots` of a `Launched`. Call it before the launch."""
     needs, kept = derivatives.needs, list(slots)
@@ -208,12 +195,17 @@ class Launched:
 
 
 class Failed:
-    """A launch that raised, and so wrote an unknown part of `outputs`."""
+    """A launch that raised, and so wrote an unknown part of its outputs."""
 
     def __init__(
-        self, name: str, at: Location | None, outputs: list[Cell], born: Sequence[Cell]
+        self,
+        derivatives: Derivatives,
+        at: Location | None,
+        places: list[Place],
+        born: Sequence[Cell],
     ) -> None:
-        self._name, self._at, self._outputs, self.born = name, at, outputs, born
+        self._name, self._at, self.born = derivatives.program.name, at, born
+        self._outputs = [places[n][0] for n in derivatives.written_shadows]
 
     def backward(self, sweep: Sweep) -> None:
         if not sweep.adjoints.keys().isdisjoint(self._outputs):

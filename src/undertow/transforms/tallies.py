@@ -1,15 +1,20 @@
 """How often a tape has each kernel, and what follows from that for the sweep."""
 
+import math
+
+import numpy as np
+
+from undertow.runtime import host_memory, operations
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch import Slots, in_force
 from undertow.runtime.options import settings
 from undertow.runtime.program import Derivatives
 from undertow.runtime.storage import Span
 from undertow.transforms.forward import Forward
-from undertow.transforms.sweep import has_nan
 
 _WORTH_UNGUARDING = 512  # elements in the largest array of a launch
 _SEARCH_COST = 6  # of looking for NaN in an element of the result, in guards
+_WORTH_A_KERNEL = 1 << 20  # bytes to search for NaN
 _FREQUENT = 16  # launches of a kernel for each that makes a new array
 
 
@@ -53,7 +58,16 @@ def shows_nan(adjoints: list[Span]) -> bool:
     for level in in_force():
         assert isinstance(level, Forward)
         adjoints = [*adjoints, *filter(None, map(level.tangent, adjoints))]
-    return any(map(has_nan, adjoints))
+    return any(map(_has_nan, adjoints))
+
+
+def _has_nan(span: Span) -> bool:
+    if not span.shape:
+        return math.isnan(host_memory.read_number(span))
+    if span.geometry.nbytes >= _WORTH_A_KERNEL:
+        span = operations.reduce("add", span, None, keepdims=False)
+    with np.errstate(invalid="ignore"):
+        return bool(np.isnan(host_memory.peek(span).min(initial=0)))
 
 
 def _guards_to_spare(derivatives: Derivatives, slots: Slots) -> int:

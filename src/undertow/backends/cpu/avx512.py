@@ -67,4 +67,4 @@ def _by_register(simd: Simd, name: str, args: list[V], rounds: bool) -> V:
     for first in range(0, total, lanes):
         picked = [out.shuffle(x, None, [(first + k) % total for k in range(lanes)]) for x in args]
         parts.append(out.call(type, name, *picked, *rest))
-    return out.shuffle(simd.out.concatenate(parts), None, range(total))
+    return out.shuffle(out.concatenate(parts), None, range(total))

@@ -67,14 +67,15 @@ class Access:
 
     def _picked(self, index: Sequence[Register]) -> tuple[V, V, V] | None:
         """If one index from memory is all that varies: it, its stride, and the other terms."""
-        out, rest, found = self.out, i64(0), []
-        for i, stride in zip(index, self.array.strides, strict=False):
-            if isinstance(i, Wide):
-                found.append((i.source, stride))
-            else:
+        terms = list(zip(index, self.array.strides, strict=False))
+        varying = [(i.source, stride) for i, stride in terms if isinstance(i, Wide)]
+        if self.array.per_lane or len(varying) != 1 or not (source := varying[0][0]):
+            return None
+        out, rest = self.out, i64(0)
+        for i, stride in terms:
+            if not isinstance(i, Wide):
                 rest = out.binary("add", rest, out.binary("mul", i, stride))
-        source, stride = found[0] if len(found) == 1 else (None, rest)
-        return (source, stride, rest) if source and not self.array.per_lane else None
+        return source, varying[0][1], rest
 
     def first(self, component: int) -> V | None:
         """The first lane's element, if that can be loaded by itself."""
@@ -240,15 +241,17 @@ class Access:
         elif self.out.has_blocks and self.simd.head and self.simd.head[0] is mask:
             self._write_head(value, pointer, mask, self.simd.head[1])
         else:
-            args = value, pointer, i32(self.dtype.size), mask
-            self.out.call("void", f"llvm.masked.store.{mangled(value.type)}.p0", *args)
+            self._write_masked(value, pointer, mask)
+
+    def _write_masked(self, value: V, pointer: V, mask: V) -> None:
+        args = value, pointer, i32(self.dtype.size), mask
+        self.out.call("void", f"llvm.masked.store.{mangled(value.type)}.p0", *args)
 
     def _write_head(self, value: V, pointer: V, mask: V, count: V) -> None:
         """The first `count` lanes, as two plain stores that overlap: AMD's masked ones are slow."""
         out, half = self.out, value.lanes // 2
         if half * self.dtype.size < 16:
-            args = value, pointer, i32(self.dtype.size), mask
-            out.call("void", f"llvm.masked.store.{mangled(value.type)}.p0", *args)
+            self._write_masked(value, pointer, mask)
             return
         low = out.shuffle(value, None, range(half))
 

@@ -6,7 +6,7 @@ Values go from vectors to scalars by way of memory, since a load is cheaper than
 from collections.abc import Iterable, Iterator, Sequence
 
 from undertow.backends.cpu.frame import Frame
-from undertow.backends.cpu.shuffles import picked
+from undertow.backends.cpu.shuffles import from_blocks, picked
 from undertow.backends.cpu.simd import Combine, Simd
 from undertow.backends.llvm.text import V, i64, vector
 from undertow.ir.types import DType
@@ -35,9 +35,7 @@ def gather(simd: Simd, pointers: Sequence[V], element: str, size: int, width: in
             out.convert("bitcast", simd.pack(half), vector(element, lanes))
             for half in ([p for k, p in enumerate(pairs) if k % 4 // 2 == n] for n in (0, 1))
         )
-        for component in (0, 1):
-            order = [k - k % 4 + k % 2 * 2 + component + lanes * (k % 4 > 1) for k in range(lanes)]
-            found.append(out.shuffle(low, high, order))
+        found += [from_blocks(out, low, high, picks) for picks in ((0, 2, 0, 2), (1, 3, 1, 3))]
     return found
 
 

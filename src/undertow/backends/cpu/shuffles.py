@@ -48,13 +48,19 @@ def _is_by_blocks(out: Frame, vectors: Sequence[V]) -> bool:
     return out.has_blocks and len(vectors) == 3 and first.element == "float" and first.lanes >= 8
 
 
+def from_blocks(out: Frame, first: V, second: V, picks: Sequence[int]) -> V:
+    """In each block of four lanes, two `picks` from `first` and then two from `second`."""
+    lanes = first.lanes
+    order = [k - k % 4 + picks[k % 4] + lanes * (k % 4 > 1) for k in range(lanes)]
+    return out.shuffle(first, second, order)
+
+
 def _in_blocks(
     out: Frame, vectors: Sequence[V], steps: Sequence[tuple[int, int, Sequence[int]]]
 ) -> list[V]:
-    values, lanes = list(vectors), vectors[0].lanes
+    values = list(vectors)
     for first, second, picks in steps:
-        order = [k - k % 4 + picks[k % 4] + lanes * (k % 4 > 1) for k in range(lanes)]
-        values.append(out.opaque(out.shuffle(values[first], values[second], order)))
+        values.append(out.opaque(from_blocks(out, values[first], values[second], picks)))
     return values[-3:]
 
 
