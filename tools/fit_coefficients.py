@@ -15,7 +15,7 @@ import mpmath as mp
 import numpy as np
 
 mp.mp.dps = 70
-TARGET = Path(__file__).parents[1] / "src/undertow/language/transcendental/coefficients.py"
+TARGET = Path(__file__).parents[1] / "src/undertow/language/math/coefficients.py"
 LIMB_BITS, LIMBS = 48, 25
 Real = Callable[[mp.mpf], mp.mpf]
 

@@ -3,13 +3,12 @@
 import importlib
 from typing import Any
 
-import undertow.runtime.numpy_functions  # noqa: F401  (gives `Array` NumPy's protocols)
-from undertow import language
+import undertow.runtime.array.numpy_functions  # noqa: F401  (gives `Array` NumPy's protocols)
+from undertow import language, pickles
 from undertow.errors import CompileError, DifferentiationError, RaceError
+from undertow.frontend.definitions.vector import Vector
 from undertow.language import *  # noqa: F403
-from undertow.runtime.array import Array, asarray
-from undertow.runtime.devices import synchronize
-from undertow.runtime.functions import (
+from undertow.runtime.array.functions import (
     amax,
     amin,
     empty,
@@ -23,7 +22,9 @@ from undertow.runtime.functions import (
     zeros,
     zeros_like,
 )
-from undertow.runtime.kernel import kernel
+from undertow.runtime.array.host_array import Array, asarray
+from undertow.runtime.calling.kernel import kernel
+from undertow.runtime.devices import synchronize
 from undertow.runtime.options import config
 from undertow.runtime.profiling import profile
 from undertow.transforms import (
@@ -44,6 +45,7 @@ __all__ = [
     "CompileError",
     "DifferentiationError",
     "RaceError",
+    "Vector",
     "__version__",
     "amax",
     "amin",
@@ -73,6 +75,8 @@ __all__ = [
     "zeros_like",
 ]
 __all__ += language.__all__
+pickles.publish(__name__)
+pickles.restore_old_names()
 
 
 def __getattr__(name: str) -> Any:

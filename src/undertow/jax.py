@@ -9,8 +9,8 @@ except ModuleNotFoundError as error:
     error.add_note('undertow.jax needs the extra "jax": pip install "undertow[jax]"')
     raise
 
-from undertow.frameworks.jax import calling
-from undertow.frameworks.wrapped import Wrapped
+from undertow.interop.jax import calling
+from undertow.interop.wrapped import Wrapped
 
 __all__ = ["wrap"]
 

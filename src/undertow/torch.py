@@ -9,9 +9,9 @@ except ModuleNotFoundError as error:
     error.add_note('undertow.torch needs the extra "torch": pip install "undertow[torch]"')
     raise
 
-from undertow.frameworks.torch import autograd
-from undertow.frameworks.torch.recipes import FunctionTarget, find_target
-from undertow.frameworks.wrapped import Wrapped
+from undertow.interop.torch import autograd
+from undertow.interop.torch.recipes import FunctionTarget, find_target
+from undertow.interop.wrapped import Wrapped
 
 __all__ = ["wrap"]
 

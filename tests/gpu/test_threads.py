@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import undertow as ut
-from undertow.backends.cuda import gathers, mapping, ptx
+from undertow.backends.cuda.emit import ptx
+from undertow.backends.cuda.schedule import gathers, mapping
 from undertow.errors import InternalError
 
 RNG = np.random.default_rng(0)

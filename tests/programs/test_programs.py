@@ -33,29 +33,29 @@ def directions(args):
 
 @pytest.mark.parametrize("lanes", WIDTHS)
 def test_value_and_gradient(program, lanes):
-    f, oracle = program
-    args = oracle.inputs(SMALL)
+    f, shape_facts = program
+    args = shape_facts.inputs(SMALL)
     with ut.config(_lanes=lanes):
         value, gradients = ut.value_and_grad(f, argnums=everything(args))(*args)
-    assert_close(value, float(oracle(*[a.copy() for a in args])), 1e-9)
-    for actual, expected in zip(gradients, corpus.differences(oracle, args), strict=True):
+    assert_close(value, float(shape_facts(*[a.copy() for a in args])), 1e-9)
+    for actual, expected in zip(gradients, corpus.differences(shape_facts, args), strict=True):
         assert_close(actual, expected, 2e-6)
 
 
 def test_threads_agree_with_forward_mode(program):
-    f, oracle = program
-    args = oracle.inputs(LARGE if oracle.scales else SMALL)
+    f, shape_facts = program
+    args = shape_facts.inputs(LARGE if shape_facts.scales else SMALL)
     direction = directions(args)
     with ut.config(threads=4):
         value, gradients = ut.value_and_grad(f, argnums=everything(args))(*args)
         _, slope = ut.jvp(f, tuple(args), direction)
-    assert_close(value, float(oracle(*[a.copy() for a in args])), 1e-9)
+    assert_close(value, float(shape_facts(*[a.copy() for a in args])), 1e-9)
     assert_close(slope, sum(np.vdot(g, d) for g, d in zip(gradients, direction, strict=True)), 1e-8)
 
 
 def test_second_order(program):
-    f, oracle = program
-    args, step = oracle.inputs(7), 1e-6
+    f, shape_facts = program
+    args, step = shape_facts.inputs(7), 1e-6
     direction = directions(args)
     gradient = ut.grad(f, argnums=everything(args))
 

@@ -9,8 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import undertow as ut
 from tests.programs import corpus
-from undertow.runtime.pool import pool
-from undertow.transforms import budget, reverse
+from undertow.runtime.memory.pool import pool
+from undertow.transforms import reverse
+from undertow.transforms.checkpoint import budget
 
 N = 256
 START = np.linspace(0.1, 0.9, N)

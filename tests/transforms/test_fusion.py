@@ -6,7 +6,7 @@ import torch
 
 import undertow as ut
 from tests.programs.tapes import normalise_rows
-from undertow.transforms import fusion, summing
+from undertow.transforms.tape import loss_fusion, summing
 
 ROWS, COLUMNS = 45, 19
 X, W = np.random.default_rng(0).uniform(0.5, 1.5, (2, ROWS, COLUMNS))
@@ -14,9 +14,9 @@ X, W = np.random.default_rng(0).uniform(0.5, 1.5, (2, ROWS, COLUMNS))
 
 @pytest.fixture(autouse=True)
 def everything_is_large(monkeypatch):
-    monkeypatch.setattr(fusion, "_WORTH_POSTPONING", 0)
+    monkeypatch.setattr(loss_fusion, "_WORTH_POSTPONING", 0)
     monkeypatch.setattr(summing, "_WORTH_WATCHING", X.nbytes)
-    for kernel in fusion._kernels.values():
+    for kernel in loss_fusion._kernels.values():
         for whole in kernel.sums.values():
             whole.is_wasteful = False
 
@@ -167,7 +167,7 @@ def masked_root(x, out):
 
 @pytest.mark.parametrize("x", [X, X[:-1]], ids=["watched", "searched"])
 def test_a_dropped_nan_stays_out(x):
-    for kernel in fusion._kernels.values():
+    for kernel in loss_fusion._kernels.values():
         kernel.sums.clear()
     with ut.profile() as profile:
         gradient = ut.grad(lambda x: ut.sum(made(masked_root, x)))(x)

@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from undertow.transforms import schedules
+from undertow.transforms.checkpoint import schedules
 
 
 def evaluations(length, slots):

@@ -9,7 +9,7 @@ import torch
 
 import undertow as ut
 import undertow.jax
-from undertow.runtime import copying
+from undertow.runtime.array import copying
 
 N = 8200  # enough for arguments and cotangents to be borrowed
 

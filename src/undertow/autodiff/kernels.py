@@ -3,21 +3,20 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from undertow.analysis.effects import effects, is_observable
+from undertow.analysis.nest import Nest
 from undertow.autodiff.activity import active_values
-from undertow.autodiff.inner import resolve
+from undertow.autodiff.in_kernel import resolve
 from undertow.autodiff.linearize import Mode, linearize
 from undertow.autodiff.transpose import transpose_function
 from undertow.ir.builder import Values
 from undertow.ir.nodes import WRITES, Function, Loop, Op, Value
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import verify
-from undertow.passes.dead_code import is_observable
-from undertow.passes.effects import effects
-from undertow.passes.fuse import fuse
-from undertow.passes.nest import Nest
-from undertow.passes.serialise import serialise
+from undertow.passes.contract_fma import contract_fma
+from undertow.passes.loops.serialise import serialise
+from undertow.passes.memory.versions import keep_versions
 from undertow.passes.simplify import simplify
-from undertow.passes.versions import keep_versions
 
 
 class Derivative(NamedTuple):
@@ -33,7 +32,7 @@ class Derivative(NamedTuple):
 
 def prepare(function: Function) -> Function:
     """A traced kernel, ready to run or differentiate: inner transforms resolved, and simplified."""
-    return verify(fuse(resolve(function)), "preparing")
+    return verify(contract_fma(resolve(function)), "preparing")
 
 
 def activity(function: Function, active: frozenset[int]) -> tuple[int, ...]:
@@ -42,22 +41,22 @@ def activity(function: Function, active: frozenset[int]) -> tuple[int, ...]:
     return tuple(k for k, param in enumerate(function.params) if param in values)
 
 
-def forward(function: Function, active: frozenset[int], guarded: bool = True) -> Derivative:
+def forward(function: Function, active: frozenset[int], zero_tests: bool = True) -> Derivative:
     """The kernel itself, which also updates each shadow as the tangent of its array."""
     shadows = activity(function, active)
-    linear = linearize(function, shadows, Mode.FORWARD if guarded else Mode.UNGUARDED_FORWARD)
+    linear = linearize(function, shadows, Mode.FORWARD if zero_tests else Mode.FAST_FORWARD)
     return Derivative(_finished(linear, f"{function.name}_jvp"), shadows)
 
 
-def reverse(function: Function, active: frozenset[int], guarded: bool = True) -> Derivative:
+def reverse(function: Function, active: frozenset[int], zero_tests: bool = True) -> Derivative:
     """Turns each shadow from the adjoint of its array after the launch to the one before it.
 
-    It takes the arrays as they were before the launch, and writes none of them. Without `guarded`
-    it is faster, and gives the same numbers except for NaN where a zero meets NaN or infinity.
+    It takes the arrays as they were before the launch, and writes none of them. Without
+    `zero_tests` it is faster, and differs only by giving NaN where a zero meets NaN or infinity.
     """
     shadows, primals = activity(function, active), len(function.params)
-    plain = keep_versions(_without_inner_snapshots(repeatable(function)))
-    linear = linearize(plain, shadows, Mode.REVERSE if guarded else Mode.UNGUARDED)
+    plain = keep_versions(_without_inner_snapshots(with_serial_atomics(function)))
+    linear = linearize(plain, shadows, Mode.REVERSE if zero_tests else Mode.FAST_REVERSE)
     for shadow in linear.params[primals:]:
         shadow.name = shadow.name.removesuffix("_tan") + "_adj"
     replay = _Replay()
@@ -90,7 +89,7 @@ def _without_inner_snapshots(function: Function) -> Function:
     return serialise(function, needs_snapshot, Loop())
 
 
-def repeatable(function: Function) -> Function:
+def with_serial_atomics(function: Function) -> Function:
     """What to run in place of a kernel that `reverse` will replay, so both take the same path.
 
     That is the kernel itself, unless it uses the result of an atomic.
@@ -102,13 +101,13 @@ def repeatable(function: Function) -> Function:
     return serialise(function, draws_tickets, Loop())
 
 
-def silent(function: Function) -> Function:
+def without_prints(function: Function) -> Function:
     """What to run in place of a kernel that has run already on the same arguments."""
     return _Replay().function(function)
 
 
 def _finished(function: Function, name: str) -> Function:
-    return verify(Function(name, fuse(simplify(function)).body), f"deriving {name}")
+    return verify(Function(name, contract_fma(simplify(function)).body), f"deriving {name}")
 
 
 class _Replay(Rewriter):

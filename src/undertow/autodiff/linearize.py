@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from enum import Enum
 
 from undertow.autodiff.activity import active_values, dependents
-from undertow.autodiff.collisions import expand_collisions
+from undertow.autodiff.nonlinear_accumulates import expand_nonlinear_accumulates
 from undertow.autodiff.partials import CONSTANT_LAST, PARTIALS, PRODUCTS
 from undertow.autodiff.terms import summed, times
 from undertow.autodiff.transpose import transpose_function
@@ -28,22 +28,22 @@ from undertow.ir.rewrite import Rewriter
 class Mode(Enum):
     FORWARD = "forward"
     REVERSE = "reverse"  # the result will be transposed
-    UNGUARDED = "reverse, without strong zeros"
-    UNGUARDED_FORWARD = "forward, without strong zeros"
+    FAST_REVERSE = "reverse, without strong zeros"
+    FAST_FORWARD = "forward, without strong zeros"
 
     @property
     def is_forward(self) -> bool:
-        return self in (Mode.FORWARD, Mode.UNGUARDED_FORWARD)
+        return self in (Mode.FORWARD, Mode.FAST_FORWARD)
 
     @property
-    def is_guarded(self) -> bool:
+    def has_zero_tests(self) -> bool:
         return self in (Mode.FORWARD, Mode.REVERSE)
 
 
 def linearize(function: Function, positions: Iterable[int], mode: Mode) -> Function:
     """Adds a tangent parameter for each of `positions`, and a tangent for each float result."""
     inputs = [function.params[k] for k in positions]
-    function = expand_collisions(function, active_values(function.body, inputs))
+    function = expand_nonlinear_accumulates(function, active_values(function.body, inputs))
     linearizer = _Linearizer(active_values(function.body, inputs), mode)
     tangents = [Value(p.type, f"{p.name}_tan") for p in inputs]
     linearizer.tangents.update(zip(inputs, tangents, strict=True))
@@ -75,7 +75,7 @@ class _RuleInliner(Rewriter):
         if op.code not in ("mul", "mul0", "fma") or self.linear.isdisjoint(op.args[:2]):
             return self.copy(op)
         b, (p, q, *addend) = self.b, self.all(op.args)
-        is_plain = not self.mode.is_guarded and not any(isinstance(v, Const) for v in (p, q))
+        is_plain = not self.mode.has_zero_tests and not any(isinstance(v, Const) for v in (p, q))
         product = b("mul" if is_plain else "mul0", p, q)
         return (b("add", product, *addend) if addend else product,)
 
@@ -131,7 +131,7 @@ class _Linearizer(Rewriter):
                 return b("select", args[0], *map(self.tangent, op.args[1:]))
         # In forward mode a product's partials are infinite only where the product itself is lost.
         plain = self.mode.is_forward and op.code in PRODUCTS
-        scale = "mul" if plain or not self.mode.is_guarded else "mul0"
+        scale = "mul" if plain or not self.mode.has_zero_tests else "mul0"
         if op.code in PRODUCTS:
             terms = self.product(op, scale)
         else:

@@ -23,14 +23,14 @@ from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from typing import TypeVar
 
+from undertow.analysis.dependence import Dependence
+from undertow.analysis.liveness import liveness
+from undertow.analysis.nest import Path
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import LOOPS, ZERO, Block, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import BOOL, ArrayType, DType
-from undertow.passes.dead_code import liveness
-from undertow.passes.dependence import Dependence
-from undertow.passes.nest import Path
 
 T = TypeVar("T")
 
@@ -40,8 +40,8 @@ _WORTH_TAPING = 8  # the cost, in additions, of a store and a load
 class Residuals:
     """`backward` builds the backward sweep; `finish` then adds the taping to the forward one."""
 
-    def __init__(self, facts: Dependence, backward: Builder, wanted: Iterable[Value]) -> None:
-        self.facts, self.nest, self.b = facts, facts.nest, backward
+    def __init__(self, dependence: Dependence, backward: Builder, wanted: Iterable[Value]) -> None:
+        self.dependence, self.nest, self.b = dependence, dependence.nest, backward
         self.depths: dict[Block, int] = {}  # of the backward block, while that is open
         self.found: dict[Value, Value] = {}
         # Code to add to the forward sweep: ahead of an operation, or at the end of a block.
@@ -49,7 +49,7 @@ class Residuals:
         self.declarations = Builder()
         self.homes: dict[Value, Path] = {}  # of the values that such code defines
         self.rows: dict[Op, tuple[Value, Callable[[Value], object]]] = {}
-        self.computed = liveness(facts, self._sources(wanted))
+        self.computed = liveness(dependence, self._sources(wanted))
 
     def _home(self, value: Value) -> Path:
         return self.homes[value] if value in self.homes else self.nest.home(value)
@@ -78,7 +78,7 @@ class Residuals:
 
     def is_intact(self, array: Value, reads: Iterable[Op]) -> bool:
         """Whether the backward sweep can still see in `array` what `reads` saw."""
-        overwritten = any(self.facts.is_overwritten(op, array) for op in reads)
+        overwritten = any(self.dependence.is_overwritten(op, array) for op in reads)
         return not overwritten and not self._home(array)
 
     def enter(self, block: Block, counter: Value | None = None) -> None:

@@ -12,6 +12,7 @@ like built-in code. The rest stays behind as the forward sweep, and `residuals` 
 from collections.abc import Iterable, Mapping
 from functools import partial
 
+from undertow.analysis.dependence import Dependence, is_read
 from undertow.autodiff.activity import dependents
 from undertow.autodiff.residuals import Residuals
 from undertow.errors import DifferentiationError
@@ -32,7 +33,6 @@ from undertow.ir.nodes import (
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import BOOL, F64
 from undertow.passes.dead_code import keep_only, remove_dead_code
-from undertow.passes.dependence import Dependence, is_read
 from undertow.passes.simplify import simplify
 
 
@@ -90,15 +90,17 @@ class _Transposer:
         self.block, self.b, self.seeds = block, Builder(), seeds
         self.linear = dependents(block, inputs)
         self.adjoints = dict(arrays)  # by linear value; absent where it is 0
-        self.facts = Dependence(block)
+        self.dependence = Dependence(block)
         self.steps = self.linear_steps()
         wanted = [*block.yields, *(v for op in self.steps for v in self.operands(op))]
-        self.primal = Residuals(self.facts, self.b, [v for v in wanted if v not in self.linear])
+        self.primal = Residuals(
+            self.dependence, self.b, [v for v in wanted if v not in self.linear]
+        )
 
     def linear_steps(self) -> set[Op]:
         """The linear operations, and the regions that hold any or pass a linear value on."""
         steps: set[Op] = set()
-        for op, path in self.facts.nest.path.items():
+        for op, path in self.dependence.nest.path.items():
             if op.code != "dim" and self.linear.intersection((*op.args, *op.results)):
                 steps.add(op)
                 steps.update(region for region, _ in path)
@@ -273,7 +275,7 @@ class _Transposer:
         for value in free_values(holder):
             if not value.is_array:
                 replay.env[value] = self.primal[value]
-            elif value not in self.linear and (uses := self.facts.nest.uses_in(value, op)):
+            elif value not in self.linear and (uses := self.dependence.nest.uses_in(value, op)):
                 reads = [use for use in uses if is_read(use)]
                 if value in written or not self.primal.is_intact(value, reads):
                     replay.env[value] = self.primal.snapshot(value, op)

@@ -11,7 +11,7 @@ from undertow.ir.nodes import Callee, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F32, F64, U16, DType
-from undertow.language.transcendental import expansion, narrowing, scaling, widening
+from undertow.language.math import expansion, narrowing, scaling, widening
 from undertow.passes.dead_code import remove_dead_code
 
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from undertow.analysis.polynomial import Polynomial
 from undertow.ir.nodes import Function, Value
-from undertow.passes.polynomial import Polynomial
 
 # JSON data. A guard is a sum of terms that must be at least 0; a term is a coefficient and its
 # factors; a factor is a parameter's position and an axis of its shape, or -1 for its value.
@@ -27,7 +27,7 @@ def holds(guard: Guard, args: Sequence[Any]) -> bool:
 
 
 class Specialiser:
-    """An `Oracle` for one launch. Without arguments it assumes nothing, and always says no."""
+    """An `ShapeFacts` for one launch. Without arguments it assumes nothing, and always says no."""
 
     def __init__(self, function: Function, args: Sequence[Any] | None, pins: bool = False) -> None:
         self._pins = pins

@@ -8,25 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from undertow.errors import Location
-from undertow.frontend import (
-    arrays,
-    calls,
-    derivatives,
-    expressions,
-    geometry,
-    rules,
-    statements,
-    tensors,
-)
-from undertow.frontend.annotations import ValueOf, is_struct, struct_fields
-from undertow.frontend.builtin import meaning_of
-from undertow.frontend.captures import Captures
-from undertow.frontend.context import Context
-from undertow.frontend.func import Func, Rules, Transformed
-from undertow.frontend.meanings import MEANINGS
-from undertow.frontend.places import Method
-from undertow.frontend.refusal import Refusal, located_errors, mistyped
-from undertow.frontend.signature import (
+from undertow.frontend.arrays import access, tensors, vector_builtins
+from undertow.frontend.definitions.annotations import ValueOf, is_struct, struct_fields
+from undertow.frontend.definitions.builtin import meaning_of
+from undertow.frontend.definitions.func import Func, Rules, Transformed
+from undertow.frontend.functions import calls, derivatives, rules
+from undertow.frontend.functions.signature import (
     Arg,
     ArrayArg,
     ConstantArg,
@@ -39,7 +26,13 @@ from undertow.frontend.signature import (
     Signature,
     Traced,
 )
-from undertow.frontend.values import (
+from undertow.frontend.syntax import expressions, statements
+from undertow.frontend.syntax.builtins import MEANINGS
+from undertow.frontend.syntax.subscripts import Method
+from undertow.frontend.unsupported import Unsupported, located_errors, mistyped
+from undertow.frontend.values.captures import Captures
+from undertow.frontend.values.context import Context
+from undertow.frontend.values.traced import (
     Cell,
     Number,
     Struct,
@@ -97,7 +90,7 @@ class Tracer(Context):
         if isinstance(function, derivatives.Pullback) and len(args) == 1 and not kwargs:
             return function.apply(self, args[0])
         if isinstance(function, ValueOf) and not kwargs:
-            return geometry.make_value(self, function.shape, *args)
+            return vector_builtins.make_value(self, function.shape, *args)
         if is_struct(function):
             return calls.construct(self, function, args, kwargs)
         if (
@@ -112,13 +105,15 @@ class Tracer(Context):
         raise _not_callable(function)
 
 
-def _not_callable(function: Any) -> Refusal:
+def _not_callable(function: Any) -> Unsupported:
     name = getattr(function, "__name__", None)
     if name is None or not callable(function):
         return mistyped(f"{describe(function)} cannot be called like this in a kernel")
     if hasattr(function, "py_func") or isinstance(function, types.FunctionType | types.MethodType):
-        return Refusal(f"`{name}` is not a func, so a kernel cannot call it", "mark it `@ut.func`")
-    return Refusal(
+        return Unsupported(
+            f"`{name}` is not a func, so a kernel cannot call it", "mark it `@ut.func`"
+        )
+    return Unsupported(
         f"`{name}` is not part of the kernel language",
         "write it as a `@ut.func`, or call it on the host and pass the result",
     )
@@ -191,7 +186,7 @@ class _Arguments:
             return view
         if arg.slot not in self.tensors:
             shape = tuple(n or 0 for n in slot.shape)
-            items = tuple(Number(x.value, arg.weak) for x in leaves(arrays.load(b, view, shape)))  # type: ignore[union-attr]
+            items = tuple(Number(x.value, arg.weak) for x in leaves(access.load(b, view, shape)))  # type: ignore[union-attr]
             self.tensors[arg.slot] = Tensor(shape, items), items, view
         return self.tensors[arg.slot][0]
 
@@ -216,7 +211,7 @@ class _Arguments:
         """A vector or matrix that was changed in place changes for the caller too."""
         for tensor, before, view in self.tensors.values():
             if tensor.cells[0].value is not before:
-                arrays.write(self.context, view, tensor)
+                access.write(self.context, view, tensor)
 
 
 def _store_result(context: Context, value: Any) -> Returned:
@@ -230,5 +225,5 @@ def _store_result(context: Context, value: Any) -> Returned:
     (dtype, weak), shape = kind_of(tensors.items_of(value)[0]), tensors.shape_of(value)
     output = Value(ArrayType(dtype, shape), "result")
     context.b.root.params += (output,)
-    arrays.write(context, context.view(output, "result"), value)
+    access.write(context, context.view(output, "result"), value)
     return Output(dtype, shape, weak)

@@ -1,7 +1,7 @@
 """What kernels can call. All of it runs in plain Python too."""
 
-from undertow.frontend.annotations import Const, Mat, Vec, struct
-from undertow.frontend.func import func, jvp_of, vjp_of
+from undertow.frontend.definitions.annotations import Const, Mat, Vec, struct
+from undertow.frontend.definitions.func import func, jvp_of, vjp_of
 from undertow.language import random
 from undertow.language.dtypes import bf16, bool, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from undertow.language.elementwise import (
@@ -48,8 +48,8 @@ from undertow.language.elementwise import (
     tanh,
     where,
 )
-from undertow.language.linalg import det, eigh, inverse, polar, solve, svd
 from undertow.language.parallelism import atomic_add, atomic_max, atomic_min, atomic_mul, parallel
+from undertow.language.small_linalg import det, eigh, inverse, polar, solve, svd
 from undertow.language.vectors import (
     cross,
     dot,

@@ -1,6 +1,6 @@
 """The dtypes."""
 
-from undertow.frontend.builtin import scalar_type
+from undertow.frontend.definitions.builtin import scalar_type
 from undertow.ir import types
 
 bool = scalar_type(types.BOOL)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.builtin import Builtin
+from undertow.frontend.definitions.builtin import Builtin
 from undertow.ir.scalar import SCALAR
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.builtin import define
+from undertow.frontend.definitions.builtin import define
 
 
 def parallel(*axes: int | range) -> Iterable[Any]:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.func import func
+from undertow.frontend.definitions.func import func
 from undertow.ir.types import F32
 from undertow.language.dtypes import f32, i32, u32, u64
 from undertow.language.elementwise import sqrt
 from undertow.language.intrinsics import bitcast, fma, require, weak
-from undertow.language.transcendental.coefficients import COS, LOG1P, SIN
+from undertow.language.math.coefficients import COS, LOG1P, SIN
 
 __all__ = ["bits", "normal", "randint", "uniform"]
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.annotations import ValueOf
-from undertow.frontend.builtin import Builtin
-from undertow.frontend.vector import Vector, vector
+from undertow.frontend.definitions.annotations import ValueOf
+from undertow.frontend.definitions.builtin import Builtin
+from undertow.frontend.definitions.vector import Vector, vector
 
 vec2, vec3, vec4 = (ValueOf((n,)) for n in (2, 3, 4))
 mat22, mat23, mat24 = (ValueOf((2, n)) for n in (2, 3, 4))

@@ -1,18 +1,18 @@
 """Removes the wrapping and testing of indices that are provably in range, and like checks."""
 
+from undertow.analysis.nest import Nest
+from undertow.analysis.polynomial import Polynomial
+from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Const, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import F64, I64
-from undertow.passes.nest import Nest
-from undertow.passes.polynomial import Polynomial
-from undertow.passes.ranges import Oracle, Ranges
 
 _UNWRAPPED = 2**62  # proofs are about whole numbers, and an i64 within this is one
 
 
-def remove_bounds_checks(function: Function, oracle: Oracle) -> Function:
-    return _Remover(Ranges(Nest(function.body), oracle)).function(function)
+def remove_bounds_checks(function: Function, shape_facts: ShapeFacts) -> Function:
+    return _Remover(Ranges(Nest(function.body), shape_facts)).function(function)
 
 
 class _Remover(Rewriter):

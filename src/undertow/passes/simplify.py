@@ -2,8 +2,8 @@
 
 from undertow.ir.nodes import Function
 from undertow.passes.dead_code import remove_dead_code
-from undertow.passes.forwarding import forward_values
-from undertow.passes.scratch import shrink_scratch
+from undertow.passes.memory.forwarding import forward_values
+from undertow.passes.memory.scratch import shrink_scratch
 
 
 def simplify(function: Function) -> Function:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from undertow.runtime.devices import GPU_BACKENDS
 
-BACKENDS = {"cpu": "undertow.backends.cpu", "python": "undertow.backends.python"}
+BACKENDS = {"cpu": "undertow.backends.cpu", "python": "undertow.backends.interpreter"}
 
 
 class Options(NamedTuple):

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from undertow.errors import DifferentiationError
-from undertow.frontend.func import Transformed
-from undertow.runtime import copying, foreign, host_memory
-from undertow.runtime.array import Array, as_operand, as_span, deliver, kind_among, wrap
+from undertow.frontend.definitions.func import Transformed
+from undertow.runtime.array import copying
+from undertow.runtime.array.host_array import Array, as_operand, as_span, deliver, kind_among, wrap
 from undertow.runtime.devices import device_among
-from undertow.runtime.geometry import Geometry
-from undertow.runtime.launch import caller, require_reach
-from undertow.runtime.storage import Borrowed, Span, allocate
+from undertow.runtime.launch.dispatch import caller, require_reach
+from undertow.runtime.memory import foreign, host_memory
+from undertow.runtime.memory.layout import Layout
+from undertow.runtime.memory.storage import Borrowed, Span, allocate
 from undertow.transforms import trees
 
 Argnums = int | tuple[int, ...]
@@ -42,12 +43,12 @@ def is_numeric(x: object) -> bool:
 
 def independent(span: Span, eagerly: bool = False) -> Span:
     """A dense copy in a storage of its own, which the transforms in force follow."""
-    if span.storage.marks or (eagerly and span.is_volatile):
+    if span.storage.shadows or (eagerly and span.is_volatile):
         return copying.copy(span)
     return copying.lazy_copy(span)
 
 
-def conform(x: Any, like: Geometry, name: str) -> Span:
+def conform(x: Any, like: Layout, name: str) -> Span:
     """A tangent or cotangent as a span with the shape and dtype of its value."""
     if not (is_numeric(x) or isinstance(x, list | tuple)):
         raise TypeError(f"{name} must be an array or a number, not {type(x).__name__}")
@@ -55,7 +56,7 @@ def conform(x: Any, like: Geometry, name: str) -> Span:
     shape = value.shape if type(value) is Span else ()
     if shape != like.shape:
         raise ValueError(f"{name} has shape {shape}, but its value has shape {like.shape}")
-    if type(value) is Span and value.geometry.dtype is like.dtype:
+    if type(value) is Span and value.layout.dtype is like.dtype:
         return value
     span = allocate(like.packed(), device_among([value]))
     copying.assign(span, value)
@@ -113,7 +114,7 @@ class Inputs:
                 span = as_span(leaf)
             except (TypeError, DifferentiationError):
                 span = as_span(leaf, self.label(index))  # finding the name is slow
-            if span.geometry.dtype.is_float:
+            if span.layout.dtype.is_float:
                 return span
         found = getattr(leaf, "dtype", type(leaf).__name__)
         raise TypeError(
@@ -181,7 +182,7 @@ def deliver_arrays(tree: Any, kind: foreign.Kind | None) -> Any:
     return trees.rebuild(tree, [deliver(x._span, kind) if type(x) is Array else x for x in items])
 
 
-def zeros_like(form: Geometry, device: str = "cpu") -> Span:
+def zeros_like(form: Layout, device: str = "cpu") -> Span:
     return copying.zeros(form.packed(), device)
 
 

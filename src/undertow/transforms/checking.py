@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from undertow.runtime import functions, host_memory
-from undertow.runtime.array import as_span, asarray
+from undertow.runtime.array import functions
+from undertow.runtime.array.host_array import as_span, asarray
+from undertow.runtime.memory import host_memory
 from undertow.transforms import trees
 from undertow.transforms.arguments import Outputs, is_numeric, name_of, parameter_name
 from undertow.transforms.custom import MissingRuleError
@@ -44,7 +45,7 @@ def check_grads(f: Function, args: Sequence[Any], order: int = 1) -> None:
 
 
 def _is_float(x: Any) -> bool:
-    return is_numeric(x) and as_span(x).geometry.dtype.is_float
+    return is_numeric(x) and as_span(x).layout.dtype.is_float
 
 
 class _Checker:
@@ -111,7 +112,7 @@ class _Checker:
     def _outputs(f: Function, point: list[Any]) -> list[np.ndarray]:
         result = f(*(x if type(x) is float else asarray(x.copy()) for x in point))
         spans = Outputs(f, result).spans
-        return [host_memory.peek(span).copy() for span in spans if span.geometry.dtype.is_float]
+        return [host_memory.peek(span).copy() for span in spans if span.layout.dtype.is_float]
 
 
 class _Comparison:

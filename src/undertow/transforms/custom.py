@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from undertow.errors import DifferentiationError, Location, located
-from undertow.frontend.func import HasRules
-from undertow.frontend.pickling import PicklesAsFunction
-from undertow.runtime import copying, foreign, host_memory
-from undertow.runtime.array import Array, as_span, deliver, wrap
-from undertow.runtime.geometry import Geometry
-from undertow.runtime.launch import Level, caller, outside, require_reach, running
-from undertow.runtime.storage import Span
+from undertow.frontend.definitions.func import HasRules
+from undertow.frontend.definitions.pickling import PicklesAsFunction
+from undertow.runtime.array import copying
+from undertow.runtime.array.host_array import Array, as_span, deliver, wrap
+from undertow.runtime.launch.dispatch import Transform, caller, outside, require_reach, running
+from undertow.runtime.memory import foreign, host_memory
+from undertow.runtime.memory.layout import Layout
+from undertow.runtime.memory.storage import Span
 from undertow.transforms import trees
 from undertow.transforms.arguments import (
     Inputs,
@@ -31,7 +32,7 @@ from undertow.transforms.arguments import (
 from undertow.transforms.derivatives import Recording
 from undertow.transforms.forward import Forward
 from undertow.transforms.reverse import Reverse
-from undertow.transforms.sweep import Place, Sweep
+from undertow.transforms.tape.sweep import Place, Sweep
 
 
 class MissingRuleError(DifferentiationError):
@@ -58,12 +59,12 @@ class custom(HasRules, PicklesAsFunction):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         spans = [span for _, x in trees.leaves((args, kwargs)) if (span := _own_span(x))]
         level = running.level
-        if not any(span.is_followed for span in spans):
+        if not any(span.is_active for span in spans):
             result = self.py_func(*_for_numpy(args), **_for_numpy(kwargs))
             return _map_numeric(result, _fresh) if spans else result
         require_reach(spans)
         assert level
-        if not any(level in span.storage.marks for span in spans):
+        if not any(level in span.storage.shadows for span in spans):
             with outside(level):
                 return self(*args, **kwargs)
         call = _Call(self, self._positional(args, kwargs), level)
@@ -103,7 +104,7 @@ def _own_span(x: Any) -> Span | None:
     if type(x) is Array:
         return x._span.known()
     span = foreign.direct_span(x) if isinstance(x, np.ndarray) else None
-    return span if span and span.is_followed else None
+    return span if span and span.is_active else None
 
 
 def _map_numeric(tree: Any, f: Callable[[Any], Any]) -> Any:
@@ -117,10 +118,10 @@ def _fresh(x: Any) -> Array:
 
 def _for_numpy(tree: Any) -> Any:
     def convert(x: Any) -> Any:
-        if type(x) is not Array or x._span.is_followed:
+        if type(x) is not Array or x._span.is_active:
             return x
         if not x.shape:
-            return x.item() if x._span.geometry.role == "weak" else deliver(x._span, foreign.NUMPY)
+            return x.item() if x._span.layout.role == "weak" else deliver(x._span, foreign.NUMPY)
         contents = host_memory.peek(x._span)
         contents.flags.writeable = False
         return contents
@@ -129,10 +130,10 @@ def _for_numpy(tree: Any) -> Any:
     return _map_numeric(tree, convert) if has_arrays else tree
 
 
-def _floats(tree: Any) -> list[Geometry | None]:
-    """For each leaf, its geometry if it can have a derivative."""
+def _floats(tree: Any) -> list[Layout | None]:
+    """For each leaf, its layout if it can have a derivative."""
     forms = [
-        x._span.geometry if type(x) is Array else as_span(x).geometry if _is_float(x) else None
+        x._span.layout if type(x) is Array else as_span(x).layout if _is_float(x) else None
         for _, x in trees.leaves(tree)
     ]
     return [form if form and form.dtype.is_float else None for form in forms]
@@ -146,7 +147,7 @@ def _is_float(x: Any) -> bool:
 class _Call:
     """A call whose arguments `level` follows. `args` holds copies that it does not."""
 
-    def __init__(self, f: custom, args: tuple[Any, ...], level: Level) -> None:
+    def __init__(self, f: custom, args: tuple[Any, ...], level: Transform) -> None:
         self._f, self._rules, self._at = f, f.rules, caller()
         if not (f.rules.jvp or f.rules.vjp):
             raise MissingRuleError(
@@ -236,7 +237,7 @@ class _Call:
         return rule(*_for_numpy(args))
 
     def _conform(
-        self, rule: Any, like: Any, forms: Sequence[Geometry | None], given: Any, name: str
+        self, rule: Any, like: Any, forms: Sequence[Layout | None], given: Any, name: str
     ) -> list[Span | None]:
         try:
             pairs = zip(trees.matching(like, given, name), forms, strict=True)
@@ -256,7 +257,7 @@ class _Call:
         self,
         mode: str,
         linear: Callable[[list[Span | None]], Sequence[Span | None]],
-        forms: Sequence[Geometry | None],
+        forms: Sequence[Layout | None],
         seeds: Sequence[Span | None],
     ) -> list[Span | None]:
         """The transpose of `linear`, which takes spans of these forms, applied to `seeds`."""
@@ -285,14 +286,14 @@ class _Call:
         return [next(found) if form else None for form in forms]
 
 
-def _hidden(span: Span, level: Level) -> Span:
+def _hidden(span: Span, level: Transform) -> Span:
     """A copy that only the levels outside `level` follow."""
-    if span.is_volatile or len(span.storage.marks) > (level in span.storage.marks):
+    if span.is_volatile or len(span.storage.shadows) > (level in span.storage.shadows):
         return copying.copy_outside(level, span)
     return copying.lazy_copy(span)
 
 
-def _arranged(like: Any, forms: Sequence[Geometry | None], spans: Sequence[Span | None]) -> Any:
+def _arranged(like: Any, forms: Sequence[Layout | None], spans: Sequence[Span | None]) -> Any:
     """Derivatives as a rule takes them: zeros for a float that has none, None for the rest."""
     pairs = zip(forms, spans, strict=True)
     return trees.rebuild(like, [form and wrap(span or zeros_like(form)) for form, span in pairs])

@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from undertow.frontend.builtin import define
-from undertow.frontend.func import Transformed
-from undertow.runtime.array import as_span
-from undertow.runtime.launch import require_reach
-from undertow.runtime.storage import Span
-from undertow.transforms import budget, trees
+from undertow.frontend.definitions.builtin import define
+from undertow.frontend.definitions.func import Transformed
+from undertow.runtime.array.host_array import as_span
+from undertow.runtime.launch.dispatch import require_reach
+from undertow.runtime.memory.storage import Span
+from undertow.transforms import trees
 from undertow.transforms.arguments import (
     Argnums,
     Inputs,
@@ -24,6 +24,7 @@ from undertow.transforms.arguments import (
     require_callable,
     zeros_like,
 )
+from undertow.transforms.checkpoint import budget
 from undertow.transforms.forward import Forward
 from undertow.transforms.reverse import Reverse
 
@@ -115,7 +116,7 @@ class _Gradient(Derived):
         recording = self.record(self.function, inputs, kwargs)
         try:
             value = self._scalar(recording)
-            adjoints = recording.pull([conform(1.0, value.geometry, "")], last=True)
+            adjoints = recording.pull([conform(1.0, value.layout, "")], last=True)
         finally:
             recording.release()
         gradients = inputs.gradients(adjoints)
@@ -128,9 +129,9 @@ class _Gradient(Derived):
     def _scalar(self, recording: Recording) -> Span:
         result = recording.result
         span = as_span(result) if is_numeric(result) else None
-        if span and not span.shape and span.geometry.dtype.is_float:
+        if span and not span.shape and span.layout.dtype.is_float:
             return span
-        found = f"{span.geometry.dtype.numpy} of shape {span.shape}" if span else None
+        found = f"{span.layout.dtype.numpy} of shape {span.shape}" if span else None
         raise TypeError(
             f"ut.{self.transform} needs a function that returns a float scalar, but "
             f"`{name_of(self.function)}` returned {found or type(result).__name__}; "
@@ -173,7 +174,7 @@ def vjp(
     inputs = Inputs(f, primals, tuple(range(len(primals))), eagerly=True)
     recording = Recording(f, inputs, {}, memory=budget.validated(memory), progress=progress)
     outputs = recording.outputs
-    forms = [span.geometry for span in outputs.spans]
+    forms = [span.layout for span in outputs.spans]
     value = outputs.deliver(outputs.spans, inputs.kind)
     # The pullback keeps only what the tape needs.
     recording.result, outputs.spans, inputs.spans = None, [], []
@@ -198,7 +199,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
     inputs = Inputs(f, primals, tuple(range(len(primals))))
     pairs = zip(trees.matching(inputs.tree, tangents, "tangents"), inputs.spans, strict=True)
     seeds = [
-        (span, independent(conform(x, span.geometry, name), eagerly=True))
+        (span, independent(conform(x, span.layout, name), eagerly=True))
         for (name, x), span in pairs
         if x is not None
     ]
@@ -208,7 +209,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
         outputs = Outputs(f, inputs.call({}))
         require_reach(outputs.spans)
         found = [
-            level.tangent(span) or zeros_like(span.geometry, span.storage.device)
+            level.tangent(span) or zeros_like(span.layout, span.storage.device)
             for span in outputs.spans
         ]
     return outputs.deliver(outputs.spans, inputs.kind), outputs.deliver(found, inputs.kind)

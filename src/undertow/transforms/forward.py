@@ -1,12 +1,12 @@
 """Forward mode: each launch becomes its forward derivative, on tangents kept beside the values."""
 
-from undertow.runtime.launch import Level, Slots
-from undertow.runtime.program import Program
-from undertow.runtime.storage import Span
+from undertow.runtime.launch.dispatch import Slots, Transform
+from undertow.runtime.launch.program import Program
+from undertow.runtime.memory.storage import Span
 from undertow.transforms.shadow import Shadow, covers
 
 
-class Forward(Level):
+class Forward(Transform):
     """Marks a storage with the `Shadow` that holds its tangent."""
 
     def launch(self, program: Program, slots: Slots) -> None:
@@ -18,17 +18,17 @@ class Forward(Level):
         for k in derivatives.shadows:
             span = slots[k]
             storage = span.storage
-            shadow = storage.marks.get(self)
+            shadow = storage.shadows.get(self)
             if shadow is None:
                 nbytes = storage.end - storage.start
                 # A watcher may copy the storage, tangent and all, before the launch fills it.
-                is_filled = k in program.fills and covers(span.geometry, nbytes)
+                is_filled = k in program.fills and covers(span.layout, nbytes)
                 is_filled = is_filled and not storage.watchers
                 shadow = Shadow.allocate(
                     storage.start, nbytes, storage.device, zeroed=not is_filled
                 )
                 self.follow(storage, shadow)
-            tangents.append(shadow.span(span.view[0] - storage.start, span.geometry))
+            tangents.append(shadow.span(span.view[0] - storage.start, span.layout))
         self.send(forward, [*slots, *tangents])
 
     def seed(self, span: Span, tangent: Span) -> None:
@@ -36,5 +36,5 @@ class Forward(Level):
         self.follow(span.storage, Shadow(tangent.storage))
 
     def tangent(self, span: Span) -> Span | None:
-        shadow: Shadow | None = span.storage.marks.get(self) if span.is_followed else None
-        return shadow.span(span.offset, span.geometry) if shadow else None
+        shadow: Shadow | None = span.storage.shadows.get(self) if span.is_active else None
+        return shadow.span(span.offset, span.layout) if shadow else None

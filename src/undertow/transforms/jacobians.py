@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from undertow.frontend.builtin import define
-from undertow.runtime import copying, indexing
-from undertow.runtime.array import wrap
-from undertow.runtime.geometry import Geometry, dense
-from undertow.runtime.storage import Span, allocate
+from undertow.frontend.definitions.builtin import define
+from undertow.runtime.array import copying, indexing
+from undertow.runtime.array.host_array import wrap
+from undertow.runtime.memory.layout import Layout, dense
+from undertow.runtime.memory.storage import Span, allocate
 from undertow.transforms import trees
 from undertow.transforms.arguments import Argnums, Inputs, deliver_arrays, name_of, zeros_like
 from undertow.transforms.derivatives import Derived, Function, Recording
@@ -34,28 +34,26 @@ class _Jacobian(Derived):
     def _blocks(self, recording: Recording, ins: Sequence[Span]) -> list[list[Span]]:
         """For each output and each input, an array with the shape of one and then the other."""
         outs = recording.outputs.spans
-        if not outs or not all(span.geometry.dtype.is_float for span in outs):
+        if not outs or not all(span.layout.dtype.is_float for span in outs):
             raise TypeError(
                 f"ut.{self.transform} needs `{name_of(self.function)}` to return floats"
             )
         flat = [
             [
-                allocate(
-                    dense(x.geometry.dtype, (y.geometry.size, x.geometry.size)), x.storage.device
-                )
+                allocate(dense(x.layout.dtype, (y.layout.size, x.layout.size)), x.storage.device)
                 for x in ins
             ]
             for y in outs
         ]
-        height, width = (sum(span.geometry.size for span in spans) for spans in (outs, ins))
+        height, width = (sum(span.layout.size for span in spans) for spans in (outs, ins))
         if height < 4 * width + _TALL or recording.level.runs_host_code:
-            _fill_rows(recording.pull, [y.geometry for y in outs], flat)
+            _fill_rows(recording.pull, [y.layout for y in outs], flat)
         else:
             columns = [
                 [indexing.transpose(row[k], (1, 0)) for row in flat] for k in range(len(ins))
             ]
             transposed = _transpose(recording)
-            _fill_rows(transposed.pull, [x.geometry for x in ins], columns)
+            _fill_rows(transposed.pull, [x.layout for x in ins], columns)
             transposed.release()
         return [
             [indexing.reshape(block, y.shape + x.shape) for block, x in zip(row, ins, strict=True)]
@@ -69,13 +67,13 @@ def _transpose(recording: Recording) -> Recording:
     def pullback(*cotangents: Any) -> Any:
         return [wrap(span) for span in recording.pull([x._span for x in cotangents])]
 
-    zeros = [wrap(zeros_like(span.geometry)) for span in recording.outputs.spans]
+    zeros = [wrap(zeros_like(span.layout)) for span in recording.outputs.spans]
     return Recording(pullback, Inputs(pullback, zeros, tuple(range(len(zeros)))), {})
 
 
 def _fill_rows(
     pull: Callable[[Sequence[Span | None]], list[Span]],
-    forms: Sequence[Geometry],
+    forms: Sequence[Layout],
     matrices: Sequence[Sequence[Span]],
 ) -> None:
     """Row `i` of `matrices[m][n]` is result `n` of `pull`, given a 1 at element `i` of seed `m`."""

@@ -12,20 +12,20 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from undertow.runtime import copying, stepping
-from undertow.runtime.launch import Call, Level, Slots, caller, replaying
+from undertow.runtime.array import copying
+from undertow.runtime.launch.dispatch import Call, Slots, Transform, caller, replaying
+from undertow.runtime.launch.program import Derivatives, Program
+from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
-from undertow.runtime.program import Derivatives, Program
-from undertow.runtime.storage import Span
-from undertow.transforms import budget
-from undertow.transforms.checkpoints import Checkpoints
+from undertow.transforms.checkpoint import budget, stepping
+from undertow.transforms.checkpoint.checkpoints import Checkpoints
+from undertow.transforms.checkpoint.journal import Step
 from undertow.transforms.forward import Forward
-from undertow.transforms.fusion import Fusion
-from undertow.transforms.journal import Step
-from undertow.transforms.keeping import OVERHEAD, Keeper
-from undertow.transforms.repeating import Repeats
-from undertow.transforms.sweep import Cell, Failed, Launched, Place, Record, Sweep, keep_slots
-from undertow.transforms.tallies import Tallies, Tally, shows_nan
+from undertow.transforms.tape.loss_fusion import Fusion
+from undertow.transforms.tape.repeating import Repeats
+from undertow.transforms.tape.saved_arrays import OVERHEAD, SavedArrays
+from undertow.transforms.tape.sweep import Cell, Failed, Launched, Place, Record, Sweep, keep_slots
+from undertow.transforms.tape.tallies import Tallies, Tally, shows_nan
 
 Seeds = Sequence[tuple[Place, Span]]
 
@@ -34,7 +34,7 @@ _LEAST_REPEATS = 2  # launches of a kernel, before it is worth remembering their
 _SMALL = 32 << 20  # bytes that are kept without asking how much memory there is
 
 
-class Reverse(Level):
+class Reverse(Transform):
     """Marks a storage with the `Cell` that stands for it on the tape. `release` must be called."""
 
     def __init__(
@@ -42,7 +42,7 @@ class Reverse(Level):
     ) -> None:
         """It `fuses` if it is known that there will be one sweep, from a scalar."""
         super().__init__()
-        self.keeper = Keeper(functools.partial(copying.copy_outside, self), bool(self.outers))
+        self.keeper = SavedArrays(functools.partial(copying.copy_outside, self), bool(self.outers))
         self._fusion = Fusion(self.keeper) if fuses and memory is None and not self.outers else None
         self.runs_host_code = False  # a record calls a rule written in Python
         self._records: list[Record] = []
@@ -106,10 +106,10 @@ class Reverse(Level):
         try:
             if self._checkpoints:
                 self._journal(
-                    self._checkpoints, program.repeatable, slots, derivatives, places, born
+                    self._checkpoints, program.with_serial_atomics, slots, derivatives, places, born
                 )
             else:
-                self.send(program.repeatable, slots)
+                self.send(program.with_serial_atomics, slots)
         except BaseException:
             if derivatives:
                 self._fail(derivatives, places, born)
@@ -132,7 +132,7 @@ class Reverse(Level):
         program = record.derivatives.program
         if self.outers or self._checkpoints or self._memory is not None:
             return
-        if program.has_time_loop or program.repeatable is not program:
+        if program.has_time_loop or program.with_serial_atomics is not program:
             return
         self._repeats = self._repeats or Repeats(self.keeper)
         self._repeats.expect(record, slots, self._tallies[record.derivatives])
@@ -152,7 +152,7 @@ class Reverse(Level):
             size = stepping.history_bytes(program, slots, math.inf)
             size += sum(OVERHEAD for _ in program.arrays if size)
             is_over = 8 * size > self._memory
-        is_traced = any(slots[k].storage.unknown for k in program.arrays)
+        is_traced = any(slots[k].storage.is_traced for k in program.arrays)
         return is_over and not is_traced and program.sections is not None
 
     def _places(self, derivatives: Derivatives, slots: Slots) -> tuple[list[Place], Sequence[Cell]]:
@@ -166,11 +166,11 @@ class Reverse(Level):
         for k in derivatives.shadows:
             span = slots[k]
             storage = span.storage
-            cell = storage.marks.get(self)
+            cell = storage.shadows.get(self)
             if cell is None:
                 self.follow(storage, cell := Cell(storage))
                 born += (cell,)
-            places.append((cell, span.view[0] - storage.start, span.geometry))
+            places.append((cell, span.view[0] - storage.start, span.layout))
         tally.births += bool(born)
         return places, born
 
@@ -287,14 +287,14 @@ class Reverse(Level):
 
     def seed(self, span: Span) -> Place:
         """Follows the storage of `span` from here on."""
-        if self in span.storage.marks:
+        if self in span.storage.shadows:
             self._forget_repeats()
         self.follow(span.storage, cell := Cell(span.storage))
-        return cell, span.offset, span.geometry
+        return cell, span.offset, span.layout
 
     def place(self, span: Span) -> Place | None:
-        cell = span.storage.marks.get(self) if span.is_followed else None
-        return (cell, span.offset, span.geometry) if cell else None
+        cell = span.storage.shadows.get(self) if span.is_active else None
+        return (cell, span.offset, span.layout) if cell else None
 
     def pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool) -> list[Span]:
         """The adjoints of `inputs`. If this is the `last` sweep, the tape is freed on the way."""
@@ -317,11 +317,11 @@ class Reverse(Level):
             sweep.run(self._records if sweep.is_last else self._records.copy())
             return [sweep.result(place) for place in inputs]
 
-        if not self.runs_host_code and (unguarded := self._tallies.unguarded(size)):
+        if not self.runs_host_code and (unguarded := self._tallies.fast_reverse(size)):
             if not shows_nan(adjoints := swept(Sweep(unguarded, tick))):
                 return adjoints
             for derivatives in unguarded:
-                derivatives.needs_guards = True
+                derivatives.needs_zero_tests = True
             if bar is not None:
                 bar.reset()
         return swept(Sweep(tick=tick, is_last=last))

@@ -3,9 +3,9 @@
 from typing import Self
 
 from undertow.ir.types import F64
-from undertow.runtime import copying
-from undertow.runtime.geometry import Geometry, dense
-from undertow.runtime.storage import Span, Storage
+from undertow.runtime.array import copying
+from undertow.runtime.memory.layout import Layout, dense
+from undertow.runtime.memory.storage import Span, Storage
 
 
 class Shadow:
@@ -15,7 +15,7 @@ class Shadow:
 
     def __init__(self, storage: Storage, origin: int = 0) -> None:
         self._storage, self._origin = storage, origin
-        self._spans: dict[tuple[int, Geometry], Span] = {}
+        self._spans: dict[tuple[int, Layout], Span] = {}
 
     @classmethod
     def allocate(cls, start: int, nbytes: int, device: str, zeroed: bool = True) -> Self:
@@ -24,14 +24,14 @@ class Shadow:
         words = dense(F64, (-(-(origin + nbytes) // 8),))
         return cls((copying.zeros if zeroed else copying.empty)(words, device).storage, origin)
 
-    def span(self, offset: int, geometry: Geometry) -> Span:
-        span = self._spans.get((offset, geometry))
+    def span(self, offset: int, layout: Layout) -> Span:
+        span = self._spans.get((offset, layout))
         if span is None:
             address = self._storage.start + self._origin + offset
-            span = self._spans[offset, geometry] = Span(self._storage, address, geometry)
+            span = self._spans[offset, layout] = Span(self._storage, address, layout)
         return span
 
 
-def covers(geometry: Geometry, nbytes: int) -> bool:
+def covers(layout: Layout, nbytes: int) -> bool:
     """Whether a view reaches every byte of a storage of this size."""
-    return geometry.dense and geometry.nbytes == nbytes
+    return layout.dense and layout.nbytes == nbytes

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from undertow.frontend.annotations import is_struct, struct_fields
-from undertow.runtime.kernel import make_struct
+from undertow.frontend.definitions.annotations import is_struct, struct_fields
+from undertow.runtime.calling.kernel import make_struct
 
 
 def _children(tree: Any) -> dict[Any, Any] | None:

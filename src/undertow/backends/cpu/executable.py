@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from undertow.backends.cpu import native
+from undertow.backends import native
 from undertow.backends.guards import holds
-from undertow.backends.launch import Argument, Executable, Target
+from undertow.backends.interface import Argument, Executable, Target
 from undertow.backends.llvm import cache, jit
 from undertow.backends.llvm.arguments import packer, patcher
 from undertow.backends.llvm.sites import Sites

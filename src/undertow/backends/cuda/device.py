@@ -280,7 +280,7 @@ _opened: dict[str, Device] = {}
 def open_device(name: str) -> Device:
     """By a name such as "cuda:0". The devices "cuda-sim:N" are simulated."""
     if name not in _opened:
-        from undertow.backends.cuda.simulator import Simulator
+        from undertow.backends.cuda.simulator.driver import Simulator
 
         kind, _, index = name.partition(":")
         with _opening:

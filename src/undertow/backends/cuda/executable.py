@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from undertow.backends.cuda.device import Device, Status
 from undertow.backends.guards import holds
-from undertow.backends.launch import Argument, Target
+from undertow.backends.interface import Argument, Target
 from undertow.backends.llvm import cache, jit
 from undertow.backends.llvm.arguments import packer
 from undertow.backends.llvm.sites import Sites
@@ -28,7 +28,7 @@ def inspect_ptx(
     function: Function, target: Target, args: Sequence[Argument], architecture: int = 80
 ) -> str:
     """The code that a launch with `args` would run. It takes no device."""
-    from undertow.backends.cuda.ptx import to_ptx
+    from undertow.backends.cuda.emit.ptx import to_ptx
 
     lowered = _lower(function, target, architecture, [*args, 1])
     return to_ptx(lowered.emitted.device, architecture)
@@ -37,9 +37,9 @@ def inspect_ptx(
 def _lower(
     function: Function, target: Target, architecture: int | None, args: Sequence[Argument] | None
 ) -> "Lowered":
+    from undertow.backends.cuda.emit.ptx import Ptx
     from undertow.backends.cuda.pipeline import lower  # a warm start never needs the passes
-    from undertow.backends.cuda.ptx import Ptx
-    from undertow.backends.cuda.simulated import Simulated
+    from undertow.backends.cuda.simulator.thread import Simulated
 
     thread = partial(Ptx, architecture=architecture) if architecture else Simulated
     return lower(function, target, thread, args)
@@ -101,7 +101,7 @@ class Compiled:
         for meta, code in cache.variants(key):
             if meta["specialised"] and all(holds(guard, args) for guard in meta["guards"]):
                 return meta, code
-        from undertow.backends.cuda.ptx import to_ptx
+        from undertow.backends.cuda.emit.ptx import to_ptx
 
         specialised = len(self._variants) < _MOST_VARIANTS
         lowered = _lower(self._function, self._target, architecture, args if specialised else None)

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from undertow.backends.launch import Argument, View
+from undertow.backends.interface import Argument, View
 from undertow.backends.llvm.text import literal
 from undertow.ir.nodes import Value
 

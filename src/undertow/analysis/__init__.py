@@ -1,0 +1,1 @@
+"""Questions about IR: nests, ranges, dependence, effects, liveness and cost. Nothing is changed."""

@@ -1,0 +1,129 @@
+"""Whether two uses of an array can touch the same element, and in which order."""
+
+from undertow.analysis.nest import Nest, counters, extents
+from undertow.analysis.polynomial import Polynomial
+from undertow.analysis.ranges import Ranges, ShapeFacts
+from undertow.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Op, Value
+
+Axes = list[tuple[Polynomial, Polynomial]]
+
+
+def is_read(op: Op) -> bool:
+    """Whether a use of an array lets its contents out."""
+    return bool(op.results) if op.code in WRITES else op.code not in ("reserve", "length")
+
+
+class Dependence:
+    def __init__(self, root: Block, shape_facts: ShapeFacts | None = None) -> None:
+        self.nest = Nest(root)
+        self.ranges = Ranges(self.nest, shape_facts)
+
+    def _axes(self, a: Op, b: Op) -> Axes:
+        if a.code not in ACCESSES or b.code not in ACCESSES:
+            return []
+        ranges = self.ranges
+        return [(ranges[i], ranges[j]) for i, j in zip(a.indices, b.indices, strict=True)]
+
+    def distances(self, a: Op, b: Op, loop: Op) -> dict[Value, int] | None:
+        """By how much each counter of `loop` at `b` exceeds that at `a`, when they meet.
+
+        None if they never meet within one run of the loop. A counter that is missing is unknown.
+        """
+        known: dict[Value, int] = {}
+
+        def is_fixed(p: Polynomial) -> bool:
+            return all(known.get(v) == 0 or self.nest.is_invariant(v, loop) for v in p.atoms())
+
+        axes = self._axes(a, b)
+        if any((p - q).constant and is_fixed(p) for p, q in axes):
+            return None
+        for counter in counters(loop) * min(2, len(counters(loop))):
+            for p, q in axes:
+                (slope, first), (other, second) = p.split(counter), q.split(counter)
+                if counter in known or slope != other or not slope.terms or not is_fixed(slope):
+                    continue
+                gap = (first - second).constant
+                if gap is not None and slope.constant and is_fixed(first):
+                    if gap % slope.constant:
+                        return None
+                    known[counter] = gap // slope.constant
+                    continue
+                # A flattened index, counter * slope + base + digit with 0 <= digit < slope.
+                base = first.only(lambda m: bool(m) and is_fixed(Polynomial({m: 1})))
+                if all(self._is_digit(rest - base, slope) for rest in (first, second)):
+                    known[counter] = 0
+        return known
+
+    def _is_digit(self, digit: Polynomial, radix: Polynomial) -> bool:
+        return self.ranges.nonnegative(digit) and self.ranges.nonnegative(radix - digit - 1)
+
+    def collide(self, a: Op, b: Op, loop: Op) -> bool:
+        """Whether `a` and `b` may touch one element in different iterations of `loop`."""
+        known = self.distances(a, b, loop)
+        return known is not None and any(known.get(k) != 0 for k in counters(loop))
+
+    def is_owned(self, op: Op, loop: Op) -> bool:
+        """Whether no other iteration of `loop` accumulates into the element that `op` does."""
+        others = self.nest.uses_in(op.args[0], loop)
+        return not any(o.code == "accumulate" and self.collide(op, o, loop) for o in others)
+
+    def may_precede(self, a: Op, b: Op, array: Value) -> bool:
+        """Whether `a` may touch an element of `array` that `b` touches later."""
+        nest = self.nest
+        start = len(nest.home(array))
+        for (region, block), (other, other_block) in zip(
+            nest.path[a][start:], nest.path[b][start:], strict=False
+        ):
+            if region is not other:
+                break
+            if block is not other_block:
+                return False
+            # Iterations of a parallel loop meet only if both accumulate; all else is a race.
+            if region.code not in LOOPS or (region.code == "parallel" and a.code != b.code):
+                continue
+            known = self.distances(a, b, region)
+            if known is None:
+                return False
+            steps = [known.get(k) for k in counters(region)]
+            if region.code != "parallel" and steps[0]:
+                return (steps[0] > 0) != (region.code == "for" and region.attr.reverse)
+            if any(step != 0 for step in steps):
+                return True
+        if any((p - q).constant for p, q in self._axes(a, b)):
+            return False
+        return nest.order[a] < nest.order[b]
+
+    def is_overwritten(self, read: Op, array: Value) -> bool:
+        """Whether what `read` sees of `array` may have changed by the end of the block."""
+        writes = (op for op in self.nest.uses[array] if op.code in WRITES)
+        return any(self.may_precede(read, write, array) for write in writes)
+
+    def covers(self, store: Op, use: Op) -> bool:
+        """Whether `store` has always written the element before `use` touches it."""
+        nest, ranges = self.nest, self.ranges
+        if (
+            store.code != "store"
+            or use.code not in ACCESSES
+            or nest.order[store] >= nest.order[use]
+        ):
+            return False
+        own = [
+            region for region, block in nest.path[store] if (region, block) not in nest.path[use]
+        ]
+        if any(region.code not in ("for", "parallel") for region in own):
+            return False
+        spans = {k: n for loop in own for k, n in zip(counters(loop), extents(loop), strict=True)}
+        if any(nest.is_defined_in(n, own[0]) for n in spans.values()):
+            return False
+        for written, wanted in self._axes(store, use):
+            swept = [atom for atom in written.atoms() if atom in spans]
+            if not swept:
+                if written != wanted:
+                    return False
+                continue
+            slope, rest = written.split(swept[0])
+            if slope.constant != 1 or any(nest.is_defined_in(v, own[0]) for v in rest.atoms()):
+                return False
+            if not self._is_digit(wanted - rest, ranges[spans.pop(swept[0])]):
+                return False
+        return not spans

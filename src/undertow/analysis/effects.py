@@ -1,0 +1,55 @@
+"""Which of its array parameters a kernel reads and writes."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from undertow.ir.nodes import ALLOCATIONS, WRITES, Block, Function, Op, const
+
+
+class Effects(NamedTuple):
+    """Positions of parameters. Using only an array's shape is neither a read nor a write."""
+
+    reads: frozenset[int]  # an accumulate reads too
+    writes: frozenset[int]
+
+
+def effects(function: Function) -> Effects:
+    position = {param: k for k, param in enumerate(function.params) if param.is_array}
+    reads: set[int] = set()
+    writes: set[int] = set()
+    for op in function.body.walk():
+        used = [position[a] for a in op.args if a in position]
+        if op.code in WRITES:
+            writes.update(used)
+        if op.code not in ("store", "dim"):
+            reads.update(used)
+    return Effects(frozenset(reads), frozenset(writes))
+
+
+def is_observable(op: Op) -> bool:
+    if op.code in WRITES:
+        source = op.args[0].op
+        return source is None or source.code not in ALLOCATIONS
+    if op.code == "index":
+        return bool(op.attr.required and op.attr.failure)
+    if op.code == "while":  # it may never end; attr False says that it is known to
+        return op.attr is not False
+    if op.code == "call":
+        return any(map(is_observable, _tests(op.attr.function.body)))
+    return op.code in ("check", "print")
+
+
+def _tests(block: Block) -> Iterable[Op]:
+    return (op for op in block.walk() if op.code != "while")
+
+
+def is_idle(function: Function) -> bool:
+    """Whether all that it does is add -0.0, with a derivative grafted on, so it need not run."""
+    return all(map(_adds_nothing, filter(is_observable, function.body.walk())))
+
+
+def _adds_nothing(op: Op) -> bool:
+    source = op.args[1].op if (op.code, op.attr) == ("accumulate", "add") else None
+    if source is None or source.code != "graft":
+        return False
+    return source.args[0] is const(-0.0, source.result.dtype)

@@ -1,0 +1,22 @@
+"""Which serial loops may run in any order."""
+
+from undertow.analysis.dependence import Dependence
+from undertow.analysis.reductions import reduction_kind
+from undertow.ir.nodes import WRITES, Op
+
+
+def is_independent(dependence: Dependence, loop: Op) -> bool:
+    """Whether the iterations of a `for` meet only in reductions and accumulates."""
+    nest = dependence.nest
+    if not all(reduction_kind(loop, param) for param in loop.body.params[1:]):
+        return False
+    for op in loop.body.walk():
+        if op.code in ("print", "parallel") or (op.code == "while" and op.attr is not False):
+            return False
+        if op.code in ("length", "reserve", *WRITES) and not nest.is_defined_in(op.args[0], loop):
+            if op.results or op.code == "reserve":
+                return False
+            for other in nest.uses_in(op.args[0], loop):
+                if not (op.attr and op.attr == other.attr) and dependence.collide(op, other, loop):
+                    return False
+    return True

@@ -1,0 +1,49 @@
+"""Which operations and values are needed to compute some others."""
+
+from collections.abc import Iterable
+
+from undertow.analysis.dependence import Dependence, is_read
+from undertow.ir.nodes import WRITES, Op, Value, carried
+
+
+def liveness(dependence: Dependence, roots: Iterable[Op | Value]) -> set[Op | Value]:
+    """The operations and values that `roots` depend on, through memory and control too."""
+    nest = dependence.nest
+    live: set[Op | Value] = set()
+    work = list(roots)
+    sources: dict[Value, tuple[Value, ...]] = {}
+    unseen = {a: [op for op in uses if op.code in WRITES] for a, uses in nest.uses.items()}
+
+    def enter(op: Op) -> None:
+        work.extend(op.args[:1] if op.code in ("for", "while") else op.args)
+        if op.code == "while":
+            work.append(op.body.yields[0])
+        if op.code == "tape":
+            work.extend(use for use in nest.uses[op.result] if use.code == "reserve")
+        if path := nest.path[op]:
+            work.append(path[-1][0])
+        for array in op.args:
+            if array in unseen and op.code != "dim" and is_read(op):
+                seen = [w for w in unseen[array] if dependence.may_precede(w, op, array)]
+                unseen[array] = [w for w in unseen[array] if w not in seen]
+                work.extend(seen)
+
+    for op in nest.order:
+        if op.code == "if":
+            arms = zip(*(block.yields for block in op.blocks), strict=True)
+            sources.update(zip(op.results, arms, strict=True))
+        elif op.blocks:
+            for initial, param, following, result in carried(op):
+                sources[result], sources[param] = (param,), (initial, following)
+    while work:
+        item = work.pop()
+        if item in live:
+            continue
+        live.add(item)
+        if isinstance(item, Op):
+            enter(item)
+            continue
+        work.extend(sources.get(item, ()))
+        if item.op in nest.order:
+            work.append(item.op)
+    return live

@@ -1,0 +1,1 @@
+"""Scheduled IR to LLVM text, with explicit SIMD."""

@@ -1,0 +1,59 @@
+"""Rows that lie anywhere, which are moved lane by lane.
+
+Values go from vectors to scalars by way of memory, since a load is cheaper than an extraction.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from undertow.backends.cpu.emit.frame import Frame
+from undertow.backends.cpu.emit.shuffles import from_blocks, picked
+from undertow.backends.cpu.emit.simd import Combine, Simd
+from undertow.backends.llvm.text import V, i64, vector
+from undertow.ir.types import DType
+
+_BLOCK = 16  # bytes, within which shuffles are cheap
+
+
+def spilled(out: Frame, whole: V, type: str, order: Sequence[int]) -> Iterator[V]:
+    """The parts of this `type` at these positions."""
+    slot = out.alloca(whole.type, align=64)
+    out.do(f"store volatile {whole}, {slot}, align 64")
+    for position in order:
+        yield out(type, f"load volatile {type}, {out.offset(type, slot, i64(position))}, align 1")
+
+
+def gather(simd: Simd, pointers: Sequence[V], element: str, size: int, width: int) -> list[V]:
+    """The components of rows of `width` elements. Those of four bytes are loaded in pairs."""
+    out, lanes, found = simd.out, simd.lanes, list[V]()
+    while (first := len(found)) < width:
+        places = [out.offset(element, pointer, i64(first)) for pointer in pointers]
+        if size != 4 or first + 1 == width or lanes < 4:
+            found.append(simd.pack([out.load(element, place, size) for place in places]))
+            continue
+        pairs = [out.load("double", place, size) for place in places]
+        low, high = (
+            out.convert("bitcast", simd.pack(half), vector(element, lanes))
+            for half in ([p for k, p in enumerate(pairs) if k % 4 // 2 == n] for n in (0, 1))
+        )
+        found += [from_blocks(out, low, high, picks) for picks in ((0, 2, 0, 2), (1, 3, 1, 3))]
+    return found
+
+
+def scatter(
+    simd: Simd, pointers: Iterable[V], parts: Sequence[V], dtype: DType, combine: Combine | None
+) -> None:
+    out, lanes, width = simd.out, simd.lanes, len(parts)
+    padded = 1 << (width - 1).bit_length()
+    # Each row gets a slot of its own, chosen so that its elements stay in their block.
+    group, rows = min(lanes, _BLOCK // dtype.size), list(range(lanes))
+    if 1 < padded <= group:
+        rows.sort(key=lambda lane: lane % group * padded // group)
+    order = [min(k, width - 1) * lanes + lane for lane in rows for k in range(padded)]
+    slots = out.concatenate(picked(out, parts, order))
+    type = vector(slots.element, padded if padded > 1 else 0)
+    values = spilled(out, slots, type, [rows.index(lane) for lane in range(lanes)])
+    for pointer, row in zip(pointers, values, strict=True):
+        value = out.shuffle(row, None, range(width)) if row.lanes else row
+        if combine:
+            value = combine(out.load(value.type, pointer, dtype.size), value)
+        out.store(value, pointer, dtype.size)

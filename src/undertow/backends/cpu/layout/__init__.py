@@ -1,0 +1,1 @@
+"""Passes that arrange data and accesses to suit vector registers and caches."""

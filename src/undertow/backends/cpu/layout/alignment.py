@@ -1,0 +1,60 @@
+"""Where a vector loop should start, so that its vectors do not straddle cache lines.
+
+A loop over `range(1, n)`, or over an array that NumPy allocated, is otherwise split on every
+access. It starts a few iterations before 0 instead, with those lanes off. Which iterations share a
+vector then depends on an address, so this is not for reductions, nor for `deterministic` runs.
+"""
+
+from undertow.analysis.dependence import Dependence
+from undertow.analysis.nest import Nest
+from undertow.analysis.ranges import ShapeFacts
+from undertow.backends.cpu.layout.addresses import at_iteration, is_consecutive
+from undertow.backends.cpu.layout.caches import LINE
+from undertow.backends.interface import Contiguity
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import WRITES, ZERO, Block, Op, Value
+from undertow.ir.types import I64
+
+_LEAST_VECTORS = 4  # in a loop that is worth one more masked vector
+_NARROW = 5  # times as many with registers shorter than a line: fewer straddle, and masks cost more
+
+
+def align_loops(
+    block: Block, contiguities: dict[Value, Contiguity], shape_facts: ShapeFacts, bits: int
+) -> None:
+    """Works in place. `skew(n)`, first in a loop's body, says to start `n` iterations before 0.
+
+    `position(array, *index)` is the address of an element, divided by its size.
+    """
+    dependence, least = (
+        Dependence(block, shape_facts),
+        _LEAST_VECTORS * (_NARROW if bits < 8 * LINE else 1),
+    )
+    for loop, path in dependence.nest.path.items():
+        if loop.code != "for" or not loop.attr.lanes or not _is_elementwise(dependence, loop):
+            continue
+        if dependence.ranges.nonnegative(
+            -dependence.ranges[loop.args[0]] + (least * loop.attr.lanes - 1)
+        ):
+            continue
+        anchors = [
+            op for op in loop.body.ops if is_consecutive(dependence.nest, op, loop, contiguities)
+        ]
+        if anchor := next((op for op in anchors if op.code in WRITES), None):
+            b = Builder(loc=loop.loc)
+            loop.body.ops.insert(0, Op("skew", (_skew(b, dependence.nest, loop, anchor, least),)))
+            ops = (path[-1][1] if path else block).ops
+            ops[ops.index(loop) : ops.index(loop)] = b.root.ops
+
+
+def _is_elementwise(dependence: Dependence, loop: Op) -> bool:
+    sums = [op for op in loop.body.walk() if op.code == "accumulate"]
+    return not loop.results and not any(dependence.collide(op, op, loop) for op in sums)
+
+
+def _skew(b: Builder, nest: Nest, loop: Op, anchor: Op, least: int) -> Value:
+    count, lanes, array = loop.args[0], loop.attr.lanes, anchor.args[0]
+    is_short = b("lt", count, least * lanes)
+    start = [at_iteration(b, nest, loop, ZERO, index) for index in anchor.indices]
+    position = b.emit("position", (array, *start), (I64,)).result
+    return b("select", is_short, 0, b("and", position, min(lanes, LINE // array.dtype.size) - 1))

@@ -1,0 +1,104 @@
+"""Joins accesses to the components of one small row, such as a vec3, into one wide access.
+
+    load_row(a, *index) -> components
+    store_row(a, *components, *index)
+    accumulate_row(a, *components, *index)
+
+The attr is the kind of an accumulate, or None, and the number of components.
+`index` leaves out the row's own axes, and `components` are in memory order. SIMD code can then
+move whole rows and shuffle them, where it would otherwise gather each component.
+"""
+
+from itertools import product
+from math import prod
+
+from undertow.backends.interface import Contiguity
+from undertow.ir.nodes import ACCESSES, Atomic, Block, Const, Op, Value
+from undertow.ir.types import BOOL
+
+_LONGEST = 16
+
+
+def row_axes(op: Op, layout: Contiguity) -> int:
+    """How many trailing axes of an access form a small row, and have constant indices."""
+    shape, count = op.args[0].shape, 0
+    while layout == "dense" and count + 1 < len(shape):
+        extents = shape[-1 - count :]
+        if not isinstance(op.indices[-1 - count], Const) or None in extents:
+            break
+        if prod(n or 0 for n in extents) > _LONGEST:
+            break
+        count += 1
+    return count
+
+
+def join_rows(block: Block, contiguities: dict[Value, Contiguity], in_lanes: bool = False) -> None:
+    """Works in place. It leaves the scratch of vector loops, which has a copy for each lane."""
+    if not in_lanes:
+        made = (op.result for op in block.ops if op.code in ("alloc", "share"))
+        contiguities = contiguities | dict.fromkeys(made, "dense")
+    _raise_loads(block)
+    groups: list[list[Op]] = []
+    growing: dict[tuple[object, ...], list[Op]] = {}
+    for op in block.ops:
+        for nested in op.blocks:
+            join_rows(nested, contiguities, in_lanes or (op.code == "for" and op.attr.lanes > 0))
+        key = _row(op, contiguities)
+        # A group ends at any use of its array that it cannot be moved across.
+        arrays = {arg for o in (op, *(i for b in op.blocks for i in b.walk())) for arg in o.args}
+        for other, group in list(growing.items()):
+            commutes = (op.code, op.attr) == other[1:3] and op.code != "store"
+            repeats = other == key and any(member.indices == op.indices for member in group)
+            if repeats or (other[0] in arrays and other != key and not commutes):
+                del growing[other]
+        if key:
+            if key not in growing:
+                groups.append(growing.setdefault(key, []))
+            growing[key].append(op)
+    joined = {
+        op: replacement for group in groups for op, replacement in _joined(group, contiguities)
+    }
+    block.ops = [new for op in block.ops if (new := joined.get(op, op))]
+
+
+def _raise_loads(block: Block) -> None:
+    """Moves loads above adjacent stores to other components. Adjoints read and clear in turn."""
+    ops = block.ops
+    for k, op in enumerate(ops):
+        while k and op.code == "load" and ops[k - 1].code == "store":
+            pairs = zip(op.indices, ops[k - 1].indices, strict=False)
+            apart = any(isinstance(i, Const) and isinstance(j, Const) and i != j for i, j in pairs)
+            if not apart or ops[k - 1].args[0] is not op.args[0]:
+                break
+            ops[k - 1 : k + 1], k = (op, ops[k - 1]), k - 1
+
+
+def _row(op: Op, contiguities: dict[Value, Contiguity]) -> tuple[object, ...] | None:
+    if op.code not in ACCESSES or op.args[0] not in contiguities or isinstance(op.attr, Atomic):
+        return None
+    array = op.args[0]
+    axes = row_axes(op, contiguities[array])
+    if not axes or array.dtype is BOOL or (op.attr and (op.results or array.dtype.is_half)):
+        return None
+    return array, op.code, op.attr, *op.indices[:-axes]
+
+
+def _joined(group: list[Op], contiguities: dict[Value, Contiguity]) -> list[tuple[Op, Op | None]]:
+    first, array = group[0], group[0].args[0]
+    axes = row_axes(first, contiguities[array])
+    members = {
+        tuple(i.value for i in op.indices[-axes:] if isinstance(i, Const)): op for op in group
+    }
+    row = [members.get(index) for index in product(*(range(n or 0) for n in array.shape[-axes:]))]
+    present = [op for op in row if op]
+    if len(present) < max(2, len(group), 0 if first.code == "load" else len(row)):
+        return []
+    components = [op.args[1] for op in present if op.code != "load"]
+    operands = (array, *components, *first.indices[:-axes])
+    new = Op(f"{first.code}_row", operands, attr=(first.attr, len(row)))
+    if first.code == "load":
+        new.results = tuple(op.result if op else Value(array.dtype) for op in row)
+        for result in new.results:
+            result.op = new
+    place = first if first.code == "load" else group[-1]
+    return [(op, new if op is place else None) for op in group]

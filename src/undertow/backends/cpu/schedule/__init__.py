@@ -1,0 +1,1 @@
+"""Passes that assign iterations to threads and SIMD lanes."""

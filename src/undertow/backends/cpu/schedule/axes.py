@@ -1,0 +1,202 @@
+"""Chooses which loop of each nest runs across SIMD lanes, by a rough count of cycles.
+
+A parallel loop's counters are candidates, and so is any `for` whose iterations do not depend on
+one another. What mostly decides is how memory is then read: one load for consecutive elements or
+for an element that all lanes share, a load per lane for anything else.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from math import prod
+from typing import NamedTuple
+
+from undertow.analysis.dependence import Dependence
+from undertow.analysis.independence import is_independent
+from undertow.analysis.nest import counters, extents
+from undertow.backends.cpu.lanes import varying_values
+from undertow.backends.cpu.layout.packing import packing
+from undertow.backends.cpu.layout.rows import row_axes
+from undertow.backends.interface import Contiguity
+from undertow.ir.nodes import ACCESSES, LOOPS, Block, Op, Value
+from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
+from undertow.ir.types import F64
+
+LONG, _UNKNOWN = 256, 16  # assumed trip counts
+_LADDER = ((4, 3), (12, 8), (96, 32))  # a count up to the first number is taken for the second
+_REDUCE = 8  # the cost of combining the lanes of a vector
+_NEARLY_LINEAR = ("index", "mod", "min", "max")
+_TINY_BODY, _SMALL_BODY, _LARGE_BODY = 12, 40, 200  # operations
+_CHEAP_BODY = 100  # additions
+_WIDE = 512  # bits; where lanes diverge, a second register this wide idles more than it gains
+
+
+class Vector(NamedTuple):
+    counter: Value
+    lanes: int
+
+
+Choice = tuple[float, dict[Op, Vector]]  # a cost, and the vector loops
+
+
+class Width(NamedTuple):
+    """The size of a SIMD register, and the number of lanes if that is prescribed."""
+
+    bits: int
+    lanes: int | None
+
+    def filling(self, block: Block) -> int:
+        """As many lanes as a register has of the floats that `block` mostly computes in."""
+        floats = [r.dtype for op in block.walk() for r in op.results if r.dtype.is_float]
+        return self.lanes or self.bits // (64 if 2 * floats.count(F64) > len(floats) else 32)
+
+
+class Axes:
+    def __init__(
+        self, dependence: Dependence, contiguities: dict[Value, Contiguity], width: Width
+    ) -> None:
+        self.dependence, self.contiguities, self.width = dependence, contiguities, width
+        self.trips = cache(self._trips)
+
+    def choose(self) -> dict[Op, Vector]:
+        return self._block(self.dependence.nest.root)[1] if self.width.lanes != 1 else {}
+
+    def _trips(self, count: Value) -> int:
+        ranges = self.dependence.ranges
+        n = ranges[count]
+        if n.constant is not None:
+            return max(0, min(n.constant, LONG))
+        is_known = all(map(ranges.is_launch_constant, n.atoms()))
+        if is_known and not ranges.nonnegative(-n + _LADDER[-1][0]):
+            return LONG
+        short = (trips for most, trips in _LADDER if ranges.nonnegative(-n + most))
+        return next(short, _UNKNOWN) if is_known else min(next(short, _UNKNOWN), _UNKNOWN)
+
+    def iterations(self, op: Op) -> int:
+        if op.code == "if":
+            return 1
+        return _UNKNOWN if op.code == "while" else prod(map(self.trips, extents(op)))
+
+    def _block(self, block: Block) -> Choice:
+        total = 0.0
+        chosen: dict[Op, Vector] = {}
+        for op in block.ops:
+            cost, loops = self._region(op) if op.blocks else (scalar_cost(op), {})
+            total += cost
+            chosen |= loops
+        return total, chosen
+
+    def _region(self, op: Op) -> Choice:
+        inner = [self._block(block) for block in op.blocks]
+        cost = sum(cost for cost, _ in inner)
+        chosen = {loop: vector for _, loops in inner for loop, vector in loops.items()}
+        if op.code != "parallel" and not (op.code == "for" and is_independent(self.dependence, op)):
+            return cost * self.iterations(op), chosen
+        # With nothing else to choose, the length of a loop is not worth specialising on.
+        alone = len(counters(op)) == 1 and not chosen and not self.dependence.nest.loops(op)
+        iterations = LONG if alone else self.iterations(op)
+        options = [(cost * iterations, chosen)]
+        for counter, extent in reversed(list(zip(counters(op), extents(op), strict=True))):
+            trips = LONG if alone else max(1, self.trips(extent))
+            trial = _Trial(self, op, counter)
+            lanes = trial.lanes
+            run = -(-trips // lanes) * trial.cost(op.body) + _REDUCE * (1 + trial.reductions)
+            if trips == LONG and not self.width.lanes:
+                lanes *= trial.registers(extent)
+            options.append((run * iterations / trips, {op: Vector(counter, lanes)}))
+        return min(options, key=lambda option: option[0])
+
+
+class _Trial:
+    """A loop as it would be with one of its counters across the lanes."""
+
+    def __init__(self, axes: Axes, loop: Op, counter: Value) -> None:
+        self.axes, self.dependence, self.loop, self.counter = axes, axes.dependence, loop, counter
+        body = loop.body
+        self.lanes = axes.width.filling(body)
+        carried = body.params[1:] if loop.code == "for" else ()
+        self.varying = varying_values(body, (counter, *carried))
+        self.reductions = len(carried)
+        self.scattered: set[Op] = set()  # the gathers and scatters that `cost` has met
+
+    def registers(self, extent: Value) -> int:
+        """How many each value gets. More hide latency, unless they run out or lanes diverge."""
+        nest, ranges = self.dependence.nest, self.dependence.ranges
+        ops = list(self.loop.body.walk())
+        inner = [op for op in ops if op.code in LOOPS]
+        diverges = any(op.code == "while" or op.args[0] in self.varying for op in inner)
+        if diverges and self.axes.width.bits >= _WIDE:
+            return 1
+        deepest = max(len(nest.loops(op)) for op in (self.loop, *inner))
+        hot = [op for op in ops if len(nest.loops(op)) > deepest]
+        has_long_chains = any(op.code in TRANSCENDENTAL or op.code == "rsqrt" for op in hot)
+        fits = len(hot) <= (_LARGE_BODY if has_long_chains else _SMALL_BODY)
+        if not fits or len(ops) > _LARGE_BODY or self.scattered.intersection(hot):
+            return 1
+        if not inner:
+            return 2
+        is_tiny = sum(map(scalar_cost, ops)) <= _CHEAP_BODY and len(hot) <= _TINY_BODY
+        most = 4 if is_tiny and not diverges else 2
+        options = (n for n in (most, 2) if ranges.nonnegative(ranges[extent] - 32 * n * self.lanes))
+        return next(options, 1)
+
+    def cost(self, block: Block) -> float:
+        total = 0.0
+        for op in block.ops:
+            if op.blocks:
+                total += (sum(map(self.cost, op.blocks)) + 2) * self.axes.iterations(op)
+            elif op.code in ACCESSES:
+                total += self.access_cost(op)
+            elif op.code in ("floordiv", "mod") and op.result in self.varying:
+                linear = op.code == "mod" and self.step(op.result) == 1
+                total += scalar_cost(op) * (1 if linear else self.lanes)
+            else:
+                total += scalar_cost(op) * (2 if op.code == "index" else 1)
+        return total
+
+    def access_cost(self, op: Op) -> float:
+        array, cost, nest = op.args[0], scalar_cost(op), self.dependence.nest
+        steps = [self.step(i) for i in op.indices]
+        if not any(step != 0 for step in steps):
+            if op.code != "accumulate" or array in self.varying:
+                return cost
+            if any(nest.is_defined_in(i, self.loop) for i in op.indices):
+                return _REDUCE
+            self.reductions += 1  # `hoist` keeps it in a register
+            return 1
+        layout = self.axes.contiguities.get(array, "dense")
+        rows = row_axes(op, layout)
+        is_shared = array not in self.varying
+        is_wide = any(n != 1 for n in array.shape[len(steps) - rows :])
+        if is_shared and layout != "strided" and _is_unit(steps[: len(steps) - rows]):
+            return cost * (2 if is_wide else 1)
+        if plan := packing(nest, op, self.loop, self.varying):
+            return cost + 2 * self.lanes / max(1, prod(map(self.axes.iterations, plan.repeats)))
+        self.scattered.add(op)
+        return (cost + 1) * self.lanes * (0.5 if is_wide else 1)
+
+    def step(self, index: Value) -> int | None:
+        """How much an index grows from lane to lane, borders aside; None if that is irregular."""
+        step = 0
+        for monomial, c in self.dependence.ranges[index].terms.items():
+            if self.varying.isdisjoint(monomial):
+                continue
+            op = monomial[0].op
+            if monomial == (self.counter,):
+                step += c
+            elif len(monomial) == 1 and op and op.code in _NEARLY_LINEAR:
+                if [self.step(arg) for arg in op.args[:2]] not in ([1, 0], [0, 1]):
+                    return None
+                step += c
+            else:
+                return None
+        return step
+
+
+def _is_unit(steps: Sequence[int | None]) -> bool:
+    return list(steps) == [0] * (len(steps) - 1) + [1]
+
+
+def scalar_cost(op: Op) -> float:
+    if op.code in SCALAR:
+        return SCALAR[op.code].cost
+    return {"store": 1.5, "accumulate": 3}.get(op.code, 1)

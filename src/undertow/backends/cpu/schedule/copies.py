@@ -1,0 +1,125 @@
+"""The private copies that tasks accumulate into, from their clearing to their merging.
+
+`share(array, copies, task)` is `array` itself for task 0, and else `copies[task - 1]`.
+`lane(k)` indexes the last axis of a copy by the lane that runs iteration `k` of a vector loop,
+modulo the length of that axis.
+"""
+
+from collections.abc import Sequence
+
+from undertow.backends.cpu.schedule.sharing import GRAIN, Private
+from undertow.backends.cpu.schedule.tasks import each_row, product_of, split
+from undertow.ir.builder import Builder, Values
+from undertow.ir.nodes import TRUE, Loop, Value, const
+from undertow.ir.scalar import identity
+from undertow.ir.types import F32, F64
+
+
+class Copies:
+    """Those of one `Private`, whose array and fixed indices are `array` and `fixed` by now."""
+
+    def __init__(
+        self, b: Builder, private: Private, array: Value, fixed: Sequence[Value | None], lanes: int
+    ) -> None:
+        self.b, self.private, self.array, self.fixed, self.lanes = b, private, array, fixed, lanes
+        self.shape = [n for n, index in zip(b.dims(array), fixed, strict=True) if not index]
+        # Long sums into one number are kept in f64, and nothing is accumulated in 16 bits.
+        dtype = F32 if array.dtype.is_half else array.dtype
+        if dtype.is_float and private.kind == "add" and not self.shape:
+            dtype = F64
+        self.neutral = const(identity(private.kind, dtype), dtype)
+        self.size = product_of(b, [*self.shape, const(lanes if private.per_lane else 1)])
+
+    def arranged(self, axes: Values) -> Values:
+        """Extents or indices in the order that a copy has them."""
+        cut = len(axes) - self.private.planes
+        return [*axes[cut:], *axes[:cut]]
+
+    def allocate(self, tasks: Value) -> None:
+        self.count = self.b("sub", tasks, int(self.private.lends))
+        self.all = self.b.alloc(
+            self.neutral.dtype, [self.count, *self.arranged(self.shape)], zeroed=False
+        )
+
+    def open(self, task: Value) -> None:
+        """Makes `target`, at the indices `leading`, this task's copy."""
+        b, shape, needs_clearing = self.b, self.arranged(self.shape), TRUE
+        self.leading: Values = []
+        if self.private.lends:
+            self.target = b.emit("share", (self.array, self.all, task), [self.array.type]).result
+            needs_clearing = b("ne", task, 0)
+        elif shape and not self.private.per_lane:
+            self.target, self.leading = self.all, [task]
+        else:
+            shape = [*shape, *[const(self.lanes)] * self.private.per_lane]
+            self.target = b.alloc(self.neutral.dtype, shape, zeroed=False)
+
+        def clear(row: Sequence[Values]) -> None:
+            for index in row:
+                b.store(self.target, self.neutral, [*self.leading, *index])
+
+        b.branch(needs_clearing, lambda: each_row(b, shape, self.lanes, clear))
+
+    def accumulate(self, value: Value, index: Values, lane: Value) -> None:
+        kept = [i for i, fixed in zip(index, self.fixed, strict=True) if not fixed]
+        place = [*self.leading, *self.arranged(kept), *[lane] * self.private.per_lane]
+        value = self.b.cast(value, self.neutral.dtype)
+        self.b.accumulate(self.target, value, place, self.private.kind)
+
+    def close(self, task: Value, index: Values = ()) -> None:
+        """Moves a copy that the task kept to itself into `all`."""
+        b, kind = self.b, self.private.kind
+        if self.shape and not self.private.per_lane:
+            return
+        if len(index) < len(self.shape):
+            b.loop(self.shape[len(index)], (), lambda k: self.close(task, [*index, k]))
+            return
+
+        def step(lane: Value, total: Value) -> Values:
+            return [b(kind, total, b.load(self.target, [*index, lane]))]
+
+        if self.private.per_lane:
+            (total,) = b.loop(const(self.lanes), [self.neutral], step, Loop(lanes=self.lanes))
+        else:
+            total = b.load(self.target)
+        b.store(self.all, total, [task, *index])
+
+    def merge(self, workers: Value) -> None:
+        b, shape = self.b, self.shape
+        if not shape:
+            self._merge_row([[]])
+            return
+        work = b("mul", product_of(b, shape), b("mul", self.count, 32))
+        tasks, size = split(b, shape[0], b("min", b("floordiv", work, GRAIN), workers), 1, 1)
+
+        def run(task: Values) -> None:
+            start = b("mul", task[0], size)
+
+            def shifted(row: Sequence[Values]) -> None:
+                self._merge_row([[b("add", index[0], start), *index[1:]] for index in row])
+
+            each_row(
+                b, [b("min", size, b("sub", shape[0], start)), *shape[1:]], self.lanes, shifted
+            )
+
+        b.branch(b("lt", 0, self.count), lambda: b.parallel([tasks], run))
+
+    def _merge_row(self, row: Sequence[Values]) -> None:
+        b, kind = self.b, self.private.kind
+
+        def step(task: Value, *totals: Value) -> Values:
+            parts = [b.load(self.all, [task, *self.arranged(kept)]) for kept in row]
+            return [b(kind, total, part) for total, part in zip(totals, parts, strict=True)]
+
+        for kept, total in zip(
+            row, b.loop(self.count, [self.neutral] * len(row), step), strict=True
+        ):
+            self._add(total, kept)
+
+    def _add(self, total: Value, kept: Values) -> None:
+        b, rest = self.b, iter(kept)
+        index = [fixed or next(rest) for fixed in self.fixed]
+        # An index that was fixed may be one that the loop never came to use.
+        changed = b("ne", total, self.neutral) if any(self.fixed) else TRUE
+        value = b.cast(total, self.array.dtype)
+        b.branch(changed, lambda: b.accumulate(self.array, value, index, self.private.kind))

@@ -1,0 +1,181 @@
+"""Cuts each parallel loop into tasks, and marks the vector loops.
+
+    for i in parallel(n):               for task in parallel(tasks):
+        total += x[i]           ->          part = 0
+                                            for k in range(size of task):  # 8 lanes
+                                                part += x[task * size + k]
+                                            parts[task] = part
+                                        for task in range(tasks):
+                                            total += parts[task]
+
+Afterwards a `parallel` has one axis and hands its iterations to threads.
+"""
+
+from functools import partial, reduce
+
+from undertow.analysis.dependence import Dependence
+from undertow.analysis.polynomial import Polynomial
+from undertow.analysis.ranges import ShapeFacts
+from undertow.backends.cpu.schedule.axes import Axes, Vector, Width
+from undertow.backends.cpu.schedule.copies import Copies
+from undertow.backends.cpu.schedule.sharing import (
+    DETERMINISTIC_WORKERS,
+    GRAIN,
+    Plan,
+    Planner,
+    Private,
+)
+from undertow.backends.cpu.schedule.tasks import split
+from undertow.backends.interface import Contiguity
+from undertow.ir.builder import Values
+from undertow.ir.nodes import ONE, ZERO, Atomic, Function, Loop, Op, Value, const
+from undertow.ir.rewrite import Rewriter
+from undertow.ir.types import I64
+
+_TASKS_PER_THREAD = 8  # evens out iterations of unequal length
+
+
+def schedule(
+    function: Function,
+    shape_facts: ShapeFacts,
+    contiguities: dict[Value, Contiguity],
+    width: Width,
+    deterministic: bool,
+) -> Function:
+    """The last parameter of `function` is the number of threads."""
+    dependence = Dependence(function.body, shape_facts)
+    planner = Planner(dependence, contiguities, function.params[-1], deterministic)
+    return _Scheduler(planner, Axes(dependence, contiguities, width).choose(), width).function(
+        function
+    )
+
+
+class _Scheduler(Rewriter):
+    def __init__(self, planner: Planner, vectors: dict[Op, Vector], width: Width) -> None:
+        super().__init__()
+        self.planner, self.vectors, self.width = planner, vectors, width
+        self.workers = const(DETERMINISTIC_WORKERS) if planner.deterministic else planner.threads
+        self.plan: Plan | None = None
+        self.copies: dict[Private, Copies] = {}
+        self.lane: Value = ZERO
+
+    def visit(self, op: Op) -> Values:
+        args, vector = self.all(op.args), self.vectors.get(op)
+        if op.code == "parallel":
+            self.plan = self.planner.plan(op, self.width.filling(op.body) if vector else 0)
+            self.parallel(op, self.plan, vector)
+            return ()
+        if vector:
+            body = lambda *params: self.inline(op.body, params)  # noqa: E731
+            return self.b.loop(args[0], args[1:], body, Loop(lanes=vector.lanes))
+        if self.plan and op in self.plan.privates:
+            self.copies[self.plan.privates[op]].accumulate(args[1], args[2:], self.lane)
+            return ()
+        if self.plan and op in self.plan.atomics:
+            types = [r.type for r in op.results]
+            return self.b.emit(op.code, args, types, attr=Atomic(op.attr)).results
+        return self.copy(op)
+
+    def build(self, p: Polynomial) -> Value:
+        b, total = self.b, const(0)
+
+        def atom(v: Value) -> Value:  # a launch constant can be made anywhere
+            return Rewriter(b).copy(v.op)[0] if v.op else v
+
+        def place(v: Value) -> tuple[int, int]:  # so that equal kernels give equal text
+            source = v.op.args[0] if v.op else v
+            return b.root.params.index(source), v.op.attr if v.op and v.op.code == "dim" else 0
+
+        products = ((sorted(m, key=place), c) for m, c in p.terms.items())
+        terms = (reduce(partial(b, "mul"), map(atom, m), const(c)) for m, c in products)
+        return reduce(partial(b, "add"), terms, total)
+
+    def task_limit(self, plan: Plan) -> Value:
+        b, work = self.b, self.build(plan.work)
+        if plan.serial:
+            return ONE
+        arrays = [copies for copies in self.copies.values() if copies.shape]
+        even = self.workers
+        most = b("mul", self.workers, _TASKS_PER_THREAD)
+        if not self.planner.deterministic:
+            most = b("select", b("eq", self.workers, 1), ONE, most)
+        elif not arrays:
+            most = const(256)
+        for copies in arrays:
+            affordable = b("floordiv", work, b("mul", b("max", copies.size, 1), 1024))
+            most = b("min", most, b("max", affordable, even))
+        # A core keeps its data from launch to launch, unless tasks are many and get stolen.
+        tasks = b("floordiv", work, GRAIN)
+        if not plan.is_uneven:
+            tasks = b("min", tasks, b("max", b("floordiv", tasks, 16), even))
+        tasks = b("min", tasks, most)
+        return b("select", b("lt", tasks, even), tasks, b("sub", tasks, b("mod", tasks, even)))
+
+    def parallel(self, op: Op, plan: Plan, vector: Vector | None) -> None:
+        b, extent = self.b, self[op.args[plan.axis]]
+        lanes = self.width.filling(op.body)
+        self.copies = {
+            p: Copies(b, p, self[p.array], [i and self[i] for i in p.fixed], lanes)
+            for p in dict.fromkeys(plan.privates.values())
+        }
+        unit = vector.lanes if vector and vector.counter is op.body.params[plan.axis] else 1
+        seam = 0 if plan.serial else plan.reach
+        pieces, size = split(b, extent, self.task_limit(plan), 2 * seam, unit)
+        tasks = b("add", b("mul", pieces, 2), -1) if seam else pieces
+
+        def bounds(task: Value) -> tuple[Value, Value]:
+            """With seams, each odd task is the end of a piece, which parts it from the next."""
+            start = b("mul", b("shr", task, 1) if seam else task, size)
+            count = b("min", size, b("sub", extent, start))
+            if not seam:
+                return start, count
+            is_seam, body = b("eq", b("and", task, 1), 1), b("sub", size, seam)
+            count = b("select", b("eq", b("add", task, 1), tasks), count, body)
+            return b("select", is_seam, b("add", start, body), start), b(
+                "select", is_seam, seam, count
+            )
+
+        for copies in self.copies.values():
+            copies.allocate(tasks)
+
+        def run(task: Value) -> None:
+            for copies in self.copies.values():
+                copies.open(task)
+            self.iterate(op, plan.axis, *bounds(task))
+            for copies in self.copies.values():
+                copies.close(task)
+
+        def round_of(parity: Value) -> None:
+            count = b("floordiv", b("sub", b("add", tasks, 1), parity), 2)
+            b.parallel([count], lambda t: run(b("add", b("mul", t[0], 2), parity)))
+
+        if plan.serial:
+            run(ZERO)
+        elif plan.reach:
+            b.loop(const(2), (), round_of)
+        else:
+            b.parallel([tasks], lambda t: run(t[0]))
+        for copies in self.copies.values():
+            copies.merge(self.workers)
+
+    def iterate(self, op: Op, axis: int, start: Value, count: Value) -> None:
+        """The loop nest of one task, with the vector axis innermost."""
+        b, params, vector = self.b, op.body.params, self.vectors.get(op)
+        lanes = [vector.lanes if vector and p is vector.counter else 0 for p in params]
+        order = sorted(range(len(params)), key=lanes.__getitem__)
+        index: dict[int, Value] = {}
+
+        def level(depth: int, counter: Value | None = None) -> None:
+            if counter:
+                k = order[depth - 1]
+                index[k] = b("add", counter, start) if k == axis else counter
+                if lanes[k]:
+                    self.lane = b.emit("lane", (counter,), (I64,)).result
+            if depth == len(order):
+                self.inline(op.body, [index[k] for k in range(len(params))])
+                return
+            k = order[depth]
+            attr = Loop(independent=True, lanes=lanes[k])
+            b.loop(count if k == axis else self[op.args[k]], (), partial(level, depth + 1), attr)
+
+        level(0)

@@ -1,0 +1,219 @@
+"""Decides how the threads of a parallel loop accumulate into shared arrays.
+
+In order of preference, an accumulate
+1. is left alone, if no other iteration's can reach its element;
+2. goes to a copy private to the task, if its index does not depend on the iteration. The copy has
+   only the axes along which the index moves, so a reduction's is a single number;
+3. is left alone, if collisions are between near iterations only, as in a stencil: the tasks then
+   leave seams between them, which run afterwards;
+4. goes to a private copy anyway, if that is small beside the work;
+5. is atomic, if threads still pay at that price. If they do not, the loop gets one task.
+"""
+
+from dataclasses import dataclass, field
+
+from undertow.analysis.dependence import Dependence
+from undertow.analysis.nest import counters, extents
+from undertow.analysis.polynomial import Polynomial
+from undertow.backends.cpu.lanes import varying_values
+from undertow.backends.cpu.layout.rows import row_axes
+from undertow.backends.interface import Contiguity
+from undertow.ir.nodes import ACCESSES, Block, Op, Value
+from undertow.ir.scalar import SCALAR
+from undertow.ir.types import BOOL
+
+# Work is counted in operations of vector code, of which a core does about 100 in a nanosecond.
+GRAIN = 400_000  # the least that is worth a task
+_SCALAR = 8  # what an operation counts for if it is done lane by lane
+_ATOMIC = 800
+_COPY = 32  # to clear and merge one element
+_SHARING = 8_000_000  # what it takes to pass a copy's worth of data between distant cores
+_MOST_PER_LANE = 1 << 16  # elements of a private copy that may be repeated for each lane
+_UNKNOWN_TRIPS = 16
+DETERMINISTIC_WORKERS = 4  # stands in for the thread count wherever that could change a sum
+
+Fixed = tuple[Value | None, ...]
+
+
+@dataclass(eq=False)
+class Private:
+    """A task's own copy of part of `array`. `fixed` has None for the axes that the copy keeps."""
+
+    array: Value
+    kind: str
+    fixed: Fixed
+    per_lane: bool = (
+        False  # it has a last axis for the lanes, which are then summed only at the end
+    )
+    planes: int = 0  # trailing axes that it puts first, which spares vector loops their shuffles
+    lends: bool = False  # the first task needs no copy: it accumulates into `array` itself
+
+
+@dataclass
+class Plan:
+    work: Polynomial
+    axis: int  # the one that is split among tasks
+    privates: dict[Op, Private] = field(default_factory=dict)
+    atomics: set[Op] = field(default_factory=set)
+    reach: int = 0  # the length of the seams that are needed
+    serial: bool = False
+    is_uneven: bool = False  # iterations may differ in length
+
+
+class Planner:
+    def __init__(
+        self,
+        dependence: Dependence,
+        contiguities: dict[Value, Contiguity],
+        threads: Value,
+        deterministic: bool,
+    ) -> None:
+        self.dependence, self.nest, self.ranges, self.contiguities = (
+            dependence,
+            dependence.nest,
+            dependence.ranges,
+            contiguities,
+        )
+        self.threads, self.deterministic = threads, deterministic
+
+    def plan(self, loop: Op, lanes: int) -> Plan:
+        """`lanes` is 0 unless a counter of `loop` itself runs across lanes."""
+        scalar = not lanes and not any(op.code == "for" for op in loop.body.walk())
+        work = self._trips(loop) * self._work(loop.body) * (_SCALAR if scalar else 1)
+        plan = Plan(work, self._axis(loop))
+        inner = (op for op in loop.body.walk() if op.code in ("for", "while"))
+        plan.is_uneven = any(
+            op.code == "while" or self.nest.is_defined_in(op.args[0], loop) for op in inner
+        )
+        updates: dict[Value, list[Op]] = {}
+        for op in loop.body.walk():
+            if op.code == "accumulate" and not self.nest.is_defined_in(op.args[0], loop):
+                updates.setdefault(op.args[0], []).append(op)
+        dependent = varying_values(loop.body, counters(loop)) if updates else set()
+        contended = []
+        for array, ops in updates.items():
+            uses = self.nest.uses_in(array, loop)
+            pure = all(use.attr == ops[0].attr and not use.results for use in uses)
+            moving = [op for op in ops if not dependent.isdisjoint(op.indices)]
+            if pure:
+                shared = [op for op in ops if op not in moving]
+                if self._privatise(plan, loop, shared, lanes):
+                    ops = moving
+            reach = self._reach(ops, loop, counters(loop)[plan.axis])
+            if reach is not None:
+                plan.reach = max(plan.reach, reach)
+            elif not (
+                pure and self._is_threaded(work - _SHARING) and self._privatise(plan, loop, ops, 0)
+            ):
+                contended += ops
+        if contended:
+            self._contend(plan, loop, contended)
+        return plan
+
+    def _holds(self, p: Polynomial) -> bool:
+        return self.ranges.nonnegative(p)
+
+    def _is_threaded(self, work: Polynomial) -> bool:
+        return self._holds(work - 2 * GRAIN) and self._holds(self._workers() - 2)
+
+    def _workers(self) -> Polynomial:
+        return Polynomial.of(DETERMINISTIC_WORKERS if self.deterministic else self.threads)
+
+    def _known(self, count: Value) -> Polynomial:
+        n = self.ranges[count]
+        if all(map(self.ranges.is_launch_constant, n.atoms())):
+            return n
+        return Polynomial.of(_UNKNOWN_TRIPS)
+
+    def _trips(self, op: Op) -> Polynomial:
+        trips = Polynomial.of(_UNKNOWN_TRIPS if op.code == "while" else 1)
+        for count in extents(op) if op.code in ("for", "parallel") else ():
+            trips *= self._known(count)
+        return trips
+
+    def _work(self, block: Block) -> Polynomial:
+        total = Polynomial.of(1)
+        for op in block.ops:
+            if op.code in ACCESSES:
+                total += 6 if self._is_swept([op]) else 2 * _SCALAR
+            else:
+                total += SCALAR[op.code].cost if op.code in SCALAR else 3
+            for nested in op.blocks:
+                total += self._trips(op) * self._work(nested)
+        return total
+
+    def _axis(self, loop: Op) -> int:
+        """The first axis that is long enough to give every thread some."""
+        last = len(loop.args) - 1
+        long = (k for k in range(last) if self._holds(self._known(loop.args[k]) - 16))
+        return next(long, last)
+
+    def _reach(self, ops: list[Op], loop: Op, counter: Value) -> int | None:
+        """How far apart along `counter` colliding iterations can be; None if any distance."""
+        reach = 0
+        for k, op in enumerate(ops):
+            for other in ops[: k + 1]:
+                known = self.dependence.distances(op, other, loop)
+                if known is not None:
+                    if counter not in known or abs(known[counter]) > 64:
+                        return None
+                    reach = max(reach, abs(known[counter]))
+        return reach
+
+    def _privatise(self, plan: Plan, loop: Op, ops: list[Op], lanes: int) -> bool:
+        """Gives `ops` private copies, if those are small enough."""
+        groups: dict[Fixed, list[Op]] = {}
+        for op in ops:
+            fixed = tuple(None if self.nest.is_defined_in(i, loop) else i for i in op.indices)
+            groups.setdefault(fixed, []).append(op)
+        if len(groups) > 1 and all(None in fixed for fixed in groups):
+            groups = {(None,) * len(ops[0].indices): ops}  # one copy keeps the rows whole
+        privates: dict[Op, Private] = {}
+        for fixed, group in groups.items():
+            array = group[0].args[0]
+            private = Private(array, group[0].attr, fixed)
+            privates |= dict.fromkeys(group, private)
+            if None not in fixed:
+                continue
+            size = self.size(array, fixed)
+            if not self._holds(plan.work - size * _COPY):
+                return False
+            if lanes and array.dtype is not BOOL and self._holds(-size + _MOST_PER_LANE):
+                private.per_lane = self._holds(plan.work - size * (lanes * _COPY // 2))
+            if not private.per_lane and not any(fixed):
+                self._arrange(private, group, plan, loop)
+        plan.privates |= privates
+        return True
+
+    def _arrange(self, private: Private, ops: list[Op], plan: Plan, loop: Op) -> None:
+        array = private.array
+        if self._is_swept(ops) and self._holds(plan.work - self.size(array, private.fixed) * 512):
+            private.planes = min(row_axes(op, "dense") for op in ops)
+        is_alone = len(ops) == len(self.nest.uses_in(array, loop))
+        is_plain = self.contiguities.get(array, "dense") == "dense" and not array.dtype.is_half
+        private.lends = is_alone and is_plain and not private.planes
+
+    def _is_swept(self, ops: list[Op]) -> bool:
+        """Whether loop counters and launch constants are all that the indices depend on."""
+        atoms = (atom for op in ops for i in op.indices for atom in self.ranges[i].atoms())
+        return all(atom.op is None or self.ranges.is_launch_constant(atom) for atom in atoms)
+
+    def size(self, array: Value, fixed: Fixed) -> Polynomial:
+        size = Polynomial.of(1)
+        for axis, index in enumerate(fixed):
+            if index is None:
+                size *= self.ranges.extent(array, axis)
+        return size
+
+    def _contend(self, plan: Plan, loop: Op, ops: list[Op]) -> None:
+        price = Polynomial.of(0)
+        for op in ops:
+            each = Polynomial.of(_ATOMIC)
+            for inner in self.nest.loops(op)[len(self.nest.loops(loop)) :]:
+                each *= self._trips(inner)
+            price += each
+        gain = plan.work * self._workers() * 3 - (plan.work + price) * 4
+        if not self.deterministic and self._is_threaded(plan.work) and self._holds(gain):
+            plan.atomics.update(ops)
+        else:
+            plan.serial = True

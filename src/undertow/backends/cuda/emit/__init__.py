@@ -1,0 +1,1 @@
+"""Scheduled IR to LLVM text, for the host and for the device."""

@@ -1,0 +1,241 @@
+"""The host's part of a kernel as native code, which calls the driver itself.
+
+Its function is `kernel(context, module, args)`. `module` holds the number of the module's first
+site and then a handle for each launch; `args` is the block that the CPU backend takes too.
+"""
+
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from typing import NamedTuple
+
+from undertow.backends.cuda.emit.emitter import Array, Emitter, Unit
+from undertow.backends.cuda.emit.thread import Thread
+from undertow.backends.guards import Guard
+from undertow.backends.interface import Contiguity
+from undertow.backends.llvm.sites import Sites
+from undertow.backends.llvm.text import V, i32, i64, stored_type, type_of
+from undertow.ir.nodes import WRITES, Function, Op, Value, free_values
+from undertow.ir.types import BOOL, F64
+
+_CONTEXT, _MODULE, _NULL = V("ptr", "%ctx"), V("ptr", "%module"), V("ptr", "null")
+_CLAIM, _RECORD = 7, 8  # fields of the context
+_DECLINED = -1
+_TOO_MANY_BYTES = 1 << 60
+
+NewThread = Callable[[Unit, str, int], Thread]
+
+
+class Emitted(NamedTuple):
+    host: str
+    device: str
+    launches: list[str]
+    sites: Sites
+    can_fail: bool  # on the device, and so after the call has returned
+
+
+def emit_kernel(
+    function: Function,
+    contiguities: dict[Value, Contiguity],
+    narrow: set[Value],
+    guards: Sequence[Guard],
+    new_thread: NewThread,
+) -> Emitted:
+    host = _Host(
+        "".join(c if c.isascii() and c.isalnum() else "_" for c in function.name), new_thread
+    )
+    host.unpack(function.params, contiguities, narrow)
+    for guard in guards:
+        host.test(guard, function.params)
+    host.run_in_context(function)
+    text = files(__package__).joinpath("host.ll").read_text() + host.unit.text()
+    return Emitted(text, host.device.text(), host.launches, host.unit.sites, host.can_fail)
+
+
+class _Host(Emitter):
+    def __init__(self, name: str, new_thread: NewThread) -> None:
+        super().__init__(Unit(Sites()), f"i32 @kernel({_CONTEXT}, {_MODULE}, ptr %args)")
+        self.name, self.new_thread, self.device = name, new_thread, Unit(self.unit.sites)
+        self.launches: list[str] = []
+        self.can_fail = False
+        self.status = self.out.alloca("i32", i32(0))
+        self.slots: dict[Value, V] = {}  # of scratch arrays and tapes
+
+    def unpack(
+        self, params: Sequence[Value], contiguities: dict[Value, Contiguity], narrow: set[Value]
+    ) -> None:
+        out, position = self.out, 0
+
+        def word(type: str = "i64") -> V:
+            nonlocal position
+            position += 1
+            return out.load(type, out.offset("i64", V("ptr", "%args"), i64(position - 1)))
+
+        for param in params:
+            if not param.is_array:
+                self.values[param] = word(type_of(param.dtype))
+                continue
+            address, given, strides = word(), *([word() for _ in param.shape] for _ in range(2))
+            shape = [v if n is None else i64(n) for v, n in zip(given, param.shape, strict=True)]
+            if contiguities[param] == "dense":
+                strides = self.dense_strides(shape)
+            elif contiguities[param] == "rows" and strides:
+                strides[-1] = i64(1)
+            self.arrays[param] = Array(address, shape, strides, param in narrow)
+
+    def test(self, guard: Guard, params: Sequence[Value]) -> None:
+        """In 128 bits, so that no argument makes it true by overflowing."""
+        out, total = self.out, V("i128", "0")
+        for coefficient, factors in guard:
+            term = V("i128", str(coefficient))
+            for position, axis in factors:
+                param = params[position]
+                value = self.arrays[param].shape[axis] if axis >= 0 else self[param]
+                extend = "zext" if axis < 0 and param.dtype.kind == "u" else "sext"
+                term = out.binary("mul", term, out.convert(extend, value, "i128"))
+            total = out.binary("add", total, term)
+        holds = out.compare("icmp sge", total, V("i128", "0"))
+        out.branch(holds, tuple, lambda: self.jump("declined"), likely=True)
+
+    def run_in_context(self, function: Function) -> None:
+        out = self.out
+        out.store(i64(0), out.offset("i64", _CONTEXT, i64(5)))
+        out.call("i32", "cuCtxPushCurrent", out.load("ptr", _CONTEXT))
+        self.run(function.body, [self.values.get(p, _NULL) for p in function.params])
+        out.do("br label %leave")
+        out.start("leave")
+        for slot in self.slots.values():
+            out.call("void", "release", _CONTEXT, out.load("i64", slot), declare=False)
+        out.call("i32", "cuCtxPopCurrent", out.alloca("ptr"))
+        out.do(f"ret {out.load('i32', self.status)}")
+        out.start("declined")
+        out.do(f"ret {i32(_DECLINED)}")
+        out.finish()
+
+    def perform(self, function: str, *args: V, declare: bool = True) -> None:
+        """Calls a function that returns a status, and leaves unless that is 0."""
+        status = self.out.call("i32", function, *args, declare=declare)
+
+        def leave() -> None:
+            self.out.store(status, self.status)
+            self.jump("leave")
+
+        self.out.branch(self.out.compare("icmp eq", status, i32(0)), tuple, leave, likely=True)
+
+    def spill(self, words: Sequence[V]) -> list[V]:
+        """The words in a row on the stack; the address of each, and that of the row's end."""
+        row = self.out.alloca(f"[{len(words)} x i64]")
+        places = [self.out.offset("i64", row, i64(k)) for k in range(len(words) + 1)]
+        for word, place in zip(words, places, strict=False):
+            self.out.store(word, place, 8)
+        return places
+
+    def site(self, op: Op) -> V:
+        return self.out.binary("add", self.out.load("i64", _MODULE), i64(self.unit.sites.add(op)))
+
+    def fail(self, op: Op) -> None:
+        self.perform("ut_report", self.site(op), self.spill(self.words(op))[0])
+
+    on_print = fail
+
+    def on_print_log(self, op: Op) -> None:
+        first, *_ = [self.site(each) for each in op.attr]
+        self.perform("ut_print_log", first, self.array(op.args[0]).pointer, self[op.args[1]])
+
+    def on_fetch(self, op: Op) -> Sequence[V]:
+        out, dtype = self.out, op.result.dtype
+        place, cell = out.alloca("i64"), self.array(op.args[0]).pointer
+        self.perform("ut_fetch", place, cell, i64(dtype.size), i64(int(op.attr)))
+        value = out.load(stored_type(dtype), place)
+        return [out.convert("trunc", value, "i1") if dtype is BOOL else value]
+
+    def on_settle(self, op: Op) -> None:
+        """Raises the failure that a `fetch` has passed over."""
+        self.perform("ut_fetch", _NULL, i64(0), i64(0), i64(1))
+
+    def guess(self, op: Op) -> V:
+        self.unit.declarations[f"guess{op.attr}"] = f"@guess{op.attr} = internal global i64 256"
+        return V("ptr", f"@guess{op.attr}")
+
+    def on_recall(self, op: Op) -> Sequence[V]:
+        return [self.out.load("i64", self.guess(op), 8)]
+
+    def on_remember(self, op: Op) -> None:
+        self.out.store(self[op.args[0]], self.guess(op), 8)
+
+    def on_tape(self, op: Op) -> None:
+        self.slots[op.result] = self.out.alloca("[2 x i64]", V("[2 x i64]", "zeroinitializer"))
+        shape = self.all(op.args) if op.code == "alloc" else [i64(0)]
+        self.arrays[op.result] = Array(_NULL, shape, self.dense_strides(shape))
+
+    def on_alloc(self, op: Op) -> None:
+        self.on_tape(op)
+        self.grow(op.result, self.all(op.args), keep=False)
+
+    def on_reserve(self, op: Op) -> None:
+        self.grow(op.args[0], [self[op.args[1]]], keep=True)
+
+    def grow(self, array: Value, shape: Sequence[V], keep: bool) -> None:
+        out = self.out
+        size, rough = i64(array.dtype.size), V("double", f"{array.dtype.size}.0")
+        for extent in shape:
+            extent = out.intrinsic("smax", extent, i64(0))
+            size = out.binary("mul", size, extent)
+            rough = out.binary("fmul", rough, out.convert("sitofp", extent, type_of(F64)))
+        fits = out.compare("fcmp olt", rough, V("double", f"{_TOO_MANY_BYTES}.0"))
+        operands = self.slots[array], out.select(fits, size, i64(_TOO_MANY_BYTES))
+        self.perform("grow", _CONTEXT, *operands, V("i1", str(int(keep))), declare=False)
+
+    def array(self, value: Value) -> Array:
+        array, slot = self.arrays[value], self.slots.get(value)
+        return array._replace(pointer=self.out.load("i64", slot)) if slot else array
+
+    def on_launch(self, op: Op) -> None:
+        out, name = self.out, f"ut_{self.name}_{len(self.launches)}"
+        self.launches.append(name)
+        thread = self.new_thread(self.device, name, op.attr)
+        words = self.hand_over(op, thread)
+        sites = len(self.unit.sites.table)
+        thread.emit(op)
+        self.can_fail |= len(self.unit.sites.table) > sites
+        params = self.spill(self.spill(words)[:-1])[0]
+        handle = out.load("ptr", out.offset("i64", _MODULE, i64(len(self.launches))))
+        grid = [out.convert("trunc", self[op.args[0]], "i32"), i32(1), i32(1)]
+        block, stream = (
+            [i32(op.attr), i32(1), i32(1)],
+            out.call("ptr", "stream", _CONTEXT, declare=False),
+        )
+        self.perform("cuLaunchKernel", handle, *grid, *block, i32(0), stream, params, _NULL)
+
+    def hand_over(self, launch: Op, thread: Thread) -> list[V]:
+        """Gives the thread what it uses from here, and returns the words to launch it with."""
+        out, ops = self.out, list(launch.body.walk())
+        written = {op.args[0] for op in ops if op.code in WRITES}
+        words: list[V] = []
+        passed: dict[V, V] = {}
+
+        def scalar(value: V) -> V:
+            if value.text[0] == "%" and value not in passed:
+                is_flag = value.type == "i1"
+                words.append(out.convert("zext", value, "i32") if is_flag else value)
+                passed[value] = thread.out.convert("trunc", thread.word(words[-1].type), value.type)
+            return passed.get(value, value)
+
+        for value in free_values(launch):
+            if not value.is_array:
+                thread.values[value] = scalar(self[value])
+                continue
+            array = self.array(value)
+            words.append(array.pointer)
+            pointer = thread.pointer(value in written)
+            asked = any(op.code == "dim" and op.args[0] is value for op in ops)
+            shape = [*map(scalar, array.shape)] if asked else ()
+            thread.arrays[value] = Array(
+                pointer, shape, [*map(scalar, array.strides)], array.narrow
+            )
+        if any(op.code in ("index", "check", "healthy") for op in ops):
+            fields = (
+                out.call("i64", "field", _CONTEXT, i32(k), declare=False) for k in (_CLAIM, _RECORD)
+            )
+            words += [*fields, out.load("i64", _MODULE)]
+            thread.report_to()
+        return words

@@ -1,0 +1,214 @@
+"""The body of a launch as an LLVM function. `ptx` and `simulated` supply what differs by target."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+
+from undertow.backends.cuda.emit.atomics import Atomics
+from undertow.backends.cuda.emit.emitter import Array, Emitter, Unit
+from undertow.backends.cuda.schedule.mapping import WARP
+from undertow.backends.llvm.text import V, i32, i64, stored_type, type_of
+from undertow.ir.nodes import Atomic, Op
+from undertow.ir.types import BOOL, U32, DType
+
+
+class Thread(Emitter, ABC):
+    """Its function takes 8-byte words: `word`, `pointer` and `report_to` name them in order."""
+
+    GLOBAL: str  # the type of a pointer to device memory
+    SCOPE: str  # of atomics
+
+    def __init__(self, unit: Unit, name: str, block: int) -> None:
+        super().__init__(unit, "")
+        self.name, self.block = name, block
+        self.catchers: list[str] = []  # a label for each open attempt
+        self.atomics = Atomics(self.out, self.SCOPE, self.has_atomic_add)
+
+    @abstractmethod
+    def word(self, type: str) -> V:
+        """The next parameter."""
+
+    @abstractmethod
+    def pointer(self, written: bool) -> V:
+        """The next parameter, which is an address on the device."""
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def place(self) -> tuple[V, V]:
+        """The number of the block, and that of the thread in it, as i32."""
+
+    @abstractmethod
+    def shuffle(self, bits: V, distance: V, width: int) -> V:
+        """The i32 or i64 of the thread whose number is this one's xor `distance`, in a warp."""
+
+    @abstractmethod
+    def barrier(self, width: int) -> None: ...
+
+    @abstractmethod
+    def shared_words(self) -> V:
+        """A word of shared memory for each warp of the block."""
+
+    @abstractmethod
+    def has_atomic_add(self, dtype: DType) -> bool:
+        """For floats."""
+
+    def butterfly(self, width: int, value: V, step: Callable[[V, V], V]) -> V:
+        """`step(distance, value)` for each power of two below `width`."""
+        for power in range(width.bit_length() - 1):
+            value = step(i32(1 << power), value)
+        return value
+
+    def vote(self, flag: V, width: int) -> V:
+        """Whether any thread of the team has the flag."""
+        return self.all_reduce("max", BOOL, flag, width)
+
+    def report_to(self) -> None:
+        """Takes the claim on the failure record, the record, and this module's first site."""
+        self.claim, self.record, self.first_site = (
+            self.pointer(True),
+            self.pointer(True),
+            self.word("i64"),
+        )
+
+    def emit(self, launch: Op) -> None:
+        out = self.out
+        block, self.rank = self.place()
+        first = out.binary("mul nuw", block, i32(self.block))
+        self.run(launch.body, [out.convert("zext", out.binary("add nuw", first, self.rank), "i64")])
+        self.finish()
+
+    def on_stride(self, op: Op) -> Sequence[V]:
+        out, (first, stop, step, *inits) = self.out, self.all(op.args)
+        less, add = ("icmp ult", "add nuw") if op.args[0].dtype is U32 else ("icmp slt", "add nsw")
+
+        def iteration(k: V, *state: V) -> Sequence[V]:
+            following = self.run(op.body, [k, *state])
+            k = out.binary(add, k, step)
+            return [out.compare(less, k, stop), k, *following]
+
+        return out.loop(out.compare(less, first, stop), [first, *inits], iteration)[1:]
+
+    def on_attempt(self, op: Op) -> Sequence[V]:
+        out, label = self.out, self.out.name("caught")
+        failed = out.alloca("i1")
+        slots = [out.alloca(type_of(result.dtype)) for result in op.results]
+        out.store(V("i1", "true"), failed)
+        self.catchers.append(label)
+        for value, slot in zip(self.run(op.body), slots, strict=True):
+            out.store(value, slot)
+        self.catchers.pop()
+        out.store(V("i1", "false"), failed)
+        out.do(f"br label %{label}")
+        out.start(label)
+        if op.attr:
+            own = out.load("i1", failed)
+            out.branch(self.vote(own, op.attr) if op.attr > 1 else own, self.give_up)
+        return [out.load(type_of(r.dtype), slot) for r, slot in zip(op.results, slots, strict=True)]
+
+    def give_up(self) -> None:
+        self.jump(self.catchers[-1])
+
+    def on_healthy(self, op: Op) -> None:
+        claimed = self.atomics.read("i32", self.claim)
+        self.out.branch(self.out.compare("icmp eq", claimed, i32(0)), tuple, self.give_up, True)
+
+    def fail(self, op: Op) -> None:
+        """The first thread to fail records its site, counted from 1, and the values."""
+        out = self.out
+
+        def report() -> None:
+            site = out.binary("add", self.first_site, i64(self.unit.sites.add(op) + 1))
+            for k, word in enumerate([site, *self.words(op)]):
+                out.store(word, out.offset("i64", self.record, i64(k)), 8)
+
+        if op.attr:
+            claimed = self.atomics.exchange(self.claim, i32(0), i32(1))
+            out.branch(out.compare("icmp eq", claimed, i32(0)), report)
+        self.give_up()
+
+    def on_scale(self, op: Op) -> Sequence[V]:
+        out = self.out
+        n, multiplier, shift = (out.convert("zext", v, "i64") for v in self.all(op.args))
+        scaled = out.binary("lshr", out.binary("mul nuw", n, multiplier), shift)
+        return [out.convert("trunc", scaled, "i32")]
+
+    def on_barrier(self, op: Op) -> None:
+        self.barrier(op.attr)
+
+    def on_combine(self, op: Op) -> Sequence[V]:
+        kind, width = op.attr
+        return [self.all_reduce(kind, op.result.dtype, self[op.args[0]], width)]
+
+    def all_reduce(self, kind: str, dtype: DType, value: V, width: int) -> V:
+        """Every thread gets the same bits, so that the team stays on one path."""
+        out = self.out
+        whole, bits = f"i{8 * dtype.size}", "i64" if dtype.size == 8 else "i32"
+        plain = whole if dtype.is_float else value.type
+
+        def step(lanes: int, distance: V, own: V) -> V:
+            word = out.convert("zext", out.convert("bitcast", own, plain), bits)
+            word = out.convert("trunc", self.shuffle(word, distance, lanes), plain)
+            other = out.convert("bitcast", word, own.type)
+            if dtype.is_float and kind in ("min", "max"):  # these tell the order of two zeros
+                is_low = out.compare("icmp eq", out.binary("and", self.rank, distance), i32(0))
+                own, other = out.select(is_low, own, other), out.select(is_low, other, own)
+            return self.combine(kind, dtype, own, other)
+
+        lanes = min(width, WARP)
+        value = self.butterfly(lanes, value, partial(step, lanes))
+        if width <= WARP:
+            return value
+        words, warps = self.shared_words(), width // WARP
+        lane = out.binary("and", self.rank, i32(WARP - 1))
+        mine = out.offset("i64", words, out.binary("lshr", self.rank, i32(WARP.bit_length() - 1)))
+        self.barrier(width)
+        out.branch(out.compare("icmp eq", lane, i32(0)), lambda: out.store(value, mine, 8))
+        self.barrier(width)
+        theirs = out.offset("i64", words, out.binary("and", lane, i32(warps - 1)))
+        return self.butterfly(warps, out.load(value.type, theirs, 8), partial(step, WARP))
+
+    def on_alloc(self, op: Op) -> None:
+        shape, size = self.all(op.args), prod(max(0, n or 0) for n in op.result.shape)
+        pointer = self.out.alloca(f"[{size} x {stored_type(op.result.dtype)}]")
+        self.arrays[op.result] = Array(pointer, shape, self.dense_strides(shape), narrow=True)
+
+    def address(self, op: Op) -> V:
+        out, array = self.out, self.arrays[op.args[0]]
+        type, flags = ("i32", " nuw") if array.narrow else ("i64", "")
+        offset = V(type, "0")
+        for index, stride in zip(self.all(op.indices), array.strides, strict=True):
+            factors = (out.convert("trunc", factor, type) for factor in (index, stride))
+            offset = out.binary(f"add{flags}", offset, out.binary(f"mul{flags}", *factors))
+        element = stored_type(op.args[0].dtype)
+        return out.offset(element, array.pointer, out.convert("zext", offset, "i64"))
+
+    def loaded(self, stored: V, dtype: DType) -> V:
+        return self.out.compare("icmp ne", stored, V("i8", "0")) if dtype is BOOL else stored
+
+    def stored(self, value: V, dtype: DType) -> V:
+        return self.out.convert("zext", value, stored_type(dtype))
+
+    def on_load(self, op: Op) -> Sequence[V]:
+        dtype = op.result.dtype
+        return [self.loaded(self.out.load(stored_type(dtype), self.address(op), dtype.size), dtype)]
+
+    def on_store(self, op: Op) -> None:
+        dtype = op.args[0].dtype
+        self.out.store(self.stored(self[op.args[1]], dtype), self.address(op), dtype.size)
+
+    def on_accumulate(self, op: Op) -> Sequence[V]:
+        out, dtype, kind = self.out, op.args[0].dtype, str(op.attr)
+        pointer, value = self.address(op), self[op.args[1]]
+
+        def updated(old: V) -> V:
+            return self.stored(self.combine(kind, dtype, self.loaded(old, dtype), value), dtype)
+
+        if isinstance(op.attr, Atomic):
+            old = self.atomics.update(kind, dtype, pointer, self.stored(value, dtype), updated)
+        else:
+            old = out.load(stored_type(dtype), pointer, dtype.size)
+            out.store(updated(old), pointer, dtype.size)
+        return [self.loaded(old, dtype)] if op.results else []

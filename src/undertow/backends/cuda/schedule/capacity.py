@@ -1,0 +1,241 @@
+"""Gives every array that a parallel loop allocates or grows a size that the host knows.
+
+A tape's size is bounded from the counts of the loops around it where that is possible. Otherwise
+the host guesses, and the launch is repeated with more room for as long as an iteration runs out:
+
+    for i in parallel(n):               save what the loop updates
+        t = tape()                      while True:
+        while ...:              ->          for i in parallel(n):
+            reserve(t, k + 1)                   t = empty(room)
+                                                while ...:
+                                                    need = max(need, k + 1)
+                                                    give up unless k + 1 <= room
+                                            if fetch(need) <= room: break
+                                            restore it; room = 4 * fetch(need)
+
+Giving up is a `check` that has no failure to report. `recall` and `remember` keep the guess from
+one call to the next. What a loop prints goes to a log that grows in the same way, and that
+`print_log` shows afterwards.
+"""
+
+from functools import partial, reduce
+
+from undertow.analysis.nest import Nest, counters, extents
+from undertow.analysis.ranges import Ranges, ShapeFacts
+from undertow.backends.llvm.sites import reported
+from undertow.ir.builder import Builder, Values
+from undertow.ir.nodes import ACCESSES, ONE, TRUE, WRITES, ZERO, Function, Op, Value, const
+from undertow.ir.rewrite import Rewriter
+from undertow.ir.types import BOOL, F64, I16, I32, I64, ArrayType
+
+FIRST_GUESS = 256  # elements
+_TOO_MANY = 1 << 50  # more than any device holds, and far from overflow
+_BREAKING_LIMITS = (15, 63, 255, 1023)  # on its counter, for a loop that may end early
+
+
+def fix_capacities(function: Function, shape_facts: ShapeFacts, deterministic: bool) -> Function:
+    """Afterwards a parallel loop has no `tape`, `reserve` or `print`, and no varying shape."""
+    return _Host(Ranges(Nest(function.body), shape_facts), deterministic).function(function)
+
+
+def element_count(b: Builder, shape: Values) -> Value:
+    """The size of an array of this shape, or one that cannot be allocated if that overflows."""
+    shape = [b("max", n, 0) for n in shape]
+    count = reduce(partial(b, "mul"), shape, ONE)
+    rough = reduce(partial(b, "mul"), [b.cast(n, F64) for n in shape], const(1, F64))
+    return b("select", b("lt", rough, _TOO_MANY), count, _TOO_MANY)
+
+
+def flatten(b: Builder, index: Values, shape: Values) -> Value:
+    flat = ZERO
+    for i, n in zip(index, shape, strict=True):
+        flat = b("add", b("mul", flat, n), i)
+    return flat
+
+
+class _Host(Rewriter):
+    def __init__(self, ranges: Ranges, deterministic: bool) -> None:
+        super().__init__()
+        self.ranges, self.nest, self.deterministic = ranges, ranges.nest, deterministic
+        self.guesses = 0
+
+    def visit(self, op: Op) -> Values:
+        if op.code != "parallel":
+            return self.copy(op)
+        loop = _Loop(self, op)
+        for reserve in (inner for inner in op.body.walk() if inner.code == "reserve"):
+            loop.bound(reserve.args[0], self.upper(reserve.args[1], op))
+        if loop.is_open_ended():
+            self.retry(loop)
+        else:
+            loop.launch()
+        return ()
+
+    def upper(self, value: Value, loop: Op) -> Value | None:
+        """A value of the host that `value` never exceeds in `loop`."""
+        b, op = self.b, value.op
+        if not self.nest.is_defined_in(value, loop):
+            return self[value]
+        if op is None:
+            return self.last_count(value, loop)
+        if op.code not in ("add", "sub", "mul", "min", "max"):
+            return None
+        first, second = (self.upper(arg, loop) for arg in op.args)
+        signs = [self.ranges.nonnegative(self.ranges[arg]) for arg in op.args]
+        if op.code == "sub":
+            return first if signs[1] else None
+        if not (first and second):
+            return (first or second) if op.code == "min" else None
+        if op.code == "mul":
+            return element_count(b, [first, second]) if any(signs) else None
+        return b(op.code, first, second)
+
+    def last_count(self, counter: Value, loop: Op) -> Value | None:
+        owner = self.nest.owner[counter]
+        if counter not in counters(owner):
+            return None
+        if owner.code != "while":
+            count = self.upper(extents(owner)[counters(owner).index(counter)], loop)
+            return count and self.b("add", self.b("min", count, _TOO_MANY), -1)
+        spare = (n for n in _BREAKING_LIMITS if self.ranges.nonnegative(-self.ranges[counter] + n))
+        return next(map(const, spare), None)
+
+    def retry(self, loop: "_Loop") -> None:
+        b, guess = self.b, self.guesses
+        self.guesses += 1
+        updated = [self[array] for array in loop.updated()]
+        saved = [b.alloc(a.dtype, b.dims(a), zeroed=False) for a in updated]
+        self.transfer(saved, updated)
+        need = loop.need = b.alloc(I64, zeroed=False)
+        if loop.prints:
+            loop.log = b.emit("tape", (), [ArrayType(I64, (None,))]).result
+            loop.logged = b.alloc(I64, zeroed=False)
+        # The guess decides how many threads run, and so the order of sums.
+        first = None if self.deterministic else b.emit("recall", (), (I64,), attr=guess).result
+        with b.block([Value(I64), Value(I64)], is_loop=True) as body:
+            room = loop.room = body.params[1]
+
+            def reset(_: object) -> None:
+                for counter in filter(None, (need, loop.logged)):
+                    b.store(counter, ZERO)
+
+            b.parallel([ONE], reset)
+            loop.launch()
+            needed = b.emit("fetch", (need,), (I64,), attr=False).result
+            again = b("lt", room, needed)
+            b.branch(again, lambda: self.transfer(updated, saved))
+            more = b("mul", b("min", needed, _TOO_MANY), b("select", again, const(4), 2))
+            body.yields = (again, b("max", more, FIRST_GUESS))
+        _, last = b.emit("while", (TRUE, first or const(FIRST_GUESS)), (I64, I64), (body,)).results
+        b.emit("remember", (last,), attr=guess)
+        if loop.log and loop.logged:
+            count = b.emit("fetch", (loop.logged,), (I64,), attr=False).result
+            b.emit("print_log", (loop.log, count), attr=loop.prints)
+        b.emit("settle", ())
+
+    def transfer(self, targets: Values, sources: Values) -> None:
+        b = self.b
+
+        def move(target: Value, source: Value, index: Values) -> None:
+            b.store(target, b.load(source, index), index[: len(target.shape)])
+
+        for target, source in zip(targets, sources, strict=True):
+            if target.shape:
+                b.parallel(b.dims(target), partial(move, target, source))
+        cells = [pair for pair in zip(targets, sources, strict=True) if not pair[0].shape]
+
+        def move_cells(_: object) -> None:
+            for target, source in cells:
+                move(target, source, ())
+
+        if cells:
+            b.parallel([ONE], move_cells)
+
+
+class _Loop(Rewriter):
+    """One parallel loop. `room`, `need` and the log are set only if it is open-ended."""
+
+    room: Value
+    need: Value
+
+    def __init__(self, host: _Host, loop: Op) -> None:
+        super().__init__(host.b)
+        self.env, self.nest, self.loop = host.env, host.nest, loop
+        ops = list(loop.body.walk())
+        self.prints = tuple(op for op in ops if op.code == "print")
+        self.uneven = {
+            op.result
+            for op in ops
+            if op.code == "alloc" and any(self.nest.is_defined_in(n, loop) for n in op.args)
+        }
+        self.sizes: dict[Value, Value | None] = {}  # of each tape that it reserves, if known
+        self.log: Value | None = None
+        self.logged: Value | None = None
+
+    def bound(self, tape: Value, size: Value | None) -> None:
+        known = self.sizes.get(tape, size)
+        self.sizes[tape] = size and known and self.b("max", size, known)
+
+    def is_open_ended(self) -> bool:
+        return bool(self.prints or self.uneven) or None in self.sizes.values()
+
+    def updated(self) -> list[Value]:
+        """The arrays from outside on which a second run would not have the effect of one."""
+        writes = [op for op in self.loop.body.walk() if op.code in WRITES]
+        repeats = not any(op.results for op in writes)  # tickets come out in a new order
+        return [
+            array
+            for array in dict.fromkeys(op.args[0] for op in writes)
+            if not self.nest.is_defined_in(array, self.loop)
+            and not (array.op and array.op.code == "tape")
+            and not (
+                repeats and all(o.code == "store" for o in self.nest.uses_in(array, self.loop))
+            )
+        ]
+
+    def launch(self) -> None:
+        for tape, size in self.sizes.items():
+            if not self.nest.is_defined_in(tape, self.loop):
+                self.b.emit("reserve", (self[tape], size or self.room))
+        if self.log:
+            self.b.emit("reserve", (self.log, self.room))
+        self.copy(self.loop)
+
+    def visit(self, op: Op) -> Values:
+        b, args = self.b, self.all(op.args)
+        if op.code == "tape":
+            size = self.sizes.get(op.result, ZERO) or self.room
+            return (b.alloc(op.result.dtype, [size], zeroed=False),)
+        if op.code == "reserve":
+            if not self.sizes[op.args[0]]:
+                self.require(args[1])
+            return ()
+        if op.code == "print":
+            self.write_log(op)
+            return ()
+        if op.code == "alloc" and op.result in self.uneven:
+            self.require(element_count(b, args))
+            return (b.alloc(op.result.dtype, [self.room], zeroed=False),)
+        if op.code in ACCESSES and op.args[0] in self.uneven and op.args[0].op:
+            flat = flatten(b, self.all(op.indices), self.all(op.args[0].op.args))
+            return self.copy(op, [*args[: len(args) - len(op.indices)], flat])
+        return self.copy(op)
+
+    def require(self, size: Value) -> None:
+        self.b.accumulate(self.need, size, (), "max")
+        self.b.emit("check", (self.b("le", size, self.room),))
+
+    def write_log(self, op: Op) -> None:
+        """An entry is the number of the print, and then the bits of each value."""
+        assert self.log and self.logged
+        b, words = self.b, [const(self.prints.index(op))]
+        for value in self.all(reported(op)):
+            if value.dtype.is_float:
+                value = b("bitcast", value, attr={2: I16, 4: I32, 8: I64}[value.dtype.size])
+            words.append(
+                b("select", value, ONE, ZERO) if value.dtype is BOOL else b.cast(value, I64)
+            )
+        start = b.emit("accumulate", (self.logged, const(len(words))), (I64,), attr="add").result
+        self.require(b("add", start, len(words)))
+        for k, word in enumerate(words):
+            b.store(self.log, word, [b("add", start, k)])

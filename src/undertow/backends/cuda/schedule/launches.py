@@ -1,0 +1,331 @@
+"""Turns each parallel loop into a launch, whose body is the program of one thread.
+
+    for i in parallel(n):               launch(blocks) as thread:
+        total += x[i]           ->          part = 0
+                                            attempt:
+                                                for i in range(thread, n, threads):
+                                                    part += x[i]
+                                            part = combine(part)
+                                            if thread is the first of its block:
+                                                atomically total += part
+
+These operations are new:
+    launch(blocks)         block (thread) runs once for each thread; attr: the threads in a block
+    attempt() -> results   a failure inside ends only this block, so that the thread can still meet
+                           the others. attr: the size of the team that then gives up as one, in the
+                           next attempt outwards, or 0
+    stride(first, stop, step, *inits) -> finals
+    combine(v) -> total    over a team, for all its threads; attr: (kind, size of the team)
+    scale(n, m, s) -> q    (n * m) >> s, where the product has 64 bits and the rest 32
+    barrier()              attr: the size of the team
+    healthy()              gives up if a launch before this one has failed
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+from undertow.analysis.dependence import Dependence
+from undertow.analysis.polynomial import Polynomial
+from undertow.analysis.ranges import ShapeFacts
+from undertow.analysis.reductions import reduction_kind
+from undertow.backends.cuda.schedule.capacity import flatten
+from undertow.backends.cuda.schedule.mapping import Mapper, batch_size
+from undertow.backends.cuda.schedule.scratch import Scratch
+from undertow.backends.cuda.schedule.sharing import Private, sharing
+from undertow.backends.cuda.schedule.sweeps import Sweep
+from undertow.backends.cuda.schedule.teams import Teamwork
+from undertow.backends.interface import Contiguity
+from undertow.ir.builder import Values
+from undertow.ir.nodes import ACCESSES, ONE, WRITES, ZERO, Atomic, Const, Function, Op, Value, const
+from undertow.ir.rewrite import Rewriter
+from undertow.ir.scalar import identity
+from undertow.ir.types import F64, I64, U32, U64, DType
+
+_BLOCK = 128  # threads, unless a team has more
+_RESIDENT = 2048  # threads on a multiprocessor
+_WAVES = 16  # more blocks than fit at once even out iterations of unequal length
+_DETERMINISTIC_MULTIPROCESSORS = 64  # stands in for the device's, wherever that could change a sum
+_SCRATCH_BUDGET = 16 << 20  # bytes for each multiprocessor; fewer threads run if they need more
+_NARROW = 1 << 30  # counts up to this are kept in 32 bits
+
+
+def schedule(
+    function: Function,
+    shape_facts: ShapeFacts,
+    contiguities: dict[Value, Contiguity],
+    deterministic: bool,
+) -> Function:
+    """The last parameter of `function` is the number of multiprocessors."""
+    mapper = Mapper(Dependence(function.body, shape_facts), contiguities, deterministic)
+    size = const(_DETERMINISTIC_MULTIPROCESSORS) if deterministic else function.params[-1]
+    return _Host(mapper, size).function(function)
+
+
+def _can_fail(op: Op) -> bool:
+    return op.code == "check" or (op.code == "index" and op.attr.failure is not None)
+
+
+class _Host(Rewriter):
+    def __init__(self, mapper: Mapper, multiprocessors: Value) -> None:
+        super().__init__()
+        self.mapper, self.multiprocessors = mapper, multiprocessors
+        self.after_failure = False  # whether an earlier launch of this kernel can have failed
+
+    def visit(self, op: Op) -> Values:
+        fallible = op.blocks and any(_can_fail(o) and o.attr for b in op.blocks for o in b.walk())
+        if op.code != "parallel":
+            self.after_failure |= bool(fallible) and op.code != "if"
+            return self.copy(op)
+        b = self.b
+        extents = [b("max", n, 0) for n in self.all(op.args)]
+        count = reduce(partial(b, "mul"), extents)
+        b.branch(b("lt", 0, count), lambda: _Launch(self, op, extents, count).build())
+        self.after_failure |= bool(fallible)
+        return ()
+
+
+class _Launch(Rewriter):
+    thread: Value
+    lane: Value  # the thread's place in its team
+
+    def __init__(self, host: _Host, loop: Op, extents: Values, count: Value) -> None:
+        super().__init__(host.b)
+        self.host, self.env, self.loop = host, host.env, loop
+        self.extents, self.count = extents, count
+        dependence = host.mapper.dependence
+        self.ranges, shares = dependence.ranges, sharing(dependence, loop)
+        self.mapping = mapping = host.mapper.choose(loop, shares)
+        self.team, self.block = mapping.team, max(mapping.team, _BLOCK)
+        self.privates = shares.privates
+        self.teamwork = Teamwork(dependence, loop, mapping, shares)
+        self.scratch = Scratch(self, loop, mapping, self.teamwork)
+        self.copies: dict[Private, Value] = {}
+
+    def ceiling(self, a: Value, divisor: int) -> Value:
+        return self.b("floordiv", self.b("add", a, divisor - 1), divisor)
+
+    def workers(self) -> Value:
+        """How many teams, or lone threads, share the iterations."""
+        b, size = self.b, self.host.multiprocessors
+        if self.count is ONE:
+            return ONE
+        has_set_up = self.privates or self.scratch.arenas
+        most = b("mul", size, _RESIDENT // self.team * (1 if has_set_up else _WAVES))
+        workers = b("min", self.ceiling(self.count, self.mapping.batch), most)
+        if not self.scratch.arenas:
+            return workers
+        each = b("max", self.scratch.bytes_per_worker(), 1)
+        return b("min", workers, b("max", b("floordiv", b("mul", size, _SCRATCH_BUDGET), each), 1))
+
+    def build(self) -> None:
+        b, workers = self.b, self.workers()
+        blocks = self.ceiling(workers, self.block // self.team)
+        self.scratch.allocate(workers)
+        privates = list(dict.fromkeys(self.privates.values()))
+        # An atomic for each block would leave the order open, and round many times in 16 bits.
+        staged = {
+            p: b.alloc(p.dtype, [const(p.capacity), blocks], zeroed=False)
+            for p in privates
+            if self.host.mapper.deterministic or p.array.dtype.is_half
+        }
+
+        def thread() -> None:
+            for private in privates:
+                self.open(private)
+            self.attempt(0, lambda: self.iterate(workers))
+            for private in privates:
+                own = partial(b.load, self.copies[private])
+                stage = partial(self.stage, staged[private]) if private in staged else None
+                self.merge(private, own, stage or partial(self.deliver, private))
+
+        def second_stage() -> None:
+            for private, parts in staged.items():
+                own = partial(self.gather, private, parts, blocks)
+                self.merge(private, own, partial(self.deliver, private))
+
+        self.launch(blocks, thread)
+        if staged:
+            self.launch(ONE, second_stage)
+
+    def launch(self, blocks: Value, body: Callable[[], None]) -> None:
+        with self.b.block([Value(I64, "thread")], is_loop=True) as block:
+            (self.thread,) = block.params
+            self.lane = self.b("and", self.thread, self.team - 1)
+            body()
+        self.b.emit("launch", (blocks,), (), (block,), self.block)
+
+    def attempt(self, team: int, body: Callable[[], Values | None]) -> Values:
+        with self.b.block() as block:
+            block.yields = tuple(body() or ())
+        return self.b.emit("attempt", (), [v.type for v in block.yields], (block,), team).results
+
+    def counter_type(self, count: Polynomial) -> DType:
+        return U32 if self.ranges.nonnegative(-count + _NARROW) else I64
+
+    def quotient(self, n: Value, divisor: Value) -> Value:
+        """A GPU has no instruction to divide, so the host finds a multiplier and a shift."""
+        b = self.b
+        if n.dtype is not U32 or isinstance(divisor, Const):
+            return b("floordiv", n, divisor)
+        wide = b.cast(divisor, U64)
+        exponent = b(
+            "shr", b("bitcast", b.cast(b("sub", b("add", wide, wide), 1), F64), attr=U64), 52
+        )
+        shift = b("and", b("add", exponent, 31 - 1023), 63)  # 31 + ceil(log2(divisor))
+        multiplier = b.cast(b("add", b("floordiv", b("shl", 1, shift), wide), 1), U32)
+        return b.emit("scale", (n, multiplier, b.cast(shift, U32)), (U32,)).result
+
+    def iterate(self, workers: Value) -> None:
+        b, loop = self.b, self.loop
+        # What a failed launch left unwritten may be used as an index, or make a loop endless.
+        if self.host.after_failure or any(op.code == "while" for op in loop.body.walk()):
+            self.attempt(self.team, lambda: b.emit("healthy", ()).results)
+        worker = b("shr", self.thread, self.team.bit_length() - 1)
+        self.scratch.enter(self.thread, worker)
+        dtype = self.counter_type(self.host.mapper.iterations(loop))
+        first = b("select", b("lt", worker, workers), worker, self.count)
+
+        def bind(position: Value, _: int) -> dict[Value, Value]:
+            index = {}
+            for axis in self.mapping.order[:0:-1]:
+                extent = b.cast(self.extents[axis], dtype)
+                outer = self.quotient(position, extent)
+                index[axis], position = b("sub", position, b("mul", outer, extent)), outer
+            index[self.mapping.order[0]] = position
+            return {loop.body.params[axis]: b.cast(i, I64) for axis, i in index.items()}
+
+        limits = (b.cast(v, dtype) for v in (first, workers, self.count))
+        Sweep(loop.body, bind, *limits).loop(self, self.mapping.batch, ())
+
+    def visit(self, op: Op) -> Values:
+        if op in self.mapping.shared:
+            return self.fenced(op, lambda: self.share(op))
+        if op.code == "alloc":
+            return (self.scratch.declare(op),)
+        if op.code not in ACCESSES:
+            return self.copy(op)
+        is_common = op in self.privates or op.args[0] in self.teamwork.common
+        if (
+            op.code in WRITES
+            and is_common
+            and self.team > 1
+            and op not in self.teamwork.shared_loop
+        ):
+            is_first = self.b("eq", self.lane, 0)
+            return self.fenced(op, lambda: self.b.branch(is_first, lambda: self.access(op)))
+        return self.access(op)
+
+    def fenced(self, op: Op, build: Callable[[], Values]) -> Values:
+        if not self.teamwork.is_fenced(op):
+            return build()
+        self.b.emit("barrier", (), attr=self.team)
+        results = build()
+        self.b.emit("barrier", (), attr=self.team)
+        return results
+
+    def access(self, op: Op) -> Values:
+        b = self.b
+        if private := self.privates.get(op):
+            index = [
+                self[i] for i, fixed in zip(op.indices, private.fixed, strict=True) if not fixed
+            ]
+            flat = flatten(b, index, self.kept_shape(private))
+            b.accumulate(
+                self.copies[private], b.cast(self[op.args[1]], private.dtype), [flat], op.attr
+            )
+            return ()
+        array, index = self.scratch.locate(op)
+        args = [array, *self.all(op.args[1 : len(op.args) - len(op.indices)]), *index]
+        is_atomic = op in self.teamwork.atomics and not self.scratch.is_own(op.args[0])
+        attr = Atomic(op.attr) if is_atomic else op.attr
+        return b.emit(op.code, args, [r.type for r in op.results], attr=attr).results
+
+    def share(self, loop: Op) -> Values:
+        """An inner loop whose iterations the threads of the team take in turn."""
+        b, team, rounds = self.b, self.team, self.mapping.shared[loop]
+        trips, counter = self.ranges[loop.args[0]], loop.body.params[0]
+        kinds = [str(reduction_kind(loop, param)) for param in loop.body.params[1:]]
+        starts = self.all(loop.args[1:])
+        neutral = [const(identity(k, v.dtype), v.dtype) for k, v in zip(kinds, starts, strict=True)]
+        dtype = self.counter_type(trips)
+        count = b.cast(b("max", self[loop.args[0]], 0), dtype)
+
+        def bind(position: Value, k: int) -> dict[Value, Value]:
+            index = b.cast(position, I64)
+            return {counter: index} | self.scratch.round(loop, index, k)
+
+        def run() -> Values:
+            sweep = Sweep(loop.body, bind, b.cast(self.lane, dtype), const(team, dtype), count)
+            if not rounds:
+                return sweep.loop(self, batch_size(loop.body), neutral)
+            full = (k for k in (rounds, rounds // 2) if self.ranges.nonnegative(trips - k * team))
+            certain = next(full, 0)
+            whole = partial(sweep.batch, self, rounds, certain, neutral)
+            return whole() if certain else b.branch(b("lt", 0, count), whole, lambda: neutral)
+
+        parts = self.attempt(team, run) if any(map(_can_fail, loop.body.walk())) else run()
+        return [
+            b(kind, start, b.emit("combine", (part,), (part.type,), attr=(kind, team)).result)
+            for kind, start, part in zip(kinds, starts, parts, strict=True)
+        ]
+
+    def kept_shape(self, private: Private) -> list[Value]:
+        array = self[private.array]
+        return [self.b.dim(array, axis) for axis, i in enumerate(private.fixed) if i is None]
+
+    def each_element(self, private: Private, body: Callable[[Value], object]) -> None:
+        shape = self.kept_shape(private)
+
+        def step(k: Value) -> None:
+            body(k)
+
+        if shape:
+            self.b.loop(reduce(partial(self.b, "mul"), shape), (), step)
+        else:
+            body(ZERO)
+
+    def open(self, private: Private) -> None:
+        b = self.b
+        copy = self.copies[private] = b.alloc(private.dtype, [const(private.capacity)], False)
+        self.each_element(private, lambda k: b.store(copy, _neutral(private), [k]))
+
+    def merge(
+        self,
+        private: Private,
+        own: Callable[[Values], Value],
+        deliver: Callable[[Value, Value], None],
+    ) -> None:
+        """Combines each element over the block, whose first thread hands the total on."""
+        b, attr = self.b, (private.kind, self.block)
+
+        def element(k: Value) -> None:
+            total = b.emit("combine", (own([k]),), (private.dtype,), attr=attr).result
+            b.branch(b("eq", b("and", self.thread, self.block - 1), 0), lambda: deliver(k, total))
+
+        self.each_element(private, element)
+
+    def stage(self, parts: Value, k: Value, total: Value) -> None:
+        self.b.store(parts, total, [k, self.b("shr", self.thread, self.block.bit_length() - 1)])
+
+    def gather(self, private: Private, parts: Value, blocks: Value, index: Values) -> Value:
+        b = self.b
+        with b.block([Value(I64), Value(private.dtype)], is_loop=True) as body:
+            block, total = body.params
+            body.yields = (b(private.kind, total, b.load(parts, [*index, block])),)
+        args = (self.thread, blocks, const(self.block), _neutral(private))
+        return b.emit("stride", args, (private.dtype,), (body,)).result
+
+    def deliver(self, private: Private, k: Value, total: Value) -> None:
+        b, array = self.b, self[private.array]
+        index: list[Value] = []
+        for axis, fixed in reversed(list(enumerate(private.fixed))):
+            index.insert(0, self[fixed] if fixed else b("mod", k, b.dim(array, axis)))
+            k = k if fixed else b("floordiv", k, b.dim(array, axis))
+        value = b.cast(total, array.dtype)
+        # An index that was fixed may be one that the loop never came to use.
+        changed = b("ne", total, _neutral(private))
+        b.branch(changed, lambda: b.accumulate(array, value, index, Atomic(private.kind)))
+
+
+def _neutral(private: Private) -> Value:
+    return const(identity(private.kind, private.dtype), private.dtype)

@@ -1,0 +1,1 @@
+"""Arrays, vectors and matrices inside kernels."""

@@ -1,0 +1,193 @@
+"""Indexing, reading and writing arrays."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from undertow.frontend.unsupported import Unsupported, mistyped
+from undertow.frontend.values import numbers
+from undertow.frontend.values.context import Context
+from undertow.frontend.values.traced import (
+    Number,
+    Scalar,
+    Tensor,
+    View,
+    describe_shape,
+    kind_of,
+    number,
+)
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import Bounds, Failure, Value, const
+from undertow.ir.types import BOOL
+
+
+def escape(text: str) -> str:
+    """`text` as part of a `str.format` template."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def shape_template(first: int, rank: int) -> str:
+    fields = ", ".join(f"{{{first + axis}}}" for axis in range(rank))
+    return f"({fields}{',' if rank == 1 else ''})"
+
+
+def dims(b: Builder, view: View) -> list[Value]:
+    """The extents of the axes that are not fixed."""
+    return b.dims(view.array)[len(view.prefix) :]
+
+
+def shape_of(b: Builder, view: View) -> tuple[Scalar, ...]:
+    return tuple(number(n, weak=True) for n in dims(b, view)[: view.rank])
+
+
+def index(context: Context, view: View, keys: Sequence[Any]) -> View:
+    """`view[keys]` for integer keys, with nothing loaded."""
+    pairs = enumerate(leading(view, keys), len(view.prefix))
+    return at(view, tuple(position(context, view, axis, key) for axis, key in pairs))
+
+
+def leading(view: View, keys: Sequence[Any]) -> list[Any]:
+    """`keys` without the last ones that take a whole axis."""
+    keys = list(keys)
+    given = sum(key is not Ellipsis for key in keys)
+    if given > len(view.extents):
+        raise Unsupported(
+            f"too many indices for `{view.name}`: it has rank {len(view.extents)}, "
+            f"and {given} were given"
+        )
+    while keys and (keys[-1] is Ellipsis or keys[-1] == slice(None)):
+        keys.pop()
+    return keys
+
+
+def position(context: Context, view: View, axis: int, key: Any) -> Value:
+    """`key` wrapped into an axis of the whole array, and tested."""
+    b, array = context.b, view.array
+    if isinstance(key, Tensor):
+        raise mistyped("a vector cannot index an array", "write `a[v[0], v[1]]` or `a[*v]`")
+    key = load(b, key) if isinstance(key, View) and not key.extents else key
+    raw = numbers.as_index(b, key, f"an index of `{view.name}`")
+    template = (
+        f"index {{0}} is out of bounds for axis {axis} of `{escape(view.name)}`, "
+        f"whose shape is {shape_template(2, len(array.shape))}"
+    )
+    bounds = Bounds(Failure(IndexError, template) if context.checked else None)
+    return b.index(raw, b.dim(array, axis), b.dims(array), bounds)
+
+
+def at(view: View, indices: tuple[Value, ...]) -> View:
+    """`view[indices]`, for indices that are known to be in bounds."""
+    return replace(view, prefix=view.prefix + indices)
+
+
+def settle(b: Builder, view: View) -> Any:
+    """What indexing gives: a copy of a number or an element, or else the view itself."""
+    if view.rank > 0:
+        return view
+    value = load(b, view)
+    if isinstance(value, Tensor):
+        value.is_element = True
+    return value
+
+
+def _positions(shape: Sequence[int]) -> list[tuple[Value, ...]]:
+    return list(itertools.product(*([const(k) for k in range(n)] for n in shape)))
+
+
+def require_shape(b: Builder, view: View, shape: tuple[int, ...]) -> None:
+    """Tests that `view` has `shape`: now, or at run time for extents that are not yet known."""
+    extents, wanted = view.extents, describe_shape(shape)
+    if len(extents) != len(shape) or any(
+        n not in (None, m) for n, m in zip(extents, shape, strict=True)
+    ):
+        shown = ", ".join("n" if n is None else str(n) for n in extents)
+        raise mistyped(f"expected {wanted}, but this part of `{view.name}` has shape ({shown})")
+    actual = dims(b, view)
+    message = f"expected {wanted}, but this part of `{escape(view.name)}` has shape "
+    for n, m in zip(actual, shape, strict=True):
+        template = message + shape_template(0, len(shape))
+        numbers.check(b, b("eq", n, m), ValueError, template, *actual)
+
+
+def load(b: Builder, view: View, shape: tuple[int, ...] | None = None) -> Scalar | Tensor:
+    """The contents of `view`, which must be small or else have `shape`."""
+    if view.small_shape is not None:
+        shape = view.small_shape
+    elif shape is None:
+        raise mistyped(
+            f"`{view.name}` is an array here, where a number, a vector or a matrix is needed",
+            "index it down to a number, or annotate it, as in `ut.Array[ut.vec3]`",
+        )
+    require_shape(b, view, shape)
+    items = [Number(b.load(view.array, view.prefix + rest)) for rest in _positions(shape)]
+    return Tensor(shape, tuple(items)) if shape else items[0]
+
+
+def for_each(b: Builder, view: View, visit: Callable[[tuple[Value, ...]], object]) -> None:
+    """Calls `visit` on the index, within `view`, of each of its numbers."""
+    if view.small_shape is not None:
+        for rest in _positions(view.small_shape):
+            visit(rest)
+        return
+
+    def nest(rest: tuple[Value, ...]) -> None:
+        if len(rest) == len(view.extents):
+            visit(rest)
+        else:
+            b.loop(dims(b, view)[len(rest)], (), lambda k: nest((*rest, k)))
+
+    nest(())
+
+
+def write(context: Context, view: View, value: Scalar | Tensor, code: str | None = None) -> Any:
+    """Stores `value`, which is a number or has the shape of `view`, or combines it by `code`.
+
+    Returns the old value if `code` is an atomic's and the array holds integers.
+    """
+    b = context.b
+    old: Tensor | Number | None = None
+    if isinstance(value, Tensor):
+        require_shape(b, view, value.shape)
+        pairs = zip(_positions(value.shape), value.items, strict=True)
+        olds = [_write_one(context, view, rest, item, code) for rest, item in pairs]
+        old = Tensor(value.shape, tuple(olds)) if olds[0] else None
+    elif not view.extents:
+        old = _write_one(context, view, (), value, code)
+    else:
+        for_each(b, view, lambda rest: _write_one(context, view, rest, value, code))
+    view.memory.writes += 1
+    if len(view.memory.kin) > 1:
+        context.forget_kin(view.memory, f"`{view.name}`")
+    return old
+
+
+def _write_one(
+    context: Context, view: View, rest: tuple[Value, ...], x: Scalar, code: str | None
+) -> Number | None:
+    b, array, where = context.b, view.array, view.prefix + rest
+    dtype, source = array.dtype, kind_of(x).dtype
+    if code is None:
+        b.store(array, numbers.cast(context, x, dtype), where)
+        return None
+    atomic, code = code.startswith("atomic_"), code.removeprefix("atomic_")
+    # Converting `x` first must not change the result, as it would for `counts[i] *= 0.5`.
+    convertible = dtype.is_float or source is BOOL or (dtype.is_integer and source.is_integer)
+    if not convertible and (atomic or (context.in_parallel and code in ("add", "sub", "mul"))):
+        raise mistyped(
+            f"`{view.name}` holds {dtype}, and cannot be updated by a {source}",
+            f"convert the operand with `ut.{dtype}(...)`, or write `a[i] = a[i] + v`",
+        )
+    updates = ("add", "mul", "min", "max") + (() if dtype is BOOL else ("sub",))
+    if not convertible or code not in updates:
+        result = numbers.binary(b, code, Number(b.load(array, where)), x)
+        b.store(array, numbers.cast(context, result, dtype), where)
+        return None
+    value = numbers.convert(b, x, dtype)
+    if code == "sub":
+        code, value = "add", b("neg", value)
+    if dtype is BOOL:
+        code = {"add": "max", "mul": "min"}.get(code, code)
+    types = (dtype,) if atomic and dtype.is_integer else ()
+    op = b.emit("accumulate", (array, value, *where), types, attr=code)
+    return Number(op.result) if types else None

@@ -1,0 +1,84 @@
+"""Arrays that a kernel makes for itself."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from undertow.frontend.arrays import access, tensors
+from undertow.frontend.definitions.builtin import as_dtype
+from undertow.frontend.unsupported import mistyped
+from undertow.frontend.values import numbers
+from undertow.frontend.values.context import Context
+from undertow.frontend.values.traced import Kind, Scalar, View, describe, kind_of, number
+from undertow.ir.nodes import Const, Value, const
+from undertow.ir.types import F64, DType
+
+_MOST_ELEMENTS = 2.0**48  # more than any machine holds, and far from overflowing an i64
+
+
+def dtype_of(value: Any) -> DType:
+    dtype = as_dtype(value)
+    if dtype is None:
+        raise mistyped(f"expected a dtype, not {describe(value)}", "use one such as `ut.f32`")
+    return dtype
+
+
+def _allocate(context: Context, extents: Sequence[Value], dtype: DType, fill: Any) -> View:
+    view = context.view(context.b.alloc(dtype, extents), "")
+    value = tensors.scalar(context.b, fill, "the fill value")
+    if repr(value) not in ("0", "0.0", "False"):
+        access.write(context, view, value)
+    return view
+
+
+def _full(context: Context, shape: Any, fill_value: Any, dtype: Any = None) -> View:
+    b, extents, size = context.b, [], const(1, F64)
+    for extent in shape if isinstance(shape, tuple) else (shape,):
+        n = numbers.as_index(b, extent, "an extent of a scratch array")
+        numbers.check(b, b("le", 0, n), ValueError, "an array cannot have the extent {}", n)
+        extents.append(const(0) if isinstance(n, Const) and n.value < 0 else n)
+        size = b("mul", size, b.cast(n, F64))
+    message = "a scratch array of {:.0f} elements is too large"
+    numbers.check(b, b("le", size, _MOST_ELEMENTS), MemoryError, message, size)
+    natural = kind_of(tensors.scalar(b, fill_value, "the fill value")).dtype
+    return _allocate(context, extents, natural if dtype is None else dtype_of(dtype), fill_value)
+
+
+def _full_like(context: Context, a: Any, fill_value: Any, dtype: Any = None) -> Any:
+    b = context.b
+    if isinstance(a, View):
+        own = a.array.dtype if dtype is None else dtype_of(dtype)
+        made = _allocate(context, access.dims(b, a), own, fill_value)
+        return View(made.memory, "", a.element)
+    like = tensors.operand(b, a)
+    kind = kind_of(tensors.items_of(like)[0]) if dtype is None else Kind(dtype_of(dtype))
+    fill: Scalar = tensors.scalar(b, fill_value, "the fill value")
+    item = number(numbers.cast(context, fill, kind.dtype), kind.weak)
+    return tensors.each(b, lambda _: item, like)
+
+
+def copy(context: Context, view: View) -> Any:
+    """A small part of an array becomes a vector or matrix; anything else, a scratch array."""
+    b = context.b
+    if view.small_shape is not None:
+        return access.load(b, view)
+    array = b.alloc(view.array.dtype, access.dims(b, view), zeroed=False)
+    access.for_each(b, view, lambda at: b.store(array, b.load(view.array, view.prefix + at), at))
+    return context.view(array, "", view.element)
+
+
+def _filled(value: float, context: Context, shape: Any, dtype: Any = None) -> View:
+    return _full(context, shape, value, float if dtype is None else dtype)
+
+
+def _filled_like(value: float, context: Context, a: Any, dtype: Any = None) -> Any:
+    return _full_like(context, a, value, dtype)
+
+
+_FILLS = {"zeros": 0, "empty": 0, "ones": 1}
+MEANINGS: dict[str, Callable[..., Any]] = {
+    "full": _full,
+    "full_like": _full_like,
+    **{name: partial(_filled, value) for name, value in _FILLS.items()},
+    **{f"{name}_like": partial(_filled_like, value) for name, value in _FILLS.items()},
+}

@@ -1,0 +1,204 @@
+"""The builtins that make, multiply and reduce vectors and matrices."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.arrays import access, lengths, scratch, tensors, whole_arrays
+from undertow.frontend.arrays.tensors import Operand, items_of, shape_of
+from undertow.frontend.definitions.builtin import Builtin
+from undertow.frontend.unsupported import mistyped
+from undertow.frontend.values import numbers
+from undertow.frontend.values.context import Context
+from undertow.frontend.values.traced import (
+    Kind,
+    Number,
+    Scalar,
+    Tensor,
+    View,
+    describe,
+    describe_shape,
+    kind_of,
+    known,
+    number,
+)
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import Value, const
+from undertow.ir.scalar import identity
+from undertow.ir.types import BOOL, F32, F64, I64, U64
+
+REDUCTIONS = {"sum": "add", "mean": "add", "amin": "min", "amax": "max"}
+_LOGICAL = {"any": "max", "all": "min"}
+# Below the first, a sum of squares has lost digits to underflow; times the second, it has not.
+
+
+def _vec(context: Context, *items: Any) -> Operand:
+    b = context.b
+    if len(items) == 1 and isinstance(items[0], tuple):
+        raise mistyped("`ut.vec` takes numbers, not a tuple", "unpack it: `ut.vec(*numbers)`")
+    return tensors.make(b, (len(items),), [tensors.scalar(b, x, "a component") for x in items])
+
+
+def _mat(context: Context, rows: Any) -> Operand:
+    value = tensors.operand(context.b, rows)
+    if len(shape_of(value)) != 2:
+        raise mistyped("`ut.mat` takes a list of rows", "write `ut.mat([[a, b], [c, d]])`")
+    return Tensor(shape_of(value), items_of(value))
+
+
+def make_value(context: Context, shape: tuple[int, ...], *parts: Any) -> Operand:
+    """`ut.vec3(x, y, z)` and its kin."""
+    items = items_of(tensors.operand(context.b, parts))
+    if len(items) != math.prod(shape):
+        raise mistyped(f"{describe_shape(shape)} has {math.prod(shape)} numbers, not {len(items)}")
+    return Tensor(shape, items)
+
+
+def _eye(context: Context, n: Any, dtype: Any = None) -> Operand:
+    size = known(n)
+    if not (isinstance(size, int) and 0 < size <= 32):
+        raise mistyped("the size of `eye` must be a constant from 1 to 32")
+    kind = Kind(F64, weak=True) if dtype is None else Kind(scratch.dtype_of(dtype))
+    items = [number(const(r == c, kind.dtype), kind.weak) for r, c in np.ndindex(size, size)]
+    return Tensor((size, size), tuple(items))
+
+
+def _dot(context: Context, a: Any, b: Any) -> Any:
+    code = "mul" if isinstance(a, Scalar) or isinstance(b, Scalar) else "matmul"
+    return whole_arrays.binary(context, code, a, b)
+
+
+def _cross(context: Context, a: Any, b: Any) -> Operand:
+    x, y = tensors.operands(context.b, (a, b))
+    if shape_of(x) != shape_of(y) or shape_of(x) not in ((2,), (3,)):
+        raise mistyped(f"`cross` takes two vectors of 2 or 3, not {describe(x)} and {describe(y)}")
+    p, q, apply = items_of(x), items_of(y), partial(numbers.binary, context.b)
+    pairs = [(0, 1)] if len(p) == 2 else [(1, 2), (2, 0), (0, 1)]
+    items = [apply("sub", apply("mul", p[i], q[j]), apply("mul", p[j], q[i])) for i, j in pairs]
+    return tensors.make(context.b, (3,) if len(p) == 3 else (), items)
+
+
+def _outer(context: Context, a: Any, b: Any) -> Operand:
+    p, q = map(items_of, tensors.operands(context.b, (a, b)))
+    items = [numbers.binary(context.b, "mul", x, y) for x in p for y in q]
+    return tensors.make(context.b, (len(p), len(q)), items)
+
+
+def _trace(context: Context, m: Any) -> Scalar:
+    value = tensors.operand(context.b, m)
+    if len(shape_of(value)) != 2:
+        raise mistyped(f"`trace` takes a matrix, not {describe(value)}")
+    rows, columns = shape_of(value)
+    return tensors.combine(context.b, "add", items_of(value)[:: columns + 1][: min(rows, columns)])
+
+
+def _widened(b: Builder, v: Operand) -> tuple[Kind, list[Value]]:
+    """The kind of `v`'s length, and its components in the type that the length is computed in."""
+    kind = kind_of(items_of(v)[0])
+    kind = kind if kind.dtype.is_float else Kind(F64, kind.weak)
+    return kind, [numbers.convert(b, x, F64 if kind.dtype is F64 else F32) for x in items_of(v)]
+
+
+def _long_norm(context: Context, v: View) -> Any:
+    """The array is first scaled to a size at which its squares neither vanish nor overflow."""
+
+    def apply(name: str, *args: Any) -> Any:
+        return context.call(Builtin(name, id), args, {})
+
+    b = context.b
+    size = apply("detach", apply("sum", apply("abs", whole_arrays.binary(context, "mul", v, 1.0))))
+    scale = apply("where", apply("isfinite", numbers.binary(b, "div", size, size)), size, 1.0)
+    scaled = whole_arrays.binary(context, "div", v, scale)
+    squares = apply("sum", whole_arrays.binary(context, "mul", scaled, scaled))
+    return numbers.binary(b, "mul", scale, apply("sqrt", squares))
+
+
+def _norm(context: Context, v: Any) -> Any:
+    b = context.b
+    if whole_arrays.is_long(v):
+        return _long_norm(context, v)
+    kind, values = _widened(b, tensors.operand(b, v))
+    return number(b.cast(lengths.length(b, values), kind.dtype), kind.weak)
+
+
+def _normalize(context: Context, v: Any) -> Any:
+    b = context.b
+    if whole_arrays.is_long(v):
+        size = _long_norm(context, v)
+
+        def unit(x: Scalar) -> Any:
+            args = numbers.compare(b, "eq", size, 0), 0.0, numbers.binary(b, "div", x, size)
+            return context.call(Builtin("where", id), args, {})
+
+        return whole_arrays.each(context, unit, v)
+    value = tensors.operand(b, v)
+    kind, values = _widened(b, value)
+    units = lengths.direction(b, values, lengths.length(b, values))
+    return tensors.make(
+        b, shape_of(value), [number(b.cast(x, kind.dtype), kind.weak) for x in units]
+    )
+
+
+def reduction(name: str, context: Context, a: Any, axis: Any = None) -> Operand:
+    """`sum`, `mean`, `amin` or `amax`; or, of a whole array, `any` or `all`."""
+    b = context.b
+    if whole_arrays.is_long(a) and axis is None:
+        return _reduce_array(name, b, a)
+    value = tensors.operand(b, a)
+    shape, items = shape_of(value), items_of(value)
+    kind = _reduced_kind(name, kind_of(items[0]))
+    grid = np.arange(len(items)).reshape(shape)
+    if axis is not None and known(axis) not in range(-len(shape), len(shape)):
+        raise mistyped(f"`axis` must be a constant axis of {describe(value)}")
+    grid = grid.ravel() if axis is None else np.moveaxis(grid, known(axis), -1)
+    results = []
+    for line in grid.reshape(-1, grid.shape[-1]):
+        total = tensors.combine(
+            b, REDUCTIONS[name], [numbers.as_kind(b, items[k], kind) for k in line]
+        )
+        results.append(numbers.binary(b, "div", total, len(line)) if name == "mean" else total)
+    return tensors.make(b, grid.shape[:-1], results)
+
+
+def _reduced_kind(name: str, kind: Kind) -> Kind:
+    if kind.dtype.is_float or name in ("amin", "amax"):
+        return kind
+    return Kind(F64 if name == "mean" else U64 if kind.dtype.kind == "u" else I64, kind.weak)
+
+
+def _reduce_array(name: str, b: Builder, view: View) -> Scalar:
+    if name in _LOGICAL:
+        code, dtype = _LOGICAL[name], BOOL
+    else:
+        code, dtype = REDUCTIONS[name], _reduced_kind(name, Kind(view.array.dtype)).dtype
+    total = b.alloc(F64 if dtype.is_float and code == "add" else dtype, zeroed=False)
+    b.store(total, const(identity(code, total.dtype), total.dtype))
+    count = tensors.combine(b, "mul", [number(n, weak=True) for n in access.dims(b, view)])
+    if name in ("amin", "amax"):
+        numbers.check(b, numbers.truth(b, count), ValueError, f"`{name}` of an empty array")
+
+    def add(rest: tuple[Value, ...]) -> None:
+        b.accumulate(total, b.cast(b.load(view.array, view.prefix + rest), total.dtype), (), code)
+
+    access.for_each(b, view, add)
+    result: Scalar = Number(b.load(total))
+    result = numbers.binary(b, "div", result, count) if name == "mean" else result
+    return numbers.as_kind(b, result, Kind(dtype))
+
+
+MEANINGS: dict[str, Callable[..., Any]] = {
+    "vec": _vec,
+    "mat": _mat,
+    "eye": _eye,
+    "dot": _dot,
+    "matmul": lambda context, a, b: whole_arrays.binary(context, "matmul", a, b),
+    "cross": _cross,
+    "outer": _outer,
+    "trace": _trace,
+    "norm": _norm,
+    "normalize": _normalize,
+    **{name: partial(reduction, name) for name in REDUCTIONS},
+}

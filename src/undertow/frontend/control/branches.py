@@ -1,0 +1,77 @@
+"""Two paths through the program, traced one after the other and merged by an `if`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from undertow.frontend.control.merging import fill, join, snapshot, supply
+from undertow.frontend.values.context import Changes, Context
+from undertow.frontend.values.traced import DEAD, Cell
+from undertow.ir.nodes import Block, Const, Value
+from undertow.ir.types import BOOL
+
+Arm = Callable[[], Any]
+
+
+def branch(context: Context, condition: Value, then: Arm, otherwise: Arm) -> Any:
+    """Traces both arms, merges what they assign, and returns the merge of what they return."""
+    if isinstance(condition, Const):
+        return then() if condition.value else otherwise()
+    b, loc = context.b, context.b.loc
+    outcome = Cell(None)
+    blocks, regions = [], []
+    for arm in (then, otherwise):
+        with b.block() as block, context.region() as region:
+            context.write(outcome, arm())
+        blocks.append(block)
+        regions.append(region)
+        b.loc = loc
+    changes = [region.changes for region in regions]
+    for own, other in (changes, changes[::-1]):
+        _drop_dead(context, own, other)
+
+    cells = list(changes[0] | changes[1])
+    paths = [[snapshot(c.get(cell, cell.value), c) for cell in cells] for c in changes]
+    forms = [join(p, q, regions[0].start) for p, q in zip(*paths, strict=True)]
+    for block, path in zip(blocks, paths, strict=True):
+        with b.block() as tail:
+            pairs = zip(forms, path, strict=True)
+            block.yields = tuple(v for form, part in pairs for v in supply(b, form, part))
+        block.ops += tail.ops
+    merged = iter(_emit(context, condition, *blocks))
+    for cell, form in zip(cells, forms, strict=True):
+        context.write(cell, fill(form, merged, cell.name))
+    return outcome.value
+
+
+def _drop_dead(context: Context, own: Changes, other: Changes) -> None:
+    """Keeps the variables of an arm that has jumped away from spoiling those of the other."""
+    frame, loop = context.frame, context.frame.loop
+    if own.get(frame.running, frame.running.value) is not False:
+        return
+    returned = loop is None or own.get(frame.returned) is True
+    for cell in frame.variables.values():
+        if cell not in other:
+            if returned:
+                own.pop(cell, None)
+        elif returned:
+            own[cell] = DEAD
+        elif loop and own.get(cell, cell.value) is loop.fresh is not None:
+            own[cell] = DEAD
+            loop.lost.add(cell)
+
+
+def _emit(context: Context, condition: Value, then: Block, otherwise: Block) -> list[Value]:
+    """The `if`. A choice between constant flags is left out of it, so that it can fold."""
+    b = context.b
+    pairs = list(zip(then.yields, otherwise.yields, strict=True))
+    flags = [all(isinstance(v, Const) and v.dtype is BOOL for v in pair) for pair in pairs]
+    kept = [pair for pair, flag in zip(pairs, flags, strict=True) if not flag]
+    then.yields, otherwise.yields = tuple(p for p, _ in kept), tuple(q for _, q in kept)
+    results: Any = iter(())
+    if kept or then.ops or otherwise.ops:
+        types = [v.type for v in then.yields]
+        results = iter(b.emit("if", (condition,), types, (then, otherwise)).results)
+    return [
+        b("select", condition, *pair) if flag else next(results)
+        for pair, flag in zip(pairs, flags, strict=True)
+    ]

@@ -1,0 +1,237 @@
+"""Values where paths meet: after a branch, and at the top of a loop.
+
+A `snapshot` is a value with the contents of its mutable parts as one path left them. `join` makes
+of two snapshots a form: a snapshot with a `Hole` wherever the paths differ in a number. Each path
+`supply`s IR values for the holes, and `fill` makes a value of the form and the merged IR values.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from undertow.frontend.arrays import access
+from undertow.frontend.values import numbers
+from undertow.frontend.values.context import Changes
+from undertow.frontend.values.traced import (
+    DEAD,
+    Kind,
+    List,
+    Maybe,
+    Mutable,
+    Number,
+    Scalar,
+    Scoped,
+    Struct,
+    Tensor,
+    Unassigned,
+    Unusable,
+    View,
+    describe,
+    kind_of,
+    known,
+    number,
+)
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import Value, const
+
+
+@dataclass(frozen=True)
+class Hole:
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class Node:
+    """A value made of `parts`. Unless it is `merged`, it is `like` itself, wherever it goes."""
+
+    like: Any  # a tuple, Tensor, Struct, View or Maybe
+    parts: tuple[Any, ...]
+    merged: bool = False
+    sources: tuple[Mutable, ...] = ()
+
+
+_ESCAPES = Unusable(
+    "was made inside a branch or a loop, and cannot be used outside it",
+    "make it beforehand, and change it in place",
+)
+
+
+def snapshot(value: Any, changes: Changes) -> Any:
+    sources: tuple[Mutable, ...] = ()
+    if isinstance(value, tuple):
+        parts = value
+    elif isinstance(value, Mutable):
+        parts, sources = tuple(changes.get(cell, cell.value) for cell in value.cells), (value,)
+    elif isinstance(value, View):
+        parts = tuple(number(k, weak=True) for k in value.prefix)
+    elif isinstance(value, Maybe):
+        parts = (value.assigned, value.value)
+    else:
+        return value
+    return Node(value, tuple([snapshot(part, changes) for part in parts]), False, sources)
+
+
+def loosen(form: Any, start: int, constants: bool = False) -> Any:
+    """`form` with holes for its numbers, so that it can leave a region that opened at `start`."""
+    if isinstance(form, Scalar):
+        return Hole(kind_of(form)) if constants or known(form) is None else form
+    if isinstance(form, Scoped):
+        return _ESCAPES
+    if not isinstance(form, Node):
+        return form
+    if isinstance(form.like, View) and form.like.memory.born > start:
+        return _ESCAPES
+    parts = tuple(loosen(part, start, constants) for part in form.parts)
+    return Node(form.like, parts, True, form.sources)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, Node) and isinstance(b, Node):
+        return a.like is b.like and not (a.merged or b.merged)
+    if isinstance(a, float) and isinstance(b, float):
+        return repr(a) == repr(b)
+    return a is b or (type(a) is type(b) and isinstance(a, Number | int | str) and a == b)
+
+
+def _as_maybe(form: Any) -> Node:
+    if isinstance(form, Node) and isinstance(form.like, Maybe):
+        return form
+    parts = (False, DEAD) if isinstance(form, Unassigned) else (True, form)
+    return Node(Maybe(*parts), parts)
+
+
+def _is_a(form: Any, kind: type) -> bool:
+    return isinstance(form, Node) and isinstance(form.like, kind)
+
+
+def _layout(node: Node) -> Any:
+    """Equal for nodes that can be merged part by part."""
+    like = node.like
+    if isinstance(like, View):
+        return like.memory, like.element, len(node.parts)
+    if isinstance(like, Mutable):
+        return like.shape if isinstance(like, Tensor) else getattr(like, "kind", None)
+    return len(node.parts), tuple if isinstance(like, List) else type(like)
+
+
+def _as_tensor(form: Any, other: Any) -> Any:
+    """A small array that meets a vector or matrix becomes one."""
+    if _is_a(form, View) and _is_a(other, Tensor) and form.like.small_shape == other.like.shape:
+        holes = (Hole(Kind(form.like.array.dtype)),) * math.prod(other.like.shape)
+        return Node(other.like, (Node((), holes, True),), True, (form.like.memory,))
+    return form
+
+
+def join(a: Any, b: Any, start: int) -> Any:
+    """The form of a value that is `a` or `b` after a region that opened at `start`."""
+    if _is_same(a, b):
+        return a
+    if a is DEAD or b is DEAD:
+        return loosen(b if a is DEAD else a, start)
+    for side in (a, b):
+        if isinstance(side, Unusable) and not isinstance(side, Unassigned):
+            return Unusable(side.reason, side.hint)
+    if isinstance(a, Unassigned) and isinstance(b, Unassigned):
+        return a
+    if any(isinstance(side, Unassigned) or _is_a(side, Maybe) for side in (a, b)):
+        a, b = _as_maybe(a), _as_maybe(b)
+    if isinstance(a, Scalar | Hole) and isinstance(b, Scalar | Hole):
+        return Hole(numbers.promote(x.kind if isinstance(x, Hole) else kind_of(x) for x in (a, b)))
+    a, b = _as_tensor(a, b), _as_tensor(b, a)
+    if isinstance(a, Node) and isinstance(b, Node) and _layout(a) == _layout(b):
+        if isinstance(a.like, View) and a.like.memory.born > start:
+            return _ESCAPES
+        parts = tuple(join(p, q, start) for p, q in zip(a.parts, b.parts, strict=True))
+        unusable = [part for part in parts if isinstance(part, Unusable) and part is not DEAD]
+        if unusable and isinstance(a.like, tuple | Maybe):
+            return unusable[0]
+        return Node(a.like, parts, True, tuple(dict.fromkeys(a.sources + b.sources)))
+    if _is_a(a, View) and _is_a(b, View):
+        return Unusable(
+            f"is the array `{a.like.name}` on one path to here and `{b.like.name}` on another",
+            "choose between arrays on the host, or index one array that holds both",
+        )
+    return Unusable(
+        f"is {_describe(a)} on one path to here and {_describe(b)} on another",
+        "give it one type and shape on every path",
+    )
+
+
+def _describe(form: Any) -> str:
+    return "a number" if isinstance(form, Hole) else describe(getattr(form, "like", form))
+
+
+def holes(form: Any) -> Iterator[Hole]:
+    if isinstance(form, Hole):
+        yield form
+    elif isinstance(form, Node) and form.merged:
+        for part in form.parts:
+            yield from holes(part)
+
+
+def nodes(form: Any) -> Iterator[Node]:
+    if isinstance(form, Node) and form.merged:
+        yield form
+        for part in form.parts:
+            yield from nodes(part)
+
+
+def outline(form: Any) -> Any:
+    """Equal for forms that give the same code."""
+    if isinstance(form, Node):
+        return (_layout(form), [outline(p) for p in form.parts]) if form.merged else id(form.like)
+    return Unusable if isinstance(form, Unusable) else form if isinstance(form, Hole) else id(form)
+
+
+def widen(form: Any, wider: Iterator[Hole]) -> Any:
+    """`form`, with each hole promoted by the next of `wider`."""
+    if isinstance(form, Hole):
+        return Hole(numbers.promote((form.kind, next(wider).kind)))
+    if isinstance(form, Node) and form.merged:
+        return replace(form, parts=tuple(widen(part, wider) for part in form.parts))
+    return form
+
+
+def supply(b: Builder, form: Any, path: Any) -> Iterator[Value]:
+    """What the snapshot `path` has for each hole of `form`."""
+    if isinstance(form, Node) and form.merged and isinstance(form.like, Maybe) and path is not DEAD:
+        path = _as_maybe(path)
+    if path is DEAD:
+        yield from (const(0, hole.kind.dtype) for hole in holes(form))
+    elif isinstance(form, Hole):
+        yield numbers.convert(b, path, form.kind.dtype)
+    elif isinstance(form, Node) and form.merged:
+        if isinstance(form.like, Tensor) and isinstance(path.like, View):
+            path = snapshot(access.load(b, path.like), {})
+        for part, supplied in zip(form.parts, path.parts, strict=True):
+            yield from supply(b, part, supplied)
+
+
+def fill(form: Any, values: Iterator[Value], name: str = "") -> Any:
+    """The value of `form`, with the next of `values` in each hole."""
+    if isinstance(form, Hole):
+        value = next(values)
+        give_name(value, name)
+        return number(value, form.kind.weak)
+    if not isinstance(form, Node):
+        return form
+    like = form.like
+    if not form.merged:
+        return like
+    parts = [fill(part, values, name) for part in form.parts]
+    if isinstance(like, Tensor):
+        return Tensor(like.shape, parts[0], form.sources)
+    if isinstance(like, Struct):
+        return Struct(like.kind, dict(zip(like.fields, parts, strict=True)), form.sources)
+    if isinstance(like, View):
+        return replace(like, prefix=tuple(getattr(k, "value", None) or const(k) for k in parts))
+    if isinstance(like, Maybe):
+        return parts[1] if parts[0] is True else Maybe(*parts)
+    return getattr(type(like), "_make", tuple)(parts)
+
+
+def give_name(value: Value, name: str) -> None:
+    """Names `value` in printed IR, unless it has a name. Constants are shared, and have none."""
+    if not value.name and type(value) is Value:
+        value.name = name

@@ -1,0 +1,169 @@
+"""Parallel loops, and the reductions among their variables.
+
+    total = 0.0                          cell = alloc(); cell[()] = 0.0
+    for i in ut.parallel(n):      ->     for i in parallel(n):
+        total += x[i]                        cell[()] += x[i]
+                                         total = cell[()]
+
+Whatever the body writes that is older than the loop holds a `Shared` at the top of the body.
+Updating that is a reduction, replacing it makes the variable private, and reading it is refused.
+"""
+
+import ast
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from undertow.frontend.arrays import tensors
+from undertow.frontend.control.loops import attempts, changed_cells, labels, lasting
+from undertow.frontend.control.sequences import Parallel
+from undertow.frontend.unsupported import Unsupported, mistyped
+from undertow.frontend.values import numbers
+from undertow.frontend.values.context import Context, OpenLoop
+from undertow.frontend.values.traced import (
+    Cell,
+    Kind,
+    Number,
+    Scalar,
+    Tensor,
+    Unusable,
+    describe,
+    kind_of,
+    number,
+    tick,
+)
+from undertow.ir.nodes import Value
+from undertow.ir.types import BOOL, F32, F64, I64
+
+_UPDATES = "`+=`, `-=`, `*=`, `m = max(m, v)` or `m = min(m, v)`"
+_PRIVATE = Unusable(
+    "is private to each iteration of a parallel loop, and cannot be read after it",
+    f"store it in an array, or set it before the loop and only update it by {_UPDATES}",
+)
+
+
+class Shared(Unusable):
+    """`initial` is what the cell held before the loop: for a tensor's own cell, its items."""
+
+    is_shared = True
+
+    def __init__(self, context: Context, cell: Cell, is_contents: bool) -> None:
+        super().__init__(
+            "is carried from one iteration of a parallel loop to another",
+            f"assign it before reading it, or only update it by {_UPDATES}, or use `range`",
+        )
+        self.cell, self.initial, self.depth = cell, cell.value, context.b.depth
+        self.shape = self.initial.shape if isinstance(self.initial, Tensor) else ()
+        self.is_contents = is_contents and isinstance(self.initial, tuple)
+        self.code: str | None = None
+        self.kind: Kind | None = None
+        self.totals: dict[int, Value] = {}
+        self.outgrown = False
+
+    def _items(self) -> Sequence[Scalar]:
+        if isinstance(self.initial, Unusable):
+            raise self.initial.error(f"`{self.cell.name}`")
+        if self.is_contents:
+            return self.initial  # type: ignore[no-any-return]
+        if not isinstance(self.initial, Scalar | Tensor):
+            raise mistyped(
+                f"`{self.cell.name}` must be a number, a vector or a matrix on every path to a "
+                f"parallel loop that updates it, not {describe(self.initial)}"
+            )
+        return tensors.items_of(self.initial)
+
+    def update(
+        self, context: Context, code: str, found: Sequence[tensors.Choice], values: Sequence[Scalar]
+    ) -> None:
+        """Combines `values` into the items that `found` picks."""
+        b, items, own = context.b, self._items(), "add" if code == "sub" else code
+        if own not in ("add", "mul", "min", "max"):
+            raise self.error(f"`{self.cell.name}`")
+        if self.code not in (None, own):
+            raise Unsupported(
+                f"`{self.cell.name}` is updated in two ways in a parallel loop, "
+                f"by {self.code} and by {own}",
+                "use one variable for each",
+            )
+        kind = numbers.promote({self.kind or kind_of(items[0]), *map(kind_of, values)})
+        if kind == Kind(BOOL, weak=True) and own in ("add", "mul"):
+            kind = Kind(I64, weak=True)
+        self.code, self.kind = own, kind
+        dtype = kind.dtype
+        if dtype.is_float:
+            dtype = F64 if own == "add" else F32 if dtype.size < 4 else dtype
+        if dtype is BOOL:
+            own = {"add": "max", "mul": "min"}.get(own, own)
+        if any(total.dtype is not dtype for total in self.totals.values()):
+            self.outgrown, self.totals = True, {}
+        for condition, positions in found:
+            for k, x in zip(positions, values, strict=True):
+                if k not in self.totals:
+                    with b.at(self.depth):
+                        self.totals[k] = b.alloc(dtype, zeroed=False)
+                        self.totals[k].name = self.cell.name
+                        b.store(self.totals[k], numbers.convert(b, items[k], dtype))
+                value = numbers.convert(b, x, dtype)
+                if code == "sub":
+                    value = numbers.value_of(b, numbers.unary(b, "neg", Number(value)))
+                b.branch(condition, partial(b.accumulate, self.totals[k], value, (), own))
+
+    def result(self, context: Context) -> Any:
+        b, kind = context.b, self.kind
+        if kind is None:
+            return self.initial
+        items = tuple(
+            number(b.cast(b.load(self.totals[k]), kind.dtype), kind.weak)
+            if k in self.totals
+            else numbers.as_kind(b, x, kind)
+            for k, x in enumerate(self._items())
+        )
+        return items if self.is_contents else tensors.make(b, self.shape, items)
+
+
+def trace_parallel(context: Context, node: ast.For, space: Parallel) -> None:
+    b, frame, loc = context.b, context.frame, context.b.loc
+    extents = [numbers.value_of(b, axis.count) for axis in space.axes]
+    cells = dict.fromkeys(changed_cells(frame, node))
+    contents = {c for c in labels(frame).values() if c not in frame.variables.values()}
+    kinds: dict[Cell, Kind | None] = {}
+    outer = frame.loop, context.in_parallel
+    start = tick()
+    for _ in attempts(loc):
+        shared = {
+            cell: Shared(context, cell, cell in contents)
+            for cell in cells
+            if not isinstance(cell.value, Shared)  # else it belongs to an enclosing parallel loop
+        }
+        frame.loop, context.in_parallel = OpenLoop(), True
+        indices = [Value(I64) for _ in extents]
+        with b.block(indices, is_loop=True) as block, context.region() as region:
+            for cell, variable in shared.items():
+                variable.kind = kinds.get(cell)
+                context.write(cell, variable)
+            pairs = zip(space.axes, indices, strict=True)
+            index = tuple(axis.item(Number(k, weak=True)) for axis, k in pairs)
+            context.assign(node.target, index if len(index) > 1 else index[0])
+            context.run(node.body)
+        b.loc = loc
+        frame.loop, context.in_parallel = outer
+        changes = lasting(region, start, frame)
+        kinds = {cell: variable.kind for cell, variable in shared.items()}
+        if changes.keys() <= cells.keys() and not any(v.outgrown for v in shared.values()):
+            break
+        cells |= dict.fromkeys(changes)
+    b.emit("parallel", extents, (), (block,))
+    for cell, last in changes.items():
+        _finish(context, cell, shared.get(cell), last)
+
+
+def _finish(context: Context, cell: Cell, variable: Shared | None, last: Any) -> None:
+    if variable and last is variable:
+        context.write(cell, variable.result(context))
+    elif variable and variable.code:
+        raise Unsupported(
+            f"`{cell.name}` is both updated and assigned in a parallel loop",
+            "use two variables, or `range`",
+        )
+    else:
+        context.write(cell, _PRIVATE)

@@ -1,0 +1,225 @@
+"""What a parameter or a field of a struct may be annotated with."""
+
+import copy
+import dataclasses
+import inspect
+import sys
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar, dataclass_transform
+
+import numpy as np
+
+from undertow.frontend.definitions.builtin import as_dtype
+from undertow.frontend.definitions.vector import Vector, vector
+from undertow.ir.types import DType
+
+Class = TypeVar("Class", bound=type)
+
+
+@dataclass(frozen=True)
+class NumberOf:
+    """`float`, `int` or `bool`, of any width; or one `dtype`, to which a weak number converts."""
+
+    kind: type
+    dtype: DType | None = None
+
+    def accepts(self, dtype: DType, weak: bool) -> bool:
+        if self.dtype and not weak:
+            return dtype is self.dtype
+        if self.kind is float:  # as in Python's typing, a Python int will do
+            return dtype.is_float or (weak and dtype.is_integer)
+        return dtype.is_integer if self.kind is int else dtype.kind == "b"
+
+    def __repr__(self) -> str:
+        return f"ut.{self.dtype}" if self.dtype else self.kind.__name__
+
+
+@dataclass(frozen=True)
+class ValueOf:
+    """A vector or matrix of this shape. Calling it makes one from components or rows."""
+
+    shape: tuple[int, ...]
+
+    def __call__(self, *items: Any) -> Vector:
+        weak = all(type(x) in (bool, int, float) for x in np.array(items, object).flat)
+        return vector(np.reshape(items, self.shape), weak)
+
+    def __repr__(self) -> str:
+        return f"ut.{'Vec' if len(self.shape) == 1 else 'Mat'}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class ArrayOf:
+    """An array. `element` is the shape of the trailing axes, which `rank` does not count."""
+
+    scalar: NumberOf | None = None
+    rank: int | None = None
+    element: tuple[int, ...] = ()
+
+    def accepts(self, dtype: DType, shape: tuple[int | None, ...]) -> bool:
+        """`shape` has the element's axes too. An unknown extent, None, fits anything."""
+        rank = len(shape) - len(self.element)
+        return (
+            rank >= 0
+            and self.rank in (None, rank)
+            and all(n in (None, m) for n, m in zip(shape[rank:], self.element, strict=True))
+            and (self.scalar is None or self.scalar.accepts(dtype, weak=False))
+        )
+
+    def __repr__(self) -> str:
+        parts = ValueOf(self.element) if self.element else self.scalar, self.rank
+        inside = ", ".join(repr(part) for part in parts if part is not None)
+        return f"ut.Array[{inside}]" if inside else "ut.Array"
+
+
+@dataclass(frozen=True)
+class ConstOf:
+    """A value of the Python type `kind`, on which the kernel is specialised."""
+
+    kind: type
+
+    def __repr__(self) -> str:
+        return f"ut.Const[{self.kind.__name__}]"
+
+
+@dataclass(frozen=True)
+class StructOf:
+    kind: type
+
+    def __repr__(self) -> str:
+        return self.kind.__name__
+
+
+Annotation = NumberOf | ValueOf | ArrayOf | ConstOf | StructOf
+
+
+if TYPE_CHECKING:  # to a type checker, `Const[int]` is `int`
+    _T = TypeVar("_T")
+    Const: TypeAlias = Annotated[_T, "constant"]
+else:
+
+    class Const:
+        """`Const[int]` marks a parameter whose value the kernel is compiled for."""
+
+        def __class_getitem__(cls, kind: type) -> ConstOf:
+            if kind not in (int, float, bool, str, tuple):
+                raise TypeError(f"ut.Const takes int, float, bool, str or tuple, not {kind!r}")
+            return ConstOf(kind)
+
+
+class Vec:
+    """`Vec[n]` is a vector of `n` numbers."""
+
+    def __class_getitem__(cls, n: int) -> ValueOf:
+        return _value_of((n,), 1, "ut.Vec[3]")
+
+
+class Mat:
+    """`Mat[r, c]` is a matrix of `r` rows and `c` columns."""
+
+    def __class_getitem__(cls, shape: tuple[int, int]) -> ValueOf:
+        return _value_of(shape, 2, "ut.Mat[2, 3]")
+
+
+def _value_of(shape: Any, rank: int, example: str) -> ValueOf:
+    sized = isinstance(shape, tuple) and len(shape) == rank
+    if not (sized and all(isinstance(n, int | np.integer) and n > 0 for n in shape)):
+        raise TypeError(f"expected positive extents, as in {example}, not {shape!r}")
+    return ValueOf(tuple(map(int, shape)))
+
+
+def array_of(key: Any) -> ArrayOf:
+    """The meaning of `ut.Array[key]`."""
+    element, *rest = key if isinstance(key, tuple) and key else (key,)
+    rank = rest[0] if rest else None
+    if len(rest) > 1 or not (rank is None or (isinstance(rank, int) and rank >= 0)):
+        raise TypeError(f"ut.Array[...] takes an element type and perhaps a rank, not {key!r}")
+    parsed = parse(element)
+    if isinstance(parsed, ValueOf):
+        return ArrayOf(None, rank, parsed.shape)
+    if isinstance(parsed, NumberOf) or element is Any:
+        return ArrayOf(parsed if isinstance(parsed, NumberOf) else None, rank)
+    raise TypeError(f"an array holds numbers, vectors or matrices, not {element!r}")
+
+
+def parse(note: object) -> Annotation | None:
+    """None for what undertow does not understand. A class may set `__annotation__` to say."""
+    if isinstance(note, Annotation):
+        return note
+    if note is float or note is int or note is bool:
+        return NumberOf(note)
+    if is_struct(note):
+        return StructOf(note)  # type: ignore[arg-type]
+    if dtype := as_dtype(note):
+        return NumberOf(float if dtype.is_float else int if dtype.is_integer else bool, dtype)
+    return getattr(note, "__annotation__", None) if isinstance(note, type) else None
+
+
+def parse_all(
+    notes: Mapping[str, Any], module: dict[str, Any], scope: Mapping[str, Any]
+) -> dict[str, Annotation]:
+    """Parses each annotation. One that is a string is evaluated in `scope` and `module`."""
+    parsed = {}
+    for name, note in notes.items():
+        for _ in range(2):  # quotes under `from __future__ import annotations` nest
+            if isinstance(note, str):
+                try:
+                    note = eval(note, module, scope)
+                except (NameError, SyntaxError) as error:
+                    if "Array[" in note:  # ignoring it could change what indexing means
+                        raise TypeError(
+                            f"cannot read the annotation of `{name}`: {error}"
+                        ) from None
+                    note = None
+        if annotation := parse(note):
+            parsed[name] = annotation
+    return parsed
+
+
+def defining_scope(defined: Any, notes: Mapping[str, Any]) -> dict[str, Any]:
+    """The local names that string annotations use, from the running function that made them."""
+    text = " ".join(note for note in notes.values() if isinstance(note, str))
+    if not text or "<locals>" not in defined.__qualname__:
+        return {}
+    owner = defined.__qualname__.rpartition(".<locals>")[0]
+    frame: types.FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_qualname != owner:
+        frame = frame.f_back
+    return {name: value for name, value in frame.f_locals.items() if name in text} if frame else {}
+
+
+@dataclass_transform()
+def struct(cls: Class) -> Class:
+    """Makes a dataclass that groups numbers, vectors, matrices, arrays and other structs."""
+    made: Any = cls if "__dataclass_fields__" in vars(cls) else dataclasses.dataclass(cls)
+    notes: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        notes |= inspect.get_annotations(base)
+    module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+    parsed = parse_all(notes, module, defining_scope(cls, notes))
+    made.__struct_fields__ = {f.name: parsed.get(f.name) for f in dataclasses.fields(made)}
+    if not hasattr(made, "copy"):
+        made.copy = _copy
+    return cls
+
+
+def _copy(self: Any) -> Any:
+    """A struct with its own vectors, matrices and structs. Arrays are shared."""
+    result = copy.copy(self)
+    for name, annotation in struct_fields(type(self)).items():
+        value = getattr(self, name)
+        if isinstance(value, Vector) or isinstance(annotation, ValueOf) or is_struct(type(value)):
+            object.__setattr__(result, name, value.copy())
+    return result
+
+
+def is_struct(kind: object) -> bool:
+    return isinstance(kind, type) and "__struct_fields__" in vars(kind)
+
+
+def struct_fields(kind: type) -> dict[str, Annotation | None]:
+    """The fields of a struct class, in order."""
+    fields: dict[str, Annotation | None] = vars(kind)["__struct_fields__"]
+    return fields

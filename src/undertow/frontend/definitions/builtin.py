@@ -1,0 +1,99 @@
+"""Python objects that have a meaning inside kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.hooks import hooks
+from undertow.ir.types import BF16, DTYPES, FROM_NUMPY, DType
+
+_PLAIN = (int, float, np.ndarray, np.generic, range, str, type, np.dtype, type(None))
+
+
+class Builtin:
+    """A function of the language. In a kernel it means `name`; from Python it runs `python`.
+
+    An `elementwise` one broadcasts over whole arrays. The others take vectors and matrices.
+    """
+
+    def __init__(self, name: str, python: Callable[..., Any], elementwise: bool = False) -> None:
+        self.name = self.__name__ = name
+        self.python = python
+        self.elementwise = elementwise
+        self.__doc__ = python.__doc__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and _has_foreign_array(args):
+            return hooks.call_builtin(self, args)
+        return self.python(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"ut.{self.name}"
+
+    def __reduce__(self) -> str:
+        return self.name
+
+
+def _has_foreign_array(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_has_foreign_array, value))
+    return not isinstance(value, (*_PLAIN, Builtin))
+
+
+class ScalarType(Builtin):
+    """A dtype. It casts when called, and NumPy accepts it wherever it accepts a dtype."""
+
+    def __init__(self, ir: DType) -> None:
+        super().__init__(ir.name, self._cast, elementwise=True)
+        self.ir = ir
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.ir.numpy
+
+    def _cast(self, x: Any) -> Any:
+        return x.astype(self.dtype) if isinstance(x, np.ndarray) else self.dtype.type(x)
+
+    def __eq__(self, other: object) -> bool:
+        return as_dtype(other) is self.ir
+
+    def __hash__(self) -> int:
+        return hash(self.dtype)
+
+
+_SCALAR_TYPES = {dtype: ScalarType(dtype) for dtype in DTYPES}
+
+
+def scalar_type(dtype: DType) -> ScalarType:
+    return _SCALAR_TYPES[dtype]
+
+
+def as_dtype(value: object) -> DType | None:
+    """The dtype that `value` names, in any of the ways that NumPy accepts."""
+    if isinstance(value, ScalarType):
+        return value.ir
+    if not isinstance(value, type | str | np.dtype):
+        return None
+    if isinstance(value, str) and value == BF16.numpy_name:
+        return BF16
+    try:
+        found: DType | None = FROM_NUMPY.get(np.dtype(value))
+        return found
+    except TypeError:
+        return None
+
+
+_aliases: dict[int, tuple[object, object]] = {}  # holding the key keeps its id unique
+
+
+def define(function: object, meaning: object) -> None:
+    """Makes `function` mean, inside kernels, a func or the builtin whose name is `meaning`."""
+    _aliases[id(function)] = (function, meaning)
+
+
+def meaning_of(function: object) -> object:
+    """The builtin's name or the func that `function` stands for, or None."""
+    if isinstance(function, Builtin):
+        return function.name
+    return _aliases.get(id(function), (None, None))[1]

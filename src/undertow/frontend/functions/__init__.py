@@ -1,0 +1,1 @@
+"""Calls: their arguments and results, custom rules, and transforms inside kernels."""

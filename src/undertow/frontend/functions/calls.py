@@ -1,0 +1,229 @@
+"""Binding arguments, checking them against annotations, and inlining the body of a func."""
+
+import ast
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from undertow.frontend.arrays import access, tensors
+from undertow.frontend.definitions.annotations import (
+    Annotation,
+    ArrayOf,
+    ConstOf,
+    NumberOf,
+    ValueOf,
+    struct_fields,
+)
+from undertow.frontend.definitions.func import Func, Transformed
+from undertow.frontend.definitions.source import Definition, body_of, facts
+from undertow.frontend.unsupported import Unsupported, mistyped
+from undertow.frontend.values import numbers
+from undertow.frontend.values.context import Context, Frame
+from undertow.frontend.values.traced import (
+    DEAD,
+    UNASSIGNED,
+    Cell,
+    Kind,
+    Scalar,
+    Scoped,
+    Struct,
+    Tensor,
+    Unusable,
+    View,
+    describe,
+    freeze,
+    kind_of,
+    known,
+    leaves,
+    map_leaves,
+    mutables,
+)
+
+Parameter = inspect.Parameter
+
+
+@dataclass(eq=False)
+class Closure(Scoped):
+    """A `lambda` or `def` inside a kernel."""
+
+    node: Definition
+    frame: Frame
+    signature: inspect.Signature
+    description = "a function"
+
+    @classmethod
+    def define(cls, context: Context, node: Definition) -> "Closure":
+        args = node.args
+        if args.kwonlyargs or args.kwarg:
+            raise Unsupported("a function inside a kernel takes only positional parameters")
+        names = [arg.arg for arg in args.posonlyargs + args.args]
+        defaults = [Parameter.empty] * (len(names) - len(args.defaults))
+        defaults += [context.evaluate(default) for default in args.defaults]
+        parameters = [
+            Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default)
+            for name, default in zip(names, defaults, strict=True)
+        ]
+        if args.vararg:
+            parameters.append(Parameter(args.vararg.arg, Parameter.VAR_POSITIONAL))
+        # It sees later assignments, but also the variables of a comprehension that has ended.
+        return cls(node, replace(context.frame), inspect.Signature(parameters))
+
+
+def bind(
+    signature: inspect.Signature, name: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> inspect.BoundArguments:
+    try:
+        return signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise mistyped(f"wrong arguments to `{name}`: {error}") from None
+
+
+def bind_func(
+    context: Context, func: Func, args: Sequence[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The value of each parameter, in order."""
+    given = bind(func.signature, func.__name__, args, kwargs).arguments
+    values = {}
+    for name, parameter in func.signature.parameters.items():
+        if parameter.kind is Parameter.VAR_KEYWORD:
+            raise Unsupported(f"`{func.__name__}` cannot take `**{name}`", "name each parameter")
+        if parameter.kind is Parameter.VAR_POSITIONAL:
+            values[name] = given.get(name, ())
+            continue
+        value = given[name] if name in given else context.captures.constant(parameter.default, name)
+        if value is not None or parameter.default is not None:
+            subject = f"argument `{name}` of `{func.__name__}`"
+            value = conform(context, value, func.annotations.get(name), subject)
+        values[name] = value
+    return values
+
+
+def conform(context: Context, value: Any, annotation: Annotation | None, subject: str) -> Any:
+    """`value` as `annotation` reads it."""
+    b = context.b
+    if annotation is None:
+        return value
+    if isinstance(annotation, NumberOf):
+        if isinstance(value, View) and not value.extents:
+            value = access.load(b, value)
+        if isinstance(value, Scalar) and annotation.accepts(*kind_of(value)):
+            return numbers.as_kind(b, value, Kind(annotation.dtype)) if annotation.dtype else value
+    elif isinstance(annotation, ArrayOf):
+        if isinstance(value, View) and annotation.accepts(value.array.dtype, value.extents):
+            return _with_element(context, value, annotation.element)
+    elif isinstance(annotation, ValueOf):
+        if isinstance(value, View) and value.small_shape is None and value.extents:
+            loaded = tensors.operand(b, value, annotation.shape)
+            return Tensor(annotation.shape, tensors.items_of(loaded), [value.memory])
+        if isinstance(value, View) and value.small_shape == annotation.shape:
+            return value
+        if isinstance(value, Tensor) and value.shape == annotation.shape:
+            return value
+    elif isinstance(annotation, ConstOf):
+        fixed = value if isinstance(value, str | tuple) else known(value)
+        kinds = (int, float) if annotation.kind is float else annotation.kind
+        if isinstance(fixed, kinds) and all(known(x) is not None for x in leaves(value)):
+            return fixed
+        if isinstance(value, Scalar) and fixed is None:
+            raise mistyped(f"{subject} must be known when compiling, as it is a {annotation!r}")
+    elif isinstance(value, Struct) and issubclass(value.kind, annotation.kind):
+        return value
+    raise mistyped(f"{subject} must be {annotation!r}, not {describe(value)}")
+
+
+def _with_element(context: Context, view: View, element: tuple[int, ...]) -> View:
+    if not element:
+        return view
+    if view.extents[-len(element) :] != element:
+        raise mistyped(
+            f"the last extents of `{view.name}` must be known when compiling to be {element}",
+            "annotate the kernel's own parameter in the same way",
+        )
+    return replace(view, element=len(element))
+
+
+def construct(context: Context, kind: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Struct:
+    """An instance of a struct class."""
+    if hasattr(kind, "__post_init__") or kind.__init__.__code__.co_filename != "<string>":
+        raise Unsupported(f"a kernel cannot run the initialiser of `{kind.__name__}`", "use a func")
+    values = bind(inspect.signature(kind), kind.__name__, args, kwargs).arguments
+    for field in dataclasses.fields(kind):
+        if field.name not in values:
+            factory = field.default_factory
+            default = field.default if factory is dataclasses.MISSING else factory()
+            values[field.name] = map_leaves(context.captures.constant(default, field.name), _same)
+    return make_struct(context, kind, values)
+
+
+def named_tuple(context: Context, kind: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    given = bind(inspect.signature(kind), kind.__name__, args, kwargs).arguments
+    return kind._make(
+        given[name]
+        if name in given
+        else context.captures.constant(kind._field_defaults[name], name)
+        for name in kind._fields
+    )
+
+
+def replace_fields(context: Context, struct: Any, /, **changes: Any) -> Struct:
+    """`dataclasses.replace`."""
+    if not isinstance(struct, Struct):
+        raise mistyped(f"`replace` takes a struct, not {describe(struct)}")
+    kept = {name: cell.read() for name, cell in struct.fields.items()}
+    return construct(context, struct.kind, (), kept | changes)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def make_struct(context: Context, kind: Any, values: dict[str, Any]) -> Struct:
+    fields = {
+        name: conform(context, values[name], annotation, f"field `{name}` of `{kind.__name__}`")
+        for name, annotation in struct_fields(kind).items()
+    }
+    for part in mutables(tuple(fields.values())):
+        if isinstance(part, Tensor):
+            part.is_element = False
+    made = Struct(kind, fields)
+    if kind.__dataclass_params__.frozen:
+        made.frozen = Unusable("is a frozen dataclass", "make a new one")
+    return made
+
+
+def inline(context: Context, function: Func | Closure, values: dict[str, Any]) -> Any:
+    """Traces the body of `function` here, and returns its result, which may be `Unusable`."""
+    if isinstance(function, Func):
+        func, node, enclosing = function, function.definition, None
+    else:
+        func, node, enclosing = function.frame.func, function.node, function.frame
+    # A func may be entered again by way of another that it was given.
+    given = [id(x) for x in values.values() if isinstance(x, Func | Transformed | Closure)]
+    identity = (func, node, *given)
+    if any(frame.identity == identity and not frame.is_library for frame in context.frames):
+        raise Unsupported(f"`{func.__name__}` is recursive, and kernels cannot be", "write a loop")
+
+    inside = facts(node)
+    variables = {name: Cell(UNASSIGNED, name) for name in inside.bound | inside.updated}
+    variables |= {name: Cell(value, name) for name, value in values.items()}
+    elements = [x for x in values.values() if isinstance(x, Tensor) and x.is_element]
+    for element in elements:
+        freeze(
+            element,
+            "is an element of an array, `a[i]`, passed as an inout argument",
+            "pass `a[i].copy()`; or write `p = a[i]`, pass `p`, and store it back",
+        )
+    loc, checked = context.b.loc, context.checked
+    frame = Frame(
+        func, node, variables, loc if context.frames else context.site, enclosing, identity
+    )
+    context.frames.append(frame)
+    context.checked = checked and func.checked
+    context.run([*body_of(node), ast.Return(None, lineno=node.end_lineno or node.lineno)])
+    context.frames.pop()
+    context.b.loc, context.checked = loc, checked
+    for element in elements:
+        element.frozen = None
+    return None if frame.result.value is DEAD else frame.result.value

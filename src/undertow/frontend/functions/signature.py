@@ -1,0 +1,91 @@
+"""What a launch tells the frontend about its arguments, and what it gets back.
+
+A traced kernel's parameters are its slots, in order, and then one array for each `Output`.
+A slot is one scalar or array that the launch passes; an array passed twice has one slot.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from undertow.frontend.values.captures import Captures
+from undertow.ir.nodes import Function
+from undertow.ir.types import DType, Type
+
+
+@dataclass(frozen=True)
+class NumberArg:
+    """A number. Its slot is a scalar, or an array of rank 0 that is read on entry."""
+
+    slot: int
+    weak: bool
+
+
+@dataclass(frozen=True)
+class ArrayArg:
+    """An array. Trailing extents that an annotation fixes are static in the slot's type."""
+
+    slot: int
+
+
+@dataclass(frozen=True)
+class ValueArg:
+    """A vector or matrix. Its slot is an array of static shape that is read on entry."""
+
+    slot: int
+    weak: bool
+
+
+@dataclass(frozen=True)
+class ConstantArg:
+    """Known when compiling: a func, a `Const[int]`, a dtype, None or a string."""
+
+    value: Hashable
+    type: type  # keeps 1, 1.0 and True apart
+
+
+@dataclass(frozen=True)
+class GroupArg:
+    """The items of a tuple or a named tuple, or the fields of a struct; `kind` is its class."""
+
+    kind: type
+    items: tuple["Arg", ...]
+
+
+Arg = NumberArg | ArrayArg | ValueArg | ConstantArg | GroupArg
+
+
+class Output(NamedTuple):
+    """A returned number, vector or matrix, which the kernel stores in an array of its own."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    weak: bool
+
+
+class Group(NamedTuple):
+    """A returned tuple or struct; `kind` is as in `GroupArg`."""
+
+    kind: type
+    items: tuple["Returned", ...]
+
+
+Returned = Output | Group | None
+
+
+# The position of an argument, then an index or a field's name for each step into it.
+Path = tuple[int | str, ...]
+
+
+class Signature(NamedTuple):
+    args: tuple[Arg, ...]  # one for each parameter of the Python function, defaults filled in
+    slots: tuple[Type, ...]
+
+
+class Traced(NamedTuple):
+    function: Function
+    returned: Returned  # its outputs are in depth-first order
+    captures: Captures  # no longer current once a captured name is rebound or a rule is added
+    # Fields of struct arguments that the kernel assigns. If there are any, `returned` is a tuple of
+    # the result and then their new values.
+    assigned: tuple[Path, ...] = ()

@@ -1,0 +1,290 @@
+"""Expressions."""
+
+import ast
+import difflib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from undertow.frontend.arrays import tensors, whole_arrays
+from undertow.frontend.control.branches import branch
+from undertow.frontend.control.sequences import unpack
+from undertow.frontend.definitions.builtin import meaning_of
+from undertow.frontend.definitions.source import names_in, root_name
+from undertow.frontend.functions.calls import Closure
+from undertow.frontend.syntax import formatting, generators, subscripts
+from undertow.frontend.unsupported import Unsupported, mistyped
+from undertow.frontend.values import numbers
+from undertow.frontend.values.captures import MISSING
+from undertow.frontend.values.context import Context
+from undertow.frontend.values.traced import (
+    UNASSIGNED,
+    Cell,
+    List,
+    Scalar,
+    Scoped,
+    Struct,
+    Tensor,
+    Unusable,
+    View,
+    describe,
+    number,
+)
+from undertow.ir.nodes import Const
+
+OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.MatMult: "matmul",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.LShift: "shl",
+    ast.RShift: "shr",
+}
+_UNARY: dict[type, str] = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
+_COMPARISONS: dict[type, str] = {ast.Lt: "lt", ast.LtE: "le", ast.Eq: "eq", ast.NotEq: "ne"}
+_MIRRORED: dict[type, type] = {ast.Gt: ast.Lt, ast.GtE: ast.LtE}
+_TRACED = Scalar | Tensor | View | Struct | Scoped
+
+
+def evaluate(context: Context, node: ast.expr) -> Any:
+    handler = _HANDLERS.get(type(node))
+    if handler is None:
+        context.move_to(node.lineno)
+        raise Unsupported(
+            f"`{ast.unparse(node)}` is not part of the kernel language",
+            "use numbers, tuples, vectors, structs and arrays",
+        )
+    loc = context.b.loc
+    if loc and loc.line != node.lineno:
+        context.move_to(node.lineno)
+    value = handler(context, node)
+    context.b.loc = loc
+    return value
+
+
+def _constant(context: Context, node: ast.Constant) -> Any:
+    if isinstance(node.value, complex | bytes):
+        raise Unsupported(f"kernels have no {type(node.value).__name__} values")
+    return node.value
+
+
+def _name(context: Context, node: ast.Name) -> Any:
+    if cell := context.frame.find(node.id):
+        return subscripts.read_variable(context, cell)
+    function = context.frame.func.py_func
+    value = context.captures.variable(function, node.id)
+    if value is MISSING:
+        close = difflib.get_close_matches(
+            node.id, [*context.frame.variables, *function.__globals__]
+        )
+        raise Unsupported(
+            f"`{node.id}` is not defined", f"did you mean `{close[0]}`?" if close else None
+        )
+    return context.captures.constant(value, node.id)
+
+
+def _place(context: Context, node: ast.Attribute | ast.Subscript) -> Any:
+    return subscripts.read(context, subscripts.locate(context, node), node)
+
+
+def _slice(context: Context, node: ast.Slice) -> slice:
+    return slice(*(x and context.evaluate(x) for x in (node.lower, node.upper, node.step)))
+
+
+def _items(context: Context, nodes: Sequence[ast.expr]) -> tuple[Any, ...]:
+    items: list[Any] = []
+    for node in nodes:
+        if isinstance(node, ast.Starred):
+            items += unpack(context, context.evaluate(node.value))
+        else:
+            items.append(context.evaluate(node))
+    return tuple(items)
+
+
+def _comprehension(context: Context, node: generators.Comprehension) -> List:
+    generators.refuse_assignments(node)
+    frame, items = context.frame, list[Any]()
+
+    def generate(clauses: Sequence[ast.comprehension]) -> None:
+        if not clauses:
+            with context.within(len(items)):
+                return items.append(context.evaluate(node.elt))
+        clause, outer = clauses[0], frame.variables
+        values = unpack(context, context.evaluate(clause.iter))
+        frame.variables = outer | {name: Cell(UNASSIGNED, name) for name in names_in(clause.target)}
+        for value in values:
+            context.assign(clause.target, value)
+            if all(map(passes, clause.ifs)):
+                generate(clauses[1:])
+        frame.variables = outer
+
+    def passes(test: ast.expr) -> bool:
+        condition = tensors.truth(context.b, context.evaluate(test))
+        if not isinstance(condition, Const):
+            raise Unsupported(
+                "the `if` of a comprehension must be constant", "write a `for` statement"
+            )
+        return bool(condition.value)
+
+    generate(node.generators)
+    return List(items)
+
+
+def _binary(context: Context, node: ast.BinOp) -> Any:
+    left, right = context.evaluate(node.left), context.evaluate(node.right)
+    return subscripts.combine(context, OPERATORS[type(node.op)], left, right)
+
+
+def _unary(context: Context, node: ast.UnaryOp) -> Any:
+    b = context.b
+    if isinstance(node.op, ast.Not):
+        return number(b("not", condition(context, node.operand)), weak=True)
+    value = context.evaluate(node.operand)
+    return whole_arrays.each(context, partial(numbers.unary, b, _UNARY[type(node.op)]), value)
+
+
+def condition(context: Context, node: ast.expr) -> Any:
+    """`bool(node)` as an IR value. The operands of `and` and `or` need not share a type."""
+    if not isinstance(node, ast.BoolOp):
+        return tensors.truth(context.b, context.evaluate(node))
+
+    def test(operand: ast.expr) -> Scalar:
+        return number(condition(context, operand), weak=True)
+
+    operands = [partial(test, operand) for operand in node.values]
+    return numbers.truth(context.b, _short_circuit(context, isinstance(node.op, ast.And), operands))
+
+
+def _choose(context: Context, test: Any, then: Callable[[], Any], other: Callable[[], Any]) -> Any:
+    value = branch(context, test, then, other)
+    if isinstance(value, Unusable):
+        raise value.error("this expression")
+    return value
+
+
+def _short_circuit(context: Context, is_and: bool, operands: Sequence[Callable[[], Any]]) -> Any:
+    first = operands[0]()
+    if len(operands) == 1:
+        return first
+    test = tensors.truth(context.b, first)
+    if getattr(first, "value", None) is test:  # a bool's value is known on each side of it
+        first = number(numbers.truth(context.b, not is_and), first.weak)
+    arms = partial(_short_circuit, context, is_and, operands[1:]), lambda: first
+    return _choose(context, test, *(arms if is_and else arms[::-1]))
+
+
+def _boolean(context: Context, node: ast.BoolOp) -> Any:
+    operands = [partial(context.evaluate, operand) for operand in node.values]
+    return _short_circuit(context, isinstance(node.op, ast.And), operands)
+
+
+def _conditional(context: Context, node: ast.IfExp) -> Any:
+    arms = (partial(context.evaluate, arm) for arm in (node.body, node.orelse))
+    return _choose(context, condition(context, node.test), *arms)
+
+
+def _comparison(context: Context, node: ast.Compare) -> Any:
+    values = [context.evaluate(node.left)]
+
+    def link(op: ast.cmpop, right: ast.expr) -> Any:
+        values.append(context.evaluate(right))
+        return _compare(context, type(op), *values[-2:])
+
+    pairs = zip(node.ops, node.comparators, strict=True)
+    return _short_circuit(context, True, [partial(link, *pair) for pair in pairs])
+
+
+def _compare(context: Context, op: type, x: Any, y: Any) -> Any:
+    b = context.b
+    if op in _MIRRORED:
+        op, x, y = _MIRRORED[op], y, x
+    if op in (ast.Is, ast.IsNot):
+        if isinstance(x, _TRACED) and isinstance(y, _TRACED) and not type(x) is type(y) is bool:
+            raise Unsupported("`is` cannot compare numbers, vectors or arrays", "use `==`")
+        return (x is y) == (op is ast.Is)
+    if op in (ast.In, ast.NotIn):
+        both_text = isinstance(x, str) and isinstance(y, str)
+        found = x in y if both_text else _any_equal(context, x, unpack(context, y))
+        return found if op is ast.In else numbers.compare(b, "eq", found, False)
+    if any(isinstance(z, Tensor | View) for z in (x, y)) or all(
+        isinstance(z, Scalar) for z in (x, y)
+    ):
+        return whole_arrays.each(context, partial(numbers.compare, b, _COMPARISONS[op]), x, y)
+    if op not in (ast.Eq, ast.NotEq) or any(isinstance(z, Struct | Scoped) for z in (x, y)):
+        raise mistyped(f"cannot compare {describe(x)} with {describe(y)}")
+    same: Scalar = not isinstance(x, tuple) and bool(x == y)
+    if isinstance(x, tuple) and isinstance(y, tuple) and len(x) == len(y):
+        if isinstance(x, List) != isinstance(y, List):
+            return op is ast.NotEq
+        tests = [_equal(context, p, q) for p, q in zip(x, y, strict=True)]
+        same = tensors.combine(b, "and", [True, *tests])
+    return same if op is ast.Eq else numbers.compare(b, "eq", same, False)
+
+
+def _equal(context: Context, x: Any, y: Any) -> Scalar:
+    return number(tensors.truth(context.b, _compare(context, ast.Eq, x, y)), weak=True)
+
+
+def _any_equal(context: Context, x: Any, items: Sequence[Any]) -> Any:
+    return tensors.combine(context.b, "or", [False, *(_equal(context, x, y) for y in items)])
+
+
+def _call(context: Context, node: ast.Call) -> Any:
+    result = call(context, node)
+    if isinstance(result, Unusable):
+        raise result.error(f"the result of `{ast.unparse(node.func)}`")
+    return result
+
+
+def call(context: Context, node: ast.Call) -> Any:
+    """The result of a call, which may be `Unusable`."""
+    function, given = context.evaluate(node.func), node.args
+    if generators.is_reduction(meaning := meaning_of(function), node):
+        function, given = (
+            Closure.define(context, generators.as_function(meaning, given[0])),
+            given[1:],
+        )
+    args, kwargs = _items(context, given), {}
+    for keyword in node.keywords:
+        if keyword.arg is None:
+            raise Unsupported("`**` is not part of the kernel language", "name each argument")
+        kwargs[keyword.arg] = context.evaluate(keyword.value)
+    passed = (node.func, *node.args, *(keyword.value for keyword in node.keywords))
+    context.frame.lent = frozenset(map(root_name, passed))
+    with context.within(node):
+        return context.call(function, args, kwargs)
+
+
+def _named(context: Context, node: ast.NamedExpr) -> Any:
+    value = context.evaluate(node.value)
+    context.assign(node.target, value)
+    return value
+
+
+_HANDLERS: dict[type, Callable[[Context, Any], Any]] = {
+    ast.Constant: _constant,
+    ast.Name: _name,
+    ast.Attribute: _place,
+    ast.Subscript: _place,
+    ast.Slice: _slice,
+    ast.Tuple: lambda context, node: _items(context, node.elts),
+    ast.List: lambda context, node: List(_items(context, node.elts)),
+    ast.ListComp: _comprehension,
+    ast.GeneratorExp: _comprehension,
+    ast.BinOp: _binary,
+    ast.UnaryOp: _unary,
+    ast.BoolOp: _boolean,
+    ast.IfExp: _conditional,
+    ast.Compare: _comparison,
+    ast.Call: _call,
+    ast.NamedExpr: _named,
+    ast.Lambda: Closure.define,
+    ast.JoinedStr: formatting.formatted,
+}

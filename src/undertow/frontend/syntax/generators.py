@@ -1,0 +1,108 @@
+"""`sum`, `min`, `max`, `any` and `all` of a generator expression, rewritten as loops.
+
+sum(x[i] for i in range(n) if keep[i])    ->    def reduction(result=0):
+                                                    for i in range(n):
+                                                        if keep[i]:
+                                                            result = result + x[i]
+                                                    return result
+"""
+
+import ast
+import functools
+from typing import Any
+
+from undertow.frontend.definitions.builtin import Builtin
+from undertow.frontend.unsupported import Unsupported
+
+Comprehension = ast.GeneratorExp | ast.ListComp
+
+# `False` starts an extreme since, being a weak bool, it takes the type of whatever replaces it.
+_EXTREME = """
+def reduction(items__=FIRST):
+    result__ = seen__ = False
+    for _ in LOOPS:
+        item__ = ITEM
+        result__ = FUNCTION(result__, item__) if seen__ else item__
+        seen__ = True
+    REQUIRE(seen__, ERROR, "an empty sequence has no least or greatest item")
+    return result__
+"""
+_TEMPLATES = {
+    "python_sum": """
+def reduction(result__=0, items__=FIRST):
+    for _ in LOOPS:
+        result__ = result__ + ITEM
+    return result__
+""",
+    "python_any": """
+def reduction(items__=FIRST):
+    for _ in LOOPS:
+        if ITEM:
+            return True
+    return False
+""",
+    "python_all": """
+def reduction(items__=FIRST):
+    for _ in LOOPS:
+        if not ITEM:
+            return False
+    return True
+""",
+    "python_min": _EXTREME,
+    "python_max": _EXTREME,
+}
+
+
+def is_reduction(meaning: object, node: ast.Call) -> bool:
+    if not isinstance(meaning, str) or meaning not in _TEMPLATES or node.keywords or not node.args:
+        return False
+    stops_early = meaning in ("python_any", "python_all")  # but a list is made in full
+    kinds = ast.GeneratorExp if stops_early else Comprehension
+    return isinstance(node.args[0], kinds) and len(node.args) <= 1 + (meaning == "python_sum")
+
+
+@functools.lru_cache(maxsize=1024)
+def as_function(meaning: str, node: Comprehension) -> ast.FunctionDef:
+    """A function that takes the rest of the call's arguments, and returns its result."""
+    refuse_assignments(node)
+    template = ast.parse(_TEMPLATES[meaning]).body[0]
+    for part in ast.walk(template):
+        ast.copy_location(part, node)
+    function: ast.FunctionDef = _Splice(meaning, node).visit(template)
+    return function
+
+
+def refuse_assignments(node: Comprehension) -> None:
+    if any(isinstance(part, ast.NamedExpr) for part in ast.walk(node)):
+        raise Unsupported("`:=` cannot be used inside a comprehension", "write a `for` statement")
+
+
+class _Splice(ast.NodeTransformer):
+    def __init__(self, meaning: str, source: Comprehension) -> None:
+        self.source = source
+        self.names = {
+            "FIRST": source.generators[0].iter,  # Python evaluates it in the enclosing scope
+            "ITEM": source.elt,
+            "FUNCTION": self._constant(Builtin(meaning, id)),
+            "REQUIRE": self._constant(Builtin("require", id)),
+            "ERROR": self._constant(ValueError),
+        }
+
+    def _constant(self, value: Any) -> ast.expr:
+        return ast.copy_location(ast.Constant(value), self.source)
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return self.names.get(node.id, node)
+
+    def visit_For(self, node: ast.For) -> ast.stmt:
+        body = [self.visit(statement) for statement in node.body]
+        for clause in reversed(self.source.generators):
+            for test in reversed(clause.ifs):
+                body = [ast.copy_location(ast.If(test, body, []), test)]
+            first = ast.copy_location(ast.Name("items__", ast.Load()), clause.iter)
+            given = first if clause is self.source.generators[0] else clause.iter
+            items = ast.Call(self._constant(Builtin("unroll_if_short", id)), [given], [])
+            loop = ast.For(clause.target, ast.copy_location(items, clause.iter), body, [])
+            body = [ast.copy_location(loop, clause.iter)]
+        statement: ast.stmt = body[0]
+        return statement

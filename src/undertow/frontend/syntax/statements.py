@@ -1,0 +1,257 @@
+"""Statements. `break`, `continue` and `return` clear flags, and what follows tests them."""
+
+import ast
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from undertow.frontend.arrays import access
+from undertow.frontend.control import loops
+from undertow.frontend.control.branches import branch
+from undertow.frontend.control.merging import give_name
+from undertow.frontend.control.parallel import Shared, trace_parallel
+from undertow.frontend.control.sequences import Items, Parallel, items_of, unpack
+from undertow.frontend.definitions.builtin import meaning_of
+from undertow.frontend.definitions.source import always_exits, facts, jumps
+from undertow.frontend.functions.calls import Closure
+from undertow.frontend.syntax import expressions, formatting, subscripts
+from undertow.frontend.unsupported import Unsupported, mistyped
+from undertow.frontend.values import numbers
+from undertow.frontend.values.context import Context
+from undertow.frontend.values.traced import (
+    Cell,
+    List,
+    Number,
+    Scalar,
+    Tensor,
+    View,
+    describe,
+    leaves,
+)
+from undertow.ir.nodes import FALSE, TRUE
+
+_HINTS: dict[type, str] = {
+    ast.Raise: "use `assert`",
+    ast.Try: "test the condition with `if`",
+    ast.Global: "pass an array, and write to that",
+    ast.Nonlocal: "pass an array, and write to that",
+    ast.Import: "import it outside the kernel",
+    ast.ImportFrom: "import it outside the kernel",
+    ast.Match: "use `if` and `elif`",
+}
+_EXTREMES = {"min": "min", "max": "max", "python_min": "min", "python_max": "max"}
+_EXTREMES |= {"numpy_min": "min", "numpy_max": "max"}
+
+
+def run(context: Context, body: Sequence[ast.stmt]) -> None:
+    frame = context.frame
+    for k, node in enumerate(body):
+        context.move_to(node.lineno)
+        if isinstance(node, ast.If):
+            if _trace_if(context, node, body[k + 1 :]):
+                return
+        elif type(node) in _HANDLERS:
+            _HANDLERS[type(node)](context, node)
+        else:
+            keyword = ast.unparse(node).split()[0].rstrip(":")
+            hint = _HINTS.get(type(node), "do this outside the kernel")
+            raise Unsupported(f"`{keyword}` is not part of the kernel language", hint)
+        if frame.running.value is not True:
+            return unless_jumped(context, partial(run, context, body[k + 1 :]), k + 1 < len(body))
+
+
+def unless_jumped(context: Context, rest: Callable[[], None], needed: bool = True) -> None:
+    """Traces `rest` for the paths that are still running."""
+
+    def go_on() -> None:
+        loops.resume(context)
+        rest()
+
+    if needed:
+        running = context.frame.running
+        test = numbers.truth(context.b, running.value)
+        branch(context, test, go_on, lambda: context.write(running, False))
+
+
+def _trace_if(context: Context, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
+    """If one arm always jumps, `rest` moves into the other, and the result is true."""
+    test = expressions.condition(context, node.test)
+    then, otherwise = node.body, node.orelse
+    if always_exits(then):
+        otherwise = [*otherwise, *rest]
+    elif always_exits(otherwise):
+        then = [*then, *rest]
+    branch(context, test, partial(run, context, then), partial(run, context, otherwise))
+    return then is not node.body or otherwise is not node.orelse
+
+
+def assign(context: Context, target: ast.expr, value: Any) -> None:
+    if isinstance(target, ast.Tuple | ast.List):
+        for inner, item in zip(target.elts, _split(context, target.elts, value), strict=True):
+            assign(context, inner.value if isinstance(inner, ast.Starred) else inner, item)
+    elif isinstance(target, ast.Subscript | ast.Attribute):
+        subscripts.store(context, target, value)
+    elif isinstance(target, ast.Name):
+        if isinstance(value, Number):
+            give_name(value.value, target.id)
+        elif isinstance(value, Tensor):
+            value.is_element, value.cells[0].name = False, target.id
+        elif isinstance(value, View) and not value.name:
+            give_name(value.array, target.id)
+            value = View(value.memory, target.id, value.element, value.prefix)
+        elif isinstance(value, Items) and value.is_iterator:
+            raise _one_pass(target.id)
+        context.write(context.frame.variables[target.id], value)
+
+
+def _one_pass(name: str) -> Unsupported:
+    return Unsupported(
+        f"`{name}` would hold an iterator, which Python uses up and a kernel does not",
+        "write it where it is used, or make a `tuple(...)` of it",
+    )
+
+
+def _split(context: Context, targets: Sequence[ast.expr], value: Any) -> Sequence[Any]:
+    stars = [k for k, target in enumerate(targets) if isinstance(target, ast.Starred)]
+    if isinstance(value, View) and value.extents == (None,) and not stars:
+        value = access.load(context.b, value, (len(targets),))
+    items = () if isinstance(value, Scalar) else unpack(context, value)
+    extra = len(items) - len(targets) + 1
+    if stars and extra >= 0:
+        k = stars[0]
+        return (*items[:k], List(items[k : k + extra]), *items[k + extra :])
+    if len(items) != len(targets):
+        raise mistyped(f"cannot unpack {describe(value)} into {len(targets)} values")
+    return items
+
+
+def _assignment(context: Context, node: ast.Assign) -> None:
+    if isinstance(node.value, ast.GeneratorExp) and isinstance(node.targets[0], ast.Name):
+        raise _one_pass(node.targets[0].id)
+    if not _reduce_extreme(context, node):
+        value = context.evaluate(node.value)
+        for target in node.targets:
+            assign(context, target, value)
+
+
+def _reduce_extreme(context: Context, node: ast.Assign) -> bool:
+    """Traces `m = max(m, v)` if `m` is a reduction variable."""
+    match node:
+        case ast.Assign([ast.Name(name)], ast.Call(function, args, [])) if len(args) > 1:
+            variable = context.frame.variables[name].value
+            others = [x for x in args if not (isinstance(x, ast.Name) and x.id == name)]
+            if isinstance(variable, Shared) and len(others) == len(args) - 1:
+                if code := _EXTREMES.get(str(meaning_of(context.evaluate(function)))):
+                    for other in others:
+                        subscripts.reduce(context, variable, code, context.evaluate(other))
+                    return True
+    return False
+
+
+def _annotated(context: Context, node: ast.AnnAssign) -> None:
+    if node.value:
+        assign(context, node.target, context.evaluate(node.value))
+
+
+def _augmented(context: Context, node: ast.AugAssign) -> None:
+    code = expressions.OPERATORS[type(node.op)]
+    subscripts.update(context, node.target, code, partial(context.evaluate, node.value))
+
+
+def _expression(context: Context, node: ast.Expr) -> None:
+    if isinstance(node.value, ast.Call):
+        expressions.call(context, node.value)
+    else:
+        context.evaluate(node.value)
+
+
+def _assertion(context: Context, node: ast.Assert) -> None:
+    b, ok = context.b, expressions.condition(context, node.test)
+    if ok is TRUE:
+        return
+
+    def fail(ok: Any = FALSE) -> None:
+        message = context.evaluate(node.msg) if node.msg else f"assert {ast.unparse(node.test)}"
+        shown = formatting.show(context, message)
+        numbers.check(b, ok, AssertionError, shown.template, *shown.values)
+
+    if node.msg is None or isinstance(node.msg, ast.Constant):
+        fail(ok)
+    else:  # the message is evaluated only if it is needed
+        branch(context, ok, lambda: None, fail)
+
+
+def _loop(context: Context, node: ast.For | ast.While) -> None:
+    frame, outer = context.frame, context.frame.unbroken
+    unbroken = frame.unbroken = Cell(True) if node.orelse else None
+    _repeat(context, node)
+    frame.unbroken = outer
+
+    def otherwise(flag: Cell) -> None:
+        test = numbers.truth(context.b, flag.value)
+        branch(context, test, partial(run, context, node.orelse), lambda: None)
+
+    if unbroken:
+        unless_jumped(context, partial(otherwise, unbroken))
+
+
+def _repeat(context: Context, node: ast.For | ast.While) -> None:
+    if isinstance(node, ast.While):
+        return loops.trace_while(context, node, partial(expressions.condition, context, node.test))
+    sequence = context.evaluate(node.iter)
+    if not isinstance(sequence, Parallel):
+        return loops.trace_for(context, node, items_of(context, sequence))
+    if node.orelse:
+        raise Unsupported("a parallel loop cannot have an `else`", "put that code after the loop")
+    exits = [x for x in jumps(node.body) if isinstance(x, ast.Break)] + facts(node).returns
+    if exits:
+        context.move_to(exits[0].lineno)
+        raise Unsupported(
+            f"`{type(exits[0]).__name__.lower()}` cannot leave a parallel loop, "
+            "whose iterations have no order",
+            "use `continue`, or loop over a `range`",
+        )
+    trace_parallel(context, node, sequence)
+
+
+def _jump(context: Context, node: ast.Break | ast.Continue | ast.Return) -> None:
+    frame = context.frame
+    if isinstance(node, ast.Return):
+        context.write(frame.result, _result(context, node.value) if node.value else None)
+        context.write(frame.returned, True)
+    if frame.unbroken and isinstance(node, ast.Break):
+        context.write(frame.unbroken, False)
+    if frame.loop and not isinstance(node, ast.Continue):
+        context.write(frame.loop.going, False)
+    context.write(frame.running, False)
+
+
+def _result(context: Context, node: ast.expr) -> Any:
+    """Reads all of the value now, so that an error names this line."""
+    value = context.evaluate(node)
+    for leaf in leaves(value):
+        if context.frame.call_site is None and isinstance(leaf, View) and leaf.small_shape is None:
+            raise mistyped("a kernel cannot return an array", "pass one in, and write to that")
+    return value
+
+
+def _definition(context: Context, node: ast.FunctionDef) -> None:
+    if node.decorator_list:
+        raise Unsupported("a function inside a kernel takes no decorator", "define it outside")
+    context.write(context.frame.variables[node.name], Closure.define(context, node))
+
+
+_HANDLERS: dict[type, Callable[[Context, Any], None]] = {
+    ast.Assign: _assignment,
+    ast.AnnAssign: _annotated,
+    ast.AugAssign: _augmented,
+    ast.Expr: _expression,
+    ast.Assert: _assertion,
+    ast.For: _loop,
+    ast.While: _loop,
+    ast.Break: _jump,
+    ast.Continue: _jump,
+    ast.Return: _jump,
+    ast.FunctionDef: _definition,
+    ast.Pass: lambda context, node: None,
+}

@@ -1,0 +1,365 @@
+"""Attributes and subscripts: reading them, assigning to them and updating them."""
+
+import ast
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.arrays import access, slices, tensors, whole_arrays
+from undertow.frontend.arrays.slices import Window
+from undertow.frontend.control.branches import branch
+from undertow.frontend.control.parallel import Shared
+from undertow.frontend.definitions.builtin import Builtin, ScalarType, scalar_type
+from undertow.frontend.definitions.func import Func
+from undertow.frontend.definitions.source import root_name
+from undertow.frontend.definitions.vector import COMPONENTS
+from undertow.frontend.unsupported import UnassignedError, Unsupported, mistyped
+from undertow.frontend.values import numbers
+from undertow.frontend.values.captures import MISSING
+from undertow.frontend.values.context import Context
+from undertow.frontend.values.traced import (
+    Cell,
+    List,
+    Maybe,
+    Scalar,
+    Scoped,
+    Struct,
+    Tensor,
+    View,
+    describe,
+    kind_of,
+    known,
+)
+from undertow.ir.nodes import TRUE
+
+_METHODS = {"copy", "astype", "sum", "mean", "dot", "any", "all", "trace"}
+_RENAMED = {"min": "amin", "max": "amax"}
+
+
+@dataclass(eq=False)
+class Method(Scoped):
+    function: Any
+    owner: Any
+    description = "a method"
+
+
+@dataclass
+class Part:
+    """`tensor[keys]`, not yet read."""
+
+    tensor: Tensor
+    keys: list[Any]
+    name: str
+
+
+@dataclass
+class Field:
+    owner: Struct
+    cell: Cell
+
+
+def locate(context: Context, node: ast.expr) -> Any:
+    """Evaluates `node`, but leaves its last step as a place, not yet read, if it is one."""
+    if not isinstance(node, ast.Subscript | ast.Attribute):
+        return context.evaluate(node)
+    base, name = locate(context, node.value), root_name(node) or "this value"
+    if isinstance(base, Field | Window):
+        base = read(context, base, node.value)
+    if isinstance(node, ast.Subscript):
+        key = context.evaluate(node.slice)
+        if isinstance(key, List):
+            raise mistyped("a list cannot be an index in a kernel", "index one item at a time")
+        return _subscript(context, base, list(key) if isinstance(key, tuple) else [key], name, key)
+    if node.attr in COMPONENTS and _rank(base) == 1:
+        return _subscript(context, base, [COMPONENTS[node.attr]], name, None)
+    if isinstance(base, Struct) and node.attr in base.fields:
+        return Field(base, base.fields[node.attr])
+    return _attribute(context, read(context, base, node.value), node)
+
+
+def read(context: Context, place: Any, node: ast.expr) -> Any:
+    if isinstance(place, Part):
+        return tensors.get(context, place.tensor, place.keys, place.name)
+    if isinstance(place, Field):
+        return place.cell.read()
+    if isinstance(place, Window):
+        return place.read(context)
+    if isinstance(place, View) and (place.prefix or isinstance(node, ast.Subscript)):
+        return access.settle(context.b, place)
+    return place
+
+
+def _rank(base: Any) -> int | None:
+    if isinstance(base, Part):
+        return len(base.tensor.shape) - sum(not isinstance(key, slice) for key in base.keys)
+    if isinstance(base, Tensor):
+        return len(base.shape)
+    return len(base.extents) if isinstance(base, View) else None
+
+
+def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any) -> Any:
+    if isinstance(base, Part):
+        if not any(isinstance(k, slice) for k in base.keys):
+            return Part(base.tensor, base.keys + keys, name)
+        base = tensors.get(context, base.tensor, base.keys, name)
+    if isinstance(base, View):
+        return slices.subscript(context, base, keys)
+    if isinstance(base, Tensor):
+        return Part(base, keys, name)
+    if isinstance(base, tuple):
+        return _tuple_item(context, base, key, name)
+    if hasattr(base, "__class_getitem__") and base.__module__.startswith("undertow"):
+        return base[key]
+    raise mistyped(f"`{name}` is {describe(base)} here, which cannot be indexed")
+
+
+def _tuple_item(context: Context, items: tuple[Any, ...], key: Any, name: str) -> Any:
+    if isinstance(key, slice):
+        return items[tensors.static_slice(key)]
+    fixed = known(key)
+    if isinstance(fixed, int) and -len(items) <= fixed < len(items):
+        return items[fixed]
+    if not items:
+        raise Unsupported(f"`{name}` is an empty tuple, and cannot be indexed")
+    _, found = tensors.choices(context, (len(items),), [key], name)
+    if all(isinstance(item, Scalar) for item in items):
+        values = tensors.make(context.b, (len(items),), items)
+        return tensors.read(context.b, values, (), found)  # type: ignore[arg-type]
+
+    def choose(k: int) -> Any:
+        item = items[found[k][1][0]]
+        if k == len(found) - 1:
+            return item
+        return branch(context, found[k][0], lambda: item, lambda: choose(k + 1))
+
+    return Cell(choose(0), f"{name}[...]").read()
+
+
+def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
+    name, b = node.attr, context.b
+    if isinstance(owner, Scalar | Tensor | View):
+        if name in ("shape", "ndim", "size", "dtype"):
+            return _layout(context, owner, name)
+        if name == "T":
+            value = tensors.operand(b, owner)
+            if isinstance(owner, View) and isinstance(value, Tensor):
+                value = Tensor(value.shape, value.items, [owner.memory])
+            return tensors.transpose(value) if isinstance(value, Tensor) else value
+        if name in _METHODS or name in _RENAMED:
+            return Method(Builtin(_RENAMED.get(name, name), id), owner)
+    elif isinstance(owner, Struct):
+        if (member := _member(context, owner, node)) is not MISSING:
+            return member
+    elif isinstance(owner, tuple):
+        if name in getattr(owner, "_fields", ()):
+            return getattr(owner, name)
+        if isinstance(owner, List):
+            raise _fixed_list()
+    elif isinstance(owner, ScalarType):
+        if name in ("kind", "itemsize", "type"):
+            return {"kind": owner.ir.kind, "itemsize": owner.ir.size, "type": owner}[name]
+    elif not isinstance(owner, Scoped):
+        member = context.captures.attribute(owner, name)
+        if member is not MISSING:
+            plain = isinstance(member, types.ModuleType | Builtin | Func | np.ufunc)
+            return member if plain else context.captures.constant(member, ast.unparse(node))
+    raise Unsupported(
+        f"`{ast.unparse(node.value)}` is {describe(owner)}, which has no `.{name}` here"
+    )
+
+
+def _member(context: Context, owner: Struct, node: ast.Attribute) -> Any:
+    """What a struct has from its class."""
+    member = context.captures.attribute(owner.kind, node.attr)
+    declared = inspect.getattr_static(owner.kind, node.attr, None)
+    if isinstance(declared, property):
+        return Cell(context.call(declared.fget, (owner,), {}), ast.unparse(node)).read()
+    if isinstance(declared, Func):
+        return Method(member, owner)
+    if node.attr == "copy":
+        return Method(Builtin("copy", id), owner)
+    return context.captures.constant(member, ast.unparse(node))
+
+
+def _layout(context: Context, owner: Scalar | Tensor | View, name: str) -> Any:
+    b = context.b
+    if name == "dtype":
+        if isinstance(owner, View):
+            return scalar_type(owner.array.dtype)
+        return scalar_type(kind_of(tensors.items_of(owner)[0]).dtype)
+    shape = access.shape_of(b, owner) if isinstance(owner, View) else tensors.shape_of(owner)
+    if name == "size":
+        return tensors.combine(b, "mul", (1, *shape))
+    return shape if name == "shape" else len(shape)
+
+
+def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -> None:
+    """`target = value`."""
+    place, root = _locate_target(context, target), root_name(target)
+    if isinstance(place, Field):
+        context.will_change(place.owner, root)
+        context.write(place.cell, value)
+    elif isinstance(place, View):
+        _write_view(context, place, value, None)
+    elif isinstance(place, Window):
+        place.write(context, value, None)
+    else:
+        shape, found = tensors.choices(context, place.tensor.shape, place.keys, place.name)
+        values = tensors.broadcast(tensors.operand(context.b, value, shape), shape)
+        _replace(context, place.tensor, found, values, root)
+
+
+def _locate_target(
+    context: Context, target: ast.Subscript | ast.Attribute
+) -> View | Window | Part | Field:
+    place = locate(context, target)
+    own = isinstance(target, ast.Subscript) or target.attr in COMPONENTS
+    if isinstance(place, Field) or (own and isinstance(place, View | Window | Part)):
+        return place
+    cell = context.frame.find(root_name(target) or "")
+    if cell and isinstance(cell.value, List):
+        raise _fixed_list()
+    raise Unsupported(
+        f"cannot assign to `{ast.unparse(target)}`",
+        "only arrays, vectors, matrices and structs can be changed in place",
+    )
+
+
+def _replace(
+    context: Context,
+    tensor: Tensor,
+    found: Sequence[tensors.Choice],
+    values: Sequence[Scalar],
+    root: str | None,
+) -> None:
+    items = tensors.replaced(context, tensor, found, values)
+    context.will_change(tensor, root)
+    context.write(tensor.cells[0], items)
+
+
+def _write_view(context: Context, view: View, value: Any, code: str | None) -> Any:
+    b, shape = context.b, view.small_shape
+    if shape is None and isinstance(value, View) and value.extents:
+        return whole_arrays.write(context, view, value, code)
+    value = tensors.operand(b, value, shape)
+    if shape is not None and (isinstance(value, Tensor) or code not in (None, "add", "sub")):
+        value = tensors.make(b, shape, tensors.broadcast(value, shape))
+    return access.write(context, view, value, code)
+
+
+def atomic(code: str, context: Context, a: Any, index: Any, v: Any) -> Any:
+    if not isinstance(a, View):
+        raise mistyped(
+            f"an atomic updates an array, not {describe(a)}", f"write `ut.{code}(a, i, v)`"
+        )
+    view = access.index(context, a, index if isinstance(index, tuple) else [index])
+    return _write_view(context, view, v, code)
+
+
+def update(context: Context, target: ast.expr, code: str, operand: Callable[[], Any]) -> None:
+    """`target op= operand()`."""
+    root, owner = root_name(target), None
+    if isinstance(target, ast.Subscript | ast.Attribute):
+        place: Any = _locate_target(context, target)
+    else:
+        place = context.frame.variables[str(root)]
+    if isinstance(place, Field):
+        owner, place = place.owner, place.cell
+    if isinstance(place, Cell):
+        cell = place
+        if isinstance(cell.value, Shared):
+            return reduce(context, cell.value, code, operand())
+        place = read_variable(context, cell)
+        if isinstance(place, List):
+            raise _fixed_list()
+        if not isinstance(place, Tensor | View):
+            value = combine(context, code, place, operand())
+            if owner:
+                context.will_change(owner, root)
+            return context.write(cell, value)
+    if isinstance(place, Window) and code != "matmul":
+        return place.write(context, operand(), code)
+    if isinstance(place, Window):
+        return place.write(context, tensors.matmul(context.b, place.read(context), operand()), None)
+    if isinstance(place, View):
+        return _update_view(context, place, code, operand)
+    part = place if isinstance(place, Part) else Part(place, [], root or "this value")
+    _update_part(context, part, code, operand, root)
+
+
+def _update_view(context: Context, view: View, code: str, operand: Callable[[], Any]) -> None:
+    writes = view.memory.writes
+    value = operand()
+    if view.memory.writes != writes:
+        raise Unsupported(
+            f"the right side of this update writes `{view.name}` too",
+            "assign the right side to a variable first",
+        )
+    if code == "matmul":
+        _write_view(context, view, tensors.matmul(context.b, view, value), None)
+    else:
+        _write_view(context, view, value, code)
+
+
+def _update_part(
+    context: Context, part: Part, code: str, operand: Callable[[], Any], root: str | None
+) -> None:
+    b, tensor = context.b, part.tensor
+    shape, found = tensors.choices(context, tensor.shape, part.keys, part.name)
+    contents = tensor.cells[0].value
+    if isinstance(contents, Shared):
+        values = tensors.broadcast(tensors.operand(b, operand(), shape), shape)
+        return contents.update(context, code, found, values)
+    old = None if shape else tensors.read(b, tensor, shape, found)
+    value = operand()
+    old = tensors.read(b, tensor, shape, found) if old is None else old
+    values = tensors.broadcast(tensors.binary(b, code, old, value), shape)
+    dtype, weak = kind_of(tensor.items[0])
+    if shape and not weak and not dtype.is_float and kind_of(values[0]).dtype.is_float:
+        raise mistyped(
+            f"`{part.name}` holds {dtype}, so a float result cannot be stored in place",
+            "write `v = v + w`",
+        )
+    _replace(context, tensor, found, values, root)
+
+
+def reduce(context: Context, variable: Shared, code: str, value: Any) -> None:
+    """Updates the whole of a reduction variable."""
+    shape = variable.shape
+    values = tensors.broadcast(tensors.operand(context.b, value, shape), shape)
+    variable.update(context, code, [(TRUE, list(range(len(values))))], values)
+
+
+def combine(context: Context, code: str, x: Any, y: Any) -> Any:
+    """A binary operator, on tuples too."""
+    if isinstance(x, tuple) and isinstance(y, tuple) and code == "add":
+        return List(x + y) if isinstance(x, List) else x + y
+    items, times = (x, y) if isinstance(x, tuple) else (y, x)
+    if isinstance(items, tuple) and not isinstance(times, Tensor | View):
+        if code == "mul" and isinstance(known(times), int) and known(times) <= 1024:
+            return (List if isinstance(items, List) else tuple)(items * known(times))
+        raise mistyped("tuples have no arithmetic", "make a vector with `ut.vec(*numbers)`")
+    return whole_arrays.binary(context, code, x, y)
+
+
+def read_variable(context: Context, cell: Cell) -> Any:
+    value = cell.read()
+    if isinstance(value, Maybe):
+        context.doubtful.add(cell)
+        message = f"`{cell.name}` is read before it is assigned; give it a value on every path"
+        numbers.check(context.b, numbers.truth(context.b, value.assigned), UnassignedError, message)
+        value = value.value
+    if isinstance(value, Tensor):
+        value.cells[0].name = cell.name
+    return value
+
+
+def _fixed_list() -> Unsupported:
+    return Unsupported(
+        "a list cannot be changed in a kernel",
+        "use a `ut.vec` or a scratch array from `ut.zeros`, or make a new list with `+`",
+    )

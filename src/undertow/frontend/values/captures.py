@@ -1,0 +1,120 @@
+"""Python objects that a kernel takes from around it, and whether they are still the same."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.definitions.annotations import is_struct, struct_fields
+from undertow.frontend.definitions.builtin import as_dtype, scalar_type
+from undertow.frontend.definitions.vector import Vector
+from undertow.frontend.unsupported import Unsupported
+from undertow.frontend.values.traced import Number, Struct, Tensor, freeze
+from undertow.ir.nodes import const
+from undertow.ir.types import FROM_NUMPY
+
+MISSING = object()
+
+
+class Captures:
+    """Reads from Python's namespaces, and remembers what it saw."""
+
+    def __init__(self) -> None:
+        # Rules are traced late, while another thread may be in `is_current`, so these only grow.
+        self.entries: list[tuple[dict[str, Any], str, object]] = []
+        self.attributes: list[tuple[object, str, object]] = []
+        self.tests: list[Callable[[], bool]] = []  # for what identity does not settle
+        self._seen: set[tuple[int, str]] = set()
+
+    def is_current(self) -> bool:
+        for namespace, name, value in self.entries:
+            if namespace.get(name, MISSING) is not value:
+                return False
+        for owner, name, value in self.attributes:
+            if getattr(owner, name, MISSING) is not value:
+                return False
+        for test in self.tests:
+            if not test():
+                return False
+        return True
+
+    def _watch(self, owner: object, name: str, kind: list[Any], condition: Any) -> None:
+        if (id(owner), name) not in self._seen:
+            self._seen.add((id(owner), name))
+            kind.append(condition)
+
+    def entry(self, namespace: dict[str, Any], name: str) -> Any:
+        value = namespace.get(name, MISSING)
+        self._watch(namespace, name, self.entries, (namespace, name, value))
+        return value
+
+    def attribute(self, owner: object, name: str) -> Any:
+        value = getattr(owner, name, MISSING)
+        if isinstance(owner, types.ModuleType) and name in vars(owner):
+            return self.entry(vars(owner), name)
+
+        def unchanged() -> bool:  # a property or a method is a new object every time
+            now = getattr(owner, name, MISSING)
+            plain = type(now) is type(value) and isinstance(now, _COMPARABLE)
+            return now is value or (plain and repr(now) == repr(value))
+
+        if isinstance(value, _COMPARABLE) and getattr(owner, name) is not value:
+            self._watch(owner, name, self.tests, unchanged)
+        else:
+            self._watch(owner, name, self.attributes, (owner, name, value))
+        return value
+
+    def variable(self, function: Any, name: str) -> Any:
+        """What the free variable `name` of `function` is bound to, or MISSING."""
+        free = function.__code__.co_freevars
+        if name not in free:
+            value = self.entry(function.__globals__, name)
+            return function.__builtins__.get(name, MISSING) if value is MISSING else value
+        cell = function.__closure__[free.index(name)]
+        try:
+            value = cell.cell_contents
+        except ValueError:
+            return MISSING
+        self._watch(cell, name, self.attributes, (cell, "cell_contents", value))
+        return value
+
+    def constant(self, value: Any, name: str) -> Any:
+        """`value` as the tracer holds it."""
+        if isinstance(value, np.generic) and value.dtype in FROM_NUMPY:
+            return Number(const(value, FROM_NUMPY[value.dtype]))
+        for kind in (bool, int, float):
+            if isinstance(value, kind):
+                return kind(value)
+        if isinstance(value, tuple):
+            items = [self.constant(item, name) for item in value]
+            return getattr(type(value), "_make", tuple)(items)
+        if isinstance(value, Vector) and value.dtype in FROM_NUMPY and 0 < value.size <= 1024:
+            before = value.tobytes()
+            self._watch(value, "", self.tests, lambda: value.tobytes() == before)
+            items = [x.item() if value.weak else self.constant(x, name) for x in value.flat]
+            return freeze(Tensor(value.shape, tuple(items)), "is a captured constant")
+        if is_struct(type(value)):
+            fields = {
+                field: self.constant(self.attribute(value, field), f"{name}.{field}")
+                for field in struct_fields(type(value))
+            }
+            return freeze(Struct(type(value), fields), "is a captured constant")
+        if isinstance(value, np.dtype) and (dtype := as_dtype(value)):
+            return scalar_type(dtype)
+        if isinstance(value, type) and issubclass(value, np.generic) and (dtype := as_dtype(value)):
+            return scalar_type(dtype)
+        if hasattr(type(value), "__dlpack__"):
+            raise Unsupported(
+                f"`{name}` is an array captured from outside the kernel",
+                "pass it as an argument; a small constant can be a tuple or a `ut.vec`",
+            )
+        if isinstance(value, list | dict | set):
+            raise Unsupported(
+                f"`{name}` is a captured {type(value).__name__}, which could change unnoticed",
+                "use a tuple, or pass an array",
+            )
+        return value
+
+
+_COMPARABLE = (int, float, str, tuple, np.generic, types.MethodType, types.BuiltinMethodType)

@@ -1,0 +1,175 @@
+"""The state of a trace: the builder, the stack of inlined funcs, and every assignment so far."""
+
+import ast
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from undertow.errors import Location
+from undertow.frontend.definitions.func import Func
+from undertow.frontend.definitions.source import Definition
+from undertow.frontend.unsupported import Unsupported
+from undertow.frontend.values.captures import Captures
+from undertow.frontend.values.traced import (
+    DEAD,
+    Cell,
+    Memory,
+    Mutable,
+    Unusable,
+    View,
+    mutables,
+    tick,
+)
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import Value
+
+Changes = dict[Cell, Any]
+
+
+@dataclass(eq=False)
+class OpenLoop:
+    """A loop whose body is being traced."""
+
+    going: Cell = field(default_factory=lambda: Cell(True))  # false after `break` or `return`
+    # What a variable holds at the top of the body if the loop does not carry it.
+    fresh: Unusable | None = None
+    # Such variables that an iteration may leave without assigning.
+    lost: set[Cell] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class Frame:
+    """A func, or a function defined inside one, whose body is being traced."""
+
+    func: Func
+    node: Definition
+    variables: dict[str, Cell]
+    call_site: Location | None
+    enclosing: "Frame | None"  # where a nested function finds its free variables
+    identity: Hashable  # two frames with the same one are a recursion
+    running: Cell = field(default_factory=lambda: Cell(True))  # false after any jump
+    returned: Cell = field(default_factory=lambda: Cell(False))
+    result: Cell = field(default_factory=lambda: Cell(DEAD))
+    loop: OpenLoop | None = None
+    unbroken: Cell | None = None  # false after `break`, if the innermost loop has an `else`
+    lent: frozenset[str | None] = frozenset()  # names passed to the call in progress
+
+    def find(self, name: str) -> Cell | None:
+        """The variable that `name` means here, unless it is captured from Python."""
+        return self.variables.get(name) or (self.enclosing.find(name) if self.enclosing else None)
+
+    @property
+    def is_library(self) -> bool:
+        return (self.func.py_func.__module__ or "").startswith("undertow.language")
+
+
+@dataclass(eq=False)
+class Region:
+    start: int
+    changes: Changes = field(default_factory=dict)
+
+
+class Context(ABC):
+    def __init__(self, builder: Builder, captures: Captures) -> None:
+        self.b = builder
+        self.captures = captures
+        self.checked = True
+        self.site: Location | None = None  # the call that the outermost frame answers
+        self.frames: list[Frame] = []
+        self.in_parallel = False
+        self.path: tuple[Hashable, ...] = ()  # the calls and unrolled iterations that led here
+        self.unrolled = 1  # how many copies of the present code unrolling makes
+        self.mutations = 0
+        self.doubtful: set[Cell] = set()  # variables that were read where they may be unassigned
+        self.loop_types: dict[Hashable, Any] = {}
+        self.callees: dict[Hashable, Any] = {}
+        self.memories: dict[Value, Memory] = {}
+        self._regions: list[Region] = []
+
+    @property
+    def frame(self) -> Frame:
+        return self.frames[-1]
+
+    def spawn(self, builder: Builder, site: Location | None, checked: bool) -> "Context":
+        """A context for another IR function of the same kernel."""
+        other = type(self)(builder, self.captures)
+        other.site, other.checked, other.callees = site, checked, self.callees
+        return other
+
+    @abstractmethod
+    def evaluate(self, node: ast.expr) -> Any: ...
+
+    @abstractmethod
+    def run(self, body: Sequence[ast.stmt]) -> None: ...
+
+    @abstractmethod
+    def assign(self, target: ast.expr, value: Any) -> None: ...
+
+    @abstractmethod
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+
+    def move_to(self, line: int) -> None:
+        """Blames `line` of the present func for what follows, unless the func is undertow's."""
+        frame = self.frame
+        if not (frame.call_site and frame.is_library):
+            self.b.loc = Location(frame.func.py_func.__code__.co_filename, line, frame.call_site)
+
+    def view(self, array: Value, name: str, element: int = 0) -> View:
+        if array not in self.memories:
+            self.memories[array] = Memory(array)
+        return View(self.memories[array], name, element)
+
+    @contextmanager
+    def within(self, step: Hashable) -> Iterator[None]:
+        outer, self.path = self.path, (*self.path, step)
+        yield
+        self.path = outer
+
+    @contextmanager
+    def region(self) -> Iterator[Region]:
+        """Undoes, on exit, what was written to older cells; `changes` then has the last values."""
+        region = Region(tick())
+        self._regions.append(region)
+        yield region
+        self._regions.pop()
+        for cell, before in region.changes.items():
+            region.changes[cell], cell.value = cell.value, before
+
+    def write(self, cell: Cell, value: Any) -> None:
+        if value is cell.value:
+            return
+        if self._regions and cell.born < self._regions[-1].start:
+            self._regions[-1].changes.setdefault(cell, cell.value)
+        cell.value = value
+
+    def will_change(self, target: Mutable, through: str | None) -> None:
+        """Precedes a change in place by way of the name `through`. See Note [Identity]."""
+        if target.frozen:
+            raise Unsupported(
+                f"cannot change `{through or 'this value'}` in place: it {target.frozen.reason}",
+                target.frozen.hint,
+            )
+        self.mutations += 1
+        stale = self.forget_kin(target, f"`{through}`" if through else "a value")
+        own = self.frame.find(through or "")
+        for frame in self.frames:
+            lent = () if frame is self.frame else frame.lent
+            for name, cell in frame.variables.items():
+                if cell is not own and name not in lent and target in mutables(cell.value):
+                    self.write(cell, stale)
+
+    def forget_kin(self, target: Mutable, name: str) -> Unusable:
+        """Makes all that may share memory with `target` unusable, for the reason returned."""
+        line = self.b.loc.line if self.b.loc else 0
+        stale = Unusable(
+            f"may share memory with {name}, which line {line} changes in place",
+            "make one of them a `.copy()`",
+        )
+        for root in target.roots:
+            for other in root.kin:
+                for cell in other.cells if other is not target else ():
+                    if not isinstance(cell.value, Unusable):
+                        self.write(cell, stale)
+        return stale

@@ -1,0 +1,254 @@
+"""Arithmetic on numbers, with NumPy 2's promotion and Python's division."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.unsupported import Unsupported, mistyped
+from undertow.frontend.values.context import Context
+from undertow.frontend.values.traced import Kind, Number, Scalar, describe, kind_of, known, number
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import FALSE, TRUE, Failure, Value, const
+from undertow.ir.types import BF16, BOOL, F16, F32, F64, FROM_NUMPY, I8, I64, U64, DType
+
+_RANKS = {"b": 0, "i": 1, "u": 1, "f": 2}
+_EXACT = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "pow": operator.pow,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+}
+_MODULAR = {"add", "sub", "mul", "and", "or", "xor", "shl"}  # wrapping an operand changes nothing
+_BITWISE = {"and", "or", "xor", "shl", "shr"}
+
+
+@functools.cache
+def _common(a: Kind, b: Kind) -> Kind:
+    if a.weak != b.weak:
+        weak, strong = (a, b) if a.weak else (b, a)
+        return Kind(weak.dtype) if _RANKS[weak.dtype.kind] > _RANKS[strong.dtype.kind] else strong
+    pair = (a.dtype, b.dtype)
+    dtype = FROM_NUMPY[np.promote_types(*(F16.numpy if d is BF16 else d.numpy for d in pair))]
+    if dtype is F16 and BF16 in pair:
+        dtype = F32 if F16 in pair else BF16
+    return Kind(dtype, a.weak)
+
+
+def promote(kinds: Iterable[Kind]) -> Kind:
+    # Strong kinds go first, so that a weak float takes the width that they settle on.
+    return functools.reduce(_common, sorted(kinds, key=lambda kind: kind.weak))
+
+
+def floating(kind: Kind) -> Kind:
+    """The kind in which NumPy evaluates `sin` of `kind`."""
+    if kind.dtype.is_float:
+        return kind
+    return Kind(F64, True) if kind.weak else _common(kind, Kind(F16))
+
+
+def wrapped(value: int, dtype: DType) -> Any:
+    return known(Number(const(value, dtype)))
+
+
+def _fits(value: int, dtype: DType) -> bool:
+    return bool(wrapped(value, dtype) == value)
+
+
+def convert(b: Builder, x: Scalar, dtype: DType) -> Value:
+    """`x` in a dtype that it promotes to."""
+    if isinstance(x, Number):
+        return b.cast(x.value, dtype)
+    if isinstance(x, int) and (x.bit_length() > 1023 or (dtype.is_integer and not _fits(x, dtype))):
+        shown = x if x.bit_length() < 200 else f"of {x.bit_length()} bits"
+        raise Unsupported(f"the integer {shown} does not fit in {dtype}", "use a wider dtype")
+    return const(x, dtype)
+
+
+def as_kind(b: Builder, x: Scalar, kind: Kind) -> Scalar:
+    return x if kind_of(x) == kind else number(convert(b, x, kind.dtype), kind.weak)
+
+
+def value_of(b: Builder, x: Scalar) -> Value:
+    return convert(b, x, kind_of(x).dtype)
+
+
+def check(b: Builder, ok: Value, error: type[Exception], template: str, *values: Value) -> None:
+    if ok is not TRUE:
+        b.emit("check", (ok, *values), attr=Failure(error, template))
+
+
+def cast(context: Context, x: Scalar, dtype: DType) -> Value:
+    """`x` in any dtype. A float that no integer can hold raises, as it does in Python."""
+    b, source = context.b, kind_of(x).dtype
+    if dtype is BOOL:
+        return truth(b, x)
+    if not (source.is_float and dtype.is_integer):
+        return convert(b, x, dtype)
+    value = value_of(b, x)
+    if not context.checked:
+        return b.cast(value, dtype)
+    value = b.cast(value, F32) if source.size < 4 else value
+    check(b, b("eq", value, value), ValueError, "cannot convert NaN to an integer")
+    if dtype is U64:
+        inside = b("and", b("lt", -1.0, value), b("lt", value, 2.0**64))
+    else:
+        inside = b("and", b("le", -(2.0**63), value), b("lt", value, 2.0**63))
+    check(b, inside, OverflowError, f"cannot convert {{}} to {dtype}", value)
+    return b.cast(b.cast(value, U64 if dtype is U64 else I64), dtype)
+
+
+def truth(b: Builder, x: Scalar) -> Value:
+    if not isinstance(x, Number):
+        return TRUE if x else FALSE
+    return x.value if x.value.dtype is BOOL else b("ne", x.value, 0)
+
+
+def as_index(b: Builder, x: Any, what: str) -> Value:
+    """An integer as an i64. A u64 saturates, so that it cannot turn negative."""
+    if not isinstance(x, Scalar) or not kind_of(x).dtype.is_integer:
+        hint = "convert it with `int(...)`" if isinstance(x, Scalar) else None
+        raise mistyped(f"{what} must be an integer, not {describe(x)}", hint)
+    value = value_of(b, x)
+    return b.cast(b("min", value, 2**63 - 1) if value.dtype is U64 else value, I64)
+
+
+def binary(b: Builder, code: str, x: Scalar, y: Scalar) -> Scalar:
+    """Python's operator, or `min` or `max`. `code` is the IR's name for it."""
+    if isinstance(x, int) and isinstance(y, int) and _is_exact(code, y):
+        return _EXACT[code](x, y)  # type: ignore[no-any-return]
+    kind = promote((kind_of(x), kind_of(y)))
+    if code == "div" and not kind.dtype.is_float:
+        kind = Kind(F64, kind.weak)
+    if kind.dtype is BOOL and code not in ("and", "or", "xor", "min", "max"):
+        if not kind.weak and code == "sub":
+            raise mistyped("bools cannot be subtracted, as in NumPy", "convert one with `int(...)`")
+        if not kind.weak and code in ("add", "mul"):
+            return binary(b, "or" if code == "add" else "and", x, y)
+        kind = Kind(I64, True) if kind.weak else Kind(I8)
+    if code == "pow":
+        return _power(b, x, y, kind)
+    dtype = kind.dtype
+    if dtype.is_float:
+        if code in _BITWISE:
+            raise mistyped(f"bit operators cannot take {describe(x)} and {describe(y)}")
+        code = {"floordiv": "fdiv", "mod": "fmod"}.get(code, code)
+    elif code in _MODULAR and kind.weak:
+        x, y = (wrapped(n, dtype) if isinstance(n, int) else n for n in (x, y))
+    elif code not in _MODULAR and dtype.is_integer and dtype.size < 8:
+        # A weak operand may not fit in `dtype`, so only the result is narrowed.
+        if any(isinstance(n, Number) and n.weak for n in (x, y)):
+            dtype = I64
+    left, right = convert(b, x, dtype), convert(b, y, dtype)
+    if code in ("floordiv", "mod"):
+        check(b, b("ne", right, 0), ZeroDivisionError, "integer division or modulo by zero")
+    return number(b.cast(b(code, left, right), kind.dtype), kind.weak)
+
+
+def _is_exact(code: str, y: int) -> bool:
+    """Whether Python itself can work out this operator on two constant integers."""
+    if code in ("pow", "shl", "shr"):
+        return 0 <= y <= 1024
+    return y != 0 if code in ("floordiv", "mod") else code in _EXACT
+
+
+def _power(b: Builder, x: Scalar, y: Scalar, kind: Kind) -> Scalar:
+    exponent = known(y)
+    if kind.weak and exponent is not None and exponent < 0:
+        kind = Kind(F64, True)
+    base = convert(b, x, kind.dtype)
+    if not kind.dtype.is_float:
+        if exponent is not None and exponent >= 0:
+            return number(_repeated_product(b, base, int(exponent)), kind.weak)
+        return number(_integer_power(b, base, as_index(b, binary(b, "add", y, 0), "")), kind.weak)
+    small = range(-4, 9) if kind.dtype.size > 2 else range(3)  # each product rounds
+    if exponent in small and exponent >= 0:
+        result = _repeated_product(b, base, int(exponent))
+    elif exponent in small:  # at 0, the derivative of a negative power is 0
+        result = _repeated_product(b, b("div", 1.0, base), -int(exponent))
+        result = b("select", b("eq", base, 0), b("detach", result), result)
+    elif exponent == 0.5:
+        result = b("select", b("eq", base, -math.inf), math.inf, b("add", b("sqrt", base), 0.0))
+    else:
+        result = b("pow", base, convert(b, y, kind.dtype))
+    return number(result, kind.weak)
+
+
+def _repeated_product(b: Builder, base: Value, exponent: int) -> Value:
+    if exponent < 2:
+        return base if exponent else const(1, base.dtype)
+    half = _repeated_product(b, base, exponent // 2)
+    square = b("mul", half, half)
+    return b("mul", square, base) if exponent % 2 else square
+
+
+def _integer_power(b: Builder, base: Value, exponent: Value) -> Value:
+    message = "an integer cannot be raised to the negative power {}; make either one a float"
+    check(b, b("le", 0, exponent), ValueError, message, exponent)
+    inits = (const(1, base.dtype), base, exponent)
+    with b.block([Value(I64), *(Value(v.type) for v in inits)], is_loop=True) as block:
+        _, product, square, bits = block.params
+        product = b("select", b("ne", b("and", bits, 1), 0), b("mul", product, square), product)
+        block.yields = (b("lt", 1, bits), product, b("mul", square, square), b("shr", bits, 1))
+    types = [I64, *(v.type for v in inits)]
+    return b.emit("while", (b("lt", 0, exponent), *inits), types, (block,)).results[1]
+
+
+def compare(b: Builder, code: str, x: Scalar, y: Scalar) -> Scalar:
+    """`code` is "lt", "le", "eq" or "ne". Integers compare by value, whatever their dtypes."""
+    test = getattr(operator, code)
+    if not isinstance(x, Number) and not isinstance(y, Number):
+        return bool(test(x, y))
+    kinds = kind_of(x), kind_of(y)
+    dtype, weak = promote(kinds)
+    if all(kind.dtype.is_integer for kind in kinds):
+        if any(isinstance(n, int) and not _fits(n, dtype) for n in (x, y)):
+            return number(
+                const(test(*(n if isinstance(n, int) else 0 for n in (x, y))), BOOL), weak
+            )
+        signed = [isinstance(n, Number) and n.value.dtype.kind == "i" for n in (x, y)]
+        if any(signed) and U64 in (kinds[0].dtype, kinds[1].dtype):
+            negative = b("lt", value_of(b, x if signed[0] else y), 0)
+            unsigned = b(code, convert(b, x, U64), convert(b, y, U64))
+            return Number(
+                b("select", negative, const(test(-signed[0], -signed[1]), BOOL), unsigned)
+            )
+        if any(isinstance(n, Number) and n.weak for n in (x, y)):
+            dtype = I64
+    return number(b(code, convert(b, x, dtype), convert(b, y, dtype)), weak)
+
+
+def unary(b: Builder, code: str, x: Scalar) -> Scalar:
+    """`code` is "neg", "pos", "invert" or "abs"."""
+    dtype, weak = kind_of(x)
+    if code == "invert" and dtype.is_float:
+        raise mistyped(f"`~` cannot take {describe(x)}")
+    if not isinstance(x, Number):
+        return getattr(operator, code)(x)  # type: ignore[no-any-return]
+    if dtype is BOOL and not weak and code != "invert":
+        if code != "abs":
+            raise mistyped("a bool has no sign, as in NumPy", "use `not`, or `int(...)`")
+        return x
+    value = b.cast(x.value, I64) if dtype is BOOL and weak else x.value
+    return number(value if code == "pos" else b("not" if code == "invert" else code, value), weak)
+
+
+def select(b: Builder, condition: Value, x: Scalar, y: Scalar) -> Scalar:
+    dtype, weak = promote((kind_of(x), kind_of(y)))
+    return number(b("select", condition, convert(b, x, dtype), convert(b, y, dtype)), weak)
+
+
+def float_operation(b: Builder, code: str, *operands: Scalar, attr: Any = None) -> Scalar:
+    """An IR operation on floats, to which integers convert as they do in NumPy."""
+    dtype, weak = floating(promote(map(kind_of, operands)))
+    return number(b(code, *(convert(b, x, dtype) for x in operands), attr=attr), weak)

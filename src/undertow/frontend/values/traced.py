@@ -1,0 +1,264 @@
+"""What a Python expression evaluates to while a kernel is traced.
+
+A number is a `Number`, or a Python bool, int or float if it is weak and constant. A tuple is a
+tuple, and a list is a `List`. Funcs, dtypes, modules, strings and None stand for themselves.
+
+Note [Identity]
+Vectors, matrices and structs are mutable, as in Python: every name for one holds the same object,
+whose contents are in `Cell`s. So a func that changes its parameter changes the caller's value with
+nothing copied back. Where identity is not known (after a branch that chose between two objects, or
+for a row of a matrix) the new object is `kin` of those that it may share memory with. Changing an
+object makes its kin, and its other names, `Unusable`; a program is refused only if it reads one.
+"""
+
+import itertools
+import math
+import types
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from undertow.frontend.unsupported import Unsupported
+from undertow.ir.nodes import Const, Value
+from undertow.ir.types import BOOL, F64, I64, DType
+
+tick = itertools.count().__next__  # orders the making of cells against the opening of regions
+
+
+class Kind(NamedTuple):
+    dtype: DType
+    weak: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Number:
+    value: Value
+    weak: bool = False
+
+
+Scalar = Number | bool | int | float
+_PYTHON_KINDS = {bool: Kind(BOOL, True), int: Kind(I64, True), float: Kind(F64, True)}
+
+
+def number(value: Value, weak: bool = False) -> Scalar:
+    return value.value if weak and isinstance(value, Const) else Number(value, weak)
+
+
+def kind_of(x: Scalar) -> Kind:
+    return Kind(x.value.dtype, x.weak) if isinstance(x, Number) else _PYTHON_KINDS[type(x)]
+
+
+def known(x: object) -> Any:
+    """The value of a constant number, else None."""
+    if isinstance(x, Number):
+        return x.value.value if isinstance(x.value, Const) else None
+    return x if isinstance(x, int | float) else None
+
+
+class List(tuple[Any, ...]):
+    """A list. Kernels never change one, so it differs from a tuple only in what is refused."""
+
+    @classmethod
+    def _make(cls, items: Iterable[Any]) -> "List":
+        return cls(items)
+
+
+class Unusable:
+    """Held in place of a value that may not be read. `reason` completes "`x` ..."."""
+
+    def __init__(self, reason: str, hint: str | None = None) -> None:
+        self.reason, self.hint = reason, hint
+
+    def error(self, subject: str) -> Unsupported:
+        return Unsupported(f"{subject} {self.reason}", self.hint)
+
+
+class Unassigned(Unusable):
+    """Merged with a value, it makes a `Maybe`."""
+
+
+UNASSIGNED = Unassigned("is read before it is assigned")
+DEAD = Unusable("is read on a path that has exited")  # no run reads it, so it merges with anything
+
+
+@dataclass(frozen=True)
+class Maybe:
+    """A variable that only some paths have assigned."""
+
+    assigned: Scalar
+    value: Any
+
+
+class Cell:
+    """A variable, or the contents of a mutable value. Only `Context.write` changes one."""
+
+    __slots__ = ("born", "name", "value")
+
+    def __init__(self, value: Any, name: str = "") -> None:
+        self.value, self.name, self.born = value, name, tick()
+
+    def read(self) -> Any:
+        if isinstance(self.value, Unusable):
+            raise self.value.error(f"`{self.name}`" if self.name else "this value")
+        return self.value
+
+
+class Mutable:
+    """See Note [Identity]. Given `sources`, it may share memory with any of them."""
+
+    def __init__(self, cells: Iterable[Cell] = (), sources: Iterable["Mutable"] = ()) -> None:
+        self.cells = tuple(cells)
+        self.born = tick()
+        self.frozen: Unusable | None = None  # why it may not be changed
+        self.roots: dict[Mutable, None] = {}
+        self.kin: list[Mutable] = []  # of a root: all that have it among their roots
+        for source in sources:
+            self.roots |= source.roots
+            self.frozen = self.frozen or source.frozen
+        self.roots = self.roots or {self: None}
+        for root in self.roots:
+            root.kin.append(self)
+
+
+class Tensor(Mutable):
+    """A vector or matrix. Its items are in row-major order, and all of one kind."""
+
+    def __init__(self, shape: tuple[int, ...], items: Any, sources: Iterable[Mutable] = ()) -> None:
+        super().__init__([Cell(items)], sources)
+        self.shape = shape
+        self.is_element = False  # just loaded by `a[i]`, and not yet given a name
+
+    @property
+    def items(self) -> tuple[Scalar, ...]:
+        items: tuple[Scalar, ...] = self.cells[0].read()
+        return items
+
+
+class Struct(Mutable):
+    def __init__(self, kind: type, fields: dict[str, Any], sources: Iterable[Mutable] = ()) -> None:
+        self.fields = {name: Cell(value, name) for name, value in fields.items()}
+        super().__init__(self.fields.values(), sources)
+        self.kind = kind
+
+
+class Memory(Mutable):
+    """An IR array. Its kin are values that were copied from it but in Python would be views."""
+
+    def __init__(self, array: Value) -> None:
+        super().__init__()
+        self.array = array
+        self.writes = 0
+        self.frozen = Unusable("may be a view of an array", "change a `.copy()` of it")
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """An array with its leading indices fixed. Its last `element` axes make a vector or matrix."""
+
+    memory: Memory
+    name: str
+    element: int = 0
+    prefix: tuple[Value, ...] = ()
+
+    @property
+    def array(self) -> Value:
+        return self.memory.array
+
+    @property
+    def extents(self) -> tuple[int | None, ...]:
+        """Of the axes that are not fixed, the element's included."""
+        return self.array.shape[len(self.prefix) :]
+
+    @property
+    def rank(self) -> int:
+        """Negative for part of an element."""
+        return len(self.extents) - self.element
+
+    @property
+    def small_shape(self) -> tuple[int, ...] | None:
+        """Its shape, if it can stand for a number, a vector or a matrix."""
+        shape = tuple(n or 0 for n in self.extents)
+        fits = 0 < math.prod(shape) <= 64 or (self.element and self.rank <= 0)
+        return shape if fits and not (self.element and self.rank > 0) else None
+
+
+class Scoped:
+    """Holds IR values in a way that cannot flow out of a branch or a loop."""
+
+    description = "a value"
+
+
+def leaves(value: Any) -> Iterator[Scalar | View]:
+    """The numbers and arrays in a value, depth first."""
+    if isinstance(value, Scalar | View):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from leaves(item)
+    elif isinstance(value, Mutable):
+        for cell in value.cells:
+            yield from leaves(cell.read())
+
+
+def map_parts(value: Any, f: Callable[[Any], Any]) -> Any:
+    """A copy of the tuples and structs in `value`, with `f` applied to all else that they hold."""
+    if isinstance(value, tuple):
+        items = [map_parts(item, f) for item in value]
+        return getattr(type(value), "_make", tuple)(items)
+    if isinstance(value, Struct):
+        return Struct(value.kind, {k: map_parts(c.read(), f) for k, c in value.fields.items()})
+    return f(value)
+
+
+def map_leaves(value: Any, f: Callable[[Any], Any]) -> Any:
+    """A copy of `value`, with `f` applied to each of its `leaves`."""
+
+    def part(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return Tensor(x.shape, tuple(map(f, x.items)))
+        return f(x) if isinstance(x, Scalar | View) else x
+
+    return map_parts(value, part)
+
+
+def mutables(value: Any) -> Iterator[Mutable]:
+    """The vectors, matrices and structs that can be reached from `value`."""
+    if isinstance(value, tuple):
+        for item in value:
+            yield from mutables(item)
+    elif isinstance(value, Maybe):
+        yield from mutables(value.value)
+    elif isinstance(value, Mutable):
+        yield value
+        for cell in value.cells if isinstance(value, Struct) else ():
+            yield from mutables(cell.value)
+
+
+def freeze(value: Any, reason: str, hint: str = "change a `.copy()` of it") -> Any:
+    for part in mutables(value):
+        part.frozen = Unusable(reason, hint)
+    return value
+
+
+def describe_shape(shape: tuple[int, ...]) -> str:
+    if len(shape) < 2:
+        return f"a vector of {shape[0]}" if shape else "a number"
+    return f"a {'x'.join(map(str, shape))} matrix"
+
+
+def describe(value: Any) -> str:
+    """Its type, for a message."""
+    if isinstance(value, Scalar):
+        dtype, weak = kind_of(value)
+        return {"b": "a bool", "f": "a float"}.get(dtype.kind, "an int") if weak else f"a {dtype}"
+    if isinstance(value, Tensor):
+        return describe_shape(value.shape)
+    if isinstance(value, View):
+        return f"an array of {value.array.dtype} and rank {len(value.extents)}"
+    if isinstance(value, Struct):
+        return f"a {value.kind.__name__}"
+    if isinstance(value, tuple):
+        return f"a {'list' if isinstance(value, List) else 'tuple'} of {len(value)}"
+    if isinstance(value, types.ModuleType):
+        return "a module"
+    return value.description if isinstance(value, Scoped) else repr(value)

@@ -1,0 +1,61 @@
+"""The transcendental functions and 16-bit float conversions, as IR that every backend can emit.
+
+The usual path of each is straight-line code with no tables, so that it runs in SIMD lanes.
+"""
+
+from collections.abc import Callable
+
+from undertow.ir.nodes import Function
+from undertow.ir.scalar import TRANSCENDENTAL
+from undertow.ir.types import F16, U16, DType
+from undertow.language.math import algebraic, exponential, gamma, halves, logarithm, trigonometric
+from undertow.language.math.terms import Term, define
+
+_DEFINITIONS: dict[str, Callable[..., Term]] = {
+    "sin": trigonometric.sin,
+    "cos": trigonometric.cos,
+    "tan": trigonometric.tan,
+    "asin": trigonometric.asin,
+    "acos": trigonometric.acos,
+    "atan": trigonometric.atan,
+    "atan2": trigonometric.atan2,
+    "sinh": exponential.sinh,
+    "cosh": exponential.cosh,
+    "tanh": exponential.tanh,
+    "exp": exponential.exp,
+    "exp2": exponential.exp2,
+    "expm1": exponential.expm1,
+    "erf": exponential.erf,
+    "sigmoid": exponential.sigmoid,
+    "log": logarithm.log,
+    "log2": logarithm.log2,
+    "log10": logarithm.log10,
+    "log1p": logarithm.log1p,
+    "cbrt": logarithm.cbrt,
+    "pow": logarithm.power,
+    "lgamma": gamma.lgamma,
+    "polygamma": gamma.polygamma,
+    "hypot": algebraic.hypot,
+    "fmod": algebraic.fmod,
+    "fdiv": algebraic.fdiv,
+}
+
+
+def expansion(code: str, dtype: DType) -> Function:
+    """The operation `code` on f32 or f64."""
+    return define(_DEFINITIONS[code], *[dtype] * TRANSCENDENTAL[code].arity)
+
+
+def scaling(dtype: DType) -> Function:
+    """The operation "ldexp", for a processor that has no instruction for it."""
+    return define(exponential.ldexp, dtype, dtype)
+
+
+def widening(dtype: DType) -> Function:
+    """From the u16 bits of an f16 or bf16 to f32."""
+    return define(halves.from_f16 if dtype is F16 else halves.from_bf16, U16)
+
+
+def narrowing(source: DType, dtype: DType) -> Function:
+    """From f32 or f64 to the u16 bits of the nearest f16 or bf16."""
+    return define(halves.to_f16 if dtype is F16 else halves.to_bf16, source)

@@ -1,0 +1,1 @@
+"""What undertow ships that is itself written as kernels."""

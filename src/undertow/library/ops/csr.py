@@ -1,0 +1,164 @@
+"""Segments given by their bounds: segment k is `indptr[k]:indptr[k + 1]`, along its last axis."""
+
+from typing import Any
+
+import undertow as ut
+from undertow.interop.forms import Form
+from undertow.language.intrinsics import require
+from undertow.library.ops.arrays import cast, fold, stretch, widen
+from undertow.library.ops.buckets import Reduction, indices, resized, with_positions
+from undertow.library.ops.calling import operator
+from undertow.library.ops.coo import segment_axis
+from undertow.library.ops.extrema import beats, pick
+from undertow.library.ops.sums import accumulator, average
+
+
+@ut.kernel
+def _check_bounds(indptr: Any, rows: Any) -> None:
+    for b, j in ut.parallel(*indptr.shape):
+        before, here = indptr[b, max(j - 1, 0)], indptr[b, j]
+        require(
+            before <= here,
+            ValueError,
+            f"`indptr` must not decrease, but holds {here} at position {j}, after {before}",
+        )
+    for b in ut.parallel(indptr.shape[0]):
+        first, last = indptr[b, 0], indptr[b, -1]
+        require(
+            (first >= 0) & (last <= rows),
+            IndexError,
+            f"`indptr` runs from {first} to {last}, which is out of range for {rows} rows",
+        )
+
+
+@ut.kernel
+def segment_add_rows(src: Any, indptr: Any, total: Any) -> None:
+    for b, j, k in ut.parallel(*total.shape):
+        partial = total[b, j, k]
+        for i in range(indptr[b, j], indptr[b, j + 1]):
+            partial += src[b, i, k]
+        total[b, j, k] = partial
+
+
+@ut.kernel
+def _number_rows(indptr: Any, owners: Any) -> None:
+    for b, j in ut.parallel(indptr.shape[0], indptr.shape[1] - 1):
+        for i in range(indptr[b, j], indptr[b, j + 1]):
+            owners[b, i] = j
+
+
+@ut.kernel
+def add_numbered_rows(src: Any, owners: Any, total: Any) -> None:
+    for b, i, k in ut.parallel(*src.shape):
+        j = owners[b, i]
+        total[b, max(j, 0), k] += src[b, i, k] if j >= 0 else 0.0
+
+
+@ut.kernel
+def segment_best(src: Any, indptr: Any, positions: Any, greatest: ut.Const[bool]) -> None:
+    rows = src.shape[1]
+    for b, j, k in ut.parallel(*positions.shape):
+        position, best = rows, src.dtype.type(0)
+        for i in range(indptr[b, j], indptr[b, j + 1]):
+            x = src[b, i, k]
+            if (x == x) & ((position == rows) | beats(x, best, greatest)):
+                position, best = i, x
+        positions[b, j, k] = position
+
+
+@ut.kernel
+def repeat_rows(src: Any, indptr: Any, out: Any) -> None:
+    for b, j, k in ut.parallel(*src.shape):
+        for i in range(indptr[b, j], indptr[b, j + 1]):
+            out[b, i, k] = src[b, j, k]
+
+
+def _bounds(indptr: ut.Array, src: ut.Array, rows: int) -> ut.Array:
+    """`indptr`, checked, with a row for each batch of `src`."""
+    axis, indptr = indptr.ndim - 1, cast(indices(indptr, "indptr"), ut.i64.dtype)
+    bounds = fold(stretch(indptr, (*src.shape[:axis], indptr.shape[-1])), axis)
+    bounds = bounds.reshape(bounds.shape[:2])
+    if bounds.size:
+        _check_bounds(bounds, rows)
+    return bounds
+
+
+class _Segments(Reduction):
+    def __init__(self, src: ut.Array, indptr: ut.Array, out: ut.Array | None) -> None:
+        axis = segment_axis(src, indptr, "indptr")
+        super().__init__(src, axis, max(indptr.shape[-1] - 1, 0), out)
+        self.indptr = _bounds(indptr, src, src.shape[axis])
+
+    def add_up(self, total: ut.Array) -> ut.Array:
+        if not (self.src._span.is_active and total.size):
+            segment_add_rows(self.src, self.indptr, total)
+            return total
+        # The compiler cannot know that segments are disjoint, but the adjoint of this is a gather.
+        dtype = ut.i32 if self.folded[1] < 1 << 31 else ut.i64
+        owners = ut.full(self.src.shape[:2], -1, dtype, self.device)
+        _number_rows(self.indptr, owners)
+        add_numbered_rows(self.src, owners, total)
+        return total
+
+    def extremum(self, greatest: bool) -> tuple[ut.Array, ut.Array]:
+        positions = ut.empty(self.folded, ut.i64, self.device)
+        segment_best(self.src, self.indptr, positions, greatest)
+        return pick(self, positions, greatest)
+
+
+def _reduced(src: Form, indptr: Form, **_: Any) -> list[Form]:
+    return resized(src, len(indptr.shape) - 1, max(indptr.shape[-1] - 1, 0))
+
+
+def _extremes(**arguments: Any) -> list[Form]:
+    return with_positions(_reduced(**arguments))
+
+
+def _gathered(src: Form, indptr: Form, out: Form | None) -> list[Form]:
+    return [out] if out else resized(src, len(indptr.shape) - 1, None)
+
+
+@operator(_reduced, linear=True)
+def segment_sum_csr(src: Any, indptr: Any, out: Any = None) -> Any:
+    """The sum of each segment, added to `out`. Elements outside every segment are ignored."""
+    segments = _Segments(src, indptr, out)
+    return segments.finish(segments.add_up(accumulator(segments)))
+
+
+@operator(_reduced, linear=True)
+def segment_mean_csr(src: Any, indptr: Any, out: Any = None) -> Any:
+    """The mean of each segment, or 0 for an empty one. It replaces all that `out` holds."""
+    segments = _Segments(src, indptr, out)
+    counts = segments.indptr[:, 1:, None] - segments.indptr[:, :-1, None]
+    return segments.finish(average(segments.add_up(segments.full(0)), counts))
+
+
+@operator(_extremes)
+def segment_min_csr(src: Any, indptr: Any, out: Any = None) -> Any:
+    """`(values, arg)` for each segment, as `scatter_min` gives them for a bucket."""
+    return _Segments(src, indptr, out).extremum(greatest=False)
+
+
+@operator(_extremes)
+def segment_max_csr(src: Any, indptr: Any, out: Any = None) -> Any:
+    """`(values, arg)` for each segment, as `scatter_max` gives them for a bucket."""
+    return _Segments(src, indptr, out).extremum(greatest=True)
+
+
+@operator(_gathered, linear=True)
+def gather_csr(src: Any, indptr: Any, out: Any = None) -> Any:
+    """Repeats `src[k]` over segment k. What no segment covers is 0, or keeps what `out` holds."""
+    axis = segment_axis(src, indptr, "indptr")
+    if max(indptr.shape[-1] - 1, 0) != src.shape[axis]:
+        raise ValueError(
+            f"`indptr` of shape {indptr.shape} must have one more entry along its last axis than "
+            f"`src` of shape {src.shape} has along axis {axis}"
+        )
+    if out is not None and axis < out.ndim:
+        size = out.shape[axis]
+    else:
+        size = max(int(ut.amax(indices(indptr, "indptr"))), 0) if indptr.size else 0
+    rows = Reduction(src, axis, size, out)
+    bounds, result = _bounds(indptr, src, size), rows.start(0)
+    repeat_rows(widen(rows.src), bounds, result)
+    return rows.finish(result)

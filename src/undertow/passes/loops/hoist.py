@@ -1,0 +1,129 @@
+"""Moves memory traffic out of loops, for elements whose index does not change.
+
+    for j in range(n):              if n > 0:
+        y[i] += x[i] * w[j]   ->        a, total = x[i], 0
+                                        for j in range(n):
+                                            total += a * w[j]
+                                        y[i] += total
+
+The element moves to a scratch cell, which `use_registers` then turns into a carried variable.
+"""
+
+from collections import defaultdict
+
+from undertow.analysis.nest import Nest
+from undertow.analysis.ranges import Ranges, ShapeFacts
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import ACCESSES, TRUE, WRITES, Block, Function, Op, Value, carried, const
+from undertow.ir.scalar import SCALAR, identity
+from undertow.passes.memory.forwarding import may_alias
+from undertow.passes.memory.registers import use_registers
+from undertow.passes.simplify import simplify
+
+
+def hoist(function: Function, shape_facts: ShapeFacts) -> Function:
+    function = simplify(function)
+    _hoist_in(function.body, Ranges(Nest(function.body), shape_facts))
+    return simplify(use_registers(function))
+
+
+def _hoist_in(block: Block, ranges: Ranges) -> None:
+    ops: list[Op] = []
+    for op in block.ops:
+        for nested in op.blocks:
+            _hoist_in(nested, ranges)
+        ops += _Loop(op).hoisted(ranges) if op.code in ("for", "while") else [op]
+    block.ops = ops
+
+
+class _Loop:
+    def __init__(self, loop: Op) -> None:
+        self.loop = loop
+        self.before, self.after = Builder(loc=loop.loc), Builder(loc=loop.loc)
+        self.changing = set(loop.body.params)
+        self.uses: dict[Value, list[Op]] = defaultdict(list)
+        for op in loop.body.walk():
+            self.changing.update(op.results, *(block.params for block in op.blocks))
+            for arg in op.args:
+                if arg.is_array and op.code != "dim":
+                    self.uses[arg].append(op)
+
+    def hoisted(self, ranges: Ranges) -> list[Op]:
+        loop, body = self.loop, self.loop.body
+        for op in list(body.ops):
+            if self.changing.isdisjoint(op.args) and self.is_pure(op):
+                body.ops.remove(op)
+                self.before.root.ops.append(op)
+                self.changing.difference_update(op.results)
+        for array, uses in self.uses.items():
+            if array not in self.changing:
+                fixed = (op for op in uses if op.code in WRITES and self.is_fixed(op))
+                for op in {op.indices: op for op in fixed}.values():
+                    self.promote(array, op.indices, self.touching(op))
+        if not self.before.root.ops:
+            return [loop]
+        ops = [*self.before.root.ops, loop, *self.after.root.ops]
+        if loop.args[0] is TRUE or (
+            loop.code == "for" and ranges.nonnegative(ranges[loop.args[0]] - 1)
+        ):
+            return ops
+        return self.only_if_entered(ops)
+
+    def is_fixed(self, access: Op) -> bool:
+        return self.changing.isdisjoint(access.indices)
+
+    def is_pure(self, op: Op) -> bool:
+        if op.code == "load":
+            return not any(other.code in WRITES for other in self.touching(op))
+        return op.code in SCALAR or op.code in ("index", "dim")
+
+    def touching(self, access: Op) -> list[Op]:
+        """The uses of the array that may reach the element of `access`, whose index is fixed."""
+        array = access.args[0]
+        return [
+            op
+            for op in self.uses[array]
+            if op.code not in ACCESSES
+            or (op.args[0] is array and may_alias((array, access.indices), (array, op.indices)))
+        ]
+
+    def promote(self, array: Value, index: tuple[Value, ...], group: list[Op]) -> None:
+        before, after, kind = self.before, self.after, group[0].attr
+        reduces = all(
+            op.code == "accumulate" and op.attr == kind and not op.results for op in group
+        )
+        if reduces:  # they commute, so it does not matter which others reach the element
+            group = [op for op in group if op.indices == index]
+        elif any(op.code not in ACCESSES or op.indices != index for op in group):
+            return
+        certain = [op for op in group if op in self.loop.body.ops]
+        is_vector = self.loop.code == "for" and self.loop.attr.lanes
+        if reduces and array.dtype.is_half:
+            return
+        if not reduces and (is_vector or not any(op.code == "store" for op in certain)):
+            return
+        cell = before.alloc(array.dtype)
+        total = after.load(cell)
+        if reduces:
+            neutral = const(identity(kind, array.dtype), array.dtype)
+            before.store(cell, neutral)
+            # If nothing was accumulated, the index was perhaps never meant to be used.
+            changed = TRUE if certain else after("ne", total, neutral)
+            after.branch(changed, lambda: after.accumulate(array, total, index, kind))
+        else:
+            before.store(cell, before.load(array, index))
+            after.store(array, total, index)
+        for op in group:
+            op.args = (cell, *op.args[1 : len(op.args) - len(index)])
+
+    def only_if_entered(self, ops: list[Op]) -> list[Op]:
+        loop, b = self.loop, Builder(loc=self.loop.loc)
+        entered = b("lt", 0, loop.args[0]) if loop.code == "for" else loop.args[0]
+        skipped = [const(0)] * (loop.code == "while") + [column[0] for column in carried(loop)]
+        outer, loop.results = loop.results, tuple(Value(r.type, r.name, loop) for r in loop.results)
+        arms = Block((), ops, loop.results), Block((), [], tuple(skipped))
+        branch = b.emit("if", (entered,), (), arms)
+        branch.results = outer
+        for result in outer:
+            result.op = branch
+        return b.root.ops

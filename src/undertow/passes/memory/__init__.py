@@ -1,0 +1,1 @@
+"""Passes that remove or move loads, stores and scratch arrays."""

@@ -1,0 +1,1 @@
+"""`ut.Array` and the operations on it."""

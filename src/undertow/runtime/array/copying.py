@@ -1,0 +1,229 @@
+"""Copies, fills and lazy copies of spans. They are launches only where that is needed or faster."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from undertow.frontend.definitions.builtin import scalar_type
+from undertow.frontend.definitions.func import Func
+from undertow.ir.types import U8
+from undertow.runtime.array.kernels import elementwise
+from undertow.runtime.devices import device_among, opened
+from undertow.runtime.launch.device_launch import TRANSFER
+from undertow.runtime.launch.dispatch import Send, Transform, announce, execute, launch, replaying
+from undertow.runtime.memory import foreign, host_memory
+from undertow.runtime.memory.layout import Layout, dense
+from undertow.runtime.memory.pool import pool
+from undertow.runtime.memory.storage import UNCLAIMED, Borrowed, Span, Storage, allocate, reliant
+from undertow.runtime.options import settings
+
+_WORTH_THREADS = 128 << 10  # bytes
+_BEYOND_CACHES = 8 << 20  # bytes in use, past which a snapshot would be evicted before it is read
+_WORTH_A_KERNEL = 512 << 10
+_WORTH_BORROWING = 64 << 10
+
+
+def _wants_threads(layout: Layout) -> bool:
+    return layout.nbytes >= _WORTH_THREADS and settings.options.is_native
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
+_same.__name__ = TRANSFER
+_across_devices = Func(_same)
+
+
+@functools.cache
+def _copy_on_threads() -> Callable[..., None]:
+    from undertow.backends.native.copy import copy  # the Python backend never loads LLVM
+
+    return copy
+
+
+def _transfer(target: Span, source: Span, is_for_later: bool = False) -> None:
+    """Fills a new, dense view from one of its dtype, unseen by any transform."""
+    form, on_host = source.layout, target.storage.device == source.storage.device == "cpu"
+    wants_threads = on_host and _wants_threads(form)
+    if wants_threads and form.dense:
+        addresses = target.view[0], source.known().view[0]
+        _copy_on_threads()(*addresses, form.nbytes, settings.options.threads, is_for_later)
+    elif wants_threads or not (on_host or form.dense):
+        elementwise(scalar_type(target.layout.dtype), [source], target, execute)
+    else:
+        host_memory.copy(target, source)
+
+
+def _is_beyond_caches() -> bool:
+    return pool.total - pool.idle > _BEYOND_CACHES
+
+
+def manner(nbytes: int) -> tuple[int, bool]:
+    """For a snapshot: the number of threads, and whether it should bypass the caches."""
+    threads = settings.options.threads if nbytes >= _WORTH_THREADS else 1
+    return threads, _is_beyond_caches()
+
+
+def move_for_later(target: int, source: int, nbytes: int) -> None:
+    """Copies between addresses on the host, for a snapshot. It needs a native backend."""
+    _copy_on_threads()(target, source, nbytes, *manner(nbytes))
+
+
+def empty(layout: Layout, device: str = "cpu") -> Span:
+    """Uninitialised memory, which launches may write in part."""
+    return announce(allocate(layout, device), zeroed=False)
+
+
+def zeros(layout: Layout, device: str = "cpu") -> Span:
+    span = allocate(layout, device)
+    if device == "cpu" and _wants_threads(layout):
+        _copy_on_threads()(span.view[0], 0, layout.nbytes, settings.options.threads)
+    else:
+        host_memory.clear(span)
+    return announce(span, zeroed=True)
+
+
+def copy(span: Span, send: Send = launch) -> Span:
+    """A dense copy, made through `send` if a transform follows `span`."""
+    out = allocate(span.layout.packed(), span.storage.device)
+    if span.storage.shadows or span.storage.is_traced or replaying:
+        elementwise(scalar_type(out.layout.dtype), [span], out, send)
+    else:
+        _transfer(out, span)
+    return out
+
+
+def copy_outside(level: Transform, span: Span) -> Span:
+    """A dense copy that only the levels around `level` follow."""
+    if level.outers and (replaying or not span.storage.shadows.keys().isdisjoint(level.outers)):
+        return copy(span, level.send)
+    out = allocate(span.layout.packed(), span.storage.device)
+    _transfer(out, span, is_for_later=_is_beyond_caches())
+    return out
+
+
+def assign(target: Span, value: Any) -> None:
+    """`target[...] = value`, for a span or a number, with NumPy's broadcasting and casting."""
+    require_writeable(target)
+    form = target.layout
+    if type(value) is Span:
+        if value.is_same_view(target):
+            return
+        if value.overlaps(target):
+            value = copy(value)
+        is_direct = value.layout.dtype is form.dtype and not value.storage.shadows
+    else:
+        value, is_direct = form.dtype.numpy.type(value), True
+    if opened and device_among([target, value]) != "cpu":
+        _assign_on_gpu(target, value, is_direct and not (target.storage.shadows or replaying))
+        return
+    is_large = form.nbytes >= _WORTH_A_KERNEL and settings.options.is_native
+    if not is_direct or target.storage.shadows or replaying or is_large:
+        elementwise(scalar_type(form.dtype), [value], target)
+        return
+    target.before_write()
+    if type(value) is Span and value.shape == form.shape:
+        host_memory.copy(target, value)
+    elif type(value) is Span:
+        host_memory.peek(target)[...] = host_memory.peek(value)
+    elif form.shape:
+        host_memory.peek(target).fill(value)
+    else:
+        host_memory.write_number(target, value)
+
+
+def _assign_on_gpu(target: Span, value: Any, is_direct: bool) -> None:
+    form, is_span = target.layout, type(value) is Span
+    if is_direct and is_span and value.shape == form.shape and form.dense and value.layout.dense:
+        target.before_write()
+        host_memory.copy(target, value)
+    elif is_span and value.storage.device != target.storage.device:
+        elementwise(_across_devices, [value], target)
+    else:
+        elementwise(scalar_type(form.dtype), [value], target)
+
+
+def moved(span: Span, device: str) -> Span:
+    """`span` if it is on `device`, and otherwise a copy there, which transforms follow."""
+    if span.storage.device == device:
+        return span
+    out = allocate(span.layout.packed(), device)
+    assign(out, span)
+    return out
+
+
+def require_writeable(span: Span) -> None:
+    if not span.writeable:
+        raise ValueError("the array being assigned to is read-only")
+    if span.layout.overlaps_itself:
+        raise ValueError("the array being assigned to overlaps itself, as a broadcast view does")
+
+
+def lazy_copy(span: Span) -> Span:
+    """A dense copy that no transform follows. A large one is made when either side is written."""
+    form = span.layout
+    if span.storage.is_traced:
+        return copy(span)
+    span.known()
+    # Nothing can tell whether another library has written device memory since.
+    is_unwatched = span.storage.device != "cpu" and span.is_volatile
+    if not form.dense or form.nbytes <= _WORTH_BORROWING or is_unwatched:
+        out = allocate(form.packed(), span.storage.device)
+        _transfer(out, span)
+        return out
+    lender = foreign.claim(span.source) if span.storage is UNCLAIMED else span.storage
+    if isinstance(lender, Borrowed):
+        lender = lender.lender or lender
+    address = span.view[0]
+    storage = Borrowed(address, address + form.nbytes, lender)
+    storage.is_exclusive = span.is_volatile or lender.is_exclusive
+    _Loan(storage, lender)
+    return Span(storage, address, form)
+
+
+class _Loan:
+    """Watches both sides of a loan, and makes the copy before either changes."""
+
+    def __init__(self, borrower: Borrowed, lender: Storage) -> None:
+        watchers, tokens, key = lender.watchers, reliant, object()
+
+        def end(_: object = None) -> None:
+            watchers.pop(key, None)
+            tokens.discard(key)
+
+        tokens.add(key)
+        self._end = end
+        self._borrower = weakref.ref(borrower, self._end)
+        self._low, self._high = borrower.start - lender.start, borrower.end - lender.start
+        watchers[key] = self
+        borrower.watchers[Borrowed] = _OnAnyWrite(self)
+
+    def before_write(self, low: int, high: int) -> None:
+        if low < self._high and self._low < high:
+            self.let_go()
+
+    def let_go(self) -> None:
+        borrower = self._borrower()
+        if borrower and borrower.lender:
+            form = dense(U8, (borrower.end - borrower.start,))
+            own = allocate(form, borrower.device)
+            _transfer(own, Span(borrower.lender, borrower.start, form))
+            borrower.move_to(own.storage.owner)
+            del borrower.watchers[Borrowed]
+        self._end()
+
+
+class _OnAnyWrite:
+    def __init__(self, loan: _Loan) -> None:
+        self.let_go = loan.let_go
+
+    def before_write(self, low: int, high: int) -> None:
+        self.let_go()
+
+
+def settle(span: Span) -> None:
+    """Makes the copy now, if `span` is a lazy one."""
+    if watcher := span.storage.watchers.get(Borrowed):
+        watcher.let_go()

@@ -1,0 +1,420 @@
+"""`ut.Array`, and conversions between spans and what users hold."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from undertow.errors import DifferentiationError
+from undertow.frontend.definitions.annotations import ArrayOf, array_of
+from undertow.frontend.definitions.builtin import as_dtype
+from undertow.frontend.definitions.vector import vector
+from undertow.ir.types import BOOL, FROM_NUMPY, DType
+from undertow.language import elementwise as math
+from undertow.runtime.array import copying, indexing, kernels, operations
+from undertow.runtime.devices import device_among, require_device
+from undertow.runtime.launch.dispatch import caller
+from undertow.runtime.memory import dlpack, foreign, host_memory
+from undertow.runtime.memory.layout import dense
+from undertow.runtime.memory.storage import Span, allocate
+
+
+def _operator(f: Any, reflected: bool = False) -> Callable[["Array", Any], Any]:
+    def method(self: "Array", other: Any) -> Any:
+        if not is_operand(other):
+            return NotImplemented
+        operands = [self._span, as_operand(other)]
+        return wrap(operations.combine(f, operands[::-1] if reflected else operands))
+
+    return method
+
+
+def _in_place(f: Any) -> Callable[["Array", Any], Any]:
+    def method(self: "Array", other: Any) -> Any:
+        if not self.shape or not is_operand(other):  # a number is rebound, as in Python
+            return NotImplemented
+        operations.combine(f, [self._span, as_operand(other)], self._span)
+        return self
+
+    return method
+
+
+def _arithmetic(f: Any) -> tuple[Callable[["Array", Any], Any], ...]:
+    return _operator(f), _operator(f, reflected=True), _in_place(f)
+
+
+def _comparison(f: Any, python: Callable[[Any, Any], Any]) -> Callable[["Array", Any], Any]:
+    whole = _operator(f)
+
+    def method(self: "Array", other: Any) -> Any:
+        if not self.shape and isinstance(other, int | float | np.generic):
+            return python(host_memory.read_number(self._span), other)
+        return whole(self, other)
+
+    return method
+
+
+def _reduction(kind: kernels.Reduction) -> Callable[..., "Array"]:
+    def method(self: "Array", axis: Any = None, keepdims: bool = False) -> "Array":
+        return wrap(operations.reduce(kind, self._span, axis, keepdims))
+
+    return method
+
+
+class Array:
+    """A view of memory that transforms can follow. One of rank 0 acts as a number.
+
+    Make one with `ut.asarray`, `ut.zeros` and the like. `ut.Array[ut.f32, 2]` is an annotation.
+    """
+
+    __slots__ = ("__weakref__", "_span")
+    __annotation__ = ArrayOf()
+    __array_ufunc__: ClassVar[Callable[..., Any]]
+    __array_function__: ClassVar[Callable[..., Any]]
+    _span: Span
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("make a ut.Array with ut.asarray, ut.zeros, ut.ones, ut.full or ut.empty")
+
+    def __class_getitem__(cls, key: Any) -> ArrayOf:
+        return array_of(key)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._span.layout.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._span.layout.dtype.numpy
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self._span.layout.size
+
+    @property
+    def device(self) -> str:
+        return self._span.storage.device
+
+    @property
+    def T(self) -> "Array":
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> "Array":
+        """A view with the axes in this order; by default, reversed."""
+        given = range(self.ndim)[::-1] if axes in ((), (None,)) else _extents(axes)
+        order = normalize_axis_tuple(given, self.ndim)
+        if len(order) != self.ndim:
+            raise ValueError(f"axes {order} are not all those of an array of shape {self.shape}")
+        return wrap(indexing.transpose(self._span, order))
+
+    def reshape(self, *shape: Any) -> "Array":
+        """A view if the strides allow one, and otherwise a copy. One extent may be -1."""
+        return wrap(indexing.reshape(self._span, _extents(shape)))
+
+    def ravel(self) -> "Array":
+        return self.reshape(-1)
+
+    def copy(self) -> "Array":
+        return wrap(copying.copy(self._span))
+
+    def astype(self, dtype: Any) -> "Array":
+        out = allocate(dense(require_dtype(dtype), self.shape), self.device)
+        copying.assign(out, self._span)
+        return wrap(out)
+
+    def to(self, device: str) -> "Array":
+        """The array on `device`: itself, if it is there already."""
+        span = copying.moved(self._span, require_device(device))
+        return self if span is self._span else wrap(span)
+
+    sum, mean = _reduction("add"), _reduction("mean")
+    min, max = _reduction("min"), _reduction("max")
+
+    def any(self, axis: Any = None) -> Any:
+        return host_memory.peek(self._span).any(axis)
+
+    def all(self, axis: Any = None) -> Any:
+        return host_memory.peek(self._span).all(axis)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array of rank 0 has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Array"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> "Array":
+        key = _key(key)
+        if not indexing.is_basic(key):
+            return wrap(indexing.gather(self._span, key))
+        part = indexing.view(self._span, key)
+        return wrap(part if part.shape or ... in key else copying.copy(part))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        key, value = _key(key), as_operand(value)
+        if type(value) is Span:
+            while value.shape[:1] == (1,):  # NumPy lets the value have extra leading axes
+                value = indexing.view(value, (0,))
+        if indexing.is_basic(key):
+            copying.assign(indexing.view(self._span, key), value)
+        else:
+            copying.require_writeable(self._span)
+            indexing.scatter(self._span, key, value)
+
+    __add__, __radd__, __iadd__ = _arithmetic(operations.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(operations.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic(operations.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(operations.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(operations.floor_divide)
+    __mod__, __rmod__, __imod__ = _arithmetic(operations.remainder)
+    __pow__, __rpow__, __ipow__ = _arithmetic(operations.power)
+    __and__, __rand__, __iand__ = _arithmetic(operations.bitwise_and)
+    __or__, __ror__, __ior__ = _arithmetic(operations.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _arithmetic(operations.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(operations.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(operations.right_shift)
+    __lt__ = _comparison(operations.less, operator.lt)
+    __le__ = _comparison(operations.less_equal, operator.le)
+    __gt__ = _comparison(operations.greater, operator.gt)
+    __ge__ = _comparison(operations.greater_equal, operator.ge)
+    __eq__ = _comparison(operations.equal, operator.eq)
+    __ne__ = _comparison(operations.not_equal, operator.ne)
+
+    def __neg__(self) -> "Array":
+        return wrap(kernels.elementwise(operations.negative, [self._span]))
+
+    def __pos__(self) -> "Array":
+        return self.copy()
+
+    def __abs__(self) -> "Array":
+        return wrap(kernels.elementwise(math.abs, [self._span]))
+
+    def __invert__(self) -> "Array":
+        if self._span.layout.dtype is BOOL:
+            return wrap(kernels.elementwise(operations.equal, [self._span, False]))
+        return wrap(kernels.elementwise(operations.invert, [self._span]))
+
+    def __matmul__(self, other: Any) -> "Array":
+        return wrap(operations.matmul(self._span, as_span(other)))
+
+    def __rmatmul__(self, other: Any) -> "Array":
+        return wrap(operations.matmul(as_span(other), self._span))
+
+    def __imatmul__(self, other: Any) -> "Array":
+        self[...] = self @ other
+        return self
+
+    def __bool__(self) -> bool:
+        return bool(host_memory.peek(self._span))
+
+    def __repr__(self) -> str:
+        return "Array" + repr(host_memory.peek(self._span)).removeprefix("array")
+
+    def __str__(self) -> str:
+        return str(host_memory.peek(self._span))
+
+    def __format__(self, spec: str) -> str:
+        return format(host_memory.peek(self._span), spec)
+
+    def __copy__(self) -> "Array":
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> "Array":
+        return self.copy()
+
+    # Every way out for the contents goes through `_leaving`.
+
+    def _leaving(self, route: str) -> Span:
+        if self._span.known().is_active:
+            raise DifferentiationError(
+                f"{route} would lose the derivative of a value that is being differentiated",
+                caller(),
+                "use ut's functions or a kernel, give the step a rule with @ut.custom, or call "
+                "ut.detach first if its derivative is meant to be 0",
+            )
+        return self._span
+
+    def _number(self, route: str) -> Any:
+        if self.size != 1:
+            raise TypeError(f"{route} takes an array of one element, not of shape {self.shape}")
+        return host_memory.read_number(self._leaving(route))
+
+    def __float__(self) -> float:
+        return float(self._number("float(), which the math module also uses,"))
+
+    def __int__(self) -> int:
+        return int(self._number("int()"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._number("round()").item(), digits)
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(f"an array of {self.dtype} and shape {self.shape} is not an integer")
+        return int(self)
+
+    def item(self) -> Any:
+        return self._number(".item()").item()
+
+    def tolist(self) -> Any:
+        return host_memory.peek(self._leaving(".tolist()")).tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        span = self._leaving("conversion to a NumPy array")
+        if copy is False and self.device != "cpu":
+            raise ValueError(
+                f"an array on {self.device} cannot become a NumPy array without a copy"
+            )
+        contents = host_memory.peek(span) if copy else host_memory.export(span)
+        return np.array(contents, dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        span = self._leaving("DLPack")
+        if self.device == "cpu":
+            return foreign.to_dlpack(host_memory.export(span), **options)
+        if (wanted := options.get("dl_device")) and tuple(wanted) != self.__dlpack_device__():
+            if options.get("copy") is False:
+                raise BufferError(f"an array on {self.device} cannot leave it without a copy")
+            return self.to("cpu").__dlpack__(**options | {"stream": None})
+        span = copying.copy(span) if options.get("copy") else span
+        return dlpack.export(span, options.get("stream"), options.get("max_version"))
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_code(self.device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return asarray, (host_memory.peek(self._leaving("pickling")).copy(), None, self.device)
+
+
+def wrap(span: Span) -> Array:
+    array = object.__new__(Array)
+    array._span = span
+    return array
+
+
+def _extents(given: Sequence[Any]) -> tuple[int, ...]:
+    """From `f(2, 3)` or `f((2, 3))`."""
+    if len(given) == 1 and isinstance(given[0], tuple | list | np.ndarray):
+        given = list(given[0])
+    return tuple(map(operator.index, given))
+
+
+def _key(key: Any) -> indexing.Key:
+    items = key if type(key) is tuple else (key,)
+    return tuple([host_memory.peek(x._span)[()] if type(x) is Array else x for x in items])
+
+
+def require_dtype(dtype: Any) -> DType:
+    if found := as_dtype(dtype):
+        return found
+    raise TypeError(
+        f"`dtype` must be one of ut.bool, ut.i8 to ut.u64, or ut.f16 to ut.f64: {dtype!r}"
+    )
+
+
+def is_operand(x: object) -> bool:
+    numeric = (Array, int, float, np.generic, list, tuple, range)
+    return isinstance(x, numeric) or foreign.kind_of(x) is not None
+
+
+def as_operand(x: Any, name: str = "an operand") -> Any:
+    """A span, or a Python or NumPy number."""
+    kind = type(x)
+    if kind is float or kind is bool or (isinstance(x, np.generic) and x.dtype in FROM_NUMPY):
+        return x
+    if isinstance(x, int):
+        if not -(1 << 63) <= x < 1 << 63:
+            raise OverflowError(f"{name} is {x}, which does not fit in 64 bits")
+        return int(x)
+    return float(x) if isinstance(x, float) else as_span(x, name)
+
+
+def as_span(x: Any, name: str = "an operand") -> Span:
+    """A view of any kind of array, or a copy of a number or of nested lists."""
+    if type(x) is Array:
+        return x._span
+    if kind := foreign.kind_of(x):
+        return kind.device_span(x, name) or foreign.plain_span(kind.to_numpy(x, name), name)
+    if isinstance(x, list | tuple) and any(item.is_active for item in _spans_in(x)):
+        return stack([as_span(item, name) for item in x])
+    if type(x) in kernels.PYTHON_NUMBERS:
+        span = allocate(dense(kernels.PYTHON_NUMBERS[type(x)], (), "weak"))
+        host_memory.write_number(span, x)
+        return span
+    array = np.array(x)
+    if array.dtype not in FROM_NUMPY:
+        raise TypeError(f"{name} must be an array or a real number, not {type(x).__name__}")
+    return copying.copy(foreign.plain_span(array, name))
+
+
+def _spans_in(items: Iterable[Any]) -> Iterator[Span]:
+    for item in items:
+        if type(item) is Array:
+            yield item._span
+        elif isinstance(item, list | tuple):
+            yield from _spans_in(item)
+
+
+def stack(spans: Sequence[Span]) -> Span:
+    shapes = {span.shape for span in spans}
+    if len(shapes) != 1:
+        raise ValueError(f"arrays to stack must have one shape, not {sorted(shapes)}")
+    form = dense(operations.promote(spans), (len(spans), *shapes.pop()))
+    out = allocate(form, device_among(spans))
+    for k, span in enumerate(spans):
+        copying.assign(indexing.view(out, (k,)), span)
+    return out
+
+
+def asarray(x: Any, dtype: Any = None, device: str | None = None) -> Array:
+    """A `ut.Array` over the memory of `x`; over a copy, if `x` is not an array of that dtype.
+
+    The caller promises not to change that memory by any other route from a launch under a
+    transform until the last pullback. `debug=True` checks the promise.
+    """
+    if type(x) is Array:
+        array = x
+    elif kind := foreign.kind_of(x):
+        array = wrap(foreign.adopt(x, kind, "the argument of ut.asarray"))
+    else:
+        span = as_span(x, "the argument of ut.asarray")
+        array = wrap(span.seen_as(dense(span.layout.dtype, span.shape)))
+    if dtype is not None and require_dtype(dtype) is not array._span.layout.dtype:
+        array = array.astype(dtype)
+    return array if device is None else array.to(device)
+
+
+def kind_among(values: Iterable[Any]) -> foreign.Kind | None:
+    """The kind of array that results should have; None for `ut.Array`."""
+    found: foreign.Kind = foreign.NUMPY
+    for value in values:
+        if type(value) is Array:
+            return None
+        if found is foreign.NUMPY:
+            found = foreign.kind_of(value) or found
+    return found
+
+
+def deliver(span: Span, kind: foreign.Kind | None) -> Any:
+    """A result as an array of `kind`, or as a `ut.Array` if a transform is following it."""
+    if span.source is not None:
+        span = copying.copy(span)
+    if kind is None or span.is_active or span.storage.is_traced:
+        copying.settle(span)
+        return wrap(span)
+    form = span.layout
+    if kind is foreign.NUMPY and not form.shape:
+        return host_memory.read_number(span)
+    if kind is foreign.NUMPY and form.role != "array":
+        return vector(host_memory.peek(span), form.role == "weak")
+    if span.storage.device != "cpu":
+        is_usual = span.writeable and min(form.strides, default=0) >= 0
+        return kind.from_device(wrap(span if is_usual else copying.copy(span)))
+    return kind.from_numpy(host_memory.export(span))

@@ -1,0 +1,154 @@
+"""Views, reshapes and NumPy's indexing, on spans."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from undertow.ir.builder import Builder, Values
+from undertow.ir.nodes import Function, Value
+from undertow.ir.types import I64, ArrayType, DType
+from undertow.runtime.array import copying
+from undertow.runtime.launch.dispatch import launch
+from undertow.runtime.launch.program import Program, prepare
+from undertow.runtime.memory import host_memory
+from undertow.runtime.memory.layout import (
+    Layout,
+    Shape,
+    broadcast_strides,
+    dense,
+    reshaped_strides,
+    strided,
+)
+from undertow.runtime.memory.storage import Span, allocate
+
+Key = tuple[Any, ...]
+
+
+def restride(span: Span, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Span:
+    form = span.layout
+    role = form.role if len(shape) <= 2 else "array"
+    return span.seen_as(strided(form.dtype, tuple(shape), tuple(strides), role), shift)
+
+
+def transpose(span: Span, axes: Sequence[int]) -> Span:
+    form = span.layout
+    return restride(span, [form.shape[a] for a in axes], [form.strides[a] for a in axes])
+
+
+def broadcast_to(span: Span, shape: Shape) -> Span:
+    if np.broadcast_shapes(span.shape, shape) != shape:
+        raise ValueError(f"cannot broadcast shape {span.shape} to {shape}")
+    return span.seen_as(strided(span.layout.dtype, shape, broadcast_strides(span.layout, shape)))
+
+
+def reshape(span: Span, shape: Shape) -> Span:
+    """A view if the strides allow one, and otherwise a copy."""
+    form = _reshaped(span.layout, shape)
+    return span.seen_as(form) if form else reshape(copying.copy(span), shape)
+
+
+@functools.lru_cache(4096)
+def _reshaped(form: Layout, shape: Shape) -> Layout | None:
+    known = math.prod(n for n in shape if n != -1)
+    full = tuple([form.size // (known or 1) if n == -1 else n for n in shape])
+    if math.prod(full) != form.size or shape.count(-1) > bool(known) or min(full, default=0) < 0:
+        raise ValueError(f"cannot reshape an array of shape {form.shape} to {shape}")
+    strides = reshaped_strides(form, full)
+    return None if strides is None else strided(form.dtype, full, strides)
+
+
+def is_basic(key: Key) -> bool:
+    return all(
+        item is None or item is ... or type(item) in (int, slice) or isinstance(item, np.integer)
+        for item in key
+    )
+
+
+def view(span: Span, key: Key) -> Span:
+    """For a key of integers, slices, None and `...`."""
+    form = span.layout
+    used = sum(item is not None and item is not ... for item in key)
+    if used > len(form.shape):
+        raise IndexError(f"{used} indices are too many for an array of shape {form.shape}")
+    if key.count(...) > 1:
+        raise IndexError("an index can have only one ellipsis")
+    at = key.index(...) if ... in key else len(key)
+    key = (*key[:at], *[slice(None)] * (len(form.shape) - used), *key[at + 1 :])
+    shape, strides, shift, axis = [], [], 0, 0
+    for item in key:
+        if item is None:
+            shape.append(1)
+            strides.append(0)
+            continue
+        n, stride = form.shape[axis], form.strides[axis]
+        if type(item) is slice:
+            taken = range(n)[item]
+            shape.append(len(taken))
+            strides.append(stride * taken.step)
+            shift += stride * taken.start if taken else 0
+        elif -n <= (index := operator.index(item)) < n:
+            shift += stride * (index % n)
+        else:
+            raise IndexError(f"index {item} is out of range for axis {axis} of shape {form.shape}")
+        axis += 1
+    return restride(span, shape, strides, shift)
+
+
+def gather(span: Span, key: Key) -> Span:
+    """`span[key]` for any key, as a copy."""
+    flat, offsets = _addressed(span, key)
+    out = allocate(dense(span.layout.dtype, offsets.shape), span.storage.device)
+    launch(_mover("gather", span.layout.dtype), [flat, _row(offsets), _row(out)])
+    return out
+
+
+def scatter(span: Span, key: Key, value: Any, how: str = "assign") -> None:
+    """`span[key] = value`, where the last of repeated elements wins; or they all "add"."""
+    flat, offsets = _addressed(span, key)
+    values = allocate(dense(span.layout.dtype, offsets.shape), span.storage.device)
+    copying.assign(values, value)
+    launch(_mover(how, span.layout.dtype), [flat, _row(offsets), _row(values)])
+
+
+def _row(span: Span) -> Span:
+    return span.seen_as(dense(span.layout.dtype, (span.layout.size,)))
+
+
+def _addressed(span: Span, key: Key) -> tuple[Span, Span]:
+    """All the memory under `span` as one row, and where in it each element of `span[key]` is."""
+    form = span.layout
+    first, stop = form.low // form.dtype.size, form.high // form.dtype.size
+    found = np.broadcast_to(np.int64(-first), form.shape)[key]
+    for axis, (n, stride) in enumerate(zip(form.shape, form.strides, strict=True)):
+        steps = (np.arange(n) * stride).reshape(n, *[1] * (len(form.shape) - axis - 1))
+        found = found + np.broadcast_to(steps, form.shape)[key]
+    offsets = allocate(dense(I64, found.shape))
+    host_memory.peek(offsets)[...] = found
+    offsets = copying.moved(offsets, span.storage.device)
+    return span.seen_as(dense(form.dtype, (stop - first,)), first), offsets
+
+
+@functools.cache
+def _mover(how: str, dtype: DType) -> Program:
+    array, values = (Value(ArrayType(dtype, (None,)), name) for name in ("array", "values"))
+    offsets = Value(ArrayType(I64, (None,)), "offsets")
+    b = Builder((array, offsets, values))
+
+    def move(index: Values) -> None:
+        place = [b.load(offsets, index)]
+        if how == "gather":
+            b.store(values, b.load(array, place), index)
+        elif how == "add":
+            b.accumulate(array, b.load(values, index), place)
+        else:
+            b.store(array, b.load(values, index), place)
+
+    if how == "assign":
+        b.loop(b.dim(offsets, 0), (), lambda k: move([k]))
+    else:
+        b.parallel([b.dim(offsets, 0)], move)
+    return prepare(Function(how, b.root), how, (2,) if how == "gather" else ())

@@ -1,0 +1,354 @@
+"""Whole-array operations as kernels, so that the compiler supplies all their derivatives.
+
+Operands are broadcast, and axes that can be walked as one are merged, so few distinct kernels
+serve every shape.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from undertow import frontend
+from undertow.errors import CompileError
+from undertow.frontend.definitions.func import Func
+from undertow.frontend.functions.signature import (
+    Arg,
+    ConstantArg,
+    GroupArg,
+    NumberArg,
+    Output,
+    Signature,
+)
+from undertow.ir.builder import Builder, Values
+from undertow.ir.nodes import Function, Op, Value, const
+from undertow.ir.rewrite import Rewriter
+from undertow.ir.scalar import identity
+from undertow.ir.types import BOOL, F32, F64, FROM_NUMPY, I64, U8, ArrayType, DType
+from undertow.runtime.devices import device_among
+from undertow.runtime.launch.dispatch import Send, launch
+from undertow.runtime.launch.program import Program, compiler, prepare
+from undertow.runtime.memory.layout import (
+    Layout,
+    Role,
+    Shape,
+    broadcast_strides,
+    coalesce,
+    dense,
+    strided,
+)
+from undertow.runtime.memory.storage import Span, allocate
+
+PYTHON_NUMBERS: dict[type, DType] = {bool: BOOL, int: I64, float: F64}
+
+Reduction = Literal["add", "mean", "min", "max"]
+
+
+@Func
+def apply(f: Any, operands: Any) -> Any:
+    return f(*operands)
+
+
+class Literally(NamedTuple):
+    """An operand that the kernel is specialised on."""
+
+    value: Hashable
+    type: type
+
+
+class _Number(NamedTuple):
+    dtype: DType
+    weak: bool
+
+
+class _Access(NamedTuple):
+    """A parameter of a loop nest: an array indexed by these loops, or a scalar if None."""
+
+    type: ArrayType | DType
+    loops: tuple[int, ...] | None
+
+
+class _Plan(NamedTuple):
+    program: Program
+    sources: tuple[tuple[int, Layout | None], ...]  # for each slot: an operand, and its view
+    result: Layout
+
+
+def elementwise(
+    f: Any, operands: Sequence[Any], out: Span | None = None, send: Send = launch
+) -> Span:
+    """`f`, a func or builtin, on spans and Python or NumPy numbers.
+
+    The result is cast to `out`, which may be one of the operands but must overlap no other.
+    """
+    everything = [*operands, out] if out else list(operands)
+    plan = _plan_elementwise(f, _describe(everything), out is not None)
+    if out is None:
+        everything.append(out := allocate(plan.result, device_among(operands)))
+    send(plan.program, _slots(plan, everything))
+    return out
+
+
+def result_dtype(f: Any, operands: Sequence[Any]) -> DType:
+    return _trace(f, tuple(_number(form) for form, _ in _describe(operands)))[1].dtype
+
+
+def reduce(kind: Reduction, factors: Sequence[Span], axes: Shape, dtype: DType) -> Span:
+    """Reduces the broadcast product of `factors` over `axes`, which stay with extent 1."""
+    plan = _plan_reduction(kind, _describe(factors), axes, dtype)
+    out = allocate(plan.result, device_among(factors))
+    launch(plan.program, _slots(plan, [*factors, out]))
+    return out
+
+
+Described = tuple[tuple[Any, int], ...]
+
+
+def _describe(operands: Sequence[Any]) -> Described:
+    """For each operand: its layout or type, and the first operand that is the same view."""
+    described: list[tuple[Any, int]] = []
+    for k, x in enumerate(operands):
+        if type(x) is not Span:
+            described.append((x if type(x) is Literally else type(x), k))
+            continue
+        for first, other in enumerate(operands):  # noqa: B007
+            if other is x or (type(other) is Span and x.is_same_view(other)):
+                break
+        described.append((x.layout, first))
+    return tuple(described)
+
+
+def _slots(plan: _Plan, operands: Sequence[Any]) -> list[Any]:
+    slots = []
+    for k, form in plan.sources:
+        x = operands[k]
+        if form:
+            slots.append(x if form is x.layout else x.seen_as(form))
+        else:
+            slots.append(x.item() if isinstance(x, np.generic) else x)
+    return slots
+
+
+def _number(form: Any) -> _Number | Literally:
+    if isinstance(form, Literally):
+        return form
+    if isinstance(form, Layout):
+        return _Number(form.dtype, form.role == "weak")
+    if form in PYTHON_NUMBERS:
+        return _Number(PYTHON_NUMBERS[form], True)
+    return _Number(FROM_NUMPY[np.dtype(form)], False)
+
+
+def _arrange(
+    described: Described, shape: Shape, leading: Shape = ()
+) -> tuple[tuple[tuple[int, Layout | None], ...], tuple[_Access, ...]]:
+    """The slots and parameters of a loop nest over `shape`, with the axes `leading` outermost.
+
+    An operand is indexed only by the loops along which it was not broadcast.
+    """
+    order = [*leading, *(axis for axis in range(len(shape)) if axis not in leading)]
+    forms = {k: f for k, (f, first) in enumerate(described) if first == k and type(f) is Layout}
+    strides = [broadcast_strides(form, shape) for form in forms.values()]
+    # Strides of 0 and 1 tell where each view is broadcast, and keep such axes from merging.
+    present = [tuple(int(n != 1) for n in _padded(form.shape, shape)) for form in forms.values()]
+    extents, steps, flags = _merge([shape[a] for a in order], order, strides, present)
+    sources: list[tuple[int, Layout | None]] = []
+    accesses = []
+    for k, (form, first) in enumerate(described):
+        if k in forms:
+            row = list(forms).index(k)
+            loops = tuple(n for n, flag in enumerate(flags[row]) if flag)
+            own = tuple(extents[n] for n in loops), tuple(steps[row][n] for n in loops)
+            sources.append((k, view := strided(form.dtype, *own)))
+            accesses.append(_Access(view.type, loops))
+        elif first == k and isinstance(number := _number(form), _Number):
+            sources.append((k, None))
+            accesses.append(_Access(number.dtype, None))
+    return tuple(sources), tuple(accesses)
+
+
+def _padded(own: Shape, shape: Shape) -> Shape:
+    return (1,) * (len(shape) - len(own)) + own
+
+
+def _merge(
+    extents: Sequence[int], order: Sequence[int], strides: list[Shape], present: list[Shape]
+) -> tuple[list[int], list[list[int]], list[list[int]]]:
+    """`coalesce`, within each run of axes along which the same operands are broadcast."""
+    merged: list[int] = []
+    steps: list[list[int]] = [[] for _ in strides]
+    flags: list[list[int]] = [[] for _ in strides]
+    axes = [(axis, n) for axis, n in zip(order, extents, strict=True) if n != 1]
+    for pattern, run in itertools.groupby(axes, lambda pair: [p[pair[0]] for p in present]):
+        run_axes, run_shape = zip(*run, strict=True)
+        shape, found = coalesce(run_shape, [tuple(s[a] for a in run_axes) for s in strides])
+        merged += shape
+        for row, flag in enumerate(pattern):
+            steps[row] += found[row]
+            flags[row] += [flag] * len(shape)
+    return merged, steps, flags
+
+
+def _positions(described: Described, sources: Sequence[tuple[int, Any]]) -> tuple[int, ...]:
+    """The slot of each operand that has one."""
+    slot = {k: n for n, (k, _) in enumerate(sources)}
+    return tuple(slot[first] for _, first in described if first in slot)
+
+
+def _broadcast(forms: Sequence[Any]) -> Shape:
+    return np.broadcast_shapes(*(form.shape for form in forms if isinstance(form, Layout)))
+
+
+@functools.lru_cache(4096)
+def _plan_elementwise(f: Any, described: Described, has_out: bool) -> _Plan:
+    forms = [form for form, _ in described]
+    shape = _broadcast(forms)
+    numbers = tuple(map(_number, forms[: len(forms) - has_out]))
+    if has_out:
+        result = forms[-1]
+        if shape != result.shape:
+            raise ValueError(f"cannot write a result of shape {shape} into shape {result.shape}")
+    else:
+        output = _trace(f, numbers)[1]
+        roles = {form.role for form in forms if isinstance(form, Layout) and form.shape}
+        role: Role = "weak" if output.weak else "value" if roles else "array"
+        result = dense(output.dtype, shape, "array" if "array" in roles else role)
+        described = (*described, (result, len(described)))
+    sources, accesses = _arrange(described, shape)
+    program = _map_program(f, numbers, accesses, _positions(described, sources))
+    return _Plan(program, sources, result)
+
+
+@functools.cache
+def _trace(f: Any, numbers: tuple[_Number | Literally, ...]) -> tuple[Function, Output]:
+    """`f` on numbers, as a kernel that stores its result in its last parameter."""
+    args: list[Arg] = []
+    slots: list[DType] = []
+    for number in numbers:
+        if isinstance(number, Literally):
+            args.append(ConstantArg(*number))
+        else:
+            args.append(NumberArg(len(slots), number.weak))
+            slots.append(number.dtype)
+    signature = Signature((ConstantArg(f, type(f)), GroupArg(tuple, tuple(args))), tuple(slots))
+    try:
+        with compiler.lock:
+            traced = frontend.trace(apply, signature)
+    except CompileError as error:
+        raise TypeError(str(error).partition("\n")[0]) from None
+    assert isinstance(traced.returned, Output)
+    return traced.function, traced.returned
+
+
+class _Nest:
+    """Builds a kernel over these parameters, of which the last position is the output."""
+
+    def __init__(self, accesses: tuple[_Access, ...], positions: tuple[int, ...]) -> None:
+        self.accesses, (*self.inputs, self.output) = accesses, positions
+        names = ["out" if k == self.output else f"x{k}" for k in range(len(accesses))]
+        self.params = [Value(a.type, name) for a, name in zip(accesses, names, strict=True)]
+        self.b = Builder(self.params)
+        extents: dict[int, Value] = {}
+        for param, access in zip(self.params, accesses, strict=True):
+            for axis, loop in enumerate(access.loops or ()):
+                if loop not in extents or param.shape[axis] is not None:
+                    extents[loop] = self.b.dim(param, axis)
+        self.extents = [extents[loop] for loop in range(len(extents))]
+
+    def loads(self, indices: Values) -> list[Value]:
+        loaded = {k: self._load(k, indices) for k in dict.fromkeys(self.inputs)}
+        return [loaded[k] for k in self.inputs]
+
+    def _load(self, k: int, indices: Values) -> Value:
+        param, loops = self.params[k], self.accesses[k].loops
+        return param if loops is None else self.b.load(param, [indices[n] for n in loops])
+
+    def store(self, value: Value, indices: Values) -> None:
+        out = self.params[self.output]
+        self.b.store(out, self.b.cast(value, out.dtype), indices)
+
+    def program(self, name: str) -> Program:
+        fills = () if self.output in self.inputs else (self.output,)
+        return prepare(Function(name, self.b.root), name, fills)
+
+
+class _Redirect(Rewriter):
+    """Hands what is stored in `target` to `store`."""
+
+    def __init__(self, b: Builder, target: Value, store: Callable[[Value], None]) -> None:
+        super().__init__(b)
+        self._target, self._store = target, store
+
+    def visit(self, op: Op) -> Values:
+        if op.code == "store" and op.args[0] is self._target:
+            self._store(self[op.args[1]])
+            return ()
+        return self.copy(op)
+
+
+@functools.cache
+def _map_program(
+    f: Any,
+    numbers: tuple[_Number | Literally, ...],
+    accesses: tuple[_Access, ...],
+    positions: tuple[int, ...],
+) -> Program:
+    scalar, nest = _trace(f, numbers)[0], _Nest(accesses, positions)
+    result = scalar.params[-1]
+
+    def body(indices: Values) -> None:
+        rewriter = _Redirect(nest.b, result, lambda value: nest.store(value, indices))
+        rewriter.inline(scalar.body, [*nest.loads(indices), result])
+
+    nest.b.parallel(nest.extents, body)
+    return nest.program(f.__name__)
+
+
+@functools.lru_cache(4096)
+def _plan_reduction(kind: Reduction, described: Described, axes: Shape, dtype: DType) -> _Plan:
+    shape = _broadcast([form for form, _ in described])
+    result = dense(dtype, tuple(1 if axis in axes else n for axis, n in enumerate(shape)))
+    described = (*described, (result, len(described)))
+    kept = tuple(axis for axis in range(len(shape)) if axis not in axes)
+    sources, accesses = _arrange(described, shape, kept)
+    return _Plan(
+        _reduction_program(kind, accesses, _positions(described, sources)), sources, result
+    )
+
+
+@functools.cache
+def _reduction_program(
+    kind: Reduction, accesses: tuple[_Access, ...], positions: tuple[int, ...]
+) -> Program:
+    nest = _Nest(accesses, positions)
+    b, out = nest.b, nest.params[nest.output]
+    combine = "add" if kind == "mean" else kind
+    wide = U8 if out.dtype is BOOL else out.dtype
+    if wide.is_float:
+        wide = F64 if combine == "add" or wide is F64 else F32
+    kept, reduced = nest.extents[: len(out.shape)], nest.extents[len(out.shape) :]
+
+    def each(outer: Values) -> None:
+        total = b.alloc(wide, zeroed=False)
+        b.store(total, const(identity(combine, wide), wide))
+
+        def term(inner: Values) -> None:
+            factors = [b.cast(x, wide) for x in nest.loads([*outer, *inner])]
+            b.accumulate(total, functools.reduce(functools.partial(b, "mul"), factors), (), combine)
+
+        if reduced:
+            b.parallel(reduced, term)
+        else:  # a lone element has nothing to tie with
+            factors = [b.cast(x, wide) for x in nest.loads(outer)]
+            b.store(total, functools.reduce(functools.partial(b, "mul"), factors))
+        value = b.load(total)
+        if kind == "mean":
+            count = functools.reduce(functools.partial(b, "mul"), reduced, const(1))
+            value = b("div", value, b.cast(count, wide))
+        nest.store(value, outer)
+
+    b.parallel(kept, each)
+    names = {"add": "sum" if len(nest.inputs) == 1 else "matmul", "min": "amin", "max": "amax"}
+    return nest.program(names.get(kind, kind))

@@ -1,0 +1,1 @@
+"""From a Python call of a kernel or func to a launch."""

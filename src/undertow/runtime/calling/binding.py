@@ -1,0 +1,194 @@
+"""From the arguments of a Python call to a signature and the slots of a launch."""
+
+import enum
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.definitions.annotations import (
+    Annotation,
+    ArrayOf,
+    ConstOf,
+    ValueOf,
+    is_struct,
+    struct_fields,
+)
+from undertow.frontend.definitions.builtin import Builtin, meaning_of
+from undertow.frontend.definitions.func import Func, Transformed
+from undertow.frontend.functions.signature import (
+    Arg,
+    ArrayArg,
+    ConstantArg,
+    GroupArg,
+    NumberArg,
+    Signature,
+    ValueArg,
+)
+from undertow.ir.types import FROM_NUMPY, ArrayType, Type
+from undertow.runtime.array import copying
+from undertow.runtime.array.host_array import Array
+from undertow.runtime.array.kernels import PYTHON_NUMBERS
+from undertow.runtime.memory import foreign, host_memory
+from undertow.runtime.memory.layout import MOST_STATIC
+from undertow.runtime.memory.storage import Span
+
+_CONSTANTS = (Func, Transformed, Builtin, ValueOf, type, np.dtype, str, type(None), enum.Enum)
+
+
+class Binding:
+    """The arguments of one call. With `small_vectors`, a small array has a static shape."""
+
+    def __init__(self, func: Func, values: tuple[Any, ...], small_vectors: bool) -> None:
+        self._kernel, self._small_vectors = func.__name__, small_vectors
+        self.slots: list[Any] = []
+        self._types: list[Type] = []
+        self._names: list[str] = []
+        self._values: set[int] = set()  # slots that are read on entry, not indexed in place
+        self._read_only: dict[int, str] = {}
+        self._foreign: list[tuple[int, foreign.Kind, Any]] = []
+        self._staged: dict[int, np.ndarray] = {}  # originals that kernels cannot use directly
+        # Whether the slots need no further care, before or after the launch.
+        self.is_simple = True
+        notes = func.annotations
+        names = func.signature.parameters
+        args = [self._bind(x, name, notes.get(name)) for name, x in zip(names, values, strict=True)]
+        self.signature = Signature(tuple(args), tuple(self._types))
+
+    def _label(self, name: str) -> str:
+        return f"argument `{name}` of `{self._kernel}`"
+
+    def _bind(self, x: Any, name: str, note: Annotation | None) -> Arg:
+        if isinstance(note, ConstOf):
+            return self._constant(x, name, note)
+        if isinstance(x, int | float | np.generic) and not isinstance(x, str):
+            return self._number(x, name)
+        if type(x) is Array or foreign.kind_of(x):
+            return self._array(x, name, note)
+        if isinstance(x, _CONSTANTS) or meaning_of(x) or isinstance(x, np.ufunc):
+            return ConstantArg(x, type(x))
+        if is_struct(type(x)):
+            fields = struct_fields(type(x)).items()
+            items = [self._bind(getattr(x, f), f"{name}.{f}", each) for f, each in fields]
+            return GroupArg(type(x), tuple(items))
+        if isinstance(x, tuple):
+            items = [self._bind(item, f"{name}[{k}]", None) for k, item in enumerate(x)]
+            return GroupArg(type(x) if hasattr(x, "_fields") else tuple, tuple(items))
+        remedy = "mark it @ut.func" if callable(x) else "pass an array, number, tuple or struct"
+        raise TypeError(f"{self._label(name)} is a {type(x).__name__}; {remedy}")
+
+    def _constant(self, x: Any, name: str, note: ConstOf) -> Arg:
+        if isinstance(x, np.generic) or (type(x) is Array and not x.shape):
+            x = x.item()
+        if isinstance(x, enum.Enum) or (note.kind is float and type(x) is int):
+            x = note.kind(x)
+        if not isinstance(x, note.kind):
+            raise TypeError(f"{self._label(name)} must be {note}, not {type(x).__name__}")
+        if isinstance(x, tuple):
+            items = [self._constant(item, name, ConstOf(object)) for item in x]
+            return GroupArg(tuple, tuple(items))
+        if not isinstance(x, (int, float, *_CONSTANTS)):
+            raise TypeError(f"{self._label(name)} holds a {type(x).__name__}, not a constant")
+        return ConstantArg(x, type(x))
+
+    def _number(self, x: Any, name: str) -> Arg:
+        if isinstance(x, np.generic):
+            if x.dtype not in FROM_NUMPY:
+                raise TypeError(f"{self._label(name)} is a {x.dtype}, which kernels do not have")
+            return NumberArg(self._add(x.item(), FROM_NUMPY[x.dtype], name), weak=False)
+        kind = next(kind for kind in PYTHON_NUMBERS if isinstance(x, kind))
+        if kind is int and not -(1 << 63) <= x < 1 << 63:
+            raise ValueError(f"{self._label(name)} is {x}, which does not fit in 64 bits")
+        return NumberArg(self._add(kind(x), PYTHON_NUMBERS[kind], name), weak=True)
+
+    def _array(self, x: Any, name: str, note: Annotation | None) -> Arg:
+        kind = None if type(x) is Array else foreign.kind_of(x)
+        span = kind.device_span(x, self._label(name)) if kind else x._span
+        array = None
+        if kind and span is None:
+            array = kind.to_numpy(x, self._label(name))
+            span = foreign.plain_span(array, self._label(name))
+        assert span
+        staged = array if array is not None and span.source is not array else None
+        form = span.layout
+        shape, weak = form.type.shape, form.role == "weak"
+        is_value = isinstance(note, ValueOf) or (form.role != "array" and note is None)
+        if isinstance(note, ArrayOf):
+            dynamic = max(0, len(shape) - len(note.element))
+            shape = shape[:dynamic] + form.shape[dynamic:]
+        elif is_value or (self._small_vectors and _is_small(form.shape)):
+            shape = form.shape
+        slot = self._slot_for(span, staged, ArrayType(form.dtype, shape), name, is_value)
+        if not (span.writeable if array is None else array.flags.writeable):
+            self._read_only[slot] = name
+        if kind and kind is not foreign.NUMPY:
+            self._foreign.append((slot, kind, x))
+        if not form.shape and not isinstance(note, ArrayOf):
+            return NumberArg(slot, weak)
+        return ValueArg(slot, weak) if is_value else ArrayArg(slot)
+
+    def _slot_for(
+        self, span: Span, staged: np.ndarray | None, type: ArrayType, name: str, is_value: bool
+    ) -> int:
+        for k, other in enumerate(self.slots):
+            known = self._types[k]
+            if not isinstance(known, ArrayType) or (k in self._values) != is_value:
+                continue
+            if staged is not None and k in self._staged:
+                same = staged.__array_interface__ == self._staged[k].__array_interface__
+            else:
+                same = span.is_same_view(other)
+            if same:
+                extents = zip(known.shape, type.shape, strict=True)
+                self._types[k] = ArrayType(type.dtype, tuple(a or b for a, b in extents))
+                self.slots[k] = other if span.source is None else span
+                return k
+        if is_value:
+            self._values.add(len(self.slots))
+        if staged is not None:
+            self._staged[len(self.slots)] = staged
+            self.is_simple = False
+        return self._add(span, type, name)
+
+    def _add(self, slot: Any, type: Type, name: str) -> int:
+        self.slots.append(slot)
+        self._types.append(type)
+        self._names.append(name)
+        return len(self.slots) - 1
+
+    def check_writes(self, writes: tuple[int, ...]) -> None:
+        """Refuses to write what is read-only, or what can be seen through another element."""
+        for k in writes:
+            span, label = self.slots[k], self._label(self._names[k])
+            if k in self._read_only:
+                raise ValueError(f"{self._label(self._read_only[k])} is written, but is read-only")
+            if span.layout.overlaps_itself:
+                raise ValueError(f"{label} is written, but its elements overlap; pass a copy")
+            for n, other in enumerate(self.slots):
+                if n == k or type(other) is not Span or not self._overlap(k, n):
+                    continue
+                if other.shape and other.layout.role == "array":
+                    raise ValueError(
+                        f"{label} is written, and overlaps part of `{self._names[n]}`; pass a copy "
+                        "of one, or the whole array twice"
+                    )
+                self.slots[n] = copying.copy(other)  # a number or vector is passed by value
+                self.is_simple = False
+
+    def _overlap(self, k: int, n: int) -> bool:
+        if k in self._staged or n in self._staged:
+            a, b = (self._staged.get(m, host_memory.peek(self.slots[m])) for m in (k, n))
+            return np.shares_memory(a, b)
+        return bool(self.slots[k].overlaps(self.slots[n]))
+
+    def finish(self, writes: tuple[int, ...]) -> None:
+        """After a launch, even one that raised."""
+        for k, original in self._staged.items():
+            if k in writes:
+                original[...] = self.slots[k].source
+        for k, kind, x in self._foreign:
+            if k in writes:
+                kind.was_written(x)
+
+
+def _is_small(shape: tuple[int, ...]) -> bool:
+    return len(shape) <= 2 and all(0 < n <= MOST_STATIC for n in shape)

@@ -1,0 +1,41 @@
+"""Fields of struct arguments that a kernel assigns, which change for its caller too."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.definitions.annotations import is_struct, struct_fields
+from undertow.frontend.functions.signature import Path
+
+
+def owners(args: tuple[Any, ...], paths: Sequence[Path]) -> list[tuple[Any, str]]:
+    """The struct and the field's name at each path."""
+    found, everything = [], [id(struct) for struct in _structs(args)]
+    for *steps, field in paths:
+        owner: Any = args
+        for step in steps:
+            owner = owner[step] if isinstance(step, int) else getattr(owner, step)
+        if everything.count(id(owner)) > 1:
+            raise ValueError(
+                f"the same {type(owner).__name__} is passed twice, and its field `{field}` is "
+                "assigned; pass a `.copy()` for one"
+            )
+        found.append((owner, str(field)))
+    return found
+
+
+def assign(fields: Sequence[tuple[Any, str]], values: Sequence[Any]) -> None:
+    for (owner, name), value in zip(fields, values, strict=True):
+        # A Python number stays one, or it would widen the arithmetic of the next call.
+        is_weak = type(getattr(owner, name)) in (bool, int, float)
+        wide = isinstance(value, np.float64 | np.int64 | np.bool_)
+        setattr(owner, name, value.item() if is_weak and wide else value)
+
+
+def _structs(value: Any) -> Iterator[Any]:
+    if is_struct(type(value)):
+        yield value
+        value = tuple(getattr(value, name) for name in struct_fields(type(value)))
+    for item in value if isinstance(value, tuple) else ():
+        yield from _structs(item)

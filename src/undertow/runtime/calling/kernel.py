@@ -1,0 +1,260 @@
+"""Kernels, and calling a kernel or func from Python."""
+
+import functools
+import importlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
+
+from undertow import frontend
+from undertow.frontend.definitions.annotations import ConstOf, struct_fields
+from undertow.frontend.definitions.func import Func
+from undertow.frontend.functions.signature import Group, Output, Path, Returned, Signature
+from undertow.frontend.hooks import hooks
+from undertow.frontend.values.captures import Captures
+from undertow.ir.printer import show
+from undertow.runtime.array.host_array import deliver
+from undertow.runtime.calling import fields
+from undertow.runtime.calling.binding import Binding
+from undertow.runtime.calling.keys import are_apart, flatten, flatten_constant, merge_aliases
+from undertow.runtime.devices import device_among
+from undertow.runtime.launch.dispatch import Call, Slots, launch, live, running
+from undertow.runtime.launch.program import Program, compiler, prepare
+from undertow.runtime.memory import foreign
+from undertow.runtime.memory.layout import Layout, dense
+from undertow.runtime.memory.storage import Span, allocate
+from undertow.runtime.options import BACKENDS, settings
+
+_STAGES = ("ir", "llvm", "asm", "ptx")
+_MOST_KNOWN = 1024
+
+
+class _Plan(NamedTuple):
+    program: Program
+    captures: Captures
+    writes: tuple[int, ...]  # of the arguments' slots
+    returned: Returned
+    outputs: tuple[Layout, ...]
+    assigned: tuple[Path, ...]
+
+
+class Launcher:
+    """Calls one func, compiled once for each signature."""
+
+    def __init__(self, func: Func, small_vectors: bool) -> None:
+        self._func, self._small_vectors = func, small_vectors
+        parameters = func.signature.parameters.values()
+        positional = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+        self._arity = len(parameters) if positional else -1
+        self._plans: dict[Signature, _Plan] = {}
+        self._known: dict[tuple[Any, ...], _Plan] = {}  # by key, for calls that need no `Binding`
+        self._repeats: dict[tuple[Any, ...], int] = {}
+        self._native: Any = None
+        self.call: Callable[..., Any] = self._call  # native code, once a call has been repeated
+
+    @functools.cached_property
+    def _constants(self) -> frozenset[int]:
+        notes = map(self._func.annotations.get, self._func.signature.parameters)
+        return frozenset(k for k, note in enumerate(notes) if isinstance(note, ConstOf))
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != self._arity:
+            args = self._in_order(args, kwargs)
+            if len(args) == self._arity:
+                return self.call(*args)
+        key: list[Any] = []
+        slots: list[Any] = []
+        spans: list[Span] = []
+        variables: Any = args
+        if constants := self._constants:
+            variables = [x for k, x in enumerate(args) if k not in constants]
+            if not all(flatten_constant(args[k], key) for k in constants):
+                return self._call_bound(args, None, slots)
+        if not flatten(variables, key, slots, spans):
+            return self._call_bound(args, None, slots)
+        is_aliased = len(spans) > 1 and not are_apart(spans)
+        if is_aliased and not merge_aliases(key, slots):
+            return self._call_bound(args, None, slots)
+        plan = self._known.get(known := tuple(key))
+        if plan is None or not plan.captures.is_current():
+            return self._call_bound(args, known, slots)
+        for k in plan.writes:
+            if not slots[k].writeable:
+                return self._call_bound(args, None, slots)
+        if plan.returned is not None:
+            return _run(plan, slots)
+        launch(plan.program, slots)
+        if not is_aliased and settings.options.is_native:
+            if not live:
+                self._offer_shortcut(plan, known, args, slots)
+            elif (level := running.level) and level.wants_call:
+                level.hasten(self._described(plan, args, slots))
+        return None
+
+    def _described(self, plan: _Plan, args: tuple[Any, ...], slots: list[Any]) -> Call:
+        from undertow.backends.native.shortcut import Shortcuts
+
+        self._native = self._native or Shortcuts(self._call)
+        self.call = self._native.call
+        return Call(plan.program, slots, args, self._constants, plan.captures, self._native)
+
+    def _offer_shortcut(
+        self, plan: _Plan, key: tuple[Any, ...], args: tuple[Any, ...], slots: list[Any]
+    ) -> None:
+        """Makes one for a call that keeps coming this way, once."""
+        key = (settings.options, plan.program, key, *map(type, args))
+        self._repeats[key] = count = self._repeats.get(key, 0) + 1
+        if count != 3 or device_among(slots) != "cpu":
+            return
+        from undertow.runtime.calling.shortcuts import for_call
+
+        if shortcut := for_call(self._described(plan, args, slots)):
+            self._native.add(shortcut)
+
+    def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        try:
+            bound = self._func.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self._func.__name__}(): {error}") from None
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
+
+    def _call_bound(self, args: tuple[Any, ...], key: tuple[Any, ...] | None, slots: Slots) -> Any:
+        """The general way. With a `key`, later calls may skip it if `slots` prove to be right."""
+        binding = Binding(self._func, args, self._small_vectors)
+        plan = self._plan(binding.signature)
+        binding.check_writes(plan.writes)
+        is_simple = binding.is_simple and not plan.assigned
+        if key is not None and is_simple and len(slots) == len(binding.slots):
+            if len(self._known) + len(self._repeats) >= _MOST_KNOWN:
+                self._known, self._repeats = {}, {}
+            self._known[key] = plan
+        try:
+            if not plan.assigned:
+                return _run(plan, binding.slots)
+            targets = fields.owners(args, plan.assigned)
+            result, *values = _run(plan, binding.slots)
+            fields.assign(targets, values)
+            return result
+        finally:
+            binding.finish(plan.writes)
+
+    def _plan(self, signature: Signature) -> _Plan:
+        plan = self._plans.get(signature)
+        if plan and plan.captures.is_current():
+            return plan
+        with compiler.lock:
+            if (newer := self._plans.get(signature)) and newer is not plan:
+                return newer
+            traced = frontend.trace(self._func, signature)
+            count = len(signature.slots)
+            fills = range(count, len(traced.function.params))
+            program = prepare(traced.function, self._func.__name__, fills)
+            writes = tuple(k for k in program.writes if k < count)
+            outputs = tuple(_outputs(traced.returned))
+            plan = _Plan(
+                program, traced.captures, writes, traced.returned, outputs, traced.assigned
+            )
+            self._plans[signature] = plan
+            return plan
+
+    def inspect(self, args: tuple[Any, ...], kwargs: dict[str, Any], stage: str, grad: bool) -> str:
+        if stage not in _STAGES:
+            raise ValueError(f"`stage` must be one of {list(_STAGES)}, not {stage!r}")
+        binding = Binding(self._func, self._in_order(args, kwargs), self._small_vectors)
+        plan = self._plan(binding.signature)
+        program, slots = plan.program, [*binding.slots, *map(allocate, plan.outputs)]
+        if grad:
+            derivatives = program.derivatives(program.floats)
+            program = derivatives.reverse
+            slots += [slots[k] for k in derivatives.shadows]
+        if stage == "ir":
+            return show(program.function)
+        options = settings.options._replace(debug=False)
+        target = program.target(options, [slots[k].layout.contiguity for k in program.arrays])
+        views: list[Any] = [slot.view if type(slot) is Span else slot for slot in slots]
+        with compiler.lock:
+            if stage == "ptx":
+                from undertow.backends.cuda import inspect_ptx
+
+                return inspect_ptx(program.function, target, views)
+            executable = importlib.import_module(BACKENDS["cpu"]).load(program.function, target)
+            text: str = executable.text(stage, views, options.threads)
+        return text
+
+
+def _outputs(returned: Returned) -> Iterator[Layout]:
+    if isinstance(returned, Output):
+        kind = "weak" if returned.weak else "value" if returned.shape else "array"
+        yield dense(returned.dtype, returned.shape, kind)
+    elif isinstance(returned, Group):
+        for item in returned.items:
+            yield from _outputs(item)
+
+
+def _run(plan: _Plan, slots: list[Any]) -> Any:
+    outputs = [allocate(form, device_among(slots)) for form in plan.outputs]
+    launch(plan.program, slots + outputs)
+    return _results(plan.returned, iter(outputs))
+
+
+def _results(returned: Returned, outputs: Iterator[Span]) -> Any:
+    if not isinstance(returned, Group):
+        return returned and deliver(next(outputs), foreign.NUMPY)
+    items = [_results(item, outputs) for item in returned.items]
+    if issubclass(returned.kind, tuple):
+        return getattr(returned.kind, "_make", tuple)(items)
+    return make_struct(returned.kind, items)
+
+
+def make_struct(kind: type, values: list[Any]) -> Any:
+    """An instance with these fields. The class's own initialiser has had its turn already."""
+    instance: Any = object.__new__(kind)
+    for field, value in zip(struct_fields(kind), values, strict=True):
+        object.__setattr__(instance, field, value)
+    return instance
+
+
+class Kernel(Func):
+    """A compiled function. `py_func` is the function as it was written."""
+
+    def __init__(self, py_func: Callable[..., Any], checked: bool = True) -> None:
+        super().__init__(py_func, checked)
+        self._launcher = Launcher(self, small_vectors=False)
+
+    if not TYPE_CHECKING:  # a method would add a Python frame to each launch
+        __call__ = property(operator.attrgetter("_launcher.call"))
+
+    def inspect(self, /, *args: Any, stage: str = "ir", grad: bool = False, **kwargs: Any) -> str:
+        """The code for these arguments, at the stage "ir", "llvm", "asm" or "ptx". Nothing runs.
+
+        With `grad`, that of the reverse derivative with respect to every float array.
+        """
+        return self._launcher.inspect(args, kwargs, stage, grad)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.__qualname__}>"
+
+
+@overload
+def kernel(f: Callable[..., Any], /) -> Kernel: ...
+@overload
+def kernel(*, checked: bool = True) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    f: Callable[..., Any] | None = None, /, *, checked: bool = True
+) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
+    """Compiles a function on its first call with each set of argument types.
+
+    `checked=False` drops bounds checks.
+    """
+    return Kernel(f, checked) if f is not None else lambda f: Kernel(f, checked)
+
+
+def call_func(func: Func, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    launcher = vars(func).get("_launcher")
+    if launcher is None:
+        launcher = vars(func).setdefault("_launcher", Launcher(func, small_vectors=True))
+    return launcher.call(*args, **kwargs)
+
+
+hooks.call_func = call_func

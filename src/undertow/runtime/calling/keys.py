@@ -1,0 +1,78 @@
+"""The quick way from a call's arguments to its slots, and a key that tells calls apart.
+
+Calls with equal keys bind in the same way, so only the first needs a `Binding`.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.definitions.annotations import is_struct, struct_fields
+from undertow.frontend.definitions.builtin import Builtin
+from undertow.frontend.definitions.func import Func, Transformed
+from undertow.runtime.array.host_array import Array
+from undertow.runtime.memory import foreign
+from undertow.runtime.memory.storage import Span
+
+
+def flatten(args: Iterable[Any], key: list[Any], slots: list[Any], spans: list[Span]) -> bool:
+    """Adds to the three lists. False if an argument needs more care than that."""
+    for x in args:
+        kind: Any = type(x)
+        if kind is Array:
+            x = x._span
+        elif kind is np.ndarray and (span := foreign.direct_span(x)):
+            x = span
+        else:
+            key.append(kind)
+            if kind is float or kind is bool or (kind is int and x.bit_length() < 64):
+                slots.append(x)
+            elif isinstance(x, np.number):
+                slots.append(x.item())
+            elif is_struct(kind):
+                if not flatten([getattr(x, f) for f in struct_fields(kind)], key, slots, spans):
+                    return False
+            elif isinstance(x, tuple):
+                key.append(len(x))
+                if not flatten(x, key, slots, spans):
+                    return False
+            elif x is None or isinstance(x, _CONSTANTS):
+                key.append(x)
+            else:
+                return False
+            continue
+        key.append(x.layout)
+        slots.append(x)
+        spans.append(x)
+    return True
+
+
+_CONSTANTS = (Func, Builtin, Transformed, str)
+
+
+def flatten_constant(x: Any, key: list[Any]) -> bool:
+    """For a parameter annotated `Const`."""
+    key += type(x), repr(x) if type(x) is float else x  # 0.0 equals -0.0
+    return x is None or type(x) in (int, float, bool) or isinstance(x, _CONSTANTS)
+
+
+def are_apart(spans: list[Span]) -> bool:
+    """Whether no two of them have a byte in common."""
+    if len(spans) < 2 or len({span.storage for span in spans}) == len(spans):
+        return True
+    reach = 0
+    bounds = [(s.view[0] + s.layout.low, s.view[0] + s.layout.high) for s in spans]
+    for low, high in sorted(bounds):
+        if low < reach:
+            return not any(a.overlaps(b) for k, a in enumerate(spans) for b in spans[:k])
+        reach = high
+    return True
+
+
+def merge_aliases(key: list[Any], slots: list[Any]) -> bool:
+    """Leaves one slot for a `ut.Array` that is passed twice. False if any overlap remains."""
+    firsts = [slots.index(x) if type(x) is Span else k for k, x in enumerate(slots)]
+    key.append(tuple(firsts))
+    slots[:] = [x for k, x in enumerate(slots) if firsts[k] == k]
+    return are_apart([x for x in slots if type(x) is Span])

@@ -1,0 +1,131 @@
+"""Running a program on a GPU, or on its arrays."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from undertow.backends.interface import Executable
+from undertow.ir.types import U8
+from undertow.runtime import profiling
+from undertow.runtime.devices import GPU_BACKENDS, device_among, gpu
+from undertow.runtime.launch.program import Program, compiler
+from undertow.runtime.memory import host_memory
+from undertow.runtime.memory.device_memory import mirror, move_bytes
+from undertow.runtime.memory.layout import dense
+from undertow.runtime.memory.storage import Span
+from undertow.runtime.options import Options
+
+# The name of the one program, and of its derivatives, whose arrays may be on different devices.
+TRANSFER = "Array.to"
+
+
+def run(program: Program, slots: Sequence[Any], options: Options) -> bool:
+    """False, with nothing done, if the launch is one for the host alone."""
+    name, visitors = "cpu", []
+    for k in program.arrays:
+        span = slots[k]
+        device = span.known().storage.device
+        if name == "cpu" and device != "cpu":
+            name, resident = device, k
+        elif (device != name or device == "cpu") and span.view[0]:  # else only its shape is used
+            visitors.append(k)
+    if name == "cpu":
+        if options.debug or options.backend not in GPU_BACKENDS:
+            return False
+        _run_on_copies(program, slots, options, GPU_BACKENDS[options.backend], visitors)
+        return True
+    for k in visitors:
+        is_value = not slots[k].shape or slots[k].layout.role != "array"
+        if not (is_value or program.name == TRANSFER):
+            raise _mixed(program, slots, resident, k)
+    if options.debug:
+        name, visitors = "cpu", [k for k in program.arrays if slots[k].storage.device != "cpu"]
+    if visitors:
+        _run_on_copies(program, slots, options, name, visitors)
+    else:
+        _run(program, slots, options, name)
+    return True
+
+
+def _mixed(program: Program, slots: Sequence[Any], *positions: int) -> ValueError:
+    first, second = (
+        f"`{program.function.params[k].name}` on {slots[k].storage.device}" for k in positions
+    )
+    return ValueError(
+        f"`{program.name}` was given arrays on different devices: {first} and {second}; "
+        "move one with ut.asarray(x, device=...) or .to(device)"
+    )
+
+
+def _run(program: Program, slots: Sequence[Any], options: Options, name: str) -> None:
+    args, key = list(slots), [name, options.deterministic]
+    for k in program.arrays:
+        span = args[k]
+        args[k] = span.view
+        key.append(span.layout.contiguity)
+    executable = program.executables.get(tuple(key)) or _load(program, options, name, key)
+    if name == "cpu":
+        executable.run(args, options.threads)
+        return
+    device = gpu(name)
+    if profiling.active:
+        device.synchronize()
+        start = time.perf_counter()
+        executable.run(args, 1)
+        device.synchronize()
+        profiling.count(program.name, program.phase, 1, time.perf_counter() - start)
+        return
+    executable.run(args, 1)
+    # Another library can read its arrays without telling us, so an error cannot wait for that.
+    if device.may_fail and any(_is_shared(slots[k]) for k in program.writes):
+        device.synchronize()
+
+
+def _is_shared(span: Span) -> bool:
+    return span.is_volatile or span.storage.is_exclusive
+
+
+def _load(program: Program, options: Options, name: str, key: list[Any]) -> Executable:
+    if name == "cpu":
+        return program.executable(options, key[2:])
+    from undertow.backends.cuda import Compiled
+
+    with compiler.lock:
+        target = program.target(options._replace(lanes=None), key[2:])
+        compiled = Compiled(program.function, target, gpu(name))
+        return program.executables.setdefault(tuple(key), compiled)
+
+
+def _run_on_copies(
+    program: Program, slots: Sequence[Any], options: Options, name: str, visitors: list[int]
+) -> None:
+    """Copies some arrays to where the launch runs, and back if it writes them."""
+    copies = list(slots)
+    for k in visitors:
+        copies[k] = mirror(slots[k], name)
+    try:
+        _run(program, copies, options, name)
+        if name != "cpu" and device_among(slots) == "cpu":
+            gpu(name).settle()
+    finally:
+        for k in visitors:
+            if k in program.writes:
+                _write_back(slots[k], copies[k])
+
+
+def _write_back(span: Span, copy: Span) -> None:
+    if span.layout.dense:
+        move_bytes(span, copy)
+    elif span.storage.device == "cpu":
+        np.copyto(host_memory.peek(span), host_memory.peek(copy))
+    else:  # what lies between its elements may belong to another argument, and have changed
+        whole = mirror(span, "cpu")
+        np.copyto(host_memory.peek(whole), host_memory.peek(copy))
+        move_bytes(_extent(span), _extent(whole))
+
+
+def _extent(span: Span) -> Span:
+    form = span.layout
+    return Span(span.storage, span.view[0] + form.low, dense(U8, (form.high - form.low,)))

@@ -1,0 +1,100 @@
+"""Native shortcuts for launches that repeat: what must hold for one, and where its words are read.
+
+Fields are read at their offsets, which for our own classes are found by looking at an instance.
+"""
+
+import ctypes
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from undertow.backends.native.library import Code
+from undertow.backends.native.shortcut import Register, Shortcut
+from undertow.ir.nodes import Value
+from undertow.runtime import profiling
+from undertow.runtime.launch.program import Program, compiler
+from undertow.runtime.memory.storage import Span
+from undertow.runtime.options import settings
+
+HEADER = object.__basicsize__
+_TYPE, TUPLE_ITEMS, BYTES = HEADER - 8, tuple.__basicsize__, bytes.__basicsize__ - 1
+
+
+def for_slots(program: Program, slots: Sequence[Any]) -> tuple[Any, ...] | None:
+    """For running `program` on slots like these, once their watchers have been told."""
+    builder = SlotBuilder(program, slots, len(slots))
+    for k, slot in enumerate(slots):
+        builder.slot(builder.out.argument(k), slot)
+    return builder.out.finish() if builder.launch() else None
+
+
+@functools.cache
+def _offset(kind: Any, name: str) -> int:
+    probe, marker = object.__new__(kind), object()
+    setattr(probe, name, marker)
+    words = (ctypes.c_size_t * (kind.__basicsize__ // 8)).from_address(id(probe))
+    return 8 * list(words).index(id(marker))
+
+
+class SlotBuilder:
+    """Fills the block that `backends.llvm.arguments` describes, a parameter at a time."""
+
+    def __init__(self, program: Program, slots: Sequence[Any], arity: int) -> None:
+        self._program, self._slots = program, slots
+        params = program.function.params
+        self.out = out = Shortcut(arity, sum(2 + 2 * len(param.shape) for param in params))
+        self._params: Iterator[tuple[int, Value]] = enumerate(params)
+        self._word = 0
+        self._is_possible = not any(p.dtype.is_half and not p.is_array for p in params)
+        out.require_is(out.attribute(out.constant(settings), "options"), settings.options)
+        out.require_length(out.constant(profiling.active), 0)
+
+    def launch(self, copies: Mapping[int, Register] | None = None) -> bool:
+        """Ends the block, and runs the kernel on it. False if there can be no such shortcut.
+
+        The kernel itself makes `copies`, of the inputs at some positions to these addresses.
+        """
+        options = settings.options
+        contiguities = [self._slots[k].layout.contiguity for k in self._program.arrays]
+        executable: Any = self._program.executable(options, contiguities)
+        self._put(Code.CONSTANT, 0, options.threads)
+        entries = executable.entries
+        if copies and self._is_possible:
+            with compiler.lock:
+                entries = executable.saving(self._slots, options.threads, tuple(copies))
+            for address in copies.values():
+                self._put(Code.MASK, address, -1)
+        self.out.run(0, entries, options.threads)
+        return self._is_possible
+
+    def _put(self, code: Code, source: Register, constant: int = 0) -> Register:
+        self._word += 1
+        return self.out.emit(code, source, constant, to=self._word - 1)
+
+    def _field(self, owner: Register, like: Any, name: str) -> Register:
+        return self.out.emit(Code.LOAD, owner, _offset(like.__class__, name))
+
+    def _require_type(self, value: Register, like: object) -> None:
+        self.out.require_is(self.out.emit(Code.LOAD, value, _TYPE), type(like))
+
+    def slot(self, value: Register, like: Any) -> None:
+        position, param = next(self._params)
+        self._require_type(value, like)
+        if param.is_array:
+            self._span(value, like, position)
+        else:
+            self._put(Code.FLOAT if param.dtype.is_float else Code.INTEGER, value, param.dtype.size)
+
+    def _span(self, span: Register, like: Span, position: int) -> tuple[Register, Register]:
+        """Returns its storage, and the `words` of its layout."""
+        out, form = self.out, like.layout
+        storage, layout = (self._field(span, like, name) for name in ("storage", "layout"))
+        out.require_is(self._field(layout, form, "kind"), form.kind)
+        out.require_is(self._field(storage, like.storage, "device"), "cpu")
+        out.require_is(self._field(storage, like.storage, "is_traced"), False)
+        out.require_is(self._field(storage, like.storage, "pending_launch"), None)
+        self._put(Code.INTEGER, out.emit(Code.LOAD, self._field(span, like, "view"), TUPLE_ITEMS))
+        words = self._field(layout, form, "words")
+        for n in range(2 * len(form.shape)):
+            self._put(Code.LOAD, words, BYTES + 16 + 8 * n)
+        return storage, words

@@ -1,0 +1,1 @@
+"""Host and device memory, and typed views of it."""

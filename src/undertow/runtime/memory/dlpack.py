@@ -1,0 +1,160 @@
+"""Device memory through DLPack, in both directions, with its rules for streams."""
+
+import ctypes
+import sys
+from typing import Any
+
+from undertow.ir.types import DTYPES, DType
+from undertow.runtime.devices import DeviceLease, gpu
+from undertow.runtime.memory import host_memory
+from undertow.runtime.memory.layout import dense_strides, strided
+from undertow.runtime.memory.storage import Span, Storage, registry
+
+_CPU = 1
+_DEVICE_TYPES = {"cuda": 2, "cuda-sim": 12}  # kDLCUDA, kDLExtDev
+_KINDS = {2: "cuda", 13: "cuda", 12: "cuda-sim"}  # 13 is kDLCUDAManaged
+_LEGACY_STREAM, _NO_STREAM = 1, -1
+_READ_ONLY = 1
+_USED = {False: b"used_dltensor", True: b"used_dltensor_versioned"}  # capsules point at these
+
+
+def _type_code(dtype: DType) -> int:
+    return 4 if dtype.name == "bf16" else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind]
+
+
+_DTYPES = {(_type_code(dtype), 8 * dtype.size, 1): dtype for dtype in DTYPES}
+_DELETER = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Managed(ctypes.Structure):
+    _fields_ = (("tensor", _Tensor), ("context", ctypes.c_void_p), ("deleter", _DELETER))
+    flags = 0
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("context", ctypes.c_void_p),
+        ("deleter", _DELETER),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+def _capsule_function(name: str, result: Any, *params: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, ctypes.py_object, *params)((name, ctypes.pythonapi))
+
+
+_get_name = _capsule_function("PyCapsule_GetName", ctypes.c_char_p)
+_set_name = _capsule_function("PyCapsule_SetName", ctypes.c_int, ctypes.c_char_p)
+_get_pointer = _capsule_function("PyCapsule_GetPointer", ctypes.c_size_t, ctypes.c_char_p)
+
+
+def _contents(capsule: Any) -> _Managed | _Versioned:
+    name = _get_name(capsule)
+    layout = _Versioned if name.endswith(b"versioned") else _Managed
+    return layout.from_address(_get_pointer(capsule, name))
+
+
+def device_code(device: str) -> tuple[int, int]:
+    """What `__dlpack_device__` returns."""
+    kind, _, index = device.partition(":")
+    return _DEVICE_TYPES.get(kind, _CPU), int(index or 0)
+
+
+def device_of(x: Any) -> str:
+    """Where a DLPack producer's memory is; "cpu" stands for anywhere but a GPU."""
+    kind, index = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (_CPU, 0)
+    return f"{_KINDS[kind]}:{index}" if kind in _KINDS else "cpu"
+
+
+def export(span: Span, stream: int | None = None, max_version: Any = None) -> Any:
+    """A capsule for a span on a GPU, ready for use on the consumer's `stream`."""
+    device, form = gpu(span.storage.device), span.layout
+    # NumPy builds the capsule and keeps the storage alive for it, without touching the memory.
+    stand_in = host_memory.lend(span).view(f"u{form.dtype.size}")
+    capsule = stand_in.__dlpack__(**({"max_version": max_version} if max_version else {}))
+    del stand_in
+    tensor = _contents(capsule).tensor
+    tensor.device_type, tensor.device_id = device_code(device.name)
+    tensor.code = _type_code(form.dtype)
+    device.settle()
+    with device:
+        own = device.context.stream or _LEGACY_STREAM
+        if (stream := stream or _LEGACY_STREAM) != own:
+            if stream != _NO_STREAM:
+                device.make_wait(stream)
+            if isinstance(span.storage.owner, DeviceLease):
+                span.storage.owner.lent = True
+    return capsule
+
+
+class _Loan:
+    """A producer's tensor. It may use the memory again at once, so our work must end first."""
+
+    def __init__(self, capsule: Any, device: str, shares_stream: bool) -> None:
+        self.managed, self.device, self.shares_stream = (
+            _contents(capsule),
+            gpu(device),
+            shares_stream,
+        )
+        self.address = ctypes.addressof(self.managed)
+        _set_name(capsule, _USED[isinstance(self.managed, _Versioned)])
+
+    def __del__(self) -> None:
+        if not self.shares_stream:
+            self.device.drain()
+        if self.managed.deleter:
+            self.managed.deleter(self.address)
+
+
+def take(x: Any, device: str, name: str, block: tuple[int, int] | None = None) -> Span:
+    """The memory of a producer on a GPU, ready for use on our stream. Errors call it `name`.
+
+    CuPy gives `block`: the address and size of the allocation that `x` is a view of.
+    """
+    with (opened := gpu(device)):
+        stream = opened.context.stream
+    try:
+        try:
+            capsule = x.__dlpack__(stream=stream or _LEGACY_STREAM, max_version=(1, 0))
+        except TypeError:  # a producer from before version 1
+            capsule = x.__dlpack__(stream=stream or _LEGACY_STREAM)
+    except BufferError as error:
+        raise TypeError(f"{name} cannot be read through DLPack: {error}") from None
+    theirs = block and sys.modules["cupy"].cuda.get_current_stream(opened.index).ptr
+    loan = _Loan(capsule, device, shares_stream=theirs == stream)
+    tensor = loan.managed.tensor
+    dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
+    if dtype is None:
+        raise TypeError(f"{name} has dtype {getattr(x, 'dtype', '?')}, which kernels do not have")
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
+    address, form = tensor.data + tensor.byte_offset, strided(dtype, shape, strides)
+    if address % dtype.size:
+        raise ValueError(f"{name} is on a GPU, and is not aligned; pass a copy")
+    start, size = block or (address + form.low, form.high - form.low)
+    storage = claim(device, start, start + size, loan)
+    return Span(storage, address, form, not loan.managed.flags & _READ_ONLY, x)
+
+
+def claim(device: str, low: int, high: int, owner: Any) -> Storage:
+    """The storage of another library's device memory. No host memory has the same addresses."""
+    storage = registry.claim(low, high, owner) if low < high else Storage(low, low, owner)
+    storage.device = gpu(device).name
+    return storage

@@ -1,0 +1,270 @@
+"""Arrays of other libraries, as spans. No library is imported until its user has imported it."""
+
+import ctypes
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from undertow.errors import DifferentiationError
+from undertow.frontend.definitions.vector import Vector
+from undertow.ir.types import BF16, DTYPES, FROM_NUMPY
+from undertow.runtime.memory import dlpack, host_memory
+from undertow.runtime.memory.layout import Layout, Role, strided
+from undertow.runtime.memory.storage import UNCLAIMED, Span, Storage, registry
+
+_BY_NAME = {dtype.numpy_name: dtype for dtype in DTYPES}
+
+
+class Kind:
+    """How to exchange arrays with one library. This base class is for any DLPack producer."""
+
+    def to_numpy(self, x: Any, name: str) -> np.ndarray:
+        """The memory of `x`, which errors call `name`."""
+        try:
+            array = np.from_dlpack(x)
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(f"{name} cannot be read through DLPack: {error}") from None
+        if array.flags.writeable or _has_versioned_dlpack(x):
+            return array
+        # Before version 1, DLPack could not say "read-only", so producers refused such arrays.
+        interface = array.__array_interface__ | {"data": (host_memory.address_of(array), False)}
+        return np.asarray(_Writeable(interface, array))
+
+    def from_numpy(self, array: np.ndarray) -> Any:
+        return array
+
+    def device_span(self, x: Any, name: str) -> Span | None:
+        """The memory of `x` if it is on a GPU, ready for the next launch."""
+        device = dlpack.device_of(x)
+        return None if device == "cpu" else dlpack.take(x, device, name)
+
+    def from_device(self, array: Any) -> Any:
+        """From a `ut.Array` on a GPU, without a copy."""
+        return array
+
+    def was_written(self, x: Any) -> None:
+        """Tells the library that the contents of `x` have changed."""
+
+    def allocation(self, x: Any) -> tuple[int, int] | None:
+        """The first and last address of the block that `x` is a view of, if that is known."""
+        return None
+
+
+class _Writeable:
+    def __init__(self, interface: dict[str, Any], base: np.ndarray) -> None:
+        self.__array_interface__, self.base = interface, base
+
+
+def _has_versioned_dlpack(x: Any) -> bool:
+    try:
+        return "versioned" in repr(x.__dlpack__(max_version=(1, 0)))
+    except TypeError:
+        return False
+
+
+class _NumPy(Kind):
+    def to_numpy(self, x: Any, name: str) -> np.ndarray:
+        if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array, whose mask would be lost; use .filled()")
+        array: np.ndarray = x
+        return array
+
+    def device_span(self, x: Any, name: str) -> None:
+        return None
+
+    def allocation(self, x: Any) -> tuple[int, int]:
+        return np.lib.array_utils.byte_bounds(x)
+
+
+class _Torch(Kind):
+    def _require_constant(self, x: Any, name: str) -> None:
+        torch = sys.modules["torch"]
+        is_dual = torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+        if is_dual or (x.requires_grad and torch.is_grad_enabled()):
+            raise DifferentiationError(
+                f"{name} is a tensor that requires grad, and PyTorch would lose its gradient",
+                hint="call the function through undertow.torch.wrap, or pass tensor.detach()",
+            )
+
+    def device_span(self, x: Any, name: str) -> Span | None:
+        """Launches go on PyTorch's current stream, so its memory needs no further care."""
+        if not x.is_cuda or x.layout != sys.modules["torch"].strided:
+            return None
+        self._require_constant(x, name)
+        if (dtype := _BY_NAME.get(str(x.dtype).removeprefix("torch."))) is None or x.is_neg():
+            raise TypeError(f"{name} is a {x.dtype} tensor, or a negated view, which kernels lack")
+        form, device = strided(dtype, tuple(x.shape), x.stride()), f"cuda:{x.get_device()}"
+        storage = dlpack.claim(device, *self.allocation(x), x.untyped_storage())
+        return Span(storage, x.data_ptr(), form, True, x)
+
+    def from_device(self, array: Any) -> Any:
+        return sys.modules["torch"].from_dlpack(array)
+
+    def to_numpy(self, x: Any, name: str) -> np.ndarray:
+        torch = sys.modules["torch"]
+        self._require_constant(x, name)
+        if x.device.type != "cpu" or x.layout != torch.strided:
+            raise TypeError(
+                f"{name} is a {x.layout} tensor on {x.device}, not a dense CPU or CUDA one"
+            )
+        is_bf16 = x.dtype == torch.bfloat16
+        array: np.ndarray = (x.detach().view(torch.int16) if is_bf16 else x.detach()).numpy()
+        return array.view(BF16.numpy) if is_bf16 else array
+
+    def from_numpy(self, array: np.ndarray) -> Any:
+        torch = sys.modules["torch"]
+        if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+            array = array.copy()
+        if FROM_NUMPY.get(array.dtype) is BF16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+    def was_written(self, x: Any) -> None:
+        if not x.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(x)
+
+    def allocation(self, x: Any) -> tuple[int, int]:
+        block = x.untyped_storage()
+        return block.data_ptr(), block.data_ptr() + block.nbytes()
+
+
+class _Jax(Kind):
+    def to_numpy(self, x: Any, name: str) -> np.ndarray:
+        if isinstance(x, sys.modules["jax"].core.Tracer):
+            raise DifferentiationError(
+                f"{name} is being traced by JAX, which cannot see inside a kernel",
+                hint="call the function through undertow.jax.wrap",
+            )
+        array = np.asarray(x).view()
+        array.flags.writeable = False
+        return array
+
+    def from_numpy(self, array: np.ndarray) -> Any:
+        return sys.modules["jax"].numpy.array(array)
+
+    def device_span(self, x: Any, name: str) -> Span | None:
+        if isinstance(x, sys.modules["jax"].core.Tracer) or len(x.devices()) > 1:
+            return None
+        span = super().device_span(x, name)
+        return span and Span(span.storage, span.view[0], span.layout, False, x)
+
+    def from_device(self, array: Any) -> Any:
+        return sys.modules["jax"].numpy.from_dlpack(array)
+
+
+class _CuPy(Kind):
+    def device_span(self, x: Any, name: str) -> Span:
+        return dlpack.take(x, f"cuda:{x.device.id}", name, (x.data.mem.ptr, x.data.mem.size))
+
+    def from_device(self, array: Any) -> Any:
+        return sys.modules["cupy"].from_dlpack(array)
+
+
+NUMPY = _NumPy()
+_DLPACK = Kind()
+
+# By the module and name of the array class.
+KINDS: dict[tuple[str, str], Kind] = {
+    ("torch", "Tensor"): _Torch(),
+    ("jax", "Array"): _Jax(),
+    ("cupy", "ndarray"): _CuPy(),
+}
+
+
+def kind_of(x: object) -> Kind | None:
+    if isinstance(x, np.ndarray):
+        return NUMPY
+    for (module, name), kind in KINDS.items():
+        if isinstance(x, getattr(sys.modules.get(module), name, ())):
+            return kind
+    return _DLPACK if hasattr(x, "__dlpack__") and not isinstance(x, type) else None
+
+
+@functools.lru_cache(4096)
+def _geometry_of(
+    dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...], role: Role
+) -> Layout | None:
+    if dtype not in FROM_NUMPY:
+        return None
+    return strided(FROM_NUMPY[dtype], shape, tuple([s // dtype.itemsize for s in strides]), role)
+
+
+def direct_span(array: np.ndarray, role: Role = "array") -> Span | None:
+    """A view of the array's own memory, or None if kernels cannot use that as it is."""
+    form = _geometry_of(array.dtype, array.shape, array.strides, role)
+    flags = array.flags
+    if not form or not flags.aligned:
+        return None
+    address = host_memory.address_of(array)
+    storage = UNCLAIMED
+    if form.size:
+        storage = registry.find(address + form.low, address + form.high) or claim(array)
+    return Span(storage, address, form, flags.writeable, array)
+
+
+def plain_span(array: np.ndarray, name: str) -> Span:
+    """A view of the array; of a read-only copy, if it is unaligned or byte-swapped."""
+    role: Role = "array"
+    if isinstance(array, Vector):
+        role = "weak" if array.weak else "value"
+    if span := direct_span(array, role):
+        return span
+    native = array.dtype.newbyteorder("=")
+    if native not in FROM_NUMPY:
+        raise TypeError(f"{name} has dtype {array.dtype}, which kernels do not have")
+    staged = np.array(array, native)
+    staged.flags.writeable = False
+    return plain_span(staged, name)
+
+
+def claim(array: np.ndarray) -> Storage:
+    """The storage of the whole allocation that `array` is a view of."""
+    low, high = NUMPY.allocation(array)
+    base: Any = array
+    while (base := getattr(base, "base", None)) is not None:
+        kind = kind_of(base)
+        if bounds := kind and kind.allocation(base):
+            low, high = min(low, bounds[0]), max(high, bounds[1])
+    return registry.claim(low, high, array)
+
+
+class _Notifier:
+    """Tells a library of each write to one of its arrays that `ut.asarray` was given."""
+
+    def __init__(self, kind: Kind, x: Any) -> None:
+        self._kind, self._array = kind, x
+
+    def before_write(self, low: int, high: int) -> None:
+        self._kind.was_written(self._array)
+
+    def let_go(self) -> None:
+        pass
+
+
+def adopt(x: Any, kind: Kind, name: str) -> Span:
+    """The span for `ut.asarray(x)`."""
+    span = kind.device_span(x, name) or plain_span(kind.to_numpy(x, name), name)
+    if not span.layout.size:
+        storage = Storage(span.view[0], span.view[0], span.source, span.storage.device)
+    else:
+        storage = claim(span.source) if span.storage is UNCLAIMED else span.storage
+    storage.is_exclusive = True
+    if type(kind).was_written is not Kind.was_written:
+        storage.watchers[kind] = _Notifier(kind, x)
+    return Span(storage, span.view[0], span.layout, span.writeable)
+
+
+def to_dlpack(array: np.ndarray, **options: Any) -> Any:
+    """NumPy cannot export bf16, so that goes out as u16 and the type code is then rewritten."""
+    if FROM_NUMPY.get(array.dtype) is not BF16:
+        return array.__dlpack__(**options)
+    capsule = array.view(np.uint16).__dlpack__(**options)
+    versioned = "versioned" in repr(capsule)
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
+    get_pointer = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
+    managed = get_pointer(capsule, b"dltensor_versioned" if versioned else b"dltensor")
+    # dlpack.h: a versioned tensor has a 32-byte header; `dtype.code` is at 20; kDLBfloat is 4.
+    ctypes.c_uint8.from_address(managed + 32 * versioned + 20).value = 4
+    return capsule

@@ -1,0 +1,101 @@
+"""Direct access to the bytes of a span. No transform sees any of it."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from undertow.runtime.memory import device_memory
+from undertow.runtime.memory.layout import numpy_at
+from undertow.runtime.memory.storage import Span, Storage, registry
+
+_SAMPLES = 64
+_DATA_FIELD = object.__basicsize__  # in NumPy's C ABI, `data` follows the object's header
+_pointer_at = ctypes.c_size_t.from_address
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+
+def address_of(array: np.ndarray) -> int:
+    """`array.ctypes.data`, at a tenth of the cost."""
+    return _pointer_at(id(array) + _DATA_FIELD).value
+
+
+def peek(span: Span) -> np.ndarray:
+    """The contents, for use before anything else is launched; from a GPU, a read-only copy."""
+    if span.storage.device != "cpu":
+        return device_memory.peek(span)
+    return numpy_at(span.known().view[0], span.layout, span)
+
+
+def sample(span: Span) -> bytes:
+    """A few elements: enough to notice nearly any bulk write."""
+    flat, size = peek(span).flat, span.layout.size
+    return flat[:: size // _SAMPLES | 1].tobytes() + flat[size - 1 :].tobytes()
+
+
+def read_number(span: Span) -> Any:
+    if span.storage.device != "cpu":
+        span = device_memory.mirror(span, "cpu")
+    dtype = span.layout.dtype.numpy
+    return np.frombuffer(ctypes.string_at(span.known().view[0], dtype.itemsize), dtype)[0]
+
+
+def write_number(span: Span, number: Any) -> None:
+    data = span.layout.dtype.numpy.type(number).tobytes()
+    ctypes.memmove(span.known().view[0], data, len(data))
+
+
+def copy(target: Span, source: Span) -> None:
+    """Between views of one dtype, which may overlap or broadcast unless one is on a GPU."""
+    first, second = target.layout, source.layout
+    if target.storage.device != "cpu" or source.storage.device != "cpu":
+        device_memory.move_bytes(target, source)
+    elif first.dense and second.dense and first.nbytes == second.nbytes:
+        ctypes.memmove(target.known().view[0], source.known().view[0], first.nbytes)
+    else:
+        np.copyto(peek(target), peek(source))
+
+
+def clear(span: Span) -> None:
+    """Zeroes a dense view."""
+    if span.storage.device == "cpu":
+        ctypes.memset(span.view[0], 0, span.layout.nbytes)
+    else:
+        device_memory.clear(span)
+
+
+def same_bytes(first: Span, second: Span) -> bool:
+    """For dense views of one size. On a GPU it is False: a copy costs less than a wait."""
+    if first.storage.device != "cpu" or second.storage.device != "cpu":
+        return False
+    return not _memcmp(first.known().view[0], second.known().view[0], first.layout.nbytes)
+
+
+class _Export:
+    """Counts in `storage.exports` for as long as NumPy has a view that leads here."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        storage.exports += 1
+
+    def __del__(self) -> None:
+        self.storage.exports -= 1
+
+
+def export(span: Span) -> np.ndarray:
+    """A NumPy view that its user may keep, write, and pass back in; from a GPU, a copy."""
+    return lend(span) if span.storage.device == "cpu" else peek(span)
+
+
+def lend(span: Span) -> np.ndarray:
+    """The memory itself, which for a GPU's the host must never read."""
+    storage = span.known().storage
+    if isinstance(storage.owner, Storage) or not storage.is_exclusive:  # a loan ends here
+        storage.let_go()
+    if registry.find(storage.start, storage.end) is not storage:
+        registry.add(storage)
+    array = numpy_at(span.view[0], span.layout, _Export(storage))
+    array.flags.writeable = span.writeable
+    return array

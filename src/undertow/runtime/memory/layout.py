@@ -1,0 +1,181 @@
+"""The dtype, shape and strides of a view, apart from where it lies."""
+
+import functools
+import math
+import struct
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Literal
+
+import numpy as np
+
+from undertow.backends.interface import Contiguity
+from undertow.ir.types import ArrayType, DType
+
+Shape = tuple[int, ...]
+
+# What a kernel takes a view as: an array, a number or vector or matrix, or a weak one of those.
+Role = Literal["array", "value", "weak"]
+
+MOST_STATIC = 4  # kernels are specialised on trailing extents up to this
+
+_kinds: dict[object, object] = {}
+
+
+class Layout:
+    """Immutable. `strided` interns these, so caches may key on their identity.
+
+    Strides count elements. `low` and `high` bound the bytes, relative to the first element.
+    For native code, `kind` is one object for all that kernels treat alike, and `words` has `low`,
+    `high`, the shape and the strides.
+    """
+
+    __slots__ = (
+        "contiguity",
+        "dense",
+        "dtype",
+        "high",
+        "kind",
+        "low",
+        "nbytes",
+        "overlaps_itself",
+        "role",
+        "shape",
+        "size",
+        "strides",
+        "type",
+        "words",
+    )  # fmt: skip
+
+    def __init__(self, dtype: DType, shape: Shape, strides: Shape, role: Role) -> None:
+        self.dtype, self.shape, self.role = dtype, shape, role
+        self.size = math.prod(shape)
+        self.nbytes = self.size * dtype.size
+        packed = dense_strides(shape)
+        # The stride of an axis that has no second element means nothing.
+        self.strides = tuple(
+            given if n > 1 and self.size else usual
+            for n, given, usual in zip(shape, strides, packed, strict=True)
+        )
+        self.dense = self.strides == packed
+        self.contiguity: Contiguity = (
+            "dense" if self.dense else "rows" if self.strides[-1] == 1 else "strided"
+        )
+        reaches = [(n - 1) * s * dtype.size for n, s in zip(shape, self.strides, strict=True)]
+        self.low = sum(r for r in reaches if r < 0) if self.size else 0
+        self.high = sum(r for r in reaches if r > 0) + dtype.size if self.size else 0
+        self.overlaps_itself = not self.dense and _may_repeat(shape, self.strides)
+        self.type = ArrayType(dtype, _static_extents(shape))
+        classes = tuple([min(n, MOST_STATIC + 1) for n in shape])
+        kind = (dtype, classes, self.contiguity, role, self.overlaps_itself)
+        self.kind = _kinds.setdefault(kind, kind)
+        self.words = struct.pack(
+            f"{2 + 2 * len(shape)}q", self.low, self.high, *shape, *self.strides
+        )
+
+    def is_same_view(self, other: "Layout") -> bool:
+        return (self.dtype, self.shape, self.strides) == (other.dtype, other.shape, other.strides)
+
+    def packed(self) -> "Layout":
+        return dense(self.dtype, self.shape, self.role)
+
+
+_interned = functools.lru_cache(4096)(Layout)
+
+
+def strided(dtype: DType, shape: Shape, strides: Shape, role: Role = "array") -> Layout:
+    return _interned(dtype, shape, strides, role)
+
+
+@functools.lru_cache(4096)
+def dense(dtype: DType, shape: Shape, role: Role = "array") -> Layout:
+    return strided(dtype, shape, dense_strides(shape), role)
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+def _static_extents(shape: Shape) -> tuple[int | None, ...]:
+    first = len(shape)
+    while first > 1 and 0 < shape[first - 1] <= MOST_STATIC:
+        first -= 1
+    return (None,) * first + shape[first:]
+
+
+def _may_repeat(shape: Shape, strides: Shape) -> bool:
+    reach = 0
+    for stride, n in sorted((abs(s), n) for n, s in zip(shape, strides, strict=True) if n > 1):
+        if stride <= reach:
+            return True
+        reach += stride * (n - 1)
+    return False
+
+
+@functools.lru_cache(4096)
+def share_bytes(first: Layout, second: Layout, distance: int) -> bool:
+    """Whether two views have a byte in common, when `second` starts `distance` after `first`."""
+    if distance + second.low >= first.high or distance + second.high <= first.low:
+        return False
+    if not (first.size and second.size):
+        return False
+    origin = 1 << 48  # NumPy compares the addresses, and reads nothing there
+    pair = numpy_at(origin, first), numpy_at(origin + distance, second)
+    try:
+        return bool(np.shares_memory(*pair, max_work=100_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def numpy_at(address: int, form: Layout, base: object = None) -> np.ndarray:
+    """A NumPy array over the memory at `address`, which keeps `base` alive."""
+    size = form.dtype.size
+    interface = {
+        "version": 3,
+        "data": (address or 1 << 12, False),
+        "shape": form.shape,
+        "strides": tuple([stride * size for stride in form.strides]),
+        "typestr": f"u{size}",  # the interface has no name for bf16
+    }
+    holder = SimpleNamespace(__array_interface__=interface, holds=base)
+    return np.asarray(holder).view(form.dtype.numpy)
+
+
+def broadcast_strides(form: Layout, shape: Shape) -> Shape:
+    """The strides that stretch a view to `shape`."""
+    own = [0 if n == 1 else s for n, s in zip(form.shape, form.strides, strict=True)]
+    return (0,) * (len(shape) - len(own)) + tuple(own)
+
+
+def coalesce(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
+    """The fewest axes that walk several views of one shape in the same order."""
+    extents: list[int] = []
+    columns: list[Shape] = []
+    for axis, n in enumerate(shape):
+        column = tuple([each[axis] for each in strides])
+        if n == 1:
+            continue
+        if columns and columns[-1] == tuple([stride * n for stride in column]):
+            extents[-1] *= n
+            columns[-1] = column
+        else:
+            extents.append(n)
+            columns.append(column)
+    return tuple(extents), [tuple([column[k] for column in columns]) for k in range(len(strides))]
+
+
+def reshaped_strides(form: Layout, shape: Shape) -> Shape | None:
+    """The strides that show the same elements in `shape`, or None if that takes a copy."""
+    if form.dense:
+        return dense_strides(shape)
+    extents, (steps,) = coalesce(form.shape, [form.strides])
+    runs = list(zip(extents, steps, strict=True))
+    strides, left, step = [], 1, 1
+    for n in reversed(shape):
+        if left == 1 and n > 1:
+            left, step = runs.pop()
+        if left % n:
+            return None
+        strides.append(step)
+        left, step = left // n, step * n
+    return tuple(reversed(strides))

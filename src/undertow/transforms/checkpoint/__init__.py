@@ -1,0 +1,1 @@
+"""Reverse mode within a memory budget, by running launches again from checkpoints."""

@@ -1,0 +1,250 @@
+"""Checkpoints: what each stretch of a journal needs from before its start.
+
+A checkpoint is filled lazily. The first time that its stretch touches some bytes, they are kept,
+by reference until they are overwritten. So it holds only what is live, and constants cost nothing.
+"""
+
+import bisect
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from undertow.runtime.array import copying
+from undertow.runtime.launch.dispatch import Slots, launch, running
+from undertow.runtime.memory.layout import dense
+from undertow.runtime.memory.storage import Span, shape_only
+from undertow.transforms.checkpoint import schedules
+from undertow.transforms.checkpoint.journal import Access, Journal, Logged, Part, Step, Track
+from undertow.transforms.shadow import Shadow
+from undertow.transforms.tape.saved_arrays import SavedArray, SavedArrays
+from undertow.transforms.tape.sweep import Cell, Launched, Record, Sweep, keep_slots
+
+_Key = tuple[Track, int, int]
+_MOST_SLOTS = 256  # beyond which slots grow instead, so that planning stays cheap
+_LEAST_SLOTS = 4  # for a sweep that is over the default budget whatever it does
+
+
+class Checkpoint:
+    """`loads` has the contents of parts of tracks, or None where they were blank."""
+
+    def __init__(self, start: int) -> None:
+        self.start = start
+        self.loads: dict[_Key, SavedArray | None] = {}
+
+    def lacks(self, key: _Key) -> bool:
+        track = key[0]
+        if track.zeroed is not None and track.first >= self.start:
+            return False
+        return key not in self.loads and (track, 0, track.nbytes) not in self.loads
+
+    def note(self, keeper: SavedArrays, step: Step, slots: Slots, constants: Any = None) -> None:
+        """Keeps what the launch is the first to touch. `constants` has loads to share."""
+        for k in step.program.arrays:
+            if type(access := step.args[k]) is not Access:
+                continue
+            for part in access.parts:
+                if not self.lacks(key := (access.track, part.low, part.high)):
+                    continue
+                if constants and (source := constants(key)):
+                    self.loads[source[0]] = source[1]
+                elif part.is_blank:
+                    self.loads[key] = None
+                else:
+                    flat = _flat(slots[k], access, part)
+                    self.loads[key] = keeper.keep(flat, None, step.program, k)
+
+    def absorb(self, later: "Checkpoint") -> None:
+        self.loads.update({key: kept for key, kept in later.loads.items() if self.lacks(key)})
+
+    def savings(self, later: "Checkpoint") -> int:
+        """The bytes that absorbing `later` would free."""
+        return sum(
+            kept.cost
+            for key, kept in later.loads.items()
+            if kept and not self.lacks(key) and self.loads.get(key) is not kept
+        )
+
+
+def _flat(span: Span, access: Access, part: Part) -> Span:
+    dtype = access.layout.dtype
+    row = dense(dtype, ((part.high - part.low) // dtype.size,))
+    return span.seen_as(row, (part.low - access.offset) // dtype.size)
+
+
+class Checkpoints:
+    """A journal and its checkpoints. On a tape, it stands for all the records of that journal."""
+
+    born: Sequence[Cell] = ()
+
+    def __init__(self, keeper: SavedArrays, budget: int) -> None:
+        self.journal = Journal(keeper)
+        self.held = [Checkpoint(0)]
+        self._keeper, self._budget = keeper, budget
+        self._sizes = [0]  # what dropping each of `held` would free, when last looked at
+        self._size = 0  # of a typical checkpoint
+        self._next = 0.0  # the weight at which the next is due
+        self._lock = threading.RLock()
+
+    @property
+    def excess(self) -> int:
+        """How far a sweep that tapes one launch at a time would be over the budget."""
+        return self._keeper.bytes + self.journal.widest - self._budget
+
+    def advance(self) -> None:
+        """Called between launches: takes and drops checkpoints as the schedule says."""
+        position, weights = len(self.journal.entries), self.journal.weights
+        if weights[-1] >= self._next and position > self.held[-1].start:
+            self._measure()
+            self.held.append(Checkpoint(position))
+            self._sizes.append(self._size)
+            self._plan()
+        self.fit()
+
+    def fit(self) -> None:
+        while self.excess > 0 and len(self.held) > 1:
+            self._measure()
+            if len(self.held) > 2:
+                self._plan(most=len(self.held) - 1)
+            else:
+                self._drop(1)
+
+    def _measure(self) -> None:
+        if len(self.held) > 1:
+            self._sizes[-1] = self.held[-2].savings(self.held[-1])
+        self._size = max(*self._sizes[-3:], self.journal.widest, 1)
+
+    def _plan(self, most: int = _MOST_SLOTS) -> None:
+        room = self._budget - self._keeper.bytes + sum(self._sizes[:-1])
+        unit = max(self._size, room / _MOST_SLOTS)
+        positions = [self.journal.weights[each.start] / unit for each in self.held]
+        for action in schedules.online(positions, max(2, min(most, int(room / unit)))):
+            if isinstance(action, schedules.Keep):
+                self._next = action.position * unit
+                return
+            self._drop(action.index_)
+
+    def _drop(self, index: int) -> None:
+        self.held[index - 1].absorb(self.held[index])
+        del self.held[index], self._sizes[index]
+
+    def backward(self, sweep: Sweep) -> None:
+        """Checkpoints are merged once they are used, so a later sweep has the first alone."""
+        with self._lock:
+            self._measure()
+            keeper = SavedArrays(copying.copy, is_nested=running.level is not None)
+            stop = len(self.journal.entries)
+            while True:
+                self._reverse(sweep, keeper, stop)
+                if not (stop := self.held[-1].start):
+                    return
+                self._drop(len(self.held) - 1)
+
+    def _reverse(self, sweep: Sweep, keeper: SavedArrays, stop: int) -> None:
+        """The stretch from the last checkpoint held to `stop`."""
+        stack = [self.held[-1]]
+        while stack:
+            cuts = self._cuts(stack[-1].start, stop, keeper)
+            replay = _Replay(self.journal, keeper, stack[-1])
+            stack += replay.advance(cuts)
+            records = replay.tape(cuts[-1], stop)
+            del replay
+            sweep.run(records)
+            stop = cuts[-1]
+            if stop == stack[-1].start:
+                stack.pop()
+
+    def _cuts(self, start: int, stop: int, keeper: SavedArrays) -> list[int]:
+        """`start`, where to take checkpoints, and last where to start the tape."""
+        weights, unit = self.journal.weights, self._size
+        slots = (-self.excess - keeper.bytes) / unit
+        if self.excess > 0:
+            slots = max(slots, _LEAST_SLOTS - keeper.bytes / unit)
+        cuts = [start]
+        for position in schedules.offline((weights[stop] - weights[start]) / unit, max(slots, 0)):
+            cut = bisect.bisect_left(weights, weights[start] + round(position * unit), start, stop)
+            if (cut := min(cut, stop - 1)) > cuts[-1]:
+                cuts.append(cut)
+        return cuts
+
+
+class _Replay:
+    """Runs launches again from a checkpoint, on arrays of its own."""
+
+    def __init__(self, journal: Journal, keeper: SavedArrays, checkpoint: Checkpoint) -> None:
+        self._entries, self._keeper, self._from = journal.entries, keeper, checkpoint
+        self._pending = checkpoint.loads.copy()
+        self._arrays: dict[Track, Shadow] = {}
+
+    def advance(self, cuts: Sequence[int]) -> list[Checkpoint]:
+        """Runs to the last cut, and returns new checkpoints for those between the two ends."""
+        taken = []
+        for n, start in enumerate(cuts[:-1]):
+            if n:
+                taken.append(Checkpoint(start))
+            for position in range(start, cuts[n + 1]):
+                if type(step := self._entries[position]) is Step:
+                    slots = self._slots(step, position)
+                    if n:
+                        taken[-1].note(self._keeper, step, slots, self._constant)
+                    launch(step.program.without_prints, slots)
+        return taken
+
+    def tape(self, start: int, stop: int) -> list[Record]:
+        records: list[Record] = []
+        for position in range(start, stop):
+            step: Any = self._entries[position]
+            if type(step) is not Step:
+                records.append(step)
+                continue
+            slots = self._slots(step, position)
+            if derivatives := step.derivatives:
+                places = [_place(step.args[k]) for k in derivatives.shadows]
+                kept = keep_slots(self._keeper, derivatives, slots)
+                records.append(Launched(derivatives, kept, places, step.born))
+            if position + 1 < stop:
+                launch(step.program.without_prints, slots)
+        return records
+
+    def _slots(self, step: Step, position: int) -> list[Any]:
+        slots = list(step.args)
+        for k in step.program.arrays:
+            if type(arg := slots[k]) is Access:
+                slots[k] = self._span(arg)
+            elif arg.kept is None:
+                slots[k] = shape_only(arg.layout)
+            elif k in step.program.writes:
+                slots[k] = copying.copy(arg.kept.span)
+            else:
+                slots[k] = arg.kept.span
+        for arg in step.args:
+            if type(arg) is Access and arg.track.last == position:
+                self._arrays.pop(arg.track, None)
+        return slots
+
+    def _constant(self, key: _Key) -> tuple[_Key, SavedArray] | None:
+        """The load that holds these bytes, if nothing writes their track any more."""
+        track, loads = key[0], self._from.loads
+        if track.last_write < self._from.start:
+            for found in (key, (track, 0, track.nbytes)):
+                if kept := loads.get(found):
+                    return found, kept
+        return None
+
+    def _span(self, access: Access) -> Span:
+        track, offset, form, parts = access
+        if len(parts) == 1 and (constant := self._constant((track, *parts[0][:2]))):
+            (_, low, _), kept = constant
+            return Span(kept.span.storage, kept.span.view[0] + offset - low, form)
+        array = self._arrays.get(track)
+        if array is None:
+            array = self._arrays[track] = track.shadow(zeroed=bool(track.zeroed))
+        span = array.span(offset, form)
+        if self._pending:
+            for part in parts:
+                if due := self._pending.pop((track, part.low, part.high), None):
+                    copying.assign(array.span(part.low, due.span.layout), due.span)
+        return span
+
+
+def _place(arg: Access | Logged) -> Any:
+    return arg.place if isinstance(arg, Logged) else (arg.track.cell, arg.offset, arg.layout)

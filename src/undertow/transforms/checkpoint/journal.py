@@ -1,0 +1,205 @@
+"""A record of launches that is enough to run them again, and that holds none of their arrays.
+
+A track is the history of one storage, for as long as only journalled launches write it. Any other
+write starts a new track, whose contents no earlier launch explains; `checkpoints` then keeps them
+for good. Plain arrays may change at any time, so their contents are logged at each launch.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from undertow.runtime.launch.dispatch import Slots, band
+from undertow.runtime.launch.program import Derivatives, Program
+from undertow.runtime.memory.layout import Layout
+from undertow.runtime.memory.storage import Span, Storage
+from undertow.transforms.shadow import covers
+from undertow.transforms.tape.saved_arrays import OVERHEAD, SavedArray, SavedArrays
+from undertow.transforms.tape.sweep import Cell, Place, Record
+
+
+class Track(Cell):
+    """`first`, `last` and `last_write` are positions in the journal, or -1 for never.
+
+    `zeroed` is None unless the storage was new. Writes so far lie between `low` and `high`.
+    """
+
+    __slots__ = (
+        "cell",
+        "first",
+        "high",
+        "journal",
+        "last",
+        "last_write",
+        "low",
+        "needed",
+        "zeroed",
+    )
+
+    def __init__(self, journal: "Journal", storage: Storage, zeroed: bool | None) -> None:
+        super().__init__(storage)
+        self.journal: Journal | None = journal  # None once the track has ended
+        self.zeroed = zeroed
+        self.cell: Cell | None = None  # that of its adjoint
+        self.first = self.last = self.last_write = self.needed = -1
+        self.low, self.high = self.nbytes, 0
+
+    def before_write(self, low: int, high: int) -> None:
+        if self.journal and not self.journal.depth:
+            self.journal = None
+
+    def let_go(self) -> None:
+        self.journal = None
+
+
+class Part(NamedTuple):
+    """Bytes of a track that a launch touches. If `is_blank`, they need not be kept for it."""
+
+    low: int
+    high: int
+    is_blank: bool
+
+
+class Access(NamedTuple):
+    """A view of a track."""
+
+    track: Track
+    offset: int
+    layout: Layout
+    parts: tuple[Part, ...]
+
+
+class Logged(NamedTuple):
+    """A plain array, as the launch found it; or with no `kept`, one whose shape alone is used."""
+
+    kept: SavedArray | None
+    layout: Layout
+    place: Place | None
+
+
+class Step(NamedTuple):
+    """A launch: `args` has a number, an `Access` or a `Logged` for each slot."""
+
+    program: Program
+    derivatives: Derivatives | None
+    args: tuple[Any, ...]
+    born: Sequence[Cell]
+
+
+class Journal:
+    """`weights[n]` is about how many bytes a tape of the first `n` entries would keep.
+
+    `widest` is the most that any one launch needs. `depth` counts launches in progress.
+    """
+
+    def __init__(self, keeper: SavedArrays) -> None:
+        self.entries: list[Step | Record] = []
+        self.weights = [0]
+        self.widest = self.depth = 0
+        self._keeper = keeper
+        self._gate = weakref.proxy(self)  # its tracks must not keep it alive
+        self._storages: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self._recent: dict[Any, Any] = {}  # so that equal values are stored once
+
+    def track(self, storage: Storage, zeroed: bool | None = None) -> Track:
+        track: Any = storage.watchers.get(self)
+        if track is None or track.journal is None:
+            track = storage.watchers[self] = Track(self._gate, storage, zeroed)
+            self._storages.add(storage)
+        return track  # type: ignore[no-any-return]
+
+    def describe(
+        self, program: Program, slots: Slots, derivatives: Derivatives | None, places: list[Place]
+    ) -> tuple[Any, ...]:
+        """The `args` of a step. Call it before the launch."""
+        args = list(slots)
+        followed = dict(zip(derivatives.shadows, places, strict=True)) if derivatives else {}
+        for k in program.arrays:
+            span, place = slots[k], followed.get(k)
+            if k not in program.reads and k not in program.writes:
+                args[k] = Logged(None, span.layout, place)
+            elif span.is_volatile:
+                args[k] = Logged(self._keeper.keep(span, None, program, k), span.layout, place)
+            else:
+                args[k] = access = self._access(program, slots, k)
+                if place:
+                    access.track.cell = place[0]
+        return tuple(args)
+
+    def skips(self, program: Program, slots: Slots) -> bool:
+        """Ends the tracks that a launch writes as plain arrays. True if it writes no others."""
+        plain = [slots[k] for k in program.writes if slots[k].is_volatile]
+        for span in plain:
+            if track := span.storage.watchers.get(self):
+                track.let_go()
+        return len(plain) == len(program.writes)
+
+    def _access(self, program: Program, slots: Slots, k: int) -> Access:
+        span = slots[k]
+        storage, form = span.storage, span.layout
+        is_filled = k in program.fills and form.dense
+        is_new = is_filled and self not in storage.watchers and covers(form, storage.nbytes)
+        track = self.track(storage, False if is_new else None)
+        if track.first < 0:
+            track.first = len(self.entries)
+        bands = [span]
+        if k in program.banded and not self._keeper.is_nested:
+            rows = [program.rows(k, slots, written) for written in (False, True)]
+            if None not in rows:
+                bands = [band(span, each) for each in rows if each]
+        parts = tuple([_part(track, each, is_filled) for each in bands if each.layout.size])
+        access = Access(track, span.offset, form, self._shared(parts))
+        return access if track.first == len(self.entries) else self._shared(access)
+
+    def _shared(self, value: Any) -> Any:
+        if len(self._recent) > 1024:
+            self._recent.clear()
+        return self._recent.setdefault(value, value)
+
+    def add(self, step: Step) -> None:
+        """Call it after the launch."""
+        position, program = len(self.entries), step.program
+        weight = width = 0
+        needs = step.derivatives.needs if step.derivatives else ()
+        for k in program.arrays:
+            if type(access := step.args[k]) is not Access:
+                continue
+            track = access.track
+            track.last = position
+            is_written = k in program.writes
+            if k in needs and (is_written or track.last_write >= 0):
+                size = OVERHEAD + min(_size(access), access.layout.nbytes)
+                width += size
+                if track.needed <= track.last_write or size < track.nbytes:
+                    weight += size
+                track.needed = position
+            if is_written:
+                track.last_write = position
+                for low, high, _ in access.parts:
+                    track.low, track.high = min(track.low, low), max(track.high, high)
+        self.widest = max(self.widest, width)
+        self.append(step, weight)
+
+    def append(self, entry: Step | Record, weight: int = 0) -> None:
+        self.entries.append(entry)
+        self.weights.append(self.weights[-1] + weight if weight else self.weights[-1])
+
+    def close(self) -> None:
+        for storage in list(self._storages):
+            storage.watchers.pop(self).let_go()
+        self._storages.clear()
+        self._recent.clear()
+
+
+def _part(track: Track, span: Span, is_filled: bool) -> Part:
+    offset, form = span.offset, span.layout
+    low, high = max(0, offset + form.low), min(track.nbytes, offset + form.high)
+    if not is_filled and 2 * (high - low) > track.nbytes:  # so that large views share one copy
+        low = low % form.dtype.size
+        high = track.nbytes - (track.nbytes - low) % form.dtype.size
+    is_untouched = track.zeroed is not None and (high <= track.low or track.high <= low)
+    return Part(low, high, is_filled or is_untouched)
+
+
+def _size(access: Access) -> int:
+    return sum([high - low for low, high, _ in access.parts])

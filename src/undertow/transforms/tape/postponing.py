@@ -1,0 +1,73 @@
+"""Launches that are put off until their output is needed, which may be never.
+
+Nobody can tell: such a launch cannot fail, writes one array that no NumPy view reaches, and runs
+before any of its inputs changes. Whatever reads or writes bytes goes through `Span.known`.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from undertow.runtime.launch.dispatch import Slots, broken_promise, execute
+from undertow.runtime.launch.program import Program
+from undertow.runtime.memory.host_memory import sample
+from undertow.runtime.memory.storage import Span, Storage, shape_only
+
+_lock = threading.RLock()
+
+
+class Postponed:
+    """`slots` has only the shape of the output, so that the launch is dropped with that array.
+
+    The inputs at `doubted` are spot-checked, if only a user's promise keeps them from changing.
+    """
+
+    def __init__(self, program: Program, slots: Slots, doubted: Iterable[int]) -> None:
+        (self._position,) = program.writes
+        out = slots[self._position]
+        self.program, self.slots, self.is_pending = program, list(slots), True
+        self.slots[self._position] = shape_only(out.layout)
+        self._output = weakref.ref(out.storage, self._end)
+        self._watched = {slots[k].storage for k in program.reads} - {out.storage}
+        for storage in self._watched:
+            storage.watchers[self] = self
+        self._samples = {k: sample(slots[k]) for k in doubted if slots[k].storage.is_exclusive}
+        out.storage.pending_launch = self.run
+
+    def verify(self) -> None:
+        for k, earlier in self._samples.items():
+            if sample(self.slots[k]) != earlier:
+                raise broken_promise(self.program, k, "was given it")
+
+    def run(self) -> None:
+        with _lock:
+            storage = self._output()
+            if not (storage and self.is_pending):
+                return
+            slots = self.slots.copy()
+            # A storage of its own: the real one's watchers came later, and wait for this write.
+            twin = Storage(storage.start, storage.end, storage)
+            slots[self._position] = Span(twin, storage.start, slots[self._position].layout)
+            self.verify()
+            try:
+                execute(self.program, slots)
+            finally:  # if interrupted, it is left half done, as any launch would be
+                storage.pending_launch = None
+                self._end()
+            self.ran()
+
+    def ran(self) -> None:
+        """Called if it had to run after all."""
+
+    def _end(self, _: Any = None) -> None:
+        self.is_pending = False
+        for storage in self._watched:
+            del storage.watchers[self]
+        self._watched, self.slots = set(), []
+
+    def before_write(self, low: int, high: int) -> None:
+        self.run()
+
+    def let_go(self) -> None:
+        self.run()

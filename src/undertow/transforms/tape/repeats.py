@@ -1,0 +1,109 @@
+"""A quicker record for a launch that keeps coming with the same arrays, as a time step's does.
+
+Python's own code is out of the caches after each kernel, so every line here costs several times
+what it would in a tight loop. A `Repeat` holds what all such launches have in common.
+
+An array is normally kept by reference, and copied when it is about to be overwritten. Where that
+proves to happen after every launch, a `Repeat` copies it at once, which takes far fewer steps.
+"""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from undertow.runtime.launch.dispatch import Slots, Transform, launch, running
+from undertow.runtime.launch.program import Program
+from undertow.runtime.options import settings
+from undertow.transforms.tape.saved_arrays import SavedArray, SavedArrays
+from undertow.transforms.tape.stash import Stash, can_stash
+from undertow.transforms.tape.sweep import Cell, Launched, Sweep, keep_slot
+from undertow.transforms.tape.tallies import Tally
+
+_TRUSTED_FOR = 64  # launches, after which arrays are watched again; and then for 4 times as many
+
+
+def key_of(program: Program, slots: Slots) -> tuple[Any, ...]:
+    """The same for launches on the same spans. It keeps none of them alive."""
+    return program, *[weakref.ref(slots[k]) for k in program.arrays]
+
+
+class Repeat:
+    """Records launches like `first`, in a level that has no other around it.
+
+    The arrays in `eager` are copied at once, for as many more launches as `credit` says. `latest`
+    has the slots of the last record, and `steady` counts the records since it last saved anew.
+    """
+
+    def __init__(self, first: Launched, tally: Tally) -> None:
+        self.derivatives = derivatives = first.derivatives
+        self.places, self.tally = first.places, tally
+        program = derivatives.program
+        self.latest, self.steady = first.slots.copy(), 0
+        self.eager: set[int] = set()
+        self.credit, self._trust = ctypes.c_int64(), _TRUSTED_FOR
+        self.scalars = [k for k in range(len(first.slots)) if k not in program.arrays]
+        self.passive = [k for k in program.floats if k not in derivatives.shadows]
+        self._is_new = True
+
+    def applies(self, level: Transform, slots: Slots) -> bool:
+        for k in self.passive:
+            if level in slots[k].storage.shadows:
+                return False
+        return True
+
+    def record(self, keeper: SavedArrays, stash: Stash, slots: Slots) -> "Repeated":
+        """Call it before the launch."""
+        latest, eager, derivatives = self.latest, self.eager, self.derivatives
+        self.steady += 1
+        if eager and self.credit.value <= 0:
+            eager.clear()
+            self._trust *= 4
+        for k in self.scalars:
+            latest[k] = slots[k]
+        for k in derivatives.needs:
+            span, kept = slots[k], latest[k]
+            if (
+                type(kept) is SavedArray
+                and kept.rows is None
+                and k not in derivatives.reverse.banded
+            ):
+                if kept.watched and not settings.options.debug:
+                    kept.is_shared = True
+                    continue
+                if not kept.is_shared and can_stash(span):
+                    eager.add(k)
+                    self.credit.value = self._trust
+            if k in eager and not span.storage.watchers and settings.options.is_native:
+                latest[k] = stash.copy(span, derivatives.program)
+            else:
+                eager.discard(k)
+                latest[k], self.steady = keep_slot(keeper, derivatives, slots, k), 0
+        self.credit.value -= 1
+        is_first, self._is_new = self._is_new, False
+        return Repeated(self, latest.copy(), is_first)
+
+
+class Repeated:
+    """As `Launched`, but an array that was copied at once has that copy in its slot."""
+
+    __slots__ = ("is_first", "repeat", "slots")
+    born: Sequence[Cell] = ()
+
+    def __init__(self, repeat: Repeat, slots: list[Any], is_first: bool = False) -> None:
+        self.repeat, self.slots, self.is_first = repeat, slots, is_first
+
+    def spans(self) -> list[Any]:
+        return [x.span if type(x) is SavedArray else x for x in self.slots]
+
+    def backward(self, sweep: Sweep) -> None:
+        repeat, slots = self.repeat, self.spans()
+        if ready := sweep.ready.get(repeat):
+            launch(ready[0], slots + ready[1])
+        else:
+            is_settled = all(cell in sweep.adjoints for cell, _, _ in repeat.places)
+            ready = sweep.launch(repeat.derivatives, slots, repeat.places, ())
+            if ready and is_settled and not sweep.tick and running.level is None:
+                sweep.ready[repeat] = ready
+        if self.is_first:
+            sweep.ready.pop(repeat, None)  # or it would keep the adjoints alive

@@ -1,0 +1,218 @@
+"""The backward sweep: the records of a tape, and the adjoints that they pass to one another."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol
+
+from undertow.errors import DifferentiationError, Location
+from undertow.runtime.array import copying, operations
+from undertow.runtime.launch.dispatch import Slots, launch, running
+from undertow.runtime.launch.program import Derivatives, Program
+from undertow.runtime.memory.layout import Layout, share_bytes
+from undertow.runtime.memory.storage import Span, Storage, shape_only
+from undertow.transforms.shadow import Shadow, covers
+from undertow.transforms.tape.saved_arrays import SavedArray, SavedArrays
+
+# A kernel is compiled again to save a pass over an adjoint of this many bytes.
+_WORTH_PROMISING = 128 << 10
+
+
+class Cell:
+    """Stands for a storage on a tape, which must not keep the storage itself alive."""
+
+    __slots__ = ("device", "nbytes", "origin")
+
+    def __init__(self, storage: Storage) -> None:
+        self.origin, self.nbytes = storage.start % 8, storage.end - storage.start
+        self.device = storage.device
+
+    def shadow(self, zeroed: bool = True) -> Shadow:
+        return Shadow.allocate(self.origin, self.nbytes, self.device, zeroed)
+
+
+Place = tuple[Cell, int, Layout]  # a view, by its offset in the storage
+Ready = tuple[Program, list[Span]]  # a reverse derivative as it was launched, and its shadows
+
+
+class Record(Protocol):
+    @property
+    def born(self) -> Sequence[Cell]:
+        """The cells that no earlier record knows."""
+
+    def backward(self, sweep: "Sweep") -> None: ...
+
+
+class Sweep:
+    """The adjoints of one pass over a tape. A cell that has none yet has zero."""
+
+    def __init__(
+        self,
+        unguarded: frozenset[Derivatives] = frozenset(),
+        tick: Callable[[], Any] | None = None,
+        is_last: bool = False,
+    ) -> None:
+        self.adjoints: dict[Cell, Shadow] = {}
+        self.fast_reverse, self.tick, self.is_last = unguarded, tick, is_last
+        self.frequent: Collection[Derivatives] = ()  # too often launched for one pass to matter
+        self.ready: dict[object, Ready] = {}  # for records that repeat
+
+    def run(self, records: list[Record]) -> None:
+        """Empties `records`, last first."""
+        while records:
+            record = records.pop()
+            record.backward(self)
+            for cell in record.born:
+                self.adjoints.pop(cell, None)
+
+    def adjoint(self, place: Place) -> Span:
+        cell, offset, layout = place
+        shadow = self.adjoints.get(cell)
+        if shadow is None:
+            shadow = self.adjoints[cell] = cell.shadow()
+        return shadow.span(offset, layout)
+
+    def result(self, place: Place) -> Span:
+        """The adjoint, for use once the sweep is over."""
+        if place[0] in self.adjoints:
+            return self.adjoint(place)
+        return copying.zeros(place[2].packed(), place[0].device)
+
+    def seed(self, place: Place, value: Span) -> None:
+        """As `add`, for a value that stays as it is during the sweep, and so can be borrowed."""
+        self.adopt(place, copying.lazy_copy(value) if self._is_vacant(place, value) else value)
+
+    def adopt(self, place: Place, value: Span) -> None:
+        """As `add`, for all of a storage that nobody else needs."""
+        if self._is_vacant(place, value):
+            self.adjoints[place[0]] = Shadow(value.storage)
+        else:
+            self.add(place, value)
+
+    def _is_vacant(self, place: Place, value: Span) -> bool:
+        cell, _, layout = place
+        is_whole = covers(layout, cell.nbytes) and cell.device == value.storage.device
+        return is_whole and not (cell in self.adjoints or cell.origin or running.level)
+
+    def add(self, place: Place, value: Span) -> None:
+        cell, _, layout = place
+        if cell in self.adjoints or layout.overlaps_itself:
+            operations.add_into(self.adjoint(place), value)
+            return
+        self.adjoints[cell] = cell.shadow(zeroed=not covers(layout, cell.nbytes))
+        copying.assign(self.adjoint(place), value)
+
+    def launch(
+        self, derivatives: Derivatives, slots: list[Any], places: list[Place], born: Sequence[Cell]
+    ) -> Ready | None:
+        """Launches a reverse derivative, unless the adjoints of its outputs are all zero."""
+        if self.tick:
+            self.tick()
+        for n in derivatives.written_shadows:
+            if places[n][0] in self.adjoints:
+                break
+        else:
+            return None
+        program = (
+            derivatives.fast_reverse if derivatives in self.fast_reverse else derivatives.reverse
+        )
+        cells = set()
+        is_large = False
+        for cell, _, form in places:
+            if cell in cells or form.overlaps_itself:
+                self._launch_tangled(program, slots, places)
+                return None
+            cells.add(cell)
+            is_large |= form.nbytes >= _WORTH_PROMISING
+        if is_large and running.level is None and derivatives not in self.frequent:
+            program = self._promise(program, len(slots), places, born)
+        shadows = list(map(self.adjoint, places))
+        launch(program, slots + shadows)
+        return program, shadows
+
+    def _promise(
+        self, program: Program, first: int, places: list[Place], born: Sequence[Cell]
+    ) -> Program:
+        """Leaves new adjoints for the kernel to clear, and tells it which ones die with it."""
+        zeroed, discarded = [], []
+        for k, (cell, _, form) in enumerate(places, first):
+            if form.nbytes < _WORTH_PROMISING:
+                continue
+            if cell in born:
+                discarded.append(k)
+            if cell not in self.adjoints and covers(form, cell.nbytes):
+                self.adjoints[cell] = cell.shadow(zeroed=False)
+                zeroed.append(k)
+        return program.assuming(tuple(zeroed), tuple(discarded)) if zeroed or discarded else program
+
+    def _launch_tangled(self, program: Program, slots: list[Any], places: list[Place]) -> None:
+        """Views that were only read may overlap, but their adjoints are written."""
+        apart = {
+            n: copying.zeros(form.packed(), cell.device)
+            for n, (cell, offset, form) in enumerate(places)
+            if form.overlaps_itself
+            or any(
+                cell is other and share_bytes(form, other_form, other_offset - offset)
+                for other, other_offset, other_form in places[:n]
+            )
+        }
+        shadows = [apart.get(n) or self.adjoint(place) for n, place in enumerate(places)]
+        launch(program, slots + shadows)
+        for n, span in apart.items():
+            self.add(places[n], span)
+
+
+def keep_slots(keeper: SavedArrays, derivatives: Derivatives, slots: Slots) -> list[Any]:
+    """The `slots` of a `Launched`. Call it before the launch."""
+    needs, kept = derivatives.needs, list(slots)
+    for k in derivatives.program.arrays:
+        if k in needs:
+            kept[k] = keep_slot(keeper, derivatives, slots, k)
+        else:
+            kept[k] = shape_only(slots[k].layout)
+    return kept
+
+
+def keep_slot(keeper: SavedArrays, derivatives: Derivatives, slots: Slots, k: int) -> SavedArray:
+    rows = None
+    if k in derivatives.reverse.banded:
+        shadows = [slots[n] for n in derivatives.shadows]
+        rows = derivatives.reverse.rows(k, [*slots, *shadows], written=False)
+    return keeper.keep(slots[k], rows, derivatives.program, k)
+
+
+class Launched:
+    """A launch. `slots` has a `SavedArray` for each array it needs; `places` is by shadow."""
+
+    __slots__ = ("born", "derivatives", "places", "slots")
+
+    def __init__(
+        self, derivatives: Derivatives, slots: list[Any], places: list[Place], born: Sequence[Cell]
+    ) -> None:
+        self.derivatives, self.slots, self.places, self.born = derivatives, slots, places, born
+
+    def backward(self, sweep: Sweep) -> None:
+        slots = self.slots.copy()
+        for k in self.derivatives.needs:
+            slots[k] = slots[k].span
+        sweep.launch(self.derivatives, slots, self.places, self.born)
+
+
+class Failed:
+    """A launch that raised, and so wrote an unknown part of its outputs."""
+
+    def __init__(
+        self,
+        derivatives: Derivatives,
+        at: Location | None,
+        places: list[Place],
+        born: Sequence[Cell],
+    ) -> None:
+        self._name, self._at, self.born = derivatives.program.name, at, born
+        self._outputs = [places[n][0] for n in derivatives.written_shadows]
+
+    def backward(self, sweep: Sweep) -> None:
+        if not sweep.adjoints.keys().isdisjoint(self._outputs):
+            raise DifferentiationError(
+                f"the result depends on an array that `{self._name}` was writing when it raised",
+                self._at,
+                "after catching the error, go on with a fresh array",
+            )
