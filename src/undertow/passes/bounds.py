@@ -34,6 +34,8 @@ class _Remover(Rewriter):
         op = test.op
         if op and op.code == "and":
             return all(self._holds(part, at) for part in op.args)
+        if op and op.code == "eq" and op.args[0].dtype is I64:
+            return self.ranges.equal(*(self.ranges[side] for side in op.args))
         if op is None or op.code not in ("lt", "le"):
             return False
         low, high = op.args
