@@ -1,4 +1,8 @@
 import gc
+import os
+
+# The IR is verified after every pass, here and in the processes that tests start.
+os.environ["UNDERTOW_VERIFY_IR"] = "1"
 
 # With PyTorch and JAX loaded, full collections at the default rate take a tenth of the run.
 gc.set_threshold(50_000)

@@ -1,29 +1,12 @@
 """Which of its array parameters a kernel reads and writes."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from undertow.ir.nodes import ALLOCATIONS, WRITES, Block, Function, Op, const
-
-
-class Effects(NamedTuple):
-    """Positions of parameters. Using only an array's shape is neither a read nor a write."""
-
-    reads: frozenset[int]  # an accumulate reads too
-    writes: frozenset[int]
+from undertow.ir.nodes import ALLOCATIONS, WRITES, Block, Effects, Function, Op, const
 
 
 def effects(function: Function) -> Effects:
-    position = {param: k for k, param in enumerate(function.params) if param.is_array}
-    reads: set[int] = set()
-    writes: set[int] = set()
-    for op in function.body.walk():
-        used = [position[a] for a in op.args if a in position]
-        if op.code in WRITES:
-            writes.update(used)
-        if op.code not in ("store", "dim"):
-            reads.update(used)
-    return Effects(frozenset(reads), frozenset(writes))
+    return function.effects()
 
 
 def is_observable(op: Op) -> bool:
@@ -32,8 +15,8 @@ def is_observable(op: Op) -> bool:
         return source is None or source.code not in ALLOCATIONS
     if op.code == "index":
         return bool(op.attr.required and op.attr.failure)
-    if op.code == "while":  # it may never end; attr False says that it is known to
-        return op.attr is not False
+    if op.code == "while":
+        return not (op.attr and op.attr.terminates)
     if op.code == "call":
         return any(map(is_observable, _tests(op.attr.function.body)))
     return op.code in ("check", "print")

@@ -1,6 +1,7 @@
 """Which serial loops may run in any order."""
 
 from undertow.analysis.dependence import Dependence
+from undertow.analysis.effects import is_observable
 from undertow.analysis.reductions import reduction_kind
 from undertow.ir.nodes import WRITES, Op
 
@@ -11,7 +12,7 @@ def is_independent(dependence: Dependence, loop: Op) -> bool:
     if not all(reduction_kind(loop, param) for param in loop.body.params[1:]):
         return False
     for op in loop.body.walk():
-        if op.code in ("print", "parallel") or (op.code == "while" and op.attr is not False):
+        if op.code in ("print", "parallel") or (op.code == "while" and is_observable(op)):
             return False
         if op.code in ("length", "reserve", *WRITES) and not nest.is_defined_in(op.args[0], loop):
             if op.results or op.code == "reserve":

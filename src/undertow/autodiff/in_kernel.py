@@ -7,9 +7,11 @@ from undertow.autodiff.transpose import transpose_function
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Callee, Function, Op
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
 from undertow.passes.simplify import simplify
 
 
+@compiler_pass
 def resolve(function: Function) -> Function:
     """`function` simplified, with no `jvp` or `vjp` left in it or in anything that it calls."""
     if any(op.code in ("call", "jvp", "vjp") for op in function.body.walk()):

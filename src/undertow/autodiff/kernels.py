@@ -9,6 +9,7 @@ from undertow.autodiff.activity import active_values
 from undertow.autodiff.in_kernel import resolve
 from undertow.autodiff.linearize import Mode, linearize
 from undertow.autodiff.transpose import transpose_function
+from undertow.ir.attributes import While
 from undertow.ir.builder import Values
 from undertow.ir.nodes import WRITES, Function, Loop, Op, Value
 from undertow.ir.rewrite import Rewriter
@@ -126,7 +127,4 @@ class _Replay(Rewriter):
         if op.code == "call" and any(map(is_observable, op.attr.function.body.walk())):
             quiet = replace(op.attr, function=_Replay().function(op.attr.function))
             return self.b.emit("call", args, [r.type for r in op.results], attr=quiet).results
-        results = self.copy(op, args)
-        if op.code == "while" and results[0].op:
-            results[0].op.attr = False
-        return results
+        return self.copy(op, args, While(terminates=True) if op.code == "while" else None)

@@ -23,6 +23,7 @@ from undertow.errors import DifferentiationError
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import Callee, Const, Function, Op, Value, carried, const
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
 
 
 class Mode(Enum):
@@ -40,6 +41,7 @@ class Mode(Enum):
         return self in (Mode.FORWARD, Mode.REVERSE)
 
 
+@compiler_pass
 def linearize(function: Function, positions: Iterable[int], mode: Mode) -> Function:
     """Adds a tangent parameter for each of `positions`, and a tangent for each float result."""
     inputs = [function.params[k] for k in positions]
@@ -202,7 +204,7 @@ class _Linearizer(Rewriter):
                 tangents: Values = Rewriter(b).inline(rule.body, operands)
             else:
                 types = [v.type for v in floats(results)]
-                tangents = b.emit("pullback", operands, types, attr=callee).results
+                tangents = b.emit("linear_call", operands, types, attr=callee).results
         elif callee.vjp and not callee.jvp:
             raise DifferentiationError(
                 f"`{callee.function.name}` reads an array that is being differentiated, and a "

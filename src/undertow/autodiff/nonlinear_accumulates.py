@@ -19,9 +19,11 @@ from undertow.ir.builder import Values
 from undertow.ir.nodes import ONE, TRUE, WRITES, ZERO, Function, Loop, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import BOOL, I64
+from undertow.ir.verify import compiler_pass
 from undertow.passes.loops.serialise import serialise
 
 
+@compiler_pass
 def expand_nonlinear_accumulates(function: Function, active: set[Value]) -> Function:
     updates = [op for op in function.body.walk() if _is_nonlinear(op) and op.args[0] in active]
     if not updates:

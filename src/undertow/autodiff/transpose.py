@@ -32,10 +32,12 @@ from undertow.ir.nodes import (
 )
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import BOOL, F64
+from undertow.ir.verify import compiler_pass
 from undertow.passes.dead_code import keep_only, remove_dead_code
 from undertow.passes.simplify import simplify
 
 
+@compiler_pass
 def transpose_function(function: Function, primals: int, values: int = 0) -> Function:
     """The transpose of a function that is linear in all but its first `primals` parameters.
 
@@ -147,7 +149,7 @@ class _Transposer:
                     self.loop(op)
                 case "parallel":
                     self.parallel(op)
-                case "pullback":
+                case "linear_call":
                     self.pullback(op)
                 case "load" | "store" | "accumulate" | "clone":
                     self.memory(op)

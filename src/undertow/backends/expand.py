@@ -11,15 +11,18 @@ from undertow.ir.nodes import Callee, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F32, F64, U16, DType
+from undertow.ir.verify import compiler_pass
 from undertow.language.math import expansion, narrowing, scaling, widening
 from undertow.passes.dead_code import remove_dead_code
 
 
+@compiler_pass
 def inline_calls(function: Function) -> Function:
     """Drops all that only differentiation needs: custom rules, `detach`, `graft` and clones."""
     return _Inliner().function(function)
 
 
+@compiler_pass
 def expand(function: Function, keeps_ldexp: bool = False) -> Function:
     """The calls that remain have `outline` set, and their functions are expanded too."""
     function = (_ExceptLdexp if keeps_ldexp else _Expander)().function(function)

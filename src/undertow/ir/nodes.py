@@ -1,40 +1,6 @@
 """The IR: scalars in SSA form, explicit memory, and structured control flow.
 
-Every operation is an `Op`, told apart by its `code`. `scalar.py` lists the elementwise ones.
-The others are below, as `code(args) -> results`; all extents and indices are i64.
-
-Memory. Distinct array values never overlap where either is written. Arrays do not flow through
-block parameters or results. Indices are non-negative and in bounds.
-    dim(a) -> n                      attr: the axis
-    index(i, n, *shape) -> j         `i` wrapped as Python does; attr: a `Bounds`
-    alloc(*shape) -> a               scratch, alive to the end of its block; attr: whether zeroed
-    clone(a) -> b                    scratch with the shape and present contents of `a`
-    load(a, *index) -> v
-    store(a, v, *index)
-    accumulate(a, v, *index)         attr: "add", "mul", "min" or "max". Parallel iterations may
-                                     collide. On integers it may have a result, the old value.
-    tape() -> t                      an empty array of rank 1 that can grow
-    reserve(t, n)                    makes `length(t)` at least `n`; new elements are undefined
-    length(t) -> n                   may exceed what was reserved, never falls short of it
-
-Control. A block takes `params` and ends by yielding values.
-    if(c) -> results                 two blocks, which yield the results
-    for(n, *inits) -> finals         block (k, *carried) yields the next carried values, for k from
-                                     0 to n - 1; none if n <= 0. attr: a `Loop`
-    while(go, *inits) -> (count, *finals)
-                                     block (k, *carried) yields (go, *carried); k counts from 0
-    parallel(*extents)               block (*indices) yields nothing, and runs in any order.
-                                     A reduction is an accumulate into an `alloc` of rank 0.
-
-Effects.
-    check(ok, *values)               raises attr, a `Failure`, unless `ok`
-    print(*values)                   attr: a `str.format` template for the values
-
-Functions. These take scalars and arrays, write none of the arrays, and return scalars.
-    call(*args) -> results           attr: a `Callee`
-    jvp(*args, *tangents) -> (*results, *tangents)         attr: a `Differentiate`
-    vjp(*args, *cotangents) -> (*results, *cotangents)     attr: a `Differentiate`
-There is a tangent or cotangent for each parameter in `wrt`, and for each float result.
+Every operation is an `Op`, told apart by its `code`. `operations` lists them all.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from undertow.errors import Location, located
+from undertow.errors import Location
+from undertow.ir.attributes import Atomic as Atomic
+from undertow.ir.attributes import Bounds as Bounds
+from undertow.ir.attributes import DeclaresEffects
+from undertow.ir.attributes import Failure as Failure
+from undertow.ir.attributes import Loop as Loop
+from undertow.ir.operations import ACCESSES as ACCESSES
+from undertow.ir.operations import ALLOCATIONS as ALLOCATIONS
+from undertow.ir.operations import LOOPS as LOOPS
+from undertow.ir.operations import WRITES as WRITES
+from undertow.ir.operations import Effect, codes_with
+from undertow.ir.scalar import SCALAR
 from undertow.ir.types import BOOL, I64, ArrayType, DType, Type
 
 
@@ -107,7 +84,7 @@ TRUE, FALSE, ZERO, ONE = const(True, BOOL), const(False, BOOL), const(0), const(
 
 
 class Op:
-    """One operation. The module's docstring gives the meaning of its fields for each code."""
+    """One operation. `operations` gives the meaning of its fields for each code."""
 
     __slots__ = ("args", "attr", "blocks", "code", "loc", "results")
 
@@ -140,6 +117,26 @@ class Op:
         """The index of a load, store or accumulate."""
         return self.args[1:] if self.code == "load" else self.args[2:]
 
+    @property
+    def reads(self) -> Sequence[Value]:
+        """The arrays whose contents it uses, apart from those that its blocks use."""
+        if self.code in _DECLARERS:
+            return [self.args[k] for k in self.attr.reads]
+        return self.args[:1] if self.code in _READERS else ()
+
+    @property
+    def writes(self) -> Sequence[Value]:
+        """The arrays whose contents it may change, apart from those that its blocks change."""
+        if self.code in _DECLARERS:
+            return [self.args[k] for k in self.attr.writes]
+        return self.args[:1] if self.code in _WRITERS else ()
+
+    def walk(self) -> Iterator["Op"]:
+        """Itself, and then every operation inside it."""
+        yield self
+        for block in self.blocks:
+            yield from block.walk()
+
     def __repr__(self) -> str:
         return f"<{self.code} {self.args}>"
 
@@ -169,63 +166,58 @@ class Function:
     def params(self) -> tuple[Value, ...]:
         return self.body.params
 
-
-class Loop(NamedTuple):
-    """How a `for` runs."""
-
-    reverse: bool = False  # k falls from n - 1 to 0
-    independent: bool = False  # it was parallel: iterations meet only in accumulates
-    lanes: int = 0  # run as SIMD vectors of this many iterations
-
-
-class Atomic(str):
-    """The kind of an accumulate that a backend has found other threads may contend for."""
+    def effects(self) -> "Effects":
+        positions = {param: k for k, param in enumerate(self.params) if param.is_array}
+        ops = [op for op in self.body.walk() if op.code not in SCALAR] if positions else []
+        return Effects(
+            frozenset(positions[a] for op in ops for a in op.reads if a in positions),
+            frozenset(positions[a] for op in ops for a in op.writes if a in positions),
+        )
 
 
-class Failure(NamedTuple):
-    """An error that running code may raise. `template` is formatted with the values it reports."""
+class Effects(NamedTuple):
+    """The positions of the arrays that a function reads and writes. An accumulate does both."""
 
-    error: type[Exception]
-    template: str
-
-    def at(self, loc: Location | None, values: Sequence[Any]) -> Exception:
-        return self.error(located(self.template.format(*values), loc))
+    reads: frozenset[int]
+    writes: frozenset[int]
 
 
-class Bounds(NamedTuple):
-    """The test in an `index`, whose failure reports (i, n, *shape)."""
-
-    failure: Failure | None  # None: wrap, but do not test
-    required: bool = True  # test even if the result is unused
+_READERS, _WRITERS, _DECLARERS = map(codes_with, (Effect.READS, Effect.WRITES, Effect.DECLARED))
 
 
 @dataclass(eq=False)
-class Callee:
-    """A func that was not inlined: it has custom rules, or is too rarely run to be worth it.
+class Callee(DeclaresEffects):
+    """The function of a `call`. It may write the arrays that it is given.
 
-    Rules are traced on demand, since one usually calls the func itself. `jvp` maps (*params,
-    *tangents) to (*results, *tangents); `vjp` maps (*params, *results, *cotangents) to the
-    parameters' cotangents. Only float scalars have tangents and cotangents, except that `jvp` also
-    takes a tangent for each float array.
+    Its rules are made on demand, since a rule usually calls the function itself. `jvp` maps
+    (*params, *tangents) to (*results, *tangents), with a tangent for each float. `vjp` maps
+    (*params, *results, *cotangents) to a cotangent for each float parameter that is a number.
+
+    If the function writes an array, or is external, `vjp` instead takes (*params, *adjoints,
+    *cotangents), with an adjoint for each float array. It is given the arrays as they were before
+    the call, and turns each adjoint from that after the call to that before it.
     """
 
     function: Function
     jvp: Callable[[], Function] | None = None
     vjp: Callable[[], Function] | None = None
-    outline: bool = False  # backends keep it a real call; it takes only scalars
+    outline: bool = False  # Backends keep it as a helper function. It takes only numbers.
+    separate: bool = False  # It is differentiated, compiled and cached apart from its callers.
+    is_replay: bool = False  # It has run already on the same arguments, so it cannot fail.
+
+    def __post_init__(self) -> None:
+        self.reads, self.writes = self.function.effects()
 
 
-class Differentiate(NamedTuple):
+@dataclass(eq=False)
+class Differentiate(DeclaresEffects):
     """A transform inside a kernel, with respect to the float scalar parameters at `wrt`."""
 
     function: Function
     wrt: tuple[int, ...]
 
-
-LOOPS = frozenset({"for", "while", "parallel"})
-WRITES = frozenset({"store", "accumulate"})
-ACCESSES = WRITES | {"load"}
-ALLOCATIONS = frozenset({"alloc", "clone", "tape"})
+    def __post_init__(self) -> None:
+        self.reads, self.writes = self.function.effects()
 
 
 def free_values(op: Op) -> list[Value]:

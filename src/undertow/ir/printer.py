@@ -141,6 +141,10 @@ class _Printer:
                 return f"{args[0]}[{', '.join(args[1:]) or '()'}]"
             case "alloc":
                 return f"{'zeros' if op.attr else 'empty'}([{', '.join(args)}], {op.result.dtype})"
+            case "access":
+                code = f"{op.attr.action}_{op.attr.width}"
+            case "external":
+                code = f"external {op.attr.symbol}"
             case "tape":
                 args = [op.result.dtype.name]
             case "call" | "jvp" | "vjp":

@@ -1,6 +1,7 @@
 """The base of every pass: a copy of a function through the builder, with hooks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import FALSE, TRUE, ZERO, Block, Const, Function, Op, Value
@@ -51,18 +52,19 @@ class Rewriter:
         """Builds what replaces `op`, and returns the new results."""
         return self.copy(op)
 
-    def copy(self, op: Op, args: Values | None = None) -> Values:
-        """Builds `op` again, on its rewritten arguments or on `args`."""
+    def copy(self, op: Op, args: Values | None = None, attr: Any = None) -> Values:
+        """Builds `op` again, on its rewritten arguments. `args` and `attr` replace its own."""
         b, code = self.b, op.code
         args = self.all(op.args) if args is None else args
+        attr = op.attr if attr is None else attr
         if code in SCALAR:
-            return (b(code, *args, attr=op.attr),)
+            return (b(code, *args, attr=attr),)
         if code == "dim":
-            return (b.dim(args[0], op.attr),)
+            return (b.dim(args[0], attr),)
         if code == "index":
-            return (b.index(args[0], args[1], args[2:], op.attr),)
+            return (b.index(args[0], args[1], args[2:], attr),)
         if code == "alloc":
-            return (b.alloc(op.result.dtype, args, op.attr),)
+            return (b.alloc(op.result.dtype, args, attr),)
         if code == "clone":
             return (b.clone(args[0]),)
         if code == "check" and args[0] is TRUE:
@@ -77,7 +79,7 @@ class Rewriter:
         loc = b.loc
         blocks = [self.loop_body(block) for block in op.blocks]
         b.loc = loc
-        return b.emit(code, args, [r.type for r in op.results], blocks, op.attr).results
+        return b.emit(code, args, [r.type for r in op.results], blocks, attr).results
 
     def loop_body(self, block: Block) -> Block:
         with self.b.block([Value(p.type, p.name) for p in block.params], is_loop=True) as new:

@@ -6,10 +6,12 @@ from undertow.ir.builder import Values
 from undertow.ir.nodes import WRITES, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import I32, ArrayType
+from undertow.ir.verify import compiler_pass
 from undertow.passes.dead_code import remove_dead_code
 from undertow.passes.simplify import simplify
 
 
+@compiler_pass
 def assume(function: Function, zeroed: frozenset[int], discarded: frozenset[int]) -> Function:
     """Both sets hold positions of array parameters.
 
@@ -53,6 +55,7 @@ class _InPlace(Rewriter):
         return op.args if op in self.clones else self.copy(op)
 
 
+@compiler_pass
 def watch_for_extremes(function: Function, arrays: frozenset[int]) -> Function:
     """Adds a last parameter, a flag that is set if NaN or infinity goes into one of `arrays`."""
     flag = Value(ArrayType(I32, ()), "is_extreme")

@@ -10,9 +10,11 @@ from collections import Counter
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Function, Op, Value
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
 from undertow.passes.dead_code import remove_dead_code
 
 
+@compiler_pass
 def contract_fma(function: Function) -> Function:
     function = _Contractor(function).function(function)
     remove_dead_code(function.body)

@@ -1,11 +1,13 @@
 """The clean-up that runs between all other passes."""
 
 from undertow.ir.nodes import Function
+from undertow.ir.verify import compiler_pass
 from undertow.passes.dead_code import remove_dead_code
 from undertow.passes.memory.forwarding import forward_values
 from undertow.passes.memory.scratch import shrink_scratch
 
 
+@compiler_pass
 def simplify(function: Function) -> Function:
     """An equivalent function, which shares only its parameters with `function`."""
     while True:

@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from undertow.ops import dropout
 
 import undertow as ut
+from undertow.ops import dropout
 
 
 @pytest.mark.parametrize(

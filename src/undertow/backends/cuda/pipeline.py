@@ -48,7 +48,7 @@ def lower(
     function = gather(serialise_nested(function), shape_facts, always=target.deterministic)
     sink_fills(function, shape_facts)
     function = hoist(serialise_nested(function), shape_facts)
-    merge_writes(function.body)
+    merge_writes(function)
     if target.deterministic:
         function = _fix_order(function, shape_facts)
     function = verify(split_sections(function), "splitting")

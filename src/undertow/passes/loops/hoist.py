@@ -16,11 +16,13 @@ from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import ACCESSES, TRUE, WRITES, Block, Function, Op, Value, carried, const
 from undertow.ir.scalar import SCALAR, identity
+from undertow.ir.verify import compiler_pass
 from undertow.passes.memory.forwarding import may_alias
 from undertow.passes.memory.registers import use_registers
 from undertow.passes.simplify import simplify
 
 
+@compiler_pass
 def hoist(function: Function, shape_facts: ShapeFacts) -> Function:
     function = simplify(function)
     _hoist_in(function.body, Ranges(Nest(function.body), shape_facts))

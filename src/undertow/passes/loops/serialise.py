@@ -6,14 +6,17 @@ from undertow.analysis.nest import Nest
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Function, Loop, Op, Value
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
 
 
+@compiler_pass
 def serialise(function: Function, chosen: Callable[[Op], bool], attr: Loop) -> Function:
     """`function` itself if it has no `chosen` parallel loop."""
     loops = {op for op in function.body.walk() if op.code == "parallel" and chosen(op)}
     return _Serialiser(loops, attr).function(function) if loops else function
 
 
+@compiler_pass
 def serialise_nested(function: Function) -> Function:
     """Leaves parallel only the outermost parallel loops, as backends need."""
     nest = Nest(function.body)

@@ -13,6 +13,7 @@ from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
 
 _LONGEST = 128
 _LEAST_ITERATIONS = 100_000
@@ -44,6 +45,7 @@ def short_extents(
     return pins
 
 
+@compiler_pass
 def pin(function: Function, pins: Pins) -> Function:
     return _Pinner(pins).function(function) if pins else function
 

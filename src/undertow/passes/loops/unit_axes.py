@@ -3,8 +3,10 @@
 from undertow.ir.builder import Values
 from undertow.ir.nodes import ONE, ZERO, Function, Op
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
 
 
+@compiler_pass
 def drop_unit_axes(function: Function) -> Function:
     return _Dropper().function(function) if any(map(_has_one, function.body.walk())) else function
 

@@ -13,10 +13,12 @@ from dataclasses import dataclass, field
 from undertow.ir.builder import Values
 from undertow.ir.nodes import WRITES, Block, Const, Function, Op, Value, carried
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
 
 Element = tuple[Value, tuple[Value, ...]]
 
 
+@compiler_pass
 def forward_values(function: Function) -> Function:
     return _Forwarder().function(function)
 

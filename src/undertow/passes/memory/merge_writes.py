@@ -4,15 +4,21 @@ if c: a[i] = x                  a[i] = x if c else y
 else: a[i] = y          ->
 """
 
-from undertow.ir.nodes import WRITES, Block, Op, Value
+from undertow.ir.nodes import WRITES, Block, Function, Op, Value
+from undertow.ir.verify import compiler_pass
 
 
-def merge_writes(block: Block) -> None:
+@compiler_pass
+def merge_writes(function: Function) -> None:
     """Works in place."""
+    _merge_in(function.body)
+
+
+def _merge_in(block: Block) -> None:
     ops: list[Op] = []
     for op in block.ops:
         for nested in op.blocks:
-            merge_writes(nested)
+            _merge_in(nested)
         ops.append(op)
         if op.code == "if":
             ops += _sunk(op)

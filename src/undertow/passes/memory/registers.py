@@ -7,12 +7,14 @@ from undertow.analysis.nest import Nest
 from undertow.ir.builder import Values
 from undertow.ir.nodes import ACCESSES, WRITES, Block, Const, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
 
 Cell = tuple[Value, tuple[Value, ...]]
 
 _MOST_CELLS = 32
 
 
+@compiler_pass
 def use_registers(function: Function) -> Function:
     """Every min and max accumulate counts as a plain one, so this comes after differentiation."""
     nest = Nest(function.body)

@@ -10,8 +10,10 @@ from undertow.analysis.dependence import Dependence, is_read
 from undertow.ir.builder import Values
 from undertow.ir.nodes import ACCESSES, WRITES, Block, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
 
 
+@compiler_pass
 def shrink_scratch(function: Function) -> Function | None:
     """One round of the above, or None if nothing can be improved."""
     if not any(op.code == "clone" or op.code == "alloc" for op in function.body.walk()):

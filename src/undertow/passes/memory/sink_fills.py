@@ -15,12 +15,14 @@ from undertow.analysis.nest import Nest, counters, extents
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import ACCESSES, Block, Const, Function, Op, Value, const
+from undertow.ir.verify import compiler_pass
 
 _MOST_UNROLLED = 16
 
 Fixed = dict[int, Value]  # the axes of the array that the loops around have fixed
 
 
+@compiler_pass
 def sink_fills(function: Function, shape_facts: ShapeFacts) -> None:
     """Works in place, after bounds checks have been removed."""
     block = function.body

@@ -13,8 +13,10 @@ from undertow.analysis.dependence import Dependence, is_read
 from undertow.ir.builder import Values
 from undertow.ir.nodes import ACCESSES, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
 
 
+@compiler_pass
 def keep_versions(function: Function) -> Function:
     allocations = [op for op in function.body.walk() if op.code == "alloc" and op.args]
     if not allocations:

@@ -14,12 +14,14 @@ from undertow.ir.builder import Values
 from undertow.ir.nodes import Function, Op
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import F32, DType
+from undertow.ir.verify import compiler_pass
 
 
 def has_avx512(machine: Machine) -> bool:
     return "+avx512vl" in machine.features.split(",")
 
 
+@compiler_pass
 def use_estimates(function: Function, machine: Machine) -> Function:
     if has_avx512(machine) and any(map(_suits, function.body.walk())):
         return _Estimator().function(function)

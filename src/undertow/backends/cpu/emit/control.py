@@ -8,7 +8,7 @@ from undertow.backends.cpu.emit.groups import Groups
 from undertow.backends.cpu.emit.simd import Register, Wide, held
 from undertow.backends.cpu.lanes import diverges, varying_values
 from undertow.backends.llvm.text import V, i64, literal, type_of, zero
-from undertow.ir.nodes import ACCESSES, LOOPS, Block, Const, Op
+from undertow.ir.nodes import LOOPS, Block, Const, Op
 from undertow.ir.scalar import SCALAR, identity
 
 _WORTH_SKIPPING = 24  # the cost of an arm that pays for testing whether any lane takes it
@@ -155,6 +155,6 @@ def _is_bounded(loop: Op) -> bool:
             return False
         if op.code in ("add", "sub", "mul", "index") and not moving.isdisjoint(op.args):
             moving.update(op.results)
-        is_access = op.code.partition("_")[0] in ACCESSES and op in loop.body.ops
+        is_access = bool(op.reads or op.writes) and op.code != "call" and op in loop.body.ops
         passes |= is_access and not moving.isdisjoint(op.args[1 + (op.code == "store") :])
     return passes

@@ -9,19 +9,21 @@ from undertow.backends.cpu.emit.control import Control
 from undertow.backends.cpu.emit.frame import CONTEXT
 from undertow.backends.cpu.emit.indices import checked, perhaps_ramps
 from undertow.backends.cpu.emit.masks import frame_for
-from undertow.backends.cpu.emit.memory import Access, Array, prefetch
+from undertow.backends.cpu.emit.memory import Array, Place, prefetch
 from undertow.backends.cpu.emit.scratch import Tape, allocate
 from undertow.backends.cpu.emit.simd import Combine, Register, Wide, held
 from undertow.backends.cpu.emit.windows import Window
 from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.layout.caches import LINE
+from undertow.backends.cpu.layout.rows import access_of
 from undertow.backends.expand import combiner
 from undertow.backends.llvm.arithmetic import arithmetic, to_word
 from undertow.backends.llvm.jit import Machine
 from undertow.backends.llvm.sites import Sites, reported
 from undertow.backends.llvm.text import Module, V, i32, i64, stored_type, type_of, vector
 from undertow.errors import InternalError
-from undertow.ir.nodes import ACCESSES, Atomic, Function, Op, Value, free_values
+from undertow.ir.attributes import Access
+from undertow.ir.nodes import Atomic, Function, Op, Value, free_values
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import BOOL, DType
 
@@ -58,8 +60,8 @@ class Emitter(Control):
             return [
                 simd.compute(code, op.args[-1].dtype, [self[a] for a in op.args], op.result.dtype)
             ]
-        if code.removesuffix("_row").removesuffix("_streaming") in ACCESSES:
-            return self.access(op)
+        if access := access_of(op):
+            return self.access(op, access)
         match code:
             case "if":
                 return self.branch(op)
@@ -132,7 +134,7 @@ class Emitter(Control):
 
     def address(self, op: Op) -> V:
         index = [self[i] for i in op.args[1:]]
-        place = Access(self.simd, self.array(op.args[0]), index, 1)
+        place = Place(self.simd, self.array(op.args[0]), index, 1)
         return place.pointer(self.simd.whole(place.offset))
 
     def share(self, op: Op) -> None:
@@ -158,15 +160,15 @@ class Emitter(Control):
             )
         self.windows[op].accumulate(array, operands[: len(op.attr)], operands[len(op.attr) :])
 
-    def access(self, op: Op) -> Sequence[Register]:
-        code, array, operands = op.code.partition("_")[0], op.args[0], op.args[1:]
-        kind, width = op.attr if op.code.endswith("_row") else (op.attr, 1)
+    def access(self, op: Op, access: Access) -> Sequence[Register]:
+        code, kind, width = access.action, access.kind or "", access.width
+        array, operands = op.args[0], op.args[1:]
         values, index = (operands[:width], operands[width:]) if code != "load" else ((), operands)
-        place = Access(self.simd, self.array(array), [self[i] for i in index], width)
+        place = Place(self.simd, self.array(array), [self[i] for i in index], width)
         if code == "load":
             return self.load(op, place)
         if code == "store":
-            place.store([self[v] for v in values], op.code == "store_streaming")
+            place.store([self[v] for v in values], access.streaming)
             return ()
         combine, atomic = self.combiner(kind, array.dtype), isinstance(kind, Atomic)
         if index and index[-1].op and index[-1].op.code == "lane":
@@ -185,7 +187,7 @@ class Emitter(Control):
             place.accumulate([self[v] for v in values], kind, combine)
         return ()
 
-    def load(self, op: Op, place: Access) -> Sequence[Register]:
+    def load(self, op: Op, place: Place) -> Sequence[Register]:
         loaded = place.load()
         used = [k for k, v in enumerate(op.results) if v in self.unit.indices]
         if used and isinstance(loaded[0], Wide):

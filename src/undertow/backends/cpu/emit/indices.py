@@ -7,8 +7,9 @@ from undertow.analysis.nest import Nest
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.backends.cpu.emit.simd import Register, Simd, Wide, held
 from undertow.backends.llvm.text import V, i32, i64, integers, vector, zero
-from undertow.ir.nodes import Block, Bounds, Value
+from undertow.ir.nodes import Block, Bounds, Function, Value
 from undertow.ir.types import BOOL, I32, I64, U64
+from undertow.ir.verify import compiler_pass
 
 _LARGEST = 2**31 - 1
 
@@ -21,7 +22,7 @@ def loaded_indices(block: Block) -> set[Value]:
             value = op.args[0]
             if value.op and value.op.code == "cast":
                 value = value.op.args[0]
-            if value.op and value.op.code.startswith("load") and value.dtype in (I32, I64):
+            if value.op and value.op.code in ("load", "access") and value.dtype in (I32, I64):
                 found.add(value)
     return found
 
@@ -30,10 +31,11 @@ class _Short(Bounds):
     """Of an extent that fits in 31 bits."""
 
 
-def mark_short_extents(block: Block, shape_facts: ShapeFacts) -> None:
+@compiler_pass
+def mark_short_extents(function: Function, shape_facts: ShapeFacts) -> None:
     """Works in place."""
-    if loaded_indices(block):
-        ranges = Ranges(Nest(block), shape_facts)
+    if loaded_indices(function.body):
+        ranges = Ranges(Nest(function.body), shape_facts)
         for op in ranges.nest.order:
             if op.code == "index" and ranges.nonnegative(-ranges[op.args[1]] + _LARGEST):
                 op.attr = _Short(*op.attr)

@@ -46,7 +46,7 @@ def prefetch(out: Frame, pointer: V, distance: int, nbytes: int) -> None:
         out.call("void", "llvm.prefetch.p0", out.offset("i8", pointer, i64(ahead)), *hint)
 
 
-class Access:
+class Place:
     """The rows at `index`, which may leave out trailing axes that hold `width` components."""
 
     def __init__(self, simd: Simd, array: Array, index: Sequence[Register], width: int) -> None:

@@ -13,17 +13,19 @@ from collections.abc import Sequence
 
 from undertow.analysis.nest import Nest
 from undertow.analysis.ranges import Ranges
-from undertow.backends.cpu.emit.memory import Access, Array
+from undertow.backends.cpu.emit.memory import Array, Place
 from undertow.backends.cpu.emit.simd import Combine, Register, Simd, Wide, held
 from undertow.backends.interface import Contiguity
 from undertow.backends.llvm.text import V, i32, i64, type_of, zero
-from undertow.ir.nodes import Atomic, Block, Op, Value
+from undertow.ir.nodes import Atomic, Function, Op, Value
 from undertow.ir.types import F32, F64, DType
+from undertow.ir.verify import compiler_pass
 
 
-def join_windows(block: Block, contiguities: dict[Value, Contiguity]) -> None:
+@compiler_pass
+def join_windows(function: Function, contiguities: dict[Value, Contiguity]) -> None:
     """Works in place."""
-    ranges = Ranges(Nest(block))
+    ranges = Ranges(Nest(function.body))
     for loop in ranges.nest.order:
         if loop.code == "for" and loop.attr.lanes:
             _join_in(loop, ranges, contiguities)
@@ -74,7 +76,7 @@ class Window:
         total = self._shifted([simd.or_else(simd.wide(value), self.nothing) for value in values])
         start, stop = simd.span or (i32(0), i32(simd.lanes))
         reach = out.binary("add", stop, i32(max(self.shifts)))
-        place = Access(simd, array, index, 1)
+        place = Place(simd, array, index, 1)
         with simd.under(simd.span and simd.between(start, reach)):
             place.accumulate([held(total)], "add", self.add)
         assert isinstance(place.offset, Wide) and place.offset.base
@@ -92,7 +94,7 @@ class Window:
 
         def finish() -> None:
             flat = Array(self.dtype, out.load("ptr", self.end), (), [i64(1)])
-            place = Access(simd, flat, [simd.ramp(i64(0), 1)], 1)
+            place = Place(simd, flat, [simd.ramp(i64(0), 1)], 1)
             with simd.under(simd.between(i32(0), pending)):
                 place.accumulate([held(total)], "add", self.add)
 

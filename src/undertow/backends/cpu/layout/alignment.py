@@ -12,22 +12,24 @@ from undertow.backends.cpu.layout.addresses import at_iteration, is_consecutive
 from undertow.backends.cpu.layout.caches import LINE
 from undertow.backends.interface import Contiguity
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import WRITES, ZERO, Block, Op, Value
+from undertow.ir.nodes import WRITES, ZERO, Function, Op, Value
 from undertow.ir.types import I64
+from undertow.ir.verify import compiler_pass
 
 _LEAST_VECTORS = 4  # in a loop that is worth one more masked vector
 _NARROW = 5  # times as many with registers shorter than a line: fewer straddle, and masks cost more
 
 
+@compiler_pass
 def align_loops(
-    block: Block, contiguities: dict[Value, Contiguity], shape_facts: ShapeFacts, bits: int
+    function: Function, contiguities: dict[Value, Contiguity], shape_facts: ShapeFacts, bits: int
 ) -> None:
     """Works in place. `skew(n)`, first in a loop's body, says to start `n` iterations before 0.
 
     `position(array, *index)` is the address of an element, divided by its size.
     """
     dependence, least = (
-        Dependence(block, shape_facts),
+        Dependence(function.body, shape_facts),
         _LEAST_VECTORS * (_NARROW if bits < 8 * LINE else 1),
     )
     for loop, path in dependence.nest.path.items():
@@ -43,7 +45,7 @@ def align_loops(
         if anchor := next((op for op in anchors if op.code in WRITES), None):
             b = Builder(loc=loop.loc)
             loop.body.ops.insert(0, Op("skew", (_skew(b, dependence.nest, loop, anchor, least),)))
-            ops = (path[-1][1] if path else block).ops
+            ops = (path[-1][1] if path else function.body).ops
             ops[ops.index(loop) : ops.index(loop)] = b.root.ops
 
 

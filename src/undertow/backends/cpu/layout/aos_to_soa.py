@@ -19,12 +19,14 @@ from undertow.backends.cpu.layout.rows import row_axes
 from undertow.backends.interface import Contiguity
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import Function, Op, Value, const
+from undertow.ir.verify import compiler_pass
 
 _LEAST_SWEEPS = 256
 _LEAST_ROWS = 64
 _PADDING = 16  # elements, which keep planes of a round length out of each other's cache sets
 
 
+@compiler_pass
 def split_planes(
     function: Function, contiguities: dict[Value, Contiguity], shape_facts: ShapeFacts
 ) -> None:

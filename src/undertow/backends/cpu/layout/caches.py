@@ -4,8 +4,7 @@
   `prefetch(array, *index)`, whose attr is a number of lines. The index need not be in bounds.
 - Vector loads from an array that `read_ahead(array)` names also fetch the lines that come later.
   The processor's own prefetcher falls behind where a loop has a long body or many streams.
-- An array that a light loop only writes goes straight to memory, which spares reading it first:
-  `store_streaming`.
+- An array that a light loop only writes goes straight to memory, which spares reading it first.
 """
 
 from math import prod
@@ -15,8 +14,10 @@ from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.backends.cpu.layout.addresses import at_iteration, is_consecutive
 from undertow.backends.interface import Contiguity
+from undertow.ir.attributes import Access
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import ACCESSES, ZERO, Block, Op, Value
+from undertow.ir.nodes import ACCESSES, ZERO, Function, Op, Value
+from undertow.ir.verify import compiler_pass
 
 LINE = 64  # bytes
 _WORTH_PREFETCHING, _WORTH_STREAMING = 1 << 19, 12 << 20  # bytes in the array
@@ -27,11 +28,12 @@ _MOST_LINES = 8
 _LIGHT = 60  # operations in a loop; more hide the reading of lines that are about to be written
 
 
+@compiler_pass
 def help_caches(
-    block: Block, contiguities: dict[Value, Contiguity], shape_facts: ShapeFacts
+    function: Function, contiguities: dict[Value, Contiguity], shape_facts: ShapeFacts
 ) -> None:
     """Works in place."""
-    nest = Nest(block)
+    nest = Nest(function.body)
     ranges, fetched = Ranges(nest, shape_facts), set()
     front = Builder()
     for array in contiguities:
@@ -53,8 +55,8 @@ def help_caches(
             others = [use for use in nest.uses[array] if use is not op and use.code != "position"]
             is_output = array in contiguities and op.code == "store" and not others
             if is_output and is_light and _exceeds(ranges, array, _WORTH_STREAMING):
-                op.code = "store_streaming"
-    block.ops[:0] = front.root.ops
+                op.code, op.attr = "access", Access("store", streaming=True)
+    function.body.ops[:0] = front.root.ops
 
 
 def _is_picked(ranges: Ranges, use: Op) -> bool:

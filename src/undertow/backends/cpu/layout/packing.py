@@ -17,6 +17,7 @@ from undertow.backends.cpu.lanes import varying_values
 from undertow.ir.builder import Values
 from undertow.ir.nodes import WRITES, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
 
 
 class Packing(NamedTuple):
@@ -45,6 +46,7 @@ def packing(nest: Nest, load: Op, vector: Op, varying: set[Value]) -> Packing | 
     return None if is_written else Packing(sweep, repeats)
 
 
+@compiler_pass
 def pack_rows(function: Function) -> Function:
     """`function` has been scheduled."""
     nest = Nest(function.body)

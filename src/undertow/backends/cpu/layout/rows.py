@@ -1,22 +1,29 @@
 """Joins accesses to the components of one small row, such as a vec3, into one wide access.
 
-    load_row(a, *index) -> components
-    store_row(a, *components, *index)
-    accumulate_row(a, *components, *index)
+    x = a[i, 0]
+    y = a[i, 1]         ->      x, y, z = access(a, i)
+    z = a[i, 2]
 
-The attr is the kind of an accumulate, or None, and the number of components.
-`index` leaves out the row's own axes, and `components` are in memory order. SIMD code can then
-move whole rows and shuffle them, where it would otherwise gather each component.
+SIMD code can then move whole rows and shuffle them, where it would otherwise gather each component.
 """
 
 from itertools import product
 from math import prod
 
 from undertow.backends.interface import Contiguity
-from undertow.ir.nodes import ACCESSES, Atomic, Block, Const, Op, Value
+from undertow.ir.attributes import Access
+from undertow.ir.nodes import ACCESSES, Atomic, Block, Const, Function, Op, Value
 from undertow.ir.types import BOOL
+from undertow.ir.verify import compiler_pass
 
 _LONGEST = 16
+
+
+def access_of(op: Op) -> Access | None:
+    """What `op` does to memory, or None if it is not an access."""
+    if op.code in ACCESSES:
+        return Access(op.code, op.attr)
+    return op.attr if op.code == "access" else None
 
 
 def row_axes(op: Op, layout: Contiguity) -> int:
@@ -32,8 +39,13 @@ def row_axes(op: Op, layout: Contiguity) -> int:
     return count
 
 
-def join_rows(block: Block, contiguities: dict[Value, Contiguity], in_lanes: bool = False) -> None:
+@compiler_pass
+def join_rows(function: Function, contiguities: dict[Value, Contiguity]) -> None:
     """Works in place. It leaves the scratch of vector loops, which has a copy for each lane."""
+    _join_in(function.body, contiguities, in_lanes=False)
+
+
+def _join_in(block: Block, contiguities: dict[Value, Contiguity], in_lanes: bool) -> None:
     if not in_lanes:
         made = (op.result for op in block.ops if op.code in ("alloc", "share"))
         contiguities = contiguities | dict.fromkeys(made, "dense")
@@ -42,7 +54,7 @@ def join_rows(block: Block, contiguities: dict[Value, Contiguity], in_lanes: boo
     growing: dict[tuple[object, ...], list[Op]] = {}
     for op in block.ops:
         for nested in op.blocks:
-            join_rows(nested, contiguities, in_lanes or (op.code == "for" and op.attr.lanes > 0))
+            _join_in(nested, contiguities, in_lanes or (op.code == "for" and op.attr.lanes > 0))
         key = _row(op, contiguities)
         # A group ends at any use of its array that it cannot be moved across.
         arrays = {arg for o in (op, *(i for b in op.blocks for i in b.walk())) for arg in o.args}
@@ -95,7 +107,7 @@ def _joined(group: list[Op], contiguities: dict[Value, Contiguity]) -> list[tupl
         return []
     components = [op.args[1] for op in present if op.code != "load"]
     operands = (array, *components, *first.indices[:-axes])
-    new = Op(f"{first.code}_row", operands, attr=(first.attr, len(row)))
+    new = Op("access", operands, attr=Access(first.code, first.attr, len(row)))
     if first.code == "load":
         new.results = tuple(op.result if op else Value(array.dtype) for op in row)
         for result in new.results:

@@ -31,10 +31,12 @@ from undertow.ir.builder import Values
 from undertow.ir.nodes import ONE, ZERO, Atomic, Function, Loop, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import I64
+from undertow.ir.verify import compiler_pass
 
 _TASKS_PER_THREAD = 8  # evens out iterations of unequal length
 
 
+@compiler_pass
 def schedule(
     function: Function,
     shape_facts: ShapeFacts,

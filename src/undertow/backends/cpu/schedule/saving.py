@@ -12,8 +12,10 @@ from undertow.backends.cpu.schedule.tasks import product_of
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import ZERO, Function, Op, Value, const
 from undertow.ir.types import I64
+from undertow.ir.verify import compiler_pass
 
 
+@compiler_pass
 def save_inputs(function: Function, positions: Sequence[int]) -> None:
     """Works in place, on scheduled IR. Adds a parameter for the address of each copy."""
     block = function.body

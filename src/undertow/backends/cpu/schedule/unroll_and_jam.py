@@ -17,6 +17,7 @@ from undertow.backends.cpu.schedule.axes import Axes, scalar_cost
 from undertow.ir.builder import Values
 from undertow.ir.nodes import ACCESSES, LOOPS, Block, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
 
 _LEAST_TRIPS = 32  # of the outer loop
 _LEAST_SHARE = 0.15  # of an innermost loop's cost
@@ -25,6 +26,7 @@ _COPIES = ((16, 4), (100, 2))  # for innermost loops of up to so many operations
 _MOST_OPS = 500  # in all copies together
 
 
+@compiler_pass
 def jam(function: Function, axes: Axes) -> Function:
     """`axes` describes `function`, which has been scheduled."""
     chosen: dict[Op, int] = {}

@@ -27,12 +27,14 @@ from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import ACCESSES, ONE, TRUE, WRITES, ZERO, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import BOOL, F64, I16, I32, I64, ArrayType
+from undertow.ir.verify import compiler_pass
 
 FIRST_GUESS = 256  # elements
 _TOO_MANY = 1 << 50  # more than any device holds, and far from overflow
 _BREAKING_LIMITS = (15, 63, 255, 1023)  # on its counter, for a loop that may end early
 
 
+@compiler_pass
 def fix_capacities(function: Function, shape_facts: ShapeFacts, deterministic: bool) -> Function:
     """Afterwards a parallel loop has no `tape`, `reserve` or `print`, and no varying shape."""
     return _Host(Ranges(Nest(function.body), shape_facts), deterministic).function(function)

@@ -15,11 +15,13 @@ from undertow.ir.nodes import ZERO, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import I64
+from undertow.ir.verify import compiler_pass
 
 _MOST_UNROLLED = 32
 _ARITHMETIC = {*SCALAR, "if", "for", "while"}
 
 
+@compiler_pass
 def make_explicit(function: Function) -> Function:
     """Also inlines every call that does more than compute."""
     return _Speller().function(function)

@@ -27,12 +27,14 @@ from undertow.ir.builder import Values
 from undertow.ir.nodes import LOOPS, WRITES, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR, identity
+from undertow.ir.verify import compiler_pass
 
 LEAST_ITERATIONS = 1 << 18  # below which atomics cost less than another launch
 _MOST_OFFSETS = 27
 _MOST_RECOMPUTED = 300  # additions, for each element of a gather
 
 
+@compiler_pass
 def gather(function: Function, shape_facts: ShapeFacts, always: bool) -> Function:
     """With `always`, however small the loop: a gather adds in a fixed order."""
     dependence = Dependence(function.body, shape_facts)

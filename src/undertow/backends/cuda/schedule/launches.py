@@ -1,24 +1,13 @@
 """Turns each parallel loop into a launch, whose body is the program of one thread.
 
-    for i in parallel(n):               launch(blocks) as thread:
-        total += x[i]           ->          part = 0
-                                            attempt:
-                                                for i in range(thread, n, threads):
-                                                    part += x[i]
-                                            part = combine(part)
-                                            if thread is the first of its block:
-                                                atomically total += part
-
-These operations are new:
-    launch(blocks)         block (thread) runs once for each thread; attr: the threads in a block
-    attempt() -> results   a failure inside ends only this block, so that the thread can still meet
-                           the others. attr: the size of the team that then gives up as one, in the
-                           next attempt outwards, or 0
-    stride(first, stop, step, *inits) -> finals
-    combine(v) -> total    over a team, for all its threads; attr: (kind, size of the team)
-    scale(n, m, s) -> q    (n * m) >> s, where the product has 64 bits and the rest 32
-    barrier()              attr: the size of the team
-    healthy()              gives up if a launch before this one has failed
+for i in parallel(n):               launch(blocks) as thread:
+    total += x[i]           ->          part = 0
+                                        attempt:
+                                            for i in range(thread, n, threads):
+                                                part += x[i]
+                                        part = combine(part)
+                                        if thread is the first of its block:
+                                            atomically total += part
 """
 
 from collections.abc import Callable
@@ -40,6 +29,7 @@ from undertow.ir.nodes import ACCESSES, ONE, WRITES, ZERO, Atomic, Const, Functi
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import identity
 from undertow.ir.types import F64, I64, U32, U64, DType
+from undertow.ir.verify import compiler_pass
 
 _BLOCK = 128  # threads, unless a team has more
 _RESIDENT = 2048  # threads on a multiprocessor
@@ -49,6 +39,7 @@ _SCRATCH_BUDGET = 16 << 20  # bytes for each multiprocessor; fewer threads run i
 _NARROW = 1 << 30  # counts up to this are kept in 32 bits
 
 
+@compiler_pass
 def schedule(
     function: Function,
     shape_facts: ShapeFacts,

@@ -22,10 +22,12 @@ from undertow.ir.builder import Values
 from undertow.ir.nodes import ONE, WRITES, Block, Function, Op, Value, free_values
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
+from undertow.ir.verify import compiler_pass
 
 _MANAGEMENT = ("alloc", "tape", "reserve", "dim")
 
 
+@compiler_pass
 def split_sections(function: Function) -> Function:
     """Afterwards, only parallel loops access arrays."""
     return _Splitter(function).function(function)
