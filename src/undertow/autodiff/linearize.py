@@ -72,8 +72,11 @@ class _RuleInliner(Rewriter):
     def __init__(self, builder: Builder, linear: set[Value], mode: Mode) -> None:
         super().__init__(builder)
         self.linear, self.mode = linear, mode
+        self.call_site = builder.loc
 
     def visit(self, op: Op) -> Values:
+        if op.code in ("singular", "call"):  # the rule has the lines of the first call to use it
+            self.b.loc = self.call_site
         if op.code not in ("mul", "mul0", "fma") or self.linear.isdisjoint(op.args[:2]):
             return self.copy(op)
         b, (p, q, *addend) = self.b, self.all(op.args)

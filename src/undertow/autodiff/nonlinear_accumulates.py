@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from undertow.analysis.dependence import Dependence
 from undertow.analysis.nest import Nest, counters, extents
+from undertow.autodiff.partials import mark_singular
 from undertow.ir.builder import Values
 from undertow.ir.nodes import ONE, TRUE, WRITES, ZERO, Function, Loop, Op, Value, const
 from undertow.ir.rewrite import Rewriter
@@ -139,6 +140,7 @@ class _Expander(Rewriter):
             kept = b("select", b("eq", new, old), earlier, 0)
             b.store(counts, b("select", tied, b("add", earlier, 1), kept), cell)
             share = b("div", 1, b.cast(b("add", earlier, 2), old.dtype))
+            share = mark_singular(b, share, const(0, old.dtype), f"a tie in `{op.attr}`")
             mean = b("add", b("mul", old, b("sub", 1, share)), b("mul", value, share))
             new = b("select", tied, b("graft", old, mean), new)
         b.store(array, new, index)
@@ -179,6 +181,7 @@ class _Expander(Rewriter):
     def settle(self, array: Value, kind: str, logs: list[_Log]) -> None:
         b, shape, zero = self.b, self.b.dims(array), const(0, array.dtype)
         best, counts = b.alloc(array.dtype, shape, False), b.alloc(I64, shape, False)
+        point = f"a tie in `{kind}`"
 
         def wins(value: Value, index: Values) -> Value:
             return b("eq", value, b.load(best, index))
@@ -188,6 +191,7 @@ class _Expander(Rewriter):
 
         def share(value: Value, index: Values) -> Value:
             ties = b.cast(b("max", b.load(counts, index), 1), value.dtype)
+            ties = mark_singular(b, ties, b.cast(b("eq", ties, 1), ties.dtype), point)
             return b("select", wins(value, index), b("div", value, ties), zero)
 
         def restart(i: Values) -> None:

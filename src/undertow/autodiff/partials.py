@@ -19,14 +19,23 @@ def _unary(partial: Callable[[Builder, Value, Value], Value | float]) -> Rule:
     return lambda b, y, x: (lambda: partial(b, y, x),)
 
 
-def _unless_zero(b: Builder, x: Value, partial: Value) -> Value:
-    return b("select", b("eq", x, 0), 0, partial)
+def mark_singular(b: Builder, partial: Value, probe: Value, point: str) -> Value:
+    """Returns `partial`, marked as a mere convention where `probe` is 0, for `debug=True`."""
+    return b("singular", partial, b("detach", probe), attr=point)
+
+
+def _unless_zero(b: Builder, x: Value, partial: Value, point: str) -> Value:
+    return mark_singular(b, b("select", b("eq", x, 0), 0, partial), x, point)
 
 
 def _extremum(sign: int) -> Rule:
     def share(b: Builder, mine: Value, other: Value) -> Value:
         tie = b("select", b("eq", mine, other), const(0.5, mine.dtype), 0)
-        return b("select", b("lt", *(other, mine)[::sign]), 1, tie)
+        partial = b("select", b("lt", *(other, mine)[::sign]), 1, tie)
+        if mine is other:
+            return partial
+        point = f"a tie in `{'max' if sign > 0 else 'min'}`"
+        return mark_singular(b, partial, b("sub", mine, other), point)
 
     return lambda b, y, p, q: (lambda: share(b, p, q), lambda: share(b, q, p))
 
@@ -38,21 +47,30 @@ def _divide(b: Builder, y: Value, p: Value, q: Value) -> tuple[Partial, ...]:
 def _power(b: Builder, y: Value, x: Value, n: Value) -> tuple[Partial, ...]:
     def by_base() -> Value:
         steep = b("and", b("eq", x, 0), b("lt", n, 1))
-        return b("select", steep, 0, b("mul0", n, b("pow", x, b("sub", n, 1))))
+        partial = b("select", steep, 0, b("mul0", n, b("pow", x, b("sub", n, 1))))
+        probe = b("select", b("and", steep, b("ne", n, 0)), const(0, x.dtype), 1)
+        return mark_singular(b, partial, probe, "`pow` of 0")
 
-    return by_base, lambda: _unless_zero(b, x, b("mul0", y, b("log", x)))
+    return by_base, lambda: _unless_zero(b, x, b("mul0", y, b("log", x)), "`pow` of 0")
 
 
 def _atan2(b: Builder, angle: Value, y: Value, x: Value) -> tuple[Partial, ...]:
     def over_square(v: Value) -> Value:  # dividing twice keeps the square from underflowing
         length = b("hypot", y, x)
-        return _unless_zero(b, length, b("div", b("div", v, length), length))
+        return _unless_zero(b, length, b("div", b("div", v, length), length), "`atan2(0, 0)`")
 
     return lambda: over_square(x), lambda: b("neg", over_square(y))
 
 
 def _hypot(b: Builder, y: Value, p: Value, q: Value) -> tuple[Partial, ...]:
-    return lambda: _unless_zero(b, y, b("div", p, y)), lambda: _unless_zero(b, y, b("div", q, y))
+    def over_length(v: Value) -> Value:
+        return _unless_zero(b, y, b("div", v, y), "`hypot(0, 0)`")
+
+    return lambda: over_length(p), lambda: over_length(q)
+
+
+def _sqrt(b: Builder, y: Value, x: Value) -> Value:
+    return _unless_zero(b, x, b("mul", b("div", 1, y), 0.5), "`sqrt(0)`")
 
 
 def _arcsine(b: Builder, y: Value, x: Value) -> Value:
@@ -75,6 +93,7 @@ PARTIALS: dict[str, Rule] = {
     "sub": lambda b, y, p, q: (lambda: 1, lambda: -1),
     "mul0": lambda b, y, p, q: (lambda: q, lambda: p),
     "graft": lambda b, y, p, q: (None, lambda: 1),
+    "singular": lambda b, y, p, q: (lambda: 1, None),
     "fmod": lambda b, y, p, q: (lambda: 1, lambda: b("neg", b("fdiv", p, q))),
     "polygamma": lambda b, y, n, x: (None, lambda: b("polygamma", b("add", n, 1), x)),
     "div": _divide,
@@ -85,8 +104,8 @@ PARTIALS: dict[str, Rule] = {
     "hypot": _hypot,
     "copysign": _copysign,
     "neg": _unary(lambda b, y, x: -1),
-    "abs": _unary(lambda b, y, x: b("sign", x)),
-    "sqrt": _unary(lambda b, y, x: _unless_zero(b, x, b("mul", b("div", 1, y), 0.5))),
+    "abs": _unary(lambda b, y, x: mark_singular(b, b("sign", x), x, "`abs(0)`")),
+    "sqrt": _unary(_sqrt),
     "rsqrt": _unary(lambda b, y, x: b("mul", b("mul", b("mul", y, y), y), -0.5)),
     "cbrt": _unary(lambda b, y, x: b("div", 1 / 3, b("mul", y, y))),
     "sin": _unary(lambda b, y, x: b("cos", x)),

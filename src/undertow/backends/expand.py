@@ -15,6 +15,8 @@ from undertow.ir.verify import compiler_pass
 from undertow.language.math import expansion, narrowing, scaling, widening
 from undertow.passes.dead_code import remove_dead_code
 
+_FOR_AUTODIFF = ("detach", "graft", "singular")  # each has the value of its first operand
+
 
 @compiler_pass
 def inline_calls(function: Function) -> Function:
@@ -41,7 +43,7 @@ def combiner(kind: str, dtype: DType) -> Function:
 class _Inliner(Rewriter):
     def visit(self, op: Op) -> Values:
         b, args = self.b, self.all(op.args)
-        if op.code in ("detach", "graft"):
+        if op.code in _FOR_AUTODIFF:
             return args[:1]
         if op.code == "call" and not op.attr.outline:
             return _Inliner(b).inline(op.attr.function.body, args)
@@ -66,7 +68,7 @@ class _Expander(_Inliner):
                 return self.apply(op.attr.function, args)
             types = [r.type for r in op.results]
             return self.b.emit("call", args, types, attr=_outlined(op.attr.function)).results
-        if op.code not in SCALAR or op.code in ("select", "bitcast", "detach", "graft"):
+        if op.code not in SCALAR or op.code in ("select", "bitcast", *_FOR_AUTODIFF):
             return super().visit(op)
         wide = [self.widen(arg) for arg in args]
         dtype = op.result.dtype

@@ -20,6 +20,8 @@ class Emit(Protocol):
 
 def fold(emit: Emit, code: str, args: tuple[Value, ...], attr: Any, type: DType) -> Value | None:
     """A simpler value equal to `code(*args)`, if there is one. Constants come last in `args`."""
+    if code == "singular":  # even with constant operands, it stays if it is at the point
+        return args[0] if isinstance(args[1], Const) and args[1].value != 0 else None
     literals = [a.dtype.numpy.type(a.value) for a in args if isinstance(a, Const)]
     if len(literals) == len(args):
         with np.errstate(all="ignore"):

@@ -132,6 +132,9 @@ SCALAR: dict[str, Scalar] = {
     "ldexp": Scalar(2, "f", lambda x, n: x * n if np.isnan(n) else np.ldexp(x, int(n)), 2),
     "detach": Scalar(1, "f", lambda x: x, 0),
     "graft": Scalar(2, "f", lambda a, b: a, 0),  # the value of `a`, the derivatives of `b`
+    # The value `a`, which is part of a derivative and holds only by convention where `b` is 0.
+    # The attr describes that singular point, and `debug=True` warns of it.
+    "singular": Scalar(2, "f", lambda a, b: a, 0),
     "floordiv": Scalar(2, "iu", np.floor_divide, 20),
     "mod": Scalar(2, "iu", np.mod, 20),
     "and": Scalar(2, "biu", np.bitwise_and),
