@@ -65,7 +65,12 @@ _NOTHING, _NUMBERS, _ANYTHING = _of(), _of(rest=NUMBER), _of(rest=ANY)
 _UPDATES = Effect.READS | Effect.WRITES
 
 # The attribute of `mul` is True once its rounding is fixed, so that it is never made an `fma`.
-_SCALAR_ATTRS: dict[str, type | UnionType] = {"cast": DType, "bitcast": DType, "mul": bool | None}
+_SCALAR_ATTRS: dict[str, type | UnionType] = {
+    "cast": DType,
+    "bitcast": DType,
+    "mul": bool | None,
+    "singular": str,
+}
 _ELEMENTWISE = {
     code: Operation(_of(*[NUMBER] * scalar.arity), _of(NUMBER), _SCALAR_ATTRS.get(code, NoneType))
     for code, scalar in SCALAR.items()
