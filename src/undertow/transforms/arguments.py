@@ -182,8 +182,8 @@ def deliver_arrays(tree: Any, kind: foreign.Kind | None) -> Any:
     return trees.rebuild(tree, [deliver(x._span, kind) if type(x) is Array else x for x in items])
 
 
-def zeros_like(form: Layout, device: str = "cpu") -> Span:
-    return copying.zeros(form.packed(), device)
+def zeros_like(layout: Layout, device: str = "cpu") -> Span:
+    return copying.zeros(layout.packed(), device)
 
 
 def require_callable(f: object, transform: str) -> None:

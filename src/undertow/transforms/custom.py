@@ -58,17 +58,17 @@ class custom(HasRules, PicklesAsFunction):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         spans = [span for _, x in trees.leaves((args, kwargs)) if (span := _own_span(x))]
-        level = running.level
+        transform = running.level
         if not any(span.is_active for span in spans):
             result = self.py_func(*_for_numpy(args), **_for_numpy(kwargs))
             return _map_numeric(result, _fresh) if spans else result
         require_reach(spans)
-        assert level
-        if not any(level in span.storage.shadows for span in spans):
-            with outside(level):
+        assert transform
+        if not any(transform in span.storage.shadows for span in spans):
+            with outside(transform):
                 return self(*args, **kwargs)
-        call = _Call(self, self._positional(args, kwargs), level)
-        return call.forward(level) if isinstance(level, Forward) else call.record(level)
+        call = _Call(self, self._positional(args, kwargs), transform)
+        return call.forward(transform) if isinstance(transform, Forward) else call.record(transform)
 
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Rules take every argument by position, defaults included."""
@@ -132,11 +132,11 @@ def _for_numpy(tree: Any) -> Any:
 
 def _floats(tree: Any) -> list[Layout | None]:
     """For each leaf, its layout if it can have a derivative."""
-    forms = [
+    layouts = [
         x._span.layout if type(x) is Array else as_span(x).layout if _is_float(x) else None
         for _, x in trees.leaves(tree)
     ]
-    return [form if form and form.dtype.is_float else None for form in forms]
+    return [layout if layout and layout.dtype.is_float else None for layout in layouts]
 
 
 def _is_float(x: Any) -> bool:
@@ -147,7 +147,7 @@ def _is_float(x: Any) -> bool:
 class _Call:
     """A call whose arguments `level` follows. `args` holds copies that it does not."""
 
-    def __init__(self, f: custom, args: tuple[Any, ...], level: Transform) -> None:
+    def __init__(self, f: custom, args: tuple[Any, ...], transform: Transform) -> None:
         self._f, self._rules, self._at = f, f.rules, caller()
         if not (f.rules.jvp or f.rules.vjp):
             raise MissingRuleError(
@@ -158,39 +158,39 @@ class _Call:
         given = [x for _, x in trees.leaves(args)]
         self._spans = [_own_span(x) for x in given]
         copies = [
-            wrap(_hidden(span, level)) if span else x.copy() if isinstance(x, np.ndarray) else x
+            wrap(_hidden(span, transform)) if span else x.copy() if isinstance(x, np.ndarray) else x
             for x, span in zip(given, self._spans, strict=True)
         ]
         self._args: tuple[Any, ...] = trees.rebuild(args, copies)
-        self._forms = _floats(self._args)
+        self._layouts = _floats(self._args)
 
-    def forward(self, level: Forward) -> Any:
-        tangents = [level.tangent(span) if span else None for span in self._spans]
-        with outside(level):
+    def forward(self, transform: Forward) -> Any:
+        tangents = [transform.tangent(span) if span else None for span in self._spans]
+        with outside(transform):
             if self._rules.jvp:
                 value, found = self._push(tangents)
             else:
                 value = _map_numeric(self._f(*self._args), _fresh)
-                forms = _floats(value)
-                found = self._transposed("jvp", lambda g: self._pull(value, g), forms, tangents)
+                layouts = _floats(value)
+                found = self._transposed("jvp", lambda g: self._pull(value, g), layouts, tangents)
             found = [tangent and independent(tangent, eagerly=True) for tangent in found]
         for (_, x), tangent in zip(trees.leaves(value), found, strict=True):
             if tangent:
-                level.seed(x._span, tangent)
+                transform.seed(x._span, tangent)
         return value
 
-    def record(self, level: Any) -> Any:
-        assert isinstance(level, Reverse)
-        self._inputs = [level.place(span) if span else None for span in self._spans]
+    def record(self, transform: Any) -> Any:
+        assert isinstance(transform, Reverse)
+        self._inputs = [transform.place(span) if span else None for span in self._spans]
         self._spans = []
-        with outside(level):
+        with outside(transform):
             self._value = _map_numeric(self._f(*self._args), _fresh)
             value = _map_numeric(self._value, _fresh)
         pairs = zip(trees.leaves(value), _floats(value), strict=True)
-        self._outputs = [form and level.seed(x._span) for (_, x), form in pairs]
+        self._outputs = [layout and transform.seed(x._span) for (_, x), layout in pairs]
         self.born = [place[0] for place in self._outputs if place]
-        level.append(self)
-        level.runs_host_code = True
+        transform.append(self)
+        transform.runs_host_code = True
         return value
 
     def backward(self, sweep: Sweep) -> None:
@@ -200,8 +200,8 @@ class _Call:
         if self._rules.vjp:
             found = self._pull(self._value, cotangents)
         else:
-            forms = [place[2].packed() if place else None for place in self._inputs]
-            found = self._transposed("vjp", lambda dx: self._push(dx)[1], forms, cotangents)
+            layouts = [place[2].packed() if place else None for place in self._inputs]
+            found = self._transposed("vjp", lambda dx: self._push(dx)[1], layouts, cotangents)
         place: Place | None
         for place, cotangent in zip(self._inputs, found, strict=True):
             if place and cotangent:
@@ -210,7 +210,7 @@ class _Call:
     def _push(self, tangents: Sequence[Span | None]) -> tuple[Any, list[Span | None]]:
         """Runs the forward rule: the value, and a tangent for each of its leaves."""
         rule = self._rules.jvp
-        pair = self._run(rule, [*self._args, *_arranged(self._args, self._forms, tangents)])
+        pair = self._run(rule, [*self._args, *_arranged(self._args, self._layouts, tangents)])
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError(self._blame(rule, "must return (value, tangent)"))
         value = _map_numeric(pair[0], _fresh)
@@ -227,7 +227,7 @@ class _Call:
         if not (isinstance(found, tuple | list) and len(found) == len(self._args)):
             count = len(self._args)
             raise TypeError(self._blame(rule, f"must return a tuple of {count}: one per argument"))
-        return self._conform(rule, self._args, self._forms, tuple(found), "cotangents")
+        return self._conform(rule, self._args, self._layouts, tuple(found), "cotangents")
 
     def _run(self, rule: Any, args: list[Any]) -> Any:
         try:
@@ -237,13 +237,13 @@ class _Call:
         return rule(*_for_numpy(args))
 
     def _conform(
-        self, rule: Any, like: Any, forms: Sequence[Layout | None], given: Any, name: str
+        self, rule: Any, like: Any, layouts: Sequence[Layout | None], given: Any, name: str
     ) -> list[Span | None]:
         try:
-            pairs = zip(trees.matching(like, given, name), forms, strict=True)
+            pairs = zip(trees.matching(like, given, name), layouts, strict=True)
             return [
-                conform(x, form, path) if form and x is not None else None
-                for (path, x), form in pairs
+                conform(x, layout, path) if layout and x is not None else None
+                for (path, x), layout in pairs
             ]
         except (TypeError, ValueError) as error:
             raise type(error)(self._blame(rule, f"returned the wrong thing: {error}")) from None
@@ -257,7 +257,7 @@ class _Call:
         self,
         mode: str,
         linear: Callable[[list[Span | None]], Sequence[Span | None]],
-        forms: Sequence[Layout | None],
+        layouts: Sequence[Layout | None],
         seeds: Sequence[Span | None],
     ) -> list[Span | None]:
         """The transpose of `linear`, which takes spans of these forms, applied to `seeds`."""
@@ -268,7 +268,7 @@ class _Call:
             return [wrap(result) for result in results if result]
 
         present: list[bool] = []
-        zeros = [form and wrap(zeros_like(form)) for form in forms]
+        zeros = [layout and wrap(zeros_like(layout)) for layout in layouts]
         try:
             recording = Recording(f, Inputs(f, zeros, tuple(range(len(zeros)))), {})
         except DifferentiationError as error:
@@ -283,17 +283,19 @@ class _Call:
             found = iter(recording.pull(kept, last=True))
         finally:
             recording.release()
-        return [next(found) if form else None for form in forms]
+        return [next(found) if layout else None for layout in layouts]
 
 
-def _hidden(span: Span, level: Transform) -> Span:
+def _hidden(span: Span, transform: Transform) -> Span:
     """A copy that only the levels outside `level` follow."""
-    if span.is_volatile or len(span.storage.shadows) > (level in span.storage.shadows):
-        return copying.copy_outside(level, span)
+    if span.is_volatile or len(span.storage.shadows) > (transform in span.storage.shadows):
+        return copying.copy_outside(transform, span)
     return copying.lazy_copy(span)
 
 
-def _arranged(like: Any, forms: Sequence[Layout | None], spans: Sequence[Span | None]) -> Any:
+def _arranged(like: Any, layouts: Sequence[Layout | None], spans: Sequence[Span | None]) -> Any:
     """Derivatives as a rule takes them: zeros for a float that has none, None for the rest."""
-    pairs = zip(forms, spans, strict=True)
-    return trees.rebuild(like, [form and wrap(span or zeros_like(form)) for form, span in pairs])
+    pairs = zip(layouts, spans, strict=True)
+    return trees.rebuild(
+        like, [layout and wrap(span or zeros_like(layout)) for layout, span in pairs]
+    )

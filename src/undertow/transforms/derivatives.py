@@ -44,11 +44,11 @@ class Recording:
         progress: bool = False,
         fuses: bool = False,
     ) -> None:
-        self.level = level = Reverse(memory, progress, fuses)
-        self.release = weakref.finalize(self, level.release)
+        self.transform = transform = Reverse(memory, progress, fuses)
+        self.release = weakref.finalize(self, transform.release)
         try:
-            with level:
-                self._inputs = [level.seed(span) for span in inputs.spans]
+            with transform:
+                self._inputs = [transform.seed(span) for span in inputs.spans]
                 result = inputs.call(kwargs)
                 if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                     raise TypeError(f"with has_aux, `{name_of(f)}` must return (value, aux)")
@@ -56,7 +56,7 @@ class Recording:
                 self.aux: Any = result[1] if has_aux else None
                 self.outputs = Outputs(f, self.result)
                 require_reach(self.outputs.spans)
-                self._outputs = [level.place(span) for span in self.outputs.spans]
+                self._outputs = [transform.place(span) for span in self.outputs.spans]
         except BaseException:
             self.release()
             raise
@@ -65,7 +65,7 @@ class Recording:
         """From one cotangent for each output, None for zero, to one for each input."""
         pairs = zip(self._outputs, cotangents, strict=True)
         seeds = [(place, cotangent) for place, cotangent in pairs if place and cotangent]
-        return self.level.pull(seeds, self._inputs, last)
+        return self.transform.pull(seeds, self._inputs, last)
 
 
 class Derived(Transformed):
@@ -174,7 +174,7 @@ def vjp(
     inputs = Inputs(f, primals, tuple(range(len(primals))), eagerly=True)
     recording = Recording(f, inputs, {}, memory=budget.validated(memory), progress=progress)
     outputs = recording.outputs
-    forms = [span.layout for span in outputs.spans]
+    layouts = [span.layout for span in outputs.spans]
     value = outputs.deliver(outputs.spans, inputs.kind)
     # The pullback keeps only what the tape needs.
     recording.result, outputs.spans, inputs.spans = None, [], []
@@ -182,8 +182,8 @@ def vjp(
     def pullback(cotangent: Any) -> Any:
         given = trees.matching(outputs.tree, cotangent, "the cotangent")
         cotangents = [
-            conform(x, form, name) if x is not None and form.dtype.is_float else None
-            for (name, x), form in zip(given, forms, strict=True)
+            conform(x, layout, name) if x is not None and layout.dtype.is_float else None
+            for (name, x), layout in zip(given, layouts, strict=True)
         ]
         return inputs.gradients(recording.pull(cotangents))
 
@@ -203,13 +203,13 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
         for (name, x), span in pairs
         if x is not None
     ]
-    with Forward() as level:
+    with Forward() as transform:
         for span, tangent in seeds:
-            level.seed(span, tangent)
+            transform.seed(span, tangent)
         outputs = Outputs(f, inputs.call({}))
         require_reach(outputs.spans)
         found = [
-            level.tangent(span) or zeros_like(span.layout, span.storage.device)
+            transform.tangent(span) or zeros_like(span.layout, span.storage.device)
             for span in outputs.spans
         ]
     return outputs.deliver(outputs.spans, inputs.kind), outputs.deliver(found, inputs.kind)

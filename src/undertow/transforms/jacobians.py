@@ -46,7 +46,7 @@ class _Jacobian(Derived):
             for y in outs
         ]
         height, width = (sum(span.layout.size for span in spans) for spans in (outs, ins))
-        if height < 4 * width + _TALL or recording.level.runs_host_code:
+        if height < 4 * width + _TALL or recording.transform.runs_host_code:
             _fill_rows(recording.pull, [y.layout for y in outs], flat)
         else:
             columns = [
@@ -73,15 +73,15 @@ def _transpose(recording: Recording) -> Recording:
 
 def _fill_rows(
     pull: Callable[[Sequence[Span | None]], list[Span]],
-    forms: Sequence[Layout],
+    layouts: Sequence[Layout],
     matrices: Sequence[Sequence[Span]],
 ) -> None:
     """Row `i` of `matrices[m][n]` is result `n` of `pull`, given a 1 at element `i` of seed `m`."""
-    for m, form in enumerate(forms):
-        for i in range(form.size):
-            unit = zeros_like(form)
+    for m, layout in enumerate(layouts):
+        for i in range(layout.size):
+            unit = zeros_like(layout)
             copying.assign(indexing.view(indexing.reshape(unit, (-1,)), (i,)), 1.0)
-            results = pull([unit if k == m else None for k in range(len(forms))])
+            results = pull([unit if k == m else None for k in range(len(layouts))])
             for matrix, result in zip(matrices[m], results, strict=True):
                 copying.assign(indexing.view(matrix, (i,)), indexing.reshape(result, (-1,)))
 

@@ -24,7 +24,15 @@ from undertow.transforms.forward import Forward
 from undertow.transforms.tape.loss_fusion import Fusion
 from undertow.transforms.tape.repeating import Repeats
 from undertow.transforms.tape.saved_arrays import OVERHEAD, SavedArrays
-from undertow.transforms.tape.sweep import Cell, Failed, Launched, Place, Record, Sweep, keep_slots
+from undertow.transforms.tape.sweep import (
+    AdjointKey,
+    Failed,
+    Launched,
+    Place,
+    Record,
+    Sweep,
+    keep_slots,
+)
 from undertow.transforms.tape.tallies import Tallies, Tally, shows_nan
 
 Seeds = Sequence[tuple[Place, Span]]
@@ -42,14 +50,18 @@ class Reverse(Transform):
     ) -> None:
         """It `fuses` if it is known that there will be one sweep, from a scalar."""
         super().__init__()
-        self.keeper = SavedArrays(functools.partial(copying.copy_outside, self), bool(self.outers))
-        self._fusion = Fusion(self.keeper) if fuses and memory is None and not self.outers else None
+        self.saved_arrays = SavedArrays(
+            functools.partial(copying.copy_outside, self), bool(self.outers)
+        )
+        self._fusion = (
+            Fusion(self.saved_arrays) if fuses and memory is None and not self.outers else None
+        )
         self.runs_host_code = False  # a record calls a rule written in Python
         self._records: list[Record] = []
         self._tallies = Tallies()
         self._progress, self._launches = progress, 0
         # Each forward level around this one keeps a tangent beside all that is kept.
-        self._copies = 2 ** sum(isinstance(level, Forward) for level in self.outers)
+        self._copies = 2 ** sum(isinstance(transform, Forward) for transform in self.outers)
         self._memory = memory
         self._budget = None if memory is None else memory // self._copies
         self._review_above = _SMALL if memory is None else -1
@@ -61,7 +73,11 @@ class Reverse(Transform):
     def launch(self, program: Program, slots: Slots) -> None:
         if (repeats := self._repeats) and repeats.book:
             self._catch_up()
-        if repeats and program in repeats.programs and self.keeper.bytes <= self._review_above:
+        if (
+            repeats
+            and program in repeats.programs
+            and self.saved_arrays.bytes <= self._review_above
+        ):
             if record := repeats.record(self, program, slots):
                 self._launches += 1
                 try:
@@ -70,14 +86,14 @@ class Reverse(Transform):
                     self._fail(record.repeat.derivatives, record.repeat.places, ())
                     raise
                 self._records.append(record)
-                self.wants_call = repeats.is_worth_hastening(record.repeat)
+                self.wants_call = repeats.is_worth_a_shortcut(record.repeat)
                 return
         self._record(program, slots)
 
-    def hasten(self, call: Call) -> None:
+    def offer_shortcut(self, call: Call) -> None:
         self.wants_call = False
         if self._repeats:
-            self._repeats.hasten(self, call)
+            self._repeats.offer_shortcut(self, call)
 
     def _catch_up(self) -> None:
         """Records the launches that took a shortcut."""
@@ -86,7 +102,7 @@ class Reverse(Transform):
 
     def _record(self, program: Program, slots: Slots) -> None:
         derivatives = self.derivatives(program, slots)
-        if self.keeper.bytes > self._review_above:
+        if self.saved_arrays.bytes > self._review_above:
             self._review()
         if derivatives is None and self._checkpoints is None:
             self.send(program, slots)
@@ -101,7 +117,9 @@ class Reverse(Transform):
                 self._records.append(fused)
                 return
         kept = (
-            keep_slots(self.keeper, derivatives, slots) if derivatives and self._is_taping else []
+            keep_slots(self.saved_arrays, derivatives, slots)
+            if derivatives and self._is_taping
+            else []
         )
         try:
             if self._checkpoints:
@@ -125,7 +143,9 @@ class Reverse(Transform):
             return self._budget is None and self._repeats is None
         return self._checkpoints is None
 
-    def _fail(self, derivatives: Derivatives, places: list[Place], born: Sequence[Cell]) -> None:
+    def _fail(
+        self, derivatives: Derivatives, places: list[Place], born: Sequence[AdjointKey]
+    ) -> None:
         self.append(Failed(derivatives, caller(), places, born))
 
     def _expect_repeats(self, record: Launched, slots: Slots) -> None:
@@ -134,7 +154,7 @@ class Reverse(Transform):
             return
         if program.has_time_loop or program.with_serial_atomics is not program:
             return
-        self._repeats = self._repeats or Repeats(self.keeper)
+        self._repeats = self._repeats or Repeats(self.saved_arrays)
         self._repeats.expect(record, slots, self._tallies[record.derivatives])
 
     def _forget_repeats(self) -> None:
@@ -155,23 +175,25 @@ class Reverse(Transform):
         is_traced = any(slots[k].storage.is_traced for k in program.arrays)
         return is_over and not is_traced and program.sections is not None
 
-    def _places(self, derivatives: Derivatives, slots: Slots) -> tuple[list[Place], Sequence[Cell]]:
+    def _places(
+        self, derivatives: Derivatives, slots: Slots
+    ) -> tuple[list[Place], Sequence[AdjointKey]]:
         """Where the adjoint of each shadow lies, and the cells that are followed from now on."""
         if (tally := self._tallies.get(derivatives)) is None:
             tally = self._tallies[derivatives] = Tally(derivatives, slots)
         tally.launches += 1
         self._launches += 1
         places = []
-        born: tuple[Cell, ...] = ()
+        born: tuple[AdjointKey, ...] = ()
         for k in derivatives.shadows:
             span = slots[k]
             storage = span.storage
-            cell = storage.shadows.get(self)
-            if cell is None:
-                self.follow(storage, cell := Cell(storage))
-                born += (cell,)
-            places.append((cell, span.view[0] - storage.start, span.layout))
-        tally.births += bool(born)
+            key = storage.shadows.get(self)
+            if key is None:
+                self.follow(storage, key := AdjointKey(storage))
+                born += (key,)
+            places.append((key, span.view[0] - storage.start, span.layout))
+        tally.creations += bool(born)
         return places, born
 
     def _journal(
@@ -181,7 +203,7 @@ class Reverse(Transform):
         slots: Slots,
         derivatives: Derivatives | None,
         places: list[Place],
-        born: Sequence[Cell],
+        born: Sequence[AdjointKey],
     ) -> None:
         journal = checkpoints.journal
         if journal.skips(program, slots) and derivatives is None:
@@ -192,7 +214,7 @@ class Reverse(Transform):
             step = Step(
                 program, derivatives, journal.describe(program, slots, derivatives, places), born
             )
-            checkpoints.held[-1].note(self.keeper, step, slots)
+            checkpoints.held[-1].note(self.saved_arrays, step, slots)
             self.send(program, slots)
         except BaseException:
             journal.close()  # nothing that it knows explains the arrays as they now are
@@ -223,16 +245,16 @@ class Reverse(Transform):
 
     def _review(self, is_last: bool = False) -> None:
         """Moves from stage to stage. See Note [Three stages]."""
-        keeper, checkpoints = self.keeper, self._checkpoints
+        saved_arrays, checkpoints = self.saved_arrays, self._checkpoints
         if self._budget is None:
-            self._budget = budget.default(keeper.bytes * self._copies) // self._copies
+            self._budget = budget.default(saved_arrays.bytes * self._copies) // self._copies
             self._review_above = self._budget // 2
         if checkpoints is None:
-            if keeper.bytes > self._review_above:
+            if saved_arrays.bytes > self._review_above:
                 self._forget_repeats()
                 if self._fusion:
                     self._fusion.finish()
-                self._checkpoints = Checkpoints(keeper, self._budget)
+                self._checkpoints = Checkpoints(saved_arrays, self._budget)
                 self._journalled_from, self._review_above = len(self._records), self._budget
                 replaying.add(self)
         elif checkpoints.journal.depth:
@@ -247,7 +269,7 @@ class Reverse(Transform):
             self._records[self._journalled_from :] = [checkpoints]
             self._is_taping, self._review_above = False, -1
             checkpoints.advance()
-        elif keeper.bytes > _SMALL and not self._journalled_from:
+        elif saved_arrays.bytes > _SMALL and not self._journalled_from:
             # It is the journal that is heavy, with data that no derivative needs.
             self._end_journal()
             self._review_above = self._budget // 2
@@ -263,22 +285,22 @@ class Reverse(Transform):
         if self._checkpoints:
             self._checkpoints.journal.close()
         self._checkpoints = None
-        self.keeper.forget_snapshots()
+        self.saved_arrays.forget_snapshots()
         replaying.discard(self)
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
         self._forget_repeats()
-        if error[0] is None and self._checkpoints and self.keeper.bytes > self._review_above:
+        if error[0] is None and self._checkpoints and self.saved_arrays.bytes > self._review_above:
             self._review(is_last=True)
-        checkpoints, least = self._checkpoints, self.keeper.bytes
+        checkpoints, least = self._checkpoints, self.saved_arrays.bytes
         self._end_journal()
         if checkpoints and not self._is_taping:
             checkpoints.fit()
-            least = needed = self.keeper.bytes + checkpoints.journal.widest
+            least = needed = self.saved_arrays.bytes + checkpoints.journal.widest
         else:
             del checkpoints
-            needed = self.keeper.bytes
+            needed = self.saved_arrays.bytes
         if error[0] is None and self._memory is not None and needed * self._copies > self._memory:
             raise MemoryError(
                 f"the least budget that would do is memory={least * self._copies}, "
@@ -289,16 +311,16 @@ class Reverse(Transform):
         """Follows the storage of `span` from here on."""
         if self in span.storage.shadows:
             self._forget_repeats()
-        self.follow(span.storage, cell := Cell(span.storage))
-        return cell, span.offset, span.layout
+        self.follow(span.storage, key := AdjointKey(span.storage))
+        return key, span.offset, span.layout
 
     def place(self, span: Span) -> Place | None:
-        cell = span.storage.shadows.get(self) if span.is_active else None
-        return (cell, span.offset, span.layout) if cell else None
+        key = span.storage.shadows.get(self) if span.is_active else None
+        return (key, span.offset, span.layout) if key else None
 
     def pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool) -> list[Span]:
         """The adjoints of `inputs`. If this is the `last` sweep, the tape is freed on the way."""
-        self.keeper.verify()
+        self.saved_arrays.verify()
         if not self._progress:
             return self._pull(seeds, inputs, last, None)
         from tqdm import tqdm  # it takes as long to import as NumPy
@@ -308,7 +330,7 @@ class Reverse(Transform):
 
     def _pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool, bar: Any) -> list[Span]:
         tick: Callable[[], Any] | None = None if bar is None else bar.update
-        size = sum(form.size for _, _, form in inputs)
+        size = sum(layout.size for _, _, layout in inputs)
 
         def swept(sweep: Sweep) -> list[Span]:
             sweep.frequent = self._tallies.frequent()
@@ -317,10 +339,10 @@ class Reverse(Transform):
             sweep.run(self._records if sweep.is_last else self._records.copy())
             return [sweep.result(place) for place in inputs]
 
-        if not self.runs_host_code and (unguarded := self._tallies.fast_reverse(size)):
-            if not shows_nan(adjoints := swept(Sweep(unguarded, tick))):
+        if not self.runs_host_code and (without_zero_tests := self._tallies.fast_reverse(size)):
+            if not shows_nan(adjoints := swept(Sweep(without_zero_tests, tick))):
                 return adjoints
-            for derivatives in unguarded:
+            for derivatives in without_zero_tests:
                 derivatives.needs_zero_tests = True
             if bar is not None:
                 bar.reset()
@@ -329,7 +351,7 @@ class Reverse(Transform):
     def release(self) -> None:
         self._records.clear()
         self._end_journal()
-        self.keeper.copy = copying.copy  # so that no cycle is left for the collector
-        self.keeper.release()
+        self.saved_arrays.copy = copying.copy  # so that no cycle is left for the collector
+        self.saved_arrays.release()
         if self._fusion:
             self._fusion.finish()

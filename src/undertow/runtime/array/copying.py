@@ -45,12 +45,12 @@ def _copy_on_threads() -> Callable[..., None]:
 
 def _transfer(target: Span, source: Span, is_for_later: bool = False) -> None:
     """Fills a new, dense view from one of its dtype, unseen by any transform."""
-    form, on_host = source.layout, target.storage.device == source.storage.device == "cpu"
-    wants_threads = on_host and _wants_threads(form)
-    if wants_threads and form.dense:
+    layout, on_host = source.layout, target.storage.device == source.storage.device == "cpu"
+    wants_threads = on_host and _wants_threads(layout)
+    if wants_threads and layout.dense:
         addresses = target.view[0], source.known().view[0]
-        _copy_on_threads()(*addresses, form.nbytes, settings.options.threads, is_for_later)
-    elif wants_threads or not (on_host or form.dense):
+        _copy_on_threads()(*addresses, layout.nbytes, settings.options.threads, is_for_later)
+    elif wants_threads or not (on_host or layout.dense):
         elementwise(scalar_type(target.layout.dtype), [source], target, execute)
     else:
         host_memory.copy(target, source)
@@ -95,10 +95,12 @@ def copy(span: Span, send: Send = launch) -> Span:
     return out
 
 
-def copy_outside(level: Transform, span: Span) -> Span:
+def copy_outside(transform: Transform, span: Span) -> Span:
     """A dense copy that only the levels around `level` follow."""
-    if level.outers and (replaying or not span.storage.shadows.keys().isdisjoint(level.outers)):
-        return copy(span, level.send)
+    if transform.outers and (
+        replaying or not span.storage.shadows.keys().isdisjoint(transform.outers)
+    ):
+        return copy(span, transform.send)
     out = allocate(span.layout.packed(), span.storage.device)
     _transfer(out, span, is_for_later=_is_beyond_caches())
     return out
@@ -107,42 +109,48 @@ def copy_outside(level: Transform, span: Span) -> Span:
 def assign(target: Span, value: Any) -> None:
     """`target[...] = value`, for a span or a number, with NumPy's broadcasting and casting."""
     require_writeable(target)
-    form = target.layout
+    layout = target.layout
     if type(value) is Span:
         if value.is_same_view(target):
             return
         if value.overlaps(target):
             value = copy(value)
-        is_direct = value.layout.dtype is form.dtype and not value.storage.shadows
+        is_direct = value.layout.dtype is layout.dtype and not value.storage.shadows
     else:
-        value, is_direct = form.dtype.numpy.type(value), True
+        value, is_direct = layout.dtype.numpy.type(value), True
     if opened and device_among([target, value]) != "cpu":
         _assign_on_gpu(target, value, is_direct and not (target.storage.shadows or replaying))
         return
-    is_large = form.nbytes >= _WORTH_A_KERNEL and settings.options.is_native
+    is_large = layout.nbytes >= _WORTH_A_KERNEL and settings.options.is_native
     if not is_direct or target.storage.shadows or replaying or is_large:
-        elementwise(scalar_type(form.dtype), [value], target)
+        elementwise(scalar_type(layout.dtype), [value], target)
         return
     target.before_write()
-    if type(value) is Span and value.shape == form.shape:
+    if type(value) is Span and value.shape == layout.shape:
         host_memory.copy(target, value)
     elif type(value) is Span:
         host_memory.peek(target)[...] = host_memory.peek(value)
-    elif form.shape:
+    elif layout.shape:
         host_memory.peek(target).fill(value)
     else:
         host_memory.write_number(target, value)
 
 
 def _assign_on_gpu(target: Span, value: Any, is_direct: bool) -> None:
-    form, is_span = target.layout, type(value) is Span
-    if is_direct and is_span and value.shape == form.shape and form.dense and value.layout.dense:
+    layout, is_span = target.layout, type(value) is Span
+    if (
+        is_direct
+        and is_span
+        and value.shape == layout.shape
+        and layout.dense
+        and value.layout.dense
+    ):
         target.before_write()
         host_memory.copy(target, value)
     elif is_span and value.storage.device != target.storage.device:
         elementwise(_across_devices, [value], target)
     else:
-        elementwise(scalar_type(form.dtype), [value], target)
+        elementwise(scalar_type(layout.dtype), [value], target)
 
 
 def moved(span: Span, device: str) -> Span:
@@ -163,24 +171,24 @@ def require_writeable(span: Span) -> None:
 
 def lazy_copy(span: Span) -> Span:
     """A dense copy that no transform follows. A large one is made when either side is written."""
-    form = span.layout
+    layout = span.layout
     if span.storage.is_traced:
         return copy(span)
     span.known()
     # Nothing can tell whether another library has written device memory since.
     is_unwatched = span.storage.device != "cpu" and span.is_volatile
-    if not form.dense or form.nbytes <= _WORTH_BORROWING or is_unwatched:
-        out = allocate(form.packed(), span.storage.device)
+    if not layout.dense or layout.nbytes <= _WORTH_BORROWING or is_unwatched:
+        out = allocate(layout.packed(), span.storage.device)
         _transfer(out, span)
         return out
     lender = foreign.claim(span.source) if span.storage is UNCLAIMED else span.storage
     if isinstance(lender, Borrowed):
         lender = lender.lender or lender
     address = span.view[0]
-    storage = Borrowed(address, address + form.nbytes, lender)
+    storage = Borrowed(address, address + layout.nbytes, lender)
     storage.is_exclusive = span.is_volatile or lender.is_exclusive
     _Loan(storage, lender)
-    return Span(storage, address, form)
+    return Span(storage, address, layout)
 
 
 class _Loan:
@@ -207,9 +215,9 @@ class _Loan:
     def let_go(self) -> None:
         borrower = self._borrower()
         if borrower and borrower.lender:
-            form = dense(U8, (borrower.end - borrower.start,))
-            own = allocate(form, borrower.device)
-            _transfer(own, Span(borrower.lender, borrower.start, form))
+            layout = dense(U8, (borrower.end - borrower.start,))
+            own = allocate(layout, borrower.device)
+            _transfer(own, Span(borrower.lender, borrower.start, layout))
             borrower.move_to(own.storage.owner)
             del borrower.watchers[Borrowed]
         self._end()

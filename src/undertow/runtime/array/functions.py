@@ -30,7 +30,7 @@ ShapeLike = int | Sequence[int]
 _MOST_COMPONENTS = 256  # of a vector or matrix, each of which is a variable in compiled code
 
 
-def _geometry(shape: Any, dtype: Any) -> Layout:
+def _dense_layout(shape: Any, dtype: Any) -> Layout:
     try:
         is_sequence = isinstance(shape, tuple | list) or np.ndim(shape)
         extents = tuple(map(operator.index, shape if is_sequence else (shape,)))
@@ -45,12 +45,12 @@ def _geometry(shape: Any, dtype: Any) -> Layout:
 
 def empty(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:
     """An uninitialised array, of float64 by default."""
-    return wrap(copying.empty(_geometry(shape, dtype), require_device(device)))
+    return wrap(copying.empty(_dense_layout(shape, dtype), require_device(device)))
 
 
 def zeros(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:
     """An array of zeros, of float64 by default."""
-    return wrap(copying.zeros(_geometry(shape, dtype), require_device(device)))
+    return wrap(copying.zeros(_dense_layout(shape, dtype), require_device(device)))
 
 
 def ones(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:
@@ -155,11 +155,11 @@ def _as_values(x: Any, builtin: Builtin) -> Any:
     span = as_operand(x, f"an operand of {builtin!r}")
     if type(span) is not Span:
         return span
-    form = span.layout
-    if len(form.shape) > 2 or not 0 < form.size <= _MOST_COMPONENTS:
-        raise TypeError(f"{builtin!r} takes small vectors and matrices, not shape {form.shape}")
-    role = "value" if form.role == "array" else form.role
-    return wrap(span.seen_as(strided(form.dtype, form.shape, form.strides, role)))
+    layout = span.layout
+    if len(layout.shape) > 2 or not 0 < layout.size <= _MOST_COMPONENTS:
+        raise TypeError(f"{builtin!r} takes small vectors and matrices, not shape {layout.shape}")
+    role = "value" if layout.role == "array" else layout.role
+    return wrap(span.seen_as(strided(layout.dtype, layout.shape, layout.strides, role)))
 
 
 def _norm(x: Array) -> Any:

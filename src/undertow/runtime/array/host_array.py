@@ -366,8 +366,8 @@ def stack(spans: Sequence[Span]) -> Span:
     shapes = {span.shape for span in spans}
     if len(shapes) != 1:
         raise ValueError(f"arrays to stack must have one shape, not {sorted(shapes)}")
-    form = dense(operations.promote(spans), (len(spans), *shapes.pop()))
-    out = allocate(form, device_among(spans))
+    layout = dense(operations.promote(spans), (len(spans), *shapes.pop()))
+    out = allocate(layout, device_among(spans))
     for k, span in enumerate(spans):
         copying.assign(indexing.view(out, (k,)), span)
     return out
@@ -409,12 +409,12 @@ def deliver(span: Span, kind: foreign.Kind | None) -> Any:
     if kind is None or span.is_active or span.storage.is_traced:
         copying.settle(span)
         return wrap(span)
-    form = span.layout
-    if kind is foreign.NUMPY and not form.shape:
+    layout = span.layout
+    if kind is foreign.NUMPY and not layout.shape:
         return host_memory.read_number(span)
-    if kind is foreign.NUMPY and form.role != "array":
-        return vector(host_memory.peek(span), form.role == "weak")
+    if kind is foreign.NUMPY and layout.role != "array":
+        return vector(host_memory.peek(span), layout.role == "weak")
     if span.storage.device != "cpu":
-        is_usual = span.writeable and min(form.strides, default=0) >= 0
+        is_usual = span.writeable and min(layout.strides, default=0) >= 0
         return kind.from_device(wrap(span if is_usual else copying.copy(span)))
     return kind.from_numpy(host_memory.export(span))

@@ -29,14 +29,14 @@ Key = tuple[Any, ...]
 
 
 def restride(span: Span, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Span:
-    form = span.layout
-    role = form.role if len(shape) <= 2 else "array"
-    return span.seen_as(strided(form.dtype, tuple(shape), tuple(strides), role), shift)
+    layout = span.layout
+    role = layout.role if len(shape) <= 2 else "array"
+    return span.seen_as(strided(layout.dtype, tuple(shape), tuple(strides), role), shift)
 
 
 def transpose(span: Span, axes: Sequence[int]) -> Span:
-    form = span.layout
-    return restride(span, [form.shape[a] for a in axes], [form.strides[a] for a in axes])
+    layout = span.layout
+    return restride(span, [layout.shape[a] for a in axes], [layout.strides[a] for a in axes])
 
 
 def broadcast_to(span: Span, shape: Shape) -> Span:
@@ -47,18 +47,18 @@ def broadcast_to(span: Span, shape: Shape) -> Span:
 
 def reshape(span: Span, shape: Shape) -> Span:
     """A view if the strides allow one, and otherwise a copy."""
-    form = _reshaped(span.layout, shape)
-    return span.seen_as(form) if form else reshape(copying.copy(span), shape)
+    layout = _reshaped(span.layout, shape)
+    return span.seen_as(layout) if layout else reshape(copying.copy(span), shape)
 
 
 @functools.lru_cache(4096)
-def _reshaped(form: Layout, shape: Shape) -> Layout | None:
+def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
     known = math.prod(n for n in shape if n != -1)
-    full = tuple([form.size // (known or 1) if n == -1 else n for n in shape])
-    if math.prod(full) != form.size or shape.count(-1) > bool(known) or min(full, default=0) < 0:
-        raise ValueError(f"cannot reshape an array of shape {form.shape} to {shape}")
-    strides = reshaped_strides(form, full)
-    return None if strides is None else strided(form.dtype, full, strides)
+    full = tuple([layout.size // (known or 1) if n == -1 else n for n in shape])
+    if math.prod(full) != layout.size or shape.count(-1) > bool(known) or min(full, default=0) < 0:
+        raise ValueError(f"cannot reshape an array of shape {layout.shape} to {shape}")
+    strides = reshaped_strides(layout, full)
+    return None if strides is None else strided(layout.dtype, full, strides)
 
 
 def is_basic(key: Key) -> bool:
@@ -70,21 +70,21 @@ def is_basic(key: Key) -> bool:
 
 def view(span: Span, key: Key) -> Span:
     """For a key of integers, slices, None and `...`."""
-    form = span.layout
+    layout = span.layout
     used = sum(item is not None and item is not ... for item in key)
-    if used > len(form.shape):
-        raise IndexError(f"{used} indices are too many for an array of shape {form.shape}")
+    if used > len(layout.shape):
+        raise IndexError(f"{used} indices are too many for an array of shape {layout.shape}")
     if key.count(...) > 1:
         raise IndexError("an index can have only one ellipsis")
     at = key.index(...) if ... in key else len(key)
-    key = (*key[:at], *[slice(None)] * (len(form.shape) - used), *key[at + 1 :])
+    key = (*key[:at], *[slice(None)] * (len(layout.shape) - used), *key[at + 1 :])
     shape, strides, shift, axis = [], [], 0, 0
     for item in key:
         if item is None:
             shape.append(1)
             strides.append(0)
             continue
-        n, stride = form.shape[axis], form.strides[axis]
+        n, stride = layout.shape[axis], layout.strides[axis]
         if type(item) is slice:
             taken = range(n)[item]
             shape.append(len(taken))
@@ -93,7 +93,9 @@ def view(span: Span, key: Key) -> Span:
         elif -n <= (index := operator.index(item)) < n:
             shift += stride * (index % n)
         else:
-            raise IndexError(f"index {item} is out of range for axis {axis} of shape {form.shape}")
+            raise IndexError(
+                f"index {item} is out of range for axis {axis} of shape {layout.shape}"
+            )
         axis += 1
     return restride(span, shape, strides, shift)
 
@@ -120,16 +122,16 @@ def _row(span: Span) -> Span:
 
 def _addressed(span: Span, key: Key) -> tuple[Span, Span]:
     """All the memory under `span` as one row, and where in it each element of `span[key]` is."""
-    form = span.layout
-    first, stop = form.low // form.dtype.size, form.high // form.dtype.size
-    found = np.broadcast_to(np.int64(-first), form.shape)[key]
-    for axis, (n, stride) in enumerate(zip(form.shape, form.strides, strict=True)):
-        steps = (np.arange(n) * stride).reshape(n, *[1] * (len(form.shape) - axis - 1))
-        found = found + np.broadcast_to(steps, form.shape)[key]
+    layout = span.layout
+    first, stop = layout.low // layout.dtype.size, layout.high // layout.dtype.size
+    found = np.broadcast_to(np.int64(-first), layout.shape)[key]
+    for axis, (n, stride) in enumerate(zip(layout.shape, layout.strides, strict=True)):
+        steps = (np.arange(n) * stride).reshape(n, *[1] * (len(layout.shape) - axis - 1))
+        found = found + np.broadcast_to(steps, layout.shape)[key]
     offsets = allocate(dense(I64, found.shape))
     host_memory.peek(offsets)[...] = found
     offsets = copying.moved(offsets, span.storage.device)
-    return span.seen_as(dense(form.dtype, (stop - first,)), first), offsets
+    return span.seen_as(dense(layout.dtype, (stop - first,)), first), offsets
 
 
 @functools.cache

@@ -92,7 +92,7 @@ def elementwise(
 
 
 def result_dtype(f: Any, operands: Sequence[Any]) -> DType:
-    return _trace(f, tuple(_number(form) for form, _ in _describe(operands)))[1].dtype
+    return _trace(f, tuple(_number(layout) for layout, _ in _describe(operands)))[1].dtype
 
 
 def reduce(kind: Reduction, factors: Sequence[Span], axes: Shape, dtype: DType) -> Span:
@@ -122,23 +122,23 @@ def _describe(operands: Sequence[Any]) -> Described:
 
 def _slots(plan: _Plan, operands: Sequence[Any]) -> list[Any]:
     slots = []
-    for k, form in plan.sources:
+    for k, layout in plan.sources:
         x = operands[k]
-        if form:
-            slots.append(x if form is x.layout else x.seen_as(form))
+        if layout:
+            slots.append(x if layout is x.layout else x.seen_as(layout))
         else:
             slots.append(x.item() if isinstance(x, np.generic) else x)
     return slots
 
 
-def _number(form: Any) -> _Number | Literally:
-    if isinstance(form, Literally):
-        return form
-    if isinstance(form, Layout):
-        return _Number(form.dtype, form.role == "weak")
-    if form in PYTHON_NUMBERS:
-        return _Number(PYTHON_NUMBERS[form], True)
-    return _Number(FROM_NUMPY[np.dtype(form)], False)
+def _number(layout: Any) -> _Number | Literally:
+    if isinstance(layout, Literally):
+        return layout
+    if isinstance(layout, Layout):
+        return _Number(layout.dtype, layout.role == "weak")
+    if layout in PYTHON_NUMBERS:
+        return _Number(PYTHON_NUMBERS[layout], True)
+    return _Number(FROM_NUMPY[np.dtype(layout)], False)
 
 
 def _arrange(
@@ -149,21 +149,23 @@ def _arrange(
     An operand is indexed only by the loops along which it was not broadcast.
     """
     order = [*leading, *(axis for axis in range(len(shape)) if axis not in leading)]
-    forms = {k: f for k, (f, first) in enumerate(described) if first == k and type(f) is Layout}
-    strides = [broadcast_strides(form, shape) for form in forms.values()]
+    layouts = {k: f for k, (f, first) in enumerate(described) if first == k and type(f) is Layout}
+    strides = [broadcast_strides(layout, shape) for layout in layouts.values()]
     # Strides of 0 and 1 tell where each view is broadcast, and keep such axes from merging.
-    present = [tuple(int(n != 1) for n in _padded(form.shape, shape)) for form in forms.values()]
+    present = [
+        tuple(int(n != 1) for n in _padded(layout.shape, shape)) for layout in layouts.values()
+    ]
     extents, steps, flags = _merge([shape[a] for a in order], order, strides, present)
     sources: list[tuple[int, Layout | None]] = []
     accesses = []
-    for k, (form, first) in enumerate(described):
-        if k in forms:
-            row = list(forms).index(k)
+    for k, (layout, first) in enumerate(described):
+        if k in layouts:
+            row = list(layouts).index(k)
             loops = tuple(n for n, flag in enumerate(flags[row]) if flag)
             own = tuple(extents[n] for n in loops), tuple(steps[row][n] for n in loops)
-            sources.append((k, view := strided(form.dtype, *own)))
+            sources.append((k, view := strided(layout.dtype, *own)))
             accesses.append(_Access(view.type, loops))
-        elif first == k and isinstance(number := _number(form), _Number):
+        elif first == k and isinstance(number := _number(layout), _Number):
             sources.append((k, None))
             accesses.append(_Access(number.dtype, None))
     return tuple(sources), tuple(accesses)
@@ -197,22 +199,22 @@ def _positions(described: Described, sources: Sequence[tuple[int, Any]]) -> tupl
     return tuple(slot[first] for _, first in described if first in slot)
 
 
-def _broadcast(forms: Sequence[Any]) -> Shape:
-    return np.broadcast_shapes(*(form.shape for form in forms if isinstance(form, Layout)))
+def _broadcast(layouts: Sequence[Any]) -> Shape:
+    return np.broadcast_shapes(*(layout.shape for layout in layouts if isinstance(layout, Layout)))
 
 
 @functools.lru_cache(4096)
 def _plan_elementwise(f: Any, described: Described, has_out: bool) -> _Plan:
-    forms = [form for form, _ in described]
-    shape = _broadcast(forms)
-    numbers = tuple(map(_number, forms[: len(forms) - has_out]))
+    layouts = [layout for layout, _ in described]
+    shape = _broadcast(layouts)
+    numbers = tuple(map(_number, layouts[: len(layouts) - has_out]))
     if has_out:
-        result = forms[-1]
+        result = layouts[-1]
         if shape != result.shape:
             raise ValueError(f"cannot write a result of shape {shape} into shape {result.shape}")
     else:
         output = _trace(f, numbers)[1]
-        roles = {form.role for form in forms if isinstance(form, Layout) and form.shape}
+        roles = {layout.role for layout in layouts if isinstance(layout, Layout) and layout.shape}
         role: Role = "weak" if output.weak else "value" if roles else "array"
         result = dense(output.dtype, shape, "array" if "array" in roles else role)
         described = (*described, (result, len(described)))
@@ -308,7 +310,7 @@ def _map_program(
 
 @functools.lru_cache(4096)
 def _plan_reduction(kind: Reduction, described: Described, axes: Shape, dtype: DType) -> _Plan:
-    shape = _broadcast([form for form, _ in described])
+    shape = _broadcast([layout for layout, _ in described])
     result = dense(dtype, tuple(1 if axis in axes else n for axis, n in enumerate(shape)))
     described = (*described, (result, len(described)))
     kept = tuple(axis for axis in range(len(shape)) if axis not in axes)

@@ -158,7 +158,7 @@ def _through_numpy(f: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any
     return f(*_convert(args, to_numpy), **_convert(kwargs, to_numpy))
 
 
-def _is_followed(*values: Any) -> bool:
+def _any_active(*values: Any) -> bool:
     return any(x._span.is_active for x in _arrays_in(values))
 
 
@@ -169,7 +169,7 @@ def _suits_kernels(x: Any) -> bool:
 def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
     if method != "__call__":
         return _through_numpy(getattr(ufunc, method), f"{ufunc.__name__}.{method}", args, kwargs)
-    f = _OPERATORS.get(ufunc) or (_UFUNCS.get(ufunc) if _is_followed(args, kwargs) else None)
+    f = _OPERATORS.get(ufunc) or (_UFUNCS.get(ufunc) if _any_active(args, kwargs) else None)
     if f and all(map(_suits_kernels, args)):
         if not kwargs:
             return f(*args)
@@ -182,7 +182,7 @@ def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *args: Any, **kwargs
 def _array_function(
     self: Array, function: Any, types: object, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    if (f := _FUNCTIONS.get(function)) and _is_followed(args, kwargs):
+    if (f := _FUNCTIONS.get(function)) and _any_active(args, kwargs):
         try:
             inspect.signature(f).bind(*args, **kwargs)
         except TypeError:

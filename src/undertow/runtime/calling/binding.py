@@ -109,20 +109,20 @@ class Binding:
             span = foreign.plain_span(array, self._label(name))
         assert span
         staged = array if array is not None and span.source is not array else None
-        form = span.layout
-        shape, weak = form.type.shape, form.role == "weak"
-        is_value = isinstance(note, ValueOf) or (form.role != "array" and note is None)
+        layout = span.layout
+        shape, weak = layout.type.shape, layout.role == "weak"
+        is_value = isinstance(note, ValueOf) or (layout.role != "array" and note is None)
         if isinstance(note, ArrayOf):
             dynamic = max(0, len(shape) - len(note.element))
-            shape = shape[:dynamic] + form.shape[dynamic:]
-        elif is_value or (self._small_vectors and _is_small(form.shape)):
-            shape = form.shape
-        slot = self._slot_for(span, staged, ArrayType(form.dtype, shape), name, is_value)
+            shape = shape[:dynamic] + layout.shape[dynamic:]
+        elif is_value or (self._small_vectors and _is_small(layout.shape)):
+            shape = layout.shape
+        slot = self._slot_for(span, staged, ArrayType(layout.dtype, shape), name, is_value)
         if not (span.writeable if array is None else array.flags.writeable):
             self._read_only[slot] = name
         if kind and kind is not foreign.NUMPY:
             self._foreign.append((slot, kind, x))
-        if not form.shape and not isinstance(note, ArrayOf):
+        if not layout.shape and not isinstance(note, ArrayOf):
             return NumberArg(slot, weak)
         return ValueArg(slot, weak) if is_value else ArrayArg(slot)
 

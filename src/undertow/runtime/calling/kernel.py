@@ -87,8 +87,8 @@ class Launcher:
         if not is_aliased and settings.options.is_native:
             if not live:
                 self._offer_shortcut(plan, known, args, slots)
-            elif (level := running.level) and level.wants_call:
-                level.hasten(self._described(plan, args, slots))
+            elif (transform := running.level) and transform.wants_call:
+                transform.offer_shortcut(self._described(plan, args, slots))
         return None
 
     def _described(self, plan: _Plan, args: tuple[Any, ...], slots: list[Any]) -> Call:
@@ -193,7 +193,7 @@ def _outputs(returned: Returned) -> Iterator[Layout]:
 
 
 def _run(plan: _Plan, slots: list[Any]) -> Any:
-    outputs = [allocate(form, device_among(slots)) for form in plan.outputs]
+    outputs = [allocate(layout, device_among(slots)) for layout in plan.outputs]
     launch(plan.program, slots + outputs)
     return _results(plan.returned, iter(outputs))
 

@@ -127,5 +127,5 @@ def _write_back(span: Span, copy: Span) -> None:
 
 
 def _extent(span: Span) -> Span:
-    form = span.layout
-    return Span(span.storage, span.view[0] + form.low, dense(U8, (form.high - form.low,)))
+    layout = span.layout
+    return Span(span.storage, span.view[0] + layout.low, dense(U8, (layout.high - layout.low,)))

@@ -67,7 +67,7 @@ class Transform(ABC):
     def allocated(self, span: Span, zeroed: bool) -> None:  # noqa: B027
         """`span` is the whole of a new storage, which holds zeros or nothing yet."""
 
-    def hasten(self, call: Call) -> None:  # noqa: B027
+    def offer_shortcut(self, call: Call) -> None:  # noqa: B027
         """Its chance to give the kernel a shortcut, if it `wants_call`."""
 
     def follow(self, storage: Storage, mark: Any) -> None:
@@ -107,14 +107,14 @@ class Transform(ABC):
 
 def in_force() -> tuple[Transform, ...]:
     """On this thread, innermost first."""
-    level = running.level
-    return (level, *level.outers) if level else ()
+    transform = running.level
+    return (transform, *transform.outers) if transform else ()
 
 
 @contextmanager
-def outside(level: Transform) -> Iterator[None]:
+def outside(transform: Transform) -> Iterator[None]:
     """Runs host code as the level around `level` would."""
-    inner, running.level = running.level, level.outer
+    inner, running.level = running.level, transform.outer
     try:
         yield
     finally:
@@ -122,21 +122,21 @@ def outside(level: Transform) -> Iterator[None]:
 
 
 def launch(program: Program, slots: Slots) -> None:
-    level = running.level
-    if live and (level is None or len(live) > len(level.outers) + 1):
+    transform = running.level
+    if live and (transform is None or len(live) > len(transform.outers) + 1):
         require_reach(slots[k] for k in program.floats)
-    if level is None:
+    if transform is None:
         execute(program, slots)
     else:
-        level.launch(program, slots)
+        transform.launch(program, slots)
 
 
 def announce(span: Span, zeroed: bool) -> Span:
     """Tells the transforms in force of a new array."""
-    level = running.level
-    while level:
-        level.allocated(span, zeroed)
-        level = level.outer
+    transform = running.level
+    while transform:
+        transform.allocated(span, zeroed)
+        transform = transform.outer
     return span
 
 
@@ -238,10 +238,10 @@ def _offer_shortcut(program: Program, slots: Slots) -> None:
 
 def band(span: Span, rows: range) -> Span:
     """`span[rows]`."""
-    form = span.layout
-    rows = range(min(rows.start, form.shape[0]), min(rows.stop, form.shape[0]))
-    part = strided(form.dtype, (len(rows), *form.shape[1:]), form.strides)
-    return span.seen_as(part, rows.start * form.strides[0])
+    layout = span.layout
+    rows = range(min(rows.start, layout.shape[0]), min(rows.stop, layout.shape[0]))
+    part = strided(layout.dtype, (len(rows), *layout.shape[1:]), layout.strides)
+    return span.seen_as(part, rows.start * layout.strides[0])
 
 
 def caller() -> Location | None:

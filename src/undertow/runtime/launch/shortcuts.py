@@ -87,14 +87,14 @@ class SlotBuilder:
 
     def _span(self, span: Register, like: Span, position: int) -> tuple[Register, Register]:
         """Returns its storage, and the `words` of its layout."""
-        out, form = self.out, like.layout
+        out = self.out
         storage, layout = (self._field(span, like, name) for name in ("storage", "layout"))
-        out.require_is(self._field(layout, form, "kind"), form.kind)
+        out.require_is(self._field(layout, like.layout, "kind"), like.layout.kind)
         out.require_is(self._field(storage, like.storage, "device"), "cpu")
         out.require_is(self._field(storage, like.storage, "is_traced"), False)
         out.require_is(self._field(storage, like.storage, "pending_launch"), None)
         self._put(Code.INTEGER, out.emit(Code.LOAD, self._field(span, like, "view"), TUPLE_ITEMS))
-        words = self._field(layout, form, "words")
-        for n in range(2 * len(form.shape)):
+        words = self._field(layout, like.layout, "words")
+        for n in range(2 * len(like.shape)):
             self._put(Code.LOAD, words, BYTES + 16 + 8 * n)
         return storage, words

@@ -32,12 +32,12 @@ def mirror(span: Span, device: str) -> Span:
 
     Rows that a derivative was never going to read may lie outside the storage, and are left out.
     """
-    form, storage, address = span.layout, span.storage, span.known().view[0]
-    low, high = max(address + form.low, storage.start), min(address + form.high, storage.end)
+    layout, storage, address = span.layout, span.storage, span.known().view[0]
+    low, high = max(address + layout.low, storage.start), min(address + layout.high, storage.end)
     row, skew = dense(U8, (max(high - low, 0),)), low % 8
     copy = allocate(dense(U8, (skew + row.size,)), device).seen_as(row, skew)
     move_bytes(copy, Span(storage, low, row))
-    return Span(copy.storage, copy.view[0] + address - low, form)
+    return Span(copy.storage, copy.view[0] + address - low, layout)
 
 
 def peek(span: Span) -> np.ndarray:

@@ -85,14 +85,14 @@ def device_of(x: Any) -> str:
 
 def export(span: Span, stream: int | None = None, max_version: Any = None) -> Any:
     """A capsule for a span on a GPU, ready for use on the consumer's `stream`."""
-    device, form = gpu(span.storage.device), span.layout
+    device, layout = gpu(span.storage.device), span.layout
     # NumPy builds the capsule and keeps the storage alive for it, without touching the memory.
-    stand_in = host_memory.lend(span).view(f"u{form.dtype.size}")
+    stand_in = host_memory.lend(span).view(f"u{layout.dtype.size}")
     capsule = stand_in.__dlpack__(**({"max_version": max_version} if max_version else {}))
     del stand_in
     tensor = _contents(capsule).tensor
     tensor.device_type, tensor.device_id = device_code(device.name)
-    tensor.code = _type_code(form.dtype)
+    tensor.code = _type_code(layout.dtype)
     device.settle()
     with device:
         own = device.context.stream or _LEGACY_STREAM
@@ -145,12 +145,12 @@ def take(x: Any, device: str, name: str, block: tuple[int, int] | None = None) -
         raise TypeError(f"{name} has dtype {getattr(x, 'dtype', '?')}, which kernels do not have")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
-    address, form = tensor.data + tensor.byte_offset, strided(dtype, shape, strides)
+    address, layout = tensor.data + tensor.byte_offset, strided(dtype, shape, strides)
     if address % dtype.size:
         raise ValueError(f"{name} is on a GPU, and is not aligned; pass a copy")
-    start, size = block or (address + form.low, form.high - form.low)
+    start, size = block or (address + layout.low, layout.high - layout.low)
     storage = claim(device, start, start + size, loan)
-    return Span(storage, address, form, not loan.managed.flags & _READ_ONLY, x)
+    return Span(storage, address, layout, not loan.managed.flags & _READ_ONLY, x)
 
 
 def claim(device: str, low: int, high: int, owner: Any) -> Storage:

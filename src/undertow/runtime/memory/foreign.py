@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import sys
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,15 @@ from undertow.runtime.memory.layout import Layout, Role, strided
 from undertow.runtime.memory.storage import UNCLAIMED, Span, Storage, registry
 
 _BY_NAME = {dtype.numpy_name: dtype for dtype in DTYPES}
+
+
+class _Interception(threading.local):
+    """While a wrapped function runs, `hook` may supply the span for a framework's array."""
+
+    hook: Callable[[Any], Span | None] | None = None
+
+
+interception = _Interception()
 
 
 class Kind:
@@ -90,14 +101,16 @@ class _Torch(Kind):
 
     def device_span(self, x: Any, name: str) -> Span | None:
         """Launches go on PyTorch's current stream, so its memory needs no further care."""
+        if interception.hook and (span := interception.hook(x)):
+            return span
         if not x.is_cuda or x.layout != sys.modules["torch"].strided:
             return None
         self._require_constant(x, name)
         if (dtype := _BY_NAME.get(str(x.dtype).removeprefix("torch."))) is None or x.is_neg():
             raise TypeError(f"{name} is a {x.dtype} tensor, or a negated view, which kernels lack")
-        form, device = strided(dtype, tuple(x.shape), x.stride()), f"cuda:{x.get_device()}"
+        layout, device = strided(dtype, tuple(x.shape), x.stride()), f"cuda:{x.get_device()}"
         storage = dlpack.claim(device, *self.allocation(x), x.untyped_storage())
-        return Span(storage, x.data_ptr(), form, True, x)
+        return Span(storage, x.data_ptr(), layout, True, x)
 
     def from_device(self, array: Any) -> Any:
         return sys.modules["torch"].from_dlpack(array)
@@ -145,6 +158,8 @@ class _Jax(Kind):
         return sys.modules["jax"].numpy.array(array)
 
     def device_span(self, x: Any, name: str) -> Span | None:
+        if interception.hook and (span := interception.hook(x)):
+            return span
         if isinstance(x, sys.modules["jax"].core.Tracer) or len(x.devices()) > 1:
             return None
         span = super().device_span(x, name)
@@ -183,7 +198,7 @@ def kind_of(x: object) -> Kind | None:
 
 
 @functools.lru_cache(4096)
-def _geometry_of(
+def _layout_of(
     dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...], role: Role
 ) -> Layout | None:
     if dtype not in FROM_NUMPY:
@@ -193,15 +208,15 @@ def _geometry_of(
 
 def direct_span(array: np.ndarray, role: Role = "array") -> Span | None:
     """A view of the array's own memory, or None if kernels cannot use that as it is."""
-    form = _geometry_of(array.dtype, array.shape, array.strides, role)
+    layout = _layout_of(array.dtype, array.shape, array.strides, role)
     flags = array.flags
-    if not form or not flags.aligned:
+    if not layout or not flags.aligned:
         return None
     address = host_memory.address_of(array)
     storage = UNCLAIMED
-    if form.size:
-        storage = registry.find(address + form.low, address + form.high) or claim(array)
-    return Span(storage, address, form, flags.writeable, array)
+    if layout.size:
+        storage = registry.find(address + layout.low, address + layout.high) or claim(array)
+    return Span(storage, address, layout, flags.writeable, array)
 
 
 def plain_span(array: np.ndarray, name: str) -> Span:
@@ -246,6 +261,8 @@ class _Notifier:
 def adopt(x: Any, kind: Kind, name: str) -> Span:
     """The span for `ut.asarray(x)`."""
     span = kind.device_span(x, name) or plain_span(kind.to_numpy(x, name), name)
+    if span.source is None:  # the interception hook supplied it
+        return span
     if not span.layout.size:
         storage = Storage(span.view[0], span.view[0], span.source, span.storage.device)
     else:

@@ -127,23 +127,23 @@ def share_bytes(first: Layout, second: Layout, distance: int) -> bool:
         return True
 
 
-def numpy_at(address: int, form: Layout, base: object = None) -> np.ndarray:
+def numpy_at(address: int, layout: Layout, base: object = None) -> np.ndarray:
     """A NumPy array over the memory at `address`, which keeps `base` alive."""
-    size = form.dtype.size
+    size = layout.dtype.size
     interface = {
         "version": 3,
         "data": (address or 1 << 12, False),
-        "shape": form.shape,
-        "strides": tuple([stride * size for stride in form.strides]),
+        "shape": layout.shape,
+        "strides": tuple([stride * size for stride in layout.strides]),
         "typestr": f"u{size}",  # the interface has no name for bf16
     }
     holder = SimpleNamespace(__array_interface__=interface, holds=base)
-    return np.asarray(holder).view(form.dtype.numpy)
+    return np.asarray(holder).view(layout.dtype.numpy)
 
 
-def broadcast_strides(form: Layout, shape: Shape) -> Shape:
+def broadcast_strides(layout: Layout, shape: Shape) -> Shape:
     """The strides that stretch a view to `shape`."""
-    own = [0 if n == 1 else s for n, s in zip(form.shape, form.strides, strict=True)]
+    own = [0 if n == 1 else s for n, s in zip(layout.shape, layout.strides, strict=True)]
     return (0,) * (len(shape) - len(own)) + tuple(own)
 
 
@@ -164,11 +164,11 @@ def coalesce(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]
     return tuple(extents), [tuple([column[k] for column in columns]) for k in range(len(strides))]
 
 
-def reshaped_strides(form: Layout, shape: Shape) -> Shape | None:
+def reshaped_strides(layout: Layout, shape: Shape) -> Shape | None:
     """The strides that show the same elements in `shape`, or None if that takes a copy."""
-    if form.dense:
+    if layout.dense:
         return dense_strides(shape)
-    extents, (steps,) = coalesce(form.shape, [form.strides])
+    extents, (steps,) = coalesce(layout.shape, [layout.strides])
     runs = list(zip(extents, steps, strict=True))
     strides, left, step = [], 1, 1
     for n in reversed(shape):

@@ -14,10 +14,10 @@ from undertow.runtime.launch.dispatch import Slots, launch, running
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span, shape_only
 from undertow.transforms.checkpoint import schedules
-from undertow.transforms.checkpoint.journal import Access, Journal, Logged, Part, Step, Track
+from undertow.transforms.checkpoint.journal import Access, ByteRange, Journal, Logged, Step, Track
 from undertow.transforms.shadow import Shadow
 from undertow.transforms.tape.saved_arrays import SavedArray, SavedArrays
-from undertow.transforms.tape.sweep import Cell, Launched, Record, Sweep, keep_slots
+from undertow.transforms.tape.sweep import AdjointKey, Launched, Record, Sweep, keep_slots
 
 _Key = tuple[Track, int, int]
 _MOST_SLOTS = 256  # beyond which slots grow instead, so that planning stays cheap
@@ -37,7 +37,9 @@ class Checkpoint:
             return False
         return key not in self.loads and (track, 0, track.nbytes) not in self.loads
 
-    def note(self, keeper: SavedArrays, step: Step, slots: Slots, constants: Any = None) -> None:
+    def note(
+        self, saved_arrays: SavedArrays, step: Step, slots: Slots, constants: Any = None
+    ) -> None:
         """Keeps what the launch is the first to touch. `constants` has loads to share."""
         for k in step.program.arrays:
             if type(access := step.args[k]) is not Access:
@@ -51,7 +53,7 @@ class Checkpoint:
                     self.loads[key] = None
                 else:
                     flat = _flat(slots[k], access, part)
-                    self.loads[key] = keeper.keep(flat, None, step.program, k)
+                    self.loads[key] = saved_arrays.keep(flat, None, step.program, k)
 
     def absorb(self, later: "Checkpoint") -> None:
         self.loads.update({key: kept for key, kept in later.loads.items() if self.lacks(key)})
@@ -65,7 +67,7 @@ class Checkpoint:
         )
 
 
-def _flat(span: Span, access: Access, part: Part) -> Span:
+def _flat(span: Span, access: Access, part: ByteRange) -> Span:
     dtype = access.layout.dtype
     row = dense(dtype, ((part.high - part.low) // dtype.size,))
     return span.seen_as(row, (part.low - access.offset) // dtype.size)
@@ -74,12 +76,12 @@ def _flat(span: Span, access: Access, part: Part) -> Span:
 class Checkpoints:
     """A journal and its checkpoints. On a tape, it stands for all the records of that journal."""
 
-    born: Sequence[Cell] = ()
+    born: Sequence[AdjointKey] = ()
 
-    def __init__(self, keeper: SavedArrays, budget: int) -> None:
-        self.journal = Journal(keeper)
+    def __init__(self, saved_arrays: SavedArrays, budget: int) -> None:
+        self.journal = Journal(saved_arrays)
         self.held = [Checkpoint(0)]
-        self._keeper, self._budget = keeper, budget
+        self._saved_arrays, self._budget = saved_arrays, budget
         self._sizes = [0]  # what dropping each of `held` would free, when last looked at
         self._size = 0  # of a typical checkpoint
         self._next = 0.0  # the weight at which the next is due
@@ -88,7 +90,7 @@ class Checkpoints:
     @property
     def excess(self) -> int:
         """How far a sweep that tapes one launch at a time would be over the budget."""
-        return self._keeper.bytes + self.journal.widest - self._budget
+        return self._saved_arrays.bytes + self.journal.widest - self._budget
 
     def advance(self) -> None:
         """Called between launches: takes and drops checkpoints as the schedule says."""
@@ -114,7 +116,7 @@ class Checkpoints:
         self._size = max(*self._sizes[-3:], self.journal.widest, 1)
 
     def _plan(self, most: int = _MOST_SLOTS) -> None:
-        room = self._budget - self._keeper.bytes + sum(self._sizes[:-1])
+        room = self._budget - self._saved_arrays.bytes + sum(self._sizes[:-1])
         unit = max(self._size, room / _MOST_SLOTS)
         positions = [self.journal.weights[each.start] / unit for each in self.held]
         for action in schedules.online(positions, max(2, min(most, int(room / unit)))):
@@ -131,20 +133,20 @@ class Checkpoints:
         """Checkpoints are merged once they are used, so a later sweep has the first alone."""
         with self._lock:
             self._measure()
-            keeper = SavedArrays(copying.copy, is_nested=running.level is not None)
+            saved_arrays = SavedArrays(copying.copy, is_nested=running.level is not None)
             stop = len(self.journal.entries)
             while True:
-                self._reverse(sweep, keeper, stop)
+                self._reverse(sweep, saved_arrays, stop)
                 if not (stop := self.held[-1].start):
                     return
                 self._drop(len(self.held) - 1)
 
-    def _reverse(self, sweep: Sweep, keeper: SavedArrays, stop: int) -> None:
+    def _reverse(self, sweep: Sweep, saved_arrays: SavedArrays, stop: int) -> None:
         """The stretch from the last checkpoint held to `stop`."""
         stack = [self.held[-1]]
         while stack:
-            cuts = self._cuts(stack[-1].start, stop, keeper)
-            replay = _Replay(self.journal, keeper, stack[-1])
+            cuts = self._cuts(stack[-1].start, stop, saved_arrays)
+            replay = _Replay(self.journal, saved_arrays, stack[-1])
             stack += replay.advance(cuts)
             records = replay.tape(cuts[-1], stop)
             del replay
@@ -153,12 +155,12 @@ class Checkpoints:
             if stop == stack[-1].start:
                 stack.pop()
 
-    def _cuts(self, start: int, stop: int, keeper: SavedArrays) -> list[int]:
+    def _cuts(self, start: int, stop: int, saved_arrays: SavedArrays) -> list[int]:
         """`start`, where to take checkpoints, and last where to start the tape."""
         weights, unit = self.journal.weights, self._size
-        slots = (-self.excess - keeper.bytes) / unit
+        slots = (-self.excess - saved_arrays.bytes) / unit
         if self.excess > 0:
-            slots = max(slots, _LEAST_SLOTS - keeper.bytes / unit)
+            slots = max(slots, _LEAST_SLOTS - saved_arrays.bytes / unit)
         cuts = [start]
         for position in schedules.offline((weights[stop] - weights[start]) / unit, max(slots, 0)):
             cut = bisect.bisect_left(weights, weights[start] + round(position * unit), start, stop)
@@ -170,8 +172,8 @@ class Checkpoints:
 class _Replay:
     """Runs launches again from a checkpoint, on arrays of its own."""
 
-    def __init__(self, journal: Journal, keeper: SavedArrays, checkpoint: Checkpoint) -> None:
-        self._entries, self._keeper, self._from = journal.entries, keeper, checkpoint
+    def __init__(self, journal: Journal, saved_arrays: SavedArrays, checkpoint: Checkpoint) -> None:
+        self._entries, self._saved_arrays, self._from = journal.entries, saved_arrays, checkpoint
         self._pending = checkpoint.loads.copy()
         self._arrays: dict[Track, Shadow] = {}
 
@@ -185,7 +187,7 @@ class _Replay:
                 if type(step := self._entries[position]) is Step:
                     slots = self._slots(step, position)
                     if n:
-                        taken[-1].note(self._keeper, step, slots, self._constant)
+                        taken[-1].note(self._saved_arrays, step, slots, self._constant)
                     launch(step.program.without_prints, slots)
         return taken
 
@@ -199,7 +201,7 @@ class _Replay:
             slots = self._slots(step, position)
             if derivatives := step.derivatives:
                 places = [_place(step.args[k]) for k in derivatives.shadows]
-                kept = keep_slots(self._keeper, derivatives, slots)
+                kept = keep_slots(self._saved_arrays, derivatives, slots)
                 records.append(Launched(derivatives, kept, places, step.born))
             if position + 1 < stop:
                 launch(step.program.without_prints, slots)
@@ -231,14 +233,14 @@ class _Replay:
         return None
 
     def _span(self, access: Access) -> Span:
-        track, offset, form, parts = access
+        track, offset, layout, parts = access
         if len(parts) == 1 and (constant := self._constant((track, *parts[0][:2]))):
             (_, low, _), kept = constant
-            return Span(kept.span.storage, kept.span.view[0] + offset - low, form)
+            return Span(kept.span.storage, kept.span.view[0] + offset - low, layout)
         array = self._arrays.get(track)
         if array is None:
             array = self._arrays[track] = track.shadow(zeroed=bool(track.zeroed))
-        span = array.span(offset, form)
+        span = array.span(offset, layout)
         if self._pending:
             for part in parts:
                 if due := self._pending.pop((track, part.low, part.high), None):
@@ -247,4 +249,4 @@ class _Replay:
 
 
 def _place(arg: Access | Logged) -> Any:
-    return arg.place if isinstance(arg, Logged) else (arg.track.cell, arg.offset, arg.layout)
+    return arg.place if isinstance(arg, Logged) else (arg.track.adjoint_key, arg.offset, arg.layout)

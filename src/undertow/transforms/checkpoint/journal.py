@@ -15,17 +15,17 @@ from undertow.runtime.memory.layout import Layout
 from undertow.runtime.memory.storage import Span, Storage
 from undertow.transforms.shadow import covers
 from undertow.transforms.tape.saved_arrays import OVERHEAD, SavedArray, SavedArrays
-from undertow.transforms.tape.sweep import Cell, Place, Record
+from undertow.transforms.tape.sweep import AdjointKey, Place, Record
 
 
-class Track(Cell):
+class Track(AdjointKey):
     """`first`, `last` and `last_write` are positions in the journal, or -1 for never.
 
     `zeroed` is None unless the storage was new. Writes so far lie between `low` and `high`.
     """
 
     __slots__ = (
-        "cell",
+        "adjoint_key",
         "first",
         "high",
         "journal",
@@ -40,7 +40,7 @@ class Track(Cell):
         super().__init__(storage)
         self.journal: Journal | None = journal  # None once the track has ended
         self.zeroed = zeroed
-        self.cell: Cell | None = None  # that of its adjoint
+        self.adjoint_key: AdjointKey | None = None  # that of its adjoint
         self.first = self.last = self.last_write = self.needed = -1
         self.low, self.high = self.nbytes, 0
 
@@ -52,7 +52,7 @@ class Track(Cell):
         self.journal = None
 
 
-class Part(NamedTuple):
+class ByteRange(NamedTuple):
     """Bytes of a track that a launch touches. If `is_blank`, they need not be kept for it."""
 
     low: int
@@ -66,7 +66,7 @@ class Access(NamedTuple):
     track: Track
     offset: int
     layout: Layout
-    parts: tuple[Part, ...]
+    parts: tuple[ByteRange, ...]
 
 
 class Logged(NamedTuple):
@@ -83,7 +83,7 @@ class Step(NamedTuple):
     program: Program
     derivatives: Derivatives | None
     args: tuple[Any, ...]
-    born: Sequence[Cell]
+    born: Sequence[AdjointKey]
 
 
 class Journal:
@@ -92,11 +92,11 @@ class Journal:
     `widest` is the most that any one launch needs. `depth` counts launches in progress.
     """
 
-    def __init__(self, keeper: SavedArrays) -> None:
+    def __init__(self, saved_arrays: SavedArrays) -> None:
         self.entries: list[Step | Record] = []
         self.weights = [0]
         self.widest = self.depth = 0
-        self._keeper = keeper
+        self._saved_arrays = saved_arrays
         self._gate = weakref.proxy(self)  # its tracks must not keep it alive
         self._storages: weakref.WeakSet[Storage] = weakref.WeakSet()
         self._recent: dict[Any, Any] = {}  # so that equal values are stored once
@@ -113,17 +113,19 @@ class Journal:
     ) -> tuple[Any, ...]:
         """The `args` of a step. Call it before the launch."""
         args = list(slots)
-        followed = dict(zip(derivatives.shadows, places, strict=True)) if derivatives else {}
+        active = dict(zip(derivatives.shadows, places, strict=True)) if derivatives else {}
         for k in program.arrays:
-            span, place = slots[k], followed.get(k)
+            span, place = slots[k], active.get(k)
             if k not in program.reads and k not in program.writes:
                 args[k] = Logged(None, span.layout, place)
             elif span.is_volatile:
-                args[k] = Logged(self._keeper.keep(span, None, program, k), span.layout, place)
+                args[k] = Logged(
+                    self._saved_arrays.keep(span, None, program, k), span.layout, place
+                )
             else:
                 args[k] = access = self._access(program, slots, k)
                 if place:
-                    access.track.cell = place[0]
+                    access.track.adjoint_key = place[0]
         return tuple(args)
 
     def skips(self, program: Program, slots: Slots) -> bool:
@@ -136,19 +138,19 @@ class Journal:
 
     def _access(self, program: Program, slots: Slots, k: int) -> Access:
         span = slots[k]
-        storage, form = span.storage, span.layout
-        is_filled = k in program.fills and form.dense
-        is_new = is_filled and self not in storage.watchers and covers(form, storage.nbytes)
+        storage, layout = span.storage, span.layout
+        is_filled = k in program.fills and layout.dense
+        is_new = is_filled and self not in storage.watchers and covers(layout, storage.nbytes)
         track = self.track(storage, False if is_new else None)
         if track.first < 0:
             track.first = len(self.entries)
         bands = [span]
-        if k in program.banded and not self._keeper.is_nested:
+        if k in program.banded and not self._saved_arrays.is_nested:
             rows = [program.rows(k, slots, written) for written in (False, True)]
             if None not in rows:
                 bands = [band(span, each) for each in rows if each]
-        parts = tuple([_part(track, each, is_filled) for each in bands if each.layout.size])
-        access = Access(track, span.offset, form, self._shared(parts))
+        parts = tuple([_byte_range(track, each, is_filled) for each in bands if each.layout.size])
+        access = Access(track, span.offset, layout, self._shared(parts))
         return access if track.first == len(self.entries) else self._shared(access)
 
     def _shared(self, value: Any) -> Any:
@@ -191,14 +193,14 @@ class Journal:
         self._recent.clear()
 
 
-def _part(track: Track, span: Span, is_filled: bool) -> Part:
-    offset, form = span.offset, span.layout
-    low, high = max(0, offset + form.low), min(track.nbytes, offset + form.high)
+def _byte_range(track: Track, span: Span, is_filled: bool) -> ByteRange:
+    offset, layout = span.offset, span.layout
+    low, high = max(0, offset + layout.low), min(track.nbytes, offset + layout.high)
     if not is_filled and 2 * (high - low) > track.nbytes:  # so that large views share one copy
-        low = low % form.dtype.size
-        high = track.nbytes - (track.nbytes - low) % form.dtype.size
+        low = low % layout.dtype.size
+        high = track.nbytes - (track.nbytes - low) % layout.dtype.size
     is_untouched = track.zeroed is not None and (high <= track.low or track.high <= low)
-    return Part(low, high, is_filled or is_untouched)
+    return ByteRange(low, high, is_filled or is_untouched)
 
 
 def _size(access: Access) -> int:

@@ -77,8 +77,8 @@ class _Host:
             return [count, *state]
         if op.code == "clone":
             return [copying.copy(self.values[op.args[0]], self._send)]
-        form = dense(op.result.dtype, tuple(args))
-        return [(copying.zeros if op.attr else copying.empty)(form, self._device)]
+        layout = dense(op.result.dtype, tuple(args))
+        return [(copying.zeros if op.attr else copying.empty)(layout, self._device)]
 
 
 def _unboxed(span: Span) -> Any:

@@ -24,14 +24,14 @@ from undertow.runtime.memory.storage import Span, Storage
 from undertow.transforms.tape.repeats import Repeat, Repeated
 from undertow.transforms.tape.saved_arrays import SavedArray
 from undertow.transforms.tape.stash import Stash, room_for
-from undertow.transforms.tape.sweep import Cell, Sweep
+from undertow.transforms.tape.sweep import AdjointKey, Sweep
 
 _WORDS = 4096  # in the log
 _MOST_SHORTCUTS = 64
 _WORTH_A_VARIANT = 128 << 10  # bytes in a copy, for a kernel to be compiled that makes it too
 
 
-class _Form:
+class _RowFormat:
     """What the rows of one shortcut mean."""
 
     def __init__(self, repeat: Repeat, slots: Sequence[Any]) -> None:
@@ -52,8 +52,8 @@ class _Form:
 
     def record(self, row: Sequence[Any], slab: Storage) -> Repeated:
         slots, words = self.slots.copy(), iter(row[2:])
-        for k, form in self.copied:
-            slots[k] = Span(slab, next(words), form)
+        for k, layout in self.copied:
+            slots[k] = Span(slab, next(words), layout)
         for k, kind in zip(self.repeat.scalars, self.kinds, strict=True):
             slots[k] = kind(next(words))
         return Repeated(self.repeat, slots)
@@ -62,23 +62,25 @@ class _Form:
 class Run:
     """The record of some rows."""
 
-    born: Sequence[Cell] = ()
+    born: Sequence[AdjointKey] = ()
 
     def __init__(self, slab: Storage) -> None:
         self._slab = slab
-        self.rows: list[tuple[_Form, Sequence[Any]]] = []
+        self.rows: list[tuple[_RowFormat, Sequence[Any]]] = []
 
     def backward(self, sweep: Sweep) -> None:
-        quick: dict[_Form, Callable[[Sequence[Any]], bool] | None] = {}
-        for form, row in reversed(self.rows):
-            if (again := quick.get(form)) and again(row[2:]):
+        quick: dict[_RowFormat, Callable[[Sequence[Any]], bool] | None] = {}
+        for row_format, row in reversed(self.rows):
+            if (again := quick.get(row_format)) and again(row[2:]):
                 continue
-            record = form.record(row, self._slab)
+            record = row_format.record(row, self._slab)
             record.backward(sweep)  # which also tells the watchers of its adjoints
-            if not again and (ready := sweep.ready.get(form.repeat)):
+            if not again and (ready := sweep.ready.get(row_format.repeat)):
                 for shadow in ready[1]:
                     copying.settle(shadow)  # a borrowed one would move when another kernel wrote it
-                quick[form] = relauncher(ready[0], record.spans() + ready[1], form.varying)
+                quick[row_format] = relauncher(
+                    ready[0], record.spans() + ready[1], row_format.varying
+                )
 
 
 class Logbook:
@@ -89,26 +91,26 @@ class Logbook:
         self._words = (ctypes.c_int64 * (2 * _WORDS))()  # a signal's handler may overrun the limit
         self._start = ctypes.addressof(self._words)
         self.bounds = (ctypes.c_int64 * 2)(self._start, self._start + 8 * _WORDS)
-        self._forms: list[_Form] = []
-        self._installed: dict[Repeat, tuple[_Form, Call, Any]] = {}
+        self._formats: list[_RowFormat] = []
+        self._installed: dict[Repeat, tuple[_RowFormat, Call, Any]] = {}
 
     def lacks(self, repeat: Repeat) -> bool:
         is_served = repeat in self._installed and self._installed[repeat][0].is_current()
-        return not is_served and len(self._forms) < _MOST_SHORTCUTS
+        return not is_served and len(self._formats) < _MOST_SHORTCUTS
 
-    def install(self, level: Transform, repeat: Repeat, call: Call) -> None:
+    def install(self, transform: Transform, repeat: Repeat, call: Call) -> None:
         self._remove(repeat)
-        self._forms.append(form := _Form(repeat, call.slots))
-        builder = _Builder(call, form)
-        shortcut = builder.build(level, self, self._stash, len(self._forms) - 1)
+        self._formats.append(row_format := _RowFormat(repeat, call.slots))
+        builder = _Builder(call, row_format)
+        shortcut = builder.build(transform, self, self._stash, len(self._formats) - 1)
         if shortcut:
             call.shortcuts.add(shortcut)
-        self._installed[repeat] = form, call._replace(slots=(), args=()), shortcut
+        self._installed[repeat] = row_format, call._replace(slots=(), args=()), shortcut
 
     def _remove(self, repeat: Repeat) -> None:
         if repeat in self._installed:
-            form, call, shortcut = self._installed.pop(repeat)
-            repeat.derivatives.shortcut_uses = form.uses
+            row_format, call, shortcut = self._installed.pop(repeat)
+            repeat.derivatives.shortcut_uses = row_format.uses
             call.shortcuts.remove(shortcut)
 
     def close(self) -> None:
@@ -120,16 +122,16 @@ class Logbook:
         offset, end = 0, self.bounds[0] - self._start
         self.bounds[0], run = self._start, Run(self._stash.slab)
         while offset < end:
-            form = self._forms[self._words[offset // 8]]
-            row = form.row.unpack_from(self._words, offset)
-            offset += form.row.size
+            row_format = self._formats[self._words[offset // 8]]
+            row = row_format.row.unpack_from(self._words, offset)
+            offset += row_format.row.size
             if row[1] == 0:
-                run.rows.append((form, row))
-                form.repeat.tally.launches += 1
-                form.uses += 1
+                run.rows.append((row_format, row))
+                row_format.repeat.tally.launches += 1
+                row_format.uses += 1
             elif row[1] > 0:
                 yield run
-                yield form.repeat
+                yield row_format.repeat
                 run = Run(self._stash.slab)
         if run.rows:
             yield run
@@ -138,9 +140,9 @@ class Logbook:
 class _Builder(CallBuilder):
     """Asks for the very arrays of `call`, and so has no need to look at their sizes."""
 
-    def __init__(self, call: Call, form: _Form) -> None:
+    def __init__(self, call: Call, row_format: _RowFormat) -> None:
         super().__init__(call.program, call.slots, len(call.args))
-        self._call, self._form = call, form
+        self._call, self._format = call, row_format
         self._scalars: list[Register] = []
 
     def _plain(self, array: Register, like: Any) -> None:
@@ -150,11 +152,11 @@ class _Builder(CallBuilder):
     def slot(self, value: Register, like: Any) -> None:
         super().slot(value, like)
         if type(like) is not Span:
-            is_float = type(self._slots[self._form.repeat.scalars[len(self._scalars)]]) is float
+            is_float = type(self._slots[self._format.repeat.scalars[len(self._scalars)]]) is float
             self._scalars.append(self.out.emit(Code.FLOAT if is_float else Code.INTEGER, value, 8))
 
     def _span(self, span: Register, like: Span, position: int) -> tuple[Register, Register]:
-        out, repeat = self.out, self._form.repeat
+        out, repeat = self.out, self._format.repeat
         out.require(span, id(like))
         out.require(out.emit(Code.CALL, out.constant(weakref.ref(like))), id(like))
         out.require_is(self._field(span, like, "view"), like.view)
@@ -164,36 +166,36 @@ class _Builder(CallBuilder):
             out.require_length(self._field(storage, like.storage, "watchers"), 0)
         if position in repeat.passive:
             out.require_length(self._field(storage, like.storage, "shadows"), 0)
-        if type(kept := self._form.slots[position]) is SavedArray:
+        if type(kept := self._format.slots[position]) is SavedArray:
             self._is_possible &= kept.watched is not None
             out.require_is(out.attribute(out.constant(kept), "watched"), kept.watched)
         for word in (like.view.address, *like.view.shape, *like.view.strides):
             self._put(Code.CONSTANT, 0, word)
         return storage, storage
 
-    def build(self, level: Transform, book: Logbook, stash: Stash, number: int) -> Any:
-        out, form = self.out, self._form
-        out.require_is(out.attribute(out.constant(running), "level"), level)
+    def build(self, transform: Transform, book: Logbook, stash: Stash, number: int) -> Any:
+        out, row_format = self.out, self._format
+        out.require_is(out.attribute(out.constant(running), "level"), transform)
         out.require_length(out.constant(live), 1)
         self.arguments(self._call)
-        log, slab, credit = map(out.buffer, (book.bounds, stash.bounds, form.repeat.credit))
+        log, slab, credit = map(out.buffer, (book.bounds, stash.bounds, row_format.repeat.credit))
         out.emit(Code.BELOW, out.emit(Code.LOAD, log), out.emit(Code.LOAD, log, 8), to=0)
-        addresses = self._reserve(slab, credit) if form.copied else []
-        copies = {k: address for (k, _), address in zip(form.copied, addresses, strict=True)}
+        addresses = self._reserve(slab, credit) if row_format.copied else []
+        copies = {k: address for (k, _), address in zip(row_format.copied, addresses, strict=True)}
         if not self.launch({k: at for k, at in copies.items() if not self._copy_now(k, at)}):
             return None
         row = out.emit(Code.LOAD, log)
         words = [out.emit(Code.CONSTANT, 0, number), STATUS, *addresses, *self._scalars]
         for n, word in enumerate(words):
             out.emit(Code.STORE, row, 8 * n, to=word)
-        out.emit(Code.STORE, log, to=out.plus(row, form.row.size))
+        out.emit(Code.STORE, log, to=out.plus(row, row_format.row.size))
         return out.finish()
 
     def _reserve(self, slab: Register, credit: Register) -> list[Register]:
-        out, copied = self.out, self._form.copied
+        out, copied = self.out, self._format.copied
         left, addresses = out.emit(Code.LOAD, credit), [out.emit(Code.LOAD, slab)]
-        for _, form in copied:
-            addresses.append(out.plus(addresses[-1], room_for(form)))
+        for _, layout in copied:
+            addresses.append(out.plus(addresses[-1], room_for(layout)))
         out.require(out.emit(Code.CLIP, left, 1), 1)
         out.emit(Code.BELOW, addresses[-1], out.plus(out.emit(Code.LOAD, slab, 8), 1), to=0)
         out.emit(Code.STORE, credit, to=out.plus(left, -1))

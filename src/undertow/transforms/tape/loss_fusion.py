@@ -30,7 +30,7 @@ from undertow.transforms.shadow import covers
 from undertow.transforms.tape.postponing import Postponed
 from undertow.transforms.tape.saved_arrays import SavedArrays
 from undertow.transforms.tape.summing import Presummed, Sum, Summed
-from undertow.transforms.tape.sweep import Cell, Launched, Place, Record, keep_slots
+from undertow.transforms.tape.sweep import AdjointKey, Launched, Place, Record, keep_slots
 from undertow.transforms.tape.tallies import Tally
 
 _LEAST_SIZE = 512  # elements in the largest array of a launch
@@ -122,8 +122,8 @@ class _Member(Postponed):
 class Fusion:
     """Serves one `grad` that has no transform around it. `finish` must be called."""
 
-    def __init__(self, keeper: SavedArrays) -> None:
-        self._keeper, self._handled = keeper, sys.exception()
+    def __init__(self, saved_arrays: SavedArrays) -> None:
+        self._saved_arrays, self._handled = saved_arrays, sys.exception()
         self._members: MutableMapping[Storage, _Member] = {}
 
     def allocated(self, span: Span) -> None:
@@ -132,22 +132,24 @@ class Fusion:
 
     def take(
         self,
-        level: Transform,
+        transform: Transform,
         derivatives: Derivatives,
         slots: Slots,
         places: list[Place],
-        born: Sequence[Cell],
+        born: Sequence[AdjointKey],
         tally: Tally,
     ) -> Record | None:
         """The record of a launch that makes an array followed, if it is put off or ends a sum."""
-        program, keeper = derivatives.program, self._keeper
+        program, saved_arrays = derivatives.program, self._saved_arrays
         if len(program.writes) > 1 or not (plan := self._plan(program, slots)):
             return None
         if not plan.part.total:
-            kept, steady = keep_slots(keeper, derivatives, slots), list(slots)
+            kept, steady = keep_slots(saved_arrays, derivatives, slots), list(slots)
             for k in (k for k in program.reads if slots[k].is_volatile):
                 is_kept = k in derivatives.needs and kept[k].rows is None
-                steady[k] = (kept[k] if is_kept else keeper.keep(slots[k], None, program, k)).span
+                steady[k] = (
+                    kept[k] if is_kept else saved_arrays.keep(slots[k], None, program, k)
+                ).span
             for k in program.reads - plan.handed.keys():
                 slots[k].known()  # or a time loop would be put off whole
             storage = slots[plan.part.output].storage
@@ -155,12 +157,12 @@ class Fusion:
             self._members = self._members or weakref.WeakKeyDictionary()
             self._members[storage] = _Member(derivatives, steady, plan, tally)
             return Launched(derivatives, kept, places, born)
-        if not (summed := self._sum(level, program, slots, plan)):
+        if not (summed := self._sum(transform, program, slots, plan)):
             return None
         whole, pairs = summed
         tally.launches -= 1
-        keeper.bytes += sum(gradient.layout.nbytes for _, gradient in pairs)
-        gradients = [((x.storage.shadows[level], x.offset, x.layout), g) for x, g in pairs]
+        saved_arrays.bytes += sum(gradient.layout.nbytes for _, gradient in pairs)
+        gradients = [((x.storage.shadows[transform], x.offset, x.layout), g) for x, g in pairs]
         return Presummed(whole, places[derivatives.written_shadows[0]], gradients, born)
 
     def _plan(self, program: Program, slots: Slots) -> Plan | None:
@@ -209,7 +211,9 @@ class Fusion:
         first = next(iter(heads.values()), None)
         return {k: member for k, member in pending.items() if heads[k] is first}
 
-    def _sum(self, level: Transform, program: Program, slots: Slots, plan: Plan) -> Summed | None:
+    def _sum(
+        self, transform: Transform, program: Program, slots: Slots, plan: Plan
+    ) -> Summed | None:
         """Runs a launch whose part is a sum, with its chain; None if that would not pay."""
         if not plan.chain:
             size = sum([slots[k].layout.size for k in program.floats if slots[k].storage.shadows])
@@ -219,14 +223,14 @@ class Fusion:
         gathered = _Gathered(plan.chain)
         links = tuple([gathered.link(*each) for each in launches])
         active = tuple(
-            k for k in sorted(gathered.read) if level in gathered.slots[k].storage.shadows
+            k for k in sorted(gathered.read) if transform in gathered.slots[k].storage.shadows
         )
-        forms = [gathered.slots[k].layout for k in active]
+        layouts = [gathered.slots[k].layout for k in active]
         if plan.chain:
             spared = max(m.slots[m.plan.part.output].layout.nbytes for m in plan.chain)
-            if sum(form.nbytes for form in forms) > 4 * spared + _SPARE_BYTES:
+            if sum(layout.nbytes for layout in layouts) > 4 * spared + _SPARE_BYTES:
                 return None
-        if any(form.dtype.is_half for form in forms):
+        if any(layout.dtype.is_half for layout in layouts):
             return None
         sums, key = _kernel(program).sums, (links, tuple(gathered.types))
         if key not in sums:

@@ -22,10 +22,10 @@ _WORTH_A_SHORTCUT, _IF_IT_PAID = 20, 2
 class Repeats:
     """`close` must be called."""
 
-    def __init__(self, keeper: SavedArrays) -> None:
+    def __init__(self, saved_arrays: SavedArrays) -> None:
         self.programs: set[Program] = set()  # that have a `Repeat`
         self.book: Logbook | None = None
-        self._keeper, self._stash = keeper, Stash(keeper)
+        self._saved_arrays, self._stash = saved_arrays, Stash(saved_arrays)
         self._known: dict[tuple[Any, ...], Repeat | None] = {}
 
     def expect(self, record: Launched, slots: Slots, tally: Tally) -> None:
@@ -40,27 +40,27 @@ class Repeats:
             self._known[key] = Repeat(record, tally)
             self.programs.add(key[0])
 
-    def record(self, level: Transform, program: Program, slots: Slots) -> Repeated | None:
+    def record(self, transform: Transform, program: Program, slots: Slots) -> Repeated | None:
         repeat = self._known.get(key_of(program, slots))
-        if not (repeat and repeat.applies(level, slots)):
+        if not (repeat and repeat.applies(transform, slots)):
             return None
         repeat.tally.launches += 1
-        return repeat.record(self._keeper, self._stash, slots)
+        return repeat.record(self._saved_arrays, self._stash, slots)
 
-    def is_worth_hastening(self, repeat: Repeat) -> bool:
+    def is_worth_a_shortcut(self, repeat: Repeat) -> bool:
         has_paid = repeat.derivatives.shortcut_uses >= _WORTH_A_SHORTCUT
         least = _IF_IT_PAID if has_paid else _WORTH_A_SHORTCUT
         return repeat.steady >= least and (not self.book or self.book.lacks(repeat))
 
-    def hasten(self, level: Transform, call: Call) -> None:
+    def offer_shortcut(self, transform: Transform, call: Call) -> None:
         repeat = self._known.get(key_of(call.program, call.slots))
-        if repeat and self.is_worth_hastening(repeat) and device_among(call.slots) == "cpu":
+        if repeat and self.is_worth_a_shortcut(repeat) and device_among(call.slots) == "cpu":
             from undertow.transforms.tape.logbook import (
                 Logbook,  # the Python backend never loads LLVM
             )
 
             self.book = self.book or Logbook(self._stash)
-            self.book.install(level, repeat, call)
+            self.book.install(transform, repeat, call)
 
     def catch_up(self, records: list[Record]) -> int:
         """Adds the records of the launches that took a shortcut, and says how many those were."""
@@ -71,7 +71,7 @@ class Repeats:
             else:
                 records.append(item)
                 launches += len(item.rows)
-        self._keeper.bytes += launches * OVERHEAD // 4
+        self._saved_arrays.bytes += launches * OVERHEAD // 4
         return launches
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from undertow.runtime.launch.program import Program
 from undertow.runtime.options import settings
 from undertow.transforms.tape.saved_arrays import SavedArray, SavedArrays
 from undertow.transforms.tape.stash import Stash, can_stash
-from undertow.transforms.tape.sweep import Cell, Launched, Sweep, keep_slot
+from undertow.transforms.tape.sweep import AdjointKey, Launched, Sweep, keep_slot
 from undertow.transforms.tape.tallies import Tally
 
 _TRUSTED_FOR = 64  # launches, after which arrays are watched again; and then for 4 times as many
@@ -46,13 +46,13 @@ class Repeat:
         self.passive = [k for k in program.floats if k not in derivatives.shadows]
         self._is_new = True
 
-    def applies(self, level: Transform, slots: Slots) -> bool:
+    def applies(self, transform: Transform, slots: Slots) -> bool:
         for k in self.passive:
-            if level in slots[k].storage.shadows:
+            if transform in slots[k].storage.shadows:
                 return False
         return True
 
-    def record(self, keeper: SavedArrays, stash: Stash, slots: Slots) -> "Repeated":
+    def record(self, saved_arrays: SavedArrays, stash: Stash, slots: Slots) -> "Repeated":
         """Call it before the launch."""
         latest, eager, derivatives = self.latest, self.eager, self.derivatives
         self.steady += 1
@@ -78,7 +78,7 @@ class Repeat:
                 latest[k] = stash.copy(span, derivatives.program)
             else:
                 eager.discard(k)
-                latest[k], self.steady = keep_slot(keeper, derivatives, slots, k), 0
+                latest[k], self.steady = keep_slot(saved_arrays, derivatives, slots, k), 0
         self.credit.value -= 1
         is_first, self._is_new = self._is_new, False
         return Repeated(self, latest.copy(), is_first)
@@ -88,7 +88,7 @@ class Repeated:
     """As `Launched`, but an array that was copied at once has that copy in its slot."""
 
     __slots__ = ("is_first", "repeat", "slots")
-    born: Sequence[Cell] = ()
+    born: Sequence[AdjointKey] = ()
 
     def __init__(self, repeat: Repeat, slots: list[Any], is_first: bool = False) -> None:
         self.repeat, self.slots, self.is_first = repeat, slots, is_first
@@ -101,7 +101,7 @@ class Repeated:
         if ready := sweep.ready.get(repeat):
             launch(ready[0], slots + ready[1])
         else:
-            is_settled = all(cell in sweep.adjoints for cell, _, _ in repeat.places)
+            is_settled = all(key in sweep.adjoints for key, _, _ in repeat.places)
             ready = sweep.launch(repeat.derivatives, slots, repeat.places, ())
             if ready and is_settled and not sweep.tick and running.level is None:
                 sweep.ready[repeat] = ready

@@ -32,21 +32,33 @@ class SavedArray:
     """
 
     __slots__ = (
-        "__weakref__", "cost", "is_shared", "keeper", "position", "program", "rows", "span",
+        "__weakref__",
+        "cost",
+        "is_shared",
+        "position",
+        "program",
+        "rows",
+        "saved_arrays",
+        "span",
         "watched",
     )  # fmt: skip
 
     def __init__(
-        self, keeper: "SavedArrays", span: Span, rows: range | None, program: Program, position: int
+        self,
+        saved_arrays: "SavedArrays",
+        span: Span,
+        rows: range | None,
+        program: Program,
+        position: int,
     ) -> None:
-        self.keeper, self.span, self.rows = keeper, span, rows
+        self.saved_arrays, self.span, self.rows = saved_arrays, span, rows
         self.program, self.position = program, position
         self.cost = 0
         self.is_shared = False  # by several launches
         self.watched: tuple[_Watch, _Key] | None = None  # while it is kept by reference
 
     def __del__(self) -> None:
-        self.keeper.bytes -= self.cost
+        self.saved_arrays.bytes -= self.cost
         if self.watched:
             self.watched[0].forget(self.watched[1])
 
@@ -54,25 +66,25 @@ class SavedArray:
         return self.span if self.rows is None else band(self.span, self.rows)
 
     def charge(self, nbytes: int) -> None:
-        self.keeper.bytes += nbytes + OVERHEAD - self.cost
+        self.saved_arrays.bytes += nbytes + OVERHEAD - self.cost
         self.cost = nbytes + OVERHEAD
 
     def save(self) -> Span:
         """Moves to a copy, and returns the memory that it took."""
-        span, rows, form = self.span, self.rows, self.span.layout
-        if rows is not None and span.storage.shadows and self.keeper.is_nested:
+        span, rows, layout = self.span, self.rows, self.span.layout
+        if rows is not None and span.storage.shadows and self.saved_arrays.is_nested:
             rows = None  # the shadow of the copy must have room for every row
         part = span if rows is None else band(span, rows)
-        if form.overlaps_itself:  # an axis that was broadcast is copied once
-            extents = (n if s else 1 for n, s in zip(part.shape, form.strides, strict=True))
-            part = part.seen_as(strided(form.dtype, tuple(extents), form.strides))
-        self.span = copy = self.keeper.copy(part)
+        if layout.overlaps_itself:  # an axis that was broadcast is copied once
+            extents = (n if s else 1 for n, s in zip(part.shape, layout.strides, strict=True))
+            part = part.seen_as(strided(layout.dtype, tuple(extents), layout.strides))
+        self.span = copy = self.saved_arrays.copy(part)
         if part is not span:
-            pairs = zip(copy.layout.strides, form.strides, strict=True)
+            pairs = zip(copy.layout.strides, layout.strides, strict=True)
             strides = tuple([packed if given else 0 for packed, given in pairs])
             # The rows that were not copied lie outside the copy, and are never read.
             shift = -rows.start * strides[0] if rows else 0
-            self.span = copy.seen_as(strided(form.dtype, form.shape, strides), shift)
+            self.span = copy.seen_as(strided(layout.dtype, layout.shape, strides), shift)
         self.charge(copy.layout.nbytes)
         if profiling.active:
             profiling.count(self.program.name, self.program.phase, saved=copy.layout.nbytes)
@@ -134,15 +146,15 @@ class SavedArrays:
     ) -> SavedArray:
         """Shares the last copy of the same view, if nothing has changed since."""
         key = (span.view[0], span.layout, rows)
-        earlier, saved = self._snapshots.get(key, (None, None))
+        earlier, contents = self._snapshots.get(key, (None, None))
         if span.storage.shadows:  # equal values may have different derivatives
-            earlier = saved = None
+            earlier = contents = None
         is_whole = span.layout.dense and rows is None
-        if earlier and saved and is_whole and host_memory.same_bytes(saved, span):
+        if earlier and contents and is_whole and host_memory.same_bytes(contents, span):
             return earlier
         kept = SavedArray(self, span, rows, program, position)
         copy = kept.save()
-        if earlier and saved and not is_whole and host_memory.same_bytes(saved, copy):
+        if earlier and contents and not is_whole and host_memory.same_bytes(contents, copy):
             return earlier
         if not span.storage.shadows:
             self._snapshots[key] = kept, copy
@@ -164,10 +176,10 @@ class SavedArrays:
 class _Watch:
     """The views of one storage that are kept by reference. They lie between `low` and `high`."""
 
-    __slots__ = ("entries", "high", "keeper", "low", "watchers")
+    __slots__ = ("entries", "high", "low", "saved_arrays", "watchers")
 
-    def __init__(self, keeper: SavedArrays, storage: Storage) -> None:
-        self.keeper, self.watchers = keeper, storage.watchers
+    def __init__(self, saved_arrays: SavedArrays, storage: Storage) -> None:
+        self.saved_arrays, self.watchers = saved_arrays, storage.watchers
         self.entries: dict[_Key, tuple[weakref.ref[SavedArray], int, int]] = {}
         self.low, self.high = storage.end - storage.start, 0
 
@@ -183,8 +195,8 @@ class _Watch:
 
     def forget(self, key: _Key) -> None:
         self.entries.pop(key, None)
-        if not self.entries and self.watchers.get(self.keeper) is self:
-            del self.watchers[self.keeper]
+        if not self.entries and self.watchers.get(self.saved_arrays) is self:
+            del self.watchers[self.saved_arrays]
 
     def before_write(self, low: int, high: int) -> None:
         if low < self.high and self.low < high:
@@ -198,8 +210,8 @@ class _Watch:
     def _save(self, entries: list[tuple[weakref.ref[SavedArray], int, int]]) -> None:
         for reference, _, _ in entries:
             if (kept := reference()) and kept.watched:
-                if self.keeper.is_watching:
-                    self.keeper.verify(kept)
+                if self.saved_arrays.is_watching:
+                    self.saved_arrays.verify(kept)
                     kept.save()
                 self.forget(kept.watched[1])
                 kept.watched = None

@@ -20,7 +20,7 @@ from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span, allocate
 from undertow.runtime.options import settings
-from undertow.transforms.tape.sweep import Cell, Place, Sweep
+from undertow.transforms.tape.sweep import AdjointKey, Place, Sweep
 
 _WORTH_WATCHING = 256 << 10  # bytes of a gradient that the kernel itself tests for being finite
 
@@ -108,7 +108,11 @@ class Presummed:
     """The record of a sum whose gradient is known."""
 
     def __init__(
-        self, whole: Sum, output: Place, gradients: list[tuple[Place, Span]], born: Sequence[Cell]
+        self,
+        whole: Sum,
+        output: Place,
+        gradients: list[tuple[Place, Span]],
+        born: Sequence[AdjointKey],
     ) -> None:
         self._whole, self._output, self._gradients, self.born = whole, output, gradients, born
 

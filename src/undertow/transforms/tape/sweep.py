@@ -16,7 +16,7 @@ from undertow.transforms.tape.saved_arrays import SavedArray, SavedArrays
 _WORTH_PROMISING = 128 << 10
 
 
-class Cell:
+class AdjointKey:
     """Stands for a storage on a tape, which must not keep the storage itself alive."""
 
     __slots__ = ("device", "nbytes", "origin")
@@ -29,13 +29,13 @@ class Cell:
         return Shadow.allocate(self.origin, self.nbytes, self.device, zeroed)
 
 
-Place = tuple[Cell, int, Layout]  # a view, by its offset in the storage
+Place = tuple[AdjointKey, int, Layout]  # a view, by its offset in the storage
 Ready = tuple[Program, list[Span]]  # a reverse derivative as it was launched, and its shadows
 
 
 class Record(Protocol):
     @property
-    def born(self) -> Sequence[Cell]:
+    def born(self) -> Sequence[AdjointKey]:
         """The cells that no earlier record knows."""
 
     def backward(self, sweep: "Sweep") -> None: ...
@@ -46,12 +46,12 @@ class Sweep:
 
     def __init__(
         self,
-        unguarded: frozenset[Derivatives] = frozenset(),
+        without_zero_tests: frozenset[Derivatives] = frozenset(),
         tick: Callable[[], Any] | None = None,
         is_last: bool = False,
     ) -> None:
-        self.adjoints: dict[Cell, Shadow] = {}
-        self.fast_reverse, self.tick, self.is_last = unguarded, tick, is_last
+        self.adjoints: dict[AdjointKey, Shadow] = {}
+        self.fast_reverse, self.tick, self.is_last = without_zero_tests, tick, is_last
         self.frequent: Collection[Derivatives] = ()  # too often launched for one pass to matter
         self.ready: dict[object, Ready] = {}  # for records that repeat
 
@@ -60,14 +60,14 @@ class Sweep:
         while records:
             record = records.pop()
             record.backward(self)
-            for cell in record.born:
-                self.adjoints.pop(cell, None)
+            for key in record.born:
+                self.adjoints.pop(key, None)
 
     def adjoint(self, place: Place) -> Span:
-        cell, offset, layout = place
-        shadow = self.adjoints.get(cell)
+        key, offset, layout = place
+        shadow = self.adjoints.get(key)
         if shadow is None:
-            shadow = self.adjoints[cell] = cell.shadow()
+            shadow = self.adjoints[key] = key.shadow()
         return shadow.span(offset, layout)
 
     def result(self, place: Place) -> Span:
@@ -88,20 +88,24 @@ class Sweep:
             self.add(place, value)
 
     def _is_vacant(self, place: Place, value: Span) -> bool:
-        cell, _, layout = place
-        is_whole = covers(layout, cell.nbytes) and cell.device == value.storage.device
-        return is_whole and not (cell in self.adjoints or cell.origin or running.level)
+        key, _, layout = place
+        is_whole = covers(layout, key.nbytes) and key.device == value.storage.device
+        return is_whole and not (key in self.adjoints or key.origin or running.level)
 
     def add(self, place: Place, value: Span) -> None:
-        cell, _, layout = place
-        if cell in self.adjoints or layout.overlaps_itself:
+        key, _, layout = place
+        if key in self.adjoints or layout.overlaps_itself:
             operations.add_into(self.adjoint(place), value)
             return
-        self.adjoints[cell] = cell.shadow(zeroed=not covers(layout, cell.nbytes))
+        self.adjoints[key] = key.shadow(zeroed=not covers(layout, key.nbytes))
         copying.assign(self.adjoint(place), value)
 
     def launch(
-        self, derivatives: Derivatives, slots: list[Any], places: list[Place], born: Sequence[Cell]
+        self,
+        derivatives: Derivatives,
+        slots: list[Any],
+        places: list[Place],
+        born: Sequence[AdjointKey],
     ) -> Ready | None:
         """Launches a reverse derivative, unless the adjoints of its outputs are all zero."""
         if self.tick:
@@ -114,14 +118,14 @@ class Sweep:
         program = (
             derivatives.fast_reverse if derivatives in self.fast_reverse else derivatives.reverse
         )
-        cells = set()
+        keys = set()
         is_large = False
-        for cell, _, form in places:
-            if cell in cells or form.overlaps_itself:
+        for key, _, layout in places:
+            if key in keys or layout.overlaps_itself:
                 self._launch_tangled(program, slots, places)
                 return None
-            cells.add(cell)
-            is_large |= form.nbytes >= _WORTH_PROMISING
+            keys.add(key)
+            is_large |= layout.nbytes >= _WORTH_PROMISING
         if is_large and running.level is None and derivatives not in self.frequent:
             program = self._promise(program, len(slots), places, born)
         shadows = list(map(self.adjoint, places))
@@ -129,29 +133,29 @@ class Sweep:
         return program, shadows
 
     def _promise(
-        self, program: Program, first: int, places: list[Place], born: Sequence[Cell]
+        self, program: Program, first: int, places: list[Place], born: Sequence[AdjointKey]
     ) -> Program:
         """Leaves new adjoints for the kernel to clear, and tells it which ones die with it."""
         zeroed, discarded = [], []
-        for k, (cell, _, form) in enumerate(places, first):
-            if form.nbytes < _WORTH_PROMISING:
+        for k, (key, _, layout) in enumerate(places, first):
+            if layout.nbytes < _WORTH_PROMISING:
                 continue
-            if cell in born:
+            if key in born:
                 discarded.append(k)
-            if cell not in self.adjoints and covers(form, cell.nbytes):
-                self.adjoints[cell] = cell.shadow(zeroed=False)
+            if key not in self.adjoints and covers(layout, key.nbytes):
+                self.adjoints[key] = key.shadow(zeroed=False)
                 zeroed.append(k)
         return program.assuming(tuple(zeroed), tuple(discarded)) if zeroed or discarded else program
 
     def _launch_tangled(self, program: Program, slots: list[Any], places: list[Place]) -> None:
         """Views that were only read may overlap, but their adjoints are written."""
         apart = {
-            n: copying.zeros(form.packed(), cell.device)
-            for n, (cell, offset, form) in enumerate(places)
-            if form.overlaps_itself
+            n: copying.zeros(layout.packed(), key.device)
+            for n, (key, offset, layout) in enumerate(places)
+            if layout.overlaps_itself
             or any(
-                cell is other and share_bytes(form, other_form, other_offset - offset)
-                for other, other_offset, other_form in places[:n]
+                key is other and share_bytes(layout, other_layout, other_offset - offset)
+                for other, other_offset, other_layout in places[:n]
             )
         }
         shadows = [apart.get(n) or self.adjoint(place) for n, place in enumerate(places)]
@@ -160,23 +164,25 @@ class Sweep:
             self.add(places[n], span)
 
 
-def keep_slots(keeper: SavedArrays, derivatives: Derivatives, slots: Slots) -> list[Any]:
+def keep_slots(saved_arrays: SavedArrays, derivatives: Derivatives, slots: Slots) -> list[Any]:
     """The `slots` of a `Launched`. Call it before the launch."""
     needs, kept = derivatives.needs, list(slots)
     for k in derivatives.program.arrays:
         if k in needs:
-            kept[k] = keep_slot(keeper, derivatives, slots, k)
+            kept[k] = keep_slot(saved_arrays, derivatives, slots, k)
         else:
             kept[k] = shape_only(slots[k].layout)
     return kept
 
 
-def keep_slot(keeper: SavedArrays, derivatives: Derivatives, slots: Slots, k: int) -> SavedArray:
+def keep_slot(
+    saved_arrays: SavedArrays, derivatives: Derivatives, slots: Slots, k: int
+) -> SavedArray:
     rows = None
     if k in derivatives.reverse.banded:
         shadows = [slots[n] for n in derivatives.shadows]
         rows = derivatives.reverse.rows(k, [*slots, *shadows], written=False)
-    return keeper.keep(slots[k], rows, derivatives.program, k)
+    return saved_arrays.keep(slots[k], rows, derivatives.program, k)
 
 
 class Launched:
@@ -185,7 +191,11 @@ class Launched:
     __slots__ = ("born", "derivatives", "places", "slots")
 
     def __init__(
-        self, derivatives: Derivatives, slots: list[Any], places: list[Place], born: Sequence[Cell]
+        self,
+        derivatives: Derivatives,
+        slots: list[Any],
+        places: list[Place],
+        born: Sequence[AdjointKey],
     ) -> None:
         self.derivatives, self.slots, self.places, self.born = derivatives, slots, places, born
 
@@ -204,7 +214,7 @@ class Failed:
         derivatives: Derivatives,
         at: Location | None,
         places: list[Place],
-        born: Sequence[Cell],
+        born: Sequence[AdjointKey],
     ) -> None:
         self._name, self._at, self.born = derivatives.program.name, at, born
         self._outputs = [places[n][0] for n in derivatives.written_shadows]

@@ -13,7 +13,7 @@ from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
 from undertow.transforms.forward import Forward
 
-_WORTH_UNGUARDING = 512  # elements in the largest array of a launch
+_WORTH_OMITTING_TESTS = 512  # elements in the largest array of a launch
 _SEARCH_COST = 6  # of looking for NaN in an element of the result, in guards
 _WORTH_A_KERNEL = 1 << 20  # bytes to search for NaN
 _FREQUENT = 16  # launches of a kernel for each that makes a new array
@@ -22,16 +22,16 @@ _FREQUENT = 16  # launches of a kernel for each that makes a new array
 class Tally:
     """The launches of one kernel: all of them, and those that made an array followed."""
 
-    __slots__ = ("births", "count_zero_tests", "launches")
+    __slots__ = ("count_zero_tests", "creations", "launches")
 
     def __init__(self, derivatives: Derivatives, slots: Slots) -> None:
-        self.launches = self.births = 0
-        self.count_zero_tests = _guards_to_spare(derivatives, slots)  # in each
+        self.launches = self.creations = 0
+        self.count_zero_tests = _count_zero_tests(derivatives, slots)  # in each
 
 
 class Tallies(dict[Derivatives, Tally]):
     def frequent(self) -> set[Derivatives]:
-        return {d for d, n in self.items() if n.launches >= _FREQUENT * (n.births + 1)}
+        return {d for d, n in self.items() if n.launches >= _FREQUENT * (n.creations + 1)}
 
     def fast_reverse(self, size: int) -> frozenset[Derivatives]:
         """The derivatives to try without guards: that is wrong only where it gives NaN.
@@ -42,7 +42,7 @@ class Tallies(dict[Derivatives, Tally]):
         options = settings.options
         if options.deterministic or not options.is_compiled:
             return frozenset()
-        if not all(isinstance(level, Forward) for level in in_force()):
+        if not all(isinstance(transform, Forward) for transform in in_force()):
             return frozenset()
         saved = {
             d: n.launches * n.count_zero_tests
@@ -58,9 +58,9 @@ class Tallies(dict[Derivatives, Tally]):
 
 def shows_nan(adjoints: list[Span]) -> bool:
     """In these, or in their tangents."""
-    for level in in_force():
-        assert isinstance(level, Forward)
-        adjoints = [*adjoints, *filter(None, map(level.tangent, adjoints))]
+    for transform in in_force():
+        assert isinstance(transform, Forward)
+        adjoints = [*adjoints, *filter(None, map(transform.tangent, adjoints))]
     return any(map(_has_nan, adjoints))
 
 
@@ -73,8 +73,8 @@ def _has_nan(span: Span) -> bool:
         return bool(np.isnan(host_memory.peek(span).min(initial=0)))
 
 
-def _guards_to_spare(derivatives: Derivatives, slots: Slots) -> int:
-    if max([slots[k].layout.size for k in derivatives.program.arrays]) < _WORTH_UNGUARDING:
+def _count_zero_tests(derivatives: Derivatives, slots: Slots) -> int:
+    if max([slots[k].layout.size for k in derivatives.program.arrays]) < _WORTH_OMITTING_TESTS:
         return 0
     if device_among(slots) != "cpu":  # looking for NaN would make the host wait for a GPU
         return 0
