@@ -53,7 +53,7 @@ class Term:
         return self.value.dtype
 
     @property
-    def format(self) -> np.finfo[Any]:
+    def format(self) -> "np.finfo[Any]":
         return np.finfo(self.dtype.numpy)
 
     def literal(self, number: float) -> "Term":
