@@ -5,7 +5,7 @@ from typing import Any
 
 import undertow.runtime.array.numpy_functions  # noqa: F401  (gives `Array` NumPy's protocols)
 from undertow import language, pickles
-from undertow.errors import CompileError, DifferentiationError, RaceError
+from undertow.errors import CompileError, DifferentiationError, RaceError, SingularPointWarning
 from undertow.frontend.definitions.vector import Vector
 from undertow.language import *  # noqa: F403
 from undertow.runtime.array.functions import (
@@ -45,6 +45,7 @@ __all__ = [
     "CompileError",
     "DifferentiationError",
     "RaceError",
+    "SingularPointWarning",
     "Vector",
     "__version__",
     "amax",

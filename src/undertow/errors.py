@@ -1,11 +1,15 @@
-"""Source locations, and the errors that undertow defines."""
+"""Source locations, and the errors and warnings that undertow defines."""
 
 import linecache
+import os
+import sys
 from typing import NamedTuple
+
+_PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 class Location(NamedTuple):
-    """A line of source, and the line that called its func, if it was inlined."""
+    """A line of source. If its func was inlined, `caller` is the line of the call."""
 
     file: str
     line: int
@@ -17,8 +21,24 @@ class Location(NamedTuple):
         return f"{self.caller}\n{here}" if self.caller else here
 
 
+def is_library_file(path: str) -> bool:
+    """Returns whether `path` is one of undertow's own source files."""
+    return path.startswith(_PACKAGE_FOLDER)
+
+
+def users_line() -> Location:
+    """Returns the innermost line on Python's stack that is neither undertow's nor NumPy's."""
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        is_library_file(frame.f_code.co_filename)
+        or frame.f_globals.get("__name__", "").partition(".")[0] in ("numpy", "contextlib")
+    ):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
 def located(message: str, at: Location | None = None, hint: str | None = None) -> str:
-    """An error's text: the cause, the line at fault, and what to write instead."""
+    """Returns the text of an error: the cause, the line at fault, and what to write instead."""
     return "\n".join(str(part) for part in (message, at, hint and f"Hint: {hint}") if part)
 
 
@@ -32,12 +52,24 @@ class CompileError(_LocatedError):
 
 
 class DifferentiationError(_LocatedError):
-    """Going on would lose a derivative, or give a wrong one."""
+    """A derivative would be lost or wrong if the program went on."""
 
 
 class RaceError(_LocatedError):
-    """Iterations of a parallel loop conflict on an element. Raised under `debug=True`."""
+    """Iterations of a parallel loop conflict on an element. Only `debug=True` raises it."""
+
+
+class VisibleRaceError(CompileError, RaceError):
+    """The compiler saw that iterations of a parallel loop conflict."""
 
 
 class InternalError(_LocatedError):
-    """A fault in undertow itself."""
+    """Undertow itself is at fault."""
+
+
+class SingularPointWarning(RuntimeWarning):
+    """A derivative passes through a point such as `norm(0)`. Only `debug=True` warns of it.
+
+    The derivative there is a convention, so a smooth function that is built on it, such as
+    `norm(v) ** 2`, may not get its own derivative.
+    """

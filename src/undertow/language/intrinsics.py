@@ -22,6 +22,12 @@ mul0 = _operation("mul0")
 graft = _operation("graft")
 polygamma = _operation("polygamma")
 
+# `singular(value, probe, point)` returns `value`, a part of a derivative that is only a convention
+# where `probe` is 0. The string `point` describes that place in the warning of `debug=True`.
+singular = Builtin("singular", lambda value, probe, point: value)
+# Returns a factor that keeps in range the squares of an array with the given greatest magnitude.
+# It is used on `ut.Array`s, and plain Python does not scale.
+array_scale = Builtin("array_scale", lambda largest: 1.0, elementwise=True)
 # A product that is rounded by itself, never fused into a sum.
 rounded_product = Builtin("rounded_product", np.multiply, elementwise=True)
 # The bits of `x`, read as another dtype of the same size.

@@ -1,5 +1,6 @@
 """Vectors and matrices, as Python runs them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,14 +54,31 @@ def _cross(a: Any, b: Any) -> Any:
     return _like(np.cross(a, b), a, b)
 
 
+def _scaled(v: Any) -> tuple[Any, Any, int]:
+    """Returns `v / 2**exponent` in float64, its length, and an exponent that brings it near 1."""
+    wide = np.asanyarray(v).astype(np.float64, casting="same_kind")
+    exponent = math.frexp(np.abs(wide).max(initial=0))[1]
+    scaled = np.ldexp(wide, -exponent)
+    return scaled, np.sqrt(np.sum(scaled * scaled)), exponent
+
+
+def _float_dtype(v: Any) -> Any:
+    dtype = np.asarray(v).dtype
+    return np.dtype(np.float64) if dtype.kind in "biu" else dtype
+
+
+@np.errstate(all="ignore")
 def _norm(v: Any) -> Any:
-    """The Euclidean length of a vector, or the Frobenius norm of a matrix."""
-    return np.hypot.reduce(np.ravel(v) * 1.0, initial=0)
+    """Returns the Euclidean length of a vector, or the Frobenius norm of a matrix."""
+    _, length, exponent = _scaled(v)
+    return np.ldexp(length, exponent).astype(_float_dtype(v))
 
 
+@np.errstate(all="ignore")
 def _normalize(v: Any) -> Any:
-    """`v` over its length; zero for zero."""
-    return v / (_norm(v) or 1.0)
+    """Returns `v` divided by its length, or zeros if that is zero."""
+    scaled, length, _ = _scaled(v)
+    return (scaled / (length or 1.0)).astype(_float_dtype(v))
 
 
 vec = Builtin("vec", _vec)

@@ -1,169 +1,126 @@
-"""The interpreter under `debug=True`: it finds races, and where a derivative became NaN.
+"""The interpreter of `debug=True`, which reports races, NaNs in derivatives and singular points.
 
-A NaN is reported only if the kernel leaves it in a shadow array: one that is masked, multiplied by
-a strong zero or overwritten does no harm.
+A register that holds a float may hold it wrapped in `Marked`; see `singular_points`.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from undertow.backends.interpreter.evaluate import Interpreter, Memory, Registers, Step, evaluator
-from undertow.backends.interpreter.origins import Origin, origin_of, traced
-from undertow.errors import DifferentiationError, Location, RaceError
-from undertow.ir.nodes import Function, Op, Value
-
-Index = tuple[Any, ...]
-
-_VERBS = {
-    "load": "reads it",
-    "store": "writes it",
-    "add": "adds to it",
-    "mul": "multiplies it",
-    "min": "takes its minimum",
-    "max": "takes its maximum",
-}
-
-
-class _Touch(NamedTuple):
-    iteration: Index
-    loc: Location | None
-
-
-def _element(array: Value, index: Index) -> str:
-    name = array.name or "an unnamed array"
-    return f"{name}[{', '.join(map(str, index))}]" if index else name
-
-
-def _iteration(index: Index) -> str:
-    return f"iteration {index[0] if len(index) == 1 else tuple(map(int, index))}"
-
-
-class _Races:
-    """The first access of each kind to each element, in the outermost running parallel loop."""
-
-    def __init__(self) -> None:
-        self.iteration: Index | None = None
-        self.touches: dict[Memory, dict[Index, dict[str, _Touch]]] = defaultdict(dict)
-
-    def touch(self, op: Op, array: Memory, index: Index) -> None:
-        if self.iteration is None:
-            return
-        kind = op.attr if op.code == "accumulate" else op.code
-        touches = self.touches[array].setdefault(index, {})
-        for other, earlier in touches.items():
-            if earlier.iteration is not self.iteration and (other != kind or kind == "store"):
-                raise RaceError(
-                    f"race on {_element(op.args[0], index)}: "
-                    f"{_iteration(earlier.iteration)} {_VERBS[other]}\n{earlier.loc}\n"
-                    f"and {_iteration(self.iteration)} {_VERBS[kind]}",
-                    op.loc,
-                    "an element that several iterations touch must be only read, or only updated "
-                    "by one kind of update (+=, *=, atomic_min or atomic_max)",
-                )
-        touches.setdefault(kind, _Touch(self.iteration, op.loc))
-
-
-class _Nans:
-    """Reads and writes memory, and remembers which elements were last given a NaN."""
-
-    def __init__(self) -> None:
-        self._stored: dict[Memory, dict[Index, Origin]] = defaultdict(dict)
-
-    def load(self, op: Op, array: Memory, index: Index) -> Any:
-        value = array.data[index]
-        if value == value:
-            return value
-        return traced(value, [value], f"{_element(op.args[0], index)} is NaN when read", op.loc)
-
-    def store(self, op: Op, array: Memory, index: Index, value: Any) -> None:
-        array.data[index] = value
-        if value != value:
-            self._stored[array][index] = origin_of(value) or Origin(0, "a NaN is stored", op.loc)
-        elif array in self._stored:
-            self._stored[array].pop(index, None)
-
-    def report(self, function: Function, args: Sequence[Any]) -> None:
-        names = {param.name for param in function.params}
-        found = [
-            (origin, _element(param, index))
-            for param, array in zip(function.params, args, strict=True)
-            if param.is_array and param.name.endswith(("_tan", "_adj")) and param.name[:-4] in names
-            for index, origin in self._stored[array].items()
-        ]
-        if found:
-            origin, element = min(found, key=lambda pair: pair[0].order)
-            message = f"the derivative {element} in `{function.name}` is NaN, as {origin.cause}"
-            raise DifferentiationError(message, origin.loc)
+from undertow.backends.interpreter.nans import NanTracker, with_origin
+from undertow.backends.interpreter.races import Index, RaceDetector
+from undertow.backends.interpreter.singular_points import (
+    Marked,
+    MarkedMemory,
+    mark_result,
+    mark_singular,
+    unmarked,
+    warn_of_marks,
+)
+from undertow.errors import VisibleRaceError
+from undertow.ir.nodes import Const, Function, Op
 
 
 class DebugInterpreter(Interpreter):
-    """What it has seen of one run lives in two registers, so runs are independent."""
+    """Keeps all that it sees of a run in that run's registers, so that runs are independent."""
 
     def __init__(self, function: Function) -> None:
         self._function = function
         super().__init__(function)
 
     def run(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        nans = _Nans()
-        races_at, nans_at = self.position(_Races), self.position(_Nans)
+        args = [MarkedMemory(arg) if isinstance(arg, Memory) else arg for arg in args]
+        nans = NanTracker()
+        races_at, nans_at = self.position(RaceDetector), self.position(NanTracker)
         registers = self._initial.copy()
-        registers[races_at], registers[nans_at] = _Races(), nans
+        registers[races_at], registers[nans_at] = RaceDetector(), nans
         results = self._body(registers, args)
+        warn_of_marks(arg for arg in args if isinstance(arg, MarkedMemory))
         nans.report(self._function, args)
-        return results
+        return tuple(map(unmarked, results))
 
-    def elementwise(self, op: Op) -> Step:
-        plain = super().elementwise(op)
-        if not op.result.dtype.is_float or op.code == "select":
-            return plain
-        result, read = self.position(op.result), self.reader(op.args)
+    def position(self, key: object) -> int:
+        position = super().position(key)
+        if isinstance(key, Const) and key.dtype.is_float and key.value == 0:
+            self._initial[position] = Marked(unmarked(self._initial[position]))
+        return position
+
+    def translate(self, op: Op) -> Step:
+        step = super().translate(op)
+        return self._marking_new_array(op, step) if op.results and op.result.is_array else step
+
+    def _marking_new_array(self, op: Op, allocate: Step) -> Step:
+        result = self.position(op.result)
+        is_zeroed = op.code == "alloc" and bool(op.attr) and op.result.dtype.is_float
+        source = self.position(op.args[0]) if op.code == "clone" else None
 
         def step(registers: Registers) -> None:
-            plain(registers)
-            value = registers[result]
-            if value != value:
-                operands = read(registers)
-                cause = f"{op.code}({', '.join(map(str, operands))}) is computed"
-                registers[result] = traced(value, operands, cause, op.loc)
+            allocate(registers)
+            array = registers[result] = MarkedMemory(registers[result], is_zeroed)
+            if source is not None:
+                original = registers[source]
+                array.is_zeroed, array.marks = original.is_zeroed, original.marks.copy()
 
         return step
 
-    def visit_load(self, op: Op) -> Step:
-        races, nans = self.position(_Races), self.position(_Nans)
+    def effect(self, op: Op, function: Callable[..., Sequence[Any] | None]) -> Step:
+        if op.code not in ("check", "print"):
+            return super().effect(op, function)
+        return super().effect(
+            op, lambda registers, *args: function(registers, *map(unmarked, args))
+        )
 
-        def load(registers: Registers, array: Memory, *index: Any) -> list[Any]:
-            registers[races].touch(op, array, index)
-            return [registers[nans].load(op, array, index)]
+    def elementwise(self, op: Op) -> Step:
+        if op.code == "singular":
+            return self.pure(op, lambda value, probe: mark_singular(op, value, probe))
+        # These pass an operand on as it is, with its mark.
+        if op.code in ("select", "detach", "graft"):
+            return super().elementwise(op)
+        compute = evaluator(op.code, op.attr)
+        if not op.result.dtype.is_float:
+            return self.pure(op, lambda *operands: compute(*map(unmarked, operands)))
+        return self.pure(op, lambda *operands: _compute_checked(op, op.code, compute, operands))
+
+    def visit_check(self, op: Op) -> Step:
+        if op.attr.error is VisibleRaceError:  # the race detector gives a fuller report
+            return lambda registers: None
+        return super().visit_check(op)
+
+    def visit_load(self, op: Op) -> Step:
+        races, nans = self.position(RaceDetector), self.position(NanTracker)
+
+        def load(registers: Registers, array: MarkedMemory, *index: Any) -> list[Any]:
+            registers[races].record(op, array, index)
+            return [array.mark_loaded(index, registers[nans].load(op, array, index))]
 
         return self.effect(op, load)
 
     def visit_store(self, op: Op) -> Step:
-        races, nans = self.position(_Races), self.position(_Nans)
+        races, nans = self.position(RaceDetector), self.position(NanTracker)
 
-        def store(registers: Registers, array: Memory, value: Any, *index: Any) -> None:
-            registers[races].touch(op, array, index)
-            registers[nans].store(op, array, index, value)
+        def store(registers: Registers, array: MarkedMemory, value: Any, *index: Any) -> None:
+            registers[races].record(op, array, index)
+            registers[nans].store(op, array, index, unmarked(value))
+            array.record_store(index, value)
 
         return self.effect(op, store)
 
     def visit_accumulate(self, op: Op) -> Step:
-        races, nans, combine = self.position(_Races), self.position(_Nans), evaluator(op.attr)
+        races, nans = self.position(RaceDetector), self.position(NanTracker)
+        combine = evaluator(op.attr)
 
-        def accumulate(registers: Registers, array: Memory, value: Any, *index: Any) -> list[Any]:
-            registers[races].touch(op, array, index)
-            old = registers[nans].load(op, array, index)
-            new = combine(old, value)
-            if new != new:
-                cause = f"{op.attr}({old}, {value}) is computed"
-                new = traced(new, (old, value), cause, op.loc)
-            registers[nans].store(op, array, index, new)
+        def accumulate(registers: Registers, array: MarkedMemory, value: Any, *index: Any) -> Any:
+            registers[races].record(op, array, index)
+            old = array.mark_loaded(index, registers[nans].load(op, array, index))
+            new = _compute_checked(op, op.attr, combine, (old, value))
+            registers[nans].store(op, array, index, unmarked(new))
+            array.record_store(index, new)
             return [old]
 
         return self.effect(op, accumulate)
 
     def iterations(self, registers: Registers, extents: Sequence[Any]) -> Iterator[Index]:
-        races = registers[self.position(_Races)]
+        races = registers[self.position(RaceDetector)]
         indices = super().iterations(registers, extents)
         if races.iteration is not None:  # an inner parallel loop runs serially
             yield from indices
@@ -171,5 +128,16 @@ class DebugInterpreter(Interpreter):
         for index in indices:
             races.iteration = index
             yield index
-        races.iteration = None
-        races.touches.clear()
+        races.end_loop()
+
+
+def _compute_checked(
+    op: Op, code: str, compute: Callable[..., Any], operands: Sequence[Any]
+) -> Any:
+    """Returns `compute` of the operands, with its mark and, if it is NaN, with its origin."""
+    numbers = [unmarked(x) for x in operands]
+    result = compute(*numbers)
+    if result != result:
+        cause = f"{code}({', '.join(map(str, numbers))}) is computed"
+        result = with_origin(result, numbers, cause, op.loc)
+    return mark_result(code, result, operands)

@@ -9,7 +9,6 @@ import numpy as np
 
 from undertow.frontend.arrays import access, lengths, scratch, tensors, whole_arrays
 from undertow.frontend.arrays.tensors import Operand, items_of, shape_of
-from undertow.frontend.definitions.builtin import Builtin
 from undertow.frontend.unsupported import mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -28,11 +27,10 @@ from undertow.frontend.values.traced import (
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Value, const
 from undertow.ir.scalar import identity
-from undertow.ir.types import BOOL, F32, F64, I64, U64
+from undertow.ir.types import BOOL, F32, F64, I64, U64, DType
 
 REDUCTIONS = {"sum": "add", "mean": "add", "amin": "min", "amax": "max"}
 _LOGICAL = {"any": "max", "all": "min"}
-# Below the first, a sum of squares has lost digits to underflow; times the second, it has not.
 
 
 def _vec(context: Context, *items: Any) -> Operand:
@@ -95,51 +93,54 @@ def _trace(context: Context, m: Any) -> Scalar:
     return tensors.combine(context.b, "add", items_of(value)[:: columns + 1][: min(rows, columns)])
 
 
+def _length_kind(kind: Kind) -> Kind:
+    return kind if kind.dtype.is_float else Kind(F64, kind.weak)
+
+
 def _widened(b: Builder, v: Operand) -> tuple[Kind, list[Value]]:
-    """The kind of `v`'s length, and its components in the type that the length is computed in."""
-    kind = kind_of(items_of(v)[0])
-    kind = kind if kind.dtype.is_float else Kind(F64, kind.weak)
+    """Returns the kind of the length of `v`, and its components as f32 or f64."""
+    kind = _length_kind(kind_of(items_of(v)[0]))
     return kind, [numbers.convert(b, x, F64 if kind.dtype is F64 else F32) for x in items_of(v)]
 
 
-def _long_norm(context: Context, v: View) -> Any:
-    """The array is first scaled to a size at which its squares neither vanish nor overflow."""
+def _scaled_length(b: Builder, view: View) -> tuple[Value, Value]:
+    """Returns a scale, and the length of the array times that scale. Both are f64."""
+    scale = const(1, F64)
+    if view.array.dtype is F64:  # the squares of all other dtypes are within the range of f64
+        largest = _accumulate(b, view, "max", F64, lambda x: b("abs", b("detach", x)))
+        scale = lengths.array_scale(b, largest)
 
-    def apply(name: str, *args: Any) -> Any:
-        return context.call(Builtin(name, id), args, {})
+    def square(x: Value) -> Value:
+        scaled = b("mul", x, scale)
+        return b("mul", scaled, scaled)
 
-    b = context.b
-    size = apply("detach", apply("sum", apply("abs", whole_arrays.binary(context, "mul", v, 1.0))))
-    scale = apply("where", apply("isfinite", numbers.binary(b, "div", size, size)), size, 1.0)
-    scaled = whole_arrays.binary(context, "div", v, scale)
-    squares = apply("sum", whole_arrays.binary(context, "mul", scaled, scaled))
-    return numbers.binary(b, "mul", scale, apply("sqrt", squares))
+    return scale, b("sqrt", _accumulate(b, view, "add", F64, square))
 
 
 def _norm(context: Context, v: Any) -> Any:
     b = context.b
     if whole_arrays.is_long(v):
-        return _long_norm(context, v)
-    kind, values = _widened(b, tensors.operand(b, v))
-    return number(b.cast(lengths.length(b, values), kind.dtype), kind.weak)
+        scale, root = _scaled_length(b, v)
+        return Number(b.cast(b("div", root, scale), _length_kind(Kind(v.array.dtype)).dtype))
+    kind, components = _widened(b, tensors.operand(b, v))
+    return number(b.cast(lengths.length(b, components), kind.dtype), kind.weak)
 
 
 def _normalize(context: Context, v: Any) -> Any:
     b = context.b
     if whole_arrays.is_long(v):
-        size = _long_norm(context, v)
+        scale, root = _scaled_length(b, v)
+        inverse = lengths.reciprocal_or_zero(b, root)
 
-        def unit(x: Scalar) -> Any:
-            args = numbers.compare(b, "eq", size, 0), 0.0, numbers.binary(b, "div", x, size)
-            return context.call(Builtin("where", id), args, {})
+        def divide(x: Scalar) -> Scalar:
+            unit = b("mul", b("mul", numbers.convert(b, x, F64), scale), inverse)
+            return Number(b.cast(unit, _length_kind(kind_of(x)).dtype))
 
-        return whole_arrays.each(context, unit, v)
+        return whole_arrays.each(context, divide, v)
     value = tensors.operand(b, v)
-    kind, values = _widened(b, value)
-    units = lengths.direction(b, values, lengths.length(b, values))
-    return tensors.make(
-        b, shape_of(value), [number(b.cast(x, kind.dtype), kind.weak) for x in units]
-    )
+    kind, components = _widened(b, value)
+    items = [number(b.cast(x, kind.dtype), kind.weak) for x in lengths.direction(b, components)]
+    return tensors.make(b, shape_of(value), items)
 
 
 def reduction(name: str, context: Context, a: Any, axis: Any = None) -> Operand:
@@ -174,19 +175,27 @@ def _reduce_array(name: str, b: Builder, view: View) -> Scalar:
         code, dtype = _LOGICAL[name], BOOL
     else:
         code, dtype = REDUCTIONS[name], _reduced_kind(name, Kind(view.array.dtype)).dtype
-    total = b.alloc(F64 if dtype.is_float and code == "add" else dtype, zeroed=False)
-    b.store(total, const(identity(code, total.dtype), total.dtype))
     count = tensors.combine(b, "mul", [number(n, weak=True) for n in access.dims(b, view)])
     if name in ("amin", "amax"):
         numbers.check(b, numbers.truth(b, count), ValueError, f"`{name}` of an empty array")
-
-    def add(rest: tuple[Value, ...]) -> None:
-        b.accumulate(total, b.cast(b.load(view.array, view.prefix + rest), total.dtype), (), code)
-
-    access.for_each(b, view, add)
-    result: Scalar = Number(b.load(total))
+    total_dtype = F64 if dtype.is_float and code == "add" else dtype
+    result: Scalar = Number(_accumulate(b, view, code, total_dtype))
     result = numbers.binary(b, "div", result, count) if name == "mean" else result
     return numbers.as_kind(b, result, Kind(dtype))
+
+
+def _accumulate(
+    b: Builder, view: View, code: str, dtype: DType, term: Callable[[Value], Value] = lambda x: x
+) -> Value:
+    """Casts each element to `dtype`, applies `term`, and combines the results by `code`."""
+    total = b.alloc(dtype, zeroed=False)
+    b.store(total, const(identity(code, dtype), dtype))
+
+    def include(index: tuple[Value, ...]) -> None:
+        b.accumulate(total, term(b.cast(b.load(view.array, view.prefix + index), dtype)), (), code)
+
+    access.for_each(b, view, include)
+    return b.load(total)
 
 
 MEANINGS: dict[str, Callable[..., Any]] = {
@@ -198,6 +207,9 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "cross": _cross,
     "outer": _outer,
     "trace": _trace,
+    "array_scale": lambda context, x: Number(
+        lengths.array_scale(context.b, numbers.convert(context.b, x, F64))
+    ),
     "norm": _norm,
     "normalize": _normalize,
     **{name: partial(reduction, name) for name in REDUCTIONS},

@@ -244,6 +244,17 @@ def _bitcast(context: Context, x: Any, dtype: Any) -> Any:
     return tensors.each(b, lambda x: Number(b("bitcast", numbers.value_of(b, x), attr=to)), x)
 
 
+def _singular(context: Context, value: Any, probe: Scalar, point: str) -> Any:
+    b = context.b
+
+    def mark(x: Scalar) -> Scalar:
+        dtype, weak = kind_of(x)
+        detached = b("detach", numbers.convert(b, probe, dtype))
+        return Number(b("singular", numbers.value_of(b, x), detached, attr=point), weak)
+
+    return tensors.each(b, mark, value)
+
+
 def _require(context: Context, condition: Any, error: type[Exception], message: Any) -> None:
     ok, shown = tensors.truth(context.b, condition), formatting.show(context, message)
     if ok is FALSE and all(known(Number(v)) is not None for v in shown.values):
@@ -340,6 +351,7 @@ MEANINGS: dict[str, Meaning] = {
     "unrolled": _unrolled,
     "unroll_if_short": sequences.unroll_if_short,
     "require": _require,
+    "singular": _singular,
 }
 
 for _function in _PYTHON:

@@ -16,12 +16,17 @@ import numpy as np
 
 from undertow.frontend.definitions.func import func, jvp_of
 from undertow.language.elementwise import detach, rsqrt, where
-from undertow.language.intrinsics import require, unrolled
-from undertow.language.small_linalg.jacobi import eigen, singular
+from undertow.language.intrinsics import require, singular, unrolled
+from undertow.language.small_linalg.jacobi import eigenpairs, singular_triples
 from undertow.language.small_linalg.operands import greatest, like, octave, square
 from undertow.language.vectors import cross, dot, mat, trace, vec
 
 _ROUNDING = 32  # how far apart equal values may come out, in units of the last place
+
+# These describe the singular points in the warning of `debug=True`.
+_EIGH = "`eigh` with repeated eigenvalues"
+_SVD = "`svd` with repeated singular values"
+_POLAR = "`polar` of a matrix with two singular values of 0"
 
 
 @func
@@ -32,11 +37,11 @@ def _operand(m: Any, name: str) -> Any:
 
 
 @func
-def _over(x: Any, gap: Any, values: Any) -> Any:
+def _over(x: Any, gap: Any, values: Any, point: str) -> Any:
     """`x / gap`, or 0 if `gap` is lost in the rounding of `values`. See Note [Repeated values]."""
     limits = np.finfo(values.dtype)
     lost = abs(gap) <= greatest(values) * (_ROUNDING * limits.eps) + limits.tiny
-    return x * where(lost, 0, 1 / where(lost, 1, gap))
+    return x * singular(where(lost, 0, 1 / where(lost, 1, gap)), not lost, point)
 
 
 @func
@@ -63,7 +68,7 @@ def _mirrored(m: Any) -> Any:
 @func
 def _eigh(m: Any) -> Any:
     scale = octave(m)
-    values, vectors = eigen(m * (1 / scale))
+    values, vectors = eigenpairs(m * (1 / scale))
     return values * scale, vectors.T
 
 
@@ -71,7 +76,8 @@ def _eigh(m: Any) -> Any:
 def _(m: Any, dm: Any) -> Any:
     w, v = _eigh(m)
     p = v.T @ dm @ v
-    return (w, v), (_diagonal(p), v @ _skew(lambda i, j: _over(p[i, j], w[j] - w[i], w), len(m)))
+    spin = _skew(lambda i, j: _over(p[i, j], w[j] - w[i], w, _EIGH), len(m))
+    return (w, v), (_diagonal(p), v @ spin)
 
 
 @func
@@ -84,7 +90,7 @@ def eigh(m: Any) -> Any:
 @func
 def _svd(m: Any) -> Any:
     scale = octave(m)
-    left, values, right = singular(m * (1 / scale))
+    left, values, right = singular_triples(m * (1 / scale))
     return left.T, values * scale, right
 
 
@@ -92,8 +98,8 @@ def _svd(m: Any) -> Any:
 def _(m: Any, dm: Any) -> Any:
     u, s, vt = _svd(m)
     p = u.T @ dm @ vt.T
-    together = _skew(lambda i, j: _over(p[i, j] + p[j, i], s[j] - s[i], s) * 0.5, len(m))
-    opposed = _skew(lambda i, j: _over(p[i, j] - p[j, i], s[j] + s[i], s) * 0.5, len(m))
+    together = _skew(lambda i, j: _over(p[i, j] + p[j, i], s[j] - s[i], s, _SVD) * 0.5, len(m))
+    opposed = _skew(lambda i, j: _over(p[i, j] - p[j, i], s[j] + s[i], s, _SVD) * 0.5, len(m))
     return (u, s, vt), (u @ (together + opposed), _diagonal(p), (opposed - together) @ vt)
 
 
@@ -115,6 +121,15 @@ def _orthogonal_2(m: Any) -> Any:
     return mat((column, where(mirror, vec(column.y, -column.x), vec(-column.y, column.x)))).T
 
 
+@jvp_of(_orthogonal_2)
+def _(m: Any, dm: Any) -> Any:
+    """`r` rotates by the angle that solves trace(s) angle = curl(r.T dm)."""
+    r, shrink = _orthogonal_2(m), 1 / octave(m)
+    total, p = trace(r.T @ (m * shrink)), r.T @ dm
+    angle = _over(p[1, 0] - p[0, 1], total, vec(total), _POLAR) * shrink
+    return r, mat([vec(row.y, -row.x) * angle for row in r])
+
+
 @func
 def _orthogonal_3(m: Any) -> Any:
     u, _, vt = _svd(m)
@@ -131,7 +146,7 @@ def _(m: Any, dm: Any) -> Any:
     c = vec(-s[0, 2], -s[1, 2], s[0, 0] + s[1, 1])
     adjugate = _mirrored(mat((cross(b, c), cross(c, a), cross(a, b))))
     curl = vec(p[2, 1] - p[1, 2], p[0, 2] - p[2, 0], p[1, 0] - p[0, 1])
-    axis = _over(adjugate @ curl, dot(a, cross(b, c)), vec(detach(trace(s)))) * shrink
+    axis = _over(adjugate @ curl, dot(a, cross(b, c)), vec(detach(trace(s))), _POLAR) * shrink
     return r, mat([cross(row, axis) for row in r])
 
 

@@ -53,7 +53,7 @@ def _sort(*columns: Any) -> Any:
 
 
 @func
-def eigen(m: Any) -> Any:
+def eigenpairs(m: Any) -> Any:
     """The ascending eigenvalues of a symmetric matrix, and its eigenvectors."""
     if len(m) == 2:
         cosine, sine, tangent = _rotation(m[0, 0], m[1, 1], m[1, 0])
@@ -106,7 +106,7 @@ def _direction(v: Any, fallback: Any) -> Any:
 
 
 @func
-def singular(m: Any) -> Any:
+def singular_triples(m: Any) -> Any:
     """The left singular vectors, the descending singular values, and the right vectors."""
     rows, left = _orthogonalise(m)
     _, rows, left = _sort(-vec(*[dot(row, row) for row in rows]), rows, left)
