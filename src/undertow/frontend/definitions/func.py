@@ -2,14 +2,14 @@
 
 import functools
 import inspect
-import linecache
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, overload
 
 from undertow.frontend.definitions.annotations import Annotation, defining_scope, parse_all
+from undertow.frontend.definitions.loading import find_definition, may_have_changed, read_lines
 from undertow.frontend.definitions.pickling import PicklesAsFunction
-from undertow.frontend.definitions.source import Definition, find_definition
+from undertow.frontend.definitions.source import Definition
 from undertow.frontend.hooks import hooks
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -24,7 +24,7 @@ class Rules(NamedTuple):
 
 
 class HasRules:
-    """Something that `jvp_of` and `vjp_of` apply to. Adding a rule replaces `rules`."""
+    """A function that `jvp_of` and `vjp_of` accept. Adding a rule replaces its `rules` object."""
 
     rules = Rules()
 
@@ -32,8 +32,9 @@ class HasRules:
 class Func(HasRules, PicklesAsFunction):
     """A Python function in the kernel language.
 
-    Without `checked`, neither it nor what it calls tests indices or casts of floats to integers.
-    With `outline`, it stays a call in compiled code, and takes only numbers.
+    If `checked` is false, neither it nor the funcs that it calls test their indices, or their casts
+    of floats to integers. If `outline` is true, it stays a call in compiled code, and takes only
+    numbers.
     """
 
     __name__: str
@@ -49,9 +50,9 @@ class Func(HasRules, PicklesAsFunction):
         self.checked = checked
         self.outline = outline
         self.rules = Rules()
-        # Read now: by the first call, the file may have been edited.
-        linecache.checkcache(py_func.__code__.co_filename)
-        self.lines = linecache.getlines(py_func.__code__.co_filename, py_func.__globals__)
+        # The source is read now, because the file may be edited before the first call.
+        self.lines = read_lines(py_func)
+        self._lines_may_differ = may_have_changed(py_func)
         self._scope = defining_scope(py_func, py_func.__annotations__)
 
     @functools.cached_property
@@ -60,7 +61,7 @@ class Func(HasRules, PicklesAsFunction):
 
     @functools.cached_property
     def definition(self) -> Definition:
-        return find_definition(self.py_func.__code__, self.lines)
+        return find_definition(self.py_func.__code__, self.lines, self._lines_may_differ)
 
     @functools.cached_property
     def annotations(self) -> dict[str, Annotation]:
@@ -74,7 +75,7 @@ class Func(HasRules, PicklesAsFunction):
         return self if instance is None else types.MethodType(self, instance)
 
     def _state(self) -> dict[str, Any]:
-        names = "py_func", "checked", "outline", "rules", "lines", "_scope"
+        names = "py_func", "checked", "outline", "rules", "lines", "_lines_may_differ", "_scope"
         return {name: getattr(self, name) for name in names}
 
     def _restore(self, **state: Any) -> None:
@@ -86,9 +87,10 @@ class Func(HasRules, PicklesAsFunction):
 
 
 class Transformed:
-    """`transform` of `function`. A kernel can call it if `function` is a func or another of these.
+    """The result of applying a transform to `function`.
 
-    `transform` is "grad", "value_and_grad", "jacobian" or "hessian".
+    `transform` is "grad", "value_and_grad", "jacobian" or "hessian". A kernel can call the result
+    if `function` is a func, or is itself a `Transformed` that a kernel can call.
     """
 
     def __init__(
@@ -120,32 +122,32 @@ def func(
 
 
 def jvp_of(f: HasRules) -> Callable[[Rule], Rule]:
-    """Gives `f` a forward rule: `(*arguments, *tangents)` to `(value, tangent)`."""
+    """Gives `f` a forward rule, which maps `(*arguments, *tangents)` to `(value, tangent)`."""
     _require_rules(f, "jvp_of")
 
     def add(rule: Rule) -> Rule:
-        f.rules = f.rules._replace(jvp=_stored(f, rule))
+        f.rules = f.rules._replace(jvp=_prepare_rule(f, rule))
         return rule
 
     return add
 
 
 def vjp_of(f: HasRules, output: bool = False) -> Callable[[Rule], Rule]:
-    """Gives `f` a reverse rule: `(*arguments, cotangent)` to one cotangent for each argument.
+    """Gives `f` a reverse rule, which maps `(*arguments, cotangent)` to each argument's cotangent.
 
     With `output`, the rule takes `(*arguments, value, cotangent)`.
     """
     _require_rules(f, "vjp_of")
 
     def add(rule: Rule) -> Rule:
-        f.rules = f.rules._replace(vjp=_stored(f, rule), vjp_takes_output=output)
+        f.rules = f.rules._replace(vjp=_prepare_rule(f, rule), vjp_takes_output=output)
         return rule
 
     return add
 
 
-def _stored(f: HasRules, rule: Callable[..., Any]) -> Callable[..., Any]:
-    """The rule of a func is a func, which keeps its source."""
+def _prepare_rule(f: HasRules, rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes the rule of a func a func too, so that its source is read now."""
     return Func(rule) if isinstance(f, Func) and isinstance(rule, types.FunctionType) else rule
 
 

@@ -1,100 +1,15 @@
-"""A function's syntax tree, and what can be told from syntax alone."""
+"""Answers questions about a function from its syntax tree alone.
+
+A long `elif` chain or sum is a deep tree, so nothing here recurses along one.
+"""
 
 import ast
 import functools
-import inspect
-import os
-import time
-import types
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-
-from undertow.frontend.unsupported import Unsupported
 
 Definition = ast.FunctionDef | ast.Lambda
-_LOADED = time.time()
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.GeneratorExp)
-
-
-@functools.lru_cache(maxsize=32)
-def _parse(text: str) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):  # importing the file gave them already
-        try:
-            return ast.parse(text)
-        except SyntaxError:
-            return ast.Module([], [])
-
-
-def _statements(node: ast.AST) -> Iterator[ast.AST]:
-    """`ast.walk` without the expressions, which are most of the nodes."""
-    yield node
-    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
-        for child in getattr(node, field, ()):
-            yield from _statements(child)
-
-
-def _first_line(node: Definition) -> int:
-    return (*getattr(node, "decorator_list", ()), node)[0].lineno
-
-
-def find_definition(code: types.CodeType, lines: Sequence[str]) -> Definition:
-    """The definition of `code` among the `lines` of its file."""
-    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
-        raise Unsupported(f"`{code.co_name}` is a generator or a coroutine", "return a tuple")
-    tree = _parse("".join(lines))
-    if lines and _was_edited(code, tree):
-        raise Unsupported(
-            f"the file that defines `{code.co_name}` has changed since Python loaded it",
-            "restart Python, or reload the module",
-        )
-    candidates = [
-        node
-        for node in (ast.walk if code.co_name == "<lambda>" else _statements)(tree)
-        if isinstance(node, Definition)
-        and _first_line(node) == code.co_firstlineno
-        and getattr(node, "name", "<lambda>") == code.co_name
-        and _encloses(node, code)
-    ]
-    if not candidates:
-        raise Unsupported(
-            f"the source of `{code.co_name}` is not available",
-            "define it with `def` in a file or a notebook cell, not by `exec` or at the prompt",
-        )
-    return max(candidates, key=lambda node: node.col_offset)
-
-
-def _was_edited(code: types.CodeType, tree: ast.Module) -> bool:
-    """Whether the file has been saved while this process ran, and no longer compiles to `code`."""
-    path = Path(code.co_filename)
-    if not os.path.isfile(path) or path.stat().st_mtime < _LOADED:
-        return False
-    if not all(map(str.isidentifier, code.co_names)):  # rewritten on import, as pytest does
-        return False
-    with warnings.catch_warnings(action="ignore"):
-        found = [compile(tree, path, "exec", dont_inherit=True)]
-    for outer in found:
-        found += [inner for inner in outer.co_consts if isinstance(inner, types.CodeType)]
-    return _essence(code) not in map(_essence, found)
-
-
-def _essence(code: types.CodeType) -> object:
-    constants = [x for x in code.co_consts if not isinstance(x, types.CodeType)]
-    return code.co_firstlineno, code.co_code, code.co_names, repr(constants)
-
-
-def _encloses(node: Definition, code: types.CodeType) -> bool:
-    """Tells apart lambdas that share a line."""
-    if not isinstance(node, ast.Lambda):
-        return True
-    body = node.body
-    start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
-    return all(
-        start <= (line, column or 0) and (last or 0, stop) <= end
-        for line, last, column, stop in code.co_positions()
-        if line and stop
-    )
 
 
 def body_of(node: Definition) -> list[ast.stmt]:
@@ -104,7 +19,7 @@ def body_of(node: Definition) -> list[ast.stmt]:
 
 
 def root_name(node: ast.expr) -> str | None:
-    """The `a` of `a[i].x`."""
+    """Returns the name that an expression selects from, such as `a` for `a[i].x`."""
     while isinstance(node, ast.Subscript | ast.Attribute | ast.Starred):
         node = node.value
     return node.id if isinstance(node, ast.Name) else None
@@ -115,32 +30,31 @@ def names_in(node: ast.AST) -> set[str]:
 
 
 class Facts:
-    """What a function, a loop or a statement does with names and with control."""
+    """The names that a function, loop or statement reads and assigns, and its loops and returns.
 
-    def __init__(self, node: ast.AST) -> None:
+    Dictionaries serve as ordered sets here, so that the IR is the same on every run.
+    """
+
+    def __init__(self, root: ast.AST) -> None:
         self.reads: Counter[str] = Counter()
-        self.bound: dict[str, None] = {}  # by `a = ...`; ordered, so that IR is reproducible
-        self.updated: dict[str, None] = {}  # by `a += ...`
-        self.changed: dict[str, None] = {}  # by `a[k] = ...` or `a.x += ...`
-        self.indexed: defaultdict[str, set[str | None]] = defaultdict(set)  # k: {a}, for `a[k]`
+        self.bound: dict[str, None] = {}  # `a = ...` binds `a`
+        self.updated: dict[str, None] = {}  # `a += ...` updates `a`
+        self.changed: dict[str, None] = {}  # `a[k] = ...` and `a.x += ...` change `a`
+        self.indexed: defaultdict[str, set[str | None]] = defaultdict(set)  # `a[k]` maps k to {a}
         self.returns: list[ast.stmt] = []
         self.loops: list[ast.AST] = []
-        for child in ast.iter_child_nodes(node):
-            self._visit(child, own=True)
+        pending = [(child, False) for child in reversed(list(ast.iter_child_nodes(root)))]
+        while pending:
+            node, in_nested_scope = pending.pop()
+            children = self._record(node, in_nested_scope)
+            in_nested_scope = in_nested_scope or isinstance(node, _SCOPES)
+            pending += [(child, in_nested_scope) for child in reversed(children)]
 
-    def _visit(self, node: ast.AST, own: bool) -> None:
-        """`own` is false inside a nested scope."""
-        if isinstance(node, ast.Name):
-            if not isinstance(node.ctx, ast.Store):
-                self.reads[node.id] += 1
-            elif own:
-                self.bound[node.id] = None
-            return
-        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name) and own:
-            self.reads[node.target.id] += 1
-            self.updated[node.target.id] = None
-            return self._visit(node.value, own)
-        if isinstance(node, ast.Subscript | ast.Attribute):
+    def _record(self, node: ast.AST, in_nested_scope: bool) -> list[ast.AST]:
+        """Records what `node` itself does, and returns the children that remain to be visited."""
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+            self.reads[node.id] += 1
+        elif isinstance(node, ast.Subscript | ast.Attribute):
             root = root_name(node)
             if root and isinstance(node.ctx, ast.Store):
                 self.changed[root] = None
@@ -148,13 +62,19 @@ class Facts:
                 self.indexed[name].add(root)
         elif isinstance(node, ast.For | ast.While):
             self.loops.append(node)
-        elif isinstance(node, ast.Return) and own:
+        elif in_nested_scope:
+            pass  # what follows concerns only the scope that the facts are about
+        elif isinstance(node, ast.Name):
+            self.bound[node.id] = None
+        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            self.reads[node.target.id] += 1
+            self.updated[node.target.id] = None
+            return [node.value]
+        elif isinstance(node, ast.Return):
             self.returns.append(node)
-        elif isinstance(node, ast.FunctionDef) and own:
+        elif isinstance(node, ast.FunctionDef):
             self.bound[node.name] = None
-        own = own and not isinstance(node, _SCOPES)
-        for child in ast.iter_child_nodes(node):
-            self._visit(child, own)
+        return list(ast.iter_child_nodes(node))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -164,20 +84,22 @@ def facts(node: ast.AST) -> Facts:
 
 @functools.lru_cache(maxsize=4096)
 def repeated_reads(loop: ast.For | ast.While) -> Counter[str]:
-    """The loop's reads, without those of the parts that run once."""
+    """Returns the loop's reads, without those in the parts that run only once."""
     once = [*loop.orelse, *([ast.Expr(loop.iter)] if isinstance(loop, ast.For) else [])]
     return facts(loop).reads - Facts(ast.Module(once, [])).reads
 
 
 def jumps(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
-    """The `break`s and `continue`s of the loop that has this body."""
-    for statement in body:
+    """Yields each `break` and `continue` of the loop that has this body."""
+    pending = list(reversed(body))
+    while pending:
+        statement = pending.pop()
         if isinstance(statement, ast.Break | ast.Continue):
             yield statement
         elif isinstance(statement, ast.If):
-            yield from jumps(statement.body + statement.orelse)
+            pending += reversed(statement.body + statement.orelse)
         elif isinstance(statement, ast.For | ast.While):
-            yield from jumps(statement.orelse)
+            pending += reversed(statement.orelse)
 
 
 def breaks(loop: ast.For | ast.While) -> bool:
@@ -185,14 +107,19 @@ def breaks(loop: ast.For | ast.While) -> bool:
 
 
 def always_exits(body: Sequence[ast.stmt]) -> bool:
-    last = body[-1] if body else None
-    if isinstance(last, ast.If):
-        return always_exits(last.body) and always_exits(last.orelse)
-    return isinstance(last, ast.Break | ast.Continue | ast.Return)
+    """Returns whether every path through `body` ends in `break`, `continue` or `return`."""
+    arms = [body]
+    for arm in arms:
+        last = arm[-1] if arm else None
+        if isinstance(last, ast.If):
+            arms += last.body, last.orelse
+        elif not isinstance(last, ast.Break | ast.Continue | ast.Return):
+            return False
+    return True
 
 
 def assigned_first(loop: ast.For | ast.While) -> set[str]:
-    """Names that every iteration assigns before it can read them or exit."""
+    """Returns the names that every iteration assigns before it can read them or exit."""
     assigned = names_in(loop.target) if isinstance(loop, ast.For) else set()
     read: set[str] = set()
     for statement in loop.body:

@@ -4,6 +4,7 @@ A traced kernel's parameters are its slots, in order, and then one array for eac
 A slot is one scalar or array that the launch passes; an array passed twice has one slot.
 """
 
+import struct
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -36,12 +37,23 @@ class ValueArg:
     weak: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ConstantArg:
-    """Known when compiling: a func, a `Const[int]`, a dtype, None or a string."""
+    """An argument that is known when compiling: a func, a `Const`, a dtype, None or a string."""
 
     value: Hashable
-    type: type  # keeps 1, 1.0 and True apart
+    type: type  # this keeps 1, 1.0 and True apart
+
+    def _key(self) -> Hashable:
+        """Floats compare by their bits, so that -0.0 differs from 0.0 and NaN equals itself."""
+        value = self.value
+        return self.type, struct.pack("d", value) if isinstance(value, float) else value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ConstantArg) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
 
 
 @dataclass(frozen=True)
