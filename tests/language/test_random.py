@@ -150,3 +150,53 @@ def test_bad_arguments_are_named():
 def test_a_vector_of_counters_gives_a_vector():
     for f in (ut.random.uniform, ut.random.normal):
         assert list(f(1, 2, ut.vec(0, 1, 2))) == [f(1, 2, k) for k in range(3)]
+
+
+def in_dtype(f, dtype):
+    return ut.func(lambda seed, i: f(seed, i, dtype=dtype))
+
+
+def test_released_streams_are_unchanged():
+    assert [float(f(7, 11)) for f in (ut.random.uniform, ut.random.normal)] == [
+        0.60943603515625,
+        -0.24788235127925873,
+    ]
+
+
+def test_uniform_float64_has_53_even_bits_and_refines_the_default():
+    u = draw(in_dtype(ut.random.uniform, ut.f64))
+    assert len(np.unique(u)) == len(u) and u.min() >= 0 and u.max() < 1
+    assert np.array_equal(np.floor(u * 2**24) / 2**24, draw(ut.random.uniform))
+    whole = (u * 2**53).astype(np.int64)
+    for shift in (0, 14, 28):
+        assert_even(whole >> shift & 0x3FFF, 2**14)
+    assert_independent(u, (whole & 0xFFFF) / 2**16)
+
+
+def test_normal_float64_has_the_low_bits_too():
+    z = draw(in_dtype(ut.random.normal, np.float64))
+    assert len(np.unique(z)) == len(z)
+    assert stats.kstest(z, "norm").pvalue > UNLIKELY
+    np.testing.assert_allclose(z, draw(ut.random.normal), atol=1e-4)
+    assert_even(z.view(np.int64) >> 4 & 0x3FFF, 2**14)
+
+
+@pytest.mark.parametrize("f", [ut.random.uniform, ut.random.normal])
+def test_float64_is_the_same_on_every_backend(f):
+    wanted = draw(in_dtype(f, ut.f64), count=50)
+    assert f(0, 7, dtype=ut.f64) == wanted[7]
+    for backend in ("python", "cuda-sim"):
+        with ut.config(backend=backend):
+            assert np.array_equal(draw(in_dtype(f, ut.f64), count=50), wanted)
+
+
+@pytest.mark.parametrize("dtype", [ut.f16, ut.bf16, ut.f32, ut.f64], ids=repr)
+def test_a_dtype_is_kept_and_uniform_stays_below_one(dtype):
+    assert draw(in_dtype(ut.random.uniform, dtype), count=2**16).max() < 1
+    for f in (ut.random.uniform, ut.random.normal):
+        assert f(1, ut.vec(2, 3), dtype=dtype).dtype == dtype.dtype
+
+
+def test_an_integer_dtype_is_refused():
+    with pytest.raises(TypeError, match="must be a float type"):
+        ut.random.uniform(1, 2, dtype=ut.i32)
