@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 import undertow.runtime.array.numpy_functions  # noqa: F401  (gives `Array` NumPy's protocols)
-from undertow import language, pickles
+from undertow import language, pickles, random
 from undertow.errors import CompileError, DifferentiationError, RaceError, SingularPointWarning
 from undertow.frontend.definitions.vector import Vector
 from undertow.language import *  # noqa: F403
@@ -68,6 +68,7 @@ __all__ = [
     "ones",
     "ones_like",
     "profile",
+    "random",
     "sum",
     "synchronize",
     "value_and_grad",

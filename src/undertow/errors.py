@@ -3,7 +3,7 @@
 import linecache
 import os
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
 
@@ -45,6 +45,23 @@ def located(message: str, at: Location | None = None, hint: str | None = None) -
 class _LocatedError(Exception):
     def __init__(self, message: str, at: Location | None = None, hint: str | None = None) -> None:
         super().__init__(located(message, at, hint))
+
+    def __reduce__(self) -> Any:
+        """Pickles an error of a private class by way of a public class."""
+        if not type(self).__module__.startswith("undertow."):
+            return super().__reduce__()
+        public = (cls for cls in type(self).__mro__ if cls.__module__ == "undertow")
+        base: Any = next(public, CompileError)
+        return base._unpickle, (type(self).__name__, self.args), vars(self)
+
+    @classmethod
+    def _unpickle(cls, name: str, args: tuple[Any, ...]) -> BaseException:
+        """Returns an error of the class called `name`, or of this class if there is none."""
+        classes = [_LocatedError]
+        for each in classes:
+            classes += each.__subclasses__()
+        found = next((each for each in classes if each.__name__ == name), cls)
+        return found.__new__(found, *args)
 
 
 class CompileError(_LocatedError):

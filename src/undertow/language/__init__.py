@@ -2,7 +2,6 @@
 
 from undertow.frontend.definitions.annotations import Const, Mat, Vec, struct
 from undertow.frontend.definitions.func import func, jvp_of, vjp_of
-from undertow.language import random
 from undertow.language.dtypes import bf16, bool, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from undertow.language.elementwise import (
     abs,
@@ -145,7 +144,6 @@ __all__ = [
     "parallel",
     "polar",
     "pow",
-    "random",
     "round",
     "rsqrt",
     "sigmoid",

@@ -32,6 +32,7 @@ class Builtin:
         return f"ut.{self.name}"
 
     def __reduce__(self) -> str:
+        """Pickles it by name, in the module that `pickles.publish` has given it."""
         return self.name
 
 

@@ -1,4 +1,4 @@
-"""Vectors and matrices as Python holds them."""
+"""The class of vectors and matrices in plain Python."""
 
 from typing import Any
 
@@ -12,14 +12,17 @@ def _component(k: int) -> property:
 
 
 class Vector(np.ndarray[Any, Any]):
-    """What `ut.vec`, `ut.mat` and `ut.eye` return. A kernel takes or captures one as a value."""
+    """A vector or matrix from `ut.vec`, `ut.mat` or `ut.eye`.
+
+    It is a NumPy array that a kernel takes, or captures, by value.
+    """
 
     of_python_numbers = False
     x, y, z, w = map(_component, COMPONENTS.values())
 
     @property
     def weak(self) -> bool:
-        """Whether, like a Python number, it takes the precision of what it meets in a kernel."""
+        """Whether it takes the precision of the other operand in a kernel, as Python numbers do."""
         return self.of_python_numbers and self.dtype in (np.float64, np.int64, np.bool_)
 
     def __array_finalize__(self, source: Any) -> None:
@@ -33,6 +36,15 @@ class Vector(np.ndarray[Any, Any]):
         if any(type(x) is np.ndarray and x.ndim for x in operands):
             return array
         return super().__array_wrap__(array, context, return_scalar)
+
+    def __reduce__(self) -> Any:
+        make, args, state = super().__reduce__()  # type: ignore[str-unpack]
+        return make, args, (*state, self.of_python_numbers)
+
+    def __setstate__(self, state: Any) -> None:
+        """Pickles of the first release hold only NumPy's five items."""
+        super().__setstate__(state[:5])
+        self.of_python_numbers = any(state[5:])
 
 
 def vector(items: Any, weak: bool = False) -> Vector:
