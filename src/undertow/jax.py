@@ -1,4 +1,4 @@
-"""Functions that launch kernels, as JAX functions."""
+"""Makes functions that launch kernels into JAX functions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ from undertow.interop.wrapped import Wrapped
 __all__ = ["wrap"]
 
 
-class _Wrapped(Wrapped):
+class _Wrapped(Wrapped):  # Older pickles name this class.
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return calling.call(self._f, args, kwargs, out=self._out, memory=self._memory)
 
@@ -23,11 +23,11 @@ class _Wrapped(Wrapped):
 def wrap(
     f: Callable[..., Any], out: Callable[..., Any] | None = None, *, memory: int | None = None
 ) -> Callable[..., Any]:
-    """`f` as a function of JAX arrays, for `jit`, `grad`, `jvp`, `vmap`, `scan` and the rest.
+    """Returns `f` as a function of JAX arrays, for `jit`, `grad`, `vmap`, `scan` and the rest.
 
     `f` gets a `ut.Array` for each array, which it may write. It is traced once, and XLA then makes
     its launches without Python. If its host code needs values, give `out`, which takes the same
     arguments with a (shape, dtype) for each array, and returns such a pair for each result; XLA
-    then calls `f` back. `memory` is as for `ut.grad`.
+    then calls `f` back. A traced `f` may capture tracers. `memory` is as for `ut.grad`.
     """
     return _Wrapped(f, out, memory)

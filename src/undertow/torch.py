@@ -1,4 +1,4 @@
-"""Functions that launch kernels, as PyTorch functions."""
+"""Makes functions that launch kernels into PyTorch functions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +9,8 @@ except ModuleNotFoundError as error:
     error.add_note('undertow.torch needs the extra "torch": pip install "undertow[torch]"')
     raise
 
-from undertow.interop.torch import autograd
-from undertow.interop.torch.recipes import FunctionTarget, find_target
+from undertow.interop.torch import calling
+from undertow.interop.torch.targets import FunctionTarget, find_target
 from undertow.interop.wrapped import Wrapped
 
 __all__ = ["wrap"]
@@ -18,10 +18,10 @@ __all__ = ["wrap"]
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call(handle: str, /, *args: Any, **kwargs: Any) -> Any:
-    return autograd.call(find_target(handle), args, kwargs)
+    return calling.call(find_target(handle), args, kwargs)
 
 
-class _Wrapped(Wrapped):
+class _Wrapped(Wrapped):  # Older pickles name this class.
     def __init__(
         self, f: Callable[..., Any], out: Callable[..., Any] | None, memory: int | None
     ) -> None:
@@ -36,9 +36,10 @@ class _Wrapped(Wrapped):
 def wrap(
     f: Callable[..., Any], out: Callable[..., Any] | None = None, *, memory: int | None = None
 ) -> Callable[..., Any]:
-    """`f` as a function of tensors, for autograd, torch.func and torch.compile.
+    """Returns `f` as a function of tensors, for autograd, torch.func and torch.compile.
 
-    `f` gets a `ut.Array` for each tensor, which it may write: the tensor does not change.
+    `f` gets a `ut.Array` for each tensor, which it may write: the tensor does not change. A
+    parameter that `f` captures, such as `self.weight`, gets its gradient too, and is read-only.
     torch.compile traces `f` for the shapes of its results. If its host code needs values, give
     `out`, which takes the same arguments with a (shape, dtype) for each tensor, and returns such a
     pair for each result. `memory` is as for `ut.grad`.

@@ -25,7 +25,7 @@ def inputs(n=5, dtype=torch.float64):
 
 
 def test_every_mode_and_order():
-    assert torch.autograd.gradcheck(ours, inputs(), check_forward_ad=True, check_batched_grad=False)
+    assert torch.autograd.gradcheck(ours, inputs(), check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(ours, inputs(), check_fwd_over_rev=True)
 
 

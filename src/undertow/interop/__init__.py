@@ -1,6 +1,8 @@
-"""What `undertow.torch`, `undertow.jax` and the operators on tensors are made of.
+"""The machinery behind `undertow.torch`, `undertow.jax`, `undertow.mpi` and operators on tensors.
 
-Reading order: `flat` turns a call into a function from arrays to arrays, and derives such functions
-from one another; `tracing` finds the launches that one makes, without running them; `seeds` lets
-one be run again. `torch` and `jax` give those functions to each framework.
+Start with `functions`, which turns a user's call into a function from spans to spans, and
+`derivatives`, which differentiates such functions. `tracing` lists a function's launches without
+running them. `captures` finds the arrays that a function uses but was not passed. `seeds` and
+`residuals` let a derivative run a function a second time. The `torch` and `jax` packages connect
+all this to each framework.
 """

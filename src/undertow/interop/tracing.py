@@ -1,16 +1,16 @@
-"""The launches that a flat function makes, found without running any that needs its arguments.
+"""Lists the launches that a span function makes, without running those that need its inputs.
 
-Memory whose contents depend on the arguments is `unknown`, so host code that asks for a value from
-it raises `ValueNeeded`. What does not depend on them is computed now, and becomes a constant.
+Memory that depends on the inputs is marked `is_traced`, so host code that asks for a value from it
+raises `ValueNeeded`. Whatever does not depend on them is computed at once, and becomes a constant.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from undertow.frontend.definitions.builtin import scalar_type
-from undertow.interop.flat import Flat
-from undertow.interop.forms import Form
+from undertow.interop.functions import SpanFunction, without_transforms
+from undertow.interop.specs import ArraySpec
 from undertow.ir.types import FROM_NUMPY, U8, U64
 from undertow.runtime.array import copying, kernels
 from undertow.runtime.launch.dispatch import (
@@ -19,7 +19,6 @@ from undertow.runtime.launch.dispatch import (
     execute,
     launch,
     replaying,
-    running,
     tell_watchers,
 )
 from undertow.runtime.launch.program import Program
@@ -35,109 +34,131 @@ from undertow.runtime.memory.storage import (
 )
 from undertow.transforms.shadow import covers
 
+# Adds an input to the trace that is being made, and returns the span that stands for it.
+AddInput = Callable[[ArraySpec], Span]
+
 
 @dataclass(eq=False)
-class Block:
-    """Memory in a script. Launches never write one that is an argument or a `constant`."""
+class Buffer:
+    """A block of memory in a trace. Launches never write one that is an input or a constant."""
 
     nbytes: int
-    constant: Span | None = None  # its bytes
+    constant: Span | None = None  # A constant's bytes are kept here.
 
 
-class Place(NamedTuple):
-    block: Block
+class BufferView(NamedTuple):
+    buffer: Buffer
     offset: int
     layout: Layout
 
 
 class Launch(NamedTuple):
-    program: Program
-    slots: list[Any]  # a `Place` for each array
+    """A traced launch, whose slots hold a `BufferView` for each array."""
 
-    def blocks(self) -> list[Block]:
-        return [self.slots[k].block for k in self.program.arrays]
+    program: Program
+    slots: list[Any]
+
+    def buffers(self) -> list[Buffer]:
+        return [self.slots[k].buffer for k in self.program.arrays]
 
 
 @dataclass(eq=False)
-class Script:
-    """A flat function as a list of launches.
+class Trace:
+    """A span function as a list of launches. Each output fills a buffer that launches write.
 
-    It is not `complete` if the function writes memory that outlives the call, or that host code
-    can read unnoticed. It then gives the forms of the results, and no more.
+    A trace is not replayable if the function writes memory that outlives the call, or that host
+    code can read unnoticed. Only its `output_specs` are of use then.
     """
 
-    inputs: list[Block]
+    inputs: list[Buffer]
     launches: list[Launch]
-    outputs: list[Place]  # each is all of a block that launches write
-    complete: bool
+    outputs: list[BufferView]
+    is_replayable: bool
 
     @property
-    def forms(self) -> list[Form]:
-        return [Form(p.layout.shape, p.layout.dtype.numpy) for p in self.outputs]
+    def output_specs(self) -> list[ArraySpec]:
+        return [ArraySpec(view.layout.shape, view.layout.dtype.numpy) for view in self.outputs]
 
-    def pruned(self) -> "Script":
-        """Without the launches that no result depends on, and so without their errors."""
-        needed, kept = {place.block for place in self.outputs}, []
+    def without_dead_launches(self) -> "Trace":
+        """Drops the launches that no result depends on, and with them their errors."""
+        needed, kept = {view.buffer for view in self.outputs}, []
         for step in reversed(self.launches):
-            if any(step.slots[k].block in needed for k in step.program.writes):
-                needed.update(step.slots[k].block for k in step.program.reads)
+            if any(step.slots[k].buffer in needed for k in step.program.writes):
+                needed.update(step.slots[k].buffer for k in step.program.reads)
                 kept.append(step)
-        return Script(self.inputs, kept[::-1], self.outputs, self.complete)
+        return Trace(self.inputs, kept[::-1], self.outputs, self.is_replayable)
 
-    def last_uses(self) -> dict[int, list[Block]]:
-        """The blocks that each launch is the last to need."""
-        last = {block: n for n, step in enumerate(self.launches) for block in step.blocks()}
-        for place in self.outputs:
-            last.pop(place.block, None)
-        found: dict[int, list[Block]] = {}
-        for block, n in last.items():
-            found.setdefault(n, []).append(block)
-        return found
+    def last_uses(self) -> dict[int, list[Buffer]]:
+        """Maps the position of a launch to the buffers that nothing needs after it."""
+        last = {buffer: n for n, step in enumerate(self.launches) for buffer in step.buffers()}
+        for view in self.outputs:
+            last.pop(view.buffer, None)
+        by_launch: dict[int, list[Buffer]] = {}
+        for buffer, n in last.items():
+            by_launch.setdefault(n, []).append(buffer)
+        return by_launch
 
     def __call__(self, spans: Sequence[Span]) -> list[Span]:
-        """Makes the launches, through the transforms in force. The arguments must be dense."""
+        """Replays the launches under the running transforms. The arguments must be dense."""
         memory = dict(zip(self.inputs, spans, strict=True))
 
-        def view(place: Place) -> Span:
-            block = place.block
-            if block not in memory:
-                memory[block] = block.constant or copying.empty(dense(U8, (block.nbytes,)))
-            whole = memory[block]
-            return Span(whole.storage, whole.view[0] + place.offset, place.layout)
+        def span_of(view: BufferView) -> Span:
+            buffer = view.buffer
+            if buffer not in memory:
+                memory[buffer] = buffer.constant or copying.empty(dense(U8, (buffer.nbytes,)))
+            whole = memory[buffer]
+            return Span(whole.storage, whole.view[0] + view.offset, view.layout)
 
         last_uses = self.last_uses()
         for n, (program, slots) in enumerate(self.launches):
-            launch(program, [view(x) if type(x) is Place else x for x in slots])
-            for block in last_uses.get(n, ()):
-                del memory[block]
-        return [view(place) for place in self.outputs]
+            launch(program, [span_of(x) if type(x) is BufferView else x for x in slots])
+            for buffer in last_uses.get(n, ()):
+                del memory[buffer]
+        return [span_of(view) for view in self.outputs]
 
 
-def trace(f: Flat, forms: Sequence[Form]) -> Script:
-    """Raises `ValueNeeded` if the host code of `f` depends on the values in its arguments."""
-    outer, running.level = running.level, None
-    try:
+class ShapesUnknown(TypeError):
+    """A function cannot be traced for the shapes of its results."""
+
+
+def trace(f: SpanFunction, specs: Sequence[ArraySpec], name: str) -> Trace:
+    """Traces `f`, which errors call `name`, on arguments with these specs."""
+    return trace_with_captures(lambda spans, _: f(spans), specs, name)
+
+
+def trace_with_captures(
+    f: Callable[[Sequence[Span], AddInput], list[Span]], specs: Sequence[ArraySpec], name: str
+) -> Trace:
+    """Traces a function that may add inputs as it runs. They follow those given by `specs`."""
+
+    def run() -> Trace:
         with _Tracer() as tracer:
-            spans = [allocate(dense(FROM_NUMPY[form.dtype], form.shape)) for form in forms]
-            inputs = [tracer.take_argument(span) for span in spans]
-            outputs = [tracer.give_result(span) for span in f(spans)]
-        return Script(inputs, tracer.launches, outputs, tracer.complete)
-    finally:
-        running.level = outer
+            results = f([tracer.add_input(spec) for spec in specs], tracer.add_input)
+            outputs = [tracer.add_output(span) for span in results]
+        return Trace(list(tracer.inputs), tracer.launches, outputs, tracer.is_replayable)
+
+    try:
+        return without_transforms(run)
+    except ValueNeeded as error:
+        raise ShapesUnknown(
+            f"the shapes that `{name}` returns are needed before it runs, but its host "
+            "code depends on the values in its arguments; say what they are with "
+            "`wrap(f, out=...)`, a function from the arguments' shapes and dtypes to the result's"
+        ) from error
 
 
 class _Tracer(Transform):
-    """Marks an unknown storage with the `Block` that stands for it."""
+    """Records launches. The shadow of a traced storage is the `Buffer` that stands for it."""
 
     def __init__(self) -> None:
         super().__init__()
         self.launches: list[Launch] = []
-        self.complete = True
-        self._arguments: dict[Block, Layout] = {}
-        self._results: set[Block] = set()
-        self._own: set[Storage] = set()  # made during the trace, and so far known
-        self._constants: dict[tuple[int, int], Block] = {}
-        self._claimed: list[Storage] = []
+        self.is_replayable = True
+        self.inputs: dict[Buffer, Layout] = {}
+        self._outputs: set[Buffer] = set()
+        self._local: set[Storage] = set()  # These were made during the trace, and hold constants.
+        self._constants: dict[tuple[int, int], Buffer] = {}
+        self._claimed: list[Storage] = []  # This only keeps the storages of plain arrays alive.
         replaying.add(self)
 
     def __exit__(self, *error: object) -> None:
@@ -147,34 +168,36 @@ class _Tracer(Transform):
         super().__exit__(*error)
 
     def allocated(self, span: Span, zeroed: bool) -> None:
-        self._own.add(span.storage)
+        self._local.add(span.storage)
         Untouched(span.storage, _Tracer, zeroed)
 
-    def take_argument(self, span: Span) -> Block:
-        block = self._begin(span.storage)
-        self._arguments[block] = span.layout
-        return block
+    def add_input(self, spec: ArraySpec) -> Span:
+        span = allocate(dense(FROM_NUMPY[spec.dtype], spec.shape))
+        self.inputs[self._new_buffer(span.storage)] = span.layout
+        return span
 
-    def give_result(self, span: Span) -> Place:
-        block: Any = span.storage.shadows.get(self)
-        is_free = block and block not in self._arguments and block not in self._results
-        if not (is_free and covers(span.layout, block.nbytes)):
-            given, span = span, allocate(span.layout.packed())
-            block = self._begin(span.storage)
-            self._fill(span, given)
-        self._results.add(block)
-        return self.place(span)
+    def add_output(self, span: Span) -> BufferView:
+        """Returns a view of a buffer that holds this result and nothing else."""
+        buffer: Any = span.storage.shadows.get(self)
+        is_unused = buffer and buffer not in self.inputs and buffer not in self._outputs
+        if not (is_unused and covers(span.layout, buffer.nbytes)):
+            original, span = span, allocate(span.layout.packed())
+            buffer = self._new_buffer(span.storage)
+            self._record_fill(span, original)
+        self._outputs.add(buffer)
+        return self._view_of(span)
 
     def launch(self, program: Program, slots: Slots) -> None:
         for k in program.fills:
-            if covers(slots[k].layout, slots[k].storage.end - slots[k].storage.start):
-                self._own.add(slots[k].storage)
-        is_known = not any(slots[k].storage.is_traced for k in program.arrays)
-        if is_known and all(self._is_own(slots[k]) for k in program.writes):
+            if covers(slots[k].layout, slots[k].storage.nbytes):
+                self._local.add(slots[k].storage)
+        is_constant = not any(slots[k].storage.is_traced for k in program.arrays)
+        if is_constant and all(self._is_local(slots[k]) for k in program.writes):
             execute(program, slots)
             return
         slots = list(slots)
-        for k in program.writes:  # a tape must save what it keeps there, though nothing runs yet
+        # Nothing runs yet, but a launch tape must still save the values that will be overwritten.
+        for k in program.writes:
             watchers = slots[k].storage.watchers
             untouched = watchers.pop(_Tracer, None)
             if watchers:
@@ -183,81 +206,65 @@ class _Tracer(Transform):
                 watchers[_Tracer] = untouched
         for k in program.writes:
             slots[k] = self._make_writeable(slots[k], is_filled=k in program.fills)
-        self._log(program.with_serial_atomics, slots)
+        self._record(program.with_serial_atomics, slots)
 
-    def _log(self, program: Program, slots: Slots) -> None:
-        places = [self.place(x) if type(x) is Span else x for x in slots]
-        self.launches.append(Launch(program, places))
+    def _record(self, program: Program, slots: Slots) -> None:
+        views = [self._view_of(x) if type(x) is Span else x for x in slots]
+        self.launches.append(Launch(program, views))
 
-    def _is_own(self, span: Span) -> bool:
+    def _record_fill(self, target: Span, value: Any) -> None:
+        kernels.elementwise(scalar_type(target.layout.dtype), [value], target, self._record)
+
+    def _is_local(self, span: Span) -> bool:
         storage = span.storage
-        return storage in self._own and not (storage.is_exclusive or span.is_volatile)
+        return storage in self._local and not (storage.is_exclusive or span.is_volatile)
 
-    def _begin(self, storage: Storage) -> Block:
-        self._own.discard(storage)
-        self.follow(storage, block := Block(storage.end - storage.start))
+    def _new_buffer(self, storage: Storage) -> Buffer:
+        self._local.discard(storage)
+        self.follow(storage, buffer := Buffer(storage.nbytes))
         storage.is_traced = True
-        return block
+        return buffer
 
     def _make_writeable(self, span: Span, is_filled: bool) -> Span:
-        """Gives its storage a block that launches may write, with the present contents."""
+        """Gives the span's storage a buffer that launches may write, with its present contents."""
         if span.storage is UNCLAIMED:
             self._claimed.append(storage := foreign.claim(span.source))
             span = Span(storage, span.view[0], span.layout, source=span.source)
         storage = span.storage
-        block = storage.shadows.get(self)
-        if block and block not in self._arguments:
+        buffer = storage.shadows.get(self)
+        if buffer and buffer not in self.inputs:
             return span
-        self.complete &= bool(block) or self._is_own(span)
+        self.is_replayable &= bool(buffer) or self._is_local(span)
         nbytes = storage.nbytes
         untouched: Any = storage.watchers.get(_Tracer)
-        whole = Span(storage, storage.start, self._arguments[block] if block else _words(nbytes))
+        whole = Span(storage, storage.start, self.inputs[buffer] if buffer else _integers(nbytes))
         if (is_filled and covers(span.layout, nbytes)) or (untouched and not untouched.zeroed):
-            self._begin(storage)
+            self._new_buffer(storage)
         elif untouched:
-            self._begin(storage)
-            self._fill(whole, whole.layout.dtype.numpy.type(0))
+            self._new_buffer(storage)
+            self._record_fill(whole, whole.layout.dtype.numpy.type(0))
         else:
             before = Storage(0, nbytes, None)
-            before.shadows[self] = self.place(whole).block
-            self._begin(storage)
-            self._fill(whole, Span(before, 0, whole.layout))
+            before.shadows[self] = self._view_of(whole).buffer
+            self._new_buffer(storage)
+            self._record_fill(whole, Span(before, 0, whole.layout))
         return span
 
-    def _fill(self, target: Span, value: Any) -> None:
-        kernels.elementwise(scalar_type(target.layout.dtype), [value], target, self._log)
-
-    def place(self, span: Span) -> Place:
-        form, address = span.layout, span.view[0]
-        if block := span.storage.shadows.get(self):
-            return Place(block, span.offset, form)
-        if not address:  # only its shape is read
-            return Place(Block(0), 0, form)
-        extent = dense(U8, (form.high - form.low,))
-        contents = Span(span.storage, address + form.low, extent)
-        block = self._constants.get(key := (address + form.low, extent.size))
-        if not (block and block.constant and host_memory.same_bytes(block.constant, contents)):
+    def _view_of(self, span: Span) -> BufferView:
+        layout, address = span.layout, span.view[0]
+        if buffer := span.storage.shadows.get(self):
+            return BufferView(buffer, span.offset, layout)
+        if not address:  # The launch reads only the shape of this array.
+            return BufferView(Buffer(0), 0, layout)
+        extent = dense(U8, (layout.high - layout.low,))
+        contents = Span(span.storage, address + layout.low, extent)
+        buffer = self._constants.get(key := (address + layout.low, extent.size))
+        if not (buffer and buffer.constant and host_memory.same_bytes(buffer.constant, contents)):
             host_memory.copy(constant := allocate(extent), contents)
-            block = self._constants[key] = Block(extent.size, constant)
-        return Place(block, -form.low, form)
+            buffer = self._constants[key] = Buffer(extent.size, constant)
+        return BufferView(buffer, -layout.low, layout)
 
 
-def _words(nbytes: int) -> Layout:
-    """Integers, which no transform follows."""
+def _integers(nbytes: int) -> Layout:
+    """Returns a layout that reads the bytes as integers, which are never differentiated."""
     return dense(U8, (nbytes,)) if nbytes % 8 else dense(U64, (nbytes // 8,))
-
-
-class ShapesUnknown(TypeError):
-    """A function cannot be traced for the shapes of its results."""
-
-
-def trace_call(f: Flat, forms: Sequence[Form], name: str) -> Script:
-    """`trace`, for a user's function that has no `out=`."""
-    try:
-        return trace(f, forms)
-    except ValueNeeded as error:
-        raise ShapesUnknown(
-            f"the shapes that `{name}` returns are needed before it runs, but its host "
-            "code depends on the values in its arguments; say what they are with "
-            "`wrap(f, out=...)`, a function from the arguments' shapes and dtypes to the result's"
-        ) from error

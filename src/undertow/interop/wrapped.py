@@ -1,6 +1,7 @@
-"""What `wrap` returns, apart from how it is called."""
+"""The base class of the functions that `wrap` returns."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -30,10 +31,11 @@ class Wrapped(PicklesAsFunction):
         type(self).__init__(self, **state)
 
     def __reduce__(self) -> Any:
-        """`f` can go as itself, unless this decorates it, and so has taken its name."""
+        """Pickles `f` by its own name, unless `wrap` was its decorator and so took that name."""
         if self._is_found_by_name():
             return super().__reduce__()
-        return type(self), (self._f, self._out, self._memory)
+        wrap = sys.modules[type(self).__module__].wrap  # A pickle may name only public paths.
+        return functools.partial(wrap, memory=self._memory), (self._f, self._out)
 
     def __repr__(self) -> str:
         return f"<{type(self).__module__}.wrap of {name_of(self._f)}>"

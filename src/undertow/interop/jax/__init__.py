@@ -1,1 +1,5 @@
-"""JAX: `functions` are what `primitive` computes, and `ffi` runs their launches inside XLA."""
+"""The JAX side of `wrap`.
+
+`calling` turns a call into a `Computation`, `primitive` gives JAX its rules for one, and `ffi`
+runs its launches inside XLA.
+"""

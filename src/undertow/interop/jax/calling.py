@@ -1,4 +1,4 @@
-"""A call of a user's function on JAX's arrays."""
+"""Calls a user's function on JAX's arrays and tracers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,18 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from undertow.interop.flat import Call, fill, split
-from undertow.interop.forms import declared
-from undertow.interop.jax.functions import Function, Source, form_of_array, run_on_host
+from undertow.interop.captures import UndeclaredInput
+from undertow.interop.functions import Call, extract_arrays, insert_arrays
+from undertow.interop.jax.computations import Computation, Primal, is_tracer, run_on_host, spec_of
 from undertow.interop.jax.primitive import primitive
+from undertow.interop.specs import parse_declared
 from undertow.interop.tracing import ShapesUnknown
 
 
-def is_tracer(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer)
-
-
-def is_array(x: Any) -> bool:
+def _is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray)
 
 
@@ -26,33 +23,44 @@ def call(
     f: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    is_input: Callable[[Any], bool] = is_array,
+    is_input: Callable[[Any], bool] = _is_array,
     out: Callable[..., Any] | None = None,
     memory: int | None = None,
 ) -> Any:
-    template, arrays = split(args, kwargs, is_input)
+    template, arrays = extract_arrays(args, kwargs, is_input)
     arrays = [x if isinstance(x, jax.Array) else _canonical(x) for x in arrays]
-    source = Source(flat := Call(f, template), arrays, memory)
+    primal = Primal(Call(f, template), arrays, memory)
     if not any(map(is_tracer, arrays)):
-        return flat.arrange([jax.device_put(y) for y in run_on_host(source.plain, arrays)])
-    if out:
-        given, named = fill(template, source.inputs)
-        flat.structure, source.forms = declared(out(*given, **named), jax.dtypes.canonicalize_dtype)
+        try:
+            results = run_on_host(primal.run_python, arrays)
+        except UndeclaredInput:
+            arrays += primal.make_trace()
+        else:
+            return primal.call.unflatten([jax.device_put(result) for result in results])
+    elif out:
+        positional, named = insert_arrays(template, primal.input_specs)
+        declared = parse_declared(out(*positional, **named), jax.dtypes.canonicalize_dtype)
+        primal.call.structure, primal.output_specs = declared
     else:
-        _find_forms(source, arrays)
-    return flat.arrange(primitive.bind(*map(jnp.asarray, arrays), f=Function(source))[:-1])
+        arrays += _trace_or_run(primal, arrays)
+    *results, _residual = primitive.bind(*map(jnp.asarray, arrays), f=Computation(primal))
+    return primal.call.unflatten(results)
 
 
 def _canonical(x: np.ndarray) -> np.ndarray:
     return x.astype(jax.dtypes.canonicalize_dtype(x.dtype.newbyteorder("=")), copy=False)
 
 
-def _find_forms(source: Source, arrays: list[Any]) -> None:
-    """By tracing; or by running, where there are values, as under `jax.grad` without `jit`."""
+def _trace_or_run(primal: Primal, arrays: list[Any]) -> list[Any]:
+    """Finds the specs of the results, and returns the tracers that the function captured.
+
+    A function that cannot be traced is run, if there are values, as under `jax.grad` without `jit`.
+    """
     try:
-        source.trace()
+        return primal.make_trace()
     except ShapesUnknown:
         values = [x.to_concrete_value() if is_tracer(x) else x for x in arrays]
         if any(value is None for value in values):
             raise
-        source.forms = [form_of_array(y) for y in run_on_host(source.plain, values)]
+    primal.output_specs = [spec_of(result) for result in run_on_host(primal.run_python, values)]
+    return []

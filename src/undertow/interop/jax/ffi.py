@@ -1,7 +1,7 @@
-"""A script as one call of XLA's typed FFI, during which no Python runs.
+"""Runs a trace as one call of XLA's typed FFI, during which no Python runs.
 
-XLA owns all the memory: the table that `handler.ll` reads and the script's constants are operands,
-and its temporaries lie in one more result.
+XLA owns all the memory. The trace's constants and the table of launches that `handler.ll` reads
+are passed as operands, and the temporaries lie in one extra result.
 """
 
 import ctypes
@@ -17,16 +17,17 @@ import numpy as np
 from undertow.backends.interface import View
 from undertow.backends.llvm import jit
 from undertow.backends.native import library as runtime
-from undertow.interop.forms import Form
-from undertow.interop.tracing import Block, Launch, Script
+from undertow.interop.specs import ArraySpec
+from undertow.interop.tracing import Buffer, Launch, Trace
 from undertow.runtime.launch.program import compiler
 from undertow.runtime.memory import host_memory
 from undertow.runtime.options import settings
 
 _TARGET = "undertow_launches"
-_LINE = 64  # bytes
+_CACHE_LINE_BYTES = 64
 
-Homes = dict[Block, tuple[int, int]]  # the number of a buffer, and an offset in it
+# For each buffer, this gives the number of the XLA operand or result that holds it, and its offset.
+Locations = dict[Buffer, tuple[int, int]]
 
 
 @ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_void_p, ctypes.c_int64)  # type: ignore[untyped-decorator]
@@ -51,56 +52,60 @@ def _register() -> jit.Library:
     return library
 
 
-def _place_temporaries(script: Script, homes: Homes, buffer: int) -> int:
-    """Adds them to `homes`, reusing the room of those that are done with. Returns their extent."""
+def _place_temporaries(trace: Trace, locations: Locations, scratch: int) -> int:
+    """Locates the temporaries in the result numbered `scratch`, and returns its size in bytes.
+
+    A temporary reuses the space of a dead one of the same size.
+    """
     free: dict[int, list[int]] = defaultdict(list)
-    extent, last_uses = 0, script.last_uses()
-    for n, step in enumerate(script.launches):
-        for block in step.blocks():
-            if block not in homes:
-                if not free[block.nbytes]:
-                    free[block.nbytes].append(extent)
-                    extent += -(-block.nbytes // _LINE) * _LINE
-                homes[block] = buffer, free[block.nbytes].pop()
-        for block in last_uses.get(n, ()):
-            if homes[block][0] == buffer:
-                free[block.nbytes].append(homes[block][1])
-    return extent
+    size, last_uses = 0, trace.last_uses()
+    for n, launch in enumerate(trace.launches):
+        for buffer in launch.buffers():
+            if buffer not in locations:
+                if not free[buffer.nbytes]:
+                    free[buffer.nbytes].append(size)
+                    size += -(-buffer.nbytes // _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES
+                locations[buffer] = scratch, free[buffer.nbytes].pop()
+        for buffer in last_uses.get(n, ()):
+            number, offset = locations[buffer]
+            if number == scratch:
+                free[buffer.nbytes].append(offset)
+    return size
 
 
-def _row(step: Launch, homes: Homes, prepared: dict[Any, Any]) -> bytes:
-    """One launch in the table. An array's address in the block is its offset in its buffer."""
-    program, options = step.program, settings.options
-    args, pairs, word = list(step.slots), [], 0
+def _table_row(launch: Launch, locations: Locations, prepared: dict[Any, Any]) -> bytes:
+    """Encodes one launch. Its arrays' addresses are offsets, which the handler relocates."""
+    program, options = launch.program, settings.options
+    args, relocations, word = list(launch.slots), [], 0
     for k, param in enumerate(program.function.params):
         if param.is_array:
-            block, offset, form = args[k]
-            buffer, start = homes[block]
-            args[k] = View(start + offset, form.shape, form.strides)
-            pairs += [word, buffer]
+            buffer, offset, layout = args[k]
+            number, start = locations[buffer]
+            args[k] = View(start + offset, layout.shape, layout.strides)
+            relocations += [word, number]
         word += 1 + 2 * len(param.shape) if param.is_array else 1
     executable: Any = program.executable(
-        options, [step.slots[k].layout.contiguity for k in program.arrays]
+        options, [launch.slots[k].layout.contiguity for k in program.arrays]
     )
-    key = executable, repr(args)  # a time loop repeats a few launches
+    key = executable, repr(args)  # A time loop repeats a few launches many times.
     if key not in prepared:
         with compiler.lock:
             prepared[key] = executable.prepare(args, options.threads)
     entry, words = prepared[key]
-    header = id(entry), entry[0], options.threads, len(words) // 8, len(pairs) // 2
-    return struct.pack(f"=5q{len(words)}s{len(pairs)}q", *header, words, *pairs)
+    header = id(entry), entry[0], options.threads, len(words) // 8, len(relocations) // 2
+    return struct.pack(f"=5q{len(words)}s{len(relocations)}q", *header, words, *relocations)
 
 
-def call(script: Script, forms: list[Form], *args: Any) -> list[Any]:
-    """`forms` are those of the script's results, and then of any that are to be left unwritten."""
+def call(trace: Trace, specs: list[ArraySpec], *args: Any) -> list[Any]:
+    """Returns an array for each of `specs`. Any beyond the trace's outputs are left unwritten."""
     _register()
-    used = dict.fromkeys(block for step in script.launches for block in step.blocks())
-    constants = {b: host_memory.peek(b.constant).copy() for b in used if b.constant}
-    blocks = [*script.inputs, *constants, *(place.block for place in script.outputs)]
-    homes = {block: (number, 0) for number, block in enumerate(blocks, 1)}
-    extent = _place_temporaries(script, homes, 1 + len(args) + len(constants) + len(forms))
+    used = dict.fromkeys(buffer for launch in trace.launches for buffer in launch.buffers())
+    constants = {x: host_memory.peek(x.constant).copy() for x in used if x.constant}
+    buffers = [*trace.inputs, *constants, *(view.buffer for view in trace.outputs)]
+    locations = {buffer: (number, 0) for number, buffer in enumerate(buffers, 1)}  # 0 is the table.
+    size = _place_temporaries(trace, locations, 1 + len(args) + len(constants) + len(specs))
     prepared: dict[Any, Any] = {}
-    rows = [_row(step, homes, prepared) for step in script.launches]
+    rows = [_table_row(launch, locations, prepared) for launch in trace.launches]
     table = np.frombuffer(struct.pack("=q", len(rows)) + b"".join(rows), np.uint8)
-    results = [jax.ShapeDtypeStruct(*form) for form in (*forms, Form((extent,), np.uint8))]
+    results = [jax.ShapeDtypeStruct(*spec) for spec in (*specs, ArraySpec((size,), np.uint8))]
     return list(jax.ffi.ffi_call(_TARGET, results)(table, *args, *constants.values()))[:-1]

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from undertow.interop.jax.calling import call, is_tracer
+from undertow.interop.jax.calling import call
+from undertow.interop.jax.computations import is_tracer
 from undertow.interop.operators import OPERATORS
 from undertow.interop.tracing import ShapesUnknown
 

@@ -1,1 +1,5 @@
-"""PyTorch: `running` computes, `autograd` differentiates, and `graphs` is for torch.compile."""
+"""The PyTorch side of `wrap`.
+
+`calling` turns a call into a `Computation`, and `autograd` makes that a node of PyTorch's graph.
+`eager` runs it on tensors that have memory, and `graphs` stands for it under `torch.compile`.
+"""

@@ -1,38 +1,41 @@
-"""A recipe as a node of autograd. Each derivative of one is another, so any order works."""
+"""A computation as a node of autograd. Its derivatives are such nodes too, so any order works."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch._C._functorch import unwrap_if_dead
+from torch._C._functorch import is_legacy_batchedtensor, unwrap_if_dead
 
-from undertow.interop.flat import Call, Step, split
-from undertow.interop.torch import graphs, running
-from undertow.interop.torch.recipes import Recipe, Target
-from undertow.interop.torch.tensors import as_tensor
+from undertow.interop.derivatives import Derivative
+from undertow.interop.torch import batching, eager, graphs
+from undertow.interop.torch.computations import Computation
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
-def _run(recipe: Recipe, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Anything that traces or intercepts operators has to see one."""
+def needs_graph_operator(tensors: Sequence[Tensor]) -> bool:
+    """Returns whether something traces or intercepts operators, and so has to be shown one."""
     if torch._C._len_torch_dispatch_stack() or torch.compiler.is_exporting():
-        return graphs.run(recipe, tensors)
+        return True
     for tensor in tensors:
-        if type(tensor) not in _PLAIN or tensor.is_meta:
-            return graphs.run(recipe, tensors)
-    return running.run(recipe, tensors)
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
+            return True
+    return torch._C._get_tracing_state() is not None
+
+
+def _run(computation: Computation, tensors: Sequence[Tensor], seed: Tensor | None) -> list[Tensor]:
+    run = graphs.run if needs_graph_operator(tensors) else eager.run
+    return run(computation, tensors, seed)
 
 
 def _save(
-    ctx: Any, recipe: Recipe, tensors: Sequence[Tensor], results: Sequence[Tensor]
+    ctx: Any, computation: Computation, tensors: Sequence[Tensor], results: Sequence[Tensor]
 ) -> list[Any]:
-    """Keeps the arguments of any derivative of `recipe`, but for floats that none depends on."""
-    saved: list[Any] = [*tensors] if recipe.steps else [*tensors, results[-1]]
-    ctx.recipe, ctx.unsaved = recipe, {}
-    if recipe.target.is_linear:
+    """Saves the inputs of the computation's derivatives. A linear operator needs no floats."""
+    saved: list[Any] = [*tensors] if computation.derivatives else [*tensors, results[-1]]
+    ctx.computation, ctx.unsaved = computation, {}
+    if computation.target.is_linear:
         for k, tensor in enumerate(tensors):
             if tensor.is_floating_point():
                 saved[k], ctx.unsaved[k] = None, (tensor.shape, tensor.dtype, tensor.device)
@@ -41,82 +44,100 @@ def _save(
     return saved
 
 
-def _saved(ctx: Any) -> list[Tensor]:
+def _restore(ctx: Any) -> list[Tensor]:
     saved = list(ctx.saved_tensors)
     for k, (shape, dtype, device) in ctx.unsaved.items():
         saved[k] = torch.zeros((), dtype=dtype, device=device).expand(shape)
     return saved
 
 
+# After a graph break, torch.compile would otherwise try to compile the derivatives' Python.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _backward(ctx: Any, needed: Sequence[bool], cotangents: Sequence[Any]) -> list[Tensor | None]:
     active = tuple([k for k, is_needed in enumerate(needed) if is_needed])
-    seeded = tuple([k for k, g in enumerate(cotangents) if g is not None])
+    outputs = tuple([k for k, g in enumerate(cotangents) if g is not None])
     gradients: list[Tensor | None] = [None] * len(needed)
-    if active and seeded:
-        recipe = ctx.recipe.then(Step("vjp", active, seeded))
-        found = apply(recipe, [*_saved(ctx), *[cotangents[k] for k in seeded]])
+    if active and outputs:
+        vjp = ctx.computation.differentiated(Derivative("vjp", active, outputs))
+        found = apply(vjp, [*_restore(ctx), *[cotangents[k] for k in outputs]])
         for k, gradient in zip(active, found, strict=True):
             gradients[k] = gradient
     return gradients
 
 
+class _Request:
+    """What a node is to compute. It is not a tuple, because torch.func would look inside one."""
+
+    __slots__ = ("computation", "results")
+
+    def __init__(self, computation: Computation, results: list[Tensor] | None = None) -> None:
+        self.computation, self.results = computation, results
+
+
 class Undertow(torch.autograd.Function):
     @staticmethod
-    def forward(recipe: Recipe, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(_run(recipe, tensors))
+    def forward(request: _Request, seed: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(request.results or _run(request.computation, tensors, seed))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.save_for_forward(*_save(ctx, inputs[0], inputs[1:], output))
+        ctx.save_for_forward(*_save(ctx, inputs[0].computation, inputs[2:], output))
         ctx.floats = [result.is_floating_point() for result in output]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
-        return None, *_backward(ctx, ctx.needs_input_grad[1:], cotangents)
+        return None, None, *_backward(ctx, ctx.needs_input_grad[2:], cotangents)
 
     @staticmethod
     def jvp(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
-        tangents = {k: t for k, t in enumerate(given[1:]) if t is not None}
-        recipe = ctx.recipe.then(Step("jvp", tuple(tangents)))
-        found = iter(apply(recipe, [*_saved(ctx), *tangents.values()]))
+        tangents = {k: t for k, t in enumerate(given[2:]) if t is not None}
+        jvp = ctx.computation.differentiated(Derivative("jvp", tuple(tangents)))
+        found = iter(apply(jvp, [*_restore(ctx), *tangents.values()]))
         return tuple(next(found) if is_float else None for is_float in ctx.floats)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, recipe: Recipe, *tensors: Tensor) -> tuple[Any, Any]:
-        count, pairs = info.batch_size, zip(tensors, in_dims[1:], strict=True)
-        columns = [[t] * count if axis is None else t.unbind(axis) for t, axis in pairs]
-        rows = [apply(recipe, row) for row in zip(*columns, strict=True)]
-        results = tuple(torch.stack(column) for column in zip(*rows, strict=True))
+    def vmap(info: Any, in_dims: Any, request: _Request, *inputs: Tensor | None) -> tuple[Any, Any]:
+        size, axes = info.batch_size, in_dims[1:]
+        results = batching.map_items(apply, request.computation, size, inputs, axes)
         return results, (0,) * len(results)
 
 
 # `Function.apply` inspects the signature on each call, which only torch.func needs.
-_apply_directly = super(torch.autograd.Function, Undertow).apply
+_apply_directly: Any = super(torch.autograd.Function, Undertow).apply
 
 
-def apply(recipe: Recipe, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    is_recorded = torch.is_grad_enabled()
-    active = tuple([k for k, t in enumerate(tensors) if t.requires_grad]) if is_recorded else ()
-    if not recipe.steps:
-        recipe = Recipe(recipe.target, recipe.call, (), active)
+def active_positions(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    if not torch.is_grad_enabled():
+        return ()
+    return tuple([k for k, tensor in enumerate(tensors) if tensor.requires_grad])
+
+
+def apply(
+    computation: Computation, tensors: Sequence[Tensor], seed: Tensor | None = None
+) -> Sequence[Tensor]:
+    """Runs a computation, inside a node if it may be differentiated."""
+    if any(map(is_legacy_batchedtensor, tensors)):
+        return batching.map_legacy_batch(apply, computation, tensors, seed)
+    active = active_positions(tensors)
+    if not computation.derivatives and active != computation.active:
+        computation = computation._replace(active=active)
     results: Sequence[Tensor]
     if torch._C._are_functorch_transforms_active():
-        results = Undertow.apply(recipe, *tensors)  # type: ignore[no-untyped-call]
+        results = Undertow.apply(_Request(computation), seed, *tensors)  # type: ignore[no-untyped-call]
     elif active or torch.autograd.forward_ad._current_level >= 0:
-        results = _apply_directly(recipe, *map(unwrap_if_dead, tensors))  # type: ignore[no-untyped-call]
+        results = _apply_directly(_Request(computation), seed, *map(unwrap_if_dead, tensors))
     else:
-        results = _run(recipe, [*map(unwrap_if_dead, tensors)])
+        results = _run(computation, [*map(unwrap_if_dead, tensors)], seed)
     return results
 
 
-def _is_array(x: Any) -> bool:
-    return isinstance(x, Tensor | np.ndarray)
-
-
-def call(target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    template, arrays = split(args, kwargs, _is_array)
-    flat = Call(target.f, template)
-    return flat.arrange(apply(Recipe(target, flat), [*map(as_tensor, arrays)])[:-1])
+def attach(
+    computation: Computation, tensors: Sequence[Tensor], results: list[Tensor]
+) -> Sequence[Tensor]:
+    """Gives a node to the results of a call that has already run."""
+    if computation.active or torch.autograd.forward_ad._current_level >= 0:
+        results = _apply_directly(_Request(computation, results), None, *tensors)
+    return results
 
 
 def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -129,5 +150,5 @@ def _operator_backward(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:
     return *unused[:4], _backward(ctx, needed[4], cotangents), *unused[5:]
 
 
-# An exported graph holds the operator, without the node around it.
+# An exported graph holds the operator without the node around it, so it needs its own backward.
 graphs.operator.register_autograd(_operator_backward, setup_context=_setup_operator)

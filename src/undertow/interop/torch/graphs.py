@@ -1,7 +1,8 @@
-"""`undertow::call`, the one operator that stands for every recipe in a traced graph.
+"""`undertow::call`, the operator that stands for every computation in a traced graph.
 
-Its `layout` is a Python literal: the arguments, with a marker in place of each array and number,
-and the derivatives to take. So a graph holds all that it needs, and integers may stay symbolic.
+Its `description` is a Python literal: the call's template, with a marker in place of each number,
+and the computation's other fields. So a graph holds all that it needs, and its integers may stay
+symbolic.
 """
 
 import ast
@@ -14,25 +15,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from undertow.interop import notes
-from undertow.interop.flat import HOLE, Call, Step, derived_forms
-from undertow.interop.forms import Form, require_forms
-from undertow.interop.torch import running
-from undertow.interop.torch.recipes import FunctionTarget, Recipe, find_target
-from undertow.interop.torch.tensors import TORCH_DTYPES, form_of
+from undertow.interop.derivatives import Derivative
+from undertow.interop.functions import PLACEHOLDER, Call
+from undertow.interop.specs import require_specs
+from undertow.interop.torch import eager
+from undertow.interop.torch.computations import Computation, specs_of
+from undertow.interop.torch.targets import FunctionTarget, find_target
+from undertow.interop.torch.tensors import TORCH_DTYPES
 
 _INTEGER, _REAL = 0, 1
 
-_latest = threading.local()  # `structure`: that of the result of the operator's last call
+# An operator can return only tensors, so it leaves the structure of its result here.
+_last_call = threading.local()
 
 
-def encode(recipe: Recipe) -> tuple[str, str, list[Any], list[float]]:
+def encode(computation: Computation) -> tuple[str, str, list[Any], list[float]]:
+    """Returns the operator's arguments `handle`, `description`, `integers` and `reals`."""
     integers: list[Any] = []
     reals: list[float] = []
 
     def visit(x: Any) -> Any:
         x = x.item() if isinstance(x, np.generic) else x
-        if x is None or x is HOLE or type(x) in (bool, str):
+        if x is None or x is PLACEHOLDER or type(x) in (bool, str):
             return x
         if isinstance(x, int | torch.SymInt):
             integers.append((x + 2**63) % 2**64 - 2**63 if type(x) is int else x)
@@ -45,25 +49,31 @@ def encode(recipe: Recipe) -> tuple[str, str, list[Any], list[float]]:
         if type(x) in (tuple, list):
             return type(x)(map(visit, x))
         raise TypeError(
-            f"in a compiled graph, `{recipe.name}` takes tensors, numbers, strings, and plain "
+            f"in a compiled graph, `{computation.name}` takes tensors, numbers, strings, and plain "
             f"tuples, lists and dicts of them, not a {type(x).__name__}"
         )
 
-    layout = visit(recipe.call.template), [tuple(step) for step in recipe.steps], recipe.active
-    return recipe.target.handle, repr(layout), integers, reals
+    target, call, derivatives, *options = computation
+    description = visit(call.template), [*map(tuple, derivatives)], *options
+    return target.handle, repr(description), integers, reals
+
+
+class _NamesToPlaceholders(ast.NodeTransformer):
+    """`repr` writes a placeholder as the name `Ellipsis`, which `literal_eval` does not take."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(PLACEHOLDER)
 
 
 @functools.lru_cache(1024)
-def _parse(layout: str) -> Any:
-    class Holes(ast.NodeTransformer):  # `repr` writes `...` as a name
-        def visit_Name(self, node: ast.Name) -> ast.AST:
-            return ast.Constant(HOLE)
-
-    return ast.literal_eval(Holes().visit(ast.parse(layout, mode="eval")))
+def _parse(description: str) -> Any:
+    return ast.literal_eval(_NamesToPlaceholders().visit(ast.parse(description, mode="eval")))
 
 
-def decode(handle: str, layout: str, integers: Sequence[Any], reals: Sequence[float]) -> Recipe:
-    numbers = iter(integers), iter(reals)
+def decode(
+    handle: str, description: str, integers: Sequence[Any], reals: Sequence[float]
+) -> Computation:
+    numbers = {_INTEGER: iter(integers), _REAL: iter(reals)}
 
     def visit(x: Any) -> Any:
         if type(x) is dict:
@@ -72,59 +82,59 @@ def decode(handle: str, layout: str, integers: Sequence[Any], reals: Sequence[fl
             return type(x)(map(visit, x))
         return next(numbers[x]) if type(x) is int else x
 
-    target, (template, steps, active) = find_target(handle), _parse(layout)
-    return Recipe(target, Call(target.f, visit(template)), tuple(Step(*s) for s in steps), active)
+    target, (template, derivatives, *options) = find_target(handle), _parse(description)
+    call = Call(target.f, visit(template))
+    return Computation(target, call, tuple(Derivative(*x) for x in derivatives), *options)
 
 
 @torch.library.custom_op("undertow::call", mutates_args=())
 def operator(
     handle: str,
-    layout: str,
+    description: str,
     integers: Sequence[int],
     reals: Sequence[float],
     tensors: Sequence[Tensor],
     seed: Tensor | None,
 ) -> list[Tensor]:
-    recipe = decode(handle, layout, integers, reals)
-    results = running.run(recipe, tensors, seed, lent=True)
-    _latest.structure, target = recipe.call.structure, recipe.target
-    if isinstance(target, FunctionTarget) and target.out and not recipe.steps:
-        expected = target.forms(recipe.call.template, [*map(form_of, tensors)])[1]
-        require_forms(recipe.name, [*map(form_of, results[:-1])], expected)
+    computation = decode(handle, description, integers, reals)
+    results = eager.run(computation, tensors, seed, inputs_may_be_reused=True)
+    _last_call.structure, target = computation.call.structure, computation.target
+    if isinstance(target, FunctionTarget) and target.out and not computation.derivatives:
+        declared = computation.output_specs(specs_of(tensors))
+        require_specs(computation.name, specs_of(results[:-1]), declared[:-1])
     return results
 
 
 @operator.register_fake
 def _(
     handle: str,
-    layout: str,
+    description: str,
     integers: Sequence[int],
     reals: Sequence[float],
     tensors: Sequence[Tensor],
     seed: Tensor | None,
 ) -> list[Tensor]:
-    recipe, inputs = decode(handle, layout, integers, reals), [*map(form_of, tensors)]
-
-    def results() -> list[Form]:
-        count = len(inputs) - sum(step.extra for step in recipe.steps) - bool(recipe.steps)
-        _latest.structure, forms = recipe.target.forms(recipe.call.template, inputs[:count])
-        return forms
-
-    forms = derived_forms(recipe.steps, inputs, results)
-    is_open = any(n is None for form in forms for n in form.shape)
-    size: Any = torch.library.get_ctx().new_dynamic_size() if is_open else None
-    found = [
-        tensors[0].new_empty([size if n is None else n for n in shape], dtype=TORCH_DTYPES[dtype])
-        for shape, dtype in forms
+    computation = decode(handle, description, integers, reals)
+    specs = computation.output_specs(specs_of(tensors))
+    _last_call.structure = computation.call.structure
+    depends_on_data = any(n is None for spec in specs for n in spec.shape)
+    size: Any = torch.library.get_ctx().new_dynamic_size() if depends_on_data else None
+    devices = [tensors[0].device if tensors else "cpu"] * len(specs)
+    if not computation.derivatives:
+        devices[-1] = "cpu"  # The residual is always on the host.
+    return [
+        torch.empty([size if n is None else n for n in shape], dtype=TORCH_DTYPES[dtype], device=on)
+        for (shape, dtype), on in zip(specs, devices, strict=True)
     ]
-    note = tensors[0].new_empty(notes.FORM.shape, dtype=torch.uint8, device="cpu")
-    return found if recipe.steps else [*found, note]
 
 
-def run(recipe: Recipe, tensors: Sequence[Tensor]) -> list[Tensor]:
-    # Drawn in the graph, so that two calls with equal arguments are not merged into one.
-    seed = running.draw_seed() if recipe.target.may_draw and not recipe.steps else None
-    results: list[Tensor] = operator(*encode(recipe), list(tensors), seed)
-    if not recipe.steps:
-        recipe.call.structure = _latest.structure
+def run(computation: Computation, tensors: Sequence[Tensor], seed: Tensor | None) -> list[Tensor]:
+    is_call, template = not computation.derivatives, computation.call.template
+    if is_call and seed is None and computation.target.may_draw_seed(template):
+        # The seed is drawn in the graph, so that it is fresh at each run, and so that two calls
+        # with equal arguments are not merged into one.
+        seed = None if computation.forbids_randomness else eager.draw_seed()
+    results: list[Tensor] = operator(*encode(computation), list(tensors), seed)
+    if is_call:
+        computation.call.structure = _last_call.structure
     return results

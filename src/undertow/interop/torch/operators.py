@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from undertow.interop.operators import OPERATORS
-from undertow.interop.torch.autograd import call
-from undertow.interop.torch.recipes import find_target
+from undertow.interop.torch.calling import call
+from undertow.interop.torch.targets import find_target
 from undertow.interop.torch.tensors import as_tensor
 
 
@@ -14,7 +14,7 @@ from undertow.interop.torch.tensors import as_tensor
 def on_tensors(name: str, /, *args: Any, **kwargs: Any) -> Any:
     operator = OPERATORS[name]
     given = operator.bind(args, kwargs)
-    for key in operator.arrays.intersection(given):
+    for key in operator.array_parameters.intersection(given):
         if given[key] is not None:
             given[key] = as_tensor(given[key])
     out = operator.bind(args, kwargs).get("out") if operator.writes_out else None

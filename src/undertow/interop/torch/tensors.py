@@ -1,4 +1,4 @@
-"""Between tensors and spans, without copying."""
+"""Conversions between tensors and spans, which share memory."""
 
 import functools
 from typing import Any
@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from undertow.interop.forms import Form
+from undertow.interop.captures import intercept
+from undertow.interop.specs import ArraySpec
 from undertow.ir.types import DTYPES, FROM_NUMPY
 from undertow.runtime.array.host_array import asarray, deliver
 from undertow.runtime.memory import foreign, host_memory
@@ -20,29 +21,33 @@ NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _KIND = foreign.KINDS["torch", "Tensor"]
 
 
-def form_of(tensor: Tensor) -> Form:
+def spec_of(tensor: Tensor) -> ArraySpec:
     if tensor.dtype not in NUMPY_DTYPES:
         raise TypeError(f"an argument has dtype {tensor.dtype}, which kernels do not have")
-    return Form(tuple(tensor.shape), NUMPY_DTYPES[tensor.dtype])
+    return ArraySpec(tuple(tensor.shape), NUMPY_DTYPES[tensor.dtype])
 
 
 @functools.lru_cache(4096)
-def _geometry(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Layout | None:
+def _layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Layout | None:
     known = NUMPY_DTYPES.get(dtype)
     return None if known is None else strided(FROM_NUMPY[known], tuple(shape), strides)
 
 
 def span_of(tensor: Tensor) -> Span:
-    """A view in a storage of its own. Autograd's version counters stand in for copies of it."""
+    """Returns a view in a storage of its own.
+
+    A launch tape need not copy it, because autograd's version counter catches a later change.
+    """
     if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_neg():
-        form, address = _geometry(tensor.dtype, tensor.shape, tensor.stride()), tensor.data_ptr()
-        if form and address and not address % form.dtype.size:
-            storage = Storage(address, address + form.high, tensor.untyped_storage())
+        layout, address = _layout(tensor.dtype, tensor.shape, tensor.stride()), tensor.data_ptr()
+        if layout and address and not address % layout.dtype.size:
+            storage = Storage(address, address + layout.high, tensor.untyped_storage())
             storage.is_exclusive = True
-            return Span(storage, address, form)
-    form_of(tensor)
+            return Span(storage, address, layout)
+    spec_of(tensor)
     tensor = torch.autograd.forward_ad.unpack_dual(tensor).primal.detach().resolve_neg()
-    return asarray(tensor.clone() if tensor._is_zerotensor() else tensor)._span
+    with intercept(None):
+        return asarray(tensor.clone() if tensor._is_zerotensor() else tensor)._span
 
 
 def tensor_of(span: Span) -> Tensor:
@@ -52,7 +57,7 @@ def tensor_of(span: Span) -> Tensor:
 
 
 def as_tensor(x: Any) -> Tensor:
-    """A NumPy array, or nested lists, beside tensors."""
+    """Converts a NumPy array or nested lists that were passed beside tensors."""
     if isinstance(x, Tensor):
         return x
     array = np.asarray(x)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import undertow as ut
-from undertow.interop.forms import Form
+from undertow.interop.specs import ArraySpec
 from undertow.language.intrinsics import require
 from undertow.library.ops.arrays import (
     axis_of,
@@ -137,18 +137,18 @@ def spread(index: ut.Array, shape: tuple[int, ...], axis: int) -> ut.Array:
     return rows.reshape(rows.shape[:2])
 
 
-def resized(src: Form, axis: int, size: Any) -> list[Form]:
+def resized(src: ArraySpec, axis: int, size: Any) -> list[ArraySpec]:
     shape = list(src.shape)
     shape[axis] = size
-    return [Form(tuple(shape), src.dtype)]
+    return [ArraySpec(tuple(shape), src.dtype)]
 
 
 def reduced(
-    src: Form, dim: int, out: Form | None = None, dim_size: Any = None, **_: Any
-) -> list[Form]:
+    src: ArraySpec, dim: int, out: ArraySpec | None = None, dim_size: Any = None, **_: Any
+) -> list[ArraySpec]:
     """The form of a scatter's result."""
     return [out] if out else resized(src, dim, dim_size)
 
 
-def with_positions(forms: list[Form]) -> list[Form]:
-    return [*forms, Form(forms[0].shape, np.dtype(np.int64))]
+def with_positions(forms: list[ArraySpec]) -> list[ArraySpec]:
+    return [*forms, ArraySpec(forms[0].shape, np.dtype(np.int64))]

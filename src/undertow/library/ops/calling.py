@@ -9,7 +9,7 @@ from typing import Any, ParamSpec
 import numpy as np
 
 import undertow as ut
-from undertow.interop.operators import OPERATORS, Forms, Operator
+from undertow.interop.operators import OPERATORS, Operator, ShapeRule
 from undertow.runtime.array.host_array import as_span, deliver, kind_among, wrap
 from undertow.runtime.memory import foreign
 from undertow.runtime.memory.layout import Role, strided
@@ -21,7 +21,7 @@ _ARRAYS = frozenset({"src", "index", "indptr", "out", "x", "input", "output"})
 
 
 def operator(
-    forms: Forms, *, linear: bool = False, writes_out: bool = True
+    forms: ShapeRule, *, linear: bool = False, writes_out: bool = True
 ) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
     """Makes a body take and return any kind of array. `Operator` explains the options."""
 

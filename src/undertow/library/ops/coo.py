@@ -3,7 +3,7 @@
 from typing import Any
 
 import undertow as ut
-from undertow.interop.forms import Form
+from undertow.interop.specs import ArraySpec
 from undertow.language.intrinsics import require
 from undertow.library.ops.arrays import each, fold, widen
 from undertow.library.ops.buckets import (
@@ -54,15 +54,15 @@ def _segments(src: ut.Array, index: ut.Array, out: ut.Array | None, dim_size: An
     return buckets
 
 
-def _reduced(index: Form, **arguments: Any) -> list[Form]:
+def _reduced(index: ArraySpec, **arguments: Any) -> list[ArraySpec]:
     return reduced(dim=len(index.shape) - 1, **arguments)
 
 
-def _extremes(**arguments: Any) -> list[Form]:
+def _extremes(**arguments: Any) -> list[ArraySpec]:
     return with_positions(_reduced(**arguments))
 
 
-def _gathered(src: Form, index: Form, **_: Any) -> list[Form]:
+def _gathered(src: ArraySpec, index: ArraySpec, **_: Any) -> list[ArraySpec]:
     return resized(src, len(index.shape) - 1, index.shape[-1])
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import undertow as ut
-from undertow.interop.forms import Form
+from undertow.interop.specs import ArraySpec
 from undertow.language.intrinsics import require
 from undertow.library.ops.arrays import cast, fold, stretch, widen
 from undertow.library.ops.buckets import Reduction, indices, resized, with_positions
@@ -106,15 +106,15 @@ class _Segments(Reduction):
         return pick(self, positions, greatest)
 
 
-def _reduced(src: Form, indptr: Form, **_: Any) -> list[Form]:
+def _reduced(src: ArraySpec, indptr: ArraySpec, **_: Any) -> list[ArraySpec]:
     return resized(src, len(indptr.shape) - 1, max(indptr.shape[-1] - 1, 0))
 
 
-def _extremes(**arguments: Any) -> list[Form]:
+def _extremes(**arguments: Any) -> list[ArraySpec]:
     return with_positions(_reduced(**arguments))
 
 
-def _gathered(src: Form, indptr: Form, out: Form | None) -> list[Form]:
+def _gathered(src: ArraySpec, indptr: ArraySpec, out: ArraySpec | None) -> list[ArraySpec]:
     return [out] if out else resized(src, len(indptr.shape) - 1, None)
 
 

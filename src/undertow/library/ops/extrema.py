@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import undertow as ut
-from undertow.interop.forms import Form
+from undertow.interop.specs import ArraySpec
 from undertow.library.ops.arrays import is_float, wide
 from undertow.library.ops.buckets import Buckets, Reduction, bucket, reduced, with_positions
 from undertow.library.ops.calling import operator
@@ -78,7 +78,7 @@ def extremum(buckets: Buckets, greatest: bool) -> tuple[ut.Array, ut.Array]:
     return pick(buckets, positions, greatest)
 
 
-def _forms(**arguments: Any) -> list[Form]:
+def _forms(**arguments: Any) -> list[ArraySpec]:
     return with_positions(reduced(**arguments))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import undertow as ut
 from undertow.interop import seeds
-from undertow.interop.forms import Form
+from undertow.interop.specs import ArraySpec
 from undertow.library.ops.arrays import choice, each, integer, is_float
 from undertow.library.ops.calling import operator
 
@@ -31,7 +31,7 @@ def _drop_slices(x: Any, seed: Any, threshold: Any, scale: Any, *position: Any) 
     return x * ut.f32(1) * (scale if ut.random.bits(seed, 0, *position) >= threshold else 0.0)
 
 
-def like_x(x: Form, **_: Any) -> list[Form]:
+def like_x(x: ArraySpec, **_: Any) -> list[ArraySpec]:
     return [x]
 
 

@@ -9,7 +9,7 @@ import math
 from typing import Any
 
 import undertow as ut
-from undertow.interop.forms import Form
+from undertow.interop.specs import ArraySpec
 from undertow.language.intrinsics import graft
 from undertow.library.ops.arrays import axis_of, cast, choice, fold, real, widen
 from undertow.library.ops.calling import operator
@@ -138,8 +138,8 @@ def _normalised(lines: ut.Array, gain: Any, log: bool = False) -> ut.Array:
     return out
 
 
-def _like_x(x: Form, **_: Any) -> list[Form]:
-    return [Form(x.shape, real(x.dtype))]
+def _like_x(x: ArraySpec, **_: Any) -> list[ArraySpec]:
+    return [ArraySpec(x.shape, real(x.dtype))]
 
 
 @operator(_like_x)
@@ -168,13 +168,15 @@ def log_softmax(x: Any, axis: int | None = -1, gain: Any = 1.0) -> Any:
 
 
 def _derivative_forms(
-    input: Form | None, output: Form | None, axis: int | None, kind: str, **_: Any
-) -> list[Form]:
+    input: ArraySpec | None, output: ArraySpec | None, axis: int | None, kind: str, **_: Any
+) -> list[ArraySpec]:
     given = output or input
     assert given
     count = given.shape[axis] if axis is not None and given.shape else math.prod(given.shape)
     return [
-        Form((*given.shape, count) if kind.lower() == "all" else given.shape, real(given.dtype))
+        ArraySpec(
+            (*given.shape, count) if kind.lower() == "all" else given.shape, real(given.dtype)
+        )
     ]
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import undertow as ut
-from undertow.interop.forms import Form
+from undertow.interop.specs import ArraySpec
 from undertow.library.ops.arrays import cast, each, widen
 from undertow.library.ops.buckets import Buckets, bucket, reduced
 from undertow.library.ops.calling import operator
@@ -79,7 +79,7 @@ def _exponential_sums(buckets: Buckets, src: ut.Array, peak: ut.Array) -> ut.Arr
     return total
 
 
-def _like_src(src: Form, **_: Any) -> list[Form]:
+def _like_src(src: ArraySpec, **_: Any) -> list[ArraySpec]:
     return [src]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import undertow as ut
-from undertow.interop.forms import Form
+from undertow.interop.specs import ArraySpec
 from undertow.language.intrinsics import require
 from undertow.library.ops.arrays import cast, each, fold, real, widen
 from undertow.library.ops.calling import operator
@@ -57,13 +57,13 @@ def legacy_spherical(x: Any, y: Any) -> None:
         y[b, 0, 0], y[b, n, 0] = ut.cos(x[b, 0, 0]), sines
 
 
-def _broadcast(**arguments: Any) -> list[Form]:
+def _broadcast(**arguments: Any) -> list[ArraySpec]:
     if arguments.get("input"):
         del arguments["output"]
-    forms = [x for x in arguments.values() if isinstance(x, Form)]
+    forms = [x for x in arguments.values() if isinstance(x, ArraySpec)]
     shaped = [form.shape for form in forms if form.shape]
     shape = shaped[0] if len(shaped) == 1 else np.broadcast_shapes(*shaped)
-    return [Form(shape, real(forms[0].dtype))]
+    return [ArraySpec(shape, real(forms[0].dtype))]
 
 
 @operator(_broadcast)
@@ -85,8 +85,8 @@ def relu_derivative(
     return each(slope, given, given, gain, bias, leak)
 
 
-def _one_longer(x: Form, **_: Any) -> list[Form]:
-    return [Form((*x.shape[:-1], x.shape[-1] + 1), real(x.dtype))]
+def _one_longer(x: ArraySpec, **_: Any) -> list[ArraySpec]:
+    return [ArraySpec((*x.shape[:-1], x.shape[-1] + 1), real(x.dtype))]
 
 
 @operator(_one_longer)
