@@ -45,6 +45,12 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
     return type(a)(float(Fraction(a) * Fraction(b) + Fraction(c)))
 
 
+def _sub_saturated(a: Any, b: Any) -> Any:
+    """Returns `a - b`, or the nearest integer of their type if that would overflow."""
+    limits = np.iinfo(type(a))
+    return type(a)(max(limits.min, min(limits.max, int(a) - int(b))))
+
+
 def _sigmoid(x: Any) -> Any:
     small = np.exp(-abs(np.float64(x)))
     return type(x)((1 if x >= 0 else small) / (1 + small))
@@ -135,6 +141,7 @@ SCALAR: dict[str, Scalar] = {
     # The value `a`, which is part of a derivative and holds only by convention where `b` is 0.
     # The attr describes that singular point, and `debug=True` warns of it.
     "singular": Scalar(2, "f", lambda a, b: a, 0),
+    "sub_saturated": Scalar(2, "i", _sub_saturated, 2),
     "floordiv": Scalar(2, "iu", np.floor_divide, 20),
     "mod": Scalar(2, "iu", np.mod, 20),
     "and": Scalar(2, "biu", np.bitwise_and),

@@ -82,6 +82,8 @@ def _integer(out: Body, code: str, dtype: DType, a: V, *rest: V) -> V:
             return out.compare(f"icmp {sign}{code}", a, *rest)
         case "min" | "max":
             return out.intrinsic(f"{sign}{code}", a, *rest)
+        case "sub_saturated":
+            return out.intrinsic("ssub.sat", a, *rest)
         case "floordiv" | "mod":
             return _divide(out, dtype, a, *rest)[code == "mod"]
         case "shr" if sign == "s":
