@@ -39,7 +39,8 @@ class Footprint:
             if op.code not in ACCESSES or not op.indices:
                 return None
             index = op.indices[0]
-            row = self._ranges[index.op.args[0] if index.op and index.op.code == "index" else index]
+            raw = index.op.args[0] if index.op and index.op.code == "index" else index
+            row = self._ranges.congruent(raw)
             if not all(map(self._ranges.is_launch_constant, row.atoms())):
                 return None
             rows.append(row)

@@ -5,7 +5,8 @@ from math import prod
 
 from undertow.ir.nodes import Value
 
-Monomial = tuple[Value, ...]  # sorted by id; empty for the constant term
+Monomial = tuple[Value, ...]  # The atoms are sorted by id. The constant term has none.
+Interval = tuple[int, int]  # the least and the greatest value
 
 
 class Polynomial:
@@ -51,18 +52,19 @@ class Polynomial:
 
     @property
     def offset(self) -> int:
+        """The constant term."""
         return self.terms.get((), 0)
 
     @property
     def constant(self) -> int | None:
-        """Its value, if it has no atoms."""
+        """The polynomial's value, or None if it has atoms."""
         return self.offset if len(self.terms) == (() in self.terms) else None
 
     def atoms(self) -> Iterator[Value]:
         return (atom for monomial in self.terms for atom in monomial)
 
     def split(self, atom: Value) -> tuple["Polynomial", "Polynomial"]:
-        """(slope, rest) with self = slope * atom + rest; `slope` keeps any higher powers."""
+        """Returns (slope, rest) with self = slope * atom + rest. Higher powers go to `slope`."""
         slope, rest = {}, {}
         for monomial, c in self.terms.items():
             if atom in monomial:
@@ -74,6 +76,17 @@ class Polynomial:
 
     def only(self, keep: Callable[[Monomial], bool]) -> "Polynomial":
         return Polynomial({m: c for m, c in self.terms.items() if keep(m)})
+
+    def interval(self, of_atom: Callable[[Value], Interval]) -> Interval:
+        """Returns bounds on the polynomial, given bounds on each atom."""
+        least = greatest = 0
+        for monomial, c in self.terms.items():
+            low = high = c
+            for atom in monomial:
+                corners = [x * y for x in (low, high) for y in of_atom(atom)]
+                low, high = min(corners), max(corners)
+            least, greatest = least + low, greatest + high
+        return least, greatest
 
     def evaluate(self, value: Callable[[Value], int]) -> int:
         return sum(c * prod(map(value, monomial)) for monomial, c in self.terms.items())

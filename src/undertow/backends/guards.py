@@ -2,32 +2,35 @@
 
 While compiling for some arguments, a pass may ask whether a polynomial in the launch constants is
 at least 0: is this index in bounds, is that loop long? It gets the true answer, and the question
-is kept as a guard. The code is then used for exactly those launches that give the same answers,
-so what it does never depends on which launch came first.
+is kept as a guard. The compiled variant then serves only launches that give the same answers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
 from undertow.analysis.polynomial import Polynomial
 from undertow.ir.nodes import Function, Value
 
-# JSON data. A guard is a sum of terms that must be at least 0; a term is a coefficient and its
-# factors; a factor is a parameter's position and an axis of its shape, or -1 for its value.
+# Guards are JSON data. A guard is a sum of terms that must be at least 0. A term is a coefficient
+# and its factors. A factor is a parameter's position and an axis of its shape, or -1 for its value.
 Factor = Sequence[int]
 Guard = Sequence[tuple[int, Sequence[Factor]]]
 
+_GUARD_BITS = 126  # Compiled code evaluates guards in 128-bit integers, which must not overflow.
+
 
 def holds(guard: Guard, args: Sequence[Any]) -> bool:
-    def factor(position: int, axis: int) -> int:
-        return int(args[position] if axis < 0 else args[position].shape[axis])
+    return sum(c * prod(_value(f, args) for f in factors) for c, factors in guard) >= 0
 
-    return sum(c * prod(factor(*f) for f in factors) for c, factors in guard) >= 0
+
+def _value(factor: Factor, args: Sequence[Any]) -> int:
+    position, axis = factor
+    return int(args[position] if axis < 0 else args[position].shape[axis])
 
 
 class Specialiser:
-    """An `ShapeFacts` for one launch. Without arguments it assumes nothing, and always says no."""
+    """The `ShapeFacts` of one launch. Without arguments it assumes nothing, and always says no."""
 
     def __init__(self, function: Function, args: Sequence[Any] | None, pins: bool = False) -> None:
         self._pins = pins
@@ -41,7 +44,7 @@ class Specialiser:
         return self._positions[atom.op.args[0]], atom.op.attr if atom.op.code == "dim" else -1
 
     def __call__(self, p: Polynomial) -> bool:
-        if self._args is None:
+        if self._args is None or not self._prevent_overflow(p, self._args):
             return False
         terms = [
             (c, tuple(sorted(map(self._factor, m), key=tuple))) for m, c in p.terms.items() if m
@@ -52,8 +55,28 @@ class Specialiser:
         self._offsets[key] = min(offset, self._offsets.get(key, offset))
         return answer
 
+    def _prevent_overflow(self, p: Polynomial, args: Sequence[Any]) -> bool:
+        """Adds guards that keep the guard for `p` from overflowing. Returns False if none can."""
+
+        def spare_bits(bits: Callable[[Value], int]) -> int:
+            terms = (abs(c) << sum(map(bits, monomial)) for monomial, c in p.terms.items())
+            return _GUARD_BITS - sum(terms).bit_length()
+
+        if spare_bits(lambda atom: 64) >= 0:
+            return True
+        bits = {atom: _value(self._factor(atom), args).bit_length() for atom in p.atoms()}
+        margin = spare_bits(bits.__getitem__) // max(1, *map(len, p.terms))
+        if margin < 0:
+            return False
+        for atom, size in bits.items():
+            if size + margin < 64:
+                self(-Polynomial.of(atom) + 2 ** (size + margin))
+                if self._factor(atom)[1] < 0:
+                    self(Polynomial.of(atom) + 2 ** (size + margin))
+        return True
+
     def exactly(self, dim: Value) -> int | None:
-        """The value of an extent, if this launch may be specialised that closely."""
+        """Returns the value of an extent, if this launch may be specialised that closely."""
         if self._args is None or not self._pins:
             return None
         position, axis = self._factor(dim)

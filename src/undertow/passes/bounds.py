@@ -1,4 +1,10 @@
-"""Removes the wrapping and testing of indices that are provably in range, and like checks."""
+"""Removes the tests that provably pass, and the wrapping and saturation that never happen.
+
+for i in range(len(x)):                  for i in range(len(x)):
+    x[index(i, len(x))] = 0      ->          x[i] = 0
+"""
+
+from itertools import product
 
 from undertow.analysis.nest import Nest
 from undertow.analysis.polynomial import Polynomial
@@ -7,10 +13,10 @@ from undertow.ir.builder import Values
 from undertow.ir.nodes import Const, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import F64, I64
+from undertow.ir.verify import compiler_pass
 
-_UNWRAPPED = 2**62  # proofs are about whole numbers, and an i64 within this is one
 
-
+@compiler_pass
 def remove_bounds_checks(function: Function, shape_facts: ShapeFacts) -> Function:
     return _Remover(Ranges(Nest(function.body), shape_facts)).function(function)
 
@@ -19,60 +25,65 @@ class _Remover(Rewriter):
     def __init__(self, ranges: Ranges) -> None:
         super().__init__()
         self.ranges = ranges
-        self.seen: dict[Value, list[Op]] = {}
-
-    def _is_same_test(self, earlier: Op, op: Op) -> bool:
-        ranges, path = self.ranges, self.ranges.nest.path
-        if path[op][: len(path[earlier])] != path[earlier] or (
-            op.attr.failure
-            and not (earlier.attr.failure and earlier.attr.required >= op.attr.required)
-        ):
-            return False
-        return ranges.equal(ranges[op.args[1]], ranges[earlier.args[1]])
-
-    def _holds(self, test: Value, at: Op) -> bool:
-        op = test.op
-        if op and op.code == "and":
-            return all(self._holds(part, at) for part in op.args)
-        if op and op.code == "eq" and op.args[0].dtype is I64:
-            return self.ranges.equal(*(self.ranges[side] for side in op.args))
-        if op is None or op.code not in ("lt", "le"):
-            return False
-        low, high = op.args
-        if low.dtype is I64:
-            least, most = self.ranges[low], self.ranges[high]
-            gaps = most - least - int(op.code == "lt"), least + _UNWRAPPED, -most + _UNWRAPPED
-            return all(self.ranges.nonnegative(gap, at) for gap in gaps)
-        # The size of a scratch array, which is multiplied out in f64 so that it cannot wrap.
-        size = self._product(low) if low.dtype is F64 else None
-        if size is None or not (isinstance(high, Const) and 1 <= high.value < 2**53):
-            return False
-        return self.ranges.nonnegative(-size + (int(high.value) - 1), at)
-
-    def _product(self, value: Value) -> Polynomial | None:
-        if isinstance(value, Const):
-            return Polynomial.of(int(value.value)) if value.value.is_integer() else None
-        op = value.op
-        if op and op.code == "mul":
-            first, second = map(self._product, op.args)
-            return None if first is None or second is None else first * second
-        is_integer = op and op.code == "cast" and op.args[0].dtype is I64
-        return self.ranges[op.args[0]] if op and is_integer else None
+        self.kept: dict[Value, list[Op]] = {}  # the `index` operations that remain, by operand
 
     def visit(self, op: Op) -> Values:
         if op.code == "check" and self._holds(op.args[0], op):
             return ()
-        if op.code != "index":
-            return self.copy(op)
-        raw, extent = self.all(op.args[:2])
-        index, size = self.ranges[op.args[0]], self.ranges[op.args[1]]
-        if self.ranges.nonnegative(index, op):
-            if op.attr.failure is None or self.ranges.nonnegative(size - index - 1, op):
-                return (raw,)
-        elif (index.constant or 0) < 0 and self.ranges.nonnegative(size + index):
-            return (self.b("add", extent, raw),)
-        for other in self.seen.setdefault(raw, []):  # an index into two arrays is tested once
-            if self._is_same_test(other, op):
-                return (self[other.result],)
-        self.seen[raw].append(op)
+        if op.code == "sub_saturated" and self.ranges[op.result] != Polynomial.of(op.result):
+            return (self.b("sub", *self.all(op.args)),)
+        return self._index(op) if op.code == "index" else self.copy(op)
+
+    def _index(self, op: Op) -> Values:
+        ranges, (raw, extent) = self.ranges, self.all(op.args[:2])
+        size = ranges[op.args[1]]
+        for index in ranges.polynomials(op.args[0], op):
+            if ranges.nonnegative(index, op):
+                if op.attr.failure is None or ranges.nonnegative(size - index - 1, op):
+                    return (raw,)
+            elif (index.constant or 0) < 0 and ranges.nonnegative(size + index):
+                return (self.b("add", extent, raw),)
+        for earlier in self.kept.setdefault(raw, []):  # An index into two arrays is tested once.
+            if self._subsumes(earlier, op):
+                return (self[earlier.result],)
+        self.kept[raw].append(op)
         return self.copy(op)
+
+    def _subsumes(self, earlier: Op, op: Op) -> bool:
+        """Returns whether an earlier `index` of the same value does all that `op` would do."""
+        ranges, path = self.ranges, self.ranges.nest.path
+        if path[op][: len(path[earlier])] != path[earlier]:
+            return False
+        is_as_strict = earlier.attr.failure and earlier.attr.required >= op.attr.required
+        if op.attr.failure and not is_as_strict:
+            return False
+        return ranges.equal(ranges[op.args[1]], ranges[earlier.args[1]])
+
+    def _holds(self, test: Value, at: Op) -> bool:
+        ranges, op = self.ranges, test.op
+        if op and op.code == "and":
+            return all(self._holds(part, at) for part in op.args)
+        if op is None or op.code not in ("eq", "lt", "le"):
+            return False
+        left, right = op.args
+        if op.code == "eq":
+            return left.dtype is I64 and ranges.equal(ranges[left], ranges[right])
+        if left.dtype is I64:
+            pairs = product(ranges.polynomials(left, at), ranges.polynomials(right, at))
+            return any(ranges.nonnegative(q - p - int(op.code == "lt"), at) for p, q in pairs)
+        # The size of a scratch array is multiplied out in f64, so that it cannot wrap.
+        size = self._float_product(left) if left.dtype is F64 else None
+        if size is None or not (isinstance(right, Const) and 1 <= right.value < 2**53):
+            return False
+        return ranges.nonnegative(-size + (int(right.value) - 1), at)
+
+    def _float_product(self, value: Value) -> Polynomial | None:
+        """Returns `value` as a polynomial, if it is a product of integers that were cast to f64."""
+        if isinstance(value, Const):
+            return Polynomial.of(int(value.value)) if value.value.is_integer() else None
+        op = value.op
+        if op and op.code == "mul":
+            first, second = map(self._float_product, op.args)
+            return None if first is None or second is None else first * second
+        is_integer = op and op.code == "cast" and op.args[0].dtype is I64
+        return self.ranges[op.args[0]] if op and is_integer else None
