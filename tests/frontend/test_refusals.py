@@ -636,3 +636,38 @@ def test_integers_updated_by_a_float(k):
 @fails(r"write `ut.atomic_add\(a, i, v\)`", X)
 def test_atomic_on_an_element(x):
     ut.atomic_add(x[0], 0, 1.0)  # here
+
+
+@fails(r"`m` in place: it may be a view(?!.*copy).*index the array itself", X)
+def test_changing_a_slice_is_not_cured_by_a_copy(x):
+    m = x[1:3]
+    m *= 2  # here
+
+
+@fails(r"`m` may share memory with `x`(?!.*copy).*index the array again", X)
+def test_reading_a_slice_after_its_array_changed(x):
+    m = x[1:3]
+    x[1] = 0
+    return m[0]  # here
+
+
+@fails("too many indices for a temporary array", X)
+def test_an_array_without_a_name(x):
+    return (2 * x)[0, 0]  # here
+
+
+@fails(r"^`sum\(\.\.\.\)` is a number on one path", np.ones((2, 99)))
+def test_a_sum_of_long_rows_is_named_as_written(m):
+    return sum(row for row in m)[0]  # here
+
+
+@fails("cannot read the annotation.*`vector` is not defined", X)
+def test_a_local_annotation_with_an_unknown_name(x):
+    s: ut.Array[vector] = ut.zeros((2, 3))  # here  # noqa: F821
+    return s[0]
+
+
+@fails(r"`s` must be .*Array", X)
+def test_a_local_annotation_that_does_not_match(x):
+    s: ut.Array[ut.vec3] = ut.zeros((2, 4))  # here
+    return s[0]

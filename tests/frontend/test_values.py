@@ -294,3 +294,39 @@ def test_reduction_into_a_field(x):
         ray.length += x[i]
         ray.origin[i % 3] += x[i]
     return ray
+
+
+Points = ut.Array[ut.vec3]
+
+
+def test_a_local_annotation_makes_an_array_of_vectors():
+    @ut.kernel
+    def rotate(x: Points):
+        first: Points = ut.zeros((2, 3))
+        second: "ut.Array[ut.Vec[3]]"  # noqa: UP037
+        second = ut.zeros((2, 3))
+        ignored: list[int] = 1
+        first[0], first[1] = x[0], x[1]
+        first[0], first[1] = first[1], first[0]
+        second[0], second[1] = first[0], x[2]
+        second[0], second[1] = second[1], second[0]
+        x[0], x[1], x[2] = second[0], first[1], second[1]
+        return len(first.shape) + ignored
+
+    x = M[:3].copy()
+    assert rotate(x) == 2
+    np.testing.assert_array_equal(x, M[[2, 0, 1]])
+
+
+def test_sum_of_a_generator_of_vectors_and_matrices():
+    @ut.kernel
+    def moments(x: Points, least):
+        first = sum(p for p in x if p.x > least)
+        return first, sum((ut.outer(x[i], x[j]) for i in range(len(x)) for j in range(i)), 1.0)
+
+    for least in (-0.5, 9.0):
+        first, second = moments(M, least)
+        np.testing.assert_allclose(first, M[M[:, 0] > least].sum(0))
+        np.testing.assert_allclose(second, 1 + M.T @ np.tri(4, k=-1) @ M)
+    gradient = ut.grad(lambda x: ut.sum(moments(x, -0.5)[0]))(M)
+    np.testing.assert_allclose(gradient, np.ones_like(M) * (M[:, :1] > -0.5))

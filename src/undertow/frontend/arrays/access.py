@@ -1,6 +1,7 @@
 """Indexing, reading and writing arrays."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,9 +17,10 @@ from undertow.frontend.values.traced import (
     describe_shape,
     kind_of,
     number,
+    quoted,
 )
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import Bounds, Failure, Value, const
+from undertow.ir.nodes import ONE, Bounds, Const, Failure, Value, const
 from undertow.ir.types import BOOL
 
 
@@ -53,7 +55,7 @@ def leading(view: View, keys: Sequence[Any]) -> list[Any]:
     given = sum(key is not Ellipsis for key in keys)
     if given > len(view.extents):
         raise Unsupported(
-            f"too many indices for `{view.name}`: it has rank {len(view.extents)}, "
+            f"too many indices for {view.label}: it has rank {len(view.extents)}, "
             f"and {given} were given"
         )
     while keys and (keys[-1] is Ellipsis or keys[-1] == slice(None)):
@@ -67,13 +69,32 @@ def position(context: Context, view: View, axis: int, key: Any) -> Value:
     if isinstance(key, Tensor):
         raise mistyped("a vector cannot index an array", "write `a[v[0], v[1]]` or `a[*v]`")
     key = load(b, key) if isinstance(key, View) and not key.extents else key
-    raw = numbers.as_index(b, key, f"an index of `{view.name}`")
+    raw = numbers.as_index(b, key, f"an index of {view.label}")
     template = (
-        f"index {{0}} is out of bounds for axis {axis} of `{escape(view.name)}`, "
+        f"index {{0}} is out of bounds for axis {axis} of {escape(view.label)}, "
         f"whose shape is {shape_template(2, len(array.shape))}"
     )
     bounds = Bounds(Failure(IndexError, template) if context.checked else None)
     return b.index(raw, b.dim(array, axis), b.dims(array), bounds)
+
+
+def linear_terms(value: Value) -> Counter[Value]:
+    """Returns an integer as a sum of multiples of other values. The constant is that of `ONE`."""
+    terms, factors = Counter[Value](), Counter({value: 1})
+    while factors:
+        value = next(iter(factors))  # Taking the oldest lets the uses of a shared operand add up.
+        op, factor = value.op, factors.pop(value)
+        if isinstance(value, Const):
+            terms[ONE] += factor * value.value
+        elif op and op.code in ("add", "sub", "neg"):
+            signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}[op.code]
+            for operand, sign in zip(op.args, signs, strict=True):
+                factors[operand] += sign * factor
+        elif op and op.code == "mul" and isinstance(constant := op.args[1], Const):
+            factors[op.args[0]] += factor * constant.value
+        else:
+            terms[value] += factor
+    return Counter({value: factor for value, factor in terms.items() if factor})
 
 
 def at(view: View, indices: tuple[Value, ...]) -> View:
@@ -102,9 +123,9 @@ def require_shape(b: Builder, view: View, shape: tuple[int, ...]) -> None:
         n not in (None, m) for n, m in zip(extents, shape, strict=True)
     ):
         shown = ", ".join("n" if n is None else str(n) for n in extents)
-        raise mistyped(f"expected {wanted}, but this part of `{view.name}` has shape ({shown})")
+        raise mistyped(f"expected {wanted}, but this part of {view.label} has shape ({shown})")
     actual = dims(b, view)
-    message = f"expected {wanted}, but this part of `{escape(view.name)}` has shape "
+    message = f"expected {wanted}, but this part of {escape(view.label)} has shape "
     for n, m in zip(actual, shape, strict=True):
         template = message + shape_template(0, len(shape))
         numbers.check(b, b("eq", n, m), ValueError, template, *actual)
@@ -116,7 +137,8 @@ def load(b: Builder, view: View, shape: tuple[int, ...] | None = None) -> Scalar
         shape = view.small_shape
     elif shape is None:
         raise mistyped(
-            f"`{view.name}` is an array here, where a number, a vector or a matrix is needed",
+            f"{quoted(view.name, 'this operand')} is an array here, "
+            "where a number, a vector or a matrix is needed",
             "index it down to a number, or annotate it, as in `ut.Array[ut.vec3]`",
         )
     require_shape(b, view, shape)
@@ -156,10 +178,15 @@ def write(context: Context, view: View, value: Scalar | Tensor, code: str | None
         old = _write_one(context, view, (), value, code)
     else:
         for_each(b, view, lambda rest: _write_one(context, view, rest, value, code))
+    note_write(context, view)
+    return old
+
+
+def note_write(context: Context, view: View) -> None:
+    """Records that the array was written, which spoils the vectors that were sliced from it."""
     view.memory.writes += 1
     if len(view.memory.kin) > 1:
-        context.forget_kin(view.memory, f"`{view.name}`")
-    return old
+        context.forget_kin(view.memory, view.label)
 
 
 def _write_one(
@@ -175,8 +202,8 @@ def _write_one(
     convertible = dtype.is_float or source is BOOL or (dtype.is_integer and source.is_integer)
     if not convertible and (atomic or (context.in_parallel and code in ("add", "sub", "mul"))):
         raise mistyped(
-            f"`{view.name}` holds {dtype}, and cannot be updated by a {source}",
-            f"convert the operand with `ut.{dtype}(...)`, or write `a[i] = a[i] + v`",
+            f"{view.label} holds {dtype}, and cannot be updated by a {source}",
+            f"use an array of floats, or convert the operand with `ut.{dtype}(...)` if it is whole",
         )
     updates = ("add", "mul", "min", "max") + (() if dtype is BOOL else ("sub",))
     if not convertible or code not in updates:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from undertow.frontend.unsupported import Unsupported
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import Number, Tensor, View, known
-from undertow.ir.nodes import ONE, Const, Value, const
+from undertow.ir.nodes import ONE, Value, const
 
 _MOST_ITEMS = 64
 
@@ -54,7 +53,7 @@ def subscript(context: Context, view: View, keys: Sequence[Any]) -> View | Windo
 
 def _too_long(view: View) -> Unsupported:
     return Unsupported(
-        f"a slice of `{view.name}` must have a constant size, from 1 to {_MOST_ITEMS} numbers",
+        f"a slice of {view.label} must have a constant size, from 1 to {_MOST_ITEMS} numbers",
         "give both bounds, as in `a[k : k + 3]`, or loop over a `range` of indices",
     )
 
@@ -70,8 +69,8 @@ def _positions(context: Context, view: View, axis: int, key: slice) -> list[Valu
     start, stop = (
         numbers.as_index(b, 0 if x is None else x, "a bound of a slice") for x in parts[:2]
     )
-    difference = _terms(stop)
-    difference.subtract(_terms(start))
+    difference = access.linear_terms(stop)
+    difference.subtract(access.linear_terms(start))
     count = difference.pop(ONE, 0)
     if key.step is not None or any(difference.values()) or not 0 < count <= _MOST_ITEMS:
         raise _too_long(view)
@@ -82,7 +81,7 @@ def _positions(context: Context, view: View, axis: int, key: slice) -> list[Valu
         inside = b("and", b("le", 0, first), b("le", end, n))
         message = (
             f"a slice of {count} from index {{}} is out of bounds for axis {axis} of "
-            f"`{access.escape(view.name)}`, whose extent is {{}}"
+            f"{access.escape(view.label)}, whose extent is {{}}"
         )
         whole = b("eq", b("sub", end, first), count)
         numbers.check(b, b("and", inside, whole), IndexError, message, start, n)
@@ -91,18 +90,3 @@ def _positions(context: Context, view: View, axis: int, key: slice) -> list[Valu
         access.position(context, view, axis, Number(b("add", start, k), weak=True))
         for k in range(count)
     ]
-
-
-def _terms(value: Value) -> Counter[Value]:
-    """`value` as a sum of multiples of other values."""
-    op, terms = value.op, Counter[Value]()
-    if isinstance(value, Const):
-        terms[ONE] = value.value
-    elif op and op.code in ("add", "sub"):
-        terms.update(_terms(op.args[0]))
-        (terms.update if op.code == "add" else terms.subtract)(_terms(op.args[1]))
-    elif op and op.code == "mul" and isinstance(factor := op.args[1], Const):
-        terms.update({v: n * factor.value for v, n in _terms(op.args[0]).items()})
-    else:
-        terms[value] = 1
-    return terms

@@ -12,6 +12,7 @@ from undertow.frontend.arrays import access
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
+from undertow.frontend.values.holes import python_extreme
 from undertow.frontend.values.traced import (
     Number,
     Scalar,
@@ -109,7 +110,8 @@ def each(b: Builder, f: Callable[..., Scalar], *values: Any) -> Operand:
 def binary(b: Builder, code: str, x: Any, y: Any) -> Operand:
     if code == "matmul":
         return matmul(b, x, y)
-    return each(b, functools.partial(numbers.binary, b, code), x, y)
+    operator = python_extreme if code in ("min", "max") else numbers.binary
+    return each(b, functools.partial(operator, b, code), x, y)
 
 
 def combine(b: Builder, code: str, items: Sequence[Scalar]) -> Scalar:
@@ -151,6 +153,17 @@ def static_slice(key: slice) -> slice:
     return slice(*map(known, parts))
 
 
+def position(context: Context, shape: Shape, axis: int, key: Any, name: str) -> Value:
+    """Returns `key` wrapped into an axis, and tested."""
+    raw = numbers.as_index(context.b, key, f"an index of `{name}`")
+    template = (
+        f"index {{0}} is out of bounds for axis {axis} of `{access.escape(name)}`, "
+        f"whose shape is {shape}"
+    )
+    failure = Failure(IndexError, template) if context.checked else None
+    return context.b.index(raw, const(shape[axis]), (), Bounds(failure))
+
+
 def choices(
     context: Context, shape: Shape, keys: Sequence[Any], name: str
 ) -> tuple[Shape, list[Choice]]:
@@ -163,15 +176,8 @@ def choices(
         if isinstance(key, slice):
             axes.append([(TRUE, static_slice(key))])
             continue
-        raw = numbers.as_index(b, key, f"an index of `{name}`")
-        template = (
-            f"index {{0}} is out of bounds for axis {axis} of `{access.escape(name)}`, "
-            f"whose shape is {shape}"
-        )
-        failure = Failure(IndexError, template) if context.checked else None
-        position = b.index(raw, const(n), (), Bounds(failure))
-        fixed = known(key)
-        options = [(b("eq", position, k), k) for k in range(n)] if fixed is None else None
+        wrapped, fixed = position(context, shape, axis, key, name), known(key)
+        options = [(b("eq", wrapped, k), k) for k in range(n)] if fixed is None else None
         axes.append(options or [(TRUE, fixed % n)])
     grid, found = _grid(shape), []
     for combination in itertools.product(*axes):

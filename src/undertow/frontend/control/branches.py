@@ -1,15 +1,18 @@
 """Two paths through the program, traced one after the other and merged by an `if`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from undertow.frontend.control.merging import fill, join, snapshot, supply
+from undertow.frontend.control.merging import fill, join_in, snapshot, supply
 from undertow.frontend.values.context import Changes, Context
-from undertow.frontend.values.traced import DEAD, Cell
-from undertow.ir.nodes import Block, Const, Value
+from undertow.frontend.values.traced import DEAD, Cell, Number
+from undertow.ir.nodes import FALSE, TRUE, Block, Const, Value, const
 from undertow.ir.types import BOOL
 
 Arm = Callable[[], Any]
+# A chain of more branches than this is not nested, since passes recurse on the nesting of IR.
+LONGEST_CHAIN = 24
 
 
 def branch(context: Context, condition: Value, then: Arm, otherwise: Arm) -> Any:
@@ -31,7 +34,7 @@ def branch(context: Context, condition: Value, then: Arm, otherwise: Arm) -> Any
 
     cells = list(changes[0] | changes[1])
     paths = [[snapshot(c.get(cell, cell.value), c) for cell in cells] for c in changes]
-    forms = [join(p, q, regions[0].start) for p, q in zip(*paths, strict=True)]
+    forms = [join_in(c, p, q, regions[0].start) for c, p, q in zip(cells, *paths, strict=True)]
     for block, path in zip(blocks, paths, strict=True):
         with b.block() as tail:
             pairs = zip(forms, path, strict=True)
@@ -41,6 +44,46 @@ def branch(context: Context, condition: Value, then: Arm, otherwise: Arm) -> Any
     for cell, form in zip(cells, forms, strict=True):
         context.write(cell, fill(form, merged, cell.name))
     return outcome.value
+
+
+def switch(context: Context, selector: Value, arms: Sequence[Arm], first: int = 0) -> Any:
+    """Traces `arms[selector - first]` as a binary search, so that the nesting stays shallow."""
+    if len(arms) == 1:
+        return arms[0]()
+    half = len(arms) // 2
+    return branch(
+        context,
+        context.b("lt", selector, first + half),
+        lambda: switch(context, selector, arms[:half], first),
+        lambda: switch(context, selector, arms[half:], first + half),
+    )
+
+
+def first_true(context: Context, tests: Sequence[Callable[[], Value]], arms: Sequence[Arm]) -> Any:
+    """Traces an `if` with many `elif`s, whose last arm is the `else`, without nesting them.
+
+    The tests run one after another until one holds, and a `switch` then runs its arm.
+    """
+    b, reachable = context.b, list[Arm]()
+    undecided = const(len(tests))
+    selector = undecided
+
+    def attempt(test: Callable[[], Value], arm: Arm) -> Number:
+        outcomes.append(holds := test())
+        if holds is FALSE:
+            return Number(undecided)
+        reachable.append(arm)
+        return Number(b("select", holds, len(reachable) - 1, undecided))
+
+    outcomes: list[Value] = []
+    for test, arm in zip(tests, arms, strict=False):
+        is_open = b("eq", selector, undecided)
+        selector = branch(
+            context, is_open, partial(attempt, test, arm), partial(Number, selector)
+        ).value
+        if outcomes[-1] is TRUE:
+            return switch(context, selector, reachable)
+    return switch(context, selector, [*reachable, arms[-1]])
 
 
 def _drop_dead(context: Context, own: Changes, other: Changes) -> None:

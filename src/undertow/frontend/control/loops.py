@@ -14,7 +14,7 @@ from typing import Any
 from undertow.errors import InternalError, Location
 from undertow.frontend.control import merging
 from undertow.frontend.control.branches import branch
-from undertow.frontend.control.merging import fill, holes, join, snapshot, supply
+from undertow.frontend.control.merging import fill, holes, join, join_in, snapshot, supply
 from undertow.frontend.control.sequences import Items, constant_count
 from undertow.frontend.definitions.source import (
     assigned_first,
@@ -190,7 +190,7 @@ def attempts(at: Location | None) -> Iterator[None]:
 
 
 def _params(forms: Iterable[Any]) -> tuple[Value, ...]:
-    return tuple(Value(hole.kind.dtype) for form in forms for hole in holes(form))
+    return tuple(Value(dtype) for form in forms for hole in holes(form) for dtype in hole.dtypes)
 
 
 class _SerialLoop:
@@ -210,6 +210,7 @@ class _SerialLoop:
         self.start = tick()
         self.fresh = Unassigned("may be read before this iteration has assigned it", _CARRIED)
         self.carried: Forms = {}
+        self.params: dict[Cell, tuple[Value, ...]] = {}  # of the body, for each carried cell
         self.outputs: list[Cell] = []  # variables that only flow out of the loop
         self.labels = labels(self.frame)
         self.key = (context.path, node)
@@ -218,7 +219,9 @@ class _SerialLoop:
         context, b, loc = self.context, self.context.b, self.context.b.loc
         self._predict()
         for _ in attempts(loc):
-            with b.block([Value(I64), *_params(self.carried.values())], is_loop=True) as block:
+            self.params = {cell: _params([form]) for cell, form in self.carried.items()}
+            params = [Value(I64), *itertools.chain(*self.params.values())]
+            with b.block(params, is_loop=True) as block:
                 loop, mutations = OpenLoop(fresh=self.fresh), context.mutations
                 changes, go = self._trace_body(block, loop)
                 b.loc = loc
@@ -300,7 +303,8 @@ class _SerialLoop:
         for cell, form in self.carried.items():
             if not isinstance(form, Unusable):
                 last = snapshot(changes.get(cell, cell.value), changes)
-                self.carried[cell] = join(form, last, self.start)
+                own = frozenset(self.params.get(cell, ()))
+                self.carried[cell] = join_in(cell, form, last, self.start, own)
         return bool(before == self._summary(mutated))
 
     def _outlives(self, cell: Cell, loop: OpenLoop, changes: Changes) -> bool:

@@ -5,16 +5,19 @@ of two snapshots a form: a snapshot with a `Hole` wherever the paths differ in a
 `supply`s IR values for the holes, and `fill` makes a value of the form and the merged IR values.
 """
 
+import functools
 import math
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from undertow.frontend.arrays import access
-from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Changes
+from undertow.frontend.values.holes import Hole
 from undertow.frontend.values.traced import (
     DEAD,
+    Cell,
     Kind,
     List,
     Maybe,
@@ -28,17 +31,11 @@ from undertow.frontend.values.traced import (
     Unusable,
     View,
     describe,
-    kind_of,
     known,
     number,
 )
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Value, const
-
-
-@dataclass(frozen=True)
-class Hole:
-    kind: Kind
 
 
 @dataclass(frozen=True)
@@ -75,7 +72,7 @@ def snapshot(value: Any, changes: Changes) -> Any:
 def loosen(form: Any, start: int, constants: bool = False) -> Any:
     """`form` with holes for its numbers, so that it can leave a region that opened at `start`."""
     if isinstance(form, Scalar):
-        return Hole(kind_of(form)) if constants or known(form) is None else form
+        return Hole.of(form) if constants or known(form) is None else form
     if isinstance(form, Scoped):
         return _ESCAPES
     if not isinstance(form, Node):
@@ -90,7 +87,7 @@ def _is_same(a: Any, b: Any) -> bool:
     if isinstance(a, Node) and isinstance(b, Node):
         return a.like is b.like and not (a.merged or b.merged)
     if isinstance(a, float) and isinstance(b, float):
-        return repr(a) == repr(b)
+        return struct.pack("d", a) == struct.pack("d", b)
     return a is b or (type(a) is type(b) and isinstance(a, Number | int | str) and a == b)
 
 
@@ -123,8 +120,27 @@ def _as_tensor(form: Any, other: Any) -> Any:
     return form
 
 
-def join(a: Any, b: Any, start: int) -> Any:
-    """The form of a value that is `a` or `b` after a region that opened at `start`."""
+def _broadcast(form: Any, other: Any) -> Any:
+    """Returns a number that meets a vector or matrix as one of that shape."""
+    if isinstance(form, Scalar | Hole) and _is_a(other, Tensor):
+        items = Node((), (Hole.of(form),) * math.prod(other.like.shape), True)
+        return Node(other.like, (items,), True)
+    return form
+
+
+def join_in(cell: Cell, a: Any, b: Any, start: int, own: frozenset[Value] = frozenset()) -> Any:
+    """Returns the `join` of two values of `cell`."""
+    if cell.is_partial_sum:
+        a, b = _broadcast(a, b), _broadcast(b, a)
+    return join(a, b, start, own)
+
+
+def join(a: Any, b: Any, start: int, own: frozenset[Value] = frozenset()) -> Any:
+    """Returns the form of a value that is `a` or `b` after a region that opened at `start`.
+
+    At the top of a loop, `own` holds the loop's parameters for `a`. One that comes round unchanged
+    is no new Python int, so `s = 0` and `if c: s += x[i]` give `s` the dtype of `x`.
+    """
     if _is_same(a, b):
         return a
     if a is DEAD or b is DEAD:
@@ -137,25 +153,40 @@ def join(a: Any, b: Any, start: int) -> Any:
     if any(isinstance(side, Unassigned) or _is_a(side, Maybe) for side in (a, b)):
         a, b = _as_maybe(a), _as_maybe(b)
     if isinstance(a, Scalar | Hole) and isinstance(b, Scalar | Hole):
-        return Hole(numbers.promote(x.kind if isinstance(x, Hole) else kind_of(x) for x in (a, b)))
+        first, second = Hole.of(a), Hole.of(b)
+        return first.join(second.without(own) if first.kind.weak else second)
     a, b = _as_tensor(a, b), _as_tensor(b, a)
     if isinstance(a, Node) and isinstance(b, Node) and _layout(a) == _layout(b):
         if isinstance(a.like, View) and a.like.memory.born > start:
             return _ESCAPES
-        parts = tuple(join(p, q, start) for p, q in zip(a.parts, b.parts, strict=True))
+        parts = tuple(join(p, q, start, own) for p, q in zip(a.parts, b.parts, strict=True))
+        if isinstance(a.like, Tensor):
+            parts = (_of_one_kind(parts[0]),)
         unusable = [part for part in parts if isinstance(part, Unusable) and part is not DEAD]
         if unusable and isinstance(a.like, tuple | Maybe):
             return unusable[0]
         return Node(a.like, parts, True, tuple(dict.fromkeys(a.sources + b.sources)))
     if _is_a(a, View) and _is_a(b, View):
         return Unusable(
-            f"is the array `{a.like.name}` on one path to here and `{b.like.name}` on another",
+            f"is {_array(a.like)} on one path to here and {b.like.label} on another",
             "choose between arrays on the host, or index one array that holds both",
         )
     return Unusable(
         f"is {_describe(a)} on one path to here and {_describe(b)} on another",
         "give it one type and shape on every path",
     )
+
+
+def _of_one_kind(items: Any) -> Any:
+    """Returns the form of a tensor's items, with all of them widened if any had to be."""
+    if len({hole.dtypes for hole in holes(items)}) < 2:
+        return items
+    common = functools.reduce(Hole.join, map(Hole.of, items.parts))
+    return replace(items, parts=(common,) * len(items.parts))
+
+
+def _array(view: View) -> str:
+    return f"the array {view.label}" if view.name else view.label
 
 
 def _describe(form: Any) -> str:
@@ -181,13 +212,15 @@ def outline(form: Any) -> Any:
     """Equal for forms that give the same code."""
     if isinstance(form, Node):
         return (_layout(form), [outline(p) for p in form.parts]) if form.merged else id(form.like)
-    return Unusable if isinstance(form, Unusable) else form if isinstance(form, Hole) else id(form)
+    if isinstance(form, Hole):
+        return form.kind, form.is_mixed
+    return Unusable if isinstance(form, Unusable) else id(form)
 
 
 def widen(form: Any, wider: Iterator[Hole]) -> Any:
     """`form`, with each hole promoted by the next of `wider`."""
     if isinstance(form, Hole):
-        return Hole(numbers.promote((form.kind, next(wider).kind)))
+        return form.join(Hole(next(wider).kind))
     if isinstance(form, Node) and form.merged:
         return replace(form, parts=tuple(widen(part, wider) for part in form.parts))
     return form
@@ -198,10 +231,13 @@ def supply(b: Builder, form: Any, path: Any) -> Iterator[Value]:
     if isinstance(form, Node) and form.merged and isinstance(form.like, Maybe) and path is not DEAD:
         path = _as_maybe(path)
     if path is DEAD:
-        yield from (const(0, hole.kind.dtype) for hole in holes(form))
+        yield from (zero for hole in holes(form) for zero in hole.zeros())
     elif isinstance(form, Hole):
-        yield numbers.convert(b, path, form.kind.dtype)
+        yield from form.supply(b, path)
     elif isinstance(form, Node) and form.merged:
+        if isinstance(path, Scalar):  # A partial sum is broadcast.
+            yield from (v for hole in holes(form) for v in hole.supply(b, path))
+            return
         if isinstance(form.like, Tensor) and isinstance(path.like, View):
             path = snapshot(access.load(b, path.like), {})
         for part, supplied in zip(form.parts, path.parts, strict=True):
@@ -211,9 +247,10 @@ def supply(b: Builder, form: Any, path: Any) -> Iterator[Value]:
 def fill(form: Any, values: Iterator[Value], name: str = "") -> Any:
     """The value of `form`, with the next of `values` in each hole."""
     if isinstance(form, Hole):
-        value = next(values)
-        give_name(value, name)
-        return number(value, form.kind.weak)
+        filled = form.fill(values)
+        if isinstance(filled, Number):
+            give_name(filled.value, name)
+        return filled
     if not isinstance(form, Node):
         return form
     like = form.like
@@ -233,5 +270,5 @@ def fill(form: Any, values: Iterator[Value], name: str = "") -> Any:
 
 def give_name(value: Value, name: str) -> None:
     """Names `value` in printed IR, unless it has a name. Constants are shared, and have none."""
-    if not value.name and type(value) is Value:
+    if not value.name and type(value) is Value and name.isidentifier():
         value.name = name

@@ -11,15 +11,17 @@ Updating that is a reduction, replacing it makes the variable private, and readi
 
 import ast
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from undertow.frontend.arrays import tensors
+from undertow.frontend.control import races
 from undertow.frontend.control.loops import attempts, changed_cells, labels, lasting
 from undertow.frontend.control.sequences import Parallel
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context, OpenLoop
+from undertow.frontend.values.holes import Hole
 from undertow.frontend.values.traced import (
     Cell,
     Kind,
@@ -30,6 +32,7 @@ from undertow.frontend.values.traced import (
     describe,
     kind_of,
     number,
+    quoted,
     tick,
 )
 from undertow.ir.nodes import Value
@@ -55,6 +58,7 @@ class Shared(Unusable):
         self.cell, self.initial, self.depth = cell, cell.value, context.b.depth
         self.shape = self.initial.shape if isinstance(self.initial, Tensor) else ()
         self.is_contents = is_contents and isinstance(self.initial, tuple)
+        self.label = quoted(cell.name)
         self.code: str | None = None
         self.kind: Kind | None = None
         self.totals: dict[int, Value] = {}
@@ -62,12 +66,12 @@ class Shared(Unusable):
 
     def _items(self) -> Sequence[Scalar]:
         if isinstance(self.initial, Unusable):
-            raise self.initial.error(f"`{self.cell.name}`")
+            raise self.initial.error(self.label)
         if self.is_contents:
             return self.initial  # type: ignore[no-any-return]
         if not isinstance(self.initial, Scalar | Tensor):
             raise mistyped(
-                f"`{self.cell.name}` must be a number, a vector or a matrix on every path to a "
+                f"{self.label} must be a number, a vector or a matrix on every path to a "
                 f"parallel loop that updates it, not {describe(self.initial)}"
             )
         return tensors.items_of(self.initial)
@@ -78,14 +82,19 @@ class Shared(Unusable):
         """Combines `values` into the items that `found` picks."""
         b, items, own = context.b, self._items(), "add" if code == "sub" else code
         if own not in ("add", "mul", "min", "max"):
-            raise self.error(f"`{self.cell.name}`")
+            raise self.error(self.label)
         if self.code not in (None, own):
             raise Unsupported(
-                f"`{self.cell.name}` is updated in two ways in a parallel loop, "
+                f"{self.label} is updated in two ways in a parallel loop, "
                 f"by {self.code} and by {own}",
                 "use one variable for each",
             )
         kind = numbers.promote({self.kind or kind_of(items[0]), *map(kind_of, values)})
+        to_dtype = numbers.convert_exactly if own in ("min", "max") else numbers.convert
+        if own in ("min", "max"):  # These choose an operand, which must keep its value.
+            start = [Hole(self.kind)] if self.kind else []
+            hole = reduce(Hole.join, map(Hole.of, (*start, *items, *values)))
+            kind = Kind(I64) if hole.is_mixed else hole.kind
         if kind == Kind(BOOL, weak=True) and own in ("add", "mul"):
             kind = Kind(I64, weak=True)
         self.code, self.kind = own, kind
@@ -102,8 +111,8 @@ class Shared(Unusable):
                     with b.at(self.depth):
                         self.totals[k] = b.alloc(dtype, zeroed=False)
                         self.totals[k].name = self.cell.name
-                        b.store(self.totals[k], numbers.convert(b, items[k], dtype))
-                value = numbers.convert(b, x, dtype)
+                        b.store(self.totals[k], numbers.convert_exactly(b, items[k], dtype))
+                value = to_dtype(b, x, dtype)
                 if code == "sub":
                     value = numbers.value_of(b, numbers.unary(b, "neg", Number(value)))
                 b.branch(condition, partial(b.accumulate, self.totals[k], value, (), own))
@@ -152,7 +161,10 @@ def trace_parallel(context: Context, node: ast.For, space: Parallel) -> None:
         if changes.keys() <= cells.keys() and not any(v.outgrown for v in shared.values()):
             break
         cells |= dict.fromkeys(changes)
-    b.emit("parallel", extents, (), (block,))
+    if context.in_parallel:  # This loop runs serially, so it has no races of its own.
+        b.emit("parallel", extents, (), (block,))
+    else:
+        races.emit_checked(context, extents, block)
     for cell, last in changes.items():
         _finish(context, cell, shared.get(cell), last)
 
@@ -162,7 +174,7 @@ def _finish(context: Context, cell: Cell, variable: Shared | None, last: Any) ->
         context.write(cell, variable.result(context))
     elif variable and variable.code:
         raise Unsupported(
-            f"`{cell.name}` is both updated and assigned in a parallel loop",
+            f"{variable.label} is both updated and assigned in a parallel loop",
             "use two variables, or `range`",
         )
     else:

@@ -9,19 +9,25 @@ from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import Scalar, Scoped, Tensor, View, describe, known, number
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import ONE, ZERO, Const, Value
+from undertow.ir.types import I64, U64
 
 _MOST_UNROLLED = 4096
+_LARGEST_SMALL_STEP = 2**12  # A range with a saturated distance then still has 2**51 items.
 
 
 @dataclass(eq=False)
 class Items(Scoped):
-    """`item(k)` for k below `count`, which may be negative. If `unrolled`, k must be constant."""
+    """The sequence of `item(k)` for each k below `count`, which may be negative."""
 
     count: Scalar
     item: Callable[[Scalar], Any]
-    unrolled: bool = False
+    unrolled: bool = False  # If so, `item` takes only constants.
     is_range: bool = False
     is_iterator: bool = False
+    # The count of a range that no loop could finish may be too low. This raises in that case.
+    require_exact_count: Callable[[], None] = lambda: None
     description = "a sequence"
 
 
@@ -36,21 +42,53 @@ def make_range(context: Context, *args: Any) -> Items:
     if not 1 <= len(args) <= 3:
         raise mistyped(f"`range` takes 1 to 3 arguments, not {len(args)}")
     bounds = [tensors.scalar(b, x, "a bound of a range") for x in args]
-    values = [number(numbers.as_index(b, x, "a bound of a range"), weak=True) for x in bounds]
-    start, stop, step = (0, values[0], 1) if len(values) == 1 else (*values, 1)[:3]
+    values = [numbers.as_index(b, x, "a bound of a range") for x in bounds]
+    for x in bounds if len(bounds) > 1 else ():
+        numbers.require_fit(b, x, I64)
+    start, stop, step = (ZERO, values[0], ONE) if len(values) == 1 else (*values, ONE)[:3]
+    numbers.check(b, b("ne", step, 0), ValueError, "the step of a range must not be zero")
 
-    def apply(code: str, x: Scalar, y: Scalar) -> Scalar:
-        return numbers.binary(context.b, code, x, y)
+    def item(k: Scalar) -> Scalar:
+        return number(b("add", start, b("mul", numbers.value_of(b, k), step)), weak=True)
 
-    numbers.check(b, numbers.truth(b, step), ValueError, "the step of a range must not be zero")
-    if step == 1:
-        count = apply("sub", stop, start)
-    elif step == -1:
-        count = apply("sub", start, stop)
+    count, is_exact = _range_count(b, start, stop, step)
+
+    def require_exact_count() -> None:
+        message = "this range is too long for its items to be counted"
+        numbers.check(b, is_exact(), OverflowError, message)
+
+    return Items(
+        number(count, weak=True), item, is_range=True, require_exact_count=require_exact_count
+    )
+
+
+def _range_count(
+    b: Builder, start: Value, stop: Value, step: Value
+) -> tuple[Value, Callable[[], Value]]:
+    """Returns the count of a range, and a function that builds the test of whether it is exact.
+
+    The distance between two i64s may not fit in one. A small constant step divides a saturated
+    distance, which range analysis understands. Any other step divides an unsigned distance.
+    """
+    if not (isinstance(step, Const) and 0 < abs(step.value) <= _LARGEST_SMALL_STEP):
+        rises = b("lt", 0, step)
+        low, high = b("select", rises, start, stop), b("select", rises, stop, start)
+        distance, stride = b.cast(b("sub", high, low), U64), b.cast(b("abs", step), U64)
+        unsigned = b("add", b("floordiv", b("sub", distance, 1), stride), 1)
+        count = b("select", b("lt", low, high), unsigned, 0)
+        return b.cast(b("min", count, 2**63 - 1), I64), lambda: b("lt", count, 2**63)
+    low, high = (start, stop) if step.value > 0 else (stop, start)
+    if abs(step.value) == 1:
+        count = _difference(b, high, low)
     else:
-        behind = (numbers.value_of(b, x) for x in (apply("sub", start, stop), step))
-        count = number(b("neg", b("floordiv", *behind)), weak=True)
-    return Items(count, lambda k: apply("add", start, apply("mul", k, step)), is_range=True)
+        count = b("neg", b("floordiv", _difference(b, low, high), abs(step.value)))
+    return count, lambda: b("le", _difference(b, high, low), b("sub", high, low))
+
+
+def _difference(b: Builder, x: Value, y: Value) -> Value:
+    """Returns `x - y`, saturated. As with Python's ints, `(y + n) - y` is always `n`."""
+    is_offset = x.op is not None and x.op.code == "add" and y in x.op.args
+    return b("sub" if is_offset or x is y or y is ZERO else "sub_saturated", x, y)
 
 
 def items_of(context: Context, value: Any) -> Items:
@@ -90,11 +128,17 @@ def length(context: Context, value: Any) -> Scalar:
     if isinstance(value, Scalar):
         raise mistyped("a number has no length")
     items = items_of(context, value)
-    return numbers.binary(context.b, "max", items.count, 0) if items is value else items.count
+    items.require_exact_count()
+    return _clamped_count(context.b, items) if items.is_range or items is value else items.count
+
+
+def _clamped_count(b: Builder, items: Items) -> Scalar:
+    return numbers.binary(b, "max", items.count, 0)
 
 
 def reverse(context: Context, value: Any) -> Items:
     items = items_of(context, value)
+    items.require_exact_count()
     last = numbers.binary(context.b, "sub", items.count, 1)
 
     def item(k: Scalar) -> Any:
@@ -115,7 +159,7 @@ def number_items(context: Context, value: Any, start: Any = 0) -> Items:
 def zip_items(context: Context, first: Any, *rest: Any, strict: bool = False) -> Items:
     b = context.b
     columns = [items_of(context, value) for value in (first, *rest)]
-    counts = [length(context, column) for column in columns]
+    counts = [_clamped_count(b, column) for column in columns]
     for count in counts[1:] if strict else ():
         same = numbers.truth(b, numbers.compare(b, "eq", count, counts[0]))
         numbers.check(b, same, ValueError, "the arguments of `zip` differ in length")

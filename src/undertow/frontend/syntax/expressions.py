@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from undertow.frontend.arrays import tensors, whole_arrays
-from undertow.frontend.control.branches import branch
+from undertow.frontend.control.branches import LONGEST_CHAIN, Arm, branch, first_true
 from undertow.frontend.control.sequences import unpack
 from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.source import names_in, root_name
@@ -30,7 +30,7 @@ from undertow.frontend.values.traced import (
     describe,
     number,
 )
-from undertow.ir.nodes import Const
+from undertow.ir.nodes import Const, Value
 
 OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -138,8 +138,16 @@ def _comprehension(context: Context, node: generators.Comprehension) -> List:
 
 
 def _binary(context: Context, node: ast.BinOp) -> Any:
-    left, right = context.evaluate(node.left), context.evaluate(node.right)
-    return subscripts.combine(context, OPERATORS[type(node.op)], left, right)
+    """Evaluates a chain such as `a + b + c` in a loop, since it may be too long for recursion."""
+    chain = [node]
+    while isinstance(chain[-1].left, ast.BinOp):
+        chain.append(chain[-1].left)
+    value = context.evaluate(chain[-1].left)
+    for step in reversed(chain):
+        context.move_to(step.lineno)
+        right = context.evaluate(step.right)
+        value = subscripts.combine(context, OPERATORS[type(step.op)], value, right)
+    return value
 
 
 def _unary(context: Context, node: ast.UnaryOp) -> Any:
@@ -150,7 +158,7 @@ def _unary(context: Context, node: ast.UnaryOp) -> Any:
     return whole_arrays.each(context, partial(numbers.unary, b, _UNARY[type(node.op)]), value)
 
 
-def condition(context: Context, node: ast.expr) -> Any:
+def condition(context: Context, node: ast.expr) -> Value:
     """`bool(node)` as an IR value. The operands of `and` and `or` need not share a type."""
     if not isinstance(node, ast.BoolOp):
         return tensors.truth(context.b, context.evaluate(node))
@@ -162,22 +170,26 @@ def condition(context: Context, node: ast.expr) -> Any:
     return numbers.truth(context.b, _short_circuit(context, isinstance(node.op, ast.And), operands))
 
 
-def _choose(context: Context, test: Any, then: Callable[[], Any], other: Callable[[], Any]) -> Any:
-    value = branch(context, test, then, other)
+def _usable(value: Any) -> Any:
     if isinstance(value, Unusable):
         raise value.error("this expression")
     return value
 
 
-def _short_circuit(context: Context, is_and: bool, operands: Sequence[Callable[[], Any]]) -> Any:
+def _short_circuit(
+    context: Context, is_and: bool, operands: Sequence[Arm], may_regroup: bool = True
+) -> Any:
+    if len(operands) > LONGEST_CHAIN and may_regroup:
+        halves = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+        operands = [partial(_short_circuit, context, is_and, half) for half in halves]
     first = operands[0]()
     if len(operands) == 1:
         return first
     test = tensors.truth(context.b, first)
     if getattr(first, "value", None) is test:  # a bool's value is known on each side of it
         first = number(numbers.truth(context.b, not is_and), first.weak)
-    arms = partial(_short_circuit, context, is_and, operands[1:]), lambda: first
-    return _choose(context, test, *(arms if is_and else arms[::-1]))
+    arms = partial(_short_circuit, context, is_and, operands[1:], may_regroup), lambda: first
+    return _usable(branch(context, test, *(arms if is_and else arms[::-1])))
 
 
 def _boolean(context: Context, node: ast.BoolOp) -> Any:
@@ -186,8 +198,15 @@ def _boolean(context: Context, node: ast.BoolOp) -> Any:
 
 
 def _conditional(context: Context, node: ast.IfExp) -> Any:
-    arms = (partial(context.evaluate, arm) for arm in (node.body, node.orelse))
-    return _choose(context, condition(context, node.test), *arms)
+    chain = [node]
+    while isinstance(chain[-1].orelse, ast.IfExp):
+        chain.append(chain[-1].orelse)
+    if len(chain) > LONGEST_CHAIN:
+        tests = [partial(condition, context, link.test) for link in chain]
+        values = [*(link.body for link in chain), chain[-1].orelse]
+        return _usable(first_true(context, tests, [partial(context.evaluate, x) for x in values]))
+    then, otherwise = (partial(context.evaluate, arm) for arm in (node.body, node.orelse))
+    return _usable(branch(context, condition(context, node.test), then, otherwise))
 
 
 def _comparison(context: Context, node: ast.Compare) -> Any:
@@ -198,7 +217,8 @@ def _comparison(context: Context, node: ast.Compare) -> Any:
         return _compare(context, type(op), *values[-2:])
 
     pairs = zip(node.ops, node.comparators, strict=True)
-    return _short_circuit(context, True, [partial(link, *pair) for pair in pairs])
+    # Each link uses an operand of the one before, so it must be nested inside that one.
+    return _short_circuit(context, True, [partial(link, *p) for p in pairs], may_regroup=False)
 
 
 def _compare(context: Context, op: type, x: Any, y: Any) -> Any:
@@ -237,10 +257,7 @@ def _any_equal(context: Context, x: Any, items: Sequence[Any]) -> Any:
 
 
 def _call(context: Context, node: ast.Call) -> Any:
-    result = call(context, node)
-    if isinstance(result, Unusable):
-        raise result.error(f"the result of `{ast.unparse(node.func)}`")
-    return result
+    return context.usable(call(context, node), f"the result of `{ast.unparse(node.func)}`")
 
 
 def call(context: Context, node: ast.Call) -> Any:

@@ -13,36 +13,38 @@ from typing import Any
 
 from undertow.frontend.definitions.builtin import Builtin
 from undertow.frontend.unsupported import Unsupported
+from undertow.frontend.values.traced import PARTIAL_SUM
 
 Comprehension = ast.GeneratorExp | ast.ListComp
 
 # `False` starts an extreme since, being a weak bool, it takes the type of whatever replaces it.
 _EXTREME = """
-def reduction(items__=FIRST):
-    result__ = seen__ = False
+def reduction(__items=FIRST):
+    result = seen = False
     for _ in LOOPS:
-        item__ = ITEM
-        result__ = FUNCTION(result__, item__) if seen__ else item__
-        seen__ = True
-    REQUIRE(seen__, ERROR, "an empty sequence has no least or greatest item")
-    return result__
+        item = ITEM
+        result = FUNCTION(result, item) if seen else item
+        seen = True
+    REQUIRE(seen, ERROR, "an empty sequence has no least or greatest item")
+    return result
 """
 _TEMPLATES = {
     "python_sum": """
-def reduction(result__=0, items__=FIRST):
+def reduction(__start=0, __items=FIRST):
+    result = __start
     for _ in LOOPS:
-        result__ = result__ + ITEM
-    return result__
+        result = result + ITEM
+    return result
 """,
     "python_any": """
-def reduction(items__=FIRST):
+def reduction(__items=FIRST):
     for _ in LOOPS:
         if ITEM:
             return True
     return False
 """,
     "python_all": """
-def reduction(items__=FIRST):
+def reduction(__items=FIRST):
     for _ in LOOPS:
         if not ITEM:
             return False
@@ -80,6 +82,13 @@ def refuse_assignments(node: Comprehension) -> None:
 class _Splice(ast.NodeTransformer):
     def __init__(self, meaning: str, source: Comprehension) -> None:
         self.source = source
+        # These names cannot clash with a user's, and make sense in a message.
+        shown = f"{meaning.removeprefix('python_')}(...)"
+        self.variables = {
+            "result": PARTIAL_SUM if meaning == "python_sum" else shown,
+            "item": f"an item of {shown}",
+            "seen": f"whether {shown} has items",
+        }
         self.names = {
             "FIRST": source.generators[0].iter,  # Python evaluates it in the enclosing scope
             "ITEM": source.elt,
@@ -92,6 +101,7 @@ class _Splice(ast.NodeTransformer):
         return ast.copy_location(ast.Constant(value), self.source)
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
+        node.id = self.variables.get(node.id, node.id)
         return self.names.get(node.id, node)
 
     def visit_For(self, node: ast.For) -> ast.stmt:
@@ -99,7 +109,7 @@ class _Splice(ast.NodeTransformer):
         for clause in reversed(self.source.generators):
             for test in reversed(clause.ifs):
                 body = [ast.copy_location(ast.If(test, body, []), test)]
-            first = ast.copy_location(ast.Name("items__", ast.Load()), clause.iter)
+            first = ast.copy_location(ast.Name("__items", ast.Load()), clause.iter)
             given = first if clause is self.source.generators[0] else clause.iter
             items = ast.Call(self._constant(Builtin("unroll_if_short", id)), [given], [])
             loop = ast.For(clause.target, ast.copy_location(items, clause.iter), body, [])

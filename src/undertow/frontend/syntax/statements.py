@@ -1,20 +1,23 @@
 """Statements. `break`, `continue` and `return` clear flags, and what follows tests them."""
 
 import ast
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from undertow.frontend.arrays import access
 from undertow.frontend.control import loops
-from undertow.frontend.control.branches import branch
+from undertow.frontend.control.branches import LONGEST_CHAIN, branch, first_true
 from undertow.frontend.control.merging import give_name
-from undertow.frontend.control.parallel import Shared, trace_parallel
+from undertow.frontend.control.parallel import trace_parallel
 from undertow.frontend.control.sequences import Items, Parallel, items_of, unpack
-from undertow.frontend.definitions.builtin import meaning_of
+from undertow.frontend.definitions.annotations import ArrayOf
 from undertow.frontend.definitions.source import always_exits, facts, jumps
-from undertow.frontend.functions.calls import Closure
+from undertow.frontend.functions.calls import Closure, conform
 from undertow.frontend.syntax import expressions, formatting, subscripts
+from undertow.frontend.syntax.reductions import trace_reduction
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -28,7 +31,7 @@ from undertow.frontend.values.traced import (
     describe,
     leaves,
 )
-from undertow.ir.nodes import FALSE, TRUE
+from undertow.ir.nodes import FALSE, TRUE, Value
 
 _HINTS: dict[type, str] = {
     ast.Raise: "use `assert`",
@@ -39,12 +42,15 @@ _HINTS: dict[type, str] = {
     ast.ImportFrom: "import it outside the kernel",
     ast.Match: "use `if` and `elif`",
 }
-_EXTREMES = {"min": "min", "max": "max", "python_min": "min", "python_max": "max"}
-_EXTREMES |= {"numpy_min": "min", "numpy_max": "max"}
 
 
 def run(context: Context, body: Sequence[ast.stmt]) -> None:
     frame = context.frame
+    if len(body) > LONGEST_CHAIN and len(exits := _possible_exits(body)) > LONGEST_CHAIN:
+        # What follows a jump is traced inside a branch, so halving keeps the nesting shallow.
+        middle = exits[len(exits) // 2]
+        run(context, body[:middle])
+        return unless_jumped(context, partial(run, context, body[middle:]))
     for k, node in enumerate(body):
         context.move_to(node.lineno)
         if isinstance(node, ast.If):
@@ -58,6 +64,10 @@ def run(context: Context, body: Sequence[ast.stmt]) -> None:
             raise Unsupported(f"`{keyword}` is not part of the kernel language", hint)
         if frame.running.value is not True:
             return unless_jumped(context, partial(run, context, body[k + 1 :]), k + 1 < len(body))
+
+
+def _possible_exits(body: Sequence[ast.stmt]) -> list[int]:
+    return [k for k, node in enumerate(body) if facts(node).returns or any(jumps([node]))]
 
 
 def unless_jumped(context: Context, rest: Callable[[], None], needed: bool = True) -> None:
@@ -75,6 +85,12 @@ def unless_jumped(context: Context, rest: Callable[[], None], needed: bool = Tru
 
 def _trace_if(context: Context, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
     """If one arm always jumps, `rest` moves into the other, and the result is true."""
+    chain = [node]
+    while len(chain[-1].orelse) == 1 and isinstance(following := chain[-1].orelse[0], ast.If):
+        chain.append(following)
+    if len(chain) > LONGEST_CHAIN:
+        _trace_chain(context, chain)
+        return False
     test = expressions.condition(context, node.test)
     then, otherwise = node.body, node.orelse
     if always_exits(then):
@@ -85,6 +101,16 @@ def _trace_if(context: Context, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
     return then is not node.body or otherwise is not node.orelse
 
 
+def _trace_chain(context: Context, chain: Sequence[ast.If]) -> None:
+    def test(link: ast.If) -> Value:
+        context.move_to(link.lineno)
+        return expressions.condition(context, link.test)
+
+    bodies = [*(link.body for link in chain), chain[-1].orelse]
+    tests = [partial(test, link) for link in chain]
+    first_true(context, tests, [partial(run, context, body) for body in bodies])
+
+
 def assign(context: Context, target: ast.expr, value: Any) -> None:
     if isinstance(target, ast.Tuple | ast.List):
         for inner, item in zip(target.elts, _split(context, target.elts, value), strict=True):
@@ -92,16 +118,27 @@ def assign(context: Context, target: ast.expr, value: Any) -> None:
     elif isinstance(target, ast.Subscript | ast.Attribute):
         subscripts.store(context, target, value)
     elif isinstance(target, ast.Name):
-        if isinstance(value, Number):
-            give_name(value.value, target.id)
-        elif isinstance(value, Tensor):
-            value.is_element, value.cells[0].name = False, target.id
-        elif isinstance(value, View) and not value.name:
-            give_name(value.array, target.id)
-            value = View(value.memory, target.id, value.element, value.prefix)
-        elif isinstance(value, Items) and value.is_iterator:
-            raise _one_pass(target.id)
-        context.write(context.frame.variables[target.id], value)
+        _assign_variable(context, target.id, value)
+
+
+def _assign_variable(context: Context, name: str, value: Any) -> None:
+    frame = context.frame
+    if isinstance(value, Number):
+        give_name(value.value, name)
+    elif isinstance(value, Tensor):
+        value.is_element = False
+        if not frame.is_library:
+            value.cells[0].name = name
+    elif isinstance(value, View):
+        give_name(value.array, name)
+        if not (value.name or frame.is_library):
+            value = replace(value, name=name)
+            value.memory.name = value.memory.name or name
+        if name in frame.declared:
+            value = conform(context, value, frame.declared[name], f"`{name}`")
+    elif isinstance(value, Items) and value.is_iterator:
+        raise _one_pass(name)
+    context.write(frame.variables[name], value)
 
 
 def _one_pass(name: str) -> Unsupported:
@@ -128,29 +165,34 @@ def _split(context: Context, targets: Sequence[ast.expr], value: Any) -> Sequenc
 def _assignment(context: Context, node: ast.Assign) -> None:
     if isinstance(node.value, ast.GeneratorExp) and isinstance(node.targets[0], ast.Name):
         raise _one_pass(node.targets[0].id)
-    if not _reduce_extreme(context, node):
+    if len(node.targets) > 1 or not trace_reduction(context, node.targets[0], node.value):
         value = context.evaluate(node.value)
         for target in node.targets:
             assign(context, target, value)
 
 
-def _reduce_extreme(context: Context, node: ast.Assign) -> bool:
-    """Traces `m = max(m, v)` if `m` is a reduction variable."""
-    match node:
-        case ast.Assign([ast.Name(name)], ast.Call(function, args, [])) if len(args) > 1:
-            variable = context.frame.variables[name].value
-            others = [x for x in args if not (isinstance(x, ast.Name) and x.id == name)]
-            if isinstance(variable, Shared) and len(others) == len(args) - 1:
-                if code := _EXTREMES.get(str(meaning_of(context.evaluate(function)))):
-                    for other in others:
-                        subscripts.reduce(context, variable, code, context.evaluate(other))
-                    return True
-    return False
-
-
 def _annotated(context: Context, node: ast.AnnAssign) -> None:
-    if node.value:
+    """Python ignores local annotations, and so do kernels, unless one gives an array elements."""
+    if isinstance(node.target, ast.Name) and (declared := _array_type(context, node.annotation)):
+        context.frame.declared[node.target.id] = declared
+    if node.value and not trace_reduction(context, node.target, node.value):
         assign(context, node.target, context.evaluate(node.value))
+
+
+def _array_type(context: Context, note: ast.expr) -> ArrayOf | None:
+    """Returns the meaning of an annotation that is an array of vectors or matrices."""
+    try:
+        if isinstance(note, ast.Constant) and isinstance(note.value, str):
+            parsed = ast.parse(note.value.strip(), mode="eval").body
+            note = ast.increment_lineno(parsed, note.lineno - 1)
+        is_type = isinstance(note, ast.Name | ast.Attribute | ast.Subscript)
+        meaning = context.evaluate(note) if is_type else None
+    except (Unsupported, SyntaxError, TypeError) as error:
+        if re.search(r"\bArray\[", text := ast.unparse(note)):
+            cause = getattr(error, "message", error)
+            raise mistyped(f"cannot read the annotation `{text}`: {cause}") from None
+        return None
+    return meaning if isinstance(meaning, ArrayOf) and meaning.element else None
 
 
 def _augmented(context: Context, node: ast.AugAssign) -> None:
@@ -209,7 +251,7 @@ def _repeat(context: Context, node: ast.For | ast.While) -> None:
         raise Unsupported(
             f"`{type(exits[0]).__name__.lower()}` cannot leave a parallel loop, "
             "whose iterations have no order",
-            "use `continue`, or loop over a `range`",
+            "loop over a `range`; `continue` is allowed, but ends only one iteration",
         )
     trace_parallel(context, node, sequence)
 

@@ -1,6 +1,7 @@
 """Attributes and subscripts: reading them, assigning to them and updating them."""
 
 import ast
+import functools
 import inspect
 import types
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from undertow.frontend.arrays import access, slices, tensors, whole_arrays
 from undertow.frontend.arrays.slices import Window
-from undertow.frontend.control.branches import branch
+from undertow.frontend.control.branches import switch
 from undertow.frontend.control.parallel import Shared
 from undertow.frontend.definitions.builtin import Builtin, ScalarType, scalar_type
 from undertow.frontend.definitions.func import Func
@@ -21,6 +22,7 @@ from undertow.frontend.unsupported import UnassignedError, Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.captures import MISSING
 from undertow.frontend.values.context import Context
+from undertow.frontend.values.holes import Hole
 from undertow.frontend.values.traced import (
     Cell,
     List,
@@ -33,6 +35,7 @@ from undertow.frontend.values.traced import (
     describe,
     kind_of,
     known,
+    quoted,
 )
 from undertow.ir.nodes import TRUE
 
@@ -66,7 +69,7 @@ def locate(context: Context, node: ast.expr) -> Any:
     """Evaluates `node`, but leaves its last step as a place, not yet read, if it is one."""
     if not isinstance(node, ast.Subscript | ast.Attribute):
         return context.evaluate(node)
-    base, name = locate(context, node.value), root_name(node) or "this value"
+    base, name = locate(context, node.value), root_name(node) or ast.unparse(node.value)
     if isinstance(base, Field | Window):
         base = read(context, base, node.value)
     if isinstance(node, ast.Subscript):
@@ -125,18 +128,19 @@ def _tuple_item(context: Context, items: tuple[Any, ...], key: Any, name: str) -
         return items[fixed]
     if not items:
         raise Unsupported(f"`{name}` is an empty tuple, and cannot be indexed")
-    _, found = tensors.choices(context, (len(items),), [key], name)
-    if all(isinstance(item, Scalar) for item in items):
+    if all(isinstance(item, Scalar) for item in items) and not _would_change_integers(items):
+        _, found = tensors.choices(context, (len(items),), [key], name)
         values = tensors.make(context.b, (len(items),), items)
         return tensors.read(context.b, values, (), found)  # type: ignore[arg-type]
+    selector = tensors.position(context, (len(items),), 0, key, name)
+    arms = [functools.partial(items.__getitem__, k) for k in range(len(items))]
+    return Cell(switch(context, selector, arms), f"{name}[...]").read()
 
-    def choose(k: int) -> Any:
-        item = items[found[k][1][0]]
-        if k == len(found) - 1:
-            return item
-        return branch(context, found[k][0], lambda: item, lambda: choose(k + 1))
 
-    return Cell(choose(0), f"{name}[...]").read()
+def _would_change_integers(items: Sequence[Scalar]) -> bool:
+    """Returns whether promoting the items to one dtype could change the value of an integer."""
+    hole = functools.reduce(Hole.join, map(Hole.of, items))
+    return hole.is_mixed or hole.kind != numbers.promote(map(kind_of, items))
 
 
 def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
@@ -287,7 +291,7 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
         return place.write(context, tensors.matmul(context.b, place.read(context), operand()), None)
     if isinstance(place, View):
         return _update_view(context, place, code, operand)
-    part = place if isinstance(place, Part) else Part(place, [], root or "this value")
+    part = place if isinstance(place, Part) else Part(place, [], root or ast.unparse(target))
     _update_part(context, part, code, operand, root)
 
 
@@ -296,7 +300,7 @@ def _update_view(context: Context, view: View, code: str, operand: Callable[[], 
     value = operand()
     if view.memory.writes != writes:
         raise Unsupported(
-            f"the right side of this update writes `{view.name}` too",
+            f"the right side of this update writes {view.label} too",
             "assign the right side to a variable first",
         )
     if code == "matmul":
@@ -347,13 +351,13 @@ def combine(context: Context, code: str, x: Any, y: Any) -> Any:
 
 
 def read_variable(context: Context, cell: Cell) -> Any:
-    value = cell.read()
+    value = context.usable(cell.value, quoted(cell.name))
     if isinstance(value, Maybe):
         context.doubtful.add(cell)
         message = f"`{cell.name}` is read before it is assigned; give it a value on every path"
         numbers.check(context.b, numbers.truth(context.b, value.assigned), UnassignedError, message)
         value = value.value
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and not context.frame.is_library:
         value.cells[0].name = cell.name
     return value
 

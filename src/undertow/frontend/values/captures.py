@@ -15,6 +15,7 @@ from undertow.ir.nodes import const
 from undertow.ir.types import FROM_NUMPY
 
 MISSING = object()
+_TO_CHANGE = "pass it as an argument, or change a `.copy()` if the original is meant to stay"
 
 
 class Captures:
@@ -93,13 +94,13 @@ class Captures:
             before = value.tobytes()
             self._watch(value, "", self.tests, lambda: value.tobytes() == before)
             items = [x.item() if value.weak else self.constant(x, name) for x in value.flat]
-            return freeze(Tensor(value.shape, tuple(items)), "is a captured constant")
+            return freeze(Tensor(value.shape, tuple(items)), "is a captured constant", _TO_CHANGE)
         if is_struct(type(value)):
             fields = {
                 field: self.constant(self.attribute(value, field), f"{name}.{field}")
                 for field in struct_fields(type(value))
             }
-            return freeze(Struct(type(value), fields), "is a captured constant")
+            return freeze(Struct(type(value), fields), "is a captured constant", _TO_CHANGE)
         if isinstance(value, np.dtype) and (dtype := as_dtype(value)):
             return scalar_type(dtype)
         if isinstance(value, type) and issubclass(value, np.generic) and (dtype := as_dtype(value)):

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from undertow.errors import Location
+from undertow.frontend.definitions.annotations import ArrayOf
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.definitions.source import Definition
-from undertow.frontend.unsupported import Unsupported
+from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values.captures import Captures
 from undertow.frontend.values.traced import (
     DEAD,
@@ -20,6 +21,7 @@ from undertow.frontend.values.traced import (
     Unusable,
     View,
     mutables,
+    quoted,
     tick,
 )
 from undertow.ir.builder import Builder
@@ -54,6 +56,7 @@ class Frame:
     result: Cell = field(default_factory=lambda: Cell(DEAD))
     loop: OpenLoop | None = None
     unbroken: Cell | None = None  # false after `break`, if the innermost loop has an `else`
+    declared: dict[str, ArrayOf] = field(default_factory=dict)  # annotations of local arrays
     lent: frozenset[str | None] = frozenset()  # names passed to the call in progress
 
     def find(self, name: str) -> Cell | None:
@@ -116,9 +119,20 @@ class Context(ABC):
         if not (frame.call_site and frame.is_library):
             self.b.loc = Location(frame.func.py_func.__code__.co_filename, line, frame.call_site)
 
+    def usable(self, value: Any, subject: str) -> Any:
+        """Returns `value` unless it is `Unusable`. The error never names a part of undertow."""
+        if not isinstance(value, Unusable):
+            return value
+        if self.frame.call_site and self.frame.is_library:
+            raise mistyped(
+                "this function needs vectors or matrices whose shapes are known when compiling",
+                "annotate the arrays that they come from, as in `ut.Array[ut.mat33]`",
+            )
+        raise value.error(subject)
+
     def view(self, array: Value, name: str, element: int = 0) -> View:
         if array not in self.memories:
-            self.memories[array] = Memory(array)
+            self.memories[array] = Memory(array, name)
         return View(self.memories[array], name, element)
 
     @contextmanager
@@ -148,11 +162,11 @@ class Context(ABC):
         """Precedes a change in place by way of the name `through`. See Note [Identity]."""
         if target.frozen:
             raise Unsupported(
-                f"cannot change `{through or 'this value'}` in place: it {target.frozen.reason}",
+                f"cannot change {quoted(through)} in place: it {target.frozen.reason}",
                 target.frozen.hint,
             )
         self.mutations += 1
-        stale = self.forget_kin(target, f"`{through}`" if through else "a value")
+        stale = self.forget_kin(target, quoted(through, "a value"))
         own = self.frame.find(through or "")
         for frame in self.frames:
             lent = () if frame is self.frame else frame.lent
@@ -163,10 +177,10 @@ class Context(ABC):
     def forget_kin(self, target: Mutable, name: str) -> Unusable:
         """Makes all that may share memory with `target` unusable, for the reason returned."""
         line = self.b.loc.line if self.b.loc else 0
-        stale = Unusable(
-            f"may share memory with {name}, which line {line} changes in place",
-            "make one of them a `.copy()`",
-        )
+        hint = "use one name for it, or make one a `.copy()` if the two are meant to be independent"
+        if isinstance(target, Memory):
+            hint = "index the array again after that line"
+        stale = Unusable(f"may share memory with {name}, which line {line} changes in place", hint)
         for root in target.roots:
             for other in root.kin:
                 for cell in other.cells if other is not target else ():

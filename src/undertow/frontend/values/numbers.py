@@ -3,14 +3,23 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import Kind, Number, Scalar, describe, kind_of, known, number
+from undertow.frontend.values.traced import (
+    Kind,
+    MixedInt,
+    Number,
+    Scalar,
+    describe,
+    kind_of,
+    known,
+    number,
+)
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import FALSE, TRUE, Failure, Value, const
 from undertow.ir.types import BF16, BOOL, F16, F32, F64, FROM_NUMPY, I8, I64, U64, DType
@@ -61,7 +70,7 @@ def wrapped(value: int, dtype: DType) -> Any:
     return known(Number(const(value, dtype)))
 
 
-def _fits(value: int, dtype: DType) -> bool:
+def fits(value: int, dtype: DType) -> bool:
     return bool(wrapped(value, dtype) == value)
 
 
@@ -69,14 +78,48 @@ def convert(b: Builder, x: Scalar, dtype: DType) -> Value:
     """`x` in a dtype that it promotes to."""
     if isinstance(x, Number):
         return b.cast(x.value, dtype)
-    if isinstance(x, int) and (x.bit_length() > 1023 or (dtype.is_integer and not _fits(x, dtype))):
+    if isinstance(x, int) and (x.bit_length() > 1023 or (dtype.is_integer and not fits(x, dtype))):
         shown = x if x.bit_length() < 200 else f"of {x.bit_length()} bits"
         raise Unsupported(f"the integer {shown} does not fit in {dtype}", "use a wider dtype")
     return const(x, dtype)
 
 
+def convert_exactly(b: Builder, x: Scalar, dtype: DType) -> Value:
+    """Returns `convert(b, x, dtype)`, but raises where that would wrap an integer."""
+    if isinstance(x, Number) and x.value.dtype.is_integer and dtype.is_integer:
+        require_fit(b, x, dtype)
+    return convert(b, x, dtype)
+
+
 def as_kind(b: Builder, x: Scalar, kind: Kind) -> Scalar:
-    return x if kind_of(x) == kind else number(convert(b, x, kind.dtype), kind.weak)
+    """Returns `x` as `kind`. As in NumPy, a Python int that does not fit raises."""
+    own = kind_of(x)
+    if own == kind:
+        return x
+    return number((convert_exactly if own.weak else convert)(b, x, kind.dtype), kind.weak)
+
+
+def is_narrow(dtype: DType) -> bool:
+    return dtype.is_integer and dtype.size < 8
+
+
+def is_python_int(x: Scalar) -> Value:
+    return x.is_python if isinstance(x, MixedInt) else const(kind_of(x).weak, BOOL)
+
+
+def _on_mixed(b: Builder, operation: Callable[..., Scalar], *operands: Scalar) -> Scalar:
+    """Applies `operation` to operands among which is a `MixedInt`."""
+    dtype = promote(Kind(x.narrow) if isinstance(x, MixedInt) else kind_of(x) for x in operands)[0]
+    if not is_narrow(dtype):
+        return operation(*(Number(convert(b, x, dtype)) for x in operands))
+    exact = value_of(b, operation(*(Number(convert(b, x, I64)) for x in operands)))
+    if exact.dtype is not I64:
+        return Number(exact)
+    is_python = functools.reduce(functools.partial(b, "and"), map(is_python_int, operands))
+    if is_python is FALSE:
+        return Number(b.cast(exact, dtype))
+    value = b("select", is_python, exact, b.cast(b.cast(exact, dtype), I64))
+    return MixedInt(value, False, is_python, dtype, frozenset([exact]))
 
 
 def value_of(b: Builder, x: Scalar) -> Value:
@@ -86,6 +129,16 @@ def value_of(b: Builder, x: Scalar) -> Value:
 def check(b: Builder, ok: Value, error: type[Exception], template: str, *values: Value) -> None:
     if ok is not TRUE:
         b.emit("check", (ok, *values), attr=Failure(error, template))
+
+
+def require_fit(b: Builder, x: Scalar, dtype: DType) -> None:
+    """Raises `OverflowError` at run time unless the integer `x` keeps its value in `dtype`."""
+    value = value_of(b, x)
+    own, wanted = np.iinfo(value.dtype.numpy), np.iinfo(dtype.numpy)
+    low = b("le", wanted.min, value) if own.min < wanted.min else TRUE
+    high = b("le", value, wanted.max) if own.max > wanted.max else TRUE
+    message = f"the integer {{}} does not fit in {dtype}"
+    check(b, b("and", low, high), OverflowError, message, value)
 
 
 def cast(context: Context, x: Scalar, dtype: DType) -> Value:
@@ -127,6 +180,12 @@ def binary(b: Builder, code: str, x: Scalar, y: Scalar) -> Scalar:
     """Python's operator, or `min` or `max`. `code` is the IR's name for it."""
     if isinstance(x, int) and isinstance(y, int) and _is_exact(code, y):
         return _EXACT[code](x, y)  # type: ignore[no-any-return]
+    if isinstance(x, MixedInt) or isinstance(y, MixedInt):
+        if code in ("min", "max"):  # These cannot overflow, so they need not wrap.
+            return binary(
+                b, code, *(Number(n.value) if isinstance(n, MixedInt) else n for n in (x, y))
+            )
+        return _on_mixed(b, functools.partial(binary, b, code), x, y)
     kind = promote((kind_of(x), kind_of(y)))
     if code == "div" and not kind.dtype.is_float:
         kind = Kind(F64, kind.weak)
@@ -145,14 +204,18 @@ def binary(b: Builder, code: str, x: Scalar, y: Scalar) -> Scalar:
         code = {"floordiv": "fdiv", "mod": "fmod"}.get(code, code)
     elif code in _MODULAR and kind.weak:
         x, y = (wrapped(n, dtype) if isinstance(n, int) else n for n in (x, y))
-    elif code not in _MODULAR and dtype.is_integer and dtype.size < 8:
-        # A weak operand may not fit in `dtype`, so only the result is narrowed.
-        if any(isinstance(n, Number) and n.weak for n in (x, y)):
-            dtype = I64
-    left, right = convert(b, x, dtype), convert(b, y, dtype)
+    elif code not in _MODULAR and is_narrow(dtype) and _has_weak_variable(x, y):
+        dtype = I64  # The weak operand may not fit in `dtype`, so only the result is narrowed.
+    to_dtype = convert if code in _MODULAR else convert_exactly
+    left, right = to_dtype(b, x, dtype), to_dtype(b, y, dtype)
     if code in ("floordiv", "mod"):
         check(b, b("ne", right, 0), ZeroDivisionError, "integer division or modulo by zero")
-    return number(b.cast(b(code, left, right), kind.dtype), kind.weak)
+    narrow = convert_exactly if code in ("min", "max", "mod") else convert
+    return number(narrow(b, Number(b(code, left, right)), kind.dtype), kind.weak)
+
+
+def _has_weak_variable(*operands: Scalar) -> bool:
+    return any(isinstance(x, Number) and x.weak for x in operands)
 
 
 def _is_exact(code: str, y: int) -> bool:
@@ -212,7 +275,7 @@ def compare(b: Builder, code: str, x: Scalar, y: Scalar) -> Scalar:
     kinds = kind_of(x), kind_of(y)
     dtype, weak = promote(kinds)
     if all(kind.dtype.is_integer for kind in kinds):
-        if any(isinstance(n, int) and not _fits(n, dtype) for n in (x, y)):
+        if any(isinstance(n, int) and not fits(n, dtype) for n in (x, y)):
             return number(
                 const(test(*(n if isinstance(n, int) else 0 for n in (x, y))), BOOL), weak
             )
@@ -223,13 +286,15 @@ def compare(b: Builder, code: str, x: Scalar, y: Scalar) -> Scalar:
             return Number(
                 b("select", negative, const(test(-signed[0], -signed[1]), BOOL), unsigned)
             )
-        if any(isinstance(n, Number) and n.weak for n in (x, y)):
+        if _has_weak_variable(x, y):
             dtype = I64
     return number(b(code, convert(b, x, dtype), convert(b, y, dtype)), weak)
 
 
 def unary(b: Builder, code: str, x: Scalar) -> Scalar:
     """`code` is "neg", "pos", "invert" or "abs"."""
+    if isinstance(x, MixedInt):
+        return _on_mixed(b, functools.partial(unary, b, code), x)
     dtype, weak = kind_of(x)
     if code == "invert" and dtype.is_float:
         raise mistyped(f"`~` cannot take {describe(x)}")
@@ -245,7 +310,9 @@ def unary(b: Builder, code: str, x: Scalar) -> Scalar:
 
 def select(b: Builder, condition: Value, x: Scalar, y: Scalar) -> Scalar:
     dtype, weak = promote((kind_of(x), kind_of(y)))
-    return number(b("select", condition, convert(b, x, dtype), convert(b, y, dtype)), weak)
+    wide = I64 if is_narrow(dtype) and _has_weak_variable(x, y) else dtype
+    chosen = b("select", condition, convert(b, x, wide), convert(b, y, wide))
+    return number(convert_exactly(b, Number(chosen), dtype), weak)
 
 
 def float_operation(b: Builder, code: str, *operands: Scalar, attr: Any = None) -> Scalar:

@@ -19,10 +19,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from undertow.frontend.unsupported import Unsupported
-from undertow.ir.nodes import Const, Value
+from undertow.ir.nodes import FALSE, Const, Value
 from undertow.ir.types import BOOL, F64, I64, DType
 
 tick = itertools.count().__next__  # orders the making of cells against the opening of regions
+
+# `sum` adds up a generator in this variable, which alone may turn from a number into a vector.
+PARTIAL_SUM = "sum(...)"
 
 
 class Kind(NamedTuple):
@@ -34,6 +37,18 @@ class Kind(NamedTuple):
 class Number:
     value: Value
     weak: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MixedInt(Number):
+    """An integer that is a Python int on some paths, and has a `narrow` dtype on the others.
+
+    It is held in an i64, and its arithmetic wraps to `narrow` only where `is_python` is false.
+    """
+
+    is_python: Value = FALSE
+    narrow: DType = I64
+    python_ints: frozenset[int | Value] = frozenset()  # the Python ints that it may be
 
 
 Scalar = Number | bool | int | float
@@ -97,9 +112,13 @@ class Cell:
     def __init__(self, value: Any, name: str = "") -> None:
         self.value, self.name, self.born = value, name, tick()
 
+    @property
+    def is_partial_sum(self) -> bool:
+        return self.name == PARTIAL_SUM
+
     def read(self) -> Any:
         if isinstance(self.value, Unusable):
-            raise self.value.error(f"`{self.name}`" if self.name else "this value")
+            raise self.value.error(quoted(self.name))
         return self.value
 
 
@@ -144,11 +163,17 @@ class Struct(Mutable):
 class Memory(Mutable):
     """An IR array. Its kin are values that were copied from it but in Python would be views."""
 
-    def __init__(self, array: Value) -> None:
+    def __init__(self, array: Value, name: str) -> None:
         super().__init__()
-        self.array = array
+        self.array, self.name = array, name
         self.writes = 0
-        self.frozen = Unusable("may be a view of an array", "change a `.copy()` of it")
+        self.frozen = Unusable(
+            "may be a view of an array", "index the array itself, as in `a[1:3] *= 2`"
+        )
+
+    @property
+    def label(self) -> str:
+        return quoted(self.name, "a temporary array")
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,6 +188,11 @@ class View:
     @property
     def array(self) -> Value:
         return self.memory.array
+
+    @property
+    def label(self) -> str:
+        """The array as a message names it."""
+        return quoted(self.name, self.memory.label)
 
     @property
     def extents(self) -> tuple[int | None, ...]:
@@ -234,10 +264,14 @@ def mutables(value: Any) -> Iterator[Mutable]:
             yield from mutables(cell.value)
 
 
-def freeze(value: Any, reason: str, hint: str = "change a `.copy()` of it") -> Any:
+def freeze(value: Any, reason: str, hint: str | None = None) -> Any:
     for part in mutables(value):
         part.frozen = Unusable(reason, hint)
     return value
+
+
+def quoted(name: str | None, unnamed: str = "this value") -> str:
+    return f"`{name}`" if name else unnamed
 
 
 def describe_shape(shape: tuple[int, ...]) -> str:
