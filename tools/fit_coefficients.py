@@ -23,12 +23,13 @@ Real = Callable[[mp.mpf], mp.mpf]
 class Fit(NamedTuple):
     meaning: str
     target: Real
-    weight: Real  # what an error in the polynomial is multiplied by in the result
+    weight: Real  # an error in the polynomial is multiplied by this in the result
     interval: tuple[float, float]
-    terms: tuple[int, int]  # in f32 and in f64
+    terms: tuple[int, int]  # these are the numbers of terms in f32 and in f64
 
 
 def odd(name: str, f: Real, limit: float, terms: tuple[int, int]) -> Fit:
+    """Returns the fit of an odd function whose slope at 0 is 1."""
     return Fit(
         f"{name}(x) = x + x^3 P(x^2)",
         lambda z: (f(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
@@ -51,7 +52,7 @@ def stirling_remainder(x: mp.mpf) -> mp.mpf:
 
 
 def about_root(meaning: str, f: Real, root: mp.mpf, span: tuple[float, float], terms: int) -> Fit:
-    """f(root + t) = t P(t). These are evaluated in f64 whatever the type of the result."""
+    """Returns the fit of f(root + t) = t P(t). It is for f64 only, which serves f32 too."""
     return Fit(meaning, lambda t: f(root + t) / t, lambda t: t / f(root + t), span, (0, terms))
 
 
@@ -133,7 +134,7 @@ CONSTANTS = {
 
 
 def remez(fit: Fit, terms: int) -> tuple[list[mp.mpf], mp.mpf]:
-    """The coefficients, lowest first, and the greatest weighted error."""
+    """Returns the coefficients, lowest first, and the greatest weighted error."""
     low, high = map(mp.mpf, fit.interval)
     count = 24 * terms
     grid = [low + (high - low) * mp.sinpi((k + 0.5) / (2 * count)) ** 2 for k in range(count)]
@@ -163,7 +164,7 @@ def alternating_peaks(errors: list[mp.mpf], count: int) -> list[int]:
 
 
 def split(value: mp.mpf, dtype: type) -> tuple[float, ...]:
-    """Three numbers of this type whose sum is `value`."""
+    """Returns three numbers of this type whose sum is `value`."""
     parts: list[float] = []
     for _ in range(3):
         parts.append(float(dtype(float(value - mp.fsum(parts)))))
@@ -171,6 +172,7 @@ def split(value: mp.mpf, dtype: type) -> tuple[float, ...]:
 
 
 def limbs() -> tuple[float, ...]:
+    """Returns the binary digits of 2 / pi, in groups of LIMB_BITS."""
     with mp.workprec(LIMB_BITS * (LIMBS + 2)):
         digits = (mp.floor(mp.ldexp(2 / mp.pi, LIMB_BITS * (k + 1))) for k in range(LIMBS))
         return tuple(int(digit) % 2**LIMB_BITS / 2**LIMB_BITS for digit in digits)
@@ -183,17 +185,19 @@ def table(name: str, rows: dict[str, tuple[float, ...]]) -> str:
 def main() -> None:
     types = {"F32": np.float32, "F64": np.float64}
     lines = [
-        '"""Written by tools/fit_coefficients.py. Polynomials start at their constant term."""',
+        '"""tools/fit_coefficients.py writes this. Polynomials start at their constant term."""',
         "from undertow.ir.types import F32, F64, DType\n",
         "Table = dict[DType, tuple[float, ...]]\n",
-        "# Constants, each as a sum of three floats.",
+        "# Each constant is given as a sum of three floats.",
     ]
     for name, value in CONSTANTS.items():
         lines.append(table(name, {key: split(value, dtype) for key, dtype in types.items()}))
     lines += ["\n# 2 / pi is the sum of TWO_OVER_PI[k] / 2 ** (k * LIMB_BITS).", f"{LIMB_BITS=}"]
     lines.append(f"TWO_OVER_PI = {limbs()}")
     series = mp.taylor(mp.rgamma, 1, 30)
-    lines.append("\n# The Taylor series of 1 / gamma(1 + t), each term as a sum of two floats.")
+    lines.append(
+        "\n# This is the Taylor series of 1 / gamma(1 + t). Each term is a sum of two floats."
+    )
     lines.append(f"RECIPROCAL_GAMMA = {tuple(split(c, np.float64)[:2] for c in series)}")
     for name, fit in FITS.items():
         rows = {}

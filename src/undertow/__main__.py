@@ -1,4 +1,4 @@
-"""Tells what undertow finds on this machine."""
+"""Prints the versions, devices and settings that undertow finds on this machine."""
 
 import argparse
 import platform

@@ -1,13 +1,13 @@
-"""What the language needs of the runtime, which lies above it and fills these in."""
+"""The functions that the frontend needs from the runtime, which lies above it and sets them."""
 
 from collections.abc import Callable
 from typing import Any
 
 
 class Hooks:
-    # (func, args, kwargs): a func called from Python.
+    # `call_func(func, args, kwargs)` runs a func that Python has called.
     call_func: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-    # (builtin, args): a builtin called from Python on an array that is not NumPy's.
+    # `call_builtin(builtin, args)` runs a builtin from Python, on arrays other than NumPy's.
     call_builtin: Callable[[Any, tuple[Any, ...]], Any]
 
 

@@ -1,4 +1,4 @@
-"""How the frontend says no."""
+"""The errors with which the frontend refuses a kernel."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +12,14 @@ class KernelTypeError(CompileError, TypeError):
 
 
 class UnassignedError(CompileError, UnboundLocalError):
-    """A variable was read on a path that had not assigned it. Only running shows that."""
+    """A variable was read on a path that had not assigned it. The running kernel raises this."""
 
 
 class Unsupported(Exception):
-    """An error without its place. It leaves the frontend as `error`, at the line being traced."""
+    """A refusal that has no source line yet.
+
+    `located_errors` turns it into an exception of the class `error`, at the line being traced.
+    """
 
     def __init__(
         self, message: str, hint: str | None = None, error: type[Exception] = CompileError
@@ -25,12 +28,13 @@ class Unsupported(Exception):
 
 
 def mistyped(message: str, hint: str | None = None) -> Unsupported:
+    """Returns a refusal that becomes a `TypeError` as well as a `CompileError`."""
     return Unsupported(message, hint, KernelTypeError)
 
 
 @contextmanager
 def located_errors(b: Builder) -> Iterator[None]:
-    """Gives a refusal the line at which `b` stands."""
+    """Turns a refusal into an error at the line that `b` has reached."""
     try:
         yield
     except Unsupported as refusal:

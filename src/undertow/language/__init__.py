@@ -1,4 +1,4 @@
-"""What kernels can call. All of it runs in plain Python too."""
+"""The functions and types that kernels can use. All of them work in plain Python too."""
 
 from undertow.frontend.definitions.annotations import Const, Mat, Vec, struct
 from undertow.frontend.definitions.func import func, jvp_of, vjp_of

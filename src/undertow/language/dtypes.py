@@ -1,4 +1,4 @@
-"""The dtypes."""
+"""The public dtypes, such as `ut.f32`."""
 
 from undertow.frontend.definitions.builtin import scalar_type
 from undertow.ir import types

@@ -1,4 +1,4 @@
-"""Math on numbers and, elementwise, on vectors, matrices and arrays, as Python runs it."""
+"""The elementwise math functions as plain Python runs them, on numbers and NumPy arrays."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,8 +24,8 @@ def _builtin(name: str, f: Callable[..., Any]) -> Builtin:
     return Builtin(name, python, elementwise=True)
 
 
-def _each(code: str) -> Builtin:
-    """An operation that NumPy lacks, from its definition on one number."""
+def _from_scalar_reference(code: str) -> Builtin:
+    """Returns a builtin that NumPy lacks, made from the IR's definition of it on one number."""
 
     def apply(x: Any) -> Any:
         values = np.asanyarray(x)
@@ -67,8 +67,8 @@ rsqrt = _builtin("rsqrt", lambda x: 1 / np.sqrt(x))
 cbrt = _builtin("cbrt", np.cbrt)
 pow = _builtin("pow", np.power)
 hypot = _builtin("hypot", np.hypot)
-erf = _each("erf")
-lgamma = _each("lgamma")
+erf = _from_scalar_reference("erf")
+lgamma = _from_scalar_reference("lgamma")
 sigmoid = _builtin("sigmoid", _sigmoid)
 abs = _builtin("abs", np.abs)
 sign = _builtin("sign", np.sign)

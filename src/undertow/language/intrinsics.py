@@ -25,23 +25,23 @@ polygamma = _operation("polygamma")
 # `singular(value, probe, point)` returns `value`, a part of a derivative that is only a convention
 # where `probe` is 0. The string `point` describes that place in the warning of `debug=True`.
 singular = Builtin("singular", lambda value, probe, point: value)
-# Returns a factor that keeps in range the squares of an array with the given greatest magnitude.
-# It is used on `ut.Array`s, and plain Python does not scale.
+# `array_scale(largest)` returns a factor that keeps in range the squares of an array with that
+# greatest magnitude. It serves `ut.Array`s only, so its plain Python form does not scale.
 array_scale = Builtin("array_scale", lambda largest: 1.0, elementwise=True)
-# A product that is rounded by itself, never fused into a sum.
+# This product is rounded by itself, and is never fused into a sum.
 rounded_product = Builtin("rounded_product", np.multiply, elementwise=True)
-# The bits of `x`, read as another dtype of the same size.
+# `bitcast(x, dtype)` reads the bits of `x` as another dtype of the same size.
 bitcast = Builtin("bitcast", lambda x, dtype: np.asarray(x).view(dtype)[()])
-# `x` widened to 64 bits and weak, as a Python number is.
+# `weak(x)` widens `x` to 64 bits and makes it weak, as a Python number is.
 weak = Builtin("weak", lambda x: np.asarray(x).item())
-# Whether `x` is weak; known when compiling.
+# The result of `is_weak(x)` is known when compiling.
 is_weak = Builtin("is_weak", lambda x: type(x) in (bool, int, float))
-# A constant `range` whose loop is always unrolled.
+# This is a constant `range` whose loop is always unrolled.
 unrolled = Builtin("unrolled", range)
 
 
 def _require(condition: bool, error: type[Exception], message: str) -> None:
-    """Raises unless `condition` holds: when compiling, if it is known by then."""
+    """Raises unless `condition` holds. If that is known when compiling, it raises then."""
     if not condition:
         raise error(message)
 

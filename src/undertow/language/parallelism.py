@@ -1,4 +1,4 @@
-"""Parallel loops and atomics, as Python runs them: one iteration after another."""
+"""Parallel loops and atomics as plain Python runs them, one iteration after another."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -10,7 +10,7 @@ from undertow.frontend.definitions.builtin import define
 
 
 def parallel(*axes: int | range) -> Iterable[Any]:
-    """Indices whose iterations may run in any order. Each axis is an extent or a `range`."""
+    """Returns indices whose iterations may run in any order. An axis is an extent or a `range`."""
     ranges = [axis if isinstance(axis, range) else range(axis) for axis in axes]
     return ranges[0] if len(ranges) == 1 else itertools.product(*ranges)
 

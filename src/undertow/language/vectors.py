@@ -1,4 +1,4 @@
-"""Vectors and matrices, as Python runs them."""
+"""The functions of vectors and matrices as plain Python runs them."""
 
 import math
 from collections.abc import Sequence
@@ -21,14 +21,14 @@ def _is_weak(x: Any) -> bool:
 
 
 def _vec(*items: Any) -> Vector:
-    """A vector of these numbers."""
+    """Returns a vector of these numbers."""
     if not items or any(np.ndim(x) for x in items):
         raise TypeError("ut.vec takes numbers, as in ut.vec(x, y, z) or ut.vec(*numbers)")
     return vector(np.array(items, np.result_type(*items)), all(map(_is_weak, items)))
 
 
 def _mat(rows: Sequence[Any]) -> Vector:
-    """A matrix of these rows."""
+    """Returns a matrix of these rows."""
     if np.ndim(rows) != 2:
         raise TypeError("ut.mat takes a list of rows, as in ut.mat([[a, b], [c, d]])")
     items = [x.item() if _is_weak(row) else x for row in rows for x in row]
@@ -37,21 +37,22 @@ def _mat(rows: Sequence[Any]) -> Vector:
 
 
 def _eye(n: int, dtype: Any = None) -> Vector:
-    """The identity matrix."""
+    """Returns the identity matrix."""
     return vector(np.eye(n, dtype=dtype), weak=dtype is None)
 
 
-def _like(result: Any, *operands: Any) -> Any:
+def _as_vector_like(result: Any, *operands: Any) -> Any:
+    """Returns `result` as a `Vector` if it is no number and all the operands are `Vector`s."""
     if np.ndim(result) and all(isinstance(x, Vector) for x in operands):
         return vector(result, all(x.weak for x in operands))
     return result
 
 
 def _cross(a: Any, b: Any) -> Any:
-    """The cross product: a vector in three dimensions, a number in two."""
+    """Returns the cross product, which is a vector in three dimensions and a number in two."""
     if np.shape(a) == np.shape(b) == (2,):
         return a[0] * b[1] - a[1] * b[0]
-    return _like(np.cross(a, b), a, b)
+    return _as_vector_like(np.cross(a, b), a, b)
 
 
 def _scaled(v: Any) -> tuple[Any, Any, int]:
@@ -84,9 +85,9 @@ def _normalize(v: Any) -> Any:
 vec = Builtin("vec", _vec)
 mat = Builtin("mat", _mat)
 eye = Builtin("eye", _eye)
-dot = Builtin("dot", lambda a, b: _like(np.dot(a, b), a, b))
+dot = Builtin("dot", lambda a, b: _as_vector_like(np.dot(a, b), a, b))
 cross = Builtin("cross", _cross)
-outer = Builtin("outer", lambda a, b: _like(np.outer(a, b), a, b))
+outer = Builtin("outer", lambda a, b: _as_vector_like(np.outer(a, b), a, b))
 norm = Builtin("norm", _norm)
 normalize = Builtin("normalize", _normalize)
 trace = Builtin("trace", lambda m: np.trace(np.asarray(m)))

@@ -36,6 +36,7 @@ class _Interpreted:
 
 
 def _bind(param: Value, arg: Argument) -> Any:
+    """Returns `arg` as the interpreter holds it: a NumPy scalar, or a view of the array."""
     dtype = param.dtype.numpy
     if not isinstance(arg, View):
         return dtype.type(arg)

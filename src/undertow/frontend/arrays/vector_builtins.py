@@ -48,7 +48,7 @@ def _mat(context: Context, rows: Any) -> Operand:
 
 
 def make_value(context: Context, shape: tuple[int, ...], *parts: Any) -> Operand:
-    """`ut.vec3(x, y, z)` and its kin."""
+    """Traces a call of a vector or matrix type, such as `ut.vec3(x, y, z)`."""
     items = items_of(tensors.operand(context.b, parts))
     if len(items) != math.prod(shape):
         raise mistyped(f"{describe_shape(shape)} has {math.prod(shape)} numbers, not {len(items)}")
@@ -144,7 +144,7 @@ def _normalize(context: Context, v: Any) -> Any:
 
 
 def reduction(name: str, context: Context, a: Any, axis: Any = None) -> Operand:
-    """`sum`, `mean`, `amin` or `amax`; or, of a whole array, `any` or `all`."""
+    """Traces `sum`, `mean`, `amin` or `amax`, or for a whole array also `any` or `all`."""
     b = context.b
     if whole_arrays.is_long(a) and axis is None:
         return _reduce_array(name, b, a)

@@ -1,4 +1,4 @@
-"""What a parameter or a field of a struct may be annotated with."""
+"""The annotations that a parameter or a field of a struct may have, and how they are parsed."""
 
 import copy
 import dataclasses
@@ -20,7 +20,10 @@ Class = TypeVar("Class", bound=type)
 
 @dataclass(frozen=True)
 class NumberOf:
-    """`float`, `int` or `bool`, of any width; or one `dtype`, to which a weak number converts."""
+    """The annotation `float`, `int` or `bool`, which takes any width, or else a `dtype`.
+
+    A weak number is converted to the `dtype`.
+    """
 
     kind: type
     dtype: DType | None = None
@@ -38,7 +41,7 @@ class NumberOf:
 
 @dataclass(frozen=True)
 class ValueOf:
-    """A vector or matrix of this shape. Calling it makes one from components or rows."""
+    """The annotation of a vector or matrix. Calling it makes one from components or rows."""
 
     shape: tuple[int, ...]
 
@@ -52,14 +55,17 @@ class ValueOf:
 
 @dataclass(frozen=True)
 class ArrayOf:
-    """An array. `element` is the shape of the trailing axes, which `rank` does not count."""
+    """The annotation of an array.
+
+    `element` is the shape of the vectors or matrices that it holds. `rank` leaves out their axes.
+    """
 
     scalar: NumberOf | None = None
     rank: int | None = None
     element: tuple[int, ...] = ()
 
     def accepts(self, dtype: DType, shape: tuple[int | None, ...]) -> bool:
-        """`shape` has the element's axes too. An unknown extent, None, fits anything."""
+        """`shape` includes the element's axes. An extent of None is unknown, and fits anything."""
         rank = len(shape) - len(self.element)
         return (
             rank >= 0
@@ -76,7 +82,7 @@ class ArrayOf:
 
 @dataclass(frozen=True)
 class ConstOf:
-    """A value of the Python type `kind`, on which the kernel is specialised."""
+    """The annotation of a value of the Python type `kind`, on which a kernel is specialised."""
 
     kind: type
 
@@ -86,6 +92,8 @@ class ConstOf:
 
 @dataclass(frozen=True)
 class StructOf:
+    """The annotation of an instance of the struct class `kind`."""
+
     kind: type
 
     def __repr__(self) -> str:
@@ -124,14 +132,14 @@ class Mat:
 
 
 def _value_of(shape: Any, rank: int, example: str) -> ValueOf:
-    sized = isinstance(shape, tuple) and len(shape) == rank
-    if not (sized and all(isinstance(n, int | np.integer) and n > 0 for n in shape)):
+    has_rank = isinstance(shape, tuple) and len(shape) == rank
+    if not (has_rank and all(isinstance(n, int | np.integer) and n > 0 for n in shape)):
         raise TypeError(f"expected positive extents, as in {example}, not {shape!r}")
     return ValueOf(tuple(map(int, shape)))
 
 
 def array_of(key: Any) -> ArrayOf:
-    """The meaning of `ut.Array[key]`."""
+    """Returns the annotation `ut.Array[key]`."""
     element, *rest = key if isinstance(key, tuple) and key else (key,)
     rank = rest[0] if rest else None
     if len(rest) > 1 or not (rank is None or (isinstance(rank, int) and rank >= 0)):
@@ -144,43 +152,49 @@ def array_of(key: Any) -> ArrayOf:
     raise TypeError(f"an array holds numbers, vectors or matrices, not {element!r}")
 
 
-def parse(note: object) -> Annotation | None:
-    """None for what undertow does not understand. A class may set `__annotation__` to say."""
-    if isinstance(note, Annotation):
-        return note
-    if note is float or note is int or note is bool:
-        return NumberOf(note)
-    if is_struct(note):
-        return StructOf(note)  # type: ignore[arg-type]
-    if dtype := as_dtype(note):
+def parse(written: object) -> Annotation | None:
+    """Returns the meaning of an annotation, or None if it has none for undertow.
+
+    A class may give its own meaning in the attribute `__annotation__`.
+    """
+    if isinstance(written, Annotation):
+        return written
+    if written is float or written is int or written is bool:
+        return NumberOf(written)
+    if is_struct(written):
+        return StructOf(written)  # type: ignore[arg-type]
+    if dtype := as_dtype(written):
         return NumberOf(float if dtype.is_float else int if dtype.is_integer else bool, dtype)
-    return getattr(note, "__annotation__", None) if isinstance(note, type) else None
+    return getattr(written, "__annotation__", None) if isinstance(written, type) else None
 
 
 def parse_all(
-    notes: Mapping[str, Any], module: dict[str, Any], scope: Mapping[str, Any]
+    annotations: Mapping[str, Any], module: dict[str, Any], scope: Mapping[str, Any]
 ) -> dict[str, Annotation]:
-    """Parses each annotation. One that is a string is evaluated in `scope` and `module`."""
+    """Parses each annotation. One that is a string is first evaluated in `scope` and `module`."""
     parsed = {}
-    for name, note in notes.items():
-        for _ in range(2):  # quotes under `from __future__ import annotations` nest
-            if isinstance(note, str):
+    for name, written in annotations.items():
+        for _ in range(2):  # `from __future__ import annotations` quotes a string again
+            if isinstance(written, str):
                 try:
-                    note = eval(note, module, scope)
+                    written = eval(written, module, scope)
                 except (NameError, SyntaxError) as error:
-                    if "Array[" in note:  # ignoring it could change what indexing means
+                    if "Array[" in written:  # ignoring it could change what indexing means
                         raise TypeError(
                             f"cannot read the annotation of `{name}`: {error}"
                         ) from None
-                    note = None
-        if annotation := parse(note):
+                    written = None
+        if annotation := parse(written):
             parsed[name] = annotation
     return parsed
 
 
-def defining_scope(defined: Any, notes: Mapping[str, Any]) -> dict[str, Any]:
-    """The local names that string annotations use, from the running function that made them."""
-    text = " ".join(note for note in notes.values() if isinstance(note, str))
+def defining_scope(defined: Any, annotations: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the local variables that the string annotations of `defined` may use.
+
+    They come from the frame of the function that is defining it, which must still be running.
+    """
+    text = " ".join(written for written in annotations.values() if isinstance(written, str))
     if not text or "<locals>" not in defined.__qualname__:
         return {}
     owner = defined.__qualname__.rpartition(".<locals>")[0]
@@ -193,20 +207,22 @@ def defining_scope(defined: Any, notes: Mapping[str, Any]) -> dict[str, Any]:
 @dataclass_transform()
 def struct(cls: Class) -> Class:
     """Makes a dataclass that groups numbers, vectors, matrices, arrays and other structs."""
-    made: Any = cls if "__dataclass_fields__" in vars(cls) else dataclasses.dataclass(cls)
-    notes: dict[str, Any] = {}
+    dataclass_type: Any = cls if "__dataclass_fields__" in vars(cls) else dataclasses.dataclass(cls)
+    annotations: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
-        notes |= inspect.get_annotations(base)
+        annotations |= inspect.get_annotations(base)
     module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
-    parsed = parse_all(notes, module, defining_scope(cls, notes))
-    made.__struct_fields__ = {f.name: parsed.get(f.name) for f in dataclasses.fields(made)}
-    if not hasattr(made, "copy"):
-        made.copy = _copy
+    parsed = parse_all(annotations, module, defining_scope(cls, annotations))
+    dataclass_type.__struct_fields__ = {
+        f.name: parsed.get(f.name) for f in dataclasses.fields(dataclass_type)
+    }
+    if not hasattr(dataclass_type, "copy"):
+        dataclass_type.copy = _copy
     return cls
 
 
 def _copy(self: Any) -> Any:
-    """A struct with its own vectors, matrices and structs. Arrays are shared."""
+    """Returns a struct with its own vectors, matrices and structs. Its arrays are shared."""
     result = copy.copy(self)
     for name, annotation in struct_fields(type(self)).items():
         value = getattr(self, name)
@@ -220,6 +236,6 @@ def is_struct(kind: object) -> bool:
 
 
 def struct_fields(kind: type) -> dict[str, Annotation | None]:
-    """The fields of a struct class, in order."""
+    """Returns the annotation of each field of a struct class, in order."""
     fields: dict[str, Annotation | None] = vars(kind)["__struct_fields__"]
     return fields

@@ -12,9 +12,11 @@ _PLAIN = (int, float, np.ndarray, np.generic, range, str, type, np.dtype, type(N
 
 
 class Builtin:
-    """A function of the language. In a kernel it means `name`; from Python it runs `python`.
+    """A function of the kernel language.
 
-    An `elementwise` one broadcasts over whole arrays. The others take vectors and matrices.
+    In a kernel, the frontend looks up its meaning by `name`. Called from Python, it runs `python`.
+    If it is `elementwise` it broadcasts over whole arrays, and otherwise it takes vectors and
+    matrices.
     """
 
     def __init__(self, name: str, python: Callable[..., Any], elementwise: bool = False) -> None:
@@ -37,6 +39,7 @@ class Builtin:
 
 
 def _has_foreign_array(value: object) -> bool:
+    """Returns whether `value` holds something that NumPy alone cannot be given, like a tensor."""
     if isinstance(value, tuple | list):
         return any(map(_has_foreign_array, value))
     return not isinstance(value, (*_PLAIN, Builtin))
@@ -71,7 +74,7 @@ def scalar_type(dtype: DType) -> ScalarType:
 
 
 def as_dtype(value: object) -> DType | None:
-    """The dtype that `value` names, in any of the ways that NumPy accepts."""
+    """Returns the dtype that `value` names in any way that NumPy accepts, or else None."""
     if isinstance(value, ScalarType):
         return value.ir
     if not isinstance(value, type | str | np.dtype):
@@ -85,16 +88,17 @@ def as_dtype(value: object) -> DType | None:
         return None
 
 
-_aliases: dict[int, tuple[object, object]] = {}  # holding the key keeps its id unique
+# This maps the id of a function to the function and its meaning. Holding it keeps the id unique.
+_aliases: dict[int, tuple[object, object]] = {}
 
 
 def define(function: object, meaning: object) -> None:
-    """Makes `function` mean, inside kernels, a func or the builtin whose name is `meaning`."""
+    """Makes `function` stand, inside kernels, for `meaning`: a func, or the name of a builtin."""
     _aliases[id(function)] = (function, meaning)
 
 
 def meaning_of(function: object) -> object:
-    """The builtin's name or the func that `function` stands for, or None."""
+    """Returns the func or the builtin's name that `function` stands for, or else None."""
     if isinstance(function, Builtin):
         return function.name
     return _aliases.get(id(function), (None, None))[1]

@@ -1,4 +1,7 @@
-"""Binding arguments, checking them against annotations, and inlining the body of a func."""
+"""Traces calls of funcs, of functions defined in a kernel, and of the classes of structs.
+
+Arguments are bound and checked against their annotations, and the body of a function is inlined.
+"""
 
 import ast
 import dataclasses
@@ -67,7 +70,8 @@ class Closure(Scoped):
         ]
         if args.vararg:
             parameters.append(Parameter(args.vararg.arg, Parameter.VAR_POSITIONAL))
-        # It sees later assignments, but also the variables of a comprehension that has ended.
+        # The copy of the frame shares its variables, so the closure sees later assignments. It also
+        # keeps the variables of a comprehension after that has ended.
         return cls(node, replace(context.frame), inspect.Signature(parameters))
 
 
@@ -83,7 +87,7 @@ def bind(
 def bind_func(
     context: Context, func: Func, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    """The value of each parameter, in order."""
+    """Returns the value of each parameter, in order."""
     given = bind(func.signature, func.__name__, args, kwargs).arguments
     values = {}
     for name, parameter in func.signature.parameters.items():
@@ -101,7 +105,7 @@ def bind_func(
 
 
 def conform(context: Context, value: Any, annotation: Annotation | None, subject: str) -> Any:
-    """`value` as `annotation` reads it."""
+    """Returns `value` as `annotation` reads it, or refuses it. Errors call it `subject`."""
     b = context.b
     if annotation is None:
         return value
@@ -134,6 +138,7 @@ def conform(context: Context, value: Any, annotation: Annotation | None, subject
 
 
 def _with_element(context: Context, view: View, element: tuple[int, ...]) -> View:
+    """Returns `view` as an array of vectors or matrices of the shape `element`."""
     if not element:
         return view
     if view.extents[-len(element) :] != element:
@@ -145,7 +150,7 @@ def _with_element(context: Context, view: View, element: tuple[int, ...]) -> Vie
 
 
 def construct(context: Context, kind: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Struct:
-    """An instance of a struct class."""
+    """Traces a call of the struct class `kind`."""
     if hasattr(kind, "__post_init__") or kind.__init__.__code__.co_filename != "<string>":
         raise Unsupported(f"a kernel cannot run the initialiser of `{kind.__name__}`", "use a func")
     values = bind(inspect.signature(kind), kind.__name__, args, kwargs).arguments
@@ -153,11 +158,14 @@ def construct(context: Context, kind: Any, args: Sequence[Any], kwargs: dict[str
         if field.name not in values:
             factory = field.default_factory
             default = field.default if factory is dataclasses.MISSING else factory()
-            values[field.name] = map_leaves(context.captures.constant(default, field.name), _same)
+            values[field.name] = map_leaves(
+                context.captures.constant(default, field.name), _identity
+            )
     return make_struct(context, kind, values)
 
 
 def named_tuple(context: Context, kind: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Traces a call of the named tuple class `kind`."""
     given = bind(inspect.signature(kind), kind.__name__, args, kwargs).arguments
     return kind._make(
         given[name]
@@ -168,18 +176,19 @@ def named_tuple(context: Context, kind: Any, args: Sequence[Any], kwargs: dict[s
 
 
 def replace_fields(context: Context, struct: Any, /, **changes: Any) -> Struct:
-    """`dataclasses.replace`."""
+    """Traces `dataclasses.replace`."""
     if not isinstance(struct, Struct):
         raise mistyped(f"`replace` takes a struct, not {describe(struct)}")
     kept = {name: cell.read() for name, cell in struct.fields.items()}
     return construct(context, struct.kind, (), kept | changes)
 
 
-def _same(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
 def make_struct(context: Context, kind: Any, values: dict[str, Any]) -> Struct:
+    """Returns a struct with these fields, each checked against its annotation."""
     fields = {
         name: conform(context, values[name], annotation, f"field `{name}` of `{kind.__name__}`")
         for name, annotation in struct_fields(kind).items()
@@ -199,21 +208,22 @@ def inline(context: Context, function: Func | Closure, values: dict[str, Any]) -
         func, node, enclosing = function, function.definition, None
     else:
         func, node, enclosing = function.frame.func, function.node, function.frame
-    # A func may be entered again by way of another that it was given.
+    # Entering a func again with other functions as its arguments is not recursion.
     given = [id(x) for x in values.values() if isinstance(x, Func | Transformed | Closure)]
     identity = (func, node, *given)
     if any(frame.identity == identity and not frame.is_library for frame in context.frames):
         raise Unsupported(f"`{func.__name__}` is recursive, and kernels cannot be", "write a loop")
 
-    inside = facts(node)
-    variables = {name: Cell(UNASSIGNED, name) for name in inside.bound | inside.updated}
+    body_facts = facts(node)
+    variables = {name: Cell(UNASSIGNED, name) for name in body_facts.bound | body_facts.updated}
     variables |= {name: Cell(value, name) for name, value in values.items()}
     elements = [x for x in values.values() if isinstance(x, Tensor) and x.is_element]
     for element in elements:
         freeze(
             element,
             "is an element of an array, `a[i]`, passed as an inout argument",
-            "pass `a[i].copy()`; or write `p = a[i]`, pass `p`, and store it back",
+            "write `p = a[i]`, pass `p`, and store it back with `a[i] = p`; "
+            "only if the array should not change, pass `a[i].copy()`",
         )
     loc, checked = context.b.loc, context.checked
     frame = Frame(

@@ -1,4 +1,7 @@
-"""Transforms inside kernels. Each traces its function apart, and emits `jvp` or `vjp` of it."""
+"""Traces transforms inside kernels.
+
+Each traces its function into an IR function of its own, and emits a `jvp` or `vjp` of that.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,8 +42,8 @@ from undertow.ir.rewrite import Rewriter
 _READ_ONLY = "comes from outside a function that is differentiated inside a kernel"
 
 
-class _Linearised:
-    """`function` traced at `args`, as an IR function whose first parameters are the varied ones."""
+class _TracedFunction:
+    """`function` traced at `args`, as an IR function whose first parameters are the active ones."""
 
     def __init__(
         self,
@@ -51,9 +54,9 @@ class _Linearised:
         argnums: Sequence[int],
     ) -> None:
         outer = self.b = context.b
-        self.primals = tuple(_varied(outer, function, args, k) for k in argnums)
-        _, varied = result_values(outer, self.primals, "")
-        params = [Value(v.type, v.name) for v in varied]
+        self.primals = tuple(_active_argument(outer, function, args, k) for k in argnums)
+        _, active = result_values(outer, self.primals, "")
+        params = [Value(v.type, v.name) for v in active]
         name = getattr(function, "__name__", "")
         name = name if name.isidentifier() else "function"
 
@@ -67,7 +70,7 @@ class _Linearised:
             for cell in region.changes:
                 raise Unsupported(f"cannot change `{cell.name}` in place: it {_READ_ONLY}")
             inner.root.yields = tuple(yields)
-            # All else that the body uses is outside it so far, and becomes a parameter too.
+            # The values that the body uses from outside become parameters too.
             free = free_values(Op("call", (), blocks=[inner.root]))
             closed = Rewriter(Builder([*params, *(Value(v.type, v.name) for v in free)]))
             inner.root.params += tuple(free)
@@ -76,19 +79,20 @@ class _Linearised:
             self.function = Function(name, root)
             refuse_writes(context, self.function, _READ_ONLY)
         context.b = outer
-        self.inputs, self.varied = [*varied, *free], varied
+        self.inputs, self.active = [*active, *free], active
         self.outputs = [v for v in root.yields if v.dtype.is_float]
 
     def emit(self, b: Builder, code: str, seeds: Sequence[Value]) -> tuple[Any, Sequence[Value]]:
-        """The function's result, and the derivatives that `jvp` or `vjp` makes of `seeds`."""
+        """Emits a `jvp` or `vjp` on `seeds`. Returns the function's result and the derivatives."""
         yields = self.function.body.yields
-        types = [v.type for v in (*yields, *(self.outputs if code == "jvp" else self.varied))]
-        attr = Differentiate(self.function, tuple(range(len(self.varied))))
+        types = [v.type for v in (*yields, *(self.outputs if code == "jvp" else self.active))]
+        attr = Differentiate(self.function, tuple(range(len(self.active))))
         results = b.emit(code, (*self.inputs, *seeds), types, attr=attr).results
         return with_values(self.result, iter(results)), results[len(yields) :]
 
 
-def _varied(b: Builder, function: Any, args: Sequence[Any], k: int) -> Any:
+def _active_argument(b: Builder, function: Any, args: Sequence[Any], k: int) -> Any:
+    """Returns argument `k` by value, after checking that it is made of floats."""
     while isinstance(function, Transformed):
         function = function.function
     names = list(function.signature.parameters) if hasattr(function, "signature") else []
@@ -123,71 +127,76 @@ def _positions(argnums: Any, count: int) -> list[int]:
     return [k % count for k in chosen]
 
 
-def _units(values: Sequence[Value], k: int) -> list[Value]:
+def _unit_seeds(values: Sequence[Value], k: int) -> list[Value]:
+    """Returns a seed for each of `values`, which is 1 at position `k` and 0 elsewhere."""
     return [const(j == k, v.dtype) for j, v in enumerate(values)]
 
 
 def call_transformed(
     context: Context, f: Transformed, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    function, many = f.function, isinstance(f.argnums, tuple | list)
+    function, has_many_argnums = f.function, isinstance(f.argnums, tuple | list)
     if f.transform == "hessian":
         function = Transformed("jacobian", function, f.argnums, f.has_aux)
-    linear = _Linearised(context, function, args, kwargs, _positions(f.argnums, len(args)))
-    if f.has_aux and not (isinstance(linear.result, tuple) and len(linear.result) == 2):
-        raise mistyped(f"with `has_aux`, the result must be a pair, not {describe(linear.result)}")
-    main = linear.result[0] if f.has_aux else linear.result
-    primals = linear.primals if many else linear.primals[0]
+    traced = _TracedFunction(context, function, args, kwargs, _positions(f.argnums, len(args)))
+    if f.has_aux and not (isinstance(traced.result, tuple) and len(traced.result) == 2):
+        raise mistyped(f"with `has_aux`, the result must be a pair, not {describe(traced.result)}")
+    output = traced.result[0] if f.has_aux else traced.result
+    primals = traced.primals if has_many_argnums else traced.primals[0]
     if f.transform in ("jacobian", "hessian"):
-        value, derivative = _jacobian(context.b, linear, main, primals)
+        value, derivative = _jacobian(context.b, traced, output, primals)
     else:
-        if not (isinstance(main, Scalar) and is_float(main)):
+        if not (isinstance(output, Scalar) and is_float(output)):
             raise mistyped(
-                f"`grad` needs a scalar float result, but `{linear.function.name}` "
-                f"returns {describe(main)}",
+                f"`grad` needs a scalar float result, but `{traced.function.name}` "
+                f"returns {describe(output)}",
                 "use `ut.jacobian`",
             )
-        value, cotangents = linear.emit(context.b, "vjp", _units(linear.outputs, 0))
+        value, cotangents = traced.emit(context.b, "vjp", _unit_seeds(traced.outputs, 0))
         derivative = with_values(primals, iter(cotangents))
     if f.transform == "value_and_grad":
         return value, derivative
     return (derivative, value[1]) if f.has_aux else derivative
 
 
-def _jacobian(b: Builder, linear: _Linearised, main: Any, primals: Any) -> tuple[Any, Any]:
-    """The result, and for each part of `main`, for each part of `primals`, a block."""
-    outputs = list(leaves(main))
+def _jacobian(b: Builder, traced: _TracedFunction, output: Any, primals: Any) -> tuple[Any, Any]:
+    """Returns the function's result and its Jacobian.
+
+    The Jacobian has the structure of `output`. Each part of that holds the structure of `primals`,
+    whose parts are the blocks.
+    """
+    outputs = list(leaves(output))
     if not outputs or not all(map(is_float, outputs)):
-        raise mistyped(f"a Jacobian needs a result that is made of floats, not {describe(main)}")
-    forward = len(outputs) >= len(linear.varied) > 1 or len(outputs) > len(linear.varied)
-    code, seeds = ("jvp", linear.varied) if forward else ("vjp", linear.outputs)
-    runs = [
-        linear.emit(b, code, _units(seeds, k))
-        for k in range(len(linear.varied) if forward else len(outputs))
+        raise mistyped(f"a Jacobian needs a result that is made of floats, not {describe(output)}")
+    forward = len(outputs) >= len(traced.active) > 1 or len(outputs) > len(traced.active)
+    code, seeds = ("jvp", traced.active) if forward else ("vjp", traced.outputs)
+    passes = [
+        traced.emit(b, code, _unit_seeds(seeds, k))
+        for k in range(len(traced.active) if forward else len(outputs))
     ]
     rows = iter(range(len(outputs)))
 
-    def blocks(output: Any) -> Any:
-        own, columns = [next(rows) for _ in leaves(output)], iter(range(len(linear.varied)))
+    def blocks(part: Any) -> Any:
+        own, columns = [next(rows) for _ in leaves(part)], iter(range(len(traced.active)))
 
         def block(primal: Any) -> Any:
             dtype, weak = kind_of(tensors.items_of(primal)[0])
             picked = [next(columns) for _ in leaves(primal)]
-            entries = [runs[c][1][r] if forward else runs[r][1][c] for r in own for c in picked]
-            shape = tensors.shape_of(output) + tensors.shape_of(primal)
+            entries = [passes[c][1][r] if forward else passes[r][1][c] for r in own for c in picked]
+            shape = tensors.shape_of(part) + tensors.shape_of(primal)
             return tensors.make(b, shape, [number(b.cast(v, dtype), weak) for v in entries])
 
         return map_parts(primals, block)
 
-    return runs[0][0], map_parts(main, blocks)
+    return passes[0][0], map_parts(output, blocks)
 
 
 def jvp(context: Context, f: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
     if not (isinstance(primals, tuple) and isinstance(tangents, tuple)):
         raise mistyped("`primals` and `tangents` must be tuples", "write `(x,), (dx,)`")
-    linear = _Linearised(context, f, primals, {}, range(len(primals)))
-    seeds = matched(context.b, linear.primals, tangents, "a tangent")
-    value, found = linear.emit(context.b, "jvp", seeds)
+    traced = _TracedFunction(context, f, primals, {}, range(len(primals)))
+    seeds = matched(context.b, traced.primals, tangents, "a tangent")
+    value, found = traced.emit(context.b, "jvp", seeds)
     rest = iter(found)
     return value, map_leaves(
         value, lambda x: Number(next(rest), kind_of(x).weak) if is_float(x) else 0.0
@@ -201,24 +210,28 @@ def hvp(context: Context, f: Any, primals: Any, tangents: Any) -> Any:
 
 @dataclass(eq=False)
 class Pullback(Scoped):
-    linear: _Linearised
-    witness: Mutable  # kin of the arrays that the function reads, so it notices a write to one
+    """The function that `ut.vjp` returns inside a kernel."""
+
+    traced: _TracedFunction
+    # This counts as an alias of the arrays that the function reads, so a write to one makes it
+    # unusable.
+    witness: Mutable
     description = "a pullback"
 
     def apply(self, context: Context, cotangent: Any) -> Any:
         self.witness.cells[0].read()
-        seeds = matched(context.b, self.linear.result, cotangent, "the cotangent")
-        _, found = self.linear.emit(context.b, "vjp", seeds)
-        return with_values(self.linear.primals, iter(found))
+        seeds = matched(context.b, self.traced.result, cotangent, "the cotangent")
+        _, found = self.traced.emit(context.b, "vjp", seeds)
+        return with_values(self.traced.primals, iter(found))
 
 
 def vjp(context: Context, f: Any, *primals: Any, memory: Any = None) -> tuple[Any, Pullback]:
-    linear = _Linearised(context, f, primals, {}, range(len(primals)))
-    types = [v.type for v in linear.function.body.yields]
-    results = context.b.emit("call", linear.inputs, types, attr=Callee(linear.function)).results
-    read = [context.memories[v] for v in linear.inputs if v in context.memories]
+    traced = _TracedFunction(context, f, primals, {}, range(len(primals)))
+    types = [v.type for v in traced.function.body.yields]
+    results = context.b.emit("call", traced.inputs, types, attr=Callee(traced.function)).results
+    read = [context.memories[v] for v in traced.inputs if v in context.memories]
     witness = Mutable([Cell((), "this pullback")], read)
-    return with_values(linear.result, iter(results)), Pullback(linear, witness)
+    return with_values(traced.result, iter(results)), Pullback(traced, witness)
 
 
 def transform(
@@ -226,10 +239,10 @@ def transform(
 ) -> Transformed:
     if known(has_aux) is None:
         raise mistyped("`has_aux` must be a constant")
-    return _Made(name, f, argnums, bool(known(has_aux)))
+    return _TransformedInKernel(name, f, argnums, bool(known(has_aux)))
 
 
-class _Made(Transformed, Scoped):
+class _TransformedInKernel(Transformed, Scoped):
     """A transform applied inside a kernel, perhaps to a function that was defined there."""
 
     description = "a transformed function"

@@ -1,7 +1,8 @@
-"""What a launch tells the frontend about its arguments, and what it gets back.
+"""Describes the arguments of a launch to the frontend, and the traced kernel to the launch.
 
-A traced kernel's parameters are its slots, in order, and then one array for each `Output`.
-A slot is one scalar or array that the launch passes; an array passed twice has one slot.
+A slot is one scalar or array that the launch passes, and an array that is passed twice has one
+slot. The parameters of a traced kernel are its slots, in order, and then one array for each
+`Output`.
 """
 
 import struct
@@ -58,7 +59,7 @@ class ConstantArg:
 
 @dataclass(frozen=True)
 class GroupArg:
-    """The items of a tuple or a named tuple, or the fields of a struct; `kind` is its class."""
+    """The items of a tuple or a named tuple, or the fields of a struct. `kind` is its class."""
 
     kind: type
     items: tuple["Arg", ...]
@@ -76,7 +77,7 @@ class Output(NamedTuple):
 
 
 class Group(NamedTuple):
-    """A returned tuple or struct; `kind` is as in `GroupArg`."""
+    """A returned tuple or struct. `kind` is its class."""
 
     kind: type
     items: tuple["Returned", ...]
@@ -85,19 +86,23 @@ class Group(NamedTuple):
 Returned = Output | Group | None
 
 
-# The position of an argument, then an index or a field's name for each step into it.
+# A path is the position of an argument, then an index or a field's name for each step into it.
 Path = tuple[int | str, ...]
 
 
 class Signature(NamedTuple):
-    args: tuple[Arg, ...]  # one for each parameter of the Python function, defaults filled in
+    """The description of a call's arguments, for which a kernel is compiled once."""
+
+    args: tuple[Arg, ...]  # each parameter of the Python function has one, even if defaulted
     slots: tuple[Type, ...]
 
 
 class Traced(NamedTuple):
+    """The result of tracing a kernel."""
+
     function: Function
     returned: Returned  # its outputs are in depth-first order
-    captures: Captures  # no longer current once a captured name is rebound or a rule is added
-    # Fields of struct arguments that the kernel assigns. If there are any, `returned` is a tuple of
-    # the result and then their new values.
+    captures: Captures  # they go out of date when a name is rebound or a rule is added
+    # These are the fields of struct arguments that the kernel assigns. If there are any, `returned`
+    # is a tuple of the result and then their new values.
     assigned: tuple[Path, ...] = ()

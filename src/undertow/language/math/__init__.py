@@ -8,8 +8,15 @@ from collections.abc import Callable
 from undertow.ir.nodes import Function
 from undertow.ir.scalar import TRANSCENDENTAL
 from undertow.ir.types import F16, U16, DType
-from undertow.language.math import algebraic, exponential, gamma, halves, logarithm, trigonometric
-from undertow.language.math.terms import Term, define
+from undertow.language.math import (
+    algebraic,
+    exponential,
+    gamma,
+    half_precision,
+    logarithm,
+    trigonometric,
+)
+from undertow.language.math.terms import Term, build_function
 
 _DEFINITIONS: dict[str, Callable[..., Term]] = {
     "sin": trigonometric.sin,
@@ -42,20 +49,22 @@ _DEFINITIONS: dict[str, Callable[..., Term]] = {
 
 
 def expansion(code: str, dtype: DType) -> Function:
-    """The operation `code` on f32 or f64."""
-    return define(_DEFINITIONS[code], *[dtype] * TRANSCENDENTAL[code].arity)
+    """Returns the IR that computes the transcendental operation `code` on f32 or f64."""
+    return build_function(_DEFINITIONS[code], *[dtype] * TRANSCENDENTAL[code].arity)
 
 
 def scaling(dtype: DType) -> Function:
-    """The operation "ldexp", for a processor that has no instruction for it."""
-    return define(exponential.ldexp, dtype, dtype)
+    """Returns the IR of the operation "ldexp", for a processor with no instruction for it."""
+    return build_function(exponential.ldexp, dtype, dtype)
 
 
 def widening(dtype: DType) -> Function:
-    """From the u16 bits of an f16 or bf16 to f32."""
-    return define(halves.from_f16 if dtype is F16 else halves.from_bf16, U16)
+    """Returns the IR that converts the u16 bits of an f16 or bf16 to an f32."""
+    return build_function(
+        half_precision.from_f16 if dtype is F16 else half_precision.from_bf16, U16
+    )
 
 
 def narrowing(source: DType, dtype: DType) -> Function:
-    """From f32 or f64 to the u16 bits of the nearest f16 or bf16."""
-    return define(halves.to_f16 if dtype is F16 else halves.to_bf16, source)
+    """Returns the IR that converts an f32 or f64 to the u16 bits of the nearest f16 or bf16."""
+    return build_function(half_precision.to_f16 if dtype is F16 else half_precision.to_bf16, source)

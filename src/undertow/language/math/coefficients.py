@@ -1,10 +1,10 @@
-"""Written by tools/fit_coefficients.py. Polynomials start at their constant term."""
+"""tools/fit_coefficients.py writes this. Polynomials start at their constant term."""
 
 from undertow.ir.types import F32, F64, DType
 
 Table = dict[DType, tuple[float, ...]]
 
-# Constants, each as a sum of three floats.
+# Each constant is given as a sum of three floats.
 HALF_PI: Table = {
     F32: (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15),
     F64: (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33),
@@ -64,7 +64,7 @@ TWO_OVER_PI = (
     0.3359861539179114,
 )
 
-# The Taylor series of 1 / gamma(1 + t), each term as a sum of two floats.
+# This is the Taylor series of 1 / gamma(1 + t). Each term is a sum of two floats.
 RECIPROCAL_GAMMA = (
     (1.0, 0.0),
     (0.5772156649015329, -4.942915152430645e-18),

@@ -1,7 +1,7 @@
 """IR values with Python's operators, in which the functions of this package are written.
 
-They go straight to the builder, which is far quicker than tracing source at a kernel's first call.
-Every operation rounds as written: nothing fuses a product with a sum after this stage.
+The operators call the builder directly, which is far quicker than tracing source at a kernel's
+first call. Every operation rounds as written, because no later stage fuses a product with a sum.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +24,8 @@ def _operator(code: str, swapped: bool = False) -> Callable[["Term", "Term | flo
 
 
 class Term:
+    """An IR value together with the builder that its operators emit into."""
+
     __slots__ = ("builder", "value")
 
     def __init__(self, builder: Builder, value: Value) -> None:
@@ -53,17 +55,17 @@ class Term:
         return self.value.dtype
 
     @property
-    def format(self) -> "np.finfo[Any]":
+    def finfo(self) -> "np.finfo[Any]":
         return np.finfo(self.dtype.numpy)
 
     def literal(self, number: float) -> "Term":
         return Term(self.builder, const(number, self.dtype))
 
-    def to(self, dtype: DType) -> "Term":
+    def cast(self, dtype: DType) -> "Term":
         return apply("cast", self, attr=dtype)
 
-    def viewed(self, dtype: DType | None = None) -> "Term":
-        """The same bits as another type: by default a float's as an integer, and the reverse."""
+    def bitcast(self, dtype: DType | None = None) -> "Term":
+        """Returns the same bits as `dtype`, by default the integer or float of equal width."""
         return apply("bitcast", self, attr=dtype or _SAME_WIDTH[self.dtype])
 
 
@@ -89,7 +91,7 @@ def copysign(magnitude: Operand, sign: Term) -> Term:
 
 
 def at_least(x: Term, bound: Operand) -> Term:
-    """A NaN in `x` is kept. This and `at_most` are one instruction, unlike the IR's `max`."""
+    """Returns the maximum, or NaN if `x` is NaN. Unlike the IR's `max`, it is one instruction."""
     return where(x < bound, bound, x)
 
 
@@ -98,7 +100,10 @@ def at_most(x: Term, bound: Operand) -> Term:
 
 
 def polynomial(x: Term, coefficients: Sequence[Operand]) -> Term:
-    """Horner's rule. A long polynomial's tail runs as two chains in x * x, to shorten the wait."""
+    """Evaluates a polynomial by Horner's rule. The coefficients start at the constant term.
+
+    A long one is split into two chains in x * x, which the processor can run side by side.
+    """
     if len(coefficients) > 9:
         square, tail = x * x, coefficients[2:]
         joined = fma(_horner(square, tail[1::2]), x, _horner(square, tail[::2]))
@@ -113,45 +118,47 @@ def _horner(x: Term, coefficients: Sequence[Operand]) -> Term:
     return total
 
 
-def nearest(x: Term, factor: float, offset: int = 0) -> tuple[Term, Term]:
-    """x * factor rounded to a whole n, and an integer whose low bits are those of n + offset.
+def round_product(x: Term, factor: float, offset: int = 0) -> tuple[Term, Term]:
+    """Returns n = round(x * factor), and an integer whose low bits are those of n + offset.
 
     Adding a number so large that its last place is 1 does the rounding and the conversion at once.
     """
-    shifter = 1.5 * 2.0**x.format.nmant + offset
+    shifter = 1.5 * 2.0**x.finfo.nmant + offset
     shifted = x + shifter if factor == 1 else fma(x, factor, shifter)
-    return shifted - shifter, shifted.viewed()
+    return shifted - shifter, shifted.bitcast()
 
 
 def exact_sum(a: Term, b: Operand) -> tuple[Term, Term]:
-    """The rounded sum and what the rounding lost."""
+    """Returns the rounded sum and its rounding error."""
     total = a + b
     b_part = total - a
     return total, (a - (total - b_part)) + (b - b_part)
 
 
-def ordered_sum(large: Term, small: Term) -> tuple[Term, Term]:
-    """`exact_sum` where `large` is zero or the greater in magnitude."""
+def exact_ordered_sum(large: Term, small: Term) -> tuple[Term, Term]:
+    """Returns `exact_sum` more cheaply, given that `large` is zero or the greater in magnitude."""
     total = large + small
     return total, (large - total) + small
 
 
 def exact_product(a: Term, b: Operand) -> tuple[Term, Term]:
+    """Returns the rounded product and its rounding error."""
     product = a * b
     return product, fma(a, b, -product)
 
 
 @cache
-def define(body: Callable[..., Term], *dtypes: DType) -> Function:
+def build_function(body: Callable[..., Term], *dtypes: DType) -> Function:
+    """Returns the IR function that `body` computes from parameters of these dtypes."""
     builder = Builder([Value(dtype) for dtype in dtypes])
     result = body(*(Term(builder, param) for param in builder.root.params))
     builder.root.yields = (result.value,)
     return Function(f"{body.__name__.strip('_')}_{dtypes[0]}", builder.root)
 
 
-def call(body: Callable[..., Term], *args: Term) -> Term:
-    """`body(*args)` as a real call, which keeps its code out of the kernel's loops."""
-    function, builder = define(body, *(x.dtype for x in args)), args[0].builder
+def call_outlined(body: Callable[..., Term], *args: Term) -> Term:
+    """Emits `body(*args)` as a real call, which keeps its code out of the kernel's loops."""
+    function, builder = build_function(body, *(x.dtype for x in args)), args[0].builder
     values, types = [x.value for x in args], [function.body.yields[0].type]
     op = builder.emit("call", values, types, attr=Callee(function, outline=True))
     return Term(builder, op.result)
@@ -163,17 +170,17 @@ def branch(condition: Term, then: Callable[[], Term], otherwise: Callable[[], Te
     return Term(builder, builder.branch(condition.value, *arms)[0])
 
 
-def unless(rare: Term, usual: Term, instead: Callable[[], Term]) -> Term:
-    """`usual`, except where `rare` holds: only there is `instead` run."""
+def replace_where(rare: Term, usual: Term, instead: Callable[[], Term]) -> Term:
+    """Returns `usual`, except where `rare` holds. Only there does `instead` run."""
     return branch(rare, instead, lambda: usual)
 
 
-def repeat(count: Term | int, step: Callable[..., Sequence[Term]], *state: Term) -> list[Term]:
-    """A loop whose `step(k, *state)` returns the next state."""
+def loop(count: Term | int, step: Callable[..., Sequence[Term]], *state: Term) -> list[Term]:
+    """Emits a loop in which `step(k, *state)` returns the next state, and returns the last one."""
     builder = state[0].builder
 
     def body(*params: Value) -> list[Value]:
         return [x.value for x in step(*(Term(builder, param) for param in params))]
 
-    trips = count.to(I64).value if isinstance(count, Term) else const(count)
+    trips = count.cast(I64).value if isinstance(count, Term) else const(count)
     return [Term(builder, x) for x in builder.loop(trips, [x.value for x in state], body)]

@@ -6,16 +6,21 @@ from typing import Any
 from undertow.frontend.definitions.func import func, jvp_of
 from undertow.language.elementwise import where
 from undertow.language.intrinsics import require, unrolled
-from undertow.language.small_linalg.operands import greatest, like, square, working
+from undertow.language.small_linalg.operands import (
+    cast_like,
+    greatest_magnitude,
+    square_matrix,
+    to_working_dtype,
+)
 from undertow.language.vectors import cross, dot, eye, mat, outer
 
-LARGEST = 12  # the code is unrolled, and grows as the cube of this
+_MOST_ROWS = 12  # the code is unrolled, so it grows as the cube of the number of rows
 _PAIRS = tuple(itertools.combinations(range(4), 2))
 
 
 @func
-def _by_minors(m: Any) -> Any:
-    """A polynomial in the entries, so its derivatives hold at singular matrices too."""
+def _determinant_by_minors(m: Any) -> Any:
+    """Expands a polynomial in the entries, whose derivatives hold at singular matrices too."""
     if len(m) == 1:
         return m[0, 0]
     if len(m) == 2:
@@ -27,8 +32,8 @@ def _by_minors(m: Any) -> Any:
 
 
 @func
-def _raise_row(m: Any, sizes: Any) -> Any:
-    """`m` with the row of the greatest size first, and whether an odd number were exchanged."""
+def _pivot_rows(m: Any, sizes: Any) -> Any:
+    """Returns `m` with the row of greatest size first, and whether the permutation is odd."""
     first, best, odd = m[0].copy(), sizes[0], False
     rest: Any = ()
     for k in unrolled(1, len(m)):
@@ -41,32 +46,35 @@ def _raise_row(m: Any, sizes: Any) -> Any:
 @func
 def _determinant(m: Any) -> Any:
     if len(m) <= 4:
-        return _by_minors(m)
-    # With complete pivoting, a pivot is zero only if all the rest is. Minors take over at 3 x 3, so
-    # derivatives up to the third are zero there, as they should be.
+        return _determinant_by_minors(m)
+    # With complete pivoting, a pivot is zero only if the whole remaining matrix is. That has at
+    # least four rows, so derivatives up to the third are zero there, as they should be.
     product = 1.0
     for _ in unrolled(len(m) - 3):
-        m, odd_rows = _raise_row(m, [greatest(row) for row in m])
-        m, odd_columns = _raise_row(m.T, abs(m[0]))
+        m, odd_rows = _pivot_rows(m, [greatest_magnitude(row) for row in m])
+        m, odd_columns = _pivot_rows(m.T, abs(m[0]))
         pivot = m[0, 0]
         product = product * where(odd_rows ^ odd_columns, -pivot, pivot)
         m = m[1:, 1:] - outer(m[1:, 0] / where(pivot == 0, 1, pivot), m[0, 1:])
-    return product * _by_minors(m)
+    return product * _determinant_by_minors(m)
 
 
 @func
 def det(m: Any) -> Any:
-    """The determinant of a square matrix."""
-    return like(_determinant(square(m, "ut.det", LARGEST)), m)
+    """Returns the determinant of a square matrix."""
+    return cast_like(_determinant(square_matrix(m, "ut.det", _MOST_ROWS)), m)
 
 
 @func
 def _eliminate(a: Any, b: Any) -> Any:
-    """Gaussian elimination with partial pivoting. It is linear in `b`, a matrix."""
+    """Solves `a @ x = b` for a matrix `b`, by Gaussian elimination with partial pivoting.
+
+    It is linear in `b`, so a derivative rule may apply it to tangents.
+    """
     finished: Any = ()
     for _ in unrolled(len(a) - 1):
         sizes = abs(a[:, 0])
-        a, b = _raise_row(a, sizes)[0], _raise_row(b, sizes)[0]
+        a, b = _pivot_rows(a, sizes)[0], _pivot_rows(b, sizes)[0]
         reciprocal = 1 / a[0, 0]
         row, side, column = a[0, 1:] * reciprocal, b[0] * reciprocal, a[1:, 0]
         finished = ((row, side), *finished)
@@ -101,18 +109,18 @@ def _(m: Any, dm: Any) -> Any:
 
 @func
 def inverse(m: Any) -> Any:
-    """The inverse of a square matrix. That of a singular one holds infinities or NaNs."""
-    return like(_invert(square(m, "ut.inverse", LARGEST)), m)
+    """Returns the inverse of a square matrix. That of a singular one holds infinities or NaNs."""
+    return cast_like(_invert(square_matrix(m, "ut.inverse", _MOST_ROWS)), m)
 
 
 @func
 def solve(a: Any, b: Any) -> Any:
-    """The `x` for which `a @ x` is `b`, a vector or a matrix."""
-    matrix, side = square(a, "ut.solve", LARGEST), working(b)
+    """Returns the `x` for which `a @ x` is `b`, which is a vector or a matrix."""
+    matrix, side = square_matrix(a, "ut.solve", _MOST_ROWS), to_working_dtype(b)
     fits = side.ndim in (1, 2) and len(side) == len(matrix)
     require(fits, TypeError, f"ut.solve needs a vector or matrix of {len(matrix)} rows as `b`")
     mixed = a[0][0] * b[0]
-    dtype = working(mixed).dtype
+    dtype = to_working_dtype(mixed).dtype
     matrix, side = matrix.astype(dtype), side.astype(dtype)
     x = _solve(matrix, side) if side.ndim == 2 else _solve(matrix, mat((side,)).T)[:, 0]
-    return like(x, mixed)
+    return cast_like(x, mixed)

@@ -1,4 +1,4 @@
-"""What the functions of this package do to their arguments first, and to their results last."""
+"""Checks and converts the arguments of this package's functions, and converts their results."""
 
 from typing import Any
 
@@ -11,16 +11,16 @@ from undertow.language.intrinsics import bitcast, is_weak, require, weak
 
 
 @func
-def working(x: Any) -> Any:
-    """`x` in the type that it is worked on in: f32 if that holds it exactly, else f64."""
+def to_working_dtype(x: Any) -> Any:
+    """Returns `x` as f32 if it is a float of at most 32 bits, and otherwise as f64."""
     value = np.array(x)
     return f32(value) if value.dtype.kind == "f" and value.dtype.itemsize <= 4 else f64(value)
 
 
 @func
-def square(m: Any, name: str, largest: int) -> Any:
-    """`working(m)`, for a square matrix of a size that the function `name` takes."""
-    value = working(m)
+def square_matrix(m: Any, name: str, largest: int) -> Any:
+    """Returns `m` in its working dtype. It must be square, with at most `largest` rows."""
+    value = to_working_dtype(m)
     shape = value.shape
     require(len(shape) == 2 and shape[0] == shape[1], TypeError, f"{name} takes a square matrix")
     require(shape[0] <= largest, TypeError, f"{name} takes up to {largest} rows, not {shape[0]}")
@@ -28,14 +28,14 @@ def square(m: Any, name: str, largest: int) -> Any:
 
 
 @func
-def like(result: Any, source: Any) -> Any:
-    """`result` in the type of `source`, or of its conversion to a float."""
+def cast_like(result: Any, source: Any) -> Any:
+    """Returns `result` in the dtype of `source`, or in that of its conversion to a float."""
     return weak(result) if is_weak(source) else result.astype((source * 1.0).dtype)
 
 
 @func
-def greatest(x: Any) -> Any:
-    """The greatest magnitude in a vector or matrix. It may pass over a NaN, which is quicker."""
+def greatest_magnitude(x: Any) -> Any:
+    """Returns the greatest magnitude in a vector or matrix. For speed, it may ignore a NaN."""
     items = [item for row in x for item in row] if x.ndim == 2 else [item for item in x]  # noqa: C416
     best = abs(items[0])
     for item in items[1:]:
@@ -44,9 +44,12 @@ def greatest(x: Any) -> Any:
 
 
 @func
-def octave(m: Any) -> Any:
-    """A power of two that brings `m` near 1 with no rounding, so that squares stay in range."""
-    size = detach(greatest(m))
+def binary_magnitude(m: Any) -> Any:
+    """Returns a power of two close to the greatest magnitude in `m`.
+
+    Dividing by it brings `m` near 1 with no rounding, so that squares stay in range.
+    """
+    size = detach(greatest_magnitude(m))
     if size.dtype.itemsize == 4:
         power = bitcast(bitcast(size, i32) & 0xFF << 23, size.dtype)
     else:
