@@ -143,7 +143,7 @@ def _with_element(context: Context, view: View, element: tuple[int, ...]) -> Vie
         return view
     if view.extents[-len(element) :] != element:
         raise mistyped(
-            f"the last extents of `{view.name}` must be known when compiling to be {element}",
+            f"the last extents of {view.label} must be known when compiling to be {element}",
             "annotate the kernel's own parameter in the same way",
         )
     return replace(view, element=len(element))

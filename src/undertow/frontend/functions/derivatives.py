@@ -34,6 +34,7 @@ from undertow.frontend.values.traced import (
     map_leaves,
     map_parts,
     number,
+    quoted,
 )
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Callee, Differentiate, Function, Op, Value, const, free_values
@@ -68,7 +69,7 @@ class _TracedFunction:
                 result = context.call(function, args, kwargs)
                 self.result, yields = result_values(inner, result, name)
             for cell in region.changes:
-                raise Unsupported(f"cannot change `{cell.name}` in place: it {_READ_ONLY}")
+                raise Unsupported(f"cannot change {quoted(cell.name)} in place: it {_READ_ONLY}")
             inner.root.yields = tuple(yields)
             # The values that the body uses from outside become parameters too.
             free = free_values(Op("call", (), blocks=[inner.root]))
