@@ -99,11 +99,14 @@ def _jvp(dtype: DType, count: int, point: str) -> Function:
     b, params = _start_function(dtype, 2 * count)
     components, tangents = params[:count], params[count:]
     size, scale, inverse = _measure(b, components, point)
-    marked = b("singular", inverse, b("detach", size), attr=point)
-    unit = _unit_vector(b, components, scale, marked)
+
+    def mark(factor: Value) -> Value:
+        return b("singular", factor, b("detach", size), attr=point)
+
+    unit = map(mark, _unit_vector(b, components, scale, inverse))
     size_tan = reduce(partial(b, "add"), map(partial(b, "mul"), tangents, unit))
-    inverse_tan = b("neg", reduce(partial(b, "mul"), (size_tan, scale, marked, marked)))
-    results = size, scale, inverse, size_tan, const(0, dtype), inverse_tan
+    inverse_tan = b("neg", reduce(partial(b, "mul"), (size_tan, scale, inverse, inverse)))
+    results = size, scale, mark(inverse), size_tan, const(0, dtype), inverse_tan
     return _finish_function("norm_jvp", b, *results)
 
 
