@@ -14,7 +14,7 @@ from examples.common import save_animation, save_figure
 
 SIZE, STEPS, DT = 32, 40, 0.025
 WIDTH, RADIUS, GRAVITY, CONTACT = 2.0, 0.5, 9.8, 1e6
-# Springs to neighbours, as (rows, columns, stiffness): they resist stretch, shear and bending.
+# Each spring is (row offset, column offset, stiffness). They resist stretch, shear and bending.
 SPRINGS = ((0, 1, 100.0), (1, 0, 100.0), (1, 1, 3.0), (1, -1, 3.0), (0, 2, 0.5), (2, 0, 0.5))
 
 Points = ut.Array[ut.vec3]
@@ -22,7 +22,10 @@ Points = ut.Array[ut.vec3]
 
 @ut.kernel
 def energy(x: Points, coasting: Points):
-    """Of inertia, gravity, contact and springs. With no force, `x` would be `coasting`."""
+    """Returns the energy of inertia, gravity, contact and springs.
+
+    `coasting` is where the points would be if no force acted.
+    """
     n, total = len(x), 0.0
     for i, j in ut.parallel(n, n):
         p = x[i, j]
@@ -36,14 +39,14 @@ def energy(x: Points, coasting: Points):
 
 
 def step(x, previous):
-    """The next positions, and the energy before and after each of Newton's iterations."""
+    """Returns the next positions, and the energy before and after each Newton iteration."""
     coasting = 2 * x - previous
 
-    def objective(flat):
-        return energy(flat.reshape(x.shape), coasting)
+    def objective(coordinates):
+        return energy(coordinates.reshape(x.shape), coasting)
 
-    def product(flat, direction):
-        return ut.hvp(objective, (flat,), (direction,))[0]
+    def product(coordinates, direction):
+        return ut.hvp(objective, (coordinates,), (direction,))[0]
 
     energies = [objective(x)]
     found = minimize(
@@ -52,13 +55,13 @@ def step(x, previous):
         method="Newton-CG",
         jac=True,
         hessp=product,
-        callback=lambda flat: energies.append(objective(flat)),
+        callback=lambda coordinates: energies.append(objective(coordinates)),
     )
     return found.x.reshape(x.shape), energies
 
 
 def sheet(size):
-    """Flat, and just above the ball."""
+    """Returns a flat sheet of cloth just above the ball."""
     u, v = np.mgrid[-0.5 : 0.5 : size * 1j, -0.5 : 0.5 : size * 1j] * WIDTH
     return np.stack([u, v, np.full_like(u, RADIUS + 0.05)], axis=-1)
 
@@ -67,7 +70,8 @@ def draw(x, pixels=200):
     """Paints many points of the cloth, from the farthest to the nearest."""
     blend = zoom(np.eye(len(x)), (400 / len(x), 1), order=2)
     dense = np.einsum("ai,bj,ijk->abk", blend, blend, x, optimize=True)
-    camera = np.array([[0.41, 0.28, -0.87], [-0.57, 0.82, 0], [0.71, 0.5, 0.5]])  # down, right, out
+    # The rows are the directions down, right and out of the picture.
+    camera = np.array([[0.41, 0.28, -0.87], [-0.57, 0.82, 0], [0.71, 0.5, 0.5]])
     normal = np.cross(*np.gradient(dense, axis=(0, 1)))
     shade = 0.25 + 0.75 * abs(normal @ [0.2, 0.7, 0.68]) / np.linalg.norm(normal, axis=-1)
     checks = (np.indices(shade.shape) // 50).sum(0) % 2
@@ -89,7 +93,7 @@ def main():
         histories.append(energies)
     save_animation("cloth.gif", frames)
     pictures = {f"{DT * (k + 1):.2f} s": frames[k] for k in (STEPS // 8, STEPS // 3, STEPS - 1)}
-    hardest = np.array(max(histories, key=len))  # its loss is the energy above the minimum
+    hardest = np.array(max(histories, key=len))  # The plot shows this step's convergence.
     save_figure("cloth.png", pictures, hardest[:-1] - hardest[-1])
 
 

@@ -9,7 +9,7 @@ import undertow as ut
 
 
 def minimise(loss, start, steps, rate):
-    """Adam on `loss(**start)`. Returns the arrays by name, and the loss before each step.
+    """Runs Adam on `loss(**start)`. Returns the arrays by name, and the loss before each step.
 
     `rate` is a number, or one for each name. It falls to zero along a quarter of a cosine.
     """
@@ -30,7 +30,10 @@ def minimise(loss, start, steps, rate):
 
 
 def save_figure(path, pictures, losses):
-    """Titled pictures in a row, then the loss. One is (rows, columns[, 3]), with values 0 to 1."""
+    """Draws titled pictures in a row, and then the loss.
+
+    A picture has the shape (rows, columns) or (rows, columns, 3), and values from 0 to 1.
+    """
     widths = [image.shape[1] / image.shape[0] for image in pictures.values()] + [1.2]
     figure = Figure(figsize=(2.2 * sum(widths), 2.5), layout="constrained")
     *panels, curve = figure.subplots(1, len(widths), width_ratios=widths)
@@ -45,7 +48,7 @@ def save_figure(path, pictures, losses):
 
 
 def save_animation(path, frames, milliseconds=50):
-    """A GIF of frames that are (rows, columns[, 3]), with values from 0 to 1."""
+    """Writes a GIF. Its frames are pictures as `save_figure` takes them."""
     first, *rest = (Image.fromarray(np.uint8(np.clip(frame, 0, 1) * 255)) for frame in frames)
     first.save(path, save_all=True, append_images=rest, duration=milliseconds, loop=0)
     print(f"wrote {path}")

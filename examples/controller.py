@@ -15,7 +15,7 @@ DECISIONS, SUBSTEPS, DT, MOST_TORQUE = 25, 10, 0.01, 12.0
 
 @ut.kernel
 def swing(state, torque):
-    """A row of `state` is an angle from upright, and its rate."""
+    """Advances the pendulums. A row of `state` is an angle from upright, and its rate."""
     for i in ut.parallel(state.shape[0]):
         for _ in range(SUBSTEPS):
             state[i, 1] += DT * (9.8 * ut.sin(state[i, 0]) - 0.1 * state[i, 1] + torque[i])
@@ -36,7 +36,7 @@ class Controller(torch.nn.Module):
         )
 
     def forward(self, state):
-        """The mean cost of a run from each state."""
+        """Returns the mean cost of a run from each state."""
         cost = 0
         for _ in range(DECISIONS):
             angle, rate = state.T
@@ -51,7 +51,7 @@ def starts(count=64):
 
 
 def train(controller, states, steps=150):
-    """The cost before each step."""
+    """Trains the controller, and returns the cost before each step."""
     optimiser, costs = torch.optim.Adam(controller.parameters(), lr=0.02), []
     for _ in trange(steps):
         cost = controller(states)

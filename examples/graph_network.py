@@ -16,7 +16,7 @@ class Sum(Aggregation):
 
 
 def train(layer, aggregation, steps=100):
-    """The loss before each step."""
+    """Trains the network, and returns the loss before each step."""
     torch.manual_seed(0)
     club = KarateClub()[0]
     first, second = layer(34, 8, aggr=aggregation), layer(8, 4, aggr=aggregation)

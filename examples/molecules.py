@@ -10,16 +10,16 @@ from matplotlib.figure import Figure
 import undertow as ut
 from examples.common import minimise
 
-SIDE, SPACING, CUTOFF = 10, 1.1, 2.5  # atoms along the box, and lengths
-KNOTS, CAPACITY = 32, 48  # of the spline; atoms in a cell
-TRUTH = (1.0, 2.5, 1.15)  # the parameters of `morse`
+SIDE, SPACING, CUTOFF = 10, 1.1, 2.5  # `SIDE` counts atoms, and the others are lengths.
+KNOTS, CAPACITY = 32, 48  # The spline has `KNOTS` knots, and a cell holds `CAPACITY` atoms.
+TRUTH = (1.0, 2.5, 1.15)  # These are the parameters of `morse`.
 
 Points = ut.Array[ut.vec3]
 
 
 @ut.func
 def morse(r, parameters):
-    """The truth: a well, which fades out towards the cutoff."""
+    """Returns the true pair energy: a well that fades out towards the cutoff."""
     depth, sharpness, bond = parameters
     decay = ut.exp(sharpness * (bond - r))
     return depth * decay * (decay - 2) * ut.smoothstep(CUTOFF, 0.7 * CUTOFF, r)
@@ -27,7 +27,7 @@ def morse(r, parameters):
 
 @ut.func
 def spline(r, heights):
-    """The model: a sum of quadratic B-splines, the last of which ends at the cutoff."""
+    """Returns the model's pair energy: quadratic B-splines that end at the cutoff."""
     place = r / CUTOFF * len(heights)
     k, t = int(place), place - int(place)
     weights = (1 - t) ** 2 / 2, 0.5 + t * (1 - t), t**2 / 2
@@ -67,7 +67,7 @@ def forces(x, box, potential, parameters):
 
 
 def experiment(side):
-    """A shaken lattice: its positions, the size of its box, and the true forces."""
+    """Returns the positions of a shaken lattice, the size of its box, and the true forces."""
     x = np.indices((side,) * 3).reshape(3, -1).T * SPACING
     x = x + np.random.default_rng(0).uniform(-0.17, 0.17, x.shape)
     return x, side * SPACING, forces(x, side * SPACING, morse, TRUTH)

@@ -56,7 +56,7 @@ def march(eyes: Vectors, rays: Vectors, centres: Vectors, radii, colours: Vector
 
 
 def cameras(size, dtype):
-    """Eyes in a ring about the origin, and the direction of each pixel's ray."""
+    """Returns eyes in a ring about the origin, and the direction of each pixel's ray."""
     angle = 2 * np.pi * np.arange(VIEWS) / VIEWS + 0.3
     back = np.stack([np.sin(angle), np.full(VIEWS, 0.3), np.cos(angle)], axis=1)
     right = np.cross([0, 1, 0], back)
@@ -73,7 +73,7 @@ def render(centres, radii, colours, size=SIZE):
 
 
 def scenes(dtype):
-    """The hidden scene, and a first guess of eight small grey balls."""
+    """Returns the hidden scene, and a first guess of eight small grey balls."""
     centres = [[0, -0.3, 0], [0, 0.45, 0], [0.6, 0, 0.2], [-0.55, 0.1, 0.3], [0, -0.1, -0.65]]
     colours = [[0.9, 0.9, 0.8], [1, 0.3, 0.2], [0.2, 0.5, 1], [0.3, 0.9, 0.4], [1, 0.8, 0.2]]
     truth = centres, [0.45, 0.3, 0.25, 0.2, 0.25], colours

@@ -17,7 +17,7 @@ Vectors = ut.Array[ut.vec2]
 
 @ut.func
 def sample(field, p):
-    """Bilinear interpolation, of numbers or of vectors."""
+    """Interpolates a field of numbers or of vectors bilinearly."""
     p = ut.clamp(p, 0, field.shape[0] - 1.001)
     i, j = int(p.x), int(p.y)
     near = ut.lerp(field[i, j], field[i, j + 1], p.y - j)
@@ -51,7 +51,7 @@ def project(v: Vectors, p):
 
 
 def blob(size, lobes, dtype):
-    """A disc, or a flower of the same area."""
+    """Returns a disc, or with `lobes` a flower of the same area."""
     x, y = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j]
     wave = 0.45 * np.cos(lobes * np.arctan2(y, -x)) if lobes else 0 * x
     edge = 0.5 * (1 + wave) / np.sqrt(1 + np.mean(wave**2))

@@ -11,7 +11,7 @@ import undertow as ut
 from examples.common import minimise, save_figure
 
 SIZE, SPLATS, TILE = 192, 2000, 8
-REACH = 3.0  # in standard deviations; a splat fades to nothing there
+REACH = 3.0  # A splat fades to nothing at this many standard deviations.
 RATES = {"centre": 0.3, "log_radii": 0.04, "angle": 0.06, "colour": 0.02, "opacity": 0.1}
 
 Pairs, Colours = ut.Array[ut.vec2], ut.Array[ut.vec3]
@@ -19,7 +19,7 @@ Pairs, Colours = ut.Array[ut.vec2], ut.Array[ut.vec3]
 
 @ut.kernel
 def prepare(log_radii: Pairs, angle, opacity, axes: ut.Array[ut.mat22], reach: Pairs, strength):
-    """`axes` maps an offset in pixels to one in standard deviations."""
+    """Computes each splat's shape. `axes` maps an offset in pixels to standard deviations."""
     for s in ut.parallel(len(angle)):
         cos, sin, radii = ut.cos(angle[s]), ut.sin(angle[s]), ut.exp(log_radii[s])
         axes[s] = ut.mat([ut.vec(cos, sin) / radii.x, ut.vec(-sin, cos) / radii.y])
@@ -66,7 +66,7 @@ def render(size, centre, log_radii, angle, colour, opacity):
 
 
 def julia(size):
-    """The picture to fit: a Julia set, coloured by how long each point stays near."""
+    """Returns the picture to fit: a Julia set, coloured by how long each point stays near 0."""
     y, x = np.mgrid[-0.6 : 0.6 : size * 1j, -0.6 : 0.6 : size * 1j]
     z, stay = x + 1j * y, 0
     for _ in range(40):
@@ -76,7 +76,7 @@ def julia(size):
 
 
 def scatter(count, size, dtype):
-    """Round grey splats, anywhere."""
+    """Returns round grey splats at random positions."""
     random = np.random.default_rng(0)
     start = {
         "centre": random.uniform(0, size, (count, 2)),

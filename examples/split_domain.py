@@ -18,20 +18,20 @@ WORLD = MPI.COMM_WORLD
 
 
 def record(survey, hidden):
-    """What the receivers in this rank's strip hear. The strip has a row of halo on each side."""
-    own = np.array_split(np.arange(1, len(survey.keep) - 1), WORLD.size)[WORLD.rank]
+    """Returns what the receivers in this rank's strip record. It has a halo row on each side."""
+    own = np.array_split(np.arange(1, len(survey.damping) - 1), WORLD.size)[WORLD.rank]
     rows = slice(own[0] - 1, own[-1] + 2)
-    speed, keep = survey.speed(hidden)[rows], survey.keep[rows]
+    speed, damping = survey.speed(hidden)[rows], survey.damping[rows]
     sources, receivers = (
         np.asarray(x) - (rows.start, 0) for x in (survey.sources, survey.receivers)
     )
     receivers = receivers[np.isin(receivers[:, 0] + rows.start, own)]
-    sources[~np.isin(sources[:, 0] + rows.start, own)] = 0  # to the corner, which no stencil reads
+    sources[~np.isin(sources[:, 0] + rows.start, own)] = 0  # No stencil reads that corner.
 
     now, then = (ut.zeros((len(sources), *speed.shape), ut.f32) for _ in range(2))
     traces = ut.zeros((survey.steps, len(sources), len(receivers)), ut.f32)
     for t in range(survey.steps):
-        step(now, then, speed, keep)
+        step(now, then, speed, damping)
         now, then = then, now
         fire_and_listen(now, sources, survey.pulse, receivers, traces, t)
         mpi.exchange_halo(now, axis=1)
@@ -39,7 +39,7 @@ def record(survey, hidden):
 
 
 def objective(truth):
-    """The whole misfit and its gradient, the same on every rank."""
+    """Returns the whole misfit and its gradient, which are the same on every rank."""
     survey = Survey(len(truth))
     recorded = record(survey, truth.astype(np.float32))
     mine = ut.value_and_grad(lambda guess: ut.sum((record(survey, guess) - recorded) ** 2))

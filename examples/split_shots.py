@@ -19,7 +19,7 @@ def record(truth, shots):
 
 
 def share(guess, recorded, shots):
-    """The misfit of some shots, and its gradient."""
+    """Returns the misfit of some shots, and its gradient."""
     survey = Survey(len(guess))
     with ut.config(threads=1):
         return ut.value_and_grad(lambda x: ut.sum((survey.record(x, shots) - recorded) ** 2))(guess)
@@ -28,7 +28,7 @@ def share(guess, recorded, shots):
 def objective(client, truth):
     workers = len(client.nthreads())
     shots = [slice(k, None, workers) for k in range(workers)]
-    recorded = client.map(record, [truth] * workers, shots)  # these stay with the workers
+    recorded = client.map(record, [truth] * workers, shots)  # These stay with the workers.
 
     def value_and_grad(guess):
         shares = client.gather(client.map(share, [guess] * workers, recorded, shots))

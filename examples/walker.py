@@ -11,7 +11,7 @@ import undertow as ut
 from examples.common import minimise, save_animation, save_figure
 
 CELLS, DX, DT, STEPS = (128, 48), 1 / 128, 1e-3, 1024
-MU, LAMBDA, STRENGTH, GRAVITY = 10.0, 10.0, 4.0, 3.8  # per unit of density
+MU, LAMBDA, STRENGTH, GRAVITY = 10.0, 10.0, 4.0, 3.8  # These are per unit of density.
 FLOOR, MUSCLES, FREQUENCY = 3, 4, 20.0
 
 
@@ -19,14 +19,14 @@ FLOOR, MUSCLES, FREQUENCY = 3, 4, 20.0
 class Particles:
     position: ut.Array[ut.vec2]
     velocity: ut.Array[ut.vec2]
-    affine: ut.Array[ut.mat22]  # the gradient of the velocity
+    affine: ut.Array[ut.mat22]  # This is the gradient of the velocity.
     deformation: ut.Array[ut.mat22]
-    muscle: ut.Array  # the index of the muscle that it belongs to, or -1
+    muscle: ut.Array  # This is the index of each particle's muscle, or -1.
 
 
 @ut.func
 def stencil(position):
-    """The first of the 3 x 3 nodes about a particle, its offset from it, and spline weights."""
+    """Returns the first of a particle's 3 x 3 nodes, its offset from that, and spline weights."""
     i, j = int(position.x / DX - 0.5), int(position.y / DX - 0.5)
     f = position / DX - ut.vec(i, j)
     return i, j, f, (0.5 * (1.5 - f) ** 2, 0.75 - (f - 1) ** 2, 0.5 * (f - 0.5) ** 2)
@@ -75,7 +75,7 @@ def to_particles(body: Particles, velocity: ut.Array[ut.vec2]):
 
 
 def at_rest():
-    """The positions and muscles of a torso on two legs. Each leg has a muscle on either side."""
+    """Returns the positions and muscles of a torso on two legs. Each leg has two muscles."""
     x, y = np.mgrid[:72, :48].reshape(2, -1)
     muscle = np.where(y < 24, np.array([0, 1, -2, -2, 2, 3])[x // 12], -1)
     position = (np.stack([x, y], axis=1) + 0.5) * DX / 2 + [0.08, FLOOR * DX]
@@ -83,7 +83,7 @@ def at_rest():
 
 
 def rhythms(steps):
-    """What the controller mixes at each step: four phases of one beat, and a constant."""
+    """Returns the controller's inputs at each step: four phases of one beat, and a constant."""
     phases = FREQUENCY * DT * np.arange(steps)[:, None] + np.arange(4) * np.pi / 2
     return np.column_stack([np.sin(phases), np.ones(steps)])
 
@@ -104,7 +104,7 @@ def simulate(weights, steps=STEPS):
 
 
 def loss(weights, steps=STEPS):
-    """How far from the right wall the body ends."""
+    """Returns how far from the right wall the body ends."""
     *_, position = simulate(weights, steps)
     return 1 - ut.mean(position[:, 0])
 

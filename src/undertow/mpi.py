@@ -4,7 +4,7 @@ The function that a transform differentiates is the sum over ranks of what each 
 must run the same transforms, and call a pullback the same number of times.
 """
 
-from undertow.interop.mpi import allreduce, bcast, exchange_halo, sendrecv
+from undertow.interop.mpi.functions import allreduce, bcast, exchange_halo, sendrecv
 from undertow.pickles import publish
 
 __all__ = ["allreduce", "bcast", "exchange_halo", "sendrecv"]

@@ -3,7 +3,7 @@
 Each returns the kind of array that it was given. On PyTorch tensors it takes part in autograd.
 """
 
-import undertow.library.ops.in_kernels  # noqa: F401  (gives some operators a meaning inside kernels)
+import undertow.library.ops.in_kernels  # noqa: F401  (It defines some operators inside kernels.)
 from undertow.library.ops.by_name import scatter, segment_coo, segment_csr
 from undertow.library.ops.coo import (
     gather_coo,
@@ -19,10 +19,10 @@ from undertow.library.ops.csr import (
     segment_min_csr,
     segment_sum_csr,
 )
+from undertow.library.ops.dropout import dropout
 from undertow.library.ops.extrema import scatter_max, scatter_min
-from undertow.library.ops.masking import dropout
 from undertow.library.ops.products import scatter_mul
-from undertow.library.ops.softmaxes import log_softmax, softmax, softmax_derivative
+from undertow.library.ops.softmax import log_softmax, softmax, softmax_derivative
 from undertow.library.ops.statistics import (
     scatter_log_softmax,
     scatter_logsumexp,

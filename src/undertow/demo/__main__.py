@@ -6,13 +6,15 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-_SIZE = 96  # cells along a side of the map
-_EXTRA = {"scipy": "scipy", "matplotlib": "matplotlib", "PIL": "pillow"}  # module: package
+_SIZE = 96  # The map has this many cells along each side.
+_PACKAGE_OF_MODULE = {"scipy": "scipy", "matplotlib": "matplotlib", "PIL": "pillow"}
 
 
 def main(argv: list[str] | None = None) -> None:
     options = _parse(argv)
-    if missing := [package for module, package in _EXTRA.items() if not find_spec(module)]:
+    if missing := [
+        package for module, package in _PACKAGE_OF_MODULE.items() if not find_spec(module)
+    ]:
         sys.exit(f"The demo needs {', '.join(missing)}: pip install 'undertow[demo]'")
 
     from undertow.demo import maps

@@ -1,4 +1,4 @@
-"""The demo's picture."""
+"""Draws the demo's result."""
 
 from pathlib import Path
 

@@ -16,7 +16,7 @@ class Inversion(NamedTuple):
     truth: Map
     start: Map
     result: Map
-    misfits: list[float]  # at the start, then after each iteration
+    misfits: list[float]  # The first is from the start, and each other from an iteration.
 
     @property
     def reduction(self) -> float:
@@ -38,17 +38,17 @@ def invert(truth: Map, iterations: int) -> Inversion:
 def fit(
     value_and_grad: Callable[[Any], Any], truth: Map, iterations: int, progress: bool = True
 ) -> Inversion:
-    """Lowers a misfit from a flat map. `truth` gives only the shape, and goes into the result."""
+    """Minimises a misfit from a uniform map. `truth` gives the shape, and is not used to fit."""
 
-    def objective(flat: Map) -> tuple[float, Map]:
-        value, gradient = value_and_grad(flat.reshape(truth.shape).astype(np.float32))
+    def objective(values: Map) -> tuple[float, Map]:
+        value, gradient = value_and_grad(values.reshape(truth.shape).astype(np.float32))
         return float(value), gradient.astype(np.float64).ravel()
 
     start = np.full(truth.shape, 0.5)
     misfits = [objective(start)[0]]
     with tqdm(total=iterations, desc="L-BFGS", disable=not progress) as bar:
 
-        def report(intermediate_result: Any) -> None:  # SciPy goes by this name
+        def report(intermediate_result: Any) -> None:  # SciPy requires this parameter name.
             misfits.append(float(intermediate_result.fun))
             bar.set_postfix_str(f"misfit {misfits[-1]:.3g}", refresh=False)
             bar.update()
@@ -58,7 +58,7 @@ def fit(
             start.ravel(),
             method="L-BFGS-B",
             jac=True,
-            bounds=Bounds(-0.5, 1.5),  # wider than any truth, and within the stable speeds
+            bounds=Bounds(-0.5, 1.5),  # These are wider than any map, and keep the scheme stable.
             callback=report,
             options={"maxiter": iterations, "ftol": 0, "gtol": 0},
         )

@@ -11,11 +11,11 @@ Map = NDArray[np.float64]
 
 
 class PictureError(Exception):
-    """A file is no picture. The message is one line."""
+    """A file cannot be read as a picture. The message is one line."""
 
 
 def whirlpool(size: int) -> Map:
-    """A two-armed spiral, with a fast and a slow stone in the corners."""
+    """Returns a two-armed spiral, with a fast and a slow disc in opposite corners."""
     y, x = np.meshgrid(*2 * [np.linspace(-1, 1, size)], indexing="ij")
     radius, angle = np.hypot(x, y), np.arctan2(y, x)
     arms = np.tanh(3 * np.sin(2 * angle + 12 * radius)) * np.clip(8 * (0.9 - radius), 0, 1)
@@ -24,7 +24,7 @@ def whirlpool(size: int) -> Map:
 
 
 def from_picture(path: Path, size: int) -> Map:
-    """The brightness of a picture's middle square, stretched to full contrast."""
+    """Returns the brightness of a picture's middle square, stretched to full contrast."""
     try:
         # Pillow warns of large pictures and of odd metadata, neither of which matters here.
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
@@ -32,7 +32,7 @@ def from_picture(path: Path, size: int) -> Map:
             brightness = _brightness(ImageOps.exif_transpose(image))
     except UnidentifiedImageError:
         raise PictureError(f"Cannot read {path}: it is not a picture that Pillow knows") from None
-    except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
+    except Exception as error:  # Pillow's decoders raise many kinds of error for a damaged file.
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise PictureError(f"Cannot read {path}: {' '.join(cause.split())}") from None
     square = ImageOps.fit(Image.fromarray(brightness), (size, size), Image.Resampling.BILINEAR)
@@ -40,8 +40,8 @@ def from_picture(path: Path, size: int) -> Map:
 
 
 def _brightness(image: Image.Image) -> NDArray[np.float32]:
-    """From 0 to 1. What is transparent becomes black or white, whichever shows the rest better."""
-    if image.mode == "F" or image.mode.startswith("I"):  # converting would clip these to 8 bits
+    """Returns values from 0 to 1. Transparency becomes black or white, whichever contrasts more."""
+    if image.mode == "F" or image.mode.startswith("I"):  # Converting would clip these to 8 bits.
         values = np.asarray(image, np.float64)
         visible = np.isfinite(values) & (values != image.info.get("transparency", np.nan))
         grey, opacity = np.zeros_like(values), visible.astype(np.float32)
@@ -56,7 +56,7 @@ def _brightness(image: Image.Image) -> NDArray[np.float32]:
 
 
 def _stretch(values: Map) -> Map:
-    """A flat picture becomes a slow block, which still differs from the first guess."""
+    """Rescales to run from 0 to 1. A uniform picture gives zeros, unlike the first guess."""
     low, high = values.min(), values.max()
     if high - low <= 1e-6 * max(abs(low), abs(high)):
         return np.zeros_like(values)

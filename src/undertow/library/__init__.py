@@ -1,1 +1,1 @@
-"""What undertow ships that is itself written as kernels."""
+"""The parts of undertow that are themselves written as kernels."""

@@ -1,8 +1,6 @@
-"""Views, dtypes and checks of arguments that several operators share."""
+"""Views and dtypes that several operators share."""
 
 import math
-from collections.abc import Collection
-from operator import index as to_index
 from typing import Any
 
 import numpy as np
@@ -17,13 +15,13 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind not in "biu"
 
 
-def wide(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The dtype to compute in."""
+def accumulation_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Returns the dtype to compute in, which is float32 for 16-bit floats."""
     return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
-def real(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The dtype of a real function of such numbers."""
+def float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Returns the dtype of a real function, such as a sine, of numbers of this dtype."""
     return dtype if is_float(dtype) else np.dtype(np.float64)
 
 
@@ -32,55 +30,34 @@ def cast(x: ut.Array, dtype: np.dtype[Any]) -> ut.Array:
 
 
 def widen(x: ut.Array) -> ut.Array:
-    """`x` as a kernel should read it if the terms of its adjoint are to be added accurately."""
-    return cast(x, wide(x.dtype))
+    """Returns `x` in its accumulation dtype, so that its adjoint is summed accurately too."""
+    return cast(x, accumulation_dtype(x.dtype))
 
 
-def fold(x: ut.Array, axis: int | None) -> ut.Array:
-    """`x` with three axes: all those before `axis`, that one, and all those after it."""
+def as_three_axes(x: ut.Array, axis: int | None) -> ut.Array:
+    """Reshapes `x` to three axes: all those before `axis`, that one, and all those after it."""
     if axis is None:
         return x.reshape(1, x.size, 1)
     shape = x.shape
     return x.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
 
 
-def stretch(x: ut.Array, shape: tuple[int, ...]) -> ut.Array:
+def broadcast(x: ut.Array, shape: tuple[int, ...]) -> ut.Array:
     return x if x.shape == shape else wrap(broadcast_to(x._span, shape))
 
 
-def compact(x: ut.Array) -> ut.Array:
-    """The reverse of `stretch`: an axis along which `x` repeats itself gets extent 1."""
+def unbroadcast(x: ut.Array) -> ut.Array:
+    """Undoes `broadcast`: each axis along which `x` repeats itself gets an extent of 1."""
     strides = x._span.layout.strides
     if not x.size or all(step or n == 1 for step, n in zip(strides, x.shape, strict=True)):
         return x
     return x[tuple([slice(None if step else 1) for step in strides])]
 
 
-def each(f: Any, like: ut.Array, *operands: Any) -> ut.Array:
-    """The func `f` on broadcast operands, with the dtype and device of `like`."""
+def elementwise(f: Any, like: ut.Array, *operands: Any) -> ut.Array:
+    """Applies the func `f` to broadcast operands. The result has `like`'s dtype and device."""
     values = [as_operand(x) for x in operands]
     shape = np.broadcast_shapes(*[getattr(x, "shape", ()) for x in values])
     out = ut.empty(shape, like.dtype, like.device)
     kernels.elementwise(f, values, out._span)
     return out
-
-
-def integer(value: Any, name: str) -> int:
-    try:
-        return to_index(value)
-    except TypeError:
-        raise TypeError(f"`{name}` must be an integer, not {value!r}") from None
-
-
-def axis_of(x: ut.Array, axis: Any, name: str) -> int:
-    """`axis`, counted from the start."""
-    if not -x.ndim <= (axis := integer(axis, name)) < x.ndim:
-        raise np.exceptions.AxisError(f"`{name}` is {axis}, but the array has shape {x.shape}")
-    return int(axis % x.ndim)
-
-
-def choice(value: Any, choices: Collection[str], name: str) -> str:
-    """One of `choices`, given in any letter case."""
-    if not isinstance(value, str) or value.lower() not in choices:
-        raise ValueError(f"`{name}` must be one of {', '.join(choices)}, not {value!r}")
-    return value.lower()

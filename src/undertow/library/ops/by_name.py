@@ -1,10 +1,10 @@
-"""The reductions, chosen by a name."""
+"""`scatter`, `segment_coo` and `segment_csr`, which take the reduction as a string."""
 
 from collections.abc import Callable
 from typing import Any
 
 from undertow.library.ops import coo, csr, extrema, products, sums
-from undertow.library.ops.arrays import choice
+from undertow.library.ops.arguments import require_choice
 
 _SCATTER = {
     "sum": sums.scatter_sum,
@@ -31,7 +31,7 @@ _CSR = {
 
 
 def _values(table: dict[str, Callable[..., Any]], reduce: str, *args: Any) -> Any:
-    name = choice(reduce, table, "reduce")
+    name = require_choice(reduce, table, "reduce")
     result = table[name](*args)
     return result[0] if name in ("min", "max") else result
 
@@ -39,17 +39,17 @@ def _values(table: dict[str, Callable[..., Any]], reduce: str, *args: Any) -> An
 def scatter(
     src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: Any = None, reduce: str = "sum"
 ) -> Any:
-    """`scatter_sum`, `_mul`, `_mean`, `_min` or `_max`, the last two without their `arg`."""
+    """Calls `scatter_sum`, `_mul`, `_mean`, `_min` or `_max`. Only the values are returned."""
     return _values(_SCATTER, reduce, src, index, dim, out, dim_size)
 
 
 def segment_coo(
     src: Any, index: Any, out: Any = None, dim_size: Any = None, reduce: str = "sum"
 ) -> Any:
-    """`segment_sum_coo`, or its mean, min or max form, the last two without their `arg`."""
+    """Calls `segment_sum_coo`, or its mean, min or max. Only the values are returned."""
     return _values(_COO, reduce, src, index, out, dim_size)
 
 
 def segment_csr(src: Any, indptr: Any, out: Any = None, reduce: str = "sum") -> Any:
-    """`segment_sum_csr`, or its mean, min or max form, the last two without their `arg`."""
+    """Calls `segment_sum_csr`, or its mean, min or max. Only the values are returned."""
     return _values(_CSR, reduce, src, indptr, out)

@@ -1,4 +1,4 @@
-"""From a user's call of an operator to its body, which knows only `ut.Array`s, and back."""
+"""Converts the arrays in a call of an operator to `ut.Array`s, and its results back."""
 
 import functools
 import inspect
@@ -17,19 +17,21 @@ from undertow.runtime.memory.storage import Span
 
 P = ParamSpec("P")
 
-_ARRAYS = frozenset({"src", "index", "indptr", "out", "x", "input", "output"})
+_ARRAY_PARAMETERS = frozenset({"src", "index", "indptr", "out", "x", "input", "output"})
 
 
 def operator(
-    forms: ShapeRule, *, linear: bool = False, writes_out: bool = True
+    shape_rule: ShapeRule, *, linear: bool = False, writes_out: bool = True
 ) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
-    """Makes a body take and return any kind of array. `Operator` explains the options."""
+    """Lets a function of `ut.Array`s take any kind of array. `Operator` explains the options."""
 
     def decorate(body: Callable[P, Any]) -> Callable[P, Any]:
         name, signature = body.__name__, inspect.signature(body)
-        OPERATORS[name] = Operator(body, signature, _ARRAYS, forms, linear, writes_out)
+        OPERATORS[name] = Operator(
+            body, signature, _ARRAY_PARAMETERS, shape_rule, linear, writes_out
+        )
 
-        # torch.compile reads this function, so it does no more than choose.
+        # torch.compile reads this function's code, so it only chooses another to call.
         @functools.wraps(body)
         def call(*args: P.args, **kwargs: P.kwargs) -> Any:
             framework = _framework((*args, *kwargs.values()))
@@ -43,7 +45,8 @@ def operator(
                 return on_tracers(call, *args, **kwargs)
             return _on_arrays(OPERATORS[name], args, kwargs)
 
-        named: Any = call  # torch.compile limits recompiles by code object
+        # torch.compile limits the recompilations of a code object, so each operator has its own.
+        named: Any = call
         named.__code__ = named.__code__.replace(co_name=name)
         return call
 
@@ -51,7 +54,7 @@ def operator(
 
 
 def _framework(values: tuple[Any, ...]) -> str | None:
-    """The framework that has to see the call, if one does."""
+    """Returns the name of the framework that has to see the call, if one does."""
     found = None
     for x in values:
         if type(x) is ut.Array:
@@ -65,7 +68,11 @@ def _framework(values: tuple[Any, ...]) -> str | None:
 
 def _on_arrays(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = op.bind(args, kwargs)
-    spans = {k: as_span(x, f"`{k}`") for k, x in given.items() if k in _ARRAYS and x is not None}
+    spans = {
+        k: as_span(x, f"`{k}`")
+        for k, x in given.items()
+        if k in _ARRAY_PARAMETERS and x is not None
+    }
     arrays = {k: wrap(_with_role(span, "array")) for k, span in spans.items()}
     out = given.get("out") if op.writes_out else None
     if out is not None:
@@ -76,18 +83,18 @@ def _on_arrays(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if out is None:
         out = deliver(_with_role(first._span, role), kind)
     elif isinstance(out, np.ndarray) and spans["out"].source is not out:
-        out[...] = np.asarray(first)  # it is unaligned or byte-swapped, so the span is of a copy
+        out[...] = np.asarray(first)  # It is unaligned or byte-swapped, so its span views a copy.
     else:
         arrays["out"][...] = first
     return (out, *[deliver(x._span, kind) for x in rest]) if rest else out
 
 
 def _with_role(span: Span, role: Role) -> Span:
-    """Kernels take a vector by value, but an operator takes it as the array that it is."""
-    form = span.layout
-    if form.role == role:
+    """Returns a view with this role. Kernels take a vector by value, but operators do not."""
+    layout = span.layout
+    if layout.role == role:
         return span
-    return span.seen_as(strided(form.dtype, form.shape, form.strides, role))
+    return span.seen_as(strided(layout.dtype, layout.shape, layout.strides, role))
 
 
 def _require_writeable(out: Any, span: Span) -> None:

@@ -1,25 +1,25 @@
-"""Segments given by a sorted index. They lie along its last axis; earlier axes are batches."""
+"""Segments given by a sorted index. They lie along its last axis, and the others are batches."""
 
 from typing import Any
 
 import undertow as ut
 from undertow.interop.specs import ArraySpec
 from undertow.language.intrinsics import require
-from undertow.library.ops.arrays import each, fold, widen
+from undertow.library.ops.arrays import as_three_axes, elementwise, widen
 from undertow.library.ops.buckets import (
     Buckets,
     Reduction,
+    broadcast_index,
     bucket,
     check_range,
-    indices,
-    reduced,
-    resized,
-    spread,
+    require_indices,
+    resized_specs,
+    scatter_specs,
     with_positions,
 )
 from undertow.library.ops.calling import operator
 from undertow.library.ops.extrema import extremum
-from undertow.library.ops.sums import accumulator, add_up, average, unless_empty
+from undertow.library.ops.sums import accumulator, add_elements, average, unless_empty
 
 
 @ut.kernel
@@ -40,7 +40,7 @@ def gather_rows(src: Any, index: Any, out: Any) -> None:
 
 
 def segment_axis(src: ut.Array, index: ut.Array, name: str) -> int:
-    """The last axis of `index`, whose batches must be those of `src`, or have extent 1."""
+    """Returns the last axis of `index`. Its other extents must be those of `src`, or 1."""
     batches = zip(index.shape[:-1], src.shape, strict=False)
     if not 0 < index.ndim <= src.ndim or any(n not in (1, m) for n, m in batches):
         raise ValueError(f"`{name}` of shape {index.shape} does not fit `src` of shape {src.shape}")
@@ -50,58 +50,58 @@ def segment_axis(src: ut.Array, index: ut.Array, name: str) -> int:
 def _segments(src: ut.Array, index: ut.Array, out: ut.Array | None, dim_size: Any) -> Buckets:
     axis = segment_axis(src, index, "index")
     buckets = Buckets(src, index, axis, out, dim_size)
-    _check_sorted(fold(index, axis))
+    _check_sorted(as_three_axes(index, axis))
     return buckets
 
 
-def _reduced(index: ArraySpec, **arguments: Any) -> list[ArraySpec]:
-    return reduced(dim=len(index.shape) - 1, **arguments)
+def _reduction_specs(index: ArraySpec, **arguments: Any) -> list[ArraySpec]:
+    return scatter_specs(dim=len(index.shape) - 1, **arguments)
 
 
-def _extremes(**arguments: Any) -> list[ArraySpec]:
-    return with_positions(_reduced(**arguments))
+def _extremum_specs(**arguments: Any) -> list[ArraySpec]:
+    return with_positions(_reduction_specs(**arguments))
 
 
-def _gathered(src: ArraySpec, index: ArraySpec, **_: Any) -> list[ArraySpec]:
-    return resized(src, len(index.shape) - 1, index.shape[-1])
+def _gather_specs(src: ArraySpec, index: ArraySpec, **_: Any) -> list[ArraySpec]:
+    return resized_specs(src, len(index.shape) - 1, index.shape[-1])
 
 
-@operator(_reduced, linear=True)
+@operator(_reduction_specs, linear=True)
 def segment_sum_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None) -> Any:
-    """`scatter_sum` along the last axis of `index`, which must be sorted."""
+    """Returns `scatter_sum` along the last axis of `index`, which must be sorted."""
     buckets = _segments(src, index, out, dim_size)
-    return buckets.finish(add_up(buckets, accumulator(buckets)))
+    return buckets.finish(add_elements(buckets, accumulator(buckets)))
 
 
-@operator(_reduced, linear=True)
+@operator(_reduction_specs, linear=True)
 def segment_mean_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None) -> Any:
-    """The mean of each segment. An empty one gives 0, or keeps what `out` holds."""
+    """Returns the mean of each segment. An empty one gives 0, or keeps what `out` holds."""
     buckets = _segments(src, index, out, dim_size)
     counts = buckets.counts()
-    mean = average(add_up(buckets, buckets.full(0)), counts)
+    mean = average(add_elements(buckets, buckets.full(0)), counts)
     if out is not None:
-        mean = each(unless_empty, mean, mean, counts, buckets.out)
+        mean = elementwise(unless_empty, mean, mean, counts, buckets.out)
     return buckets.finish(mean)
 
 
-@operator(_extremes)
+@operator(_extremum_specs)
 def segment_min_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None) -> Any:
-    """`scatter_min` along the last axis of `index`, which must be sorted."""
+    """Returns `scatter_min` along the last axis of `index`, which must be sorted."""
     return extremum(_segments(src, index, out, dim_size), greatest=False)
 
 
-@operator(_extremes)
+@operator(_extremum_specs)
 def segment_max_coo(src: Any, index: Any, out: Any = None, dim_size: Any = None) -> Any:
-    """`scatter_max` along the last axis of `index`, which must be sorted."""
+    """Returns `scatter_max` along the last axis of `index`, which must be sorted."""
     return extremum(_segments(src, index, out, dim_size), greatest=True)
 
 
-@operator(_gathered, linear=True)
+@operator(_gather_specs, linear=True)
 def gather_coo(src: Any, index: Any, out: Any = None) -> Any:
-    """Repeats `src[k]` wherever `index` is k, along the last axis of `index`. Any order will do."""
-    axis, index = segment_axis(src, index, "index"), indices(index, "index")
+    """Repeats `src[k]` wherever `index` is k, along its last axis. It need not be sorted."""
+    axis, index = segment_axis(src, index, "index"), require_indices(index, "index")
     rows = Reduction(src, axis, index.shape[-1], out)
     check_range(index, src.shape[axis])
-    result = ut.empty(rows.folded, src.dtype, src.device)
-    gather_rows(widen(rows.src), spread(index, rows.shape, axis), result)
+    result = ut.empty(rows.folded_shape, src.dtype, src.device)
+    gather_rows(widen(rows.src), broadcast_index(index, rows.shape, axis), result)
     return rows.finish(result)

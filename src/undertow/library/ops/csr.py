@@ -5,11 +5,11 @@ from typing import Any
 import undertow as ut
 from undertow.interop.specs import ArraySpec
 from undertow.language.intrinsics import require
-from undertow.library.ops.arrays import cast, fold, stretch, widen
-from undertow.library.ops.buckets import Reduction, indices, resized, with_positions
+from undertow.library.ops.arrays import as_three_axes, broadcast, cast, widen
+from undertow.library.ops.buckets import Reduction, require_indices, resized_specs, with_positions
 from undertow.library.ops.calling import operator
 from undertow.library.ops.coo import segment_axis
-from undertow.library.ops.extrema import beats, pick
+from undertow.library.ops.extrema import is_better, pick
 from undertow.library.ops.sums import accumulator, average
 
 
@@ -41,16 +41,16 @@ def segment_add_rows(src: Any, indptr: Any, total: Any) -> None:
 
 
 @ut.kernel
-def _number_rows(indptr: Any, owners: Any) -> None:
+def _label_rows(indptr: Any, labels: Any) -> None:
     for b, j in ut.parallel(indptr.shape[0], indptr.shape[1] - 1):
         for i in range(indptr[b, j], indptr[b, j + 1]):
-            owners[b, i] = j
+            labels[b, i] = j
 
 
 @ut.kernel
-def add_numbered_rows(src: Any, owners: Any, total: Any) -> None:
+def add_labelled_rows(src: Any, labels: Any, total: Any) -> None:
     for b, i, k in ut.parallel(*src.shape):
-        j = owners[b, i]
+        j = labels[b, i]
         total[b, max(j, 0), k] += src[b, i, k] if j >= 0 else 0.0
 
 
@@ -61,7 +61,7 @@ def segment_best(src: Any, indptr: Any, positions: Any, greatest: ut.Const[bool]
         position, best = rows, src.dtype.type(0)
         for i in range(indptr[b, j], indptr[b, j + 1]):
             x = src[b, i, k]
-            if (x == x) & ((position == rows) | beats(x, best, greatest)):
+            if (x == x) & ((position == rows) | is_better(x, best, greatest)):
                 position, best = i, x
         positions[b, j, k] = position
 
@@ -74,9 +74,9 @@ def repeat_rows(src: Any, indptr: Any, out: Any) -> None:
 
 
 def _bounds(indptr: ut.Array, src: ut.Array, rows: int) -> ut.Array:
-    """`indptr`, checked, with a row for each batch of `src`."""
-    axis, indptr = indptr.ndim - 1, cast(indices(indptr, "indptr"), ut.i64.dtype)
-    bounds = fold(stretch(indptr, (*src.shape[:axis], indptr.shape[-1])), axis)
+    """Returns `indptr`, checked, with a row for each batch of `src`."""
+    axis, indptr = indptr.ndim - 1, cast(require_indices(indptr, "indptr"), ut.i64.dtype)
+    bounds = as_three_axes(broadcast(indptr, (*src.shape[:axis], indptr.shape[-1])), axis)
     bounds = bounds.reshape(bounds.shape[:2])
     if bounds.size:
         _check_bounds(bounds, rows)
@@ -89,65 +89,66 @@ class _Segments(Reduction):
         super().__init__(src, axis, max(indptr.shape[-1] - 1, 0), out)
         self.indptr = _bounds(indptr, src, src.shape[axis])
 
-    def add_up(self, total: ut.Array) -> ut.Array:
+    def add_elements(self, total: ut.Array) -> ut.Array:
         if not (self.src._span.is_active and total.size):
             segment_add_rows(self.src, self.indptr, total)
             return total
-        # The compiler cannot know that segments are disjoint, but the adjoint of this is a gather.
-        dtype = ut.i32 if self.folded[1] < 1 << 31 else ut.i64
-        owners = ut.full(self.src.shape[:2], -1, dtype, self.device)
-        _number_rows(self.indptr, owners)
-        add_numbered_rows(self.src, owners, total)
+        # The compiler cannot know that the segments are disjoint, so the adjoint of the kernel
+        # above would need atomics. With each row labelled by its segment, the adjoint is a gather.
+        dtype = ut.i32 if self.folded_shape[1] < 1 << 31 else ut.i64
+        labels = ut.full(self.src.shape[:2], -1, dtype, self.device)
+        _label_rows(self.indptr, labels)
+        add_labelled_rows(self.src, labels, total)
         return total
 
     def extremum(self, greatest: bool) -> tuple[ut.Array, ut.Array]:
-        positions = ut.empty(self.folded, ut.i64, self.device)
+        positions = ut.empty(self.folded_shape, ut.i64, self.device)
         segment_best(self.src, self.indptr, positions, greatest)
         return pick(self, positions, greatest)
 
 
-def _reduced(src: ArraySpec, indptr: ArraySpec, **_: Any) -> list[ArraySpec]:
-    return resized(src, len(indptr.shape) - 1, max(indptr.shape[-1] - 1, 0))
+def _reduction_specs(src: ArraySpec, indptr: ArraySpec, **_: Any) -> list[ArraySpec]:
+    return resized_specs(src, len(indptr.shape) - 1, max(indptr.shape[-1] - 1, 0))
 
 
-def _extremes(**arguments: Any) -> list[ArraySpec]:
-    return with_positions(_reduced(**arguments))
+def _extremum_specs(**arguments: Any) -> list[ArraySpec]:
+    return with_positions(_reduction_specs(**arguments))
 
 
-def _gathered(src: ArraySpec, indptr: ArraySpec, out: ArraySpec | None) -> list[ArraySpec]:
-    return [out] if out else resized(src, len(indptr.shape) - 1, None)
+def _gather_specs(src: ArraySpec, indptr: ArraySpec, out: ArraySpec | None) -> list[ArraySpec]:
+    return [out] if out else resized_specs(src, len(indptr.shape) - 1, None)
 
 
-@operator(_reduced, linear=True)
+@operator(_reduction_specs, linear=True)
 def segment_sum_csr(src: Any, indptr: Any, out: Any = None) -> Any:
-    """The sum of each segment, added to `out`. Elements outside every segment are ignored."""
+    """Returns the sum of each segment, added to `out`. Elements in no segment are ignored."""
     segments = _Segments(src, indptr, out)
-    return segments.finish(segments.add_up(accumulator(segments)))
+    return segments.finish(segments.add_elements(accumulator(segments)))
 
 
-@operator(_reduced, linear=True)
+@operator(_reduction_specs, linear=True)
 def segment_mean_csr(src: Any, indptr: Any, out: Any = None) -> Any:
-    """The mean of each segment, or 0 for an empty one. It replaces all that `out` holds."""
+    """Returns the mean of each segment, or 0 for an empty one. All of `out` is overwritten."""
     segments = _Segments(src, indptr, out)
     counts = segments.indptr[:, 1:, None] - segments.indptr[:, :-1, None]
-    return segments.finish(average(segments.add_up(segments.full(0)), counts))
+    return segments.finish(average(segments.add_elements(segments.full(0)), counts))
 
 
-@operator(_extremes)
+@operator(_extremum_specs)
 def segment_min_csr(src: Any, indptr: Any, out: Any = None) -> Any:
-    """`(values, arg)` for each segment, as `scatter_min` gives them for a bucket."""
+    """Returns `(values, arg)` for each segment, as `scatter_min` does for each bucket."""
     return _Segments(src, indptr, out).extremum(greatest=False)
 
 
-@operator(_extremes)
+@operator(_extremum_specs)
 def segment_max_csr(src: Any, indptr: Any, out: Any = None) -> Any:
-    """`(values, arg)` for each segment, as `scatter_max` gives them for a bucket."""
+    """Returns `(values, arg)` for each segment, as `scatter_max` does for each bucket."""
     return _Segments(src, indptr, out).extremum(greatest=True)
 
 
-@operator(_gathered, linear=True)
+@operator(_gather_specs, linear=True)
 def gather_csr(src: Any, indptr: Any, out: Any = None) -> Any:
-    """Repeats `src[k]` over segment k. What no segment covers is 0, or keeps what `out` holds."""
+    """Repeats `src[k]` over segment k. Other elements are 0, or keep what `out` holds."""
     axis = segment_axis(src, indptr, "indptr")
     if max(indptr.shape[-1] - 1, 0) != src.shape[axis]:
         raise ValueError(
@@ -157,7 +158,7 @@ def gather_csr(src: Any, indptr: Any, out: Any = None) -> Any:
     if out is not None and axis < out.ndim:
         size = out.shape[axis]
     else:
-        size = max(int(ut.amax(indices(indptr, "indptr"))), 0) if indptr.size else 0
+        size = max(int(ut.amax(require_indices(indptr, "indptr"))), 0) if indptr.size else 0
     rows = Reduction(src, axis, size, out)
     bounds, result = _bounds(indptr, src, size), rows.start(0)
     repeat_rows(widen(rows.src), bounds, result)

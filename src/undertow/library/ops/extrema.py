@@ -11,19 +11,19 @@ import numpy as np
 
 import undertow as ut
 from undertow.interop.specs import ArraySpec
-from undertow.library.ops.arrays import is_float, wide
-from undertow.library.ops.buckets import Buckets, Reduction, bucket, reduced, with_positions
+from undertow.library.ops.arrays import accumulation_dtype, is_float
+from undertow.library.ops.buckets import Buckets, Reduction, bucket, scatter_specs, with_positions
 from undertow.library.ops.calling import operator
 
 
 @ut.func
-def beats(x: Any, other: Any, greatest: Any) -> Any:
+def is_better(x: Any, other: Any, greatest: Any) -> Any:
     return x > other if greatest else x < other
 
 
 @ut.kernel
 def scatter_best(src: Any, index: Any, best: Any, worst: Any, greatest: ut.Const[bool]) -> None:
-    """NaN is skipped."""
+    """Updates `best` with the extreme value of each bucket, skipping NaN."""
     for b, i, k in ut.parallel(*src.shape):
         x, j = ut.detach(src[b, i, k]), bucket(index, b, i, k)
         if greatest:
@@ -42,31 +42,33 @@ def _first_equal(src: Any, index: Any, best: Any, positions: Any) -> None:
 
 @ut.kernel
 def _pick(
-    src: Any, positions: Any, values: Any, competes: ut.Const[bool], greatest: ut.Const[bool]
+    src: Any, positions: Any, values: Any, has_out: ut.Const[bool], greatest: ut.Const[bool]
 ) -> None:
     rows = src.shape[1]
     for b, j, k in ut.parallel(*values.shape):
         i = positions[b, j, k]
         if i < rows:
             x = src[b, i, k]
-            if not competes or beats(x, values[b, j, k], greatest):
+            if not has_out or is_better(x, values[b, j, k], greatest):
                 values[b, j, k] = x
             else:
                 positions[b, j, k] = rows
 
 
 def pick(reduction: Reduction, positions: ut.Array, greatest: bool) -> tuple[ut.Array, ut.Array]:
-    """The values at `positions`, unless `out` is as good, and the positions of those that won."""
+    """Returns the values at `positions`, or `out` where it is as good, and the final positions."""
     values = reduction.start(0)
     _pick(reduction.src, positions, values, reduction.out is not None, greatest)
     return reduction.finish(values), positions.reshape(reduction.shape)
 
 
 def find_best(buckets: Buckets, greatest: bool) -> ut.Array:
-    """The extreme value of each bucket, as a constant; for an empty one, the other extreme."""
-    dtype = wide(buckets.dtype)
-    ends = (-math.inf, math.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    worst = dtype.type(ends[0] if greatest else ends[1])
+    """Returns each bucket's extreme as a constant. An empty bucket gets the opposite limit."""
+    dtype = accumulation_dtype(buckets.dtype)
+    limits = (
+        (-math.inf, math.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
+    worst = dtype.type(limits[0] if greatest else limits[1])
     best = buckets.full(worst)
     scatter_best(buckets.src, buckets.index, best, worst, greatest)
     return best
@@ -78,21 +80,21 @@ def extremum(buckets: Buckets, greatest: bool) -> tuple[ut.Array, ut.Array]:
     return pick(buckets, positions, greatest)
 
 
-def _forms(**arguments: Any) -> list[ArraySpec]:
-    return with_positions(reduced(**arguments))
+def _extremum_specs(**arguments: Any) -> list[ArraySpec]:
+    return with_positions(scatter_specs(**arguments))
 
 
-@operator(_forms)
+@operator(_extremum_specs)
 def scatter_min(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: Any = None) -> Any:
-    """`(values, arg)`: the least element of each bucket, and where along `dim` it first occurs.
+    """Returns `(values, arg)`: each bucket's least element, and its first position along `dim`.
 
-    NaN is skipped. An empty bucket gives 0. `out` competes, and wins ties. Where no element of
-    `src` was chosen, `arg` is `src.shape[dim]`.
+    NaN is skipped, and an empty bucket gives 0. `out` takes part in the minimum, and wins ties.
+    Where no element of `src` was chosen, `arg` is `src.shape[dim]`.
     """
     return extremum(Buckets(src, index, dim, out, dim_size), greatest=False)
 
 
-@operator(_forms)
+@operator(_extremum_specs)
 def scatter_max(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: Any = None) -> Any:
-    """As `scatter_min`, for the greatest element."""
+    """Returns `(values, arg)` as `scatter_min` does, for each bucket's greatest element."""
     return extremum(Buckets(src, index, dim, out, dim_size), greatest=True)

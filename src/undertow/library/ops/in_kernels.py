@@ -1,17 +1,18 @@
-"""What `softmax`, `log_softmax`, `relu` and `angle` mean inside a kernel, on vectors."""
+"""The definitions of `softmax`, `log_softmax`, `relu` and `angle` for vectors inside a kernel."""
 
 from typing import Any
 
 import undertow as ut
 from undertow.frontend.definitions.builtin import define
 from undertow.language.intrinsics import require, unrolled
-from undertow.library.ops import softmaxes, transfer
-from undertow.library.ops.softmaxes import KINDS
+from undertow.library.ops import softmax as on_arrays
+from undertow.library.ops import transfer
+from undertow.library.ops.softmax import KINDS
 
 
 @ut.func
 def _centred(x: Any, axis: Any, gain: Any) -> Any:
-    """`gain * x`, less its maximum."""
+    """Returns `gain * x` minus its maximum."""
     require(len(x.shape) == 1, TypeError, "in a kernel, a softmax takes a vector")
     require(axis is None or axis in (0, -1), ValueError, "the `axis` of a vector is 0, -1 or None")
     return gain * (x - ut.detach(ut.amin(x) if gain < 0 else ut.amax(x)))
@@ -19,15 +20,15 @@ def _centred(x: Any, axis: Any, gain: Any) -> Any:
 
 @ut.func
 def _first_maximum(s: Any) -> Any:
-    first, peak = 0, s[0]
+    first, maximum = 0, s[0]
     for i in unrolled(1, len(s)):
-        if s[i] > peak:
-            first, peak = i, s[i]
+        if s[i] > maximum:
+            first, maximum = i, s[i]
     return first
 
 
 @ut.func
-def _drawn(s: Any, seed: Any) -> Any:
+def _draw_position(s: Any, seed: Any) -> Any:
     rest, position = ut.f64(ut.random.uniform(seed, 0, 0)), 0
     for i in unrolled(len(s)):
         if rest >= 0 and s[i] > 0:
@@ -51,7 +52,7 @@ def softmax(x: Any, axis: Any = -1, gain: Any = 1.0, kind: Any = "all", seed: An
         is_kept = positions == _first_maximum(s)
     else:
         require(seed is not None, TypeError, "in a kernel, a random `kind` needs a `seed`")
-        is_kept = positions == _drawn(s, seed)
+        is_kept = positions == _draw_position(s, seed)
     values = x if name == "prob" else s if name in ("max_val", "arg_max") else 1.0
     return ut.where(ut.isnan(s), s, ut.where(is_kept, values, 0.0))
 
@@ -74,7 +75,7 @@ def angle(x: Any, legacy: ut.Const[bool] = False) -> Any:
     return y
 
 
-define(softmaxes.softmax, softmax)
-define(softmaxes.log_softmax, log_softmax)
+define(on_arrays.softmax, softmax)
+define(on_arrays.log_softmax, log_softmax)
 define(transfer.relu, transfer.rectify)
 define(transfer.angle, angle)

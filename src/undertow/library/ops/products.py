@@ -1,12 +1,15 @@
 """Products of buckets.
 
-The compiler differentiates `*=` exactly and to any order, but on one thread. Where it can be, the
-product is instead taken as a constant, and derivatives are attached by a term whose value is zero:
+The compiler differentiates `*=` exactly and to any order, but only on one thread. So where possible
+the product y is computed as a constant, and its derivatives come from a term whose value is zero.
+Below, the "change" in a quantity is that quantity minus its present value: it is zero, but has the
+quantity's derivatives.
 
-- If every product is far from zero and infinity: y * exp(sum of the changes in log|x|). That is an
-  identity around the point, so it serves every order.
-- Otherwise, for a first derivative: y + sum of (change in x) * (product of the other factors).
-  Mantissas and exponents are combined apart, so that product is right whenever it is representable.
+- If every product is far from zero and infinity, the result is y * exp(sum of the changes in
+  log|x|). That equals the product near the present point, so it is right to every order.
+- Otherwise, for a first derivative, it is y + the sum of (change in x) * (product of the other
+  factors). Mantissas and exponents are combined separately, so the product of the other factors is
+  right whenever it is representable.
 """
 
 import math
@@ -16,13 +19,14 @@ import numpy as np
 
 import undertow as ut
 from undertow.language.intrinsics import bitcast, graft
-from undertow.library.ops.arrays import each, widen
-from undertow.library.ops.buckets import Buckets, bucket, reduced
+from undertow.library.ops.arrays import elementwise, widen
+from undertow.library.ops.buckets import Buckets, bucket, scatter_specs
 from undertow.library.ops.calling import operator
 
 _ROOT_2 = math.sqrt(2)
-# The exponent that stands for a zero. No other factors outweigh it, and it leaves their sum exact.
-_ZERO = -(2.0**50)
+# A factor of zero gets this exponent. The other exponents cannot cancel it, and their sum with it
+# is still exact.
+_EXPONENT_OF_ZERO = -(2.0**50)
 
 
 @ut.kernel
@@ -48,13 +52,13 @@ def _count_extreme(product: Any, least: Any) -> Any:
 
 
 def _is_moderate(product: ut.Array) -> bool:
-    """Whether the products leave half of the exponent's range to what they are multiplied by."""
+    """Returns whether the products use at most half of the exponent's range."""
     return not _count_extreme(product.reshape(product.size), np.finfo(product.dtype).tiny ** 0.5)
 
 
 @ut.func
 def _log_change(x: Any) -> Any:
-    """log|x| less its value at this point. Adding -0.0 changes nothing, so it compiles away."""
+    """Returns the change in log|x|. It is -0.0, because adding that compiles to nothing."""
     return x.dtype.type(-0.0)
 
 
@@ -68,28 +72,28 @@ def _log_change_vjp(x: Any, g: Any) -> Any:
     return (g / x,)
 
 
-@ut.kernel(checked=False)  # `constant_product` has used the same indices
+@ut.kernel(checked=False)  # `constant_product` has checked the same indices.
 def add_log_changes(src: Any, index: Any, changes: Any) -> None:
     for b, i, k in ut.parallel(*src.shape):
         changes[b, bucket(index, b, i, k), k] += graft(-0.0, _log_change(src[b, i, k]))
 
 
 @ut.func
-def _grown(product: Any, change: Any) -> Any:
+def _times_exp(product: Any, change: Any) -> Any:
     return product * ut.exp(change)
 
 
 @ut.func
-def _grown_from(product: Any, change: Any, start: Any) -> Any:
+def _times_exp_with_start(product: Any, change: Any, start: Any) -> Any:
     return product * ut.exp(change + _log_change(start))
 
 
-def _attach_by_logarithms(product: ut.Array, buckets: Buckets) -> ut.Array:
+def _differentiable_by_logarithms(product: ut.Array, buckets: Buckets) -> ut.Array:
     changes = buckets.full(0)
     add_log_changes(widen(buckets.src), buckets.index, changes)
     if buckets.out is None:
-        return each(_grown, product, product, changes)
-    return each(_grown_from, product, product, changes, widen(buckets.out))
+        return elementwise(_times_exp, product, product, changes)
+    return elementwise(_times_exp_with_start, product, product, changes, widen(buckets.out))
 
 
 @ut.func
@@ -98,34 +102,36 @@ def _power_of_2(exponent: Any) -> Any:
 
 
 @ut.func
-def _split(x: Any) -> Any:
-    """Constants (m, e) with x = m * 2**e, where m is near 1 if x is finite."""
+def _mantissa_and_exponent(x: Any) -> Any:
+    """Returns constants (m, e) with x = m * 2**e, where m is near 1 if x is finite."""
     x = ut.f64(ut.detach(x))
     exponent = ut.clamp((bitcast(abs(x) * _ROOT_2, ut.i64) >> 52) - 1023, -1022, 1022)
-    return (1.0, _ZERO) if x == 0 else (x * _power_of_2(-exponent), ut.f64(exponent))
+    return (1.0, _EXPONENT_OF_ZERO) if x == 0 else (x * _power_of_2(-exponent), ut.f64(exponent))
 
 
 @ut.func(checked=False)
-def _without(x: Any, mantissa: Any, exponent: Any) -> Any:
-    """The product mantissa * 2**exponent, without its factor `x`."""
-    own, shift = _split(x)
-    rest = ut.i64(ut.clamp(exponent - shift, -2044, 2044))
-    return x.dtype.type(mantissa / own * _power_of_2(rest >> 1) * _power_of_2(rest - (rest >> 1)))
+def _other_factors(x: Any, mantissa: Any, exponent: Any) -> Any:
+    """Returns the product mantissa * 2**exponent with its factor `x` left out."""
+    own_mantissa, own_exponent = _mantissa_and_exponent(x)
+    rest = ut.i64(ut.clamp(exponent - own_exponent, -2044, 2044))
+    return x.dtype.type(
+        mantissa / own_mantissa * _power_of_2(rest >> 1) * _power_of_2(rest - (rest >> 1))
+    )
 
 
 @ut.kernel
 def split_product(src: Any, index: Any, start: Any, mantissas: Any, exponents: Any) -> None:
     for b, j, k in ut.parallel(*start.shape):
-        mantissas[b, j, k], exponents[b, j, k] = _split(start[b, j, k])
+        mantissas[b, j, k], exponents[b, j, k] = _mantissa_and_exponent(start[b, j, k])
     for b, i, k in ut.parallel(*src.shape):
-        j, (mantissa, exponent) = bucket(index, b, i, k), _split(src[b, i, k])
+        j, (mantissa, exponent) = bucket(index, b, i, k), _mantissa_and_exponent(src[b, i, k])
         mantissas[b, j, k] *= mantissa
         exponents[b, j, k] += exponent
 
 
 @ut.func
 def _change(x: Any, slope: Any) -> Any:
-    """Zero, but with this slope in `x`."""
+    """Returns zero, with the derivative `slope` in `x`."""
     return x.dtype.type(-0.0)
 
 
@@ -140,15 +146,17 @@ def add_changes(
 ) -> None:
     for b, i, k in ut.parallel(*src.shape):
         x, j = src[b, i, k], bucket(index, b, i, k)
-        others = _without(x, mantissas[b, j, k], exponents[b, j, k])
+        others = _other_factors(x, mantissas[b, j, k], exponents[b, j, k])
         product[b, j, k] += _change(x, 0.0 if masked and x == 0 else others)
     for b, j, k in ut.parallel(*start.shape):
         x = start[b, j, k]
-        product[b, j, k] += _change(x, _without(x, mantissas[b, j, k], exponents[b, j, k]))
+        product[b, j, k] += _change(x, _other_factors(x, mantissas[b, j, k], exponents[b, j, k]))
 
 
-def _attach_by_cofactors(product: ut.Array, buckets: Buckets, masked: bool) -> ut.Array | None:
-    """None if a factor is not finite, or a bucket is so long that its mantissas leave the range."""
+def _differentiable_by_cofactors(
+    product: ut.Array, buckets: Buckets, masked: bool
+) -> ut.Array | None:
+    """Returns None if a factor is not finite, or if a bucket's mantissas leave their range."""
     src, start = widen(buckets.src), buckets.start(1)
     mantissas, exponents = (ut.empty_like(product, ut.f64) for _ in range(2))
     split_product(src, buckets.index, start, mantissas, exponents)
@@ -164,21 +172,23 @@ def _constant(x: Any) -> Any:
 
 
 def _in_parallel(buckets: Buckets, masked: bool) -> ut.Array | None:
-    """The products, with derivatives that run in parallel; None if none are wanted or known."""
+    """Returns products whose derivatives run in parallel, if they are needed and possible."""
     spans = [x._span for x in (buckets.src, buckets.index, buckets.out) if x is not None]
-    transforms = {level for span in spans if span.is_active for level in span.storage.shadows}
+    transforms = {
+        transform for span in spans if span.is_active for transform in span.storage.shadows
+    }
     if not transforms or any(span.storage.is_traced for span in spans):
         return None
     product = buckets.start(1)
     if product._span.is_active:
-        product = each(_constant, product, product)
+        product = elementwise(_constant, product, product)
     constant_product(buckets.src, buckets.index, product)
     if _is_moderate(product):
-        return _attach_by_logarithms(product, buckets)
-    return _attach_by_cofactors(product, buckets, masked) if len(transforms) == 1 else None
+        return _differentiable_by_logarithms(product, buckets)
+    return _differentiable_by_cofactors(product, buckets, masked) if len(transforms) == 1 else None
 
 
-@operator(reduced)
+@operator(scatter_specs)
 def scatter_mul(
     src: Any,
     index: Any,
@@ -190,8 +200,8 @@ def scatter_mul(
 ) -> Any:
     """Multiplies each element of `src` into the bucket along `dim` that `index` names.
 
-    Buckets start from `out`, or from 1. The derivative is the product of the other factors, zeros
-    among them or not; with `masked_grad` it is 0 wherever `src` is 0, as in pyg-lib.
+    Buckets start from `out`, or from 1. The derivative is the product of the other factors, even if
+    some are zero. With `masked_grad` it is 0 wherever `src` is 0, as in pyg-lib.
     """
     buckets, masked = Buckets(src, index, dim, out, dim_size), bool(masked_grad)
     product = _in_parallel(buckets, masked)

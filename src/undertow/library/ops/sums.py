@@ -3,8 +3,8 @@
 from typing import Any
 
 import undertow as ut
-from undertow.library.ops.arrays import each, is_float, wide
-from undertow.library.ops.buckets import Buckets, Reduction, bucket, reduced
+from undertow.library.ops.arrays import accumulation_dtype, elementwise, is_float
+from undertow.library.ops.buckets import Buckets, Reduction, bucket, scatter_specs
 from undertow.library.ops.calling import operator
 
 
@@ -35,39 +35,39 @@ def unless_empty(value: Any, count: Any, otherwise: Any) -> Any:
 
 
 def accumulator(reduction: Reduction) -> ut.Array:
-    """What to add into: `out` itself if that is safe, so that a few rows cost no copy of it."""
+    """Returns the array to add into. That is `out` itself where it is safe, which saves a copy."""
     out = reduction.out
-    if out is None or out.dtype != wide(out.dtype) or not out._span.writeable:
+    if out is None or out.dtype != accumulation_dtype(out.dtype) or not out._span.writeable:
         return reduction.start(0)
     return (
         out if is_float(out.dtype) and not out._span.overlaps(reduction.src._span) else out.copy()
     )
 
 
-def add_up(buckets: Buckets, total: ut.Array) -> ut.Array:
+def add_elements(buckets: Buckets, total: ut.Array) -> ut.Array:
     scatter_add_rows(buckets.src, buckets.index, total)
     return total
 
 
 def average(total: ut.Array, counts: ut.Array) -> ut.Array:
-    """Integers round down, and an empty bucket keeps its total."""
+    """Divides totals by counts. Integers round down, and an empty bucket keeps its total."""
     quotients = {"i": _signed_quotient, "u": _unsigned_quotient}
-    return each(quotients.get(total.dtype.kind, _quotient), total, total, counts)
+    return elementwise(quotients.get(total.dtype.kind, _quotient), total, total, counts)
 
 
-@operator(reduced, linear=True)
+@operator(scatter_specs, linear=True)
 def scatter_sum(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: Any = None) -> Any:
     """Adds each element of `src` to the bucket along `dim` that `index` names.
 
-    The sums are added to `out` if it is given. It, or `dim_size`, or the largest index, decides how
-    many buckets there are.
+    The sums are added to `out` if it is given. The number of buckets comes from `out`, or else from
+    `dim_size`, or else from the largest index.
     """
     buckets = Buckets(src, index, dim, out, dim_size)
-    return buckets.finish(add_up(buckets, accumulator(buckets)))
+    return buckets.finish(add_elements(buckets, accumulator(buckets)))
 
 
-@operator(reduced, linear=True)
+@operator(scatter_specs, linear=True)
 def scatter_mean(src: Any, index: Any, dim: int = -1, out: Any = None, dim_size: Any = None) -> Any:
-    """`scatter_sum`, divided by the size of each bucket that is not empty. Integers round down."""
+    """Returns `scatter_sum` divided by the size of each non-empty bucket. Integers round down."""
     buckets = Buckets(src, index, dim, out, dim_size)
-    return buckets.finish(average(add_up(buckets, buckets.start(0)), buckets.counts()))
+    return buckets.finish(average(add_elements(buckets, buckets.start(0)), buckets.counts()))

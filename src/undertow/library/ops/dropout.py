@@ -1,4 +1,4 @@
-"""Dropout. Its mask is a function of the seed, so a derivative computes it again."""
+"""Dropout. Its mask is a function of the seed, so derivatives compute it and never store it."""
 
 import numbers
 from typing import Any
@@ -8,15 +8,16 @@ import numpy as np
 import undertow as ut
 from undertow.interop import seeds
 from undertow.interop.specs import ArraySpec
-from undertow.library.ops.arrays import choice, each, integer, is_float
+from undertow.library.ops.arguments import require_choice, require_integer
+from undertow.library.ops.arrays import elementwise, is_float
 from undertow.library.ops.calling import operator
 
 _MODES = ("upscale_in_train", "downscale_in_infer")
 
 
 @ut.func
-def _times(x: Any, scale: Any) -> Any:
-    """In at least f32, where a large scale neither overflows nor loses digits."""
+def _scaled(x: Any, scale: Any) -> Any:
+    """Multiplies in at least float32, where a large scale neither overflows nor loses digits."""
     return x * ut.f32(1) * scale if scale != 0 else 0.0
 
 
@@ -31,17 +32,17 @@ def _drop_slices(x: Any, seed: Any, threshold: Any, scale: Any, *position: Any) 
     return x * ut.f32(1) * (scale if ut.random.bits(seed, 0, *position) >= threshold else 0.0)
 
 
-def like_x(x: ArraySpec, **_: Any) -> list[ArraySpec]:
+def _like_x(x: ArraySpec, **_: Any) -> list[ArraySpec]:
     return [x]
 
 
-def seed_of(seed: Any) -> Any:
-    """A seed as kernels take it: an integer of 64 bits, or an integer array of rank 0."""
+def kernel_seed(seed: Any) -> Any:
+    """Returns a seed as kernels take it: a 64-bit integer, or an integer array of rank 0."""
     if seed is None:
         return seeds.draw()
     if type(seed) is ut.Array and not seed.shape and seed.dtype.kind in "iu":
         return seed
-    return (integer(seed, "seed") + (1 << 63)) % (1 << 64) - (1 << 63)
+    return (require_integer(seed, "seed") + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
 def _require_floats(x: ut.Array) -> None:
@@ -50,29 +51,31 @@ def _require_floats(x: ut.Array) -> None:
 
 
 def _positions(x: ut.Array, axis: Any) -> list[ut.Array]:
-    """For each axis along which the mask varies, its indices, shaped to broadcast against `x`."""
-    given = [integer(a, "axis") for a in (axis if isinstance(axis, tuple | list) else [axis])]
+    """Returns the indices along each axis that the mask varies on, shaped to broadcast."""
+    given = [
+        require_integer(a, "axis") for a in (axis if isinstance(axis, tuple | list) else [axis])
+    ]
     if not all(0 <= a < x.ndim for a in given):
         raise ValueError(f"`axis` must be from 0 to {x.ndim - 1} for shape {x.shape}, not {axis}")
     grids = np.ogrid[tuple(map(slice, x.shape))] if given else ()
     return [ut.asarray(grids[a], device=x.device) for a in sorted(set(given))]
 
 
-@operator(like_x, linear=True)
+@operator(_like_x, linear=True)
 def _dropout_scale(x: Any, scale: float) -> Any:
     _require_floats(x)
-    return each(_times, x, x, scale)
+    return elementwise(_scaled, x, x, scale)
 
 
-@operator(like_x, linear=True)
+@operator(_like_x, linear=True)
 def _dropout_mask(x: Any, p: float, scale: float, axis: Any, seed: Any) -> Any:
     _require_floats(x)
-    positions, seed = None if axis is None else _positions(x, axis), seed_of(seed)
+    positions, seed = None if axis is None else _positions(x, axis), kernel_seed(seed)
     if p == 1:
-        return each(_times, x, x, 0.0)
+        return elementwise(_scaled, x, x, 0.0)
     threshold = np.uint32(p * 2**32)
     if positions is not None:
-        return each(_drop_slices, x, x, seed, threshold, scale, *positions)
+        return elementwise(_drop_slices, x, x, seed, threshold, scale, *positions)
     out = ut.empty(x.size, x.dtype, x.device)
     drop_elements(x.reshape(x.size), seed, threshold, scale, out)
     return out.reshape(x.shape)
@@ -91,6 +94,7 @@ def dropout(
     "upscale_in_train" divides the rest by 1 - p. "downscale_in_infer" instead multiplies by 1 - p
     when not training. The mask varies along `axis`, one or several, and is shared along the others.
     Without a `seed`, one is drawn from PyTorch's generator for a tensor, and else from NumPy's.
+    Under `jax.jit`, `scan` and `vmap` a `seed` is required.
     """
     if not isinstance(p, numbers.Real):
         raise TypeError(f"`p` must be a number, not {p!r}")
@@ -98,7 +102,7 @@ def dropout(
         raise ValueError(f"`p` must be from 0 to 1, not {p}")
     if p == 0:
         return x
-    upscales = choice(mode, _MODES, "mode") == "upscale_in_train"
+    upscales = require_choice(mode, _MODES, "mode") == "upscale_in_train"
     if not training:
         return _dropout_scale(x, 1.0 if upscales else 1 - p)
     return _dropout_mask(x, p, 1 / (1 - p) if upscales and p < 1 else 1.0, axis, seed)
