@@ -8,7 +8,8 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
-from tests.fuzz.programs import program
+from tests.fuzz.integers import integer_programs
+from tests.fuzz.programs import program, programs
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.worker import Worker
 
@@ -18,6 +19,7 @@ def _arguments():
     parser.add_argument("--count", type=int, default=200, help="programs to check")
     parser.add_argument("--seed", type=int, default=0, help="the series to draw them from")
     parser.add_argument("--start", type=int, default=0, help="the number of the first")
+    parser.add_argument("--integers", action="store_true", help="draw integer kernels instead")
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--shrink", type=int, default=1, help="failures of each kind to shrink")
     parser.add_argument("--replay", type=Path, nargs="+", help="check these printed programs")
@@ -28,7 +30,10 @@ def _programs(options):
     if options.replay:
         return ((path, path.read_text()) for path in options.replay)
     numbers = range(options.start, options.start + options.count)
-    return ((f"--seed {options.seed} --start {k}", program(options.seed, k)) for k in numbers)
+    strategy = integer_programs if options.integers else programs
+    return (
+        (f"--seed {options.seed} --start {k}", program(options.seed, k, strategy)) for k in numbers
+    )
 
 
 def _campaign(options, worker):

@@ -60,6 +60,15 @@ _INTEGER = (
     "abs({})",
     "(-{})",
 )
+# These wrap around in i64, and are then brought back to a small number.
+_WRAPPING = (
+    "int((np.int64({}) * 0x5851F42D4C957F2D) >> 61)",
+    "int(np.int64({}) * 2**62 * 4 + {})",
+    "int(np.int64({}) * 2**62 // 2**62)",
+    "int(min(max(np.int64({}) + (2**63 - 3), -2), 4))",
+    "int(np.int64({}) * 2**62 < {})",
+    "int(np.int8(np.int64({}) * 100) // 32)",
+)
 _COMPOUND = {
     "vec": (
         "({vec} + {vec})",
@@ -95,6 +104,7 @@ class Expressions:
         self.rounds = choose.chance(15)  # some values pass through f32
         self.strays = choose.chance(6)  # some indices may be out of bounds
         self.is_regular = choose.chance(35)  # plain nests and stencils, which backends work on most
+        self.wraps = choose.chance(15)  # some integers overflow
         self.is_indexing = False  # indices within an index stay simple
 
     def of(self, element, scope: Scope, depth=2):
@@ -215,7 +225,7 @@ class Expressions:
     def integer(self, scope, depth=1):
         choose = self.choose
         if depth > 0 and choose.chance(65):
-            form = choose.pick(_INTEGER).replace("{}", "{int}")
+            form = choose.pick(_INTEGER + _WRAPPING * 2 * self.wraps).replace("{}", "{int}")
             return form.format_map(_Operands(self, scope, depth - 1))
         kinds = {"counter": 8 * bool(scope.counters), "size": 1, "literal": 2, "stored": 2}
         match choose.weighted(kinds | {"rounded": not scope.is_smooth}):

@@ -232,13 +232,13 @@ def programs(draw):
     return "\n".join(lines) + "\n"
 
 
-def program(series, number):
+def program(series, number, strategy=programs):
     """One program of a series. Each has a run of Hypothesis to itself, so none is a near copy."""
     drawn = []
 
     @seed(f"{series}/{number}")
     @settings(max_examples=2, database=None, deadline=None, phases=[Phase.generate])
-    @given(programs())
+    @given(strategy())
     def collect(text):
         drawn.append(text)
 

@@ -38,6 +38,7 @@ def shrink(text, still_fails):
 def _is_essential(statement):
     """Without it, a loop would not end or the host would get no result."""
     is_step = isinstance(statement, ast.AugAssign) and ast.unparse(statement).startswith("turn")
+    is_step |= isinstance(statement, ast.If) and ast.unparse(statement).startswith("if turns")
     return is_step or isinstance(statement, ast.Return | ast.Pass)
 
 

@@ -105,6 +105,8 @@ class Statements:
         if is_extremum:
             return [f"{name} = {kind}({name}, {value})"]
         operator = "*=" if kind == "mul" else choose.pick(["+=", "+=", "-="])
+        if not index and choose.chance(25):
+            return [f"{name} = {name} {operator[0]} ({value})"]
         return [f"{name}[{joined}] {operator} {value}" if index else f"{name} {operator} {value}"]
 
     def either(self, scope):

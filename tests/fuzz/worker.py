@@ -18,10 +18,10 @@ class Outcome(NamedTuple):
 
 
 def attempt(text, backend):
-    from tests.fuzz import checks
+    from tests.fuzz import checks, integers
 
     try:
-        checks.check(text, backend)
+        (integers.check_integers if "'is_integer'" in text else checks.check)(text, backend)
     except checks.Unsuitable as reason:
         return Outcome("unsuitable", str(reason))
     except checks.Mismatch as error:
