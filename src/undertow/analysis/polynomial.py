@@ -75,6 +75,7 @@ class Polynomial:
         return Polynomial(slope), Polynomial(rest)
 
     def only(self, keep: Callable[[Monomial], bool]) -> "Polynomial":
+        """Returns the sum of the terms whose monomials pass `keep`."""
         return Polynomial({m: c for m, c in self.terms.items() if keep(m)})
 
     def interval(self, of_atom: Callable[[Value], Interval]) -> Interval:

@@ -25,32 +25,34 @@ from undertow.ir.types import BOOL
 
 
 def escape(text: str) -> str:
-    """`text` as part of a `str.format` template."""
+    """Returns `text` as part of a `str.format` template."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
 def shape_template(first: int, rank: int) -> str:
+    """Returns the template of a shape whose extents are the values from `first` on."""
     fields = ", ".join(f"{{{first + axis}}}" for axis in range(rank))
     return f"({fields}{',' if rank == 1 else ''})"
 
 
 def dims(b: Builder, view: View) -> list[Value]:
-    """The extents of the axes that are not fixed."""
+    """Returns the extents of the axes that are not fixed."""
     return b.dims(view.array)[len(view.prefix) :]
 
 
 def shape_of(b: Builder, view: View) -> tuple[Scalar, ...]:
+    """Returns `.shape`, which leaves out the axes of an element."""
     return tuple(number(n, weak=True) for n in dims(b, view)[: view.rank])
 
 
 def index(context: Context, view: View, keys: Sequence[Any]) -> View:
-    """`view[keys]` for integer keys, with nothing loaded."""
-    pairs = enumerate(leading(view, keys), len(view.prefix))
+    """Returns `view[keys]` for integer keys, with nothing loaded."""
+    pairs = enumerate(without_trailing_slices(view, keys), len(view.prefix))
     return at(view, tuple(position(context, view, axis, key) for axis, key in pairs))
 
 
-def leading(view: View, keys: Sequence[Any]) -> list[Any]:
-    """`keys` without the last ones that take a whole axis."""
+def without_trailing_slices(view: View, keys: Sequence[Any]) -> list[Any]:
+    """Returns `keys` without the last ones that take a whole axis."""
     keys = list(keys)
     given = sum(key is not Ellipsis for key in keys)
     if given > len(view.extents):
@@ -64,7 +66,7 @@ def leading(view: View, keys: Sequence[Any]) -> list[Any]:
 
 
 def position(context: Context, view: View, axis: int, key: Any) -> Value:
-    """`key` wrapped into an axis of the whole array, and tested."""
+    """Returns `key` wrapped into an axis of the whole array, and tested."""
     b, array = context.b, view.array
     if isinstance(key, Tensor):
         raise mistyped("a vector cannot index an array", "write `a[v[0], v[1]]` or `a[*v]`")
@@ -98,12 +100,12 @@ def linear_terms(value: Value) -> Counter[Value]:
 
 
 def at(view: View, indices: tuple[Value, ...]) -> View:
-    """`view[indices]`, for indices that are known to be in bounds."""
+    """Returns `view[indices]`, for indices that are known to be in bounds."""
     return replace(view, prefix=view.prefix + indices)
 
 
-def settle(b: Builder, view: View) -> Any:
-    """What indexing gives: a copy of a number or an element, or else the view itself."""
+def load_if_element(b: Builder, view: View) -> Any:
+    """Returns a copy of the number, vector or matrix that `view` is, or else the view itself."""
     if view.rank > 0:
         return view
     value = load(b, view)
@@ -132,7 +134,7 @@ def require_shape(b: Builder, view: View, shape: tuple[int, ...]) -> None:
 
 
 def load(b: Builder, view: View, shape: tuple[int, ...] | None = None) -> Scalar | Tensor:
-    """The contents of `view`, which must be small or else have `shape`."""
+    """Returns the contents of `view`, which must be small or else have `shape`."""
     if view.small_shape is not None:
         shape = view.small_shape
     elif shape is None:
@@ -185,8 +187,8 @@ def write(context: Context, view: View, value: Scalar | Tensor, code: str | None
 def note_write(context: Context, view: View) -> None:
     """Records that the array was written, which spoils the vectors that were sliced from it."""
     view.memory.writes += 1
-    if len(view.memory.kin) > 1:
-        context.forget_kin(view.memory, view.label)
+    if len(view.memory.aliases) > 1:
+        context.invalidate_aliases(view.memory, view.label)
 
 
 def _write_one(

@@ -17,7 +17,7 @@ _MOST_ITEMS = 64
 
 
 @dataclass
-class Window:
+class ArraySlice:
     """The numbers that a slice picks, in row-major order, not yet read."""
 
     shape: tuple[int, ...]
@@ -33,9 +33,9 @@ class Window:
             access.write(context, item, x, code)
 
 
-def subscript(context: Context, view: View, keys: Sequence[Any]) -> View | Window:
-    """`view[keys]`, with nothing loaded."""
-    keys = access.leading(view, keys)
+def subscript(context: Context, view: View, keys: Sequence[Any]) -> View | ArraySlice:
+    """Returns `view[keys]`, with nothing loaded."""
+    keys = access.without_trailing_slices(view, keys)
     if not any(isinstance(key, slice) for key in keys):
         return access.index(context, view, keys)
     keys += [slice(None)] * (len(view.extents) - len(keys))
@@ -47,11 +47,11 @@ def subscript(context: Context, view: View, keys: Sequence[Any]) -> View | Windo
         else:
             axes.append([access.position(context, view, axis, key)])
     if len(shape) > 2 or math.prod(shape) > _MOST_ITEMS:
-        raise _too_long(view)
-    return Window(tuple(shape), [access.at(view, at) for at in itertools.product(*axes)])
+        raise _size_refusal(view)
+    return ArraySlice(tuple(shape), [access.at(view, at) for at in itertools.product(*axes)])
 
 
-def _too_long(view: View) -> Unsupported:
+def _size_refusal(view: View) -> Unsupported:
     return Unsupported(
         f"a slice of {view.label} must have a constant size, from 1 to {_MOST_ITEMS} numbers",
         "give both bounds, as in `a[k : k + 3]`, or loop over a `range` of indices",
@@ -59,12 +59,13 @@ def _too_long(view: View) -> Unsupported:
 
 
 def _positions(context: Context, view: View, axis: int, key: slice) -> list[Value]:
+    """Returns the tested indices that a slice picks along one axis."""
     b, extent = context.b, view.array.shape[axis]
     parts = key.start, key.stop, key.step
     if extent is not None and all(x is None or known(x) is not None for x in parts):
         chosen = range(extent)[tensors.static_slice(key)]
         if not 0 < len(chosen) <= _MOST_ITEMS:
-            raise _too_long(view)
+            raise _size_refusal(view)
         return [const(k) for k in chosen]
     start, stop = (
         numbers.as_index(b, 0 if x is None else x, "a bound of a slice") for x in parts[:2]
@@ -73,11 +74,11 @@ def _positions(context: Context, view: View, axis: int, key: slice) -> list[Valu
     difference.subtract(access.linear_terms(start))
     count = difference.pop(ONE, 0)
     if key.step is not None or any(difference.values()) or not 0 < count <= _MOST_ITEMS:
-        raise _too_long(view)
+        raise _size_refusal(view)
     n = b.dim(view.array, axis)
     first, end = (b("select", b("lt", k, 0), b("add", k, n), k) for k in (start, stop))
     end = n if key.stop is None else end
-    if context.checked:  # Python would shorten the slice, but a vector's size is fixed
+    if context.checked:  # Python would shorten the slice, but a vector's size is fixed.
         inside = b("and", b("le", 0, first), b("le", end, n))
         message = (
             f"a slice of {count} from index {{}} is out of bounds for axis {axis} of "

@@ -34,7 +34,7 @@ Choice = tuple[Value, list[int]]  # a condition, and the positions that an index
 
 
 def make(b: Builder, shape: Shape, items: Sequence[Scalar]) -> Operand:
-    """The tensor of `items`, promoted to one kind; or the number, if `shape` is empty."""
+    """Returns the tensor of `items`, promoted to one kind, or a number if `shape` is empty."""
     if not shape:
         return items[0]
     if not items:
@@ -52,7 +52,7 @@ def items_of(x: Operand) -> tuple[Scalar, ...]:
 
 
 def operand(b: Builder, value: Any, shape: Shape | None = None) -> Operand:
-    """`value` as a number, vector or matrix. An array of unknown extents must have `shape`."""
+    """Returns `value` as a number, vector or matrix. An array of run-time size needs `shape`."""
     if isinstance(value, Scalar | Tensor):
         return value
     if isinstance(value, View):
@@ -66,7 +66,7 @@ def operand(b: Builder, value: Any, shape: Shape | None = None) -> Operand:
 
 
 def operands(b: Builder, values: Sequence[Any]) -> list[Operand]:
-    """`operand` of each. An array of unknown extents takes the shape of another of its rank."""
+    """Applies `operand` to each. An array of run-time size takes the shape of another operand."""
     shapes = {len(x.shape): x.shape for x in values if isinstance(x, Tensor)}
     return [
         operand(b, x, shapes.get(len(x.extents)) if isinstance(x, View) else None) for x in values
@@ -74,6 +74,7 @@ def operands(b: Builder, values: Sequence[Any]) -> list[Operand]:
 
 
 def scalar(b: Builder, value: Any, what: str) -> Scalar:
+    """Returns `value` as a number. `what` names it in the error."""
     if isinstance(value, View) and not value.extents:
         value = access.load(b, value)
     if not isinstance(value, Scalar):
@@ -82,10 +83,12 @@ def scalar(b: Builder, value: Any, what: str) -> Scalar:
 
 
 def _grid(shape: Shape) -> Any:
+    """Returns an array of `shape` that holds the row-major position of each item."""
     return np.arange(math.prod(shape)).reshape(shape)
 
 
 def broadcast(x: Operand, shape: Shape) -> Sequence[Scalar]:
+    """Returns the items of `x` broadcast to `shape`."""
     items = items_of(x)
     if shape_of(x) == shape or not shape_of(x):
         return items * (math.prod(shape) // len(items))
@@ -96,7 +99,7 @@ def broadcast(x: Operand, shape: Shape) -> Sequence[Scalar]:
 
 
 def each(b: Builder, f: Callable[..., Scalar], *values: Any) -> Operand:
-    """`f` applied elementwise, with NumPy's broadcasting."""
+    """Applies `f` elementwise, with NumPy's broadcasting."""
     if all(isinstance(x, Scalar) for x in values):
         return f(*values)
     xs = operands(b, values)
@@ -115,6 +118,7 @@ def binary(b: Builder, code: str, x: Any, y: Any) -> Operand:
 
 
 def combine(b: Builder, code: str, items: Sequence[Scalar]) -> Scalar:
+    """Reduces `items` from left to right by the operator `code`."""
     return functools.reduce(functools.partial(numbers.binary, b, code), items)
 
 
@@ -167,7 +171,7 @@ def position(context: Context, shape: Shape, axis: int, key: Any, name: str) -> 
 def choices(
     context: Context, shape: Shape, keys: Sequence[Any], name: str
 ) -> tuple[Shape, list[Choice]]:
-    """The shape of `x[keys]`, and which items it is for each value of the run-time indices."""
+    """Returns the shape of `x[keys]`, and its items for each value of the run-time indices."""
     if len(keys) > len(shape):
         raise Unsupported(f"too many indices for `{name}`, which is {describe_shape(shape)}")
     b = context.b
@@ -190,6 +194,7 @@ def choices(
 
 
 def get(context: Context, x: Tensor, keys: Sequence[Any], name: str) -> Operand:
+    """Returns `x[keys]`."""
     items = x.items
     if len(x.shape) == len(keys) == 1 and type(keys[0]) is int and 0 <= keys[0] < len(items):
         return items[keys[0]]
@@ -197,7 +202,7 @@ def get(context: Context, x: Tensor, keys: Sequence[Any], name: str) -> Operand:
 
 
 def read(b: Builder, x: Tensor, shape: Shape, found: Sequence[Choice]) -> Operand:
-    """The part of `x` that `choices` described."""
+    """Returns the part of `x` that `choices` described."""
     items = x.items
     picked = [items[k] for k in found[0][1]]
     for condition, positions in found[1:]:
@@ -209,7 +214,7 @@ def read(b: Builder, x: Tensor, shape: Shape, found: Sequence[Choice]) -> Operan
 def replaced(
     context: Context, x: Tensor, found: Sequence[Choice], values: Sequence[Scalar]
 ) -> tuple[Scalar, ...]:
-    """The items of `x` with a part replaced. Weak items promote; others keep their dtype."""
+    """Returns the items of `x` with a part replaced. Only weak items change their dtype."""
     b, kind = context.b, kind_of(x.items[0])
     if kind.weak:
         kind = numbers.promote({kind, *map(kind_of, values)})
@@ -223,7 +228,7 @@ def replaced(
 
 
 def truth(b: Builder, value: Any) -> Value:
-    """`bool(value)`."""
+    """Returns `bool(value)` as an IR value."""
     if isinstance(value, View) and not value.extents:
         value = access.load(b, value)
     if isinstance(value, Scalar):

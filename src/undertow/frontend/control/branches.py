@@ -1,4 +1,4 @@
-"""Two paths through the program, traced one after the other and merged by an `if`."""
+"""Branches. The tracer follows each arm in turn, and merges their results through an `if`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -30,7 +30,7 @@ def branch(context: Context, condition: Value, then: Arm, otherwise: Arm) -> Any
         b.loc = loc
     changes = [region.changes for region in regions]
     for own, other in (changes, changes[::-1]):
-        _drop_dead(context, own, other)
+        _discard_jumped_variables(context, own, other)
 
     cells = list(changes[0] | changes[1])
     paths = [[snapshot(c.get(cell, cell.value), c) for cell in cells] for c in changes]
@@ -66,7 +66,7 @@ def first_true(context: Context, tests: Sequence[Callable[[], Value]], arms: Seq
     """
     b, reachable = context.b, list[Arm]()
     undecided = const(len(tests))
-    selector = undecided
+    selector, outcomes = undecided, list[Value]()
 
     def attempt(test: Callable[[], Value], arm: Arm) -> Number:
         outcomes.append(holds := test())
@@ -75,7 +75,6 @@ def first_true(context: Context, tests: Sequence[Callable[[], Value]], arms: Seq
         reachable.append(arm)
         return Number(b("select", holds, len(reachable) - 1, undecided))
 
-    outcomes: list[Value] = []
     for test, arm in zip(tests, arms, strict=False):
         is_open = b("eq", selector, undecided)
         selector = branch(
@@ -86,8 +85,11 @@ def first_true(context: Context, tests: Sequence[Callable[[], Value]], arms: Seq
     return switch(context, selector, [*reachable, arms[-1]])
 
 
-def _drop_dead(context: Context, own: Changes, other: Changes) -> None:
-    """Keeps the variables of an arm that has jumped away from spoiling those of the other."""
+def _discard_jumped_variables(context: Context, own: Changes, other: Changes) -> None:
+    """Drops the variables of an arm that has jumped away, since no later code reads them.
+
+    They would otherwise be merged with the other arm's, and might conflict with those.
+    """
     frame, loop = context.frame, context.frame.loop
     if own.get(frame.running, frame.running.value) is not False:
         return
@@ -98,13 +100,13 @@ def _drop_dead(context: Context, own: Changes, other: Changes) -> None:
                 own.pop(cell, None)
         elif returned:
             own[cell] = DEAD
-        elif loop and own.get(cell, cell.value) is loop.fresh is not None:
+        elif loop and own.get(cell, cell.value) is loop.unset is not None:
             own[cell] = DEAD
-            loop.lost.add(cell)
+            loop.not_always_assigned.add(cell)
 
 
 def _emit(context: Context, condition: Value, then: Block, otherwise: Block) -> list[Value]:
-    """The `if`. A choice between constant flags is left out of it, so that it can fold."""
+    """Emits the `if`. A choice between constant flags becomes a `select`, so that it can fold."""
     b = context.b
     pairs = list(zip(then.yields, otherwise.yields, strict=True))
     flags = [all(isinstance(v, Const) and v.dtype is BOOL for v in pair) for pair in pairs]

@@ -1,20 +1,25 @@
 """Serial loops.
 
 The body is traced with a parameter for each number that the loop carries. If the body widens one,
-or changes something that syntax did not show (through an inout parameter, say), it is traced again.
-The types that were settled on are remembered, for when an enclosing loop is traced again.
+or changes something that its syntax did not show (through an inout parameter, say), it is traced
+again. The final types are remembered, in case an enclosing loop is traced again.
 """
 
 import ast
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from undertow.errors import InternalError, Location
 from undertow.frontend.control import merging
 from undertow.frontend.control.branches import branch
 from undertow.frontend.control.merging import fill, holes, join, join_in, snapshot, supply
+from undertow.frontend.control.retracing import (
+    changed_cells,
+    outer_changes,
+    reachable_cells,
+    traces,
+)
 from undertow.frontend.control.sequences import Items, constant_count
 from undertow.frontend.definitions.source import (
     assigned_first,
@@ -25,38 +30,35 @@ from undertow.frontend.definitions.source import (
     repeated_reads,
 )
 from undertow.frontend.values import numbers
-from undertow.frontend.values.context import Changes, Context, Frame, OpenLoop, Region
+from undertow.frontend.values.context import Changes, Context, OpenLoop
 from undertow.frontend.values.traced import (
     DEAD,
     UNASSIGNED,
     Cell,
-    Maybe,
+    MaybeAssigned,
     Number,
     Tensor,
     Unassigned,
     Unusable,
-    View,
     known,
-    mutables,
     number,
-    tick,
+    timestamp,
 )
 from undertow.ir.nodes import FALSE, TRUE, Block, Loop, Value
 from undertow.ir.types import I64
 
 Forms = dict[Cell, Any]
-_MOST_TRACES = 200
-_CARRIED = "give it a value before the loop"
+_INITIALISE_HINT = "give it a value before the loop"
 
 
 def resume(context: Context) -> None:
-    """Records what is known on a path that has not jumped."""
+    """Sets the flags of the current func to what they are on a path that has not jumped."""
     frame = context.frame
     context.write(frame.running, True)
     context.write(frame.returned, False)
     context.write(frame.result, DEAD)
     if frame.loop:
-        context.write(frame.loop.going, True)
+        context.write(frame.loop.continues, True)
 
 
 def trace_while(context: Context, node: ast.While, condition: Callable[[], Value]) -> None:
@@ -64,14 +66,14 @@ def trace_while(context: Context, node: ast.While, condition: Callable[[], Value
         context.move_to(node.lineno)
         return condition()
 
-    go = test()
-    if go is not FALSE:
-        _SerialLoop(context, node, go, lambda k: None, test).trace()
-    if isinstance(node.test, ast.Constant) and go is TRUE and not breaks(node):
-        context.write(context.frame.running, False)  # only a `return` leaves it
+    starts = test()
+    if starts is not FALSE:
+        _SerialLoop(context, node, starts, lambda k: None, test).trace()
+    if isinstance(node.test, ast.Constant) and starts is TRUE and not breaks(node):
+        context.write(context.frame.running, False)  # Only a `return` leaves this loop.
         context.write(context.frame.returned, True)
         if context.frame.loop:
-            context.write(context.frame.loop.going, False)
+            context.write(context.frame.loop.continues, False)
 
 
 def trace_for(context: Context, node: ast.For, items: Items) -> None:
@@ -91,7 +93,7 @@ def trace_for(context: Context, node: ast.For, items: Items) -> None:
 
 
 def _is_worth_unrolling(context: Context, node: ast.For, items: Items) -> bool:
-    """Unrolling pays if it makes the indices of vectors constant, or if the loop is tiny."""
+    """Returns whether unrolling makes the indices of vectors constant, or the loop is tiny."""
     count, inside = known(items.count), facts(node)
     if count is None or count <= 1:
         return count is not None
@@ -108,6 +110,7 @@ def _is_worth_unrolling(context: Context, node: ast.For, items: Items) -> bool:
 
 
 def _peek(context: Context, name: str) -> Any:
+    """Returns what `name` is bound to, without the checks that reading it would make."""
     cell = context.frame.find(name)
     return cell.value if cell else context.captures.variable(context.frame.func.py_func, name)
 
@@ -135,58 +138,19 @@ def _unroll(context: Context, node: ast.For, items: Items) -> None:
 
     context.unrolled *= count
     for k in range(count):
-        going = numbers.truth(context.b, loop.going.value)
-        branch(context, going, partial(iteration, k), lambda: None)
+        continues = numbers.truth(context.b, loop.continues.value)
+        branch(context, continues, partial(iteration, k), lambda: None)
     context.unrolled, frame.loop = copies, outer
-    _leave(context)
+    _after_loop(context)
 
 
-def _leave(context: Context) -> None:
-    """After a loop, only a `return` in it still has an effect."""
+def _after_loop(context: Context) -> None:
+    """Clears the flags of `break` and `continue`, so that only a `return` still has an effect."""
     frame, b = context.frame, context.b
     running = number(b("not", numbers.truth(b, frame.returned.value)), weak=True)
     context.write(frame.running, running)
     if frame.loop:
-        context.write(frame.loop.going, running)
-
-
-def changed_cells(frame: Frame, node: ast.For | ast.While) -> Iterator[Cell]:
-    """The cells that, going by syntax, the loop writes."""
-    inside = facts(node)
-    for name in inside.bound | inside.updated | inside.changed:
-        cell = frame.variables.get(name)
-        if cell is None:
-            continue
-        if name in inside.bound:
-            yield cell
-        elif isinstance(cell.value, Tensor):
-            yield cell.value.cells[0]
-        elif name in inside.updated and not isinstance(cell.value, View):
-            yield cell
-
-
-def labels(frame: Frame) -> dict[Hashable, Cell]:
-    """Names, which hold from one trace of a func to the next, for the cells that it can reach."""
-    found: dict[Hashable, Cell] = {}
-    for name, variable in frame.variables.items():
-        inner = (cell for part in mutables(variable.value) for cell in part.cells)
-        found.update(((name, k), cell) for k, cell in enumerate((variable, *inner)))
-    return found
-
-
-def lasting(region: Region, start: int, frame: Frame) -> Changes:
-    """What a loop's body changed, but for its own flags and what a discarded trace of it made."""
-    return {
-        cell: value
-        for cell, value in region.changes.items()
-        if cell.born < start and cell is not frame.running
-    }
-
-
-def attempts(at: Location | None) -> Iterator[None]:
-    """Bounds the traces of a body. Each widens a type or finds a variable, so few are needed."""
-    yield from itertools.repeat(None, _MOST_TRACES)
-    raise InternalError("the types of this loop's variables did not settle", at)
+        context.write(frame.loop.continues, running)
 
 
 def _params(forms: Iterable[Any]) -> tuple[Value, ...]:
@@ -194,57 +158,64 @@ def _params(forms: Iterable[Any]) -> tuple[Value, ...]:
 
 
 class _SerialLoop:
-    """A `for` if it has a `count`; else a `while` that goes on as long as `test(k)` says."""
+    """The trace of one loop: an IR `for` if it has a `count`, and otherwise an IR `while`.
+
+    `starts` says whether the first iteration runs. `enter(k)` assigns the loop variable, and
+    `test(k)` says whether another iteration follows the kth.
+    """
 
     def __init__(
         self,
         context: Context,
         node: ast.For | ast.While,
-        go: Value,
+        starts: Value,
         enter: Callable[[Value], None],
         test: Callable[[Value], Value],
         count: Value | None = None,
     ) -> None:
         self.context, self.node, self.frame = context, node, context.frame
-        self.go, self.enter, self.test, self.count = go, enter, test, count
-        self.start = tick()
-        self.fresh = Unassigned("may be read before this iteration has assigned it", _CARRIED)
+        self.starts, self.enter, self.test, self.count = starts, enter, test, count
+        self.start = timestamp()
+        self.unset = Unassigned(
+            "may be read before this iteration has assigned it", _INITIALISE_HINT
+        )
         self.carried: Forms = {}
         self.params: dict[Cell, tuple[Value, ...]] = {}  # of the body, for each carried cell
         self.outputs: list[Cell] = []  # variables that only flow out of the loop
-        self.labels = labels(self.frame)
+        self.cells = reachable_cells(self.frame)
         self.key = (context.path, node)
 
     def trace(self) -> None:
         context, b, loc = self.context, self.context.b, self.context.b.loc
-        self._predict()
-        for _ in attempts(loc):
+        self._guess_carried()
+        for _ in traces(loc):
             self.params = {cell: _params([form]) for cell, form in self.carried.items()}
             params = [Value(I64), *itertools.chain(*self.params.values())]
             with b.block(params, is_loop=True) as block:
-                loop, mutations = OpenLoop(fresh=self.fresh), context.mutations
-                changes, go = self._trace_body(block, loop)
+                loop, mutations = OpenLoop(unset=self.unset), context.mutations
+                changes, repeats = self._trace_body(block, loop)
                 b.loc = loc
-                if self._settle(loop, changes, context.mutations > mutations):
-                    entries, forms = self._close(block, loop, changes, go)
+                if self._widen_carried(loop, changes, context.mutations > mutations):
+                    entries, forms = self._finish_body(block, loop, changes, repeats)
                     break
         context.loop_types[self.key] = {
             label: list(holes(self.carried[cell]))
-            for label, cell in self.labels.items()
+            for label, cell in self.cells.items()
             if cell in self.carried
         }
         inits = [v for cell, form in forms.items() for v in supply(b, form, entries[cell])]
         types = [v.type for v in inits]
         if self.count is None:
-            results = b.emit("while", (self.go, *inits), (I64, *types), (block,)).results[1:]
+            results = b.emit("while", (self.starts, *inits), (I64, *types), (block,)).results[1:]
         else:
             results = b.emit("for", (self.count, *inits), types, (block,), Loop()).results
         finals = iter(results)
         for cell, form in forms.items():
             context.write(cell, fill(form, finals, cell.name))
-        _leave(context)
+        _after_loop(context)
 
-    def _predict(self) -> None:
+    def _guess_carried(self) -> None:
+        """Finds the variables that the syntax, or an earlier trace, shows the loop to change."""
         first = {self.frame.variables[name] for name in assigned_first(self.node)}
         for cell in changed_cells(self.frame, self.node):
             if cell in first:
@@ -252,7 +223,7 @@ class _SerialLoop:
             elif not getattr(cell.value, "is_shared", False):
                 self._add(cell)
         for label, wider in self.context.loop_types.get(self.key, {}).items():
-            if found := self.labels.get(label):
+            if found := self.cells.get(label):
                 self._add(found)
                 if len(list(holes(self.carried.get(found)))) == len(wider) > 0:
                     self.carried[found] = merging.widen(self.carried[found], iter(wider))
@@ -264,10 +235,10 @@ class _SerialLoop:
             self.outputs.append(cell)
         else:
             entry = snapshot(cell.value, {})
-            self.carried[cell] = merging.loosen(entry, self.start, constants=True)
+            self.carried[cell] = merging.with_holes(entry, self.start, constants=True)
 
     def _trace_body(self, block: Block, loop: OpenLoop) -> tuple[Changes, Value]:
-        """Returns what the body changed, and whether to go round again."""
+        """Returns what the body changed, and whether another iteration follows."""
         context, frame, b = self.context, self.frame, self.context.b
         k, *params = block.params
         outer, frame.loop = frame.loop, loop
@@ -276,28 +247,28 @@ class _SerialLoop:
             for cell, form in self.carried.items():
                 context.write(cell, fill(form, values, cell.name))
             for cell in self.outputs:
-                context.write(cell, self.fresh)
+                context.write(cell, self.unset)
             self.enter(k)
             context.run(self.node.body)
-            going = numbers.truth(b, loop.going.value)
+            continues = numbers.truth(b, loop.continues.value)
             context.write(frame.running, True)
             if isinstance(self.node, ast.For):
-                go = b("and", going, self.test(k)) if self.count is None else TRUE
-            else:  # the condition must not be evaluated after a `break`
-                again = branch(context, going, lambda: Number(self.test(k)), lambda: False)
-                go = numbers.truth(b, again)
+                repeats = b("and", continues, self.test(k)) if self.count is None else TRUE
+            else:  # The condition must not be evaluated after a `break`.
+                again = branch(context, continues, lambda: Number(self.test(k)), lambda: False)
+                repeats = numbers.truth(b, again)
         frame.loop = outer
-        return lasting(region, self.start, frame), go
+        return outer_changes(region, self.start, frame), repeats
 
-    def _settle(self, loop: OpenLoop, changes: Changes, mutated: bool) -> bool:
-        """Widens what is carried to cover `changes`. True if the trace of the body stands."""
+    def _widen_carried(self, loop: OpenLoop, changes: Changes, mutated: bool) -> bool:
+        """Widens what is carried to cover `changes`. Returns True if the trace is still valid."""
         before = self._summary(mutated)
         for cell in changes:
             if cell not in (self.frame.returned, self.frame.result):
                 self._add(cell)
-        for cell in [cell for cell in self.outputs if self._outlives(cell, loop, changes)]:
+        for cell in [cell for cell in self.outputs if self._must_be_carried(cell, loop, changes)]:
             self.outputs.remove(cell)
-            self.carried[cell] = merging.loosen(
+            self.carried[cell] = merging.with_holes(
                 join(UNASSIGNED, snapshot(changes[cell], changes), self.start), self.start, True
             )
         for cell, form in self.carried.items():
@@ -307,31 +278,31 @@ class _SerialLoop:
                 self.carried[cell] = join_in(cell, form, last, self.start, own)
         return bool(before == self._summary(mutated))
 
-    def _outlives(self, cell: Cell, loop: OpenLoop, changes: Changes) -> bool:
-        """Whether a variable with no value before the loop may be read after a later iteration."""
+    def _must_be_carried(self, cell: Cell, loop: OpenLoop, changes: Changes) -> bool:
+        """Returns whether a variable that is new in the loop may be read after later iterations."""
         last = changes.get(cell, cell.value)
         if isinstance(last, Unusable) or not isinstance(cell.value, Unusable):
             return False
-        skipped = cell in loop.lost or isinstance(last, Maybe)
-        return cell in self.context.doubtful or (skipped and self._is_read_outside(cell))
+        skipped = cell in loop.not_always_assigned or isinstance(last, MaybeAssigned)
+        return cell in self.context.maybe_unassigned or (skipped and self._is_read_outside(cell))
 
     def _is_read_outside(self, cell: Cell) -> bool:
         return facts(self.frame.node).reads[cell.name] > repeated_reads(self.node)[cell.name]
 
     def _summary(self, mutated: bool) -> Any:
-        """All that the trace of the body depends on. Sharing matters only if it changes things."""
+        """Returns all that the trace depends on. Aliasing counts only if the body mutates."""
         forms = self.carried.values()
         nodes = [node for form in forms for node in merging.nodes(form)] if mutated else []
         roots = [{root for source in node.sources for root in source.roots} for node in nodes]
         return (
-            [merging.outline(form) for form in forms],
+            [merging.fingerprint(form) for form in forms],
             len(self.outputs),
-            [{root for root in own if root.born < self.start} for own in roots],
+            [{root for root in own if root.created < self.start} for own in roots],
             [bool(p & q) for p, q in itertools.combinations(roots, 2)],
         )
 
-    def _close(
-        self, block: Block, loop: OpenLoop, changes: Changes, go: Value
+    def _finish_body(
+        self, block: Block, loop: OpenLoop, changes: Changes, repeats: Value
     ) -> tuple[Forms, Forms]:
         """Finishes the block. Returns each cell's snapshot before the loop, and its form after."""
         b, frame, forms = self.context.b, self.frame, dict(self.carried)
@@ -339,16 +310,16 @@ class _SerialLoop:
         entries = {cell: snapshot(cell.value, {}) for cell in cells}
         lasts = {cell: snapshot(changes.get(cell, cell.value), changes) for cell in cells}
         entries |= {cell: UNASSIGNED for cell in forms if isinstance(cell.value, Unusable)}
-        for cell in cells[len(forms) :]:
-            if cell in loop.lost or (cell.name and not self._is_read_outside(cell)):
-                forms[cell] = Unusable("may not have been assigned by the loop", _CARRIED)
+        for cell in cells[len(forms) :]:  # These only flow out. The last two have no name.
+            if cell in loop.not_always_assigned or (cell.name and not self._is_read_outside(cell)):
+                forms[cell] = Unusable("may not have been assigned by the loop", _INITIALISE_HINT)
                 continue
-            if cell.name and self.go is TRUE:
+            if cell.name and self.starts is TRUE:
                 entries[cell] = DEAD
             elif cell.name and isinstance(cell.value, Unusable):
                 entries[cell] = UNASSIGNED
             forms[cell] = join(entries[cell], lasts[cell], self.start)
             block.params += _params([forms[cell]])
         nexts = [v for cell, form in forms.items() for v in supply(b, form, lasts[cell])]
-        block.yields = (go, *nexts) if self.count is None else tuple(nexts)
+        block.yields = (repeats, *nexts) if self.count is None else tuple(nexts)
         return entries, forms

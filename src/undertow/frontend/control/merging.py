@@ -1,8 +1,9 @@
-"""Values where paths meet: after a branch, and at the top of a loop.
+"""Merges values where paths meet: after a branch, and at the top of a loop.
 
-A `snapshot` is a value with the contents of its mutable parts as one path left them. `join` makes
-of two snapshots a form: a snapshot with a `Hole` wherever the paths differ in a number. Each path
-`supply`s IR values for the holes, and `fill` makes a value of the form and the merged IR values.
+1. `snapshot` records a value, with the contents of its mutable parts as one path left them.
+2. `join` combines two snapshots into a form, which has a `Hole` wherever their numbers differ.
+3. `supply` gives the IR values that one path has for the holes. They become what its block yields.
+4. `fill` puts the results of the `if` or the loop into the holes, and gives the merged value.
 """
 
 import functools
@@ -20,7 +21,7 @@ from undertow.frontend.values.traced import (
     Cell,
     Kind,
     List,
-    Maybe,
+    MaybeAssigned,
     Mutable,
     Number,
     Scalar,
@@ -40,9 +41,13 @@ from undertow.ir.nodes import Value, const
 
 @dataclass(frozen=True)
 class Node:
-    """A value made of `parts`. Unless it is `merged`, it is `like` itself, wherever it goes."""
+    """A compound value in a snapshot or a form.
 
-    like: Any  # a tuple, Tensor, Struct, View or Maybe
+    If it is `merged`, `fill` builds a new object like `like` from its `parts`. Otherwise it stands
+    for the object `like` itself.
+    """
+
+    like: Any  # a tuple, Tensor, Struct, View or MaybeAssigned
     parts: tuple[Any, ...]
     merged: bool = False
     sources: tuple[Mutable, ...] = ()
@@ -62,24 +67,24 @@ def snapshot(value: Any, changes: Changes) -> Any:
         parts, sources = tuple(changes.get(cell, cell.value) for cell in value.cells), (value,)
     elif isinstance(value, View):
         parts = tuple(number(k, weak=True) for k in value.prefix)
-    elif isinstance(value, Maybe):
+    elif isinstance(value, MaybeAssigned):
         parts = (value.assigned, value.value)
     else:
         return value
     return Node(value, tuple([snapshot(part, changes) for part in parts]), False, sources)
 
 
-def loosen(form: Any, start: int, constants: bool = False) -> Any:
-    """`form` with holes for its numbers, so that it can leave a region that opened at `start`."""
+def with_holes(form: Any, start: int, constants: bool = False) -> Any:
+    """Returns `form` with holes for its numbers, so that it can leave the region from `start`."""
     if isinstance(form, Scalar):
         return Hole.of(form) if constants or known(form) is None else form
     if isinstance(form, Scoped):
         return _ESCAPES
     if not isinstance(form, Node):
         return form
-    if isinstance(form.like, View) and form.like.memory.born > start:
+    if isinstance(form.like, View) and form.like.memory.created > start:
         return _ESCAPES
-    parts = tuple(loosen(part, start, constants) for part in form.parts)
+    parts = tuple(with_holes(part, start, constants) for part in form.parts)
     return Node(form.like, parts, True, form.sources)
 
 
@@ -92,10 +97,10 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def _as_maybe(form: Any) -> Node:
-    if isinstance(form, Node) and isinstance(form.like, Maybe):
+    if isinstance(form, Node) and isinstance(form.like, MaybeAssigned):
         return form
     parts = (False, DEAD) if isinstance(form, Unassigned) else (True, form)
-    return Node(Maybe(*parts), parts)
+    return Node(MaybeAssigned(*parts), parts)
 
 
 def _is_a(form: Any, kind: type) -> bool:
@@ -103,7 +108,7 @@ def _is_a(form: Any, kind: type) -> bool:
 
 
 def _layout(node: Node) -> Any:
-    """Equal for nodes that can be merged part by part."""
+    """Returns a key that is equal for nodes that can be merged part by part."""
     like = node.like
     if isinstance(like, View):
         return like.memory, like.element, len(node.parts)
@@ -113,7 +118,7 @@ def _layout(node: Node) -> Any:
 
 
 def _as_tensor(form: Any, other: Any) -> Any:
-    """A small array that meets a vector or matrix becomes one."""
+    """Returns a small array that meets a vector or matrix as one."""
     if _is_a(form, View) and _is_a(other, Tensor) and form.like.small_shape == other.like.shape:
         holes = (Hole(Kind(form.like.array.dtype)),) * math.prod(other.like.shape)
         return Node(other.like, (Node((), holes, True),), True, (form.like.memory,))
@@ -144,26 +149,26 @@ def join(a: Any, b: Any, start: int, own: frozenset[Value] = frozenset()) -> Any
     if _is_same(a, b):
         return a
     if a is DEAD or b is DEAD:
-        return loosen(b if a is DEAD else a, start)
+        return with_holes(b if a is DEAD else a, start)
     for side in (a, b):
         if isinstance(side, Unusable) and not isinstance(side, Unassigned):
             return Unusable(side.reason, side.hint)
     if isinstance(a, Unassigned) and isinstance(b, Unassigned):
         return a
-    if any(isinstance(side, Unassigned) or _is_a(side, Maybe) for side in (a, b)):
+    if any(isinstance(side, Unassigned) or _is_a(side, MaybeAssigned) for side in (a, b)):
         a, b = _as_maybe(a), _as_maybe(b)
     if isinstance(a, Scalar | Hole) and isinstance(b, Scalar | Hole):
         first, second = Hole.of(a), Hole.of(b)
         return first.join(second.without(own) if first.kind.weak else second)
     a, b = _as_tensor(a, b), _as_tensor(b, a)
     if isinstance(a, Node) and isinstance(b, Node) and _layout(a) == _layout(b):
-        if isinstance(a.like, View) and a.like.memory.born > start:
+        if isinstance(a.like, View) and a.like.memory.created > start:
             return _ESCAPES
         parts = tuple(join(p, q, start, own) for p, q in zip(a.parts, b.parts, strict=True))
         if isinstance(a.like, Tensor):
             parts = (_of_one_kind(parts[0]),)
         unusable = [part for part in parts if isinstance(part, Unusable) and part is not DEAD]
-        if unusable and isinstance(a.like, tuple | Maybe):
+        if unusable and isinstance(a.like, tuple | MaybeAssigned):
             return unusable[0]
         return Node(a.like, parts, True, tuple(dict.fromkeys(a.sources + b.sources)))
     if _is_a(a, View) and _is_a(b, View):
@@ -208,17 +213,19 @@ def nodes(form: Any) -> Iterator[Node]:
             yield from nodes(part)
 
 
-def outline(form: Any) -> Any:
-    """Equal for forms that give the same code."""
+def fingerprint(form: Any) -> Any:
+    """Returns a key that is equal for forms that give the same code."""
     if isinstance(form, Node):
-        return (_layout(form), [outline(p) for p in form.parts]) if form.merged else id(form.like)
+        return (
+            (_layout(form), [fingerprint(p) for p in form.parts]) if form.merged else id(form.like)
+        )
     if isinstance(form, Hole):
         return form.kind, form.is_mixed
     return Unusable if isinstance(form, Unusable) else id(form)
 
 
 def widen(form: Any, wider: Iterator[Hole]) -> Any:
-    """`form`, with each hole promoted by the next of `wider`."""
+    """Returns `form` with each hole promoted by the next of `wider`."""
     if isinstance(form, Hole):
         return form.join(Hole(next(wider).kind))
     if isinstance(form, Node) and form.merged:
@@ -227,8 +234,13 @@ def widen(form: Any, wider: Iterator[Hole]) -> Any:
 
 
 def supply(b: Builder, form: Any, path: Any) -> Iterator[Value]:
-    """What the snapshot `path` has for each hole of `form`."""
-    if isinstance(form, Node) and form.merged and isinstance(form.like, Maybe) and path is not DEAD:
+    """Yields the IR values that the snapshot `path` has for the holes of `form`."""
+    if (
+        isinstance(form, Node)
+        and form.merged
+        and isinstance(form.like, MaybeAssigned)
+        and path is not DEAD
+    ):
         path = _as_maybe(path)
     if path is DEAD:
         yield from (zero for hole in holes(form) for zero in hole.zeros())
@@ -245,7 +257,7 @@ def supply(b: Builder, form: Any, path: Any) -> Iterator[Value]:
 
 
 def fill(form: Any, values: Iterator[Value], name: str = "") -> Any:
-    """The value of `form`, with the next of `values` in each hole."""
+    """Returns the value of `form`, with the next of `values` in each hole."""
     if isinstance(form, Hole):
         filled = form.fill(values)
         if isinstance(filled, Number):
@@ -262,9 +274,10 @@ def fill(form: Any, values: Iterator[Value], name: str = "") -> Any:
     if isinstance(like, Struct):
         return Struct(like.kind, dict(zip(like.fields, parts, strict=True)), form.sources)
     if isinstance(like, View):
-        return replace(like, prefix=tuple(getattr(k, "value", None) or const(k) for k in parts))
-    if isinstance(like, Maybe):
-        return parts[1] if parts[0] is True else Maybe(*parts)
+        prefix = tuple(k.value if isinstance(k, Number) else const(k) for k in parts)
+        return replace(like, prefix=prefix)
+    if isinstance(like, MaybeAssigned):
+        return parts[1] if parts[0] is True else MaybeAssigned(*parts)
     return getattr(type(like), "_make", tuple)(parts)
 
 

@@ -5,7 +5,7 @@
         total += x[i]                        cell[()] += x[i]
                                          total = cell[()]
 
-Whatever the body writes that is older than the loop holds a `Shared` at the top of the body.
+At the top of the body, each variable from before the loop that the body writes holds a `Shared`.
 Updating that is a reduction, replacing it makes the variable private, and reading it is refused.
 """
 
@@ -16,7 +16,12 @@ from typing import Any
 
 from undertow.frontend.arrays import tensors
 from undertow.frontend.control import races
-from undertow.frontend.control.loops import attempts, changed_cells, labels, lasting
+from undertow.frontend.control.retracing import (
+    changed_cells,
+    outer_changes,
+    reachable_cells,
+    traces,
+)
 from undertow.frontend.control.sequences import Parallel
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
@@ -33,7 +38,7 @@ from undertow.frontend.values.traced import (
     kind_of,
     number,
     quoted,
-    tick,
+    timestamp,
 )
 from undertow.ir.nodes import Value
 from undertow.ir.types import BOOL, F32, F64, I64
@@ -46,7 +51,11 @@ _PRIVATE = Unusable(
 
 
 class Shared(Unusable):
-    """`initial` is what the cell held before the loop: for a tensor's own cell, its items."""
+    """A variable from before a parallel loop, which becomes a reduction once it is updated.
+
+    `initial` is what its cell held before the loop. If `is_contents`, the cell is the contents of a
+    vector or matrix that changes in place, and `initial` is the tuple of its items.
+    """
 
     is_shared = True
 
@@ -59,10 +68,10 @@ class Shared(Unusable):
         self.shape = self.initial.shape if isinstance(self.initial, Tensor) else ()
         self.is_contents = is_contents and isinstance(self.initial, tuple)
         self.label = quoted(cell.name)
-        self.code: str | None = None
+        self.code: str | None = None  # the operator of the reduction
         self.kind: Kind | None = None
-        self.totals: dict[int, Value] = {}
-        self.outgrown = False
+        self.totals: dict[int, Value] = {}  # the scratch cell for each item
+        self.was_widened = False  # If so, the body must be traced again.
 
     def _items(self) -> Sequence[Scalar]:
         if isinstance(self.initial, Unusable):
@@ -80,31 +89,32 @@ class Shared(Unusable):
         self, context: Context, code: str, found: Sequence[tensors.Choice], values: Sequence[Scalar]
     ) -> None:
         """Combines `values` into the items that `found` picks."""
-        b, items, own = context.b, self._items(), "add" if code == "sub" else code
-        if own not in ("add", "mul", "min", "max"):
+        b, items = context.b, self._items()
+        operator = "add" if code == "sub" else code
+        if operator not in ("add", "mul", "min", "max"):
             raise self.error(self.label)
-        if self.code not in (None, own):
+        if self.code not in (None, operator):
             raise Unsupported(
                 f"{self.label} is updated in two ways in a parallel loop, "
-                f"by {self.code} and by {own}",
+                f"by {self.code} and by {operator}",
                 "use one variable for each",
             )
         kind = numbers.promote({self.kind or kind_of(items[0]), *map(kind_of, values)})
-        to_dtype = numbers.convert_exactly if own in ("min", "max") else numbers.convert
-        if own in ("min", "max"):  # These choose an operand, which must keep its value.
+        to_dtype = numbers.convert_exactly if operator in ("min", "max") else numbers.convert
+        if operator in ("min", "max"):  # These choose an operand, which must keep its value.
             start = [Hole(self.kind)] if self.kind else []
             hole = reduce(Hole.join, map(Hole.of, (*start, *items, *values)))
             kind = Kind(I64) if hole.is_mixed else hole.kind
-        if kind == Kind(BOOL, weak=True) and own in ("add", "mul"):
+        if kind == Kind(BOOL, weak=True) and operator in ("add", "mul"):
             kind = Kind(I64, weak=True)
-        self.code, self.kind = own, kind
+        self.code, self.kind = operator, kind
         dtype = kind.dtype
         if dtype.is_float:
-            dtype = F64 if own == "add" else F32 if dtype.size < 4 else dtype
+            dtype = F64 if operator == "add" else F32 if dtype.size < 4 else dtype
         if dtype is BOOL:
-            own = {"add": "max", "mul": "min"}.get(own, own)
+            operator = {"add": "max", "mul": "min"}.get(operator, operator)
         if any(total.dtype is not dtype for total in self.totals.values()):
-            self.outgrown, self.totals = True, {}
+            self.was_widened, self.totals = True, {}
         for condition, positions in found:
             for k, x in zip(positions, values, strict=True):
                 if k not in self.totals:
@@ -115,9 +125,10 @@ class Shared(Unusable):
                 value = to_dtype(b, x, dtype)
                 if code == "sub":
                     value = numbers.value_of(b, numbers.unary(b, "neg", Number(value)))
-                b.branch(condition, partial(b.accumulate, self.totals[k], value, (), own))
+                b.branch(condition, partial(b.accumulate, self.totals[k], value, (), operator))
 
     def result(self, context: Context) -> Any:
+        """Returns the variable's value after the loop."""
         b, kind = context.b, self.kind
         if kind is None:
             return self.initial
@@ -134,15 +145,15 @@ def trace_parallel(context: Context, node: ast.For, space: Parallel) -> None:
     b, frame, loc = context.b, context.frame, context.b.loc
     extents = [numbers.value_of(b, axis.count) for axis in space.axes]
     cells = dict.fromkeys(changed_cells(frame, node))
-    contents = {c for c in labels(frame).values() if c not in frame.variables.values()}
+    contents = {c for c in reachable_cells(frame).values() if c not in frame.variables.values()}
     kinds: dict[Cell, Kind | None] = {}
     outer = frame.loop, context.in_parallel
-    start = tick()
-    for _ in attempts(loc):
+    start = timestamp()
+    for _ in traces(loc):
         shared = {
             cell: Shared(context, cell, cell in contents)
             for cell in cells
-            if not isinstance(cell.value, Shared)  # else it belongs to an enclosing parallel loop
+            if not isinstance(cell.value, Shared)  # That belongs to an enclosing parallel loop.
         }
         frame.loop, context.in_parallel = OpenLoop(), True
         indices = [Value(I64) for _ in extents]
@@ -156,12 +167,12 @@ def trace_parallel(context: Context, node: ast.For, space: Parallel) -> None:
             context.run(node.body)
         b.loc = loc
         frame.loop, context.in_parallel = outer
-        changes = lasting(region, start, frame)
+        changes = outer_changes(region, start, frame)
         kinds = {cell: variable.kind for cell, variable in shared.items()}
-        if changes.keys() <= cells.keys() and not any(v.outgrown for v in shared.values()):
+        if changes.keys() <= cells.keys() and not any(v.was_widened for v in shared.values()):
             break
         cells |= dict.fromkeys(changes)
-    if context.in_parallel:  # This loop runs serially, so it has no races of its own.
+    if context.in_parallel:  # This loop runs serially, so it has no races of its operator.
         b.emit("parallel", extents, (), (block,))
     else:
         races.emit_checked(context, extents, block)

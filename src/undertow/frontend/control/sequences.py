@@ -1,4 +1,4 @@
-"""What a `for` can run over."""
+"""The sequences that a `for` can run over, and the built-ins that make them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -33,6 +33,8 @@ class Items(Scoped):
 
 @dataclass(eq=False)
 class Parallel(Scoped):
+    """The result of `ut.parallel(...)`."""
+
     axes: list[Items]
     description = "`ut.parallel(...)`"
 
@@ -92,6 +94,7 @@ def _difference(b: Builder, x: Value, y: Value) -> Value:
 
 
 def items_of(context: Context, value: Any) -> Items:
+    """Returns `value` as a sequence, as Python's `iter` does."""
     if isinstance(value, Items):
         return value
     if isinstance(value, range):
@@ -102,7 +105,9 @@ def items_of(context: Context, value: Any) -> Items:
         return Items(value.shape[0], lambda k: tensors.get(context, value, [k], ""), unrolled=True)
     if isinstance(value, View) and value.extents:
         count = number(access.dims(context.b, value)[0], weak=True)
-        return Items(count, lambda k: access.settle(context.b, access.index(context, value, [k])))
+        return Items(
+            count, lambda k: access.load_if_element(context.b, access.index(context, value, [k]))
+        )
     if isinstance(value, Parallel):
         raise Unsupported("`ut.parallel(...)` can only be what a `for` statement runs over")
     raise mistyped(f"cannot iterate over {describe(value)}", "loop over a `range`")
@@ -118,6 +123,7 @@ def constant_count(items: Items) -> int:
 
 
 def unpack(context: Context, value: Any) -> tuple[Any, ...]:
+    """Returns the items of a sequence whose length is a small constant."""
     if isinstance(value, tuple):
         return tuple(value)
     items = items_of(context, value)
@@ -137,6 +143,7 @@ def _clamped_count(b: Builder, items: Items) -> Scalar:
 
 
 def reverse(context: Context, value: Any) -> Items:
+    """Implements `reversed`."""
     items = items_of(context, value)
     items.require_exact_count()
     last = numbers.binary(context.b, "sub", items.count, 1)
@@ -148,6 +155,7 @@ def reverse(context: Context, value: Any) -> Items:
 
 
 def number_items(context: Context, value: Any, start: Any = 0) -> Items:
+    """Implements `enumerate`."""
     items, first = items_of(context, value), tensors.scalar(context.b, start, "`start`")
 
     def item(k: Scalar) -> Any:

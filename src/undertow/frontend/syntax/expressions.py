@@ -1,4 +1,4 @@
-"""Expressions."""
+"""Expressions. `evaluate` returns one of the values that `values/traced.py` describes."""
 
 import ast
 import difflib
@@ -159,7 +159,7 @@ def _unary(context: Context, node: ast.UnaryOp) -> Any:
 
 
 def condition(context: Context, node: ast.expr) -> Value:
-    """`bool(node)` as an IR value. The operands of `and` and `or` need not share a type."""
+    """Returns `bool(node)` as an IR value. The operands of `and` and `or` may differ in type."""
     if not isinstance(node, ast.BoolOp):
         return tensors.truth(context.b, context.evaluate(node))
 
@@ -179,6 +179,7 @@ def _usable(value: Any) -> Any:
 def _short_circuit(
     context: Context, is_and: bool, operands: Sequence[Arm], may_regroup: bool = True
 ) -> Any:
+    """Evaluates a chain of `and` or `or`. A long one is regrouped, to keep the nesting shallow."""
     if len(operands) > LONGEST_CHAIN and may_regroup:
         halves = operands[: len(operands) // 2], operands[len(operands) // 2 :]
         operands = [partial(_short_circuit, context, is_and, half) for half in halves]
@@ -186,7 +187,7 @@ def _short_circuit(
     if len(operands) == 1:
         return first
     test = tensors.truth(context.b, first)
-    if getattr(first, "value", None) is test:  # a bool's value is known on each side of it
+    if getattr(first, "value", None) is test:  # Each arm knows the value of a bool.
         first = number(numbers.truth(context.b, not is_and), first.weak)
     arms = partial(_short_circuit, context, is_and, operands[1:], may_regroup), lambda: first
     return _usable(branch(context, test, *(arms if is_and else arms[::-1])))
@@ -261,7 +262,7 @@ def _call(context: Context, node: ast.Call) -> Any:
 
 
 def call(context: Context, node: ast.Call) -> Any:
-    """The result of a call, which may be `Unusable`."""
+    """Returns the result of a call, which may be `Unusable`."""
     function, given = context.evaluate(node.func), node.args
     if generators.is_reduction(meaning := meaning_of(function), node):
         function, given = (
@@ -274,12 +275,12 @@ def call(context: Context, node: ast.Call) -> Any:
             raise Unsupported("`**` is not part of the kernel language", "name each argument")
         kwargs[keyword.arg] = context.evaluate(keyword.value)
     passed = (node.func, *node.args, *(keyword.value for keyword in node.keywords))
-    context.frame.lent = frozenset(map(root_name, passed))
+    context.frame.passed_names = frozenset(map(root_name, passed))
     with context.within(node):
         return context.call(function, args, kwargs)
 
 
-def _named(context: Context, node: ast.NamedExpr) -> Any:
+def _walrus(context: Context, node: ast.NamedExpr) -> Any:
     value = context.evaluate(node.value)
     context.assign(node.target, value)
     return value
@@ -301,7 +302,7 @@ _HANDLERS: dict[type, Callable[[Context, Any], Any]] = {
     ast.IfExp: _conditional,
     ast.Compare: _comparison,
     ast.Call: _call,
-    ast.NamedExpr: _named,
+    ast.NamedExpr: _walrus,
     ast.Lambda: Closure.define,
     ast.JoinedStr: formatting.formatted,
 }

@@ -15,6 +15,8 @@ from undertow.ir.nodes import Value
 
 @dataclass(eq=False)
 class Text(Scoped):
+    """A `str.format` template, and the run-time values that fill it."""
+
     template: str
     values: tuple[Value, ...] = ()
     description = "a string"
@@ -26,7 +28,7 @@ def _joined(parts: Sequence[Text], between: str, before: str = "", after: str = 
 
 
 def show(context: Context, value: Any, spec: str = "") -> Text:
-    """`format(value, spec)`."""
+    """Returns the text of `format(value, spec)`."""
     if isinstance(value, View):
         value = tensors.operand(context.b, value)
     if spec:
@@ -53,7 +55,7 @@ def show(context: Context, value: Any, spec: str = "") -> Text:
 
 
 def formatted(context: Context, node: ast.JoinedStr) -> Text:
-    """An f-string."""
+    """Returns the text of an f-string."""
     parts = []
     for part in node.values:
         if isinstance(part, ast.FormattedValue):

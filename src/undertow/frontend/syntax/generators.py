@@ -17,7 +17,7 @@ from undertow.frontend.values.traced import PARTIAL_SUM
 
 Comprehension = ast.GeneratorExp | ast.ListComp
 
-# `False` starts an extreme since, being a weak bool, it takes the type of whatever replaces it.
+# The result starts as `False` because a weak bool takes the type of whatever replaces it.
 _EXTREME = """
 def reduction(__items=FIRST):
     result = seen = False
@@ -56,16 +56,17 @@ def reduction(__items=FIRST):
 
 
 def is_reduction(meaning: object, node: ast.Call) -> bool:
+    """Returns whether a call reduces a generator, and so can be rewritten as a loop."""
     if not isinstance(meaning, str) or meaning not in _TEMPLATES or node.keywords or not node.args:
         return False
-    stops_early = meaning in ("python_any", "python_all")  # but a list is made in full
+    stops_early = meaning in ("python_any", "python_all")  # A list must still be made in full.
     kinds = ast.GeneratorExp if stops_early else Comprehension
     return isinstance(node.args[0], kinds) and len(node.args) <= 1 + (meaning == "python_sum")
 
 
 @functools.lru_cache(maxsize=1024)
 def as_function(meaning: str, node: Comprehension) -> ast.FunctionDef:
-    """A function that takes the rest of the call's arguments, and returns its result."""
+    """Returns a function that takes the rest of the call's arguments, and gives its result."""
     refuse_assignments(node)
     template = ast.parse(_TEMPLATES[meaning]).body[0]
     for part in ast.walk(template):
@@ -80,6 +81,8 @@ def refuse_assignments(node: Comprehension) -> None:
 
 
 class _Splice(ast.NodeTransformer):
+    """Puts the parts of a comprehension in place of a template's upper-case names."""
+
     def __init__(self, meaning: str, source: Comprehension) -> None:
         self.source = source
         # These names cannot clash with a user's, and make sense in a message.
@@ -90,7 +93,7 @@ class _Splice(ast.NodeTransformer):
             "seen": f"whether {shown} has items",
         }
         self.names = {
-            "FIRST": source.generators[0].iter,  # Python evaluates it in the enclosing scope
+            "FIRST": source.generators[0].iter,  # Python evaluates this in the enclosing scope.
             "ITEM": source.elt,
             "FUNCTION": self._constant(Builtin(meaning, id)),
             "REQUIRE": self._constant(Builtin("require", id)),

@@ -8,6 +8,7 @@ from undertow.frontend.control.parallel import Shared
 from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.source import root_name
 from undertow.frontend.syntax import expressions, subscripts
+from undertow.frontend.syntax.updates import update
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import mutables
 
@@ -37,7 +38,7 @@ def _is_shared(context: Context, target: ast.expr) -> bool:
     if has_effects or not any(isinstance(cell.value, Shared) for cell in cells):
         return False
     place = subscripts.locate(context, target)
-    if isinstance(place, subscripts.Part):
+    if isinstance(place, subscripts.TensorPart):
         return isinstance(place.tensor.cells[0].value, Shared)
     return isinstance(place, subscripts.Field) and isinstance(place.cell.value, Shared)
 
@@ -52,7 +53,7 @@ def _trace(context: Context, target: ast.expr, value: ast.expr) -> None:
         )
         return
     for code, operand in _updates(context, target, value) or ():
-        subscripts.update(context, target, code, partial(context.evaluate, operand))
+        update(context, target, code, partial(context.evaluate, operand))
 
 
 def _updates(context: Context, target: ast.expr, value: ast.expr) -> list[Update] | None:

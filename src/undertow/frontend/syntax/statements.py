@@ -1,4 +1,4 @@
-"""Statements. `break`, `continue` and `return` clear flags, and what follows tests them."""
+"""Statements. `break`, `continue` and `return` clear flags, and the code after them tests those."""
 
 import ast
 import re
@@ -16,7 +16,7 @@ from undertow.frontend.control.sequences import Items, Parallel, items_of, unpac
 from undertow.frontend.definitions.annotations import ArrayOf
 from undertow.frontend.definitions.source import always_exits, facts, jumps
 from undertow.frontend.functions.calls import Closure, conform
-from undertow.frontend.syntax import expressions, formatting, subscripts
+from undertow.frontend.syntax import expressions, formatting, updates
 from undertow.frontend.syntax.reductions import trace_reduction
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
@@ -67,24 +67,28 @@ def run(context: Context, body: Sequence[ast.stmt]) -> None:
 
 
 def _possible_exits(body: Sequence[ast.stmt]) -> list[int]:
+    """Returns the positions of the statements that may jump out of `body`."""
     return [k for k, node in enumerate(body) if facts(node).returns or any(jumps([node]))]
 
 
 def unless_jumped(context: Context, rest: Callable[[], None], needed: bool = True) -> None:
     """Traces `rest` for the paths that are still running."""
 
-    def go_on() -> None:
+    def resumed() -> None:
         loops.resume(context)
         rest()
 
     if needed:
         running = context.frame.running
         test = numbers.truth(context.b, running.value)
-        branch(context, test, go_on, lambda: context.write(running, False))
+        branch(context, test, resumed, lambda: context.write(running, False))
 
 
 def _trace_if(context: Context, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
-    """If one arm always jumps, `rest` moves into the other, and the result is true."""
+    """Traces an `if`, and returns whether it traced the `rest` of the block too.
+
+    If one arm always jumps, the rest moves into the other arm, and so needs no flag.
+    """
     chain = [node]
     while len(chain[-1].orelse) == 1 and isinstance(following := chain[-1].orelse[0], ast.If):
         chain.append(following)
@@ -116,7 +120,7 @@ def assign(context: Context, target: ast.expr, value: Any) -> None:
         for inner, item in zip(target.elts, _split(context, target.elts, value), strict=True):
             assign(context, inner.value if isinstance(inner, ast.Starred) else inner, item)
     elif isinstance(target, ast.Subscript | ast.Attribute):
-        subscripts.store(context, target, value)
+        updates.store(context, target, value)
     elif isinstance(target, ast.Name):
         _assign_variable(context, target.id, value)
 
@@ -137,11 +141,11 @@ def _assign_variable(context: Context, name: str, value: Any) -> None:
         if name in frame.declared:
             value = conform(context, value, frame.declared[name], f"`{name}`")
     elif isinstance(value, Items) and value.is_iterator:
-        raise _one_pass(name)
+        raise _iterator_refusal(name)
     context.write(frame.variables[name], value)
 
 
-def _one_pass(name: str) -> Unsupported:
+def _iterator_refusal(name: str) -> Unsupported:
     return Unsupported(
         f"`{name}` would hold an iterator, which Python uses up and a kernel does not",
         "write it where it is used, or make a `tuple(...)` of it",
@@ -149,6 +153,7 @@ def _one_pass(name: str) -> Unsupported:
 
 
 def _split(context: Context, targets: Sequence[ast.expr], value: Any) -> Sequence[Any]:
+    """Returns the part of `value` that each target of an unpacking receives."""
     stars = [k for k, target in enumerate(targets) if isinstance(target, ast.Starred)]
     if isinstance(value, View) and value.extents == (None,) and not stars:
         value = access.load(context.b, value, (len(targets),))
@@ -164,7 +169,7 @@ def _split(context: Context, targets: Sequence[ast.expr], value: Any) -> Sequenc
 
 def _assignment(context: Context, node: ast.Assign) -> None:
     if isinstance(node.value, ast.GeneratorExp) and isinstance(node.targets[0], ast.Name):
-        raise _one_pass(node.targets[0].id)
+        raise _iterator_refusal(node.targets[0].id)
     if len(node.targets) > 1 or not trace_reduction(context, node.targets[0], node.value):
         value = context.evaluate(node.value)
         for target in node.targets:
@@ -197,7 +202,7 @@ def _array_type(context: Context, note: ast.expr) -> ArrayOf | None:
 
 def _augmented(context: Context, node: ast.AugAssign) -> None:
     code = expressions.OPERATORS[type(node.op)]
-    subscripts.update(context, node.target, code, partial(context.evaluate, node.value))
+    updates.update(context, node.target, code, partial(context.evaluate, node.value))
 
 
 def _expression(context: Context, node: ast.Expr) -> None:
@@ -219,25 +224,25 @@ def _assertion(context: Context, node: ast.Assert) -> None:
 
     if node.msg is None or isinstance(node.msg, ast.Constant):
         fail(ok)
-    else:  # the message is evaluated only if it is needed
+    else:  # The message is evaluated only if the assertion fails.
         branch(context, ok, lambda: None, fail)
 
 
 def _loop(context: Context, node: ast.For | ast.While) -> None:
-    frame, outer = context.frame, context.frame.unbroken
-    unbroken = frame.unbroken = Cell(True) if node.orelse else None
-    _repeat(context, node)
-    frame.unbroken = outer
+    frame, outer = context.frame, context.frame.no_break
+    no_break = frame.no_break = Cell(True) if node.orelse else None
+    _loop_without_else(context, node)
+    frame.no_break = outer
 
     def otherwise(flag: Cell) -> None:
         test = numbers.truth(context.b, flag.value)
         branch(context, test, partial(run, context, node.orelse), lambda: None)
 
-    if unbroken:
-        unless_jumped(context, partial(otherwise, unbroken))
+    if no_break:
+        unless_jumped(context, partial(otherwise, no_break))
 
 
-def _repeat(context: Context, node: ast.For | ast.While) -> None:
+def _loop_without_else(context: Context, node: ast.For | ast.While) -> None:
     if isinstance(node, ast.While):
         return loops.trace_while(context, node, partial(expressions.condition, context, node.test))
     sequence = context.evaluate(node.iter)
@@ -261,15 +266,15 @@ def _jump(context: Context, node: ast.Break | ast.Continue | ast.Return) -> None
     if isinstance(node, ast.Return):
         context.write(frame.result, _result(context, node.value) if node.value else None)
         context.write(frame.returned, True)
-    if frame.unbroken and isinstance(node, ast.Break):
-        context.write(frame.unbroken, False)
+    if frame.no_break and isinstance(node, ast.Break):
+        context.write(frame.no_break, False)
     if frame.loop and not isinstance(node, ast.Continue):
-        context.write(frame.loop.going, False)
+        context.write(frame.loop.continues, False)
     context.write(frame.running, False)
 
 
 def _result(context: Context, node: ast.expr) -> Any:
-    """Reads all of the value now, so that an error names this line."""
+    """Evaluates a returned value. All of it is read now, so that an error names this line."""
     value = context.evaluate(node)
     for leaf in leaves(value):
         if context.frame.call_site is None and isinstance(leaf, View) and leaf.small_shape is None:

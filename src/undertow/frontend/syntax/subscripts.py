@@ -1,19 +1,18 @@
-"""Attributes and subscripts: reading them, assigning to them and updating them."""
+"""Attributes and subscripts: finding the place that one names, and reading it."""
 
 import ast
 import functools
 import inspect
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from undertow.frontend.arrays import access, slices, tensors, whole_arrays
-from undertow.frontend.arrays.slices import Window
+from undertow.frontend.arrays.slices import ArraySlice
 from undertow.frontend.control.branches import switch
-from undertow.frontend.control.parallel import Shared
 from undertow.frontend.definitions.builtin import Builtin, ScalarType, scalar_type
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.definitions.source import root_name
@@ -26,7 +25,7 @@ from undertow.frontend.values.holes import Hole
 from undertow.frontend.values.traced import (
     Cell,
     List,
-    Maybe,
+    MaybeAssigned,
     Scalar,
     Scoped,
     Struct,
@@ -37,7 +36,6 @@ from undertow.frontend.values.traced import (
     known,
     quoted,
 )
-from undertow.ir.nodes import TRUE
 
 _METHODS = {"copy", "astype", "sum", "mean", "dot", "any", "all", "trace"}
 _RENAMED = {"min": "amin", "max": "amax"}
@@ -45,14 +43,16 @@ _RENAMED = {"min": "amin", "max": "amax"}
 
 @dataclass(eq=False)
 class Method(Scoped):
+    """A function that is bound to its first argument."""
+
     function: Any
     owner: Any
     description = "a method"
 
 
 @dataclass
-class Part:
-    """`tensor[keys]`, not yet read."""
+class TensorPart:
+    """The place `tensor[keys]`, which has not been read yet."""
 
     tensor: Tensor
     keys: list[Any]
@@ -61,16 +61,21 @@ class Part:
 
 @dataclass
 class Field:
+    """A field of a struct, as a place."""
+
     owner: Struct
     cell: Cell
 
 
 def locate(context: Context, node: ast.expr) -> Any:
-    """Evaluates `node`, but leaves its last step as a place, not yet read, if it is one."""
+    """Evaluates `node`, but returns a place that it names without reading it.
+
+    A place is a `View`, an `ArraySlice`, a `TensorPart` or a `Field`.
+    """
     if not isinstance(node, ast.Subscript | ast.Attribute):
         return context.evaluate(node)
     base, name = locate(context, node.value), root_name(node) or ast.unparse(node.value)
-    if isinstance(base, Field | Window):
+    if isinstance(base, Field | ArraySlice):
         base = read(context, base, node.value)
     if isinstance(node, ast.Subscript):
         key = context.evaluate(node.slice)
@@ -85,19 +90,20 @@ def locate(context: Context, node: ast.expr) -> Any:
 
 
 def read(context: Context, place: Any, node: ast.expr) -> Any:
-    if isinstance(place, Part):
+    """Returns the value of what `locate` found for `node`."""
+    if isinstance(place, TensorPart):
         return tensors.get(context, place.tensor, place.keys, place.name)
     if isinstance(place, Field):
         return place.cell.read()
-    if isinstance(place, Window):
+    if isinstance(place, ArraySlice):
         return place.read(context)
     if isinstance(place, View) and (place.prefix or isinstance(node, ast.Subscript)):
-        return access.settle(context.b, place)
+        return access.load_if_element(context.b, place)
     return place
 
 
 def _rank(base: Any) -> int | None:
-    if isinstance(base, Part):
+    if isinstance(base, TensorPart):
         return len(base.tensor.shape) - sum(not isinstance(key, slice) for key in base.keys)
     if isinstance(base, Tensor):
         return len(base.shape)
@@ -105,14 +111,14 @@ def _rank(base: Any) -> int | None:
 
 
 def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any) -> Any:
-    if isinstance(base, Part):
+    if isinstance(base, TensorPart):
         if not any(isinstance(k, slice) for k in base.keys):
-            return Part(base.tensor, base.keys + keys, name)
+            return TensorPart(base.tensor, base.keys + keys, name)
         base = tensors.get(context, base.tensor, base.keys, name)
     if isinstance(base, View):
         return slices.subscript(context, base, keys)
     if isinstance(base, Tensor):
-        return Part(base, keys, name)
+        return TensorPart(base, keys, name)
     if isinstance(base, tuple):
         return _tuple_item(context, base, key, name)
     if hasattr(base, "__class_getitem__") and base.__module__.startswith("undertow"):
@@ -162,7 +168,7 @@ def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
         if name in getattr(owner, "_fields", ()):
             return getattr(owner, name)
         if isinstance(owner, List):
-            raise _fixed_list()
+            raise list_change_refusal()
     elif isinstance(owner, ScalarType):
         if name in ("kind", "itemsize", "type"):
             return {"kind": owner.ir.kind, "itemsize": owner.ir.size, "type": owner}[name]
@@ -177,7 +183,7 @@ def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
 
 
 def _member(context: Context, owner: Struct, node: ast.Attribute) -> Any:
-    """What a struct has from its class."""
+    """Returns an attribute that a struct has from its class, or MISSING."""
     member = context.captures.attribute(owner.kind, node.attr)
     declared = inspect.getattr_static(owner.kind, node.attr, None)
     if isinstance(declared, property):
@@ -190,6 +196,7 @@ def _member(context: Context, owner: Struct, node: ast.Attribute) -> Any:
 
 
 def _layout(context: Context, owner: Scalar | Tensor | View, name: str) -> Any:
+    """Returns `.shape`, `.ndim`, `.size` or `.dtype`."""
     b = context.b
     if name == "dtype":
         if isinstance(owner, View):
@@ -201,51 +208,8 @@ def _layout(context: Context, owner: Scalar | Tensor | View, name: str) -> Any:
     return shape if name == "shape" else len(shape)
 
 
-def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -> None:
-    """`target = value`."""
-    place, root = _locate_target(context, target), root_name(target)
-    if isinstance(place, Field):
-        context.will_change(place.owner, root)
-        context.write(place.cell, value)
-    elif isinstance(place, View):
-        _write_view(context, place, value, None)
-    elif isinstance(place, Window):
-        place.write(context, value, None)
-    else:
-        shape, found = tensors.choices(context, place.tensor.shape, place.keys, place.name)
-        values = tensors.broadcast(tensors.operand(context.b, value, shape), shape)
-        _replace(context, place.tensor, found, values, root)
-
-
-def _locate_target(
-    context: Context, target: ast.Subscript | ast.Attribute
-) -> View | Window | Part | Field:
-    place = locate(context, target)
-    own = isinstance(target, ast.Subscript) or target.attr in COMPONENTS
-    if isinstance(place, Field) or (own and isinstance(place, View | Window | Part)):
-        return place
-    cell = context.frame.find(root_name(target) or "")
-    if cell and isinstance(cell.value, List):
-        raise _fixed_list()
-    raise Unsupported(
-        f"cannot assign to `{ast.unparse(target)}`",
-        "only arrays, vectors, matrices and structs can be changed in place",
-    )
-
-
-def _replace(
-    context: Context,
-    tensor: Tensor,
-    found: Sequence[tensors.Choice],
-    values: Sequence[Scalar],
-    root: str | None,
-) -> None:
-    items = tensors.replaced(context, tensor, found, values)
-    context.will_change(tensor, root)
-    context.write(tensor.cells[0], items)
-
-
-def _write_view(context: Context, view: View, value: Any, code: str | None) -> Any:
+def write_view(context: Context, view: View, value: Any, code: str | None) -> Any:
+    """Stores `value` in a part of an array, or combines it with that by the operator `code`."""
     b, shape = context.b, view.small_shape
     if shape is None and isinstance(value, View) and value.extents:
         return whole_arrays.write(context, view, value, code)
@@ -261,85 +225,11 @@ def atomic(code: str, context: Context, a: Any, index: Any, v: Any) -> Any:
             f"an atomic updates an array, not {describe(a)}", f"write `ut.{code}(a, i, v)`"
         )
     view = access.index(context, a, index if isinstance(index, tuple) else [index])
-    return _write_view(context, view, v, code)
-
-
-def update(context: Context, target: ast.expr, code: str, operand: Callable[[], Any]) -> None:
-    """`target op= operand()`."""
-    root, owner = root_name(target), None
-    if isinstance(target, ast.Subscript | ast.Attribute):
-        place: Any = _locate_target(context, target)
-    else:
-        place = context.frame.variables[str(root)]
-    if isinstance(place, Field):
-        owner, place = place.owner, place.cell
-    if isinstance(place, Cell):
-        cell = place
-        if isinstance(cell.value, Shared):
-            return reduce(context, cell.value, code, operand())
-        place = read_variable(context, cell)
-        if isinstance(place, List):
-            raise _fixed_list()
-        if not isinstance(place, Tensor | View):
-            value = combine(context, code, place, operand())
-            if owner:
-                context.will_change(owner, root)
-            return context.write(cell, value)
-    if isinstance(place, Window) and code != "matmul":
-        return place.write(context, operand(), code)
-    if isinstance(place, Window):
-        return place.write(context, tensors.matmul(context.b, place.read(context), operand()), None)
-    if isinstance(place, View):
-        return _update_view(context, place, code, operand)
-    part = place if isinstance(place, Part) else Part(place, [], root or ast.unparse(target))
-    _update_part(context, part, code, operand, root)
-
-
-def _update_view(context: Context, view: View, code: str, operand: Callable[[], Any]) -> None:
-    writes = view.memory.writes
-    value = operand()
-    if view.memory.writes != writes:
-        raise Unsupported(
-            f"the right side of this update writes {view.label} too",
-            "assign the right side to a variable first",
-        )
-    if code == "matmul":
-        _write_view(context, view, tensors.matmul(context.b, view, value), None)
-    else:
-        _write_view(context, view, value, code)
-
-
-def _update_part(
-    context: Context, part: Part, code: str, operand: Callable[[], Any], root: str | None
-) -> None:
-    b, tensor = context.b, part.tensor
-    shape, found = tensors.choices(context, tensor.shape, part.keys, part.name)
-    contents = tensor.cells[0].value
-    if isinstance(contents, Shared):
-        values = tensors.broadcast(tensors.operand(b, operand(), shape), shape)
-        return contents.update(context, code, found, values)
-    old = None if shape else tensors.read(b, tensor, shape, found)
-    value = operand()
-    old = tensors.read(b, tensor, shape, found) if old is None else old
-    values = tensors.broadcast(tensors.binary(b, code, old, value), shape)
-    dtype, weak = kind_of(tensor.items[0])
-    if shape and not weak and not dtype.is_float and kind_of(values[0]).dtype.is_float:
-        raise mistyped(
-            f"`{part.name}` holds {dtype}, so a float result cannot be stored in place",
-            "write `v = v + w`",
-        )
-    _replace(context, tensor, found, values, root)
-
-
-def reduce(context: Context, variable: Shared, code: str, value: Any) -> None:
-    """Updates the whole of a reduction variable."""
-    shape = variable.shape
-    values = tensors.broadcast(tensors.operand(context.b, value, shape), shape)
-    variable.update(context, code, [(TRUE, list(range(len(values))))], values)
+    return write_view(context, view, v, code)
 
 
 def combine(context: Context, code: str, x: Any, y: Any) -> Any:
-    """A binary operator, on tuples too."""
+    """Applies a binary operator to any operands, tuples included."""
     if isinstance(x, tuple) and isinstance(y, tuple) and code == "add":
         return List(x + y) if isinstance(x, List) else x + y
     items, times = (x, y) if isinstance(x, tuple) else (y, x)
@@ -351,9 +241,10 @@ def combine(context: Context, code: str, x: Any, y: Any) -> Any:
 
 
 def read_variable(context: Context, cell: Cell) -> Any:
+    """Returns a variable's value, with a run-time check if it may be unassigned."""
     value = context.usable(cell.value, quoted(cell.name))
-    if isinstance(value, Maybe):
-        context.doubtful.add(cell)
+    if isinstance(value, MaybeAssigned):
+        context.maybe_unassigned.add(cell)
         message = f"`{cell.name}` is read before it is assigned; give it a value on every path"
         numbers.check(context.b, numbers.truth(context.b, value.assigned), UnassignedError, message)
         value = value.value
@@ -362,7 +253,7 @@ def read_variable(context: Context, cell: Cell) -> Any:
     return value
 
 
-def _fixed_list() -> Unsupported:
+def list_change_refusal() -> Unsupported:
     return Unsupported(
         "a list cannot be changed in a kernel",
         "use a `ut.vec` or a scratch array from `ut.zeros`, or make a new list with `+`",

@@ -1,4 +1,4 @@
-"""Python objects that a kernel takes from around it, and whether they are still the same."""
+"""The Python objects that a kernel captures, and the test of whether they have been rebound."""
 
 import types
 from collections.abc import Callable
@@ -15,20 +15,22 @@ from undertow.ir.nodes import const
 from undertow.ir.types import FROM_NUMPY
 
 MISSING = object()
+_COMPARABLE = (int, float, str, tuple, np.generic, types.MethodType, types.BuiltinMethodType)
 _TO_CHANGE = "pass it as an argument, or change a `.copy()` if the original is meant to stay"
 
 
 class Captures:
-    """Reads from Python's namespaces, and remembers what it saw."""
+    """Reads Python's namespaces for the tracer, and remembers what it saw."""
 
     def __init__(self) -> None:
         # Rules are traced late, while another thread may be in `is_current`, so these only grow.
         self.entries: list[tuple[dict[str, Any], str, object]] = []
         self.attributes: list[tuple[object, str, object]] = []
-        self.tests: list[Callable[[], bool]] = []  # for what identity does not settle
+        self.tests: list[Callable[[], bool]] = []  # for objects that compare by value
         self._seen: set[tuple[int, str]] = set()
 
     def is_current(self) -> bool:
+        """Returns whether everything that was read is still the same."""
         for namespace, name, value in self.entries:
             if namespace.get(name, MISSING) is not value:
                 return False
@@ -40,22 +42,24 @@ class Captures:
                 return False
         return True
 
-    def _watch(self, owner: object, name: str, kind: list[Any], condition: Any) -> None:
+    def _watch(self, owner: object, name: str, watched: list[Any], record: Any) -> None:
         if (id(owner), name) not in self._seen:
             self._seen.add((id(owner), name))
-            kind.append(condition)
+            watched.append(record)
 
     def entry(self, namespace: dict[str, Any], name: str) -> Any:
+        """Returns and watches `namespace[name]`, which may be MISSING."""
         value = namespace.get(name, MISSING)
         self._watch(namespace, name, self.entries, (namespace, name, value))
         return value
 
     def attribute(self, owner: object, name: str) -> Any:
+        """Returns and watches an attribute, which may be MISSING."""
         value = getattr(owner, name, MISSING)
         if isinstance(owner, types.ModuleType) and name in vars(owner):
             return self.entry(vars(owner), name)
 
-        def unchanged() -> bool:  # a property or a method is a new object every time
+        def unchanged() -> bool:  # A property or a method is a new object every time.
             now = getattr(owner, name, MISSING)
             plain = type(now) is type(value) and isinstance(now, _COMPARABLE)
             return now is value or (plain and repr(now) == repr(value))
@@ -67,7 +71,7 @@ class Captures:
         return value
 
     def variable(self, function: Any, name: str) -> Any:
-        """What the free variable `name` of `function` is bound to, or MISSING."""
+        """Returns what the free variable `name` of `function` is bound to, or MISSING."""
         free = function.__code__.co_freevars
         if name not in free:
             value = self.entry(function.__globals__, name)
@@ -81,7 +85,7 @@ class Captures:
         return value
 
     def constant(self, value: Any, name: str) -> Any:
-        """`value` as the tracer holds it."""
+        """Returns a Python object as the tracer holds it. `name` is for messages."""
         if isinstance(value, np.generic) and value.dtype in FROM_NUMPY:
             return Number(const(value, FROM_NUMPY[value.dtype]))
         for kind in (bool, int, float):
@@ -116,6 +120,3 @@ class Captures:
                 "use a tuple, or pass an array",
             )
         return value
-
-
-_COMPARABLE = (int, float, str, tuple, np.generic, types.MethodType, types.BuiltinMethodType)

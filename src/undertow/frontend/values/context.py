@@ -22,7 +22,7 @@ from undertow.frontend.values.traced import (
     View,
     mutables,
     quoted,
-    tick,
+    timestamp,
 )
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Value
@@ -34,11 +34,11 @@ Changes = dict[Cell, Any]
 class OpenLoop:
     """A loop whose body is being traced."""
 
-    going: Cell = field(default_factory=lambda: Cell(True))  # false after `break` or `return`
-    # What a variable holds at the top of the body if the loop does not carry it.
-    fresh: Unusable | None = None
-    # Such variables that an iteration may leave without assigning.
-    lost: set[Cell] = field(default_factory=set)
+    continues: Cell = field(default_factory=lambda: Cell(True))  # false after `break` or `return`
+    # A variable that the loop does not carry holds this at the top of the body.
+    unset: Unusable | None = None
+    # An iteration may jump out before it assigns these variables.
+    not_always_assigned: set[Cell] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -50,43 +50,48 @@ class Frame:
     variables: dict[str, Cell]
     call_site: Location | None
     enclosing: "Frame | None"  # where a nested function finds its free variables
-    identity: Hashable  # two frames with the same one are a recursion
+    identity: Hashable  # Two frames with the same identity are a recursion.
     running: Cell = field(default_factory=lambda: Cell(True))  # false after any jump
     returned: Cell = field(default_factory=lambda: Cell(False))
     result: Cell = field(default_factory=lambda: Cell(DEAD))
     loop: OpenLoop | None = None
-    unbroken: Cell | None = None  # false after `break`, if the innermost loop has an `else`
+    no_break: Cell | None = None  # false after `break`, if the innermost loop has an `else`
     declared: dict[str, ArrayOf] = field(default_factory=dict)  # annotations of local arrays
-    lent: frozenset[str | None] = frozenset()  # names passed to the call in progress
+    passed_names: frozenset[str | None] = frozenset()  # names passed to the call in progress
 
     def find(self, name: str) -> Cell | None:
-        """The variable that `name` means here, unless it is captured from Python."""
+        """Returns the variable that `name` means here, or None if it is captured from Python."""
         return self.variables.get(name) or (self.enclosing.find(name) if self.enclosing else None)
 
     @property
     def is_library(self) -> bool:
+        """Whether the func is undertow's own, whose lines and variables messages never show."""
         return (self.func.py_func.__module__ or "").startswith("undertow.language")
 
 
 @dataclass(eq=False)
 class Region:
+    """A branch arm or a loop body that opened at the timestamp `start`."""
+
     start: int
     changes: Changes = field(default_factory=dict)
 
 
 class Context(ABC):
+    """The state of a trace. `Tracer` supplies the methods that walk the syntax tree."""
+
     def __init__(self, builder: Builder, captures: Captures) -> None:
         self.b = builder
         self.captures = captures
         self.checked = True
-        self.site: Location | None = None  # the call that the outermost frame answers
+        self.site: Location | None = None  # the call site of the outermost frame
         self.frames: list[Frame] = []
         self.in_parallel = False
         self.path: tuple[Hashable, ...] = ()  # the calls and unrolled iterations that led here
-        self.unrolled = 1  # how many copies of the present code unrolling makes
-        self.mutations = 0
-        self.doubtful: set[Cell] = set()  # variables that were read where they may be unassigned
-        self.loop_types: dict[Hashable, Any] = {}
+        self.unrolled = 1  # how many copies of the current code unrolling makes
+        self.mutations = 0  # how many changes in place have been traced
+        self.maybe_unassigned: set[Cell] = set()  # variables read where they may have no value
+        self.loop_types: dict[Hashable, Any] = {}  # what each loop carried when it was last traced
         self.callees: dict[Hashable, Any] = {}
         self.memories: dict[Value, Memory] = {}
         self._regions: list[Region] = []
@@ -96,7 +101,7 @@ class Context(ABC):
         return self.frames[-1]
 
     def spawn(self, builder: Builder, site: Location | None, checked: bool) -> "Context":
-        """A context for another IR function of the same kernel."""
+        """Returns a context for another IR function of the same kernel."""
         other = type(self)(builder, self.captures)
         other.site, other.checked, other.callees = site, checked, self.callees
         return other
@@ -114,7 +119,7 @@ class Context(ABC):
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
 
     def move_to(self, line: int) -> None:
-        """Blames `line` of the present func for what follows, unless the func is undertow's."""
+        """Attributes what follows to `line` of the current func, unless the func is undertow's."""
         frame = self.frame
         if not (frame.call_site and frame.is_library):
             self.b.loc = Location(frame.func.py_func.__code__.co_filename, line, frame.call_site)
@@ -137,14 +142,18 @@ class Context(ABC):
 
     @contextmanager
     def within(self, step: Hashable) -> Iterator[None]:
+        """Extends `path` by a call or an unrolled iteration."""
         outer, self.path = self.path, (*self.path, step)
         yield
         self.path = outer
 
     @contextmanager
     def region(self) -> Iterator[Region]:
-        """Undoes, on exit, what was written to older cells; `changes` then has the last values."""
-        region = Region(tick())
+        """Opens a region, whose writes to older cells are undone on exit.
+
+        Its `changes` then holds the last value that each of those cells had inside it.
+        """
+        region = Region(timestamp())
         self._regions.append(region)
         yield region
         self._regions.pop()
@@ -152,37 +161,38 @@ class Context(ABC):
             region.changes[cell], cell.value = cell.value, before
 
     def write(self, cell: Cell, value: Any) -> None:
+        """Sets a cell, and lets the innermost region remember its old value."""
         if value is cell.value:
             return
-        if self._regions and cell.born < self._regions[-1].start:
+        if self._regions and cell.created < self._regions[-1].start:
             self._regions[-1].changes.setdefault(cell, cell.value)
         cell.value = value
 
-    def will_change(self, target: Mutable, through: str | None) -> None:
-        """Precedes a change in place by way of the name `through`. See Note [Identity]."""
+    def before_mutation(self, target: Mutable, through: str | None) -> None:
+        """Prepares for a change in place by way of the name `through`. See Note [Identity]."""
         if target.frozen:
             raise Unsupported(
                 f"cannot change {quoted(through)} in place: it {target.frozen.reason}",
                 target.frozen.hint,
             )
         self.mutations += 1
-        stale = self.forget_kin(target, quoted(through, "a value"))
+        stale = self.invalidate_aliases(target, quoted(through, "a value"))
         own = self.frame.find(through or "")
         for frame in self.frames:
-            lent = () if frame is self.frame else frame.lent
+            passed = () if frame is self.frame else frame.passed_names
             for name, cell in frame.variables.items():
-                if cell is not own and name not in lent and target in mutables(cell.value):
+                if cell is not own and name not in passed and target in mutables(cell.value):
                     self.write(cell, stale)
 
-    def forget_kin(self, target: Mutable, name: str) -> Unusable:
-        """Makes all that may share memory with `target` unusable, for the reason returned."""
+    def invalidate_aliases(self, target: Mutable, name: str) -> Unusable:
+        """Makes all that may share memory with `target` unusable, and returns the reason."""
         line = self.b.loc.line if self.b.loc else 0
         hint = "use one name for it, or make one a `.copy()` if the two are meant to be independent"
         if isinstance(target, Memory):
             hint = "index the array again after that line"
         stale = Unusable(f"may share memory with {name}, which line {line} changes in place", hint)
         for root in target.roots:
-            for other in root.kin:
+            for other in root.aliases:
                 for cell in other.cells if other is not target else ():
                     if not isinstance(cell.value, Unusable):
                         self.write(cell, stale)

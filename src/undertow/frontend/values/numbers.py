@@ -24,7 +24,7 @@ from undertow.ir.builder import Builder
 from undertow.ir.nodes import FALSE, TRUE, Failure, Value, const
 from undertow.ir.types import BF16, BOOL, F16, F32, F64, FROM_NUMPY, I8, I64, U64, DType
 
-_RANKS = {"b": 0, "i": 1, "u": 1, "f": 2}
+_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2}
 _EXACT = {
     "add": operator.add,
     "sub": operator.sub,
@@ -38,15 +38,20 @@ _EXACT = {
     "shl": operator.lshift,
     "shr": operator.rshift,
 }
-_MODULAR = {"add", "sub", "mul", "and", "or", "xor", "shl"}  # wrapping an operand changes nothing
+# These give the same result whether or not their operands were wrapped first.
+_MODULAR = {"add", "sub", "mul", "and", "or", "xor", "shl"}
 _BITWISE = {"and", "or", "xor", "shl", "shr"}
 
 
 @functools.cache
-def _common(a: Kind, b: Kind) -> Kind:
+def _promote_pair(a: Kind, b: Kind) -> Kind:
     if a.weak != b.weak:
         weak, strong = (a, b) if a.weak else (b, a)
-        return Kind(weak.dtype) if _RANKS[weak.dtype.kind] > _RANKS[strong.dtype.kind] else strong
+        return (
+            Kind(weak.dtype)
+            if _KIND_ORDER[weak.dtype.kind] > _KIND_ORDER[strong.dtype.kind]
+            else strong
+        )
     pair = (a.dtype, b.dtype)
     dtype = FROM_NUMPY[np.promote_types(*(F16.numpy if d is BF16 else d.numpy for d in pair))]
     if dtype is F16 and BF16 in pair:
@@ -56,17 +61,18 @@ def _common(a: Kind, b: Kind) -> Kind:
 
 def promote(kinds: Iterable[Kind]) -> Kind:
     # Strong kinds go first, so that a weak float takes the width that they settle on.
-    return functools.reduce(_common, sorted(kinds, key=lambda kind: kind.weak))
+    return functools.reduce(_promote_pair, sorted(kinds, key=lambda kind: kind.weak))
 
 
 def floating(kind: Kind) -> Kind:
-    """The kind in which NumPy evaluates `sin` of `kind`."""
+    """Returns the kind in which NumPy evaluates a function such as `sin` of `kind`."""
     if kind.dtype.is_float:
         return kind
-    return Kind(F64, True) if kind.weak else _common(kind, Kind(F16))
+    return Kind(F64, True) if kind.weak else _promote_pair(kind, Kind(F16))
 
 
 def wrapped(value: int, dtype: DType) -> Any:
+    """Returns the Python number that `value` becomes in `dtype`."""
     return known(Number(const(value, dtype)))
 
 
@@ -75,7 +81,7 @@ def fits(value: int, dtype: DType) -> bool:
 
 
 def convert(b: Builder, x: Scalar, dtype: DType) -> Value:
-    """`x` in a dtype that it promotes to."""
+    """Returns `x` in a dtype that it promotes to. A literal that does not fit is refused."""
     if isinstance(x, Number):
         return b.cast(x.value, dtype)
     if isinstance(x, int) and (x.bit_length() > 1023 or (dtype.is_integer and not fits(x, dtype))):
@@ -104,6 +110,7 @@ def is_narrow(dtype: DType) -> bool:
 
 
 def is_python_int(x: Scalar) -> Value:
+    """Returns whether the integer `x` is weak on the path that runs."""
     return x.is_python if isinstance(x, MixedInt) else const(kind_of(x).weak, BOOL)
 
 
@@ -127,6 +134,7 @@ def value_of(b: Builder, x: Scalar) -> Value:
 
 
 def check(b: Builder, ok: Value, error: type[Exception], template: str, *values: Value) -> None:
+    """Raises `error` at run time unless `ok`. The `values` fill the message's `template`."""
     if ok is not TRUE:
         b.emit("check", (ok, *values), attr=Failure(error, template))
 
@@ -142,7 +150,7 @@ def require_fit(b: Builder, x: Scalar, dtype: DType) -> None:
 
 
 def cast(context: Context, x: Scalar, dtype: DType) -> Value:
-    """`x` in any dtype. A float that no integer can hold raises, as it does in Python."""
+    """Returns `x` in any dtype. A float that no integer can hold raises, as it does in Python."""
     b, source = context.b, kind_of(x).dtype
     if dtype is BOOL:
         return truth(b, x)
@@ -168,7 +176,7 @@ def truth(b: Builder, x: Scalar) -> Value:
 
 
 def as_index(b: Builder, x: Any, what: str) -> Value:
-    """An integer as an i64. A u64 saturates, so that it cannot turn negative."""
+    """Returns an integer as an i64. A u64 saturates, so that it cannot turn negative."""
     if not isinstance(x, Scalar) or not kind_of(x).dtype.is_integer:
         hint = "convert it with `int(...)`" if isinstance(x, Scalar) else None
         raise mistyped(f"{what} must be an integer, not {describe(x)}", hint)
@@ -177,8 +185,8 @@ def as_index(b: Builder, x: Any, what: str) -> Value:
 
 
 def binary(b: Builder, code: str, x: Scalar, y: Scalar) -> Scalar:
-    """Python's operator, or `min` or `max`. `code` is the IR's name for it."""
-    if isinstance(x, int) and isinstance(y, int) and _is_exact(code, y):
+    """Applies a binary operator, `min` or `max`. `code` is the IR's name for it."""
+    if isinstance(x, int) and isinstance(y, int) and _python_can_fold(code, y):
         return _EXACT[code](x, y)  # type: ignore[no-any-return]
     if isinstance(x, MixedInt) or isinstance(y, MixedInt):
         if code in ("min", "max"):  # These cannot overflow, so they need not wrap.
@@ -218,8 +226,8 @@ def _has_weak_variable(*operands: Scalar) -> bool:
     return any(isinstance(x, Number) and x.weak for x in operands)
 
 
-def _is_exact(code: str, y: int) -> bool:
-    """Whether Python itself can work out this operator on two constant integers."""
+def _python_can_fold(code: str, y: int) -> bool:
+    """Returns whether Python can work out this operator on two constant integers."""
     if code in ("pow", "shl", "shr"):
         return 0 <= y <= 1024
     return y != 0 if code in ("floordiv", "mod") else code in _EXACT
@@ -234,10 +242,10 @@ def _power(b: Builder, x: Scalar, y: Scalar, kind: Kind) -> Scalar:
         if exponent is not None and exponent >= 0:
             return number(_repeated_product(b, base, int(exponent)), kind.weak)
         return number(_integer_power(b, base, as_index(b, binary(b, "add", y, 0), "")), kind.weak)
-    small = range(-4, 9) if kind.dtype.size > 2 else range(3)  # each product rounds
+    small = range(-4, 9) if kind.dtype.size > 2 else range(3)  # Each product adds rounding.
     if exponent in small and exponent >= 0:
         result = _repeated_product(b, base, int(exponent))
-    elif exponent in small:  # at 0, the derivative of a negative power is 0
+    elif exponent in small:  # At 0, the derivative of a negative power is 0.
         result = _repeated_product(b, b("div", 1.0, base), -int(exponent))
         result = b("select", b("eq", base, 0), b("detach", result), result)
     elif exponent == 0.5:
@@ -256,6 +264,7 @@ def _repeated_product(b: Builder, base: Value, exponent: int) -> Value:
 
 
 def _integer_power(b: Builder, base: Value, exponent: Value) -> Value:
+    """Raises to a run-time power, by repeated squaring."""
     message = "an integer cannot be raised to the negative power {}; make either one a float"
     check(b, b("le", 0, exponent), ValueError, message, exponent)
     inits = (const(1, base.dtype), base, exponent)
@@ -268,7 +277,7 @@ def _integer_power(b: Builder, base: Value, exponent: Value) -> Value:
 
 
 def compare(b: Builder, code: str, x: Scalar, y: Scalar) -> Scalar:
-    """`code` is "lt", "le", "eq" or "ne". Integers compare by value, whatever their dtypes."""
+    """Compares by "lt", "le", "eq" or "ne". Integers compare by value, whatever their dtypes."""
     test = getattr(operator, code)
     if not isinstance(x, Number) and not isinstance(y, Number):
         return bool(test(x, y))
@@ -276,23 +285,22 @@ def compare(b: Builder, code: str, x: Scalar, y: Scalar) -> Scalar:
     dtype, weak = promote(kinds)
     if all(kind.dtype.is_integer for kind in kinds):
         if any(isinstance(n, int) and not fits(n, dtype) for n in (x, y)):
-            return number(
-                const(test(*(n if isinstance(n, int) else 0 for n in (x, y))), BOOL), weak
-            )
+            # The literal lies beyond the other operand's dtype, so any value of that will do.
+            answer = test(*(n if isinstance(n, int) else 0 for n in (x, y)))
+            return number(const(answer, BOOL), weak)
         signed = [isinstance(n, Number) and n.value.dtype.kind == "i" for n in (x, y)]
         if any(signed) and U64 in (kinds[0].dtype, kinds[1].dtype):
             negative = b("lt", value_of(b, x if signed[0] else y), 0)
             unsigned = b(code, convert(b, x, U64), convert(b, y, U64))
-            return Number(
-                b("select", negative, const(test(-signed[0], -signed[1]), BOOL), unsigned)
-            )
+            if_negative = test(-1, 0) if signed[0] else test(0, -1)
+            return Number(b("select", negative, const(if_negative, BOOL), unsigned))
         if _has_weak_variable(x, y):
             dtype = I64
     return number(b(code, convert(b, x, dtype), convert(b, y, dtype)), weak)
 
 
 def unary(b: Builder, code: str, x: Scalar) -> Scalar:
-    """`code` is "neg", "pos", "invert" or "abs"."""
+    """Applies "neg", "pos", "invert" or "abs"."""
     if isinstance(x, MixedInt):
         return _on_mixed(b, functools.partial(unary, b, code), x)
     dtype, weak = kind_of(x)
@@ -316,6 +324,6 @@ def select(b: Builder, condition: Value, x: Scalar, y: Scalar) -> Scalar:
 
 
 def float_operation(b: Builder, code: str, *operands: Scalar, attr: Any = None) -> Scalar:
-    """An IR operation on floats, to which integers convert as they do in NumPy."""
+    """Applies an IR operation on floats, to which integers convert as they do in NumPy."""
     dtype, weak = floating(promote(map(kind_of, operands)))
     return number(b(code, *(convert(b, x, dtype) for x in operands), attr=attr), weak)

@@ -7,8 +7,9 @@ Note [Identity]
 Vectors, matrices and structs are mutable, as in Python: every name for one holds the same object,
 whose contents are in `Cell`s. So a func that changes its parameter changes the caller's value with
 nothing copied back. Where identity is not known (after a branch that chose between two objects, or
-for a row of a matrix) the new object is `kin` of those that it may share memory with. Changing an
-object makes its kin, and its other names, `Unusable`; a program is refused only if it reads one.
+for a row of a matrix) the new object is an alias of those that it may share memory with. Changing
+an object makes its aliases, and its other names, `Unusable`. A program is refused only if it then
+reads one of them.
 """
 
 import itertools
@@ -22,19 +23,24 @@ from undertow.frontend.unsupported import Unsupported
 from undertow.ir.nodes import FALSE, Const, Value
 from undertow.ir.types import BOOL, F64, I64, DType
 
-tick = itertools.count().__next__  # orders the making of cells against the opening of regions
+# Timestamps tell whether an object was created before or after a branch or a loop was entered.
+timestamp = itertools.count().__next__
 
 # `sum` adds up a generator in this variable, which alone may turn from a number into a vector.
 PARTIAL_SUM = "sum(...)"
 
 
 class Kind(NamedTuple):
+    """The type of a number. A weak one is a Python number, which takes the dtype that it meets."""
+
     dtype: DType
     weak: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Number:
+    """A number that is held in an IR value."""
+
     value: Value
     weak: bool = False
 
@@ -56,6 +62,7 @@ _PYTHON_KINDS = {bool: Kind(BOOL, True), int: Kind(I64, True), float: Kind(F64, 
 
 
 def number(value: Value, weak: bool = False) -> Scalar:
+    """Returns `value` as the tracer holds it, which for a weak constant is a Python number."""
     return value.value if weak and isinstance(value, Const) else Number(value, weak)
 
 
@@ -64,7 +71,7 @@ def kind_of(x: Scalar) -> Kind:
 
 
 def known(x: object) -> Any:
-    """The value of a constant number, else None."""
+    """Returns the value of a constant number, and None for anything else."""
     if isinstance(x, Number):
         return x.value.value if isinstance(x.value, Const) else None
     return x if isinstance(x, int | float) else None
@@ -79,7 +86,7 @@ class List(tuple[Any, ...]):
 
 
 class Unusable:
-    """Held in place of a value that may not be read. `reason` completes "`x` ..."."""
+    """A stand-in for a value that may not be read. `reason` continues the sentence "`x` ..."."""
 
     def __init__(self, reason: str, hint: str | None = None) -> None:
         self.reason, self.hint = reason, hint
@@ -89,15 +96,16 @@ class Unusable:
 
 
 class Unassigned(Unusable):
-    """Merged with a value, it makes a `Maybe`."""
+    """The state of a variable with no value. Merged with a value, it gives a `MaybeAssigned`."""
 
 
 UNASSIGNED = Unassigned("is read before it is assigned")
-DEAD = Unusable("is read on a path that has exited")  # no run reads it, so it merges with anything
+# This is the value on a path that has jumped away. No run reads it, so it merges with anything.
+DEAD = Unusable("is read on a path that has exited")
 
 
 @dataclass(frozen=True)
-class Maybe:
+class MaybeAssigned:
     """A variable that only some paths have assigned."""
 
     assigned: Scalar
@@ -107,10 +115,10 @@ class Maybe:
 class Cell:
     """A variable, or the contents of a mutable value. Only `Context.write` changes one."""
 
-    __slots__ = ("born", "name", "value")
+    __slots__ = ("created", "name", "value")
 
     def __init__(self, value: Any, name: str = "") -> None:
-        self.value, self.name, self.born = value, name, tick()
+        self.value, self.name, self.created = value, name, timestamp()
 
     @property
     def is_partial_sum(self) -> bool:
@@ -123,20 +131,23 @@ class Cell:
 
 
 class Mutable:
-    """See Note [Identity]. Given `sources`, it may share memory with any of them."""
+    """An object that can change in place, and may share memory with any of its `sources`.
+
+    See Note [Identity].
+    """
 
     def __init__(self, cells: Iterable[Cell] = (), sources: Iterable["Mutable"] = ()) -> None:
         self.cells = tuple(cells)
-        self.born = tick()
+        self.created = timestamp()
         self.frozen: Unusable | None = None  # why it may not be changed
-        self.roots: dict[Mutable, None] = {}
-        self.kin: list[Mutable] = []  # of a root: all that have it among their roots
+        self.roots: dict[Mutable, None] = {}  # the original objects whose memory this may share
+        self.aliases: list[Mutable] = []  # the objects that have this one among their roots
         for source in sources:
             self.roots |= source.roots
             self.frozen = self.frozen or source.frozen
         self.roots = self.roots or {self: None}
         for root in self.roots:
-            root.kin.append(self)
+            root.aliases.append(self)
 
 
 class Tensor(Mutable):
@@ -145,7 +156,7 @@ class Tensor(Mutable):
     def __init__(self, shape: tuple[int, ...], items: Any, sources: Iterable[Mutable] = ()) -> None:
         super().__init__([Cell(items)], sources)
         self.shape = shape
-        self.is_element = False  # just loaded by `a[i]`, and not yet given a name
+        self.is_element = False  # True if `a[i]` has just loaded it, and no variable holds it.
 
     @property
     def items(self) -> tuple[Scalar, ...]:
@@ -154,6 +165,8 @@ class Tensor(Mutable):
 
 
 class Struct(Mutable):
+    """An instance of the `@ut.struct` class `kind`."""
+
     def __init__(self, kind: type, fields: dict[str, Any], sources: Iterable[Mutable] = ()) -> None:
         self.fields = {name: Cell(value, name) for name, value in fields.items()}
         super().__init__(self.fields.values(), sources)
@@ -161,7 +174,7 @@ class Struct(Mutable):
 
 
 class Memory(Mutable):
-    """An IR array. Its kin are values that were copied from it but in Python would be views."""
+    """An IR array. Its aliases are vectors that were copied from it but in Python are views."""
 
     def __init__(self, array: Value, name: str) -> None:
         super().__init__()
@@ -196,30 +209,30 @@ class View:
 
     @property
     def extents(self) -> tuple[int | None, ...]:
-        """Of the axes that are not fixed, the element's included."""
+        """The extents of the axes that are not fixed, including those of the element."""
         return self.array.shape[len(self.prefix) :]
 
     @property
     def rank(self) -> int:
-        """Negative for part of an element."""
+        """The number of axes outside the element, which is negative for part of an element."""
         return len(self.extents) - self.element
 
     @property
     def small_shape(self) -> tuple[int, ...] | None:
-        """Its shape, if it can stand for a number, a vector or a matrix."""
+        """The view's shape if it can stand for a number, a vector or a matrix, and else None."""
         shape = tuple(n or 0 for n in self.extents)
         fits = 0 < math.prod(shape) <= 64 or (self.element and self.rank <= 0)
         return shape if fits and not (self.element and self.rank > 0) else None
 
 
 class Scoped:
-    """Holds IR values in a way that cannot flow out of a branch or a loop."""
+    """An object that holds IR values in a way that cannot flow out of a branch or a loop."""
 
     description = "a value"
 
 
 def leaves(value: Any) -> Iterator[Scalar | View]:
-    """The numbers and arrays in a value, depth first."""
+    """Yields the numbers and arrays in a value, depth first."""
     if isinstance(value, Scalar | View):
         yield value
     elif isinstance(value, tuple):
@@ -231,7 +244,7 @@ def leaves(value: Any) -> Iterator[Scalar | View]:
 
 
 def map_parts(value: Any, f: Callable[[Any], Any]) -> Any:
-    """A copy of the tuples and structs in `value`, with `f` applied to all else that they hold."""
+    """Returns a copy of the tuples and structs in `value`, with `f` applied to what they hold."""
     if isinstance(value, tuple):
         items = [map_parts(item, f) for item in value]
         return getattr(type(value), "_make", tuple)(items)
@@ -241,7 +254,7 @@ def map_parts(value: Any, f: Callable[[Any], Any]) -> Any:
 
 
 def map_leaves(value: Any, f: Callable[[Any], Any]) -> Any:
-    """A copy of `value`, with `f` applied to each of its `leaves`."""
+    """Returns a copy of `value`, with `f` applied to each of its `leaves`."""
 
     def part(x: Any) -> Any:
         if isinstance(x, Tensor):
@@ -252,11 +265,11 @@ def map_leaves(value: Any, f: Callable[[Any], Any]) -> Any:
 
 
 def mutables(value: Any) -> Iterator[Mutable]:
-    """The vectors, matrices and structs that can be reached from `value`."""
+    """Yields the vectors, matrices and structs that can be reached from `value`."""
     if isinstance(value, tuple):
         for item in value:
             yield from mutables(item)
-    elif isinstance(value, Maybe):
+    elif isinstance(value, MaybeAssigned):
         yield from mutables(value.value)
     elif isinstance(value, Mutable):
         yield value
@@ -265,6 +278,7 @@ def mutables(value: Any) -> Iterator[Mutable]:
 
 
 def freeze(value: Any, reason: str, hint: str | None = None) -> Any:
+    """Makes any change to `value` in place an error, and returns it."""
     for part in mutables(value):
         part.frozen = Unusable(reason, hint)
     return value
@@ -281,7 +295,7 @@ def describe_shape(shape: tuple[int, ...]) -> str:
 
 
 def describe(value: Any) -> str:
-    """Its type, for a message."""
+    """Returns the type of `value` as a message names it."""
     if isinstance(value, Scalar):
         dtype, weak = kind_of(value)
         return {"b": "a bool", "f": "a float"}.get(dtype.kind, "an int") if weak else f"a {dtype}"

@@ -1,0 +1,154 @@
+"""Changes in place: `a[i] = v`, `p.x = v` and every augmented assignment."""
+
+import ast
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from undertow.frontend.arrays import tensors
+from undertow.frontend.arrays.slices import ArraySlice
+from undertow.frontend.control.parallel import Shared
+from undertow.frontend.definitions.source import root_name
+from undertow.frontend.definitions.vector import COMPONENTS
+from undertow.frontend.syntax.subscripts import (
+    Field,
+    TensorPart,
+    combine,
+    list_change_refusal,
+    locate,
+    read_variable,
+    write_view,
+)
+from undertow.frontend.unsupported import Unsupported, mistyped
+from undertow.frontend.values.context import Context
+from undertow.frontend.values.traced import (
+    Cell,
+    List,
+    Scalar,
+    Tensor,
+    View,
+    kind_of,
+)
+from undertow.ir.nodes import TRUE
+
+
+def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -> None:
+    """Traces `target = value`."""
+    place, root = _locate_target(context, target), root_name(target)
+    if isinstance(place, Field):
+        context.before_mutation(place.owner, root)
+        context.write(place.cell, value)
+    elif isinstance(place, View):
+        write_view(context, place, value, None)
+    elif isinstance(place, ArraySlice):
+        place.write(context, value, None)
+    else:
+        shape, found = tensors.choices(context, place.tensor.shape, place.keys, place.name)
+        values = tensors.broadcast(tensors.operand(context.b, value, shape), shape)
+        _replace(context, place.tensor, found, values, root)
+
+
+def _locate_target(
+    context: Context, target: ast.Subscript | ast.Attribute
+) -> View | ArraySlice | TensorPart | Field:
+    place = locate(context, target)
+    own = isinstance(target, ast.Subscript) or target.attr in COMPONENTS
+    if isinstance(place, Field) or (own and isinstance(place, View | ArraySlice | TensorPart)):
+        return place
+    cell = context.frame.find(root_name(target) or "")
+    if cell and isinstance(cell.value, List):
+        raise list_change_refusal()
+    raise Unsupported(
+        f"cannot assign to `{ast.unparse(target)}`",
+        "only arrays, vectors, matrices and structs can be changed in place",
+    )
+
+
+def _replace(
+    context: Context,
+    tensor: Tensor,
+    found: Sequence[tensors.Choice],
+    values: Sequence[Scalar],
+    root: str | None,
+) -> None:
+    """Replaces the items of a vector or matrix that `found` picks."""
+    items = tensors.replaced(context, tensor, found, values)
+    context.before_mutation(tensor, root)
+    context.write(tensor.cells[0], items)
+
+
+def update(context: Context, target: ast.expr, code: str, operand: Callable[[], Any]) -> None:
+    """Traces `target op= operand()`, where `code` is the IR's name for the operator."""
+    root, owner = root_name(target), None
+    if isinstance(target, ast.Subscript | ast.Attribute):
+        place: Any = _locate_target(context, target)
+    else:
+        place = context.frame.variables[str(root)]
+    if isinstance(place, Field):
+        owner, place = place.owner, place.cell
+    if isinstance(place, Cell):
+        cell = place
+        if isinstance(cell.value, Shared):
+            return _reduce(context, cell.value, code, operand())
+        place = read_variable(context, cell)
+        if isinstance(place, List):
+            raise list_change_refusal()
+        if not isinstance(place, Tensor | View):
+            value = combine(context, code, place, operand())
+            if owner:
+                context.before_mutation(owner, root)
+            return context.write(cell, value)
+    if isinstance(place, ArraySlice) and code != "matmul":
+        return place.write(context, operand(), code)
+    if isinstance(place, ArraySlice):
+        return place.write(context, tensors.matmul(context.b, place.read(context), operand()), None)
+    if isinstance(place, View):
+        return _update_view(context, place, code, operand)
+    part = (
+        place
+        if isinstance(place, TensorPart)
+        else TensorPart(place, [], root or ast.unparse(target))
+    )
+    _update_part(context, part, code, operand, root)
+
+
+def _update_view(context: Context, view: View, code: str, operand: Callable[[], Any]) -> None:
+    writes = view.memory.writes
+    value = operand()
+    if view.memory.writes != writes:
+        raise Unsupported(
+            f"the right side of this update writes {view.label} too",
+            "assign the right side to a variable first",
+        )
+    if code == "matmul":
+        write_view(context, view, tensors.matmul(context.b, view, value), None)
+    else:
+        write_view(context, view, value, code)
+
+
+def _update_part(
+    context: Context, part: TensorPart, code: str, operand: Callable[[], Any], root: str | None
+) -> None:
+    b, tensor = context.b, part.tensor
+    shape, found = tensors.choices(context, tensor.shape, part.keys, part.name)
+    contents = tensor.cells[0].value
+    if isinstance(contents, Shared):
+        values = tensors.broadcast(tensors.operand(b, operand(), shape), shape)
+        return contents.update(context, code, found, values)
+    old = None if shape else tensors.read(b, tensor, shape, found)
+    value = operand()
+    old = tensors.read(b, tensor, shape, found) if old is None else old
+    values = tensors.broadcast(tensors.binary(b, code, old, value), shape)
+    dtype, weak = kind_of(tensor.items[0])
+    if shape and not weak and not dtype.is_float and kind_of(values[0]).dtype.is_float:
+        raise mistyped(
+            f"`{part.name}` holds {dtype}, so a float result cannot be stored in place",
+            "write `v = v + w`",
+        )
+    _replace(context, tensor, found, values, root)
+
+
+def _reduce(context: Context, variable: Shared, code: str, value: Any) -> None:
+    """Updates the whole of a reduction variable."""
+    shape = variable.shape
+    values = tensors.broadcast(tensors.operand(context.b, value, shape), shape)
+    variable.update(context, code, [(TRUE, list(range(len(values))))], values)
