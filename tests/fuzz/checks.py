@@ -33,7 +33,7 @@ _THRESHOLDS = (
     "transforms.tape.loss_fusion._WORTH_POSTPONING",
     "transforms.tape.summing._WORTH_WATCHING",
     "transforms.tape.tallies._SEARCH_COST",
-    "transforms.tape.tallies._WORTH_UNGUARDING",
+    "transforms.tape.tallies._WORTH_OMITTING_TESTS",
     "transforms.tape.sweep._WORTH_PROMISING",
 )
 
