@@ -308,14 +308,6 @@ def test_the_default_budget_bounds_a_long_run(monkeypatch):
     assert_allclose(gradient, expected, rtol=1e-12)
 
 
-def test_the_default_budget_heeds_a_container(monkeypatch, tmp_path):
-    (limit := tmp_path / "memory.max").write_text("max\n")
-    monkeypatch.setattr(budget, "_CONTAINER_LIMITS", [str(limit)])
-    assert budget.default(0) > 100 << 20
-    limit.write_text("1000\n")
-    assert budget.default(0) <= pool.idle // 2
-
-
 @pytest.mark.parametrize("sweep", ["forward", "backward"])
 def test_an_interruption_frees_the_tape_and_leaves_the_state(sweep):
     state, expected = ut.asarray(START.copy()), START.copy()

@@ -68,3 +68,68 @@ def test_a_malformed_rule_is_located(rule):
 def test_no_rule():
     with pytest.raises(ut.DifferentiationError, match="rule"):
         ut.grad(lambda x: ut.sum(sine()(x)))(X)
+
+
+@ut.custom
+def positive_part(x):
+    return np.maximum(x, 0)
+
+
+@ut.vjp_of(positive_part)
+def _(x, g):
+    return ut.where(x > 0, g, 0.0)
+
+
+NOT_LINEAR = {
+    "mask": lambda g: ut.where(g > 0, g, 0.0),
+    "window": lambda g: ut.where((g > 1) & (g < 2), 0.0, g),
+    "clip": lambda g: ut.clamp(g, -1e9, 1e9),
+    "square": lambda g: g * g,
+    "offset": lambda g: g + 1,
+    "constant": lambda g: X,
+    "detached": lambda g: g * ut.detach(g),
+    "branch": lambda g: g if g[0] > 0 else 0 * g,
+    "custom": positive_part,
+}
+
+
+@pytest.mark.parametrize("name", NOT_LINEAR)
+def test_a_rule_that_is_not_linear_serves_only_its_own_mode(name):
+    bend, ones = NOT_LINEAR[name], np.ones(3)
+    reverse = sine(vjp=lambda x, g: bend(g))
+    forward = sine(jvp=lambda x, dx: (np.sin(x), bend(dx)))
+    assert_allclose(ut.vjp(reverse, X)[1](ones)[0], bend(ones))
+    assert_allclose(ut.jvp(forward, (X,), (ones,))[1], bend(ones))
+    with pytest.raises(ut.DifferentiationError, match=r"(?s)not linear.*jvp_of"):
+        ut.jvp(reverse, (X,), (ones,))
+    with pytest.raises(ut.DifferentiationError, match=r"(?s)not linear.*vjp_of"):
+        ut.vjp(forward, X)[1](ones)
+
+
+@ut.kernel
+def sines(x, out):
+    for i in ut.parallel(x.shape[0]):
+        y = x[i]
+        while y > 10:
+            y = ut.sqrt(y) * max(y, 3.0)
+        out[i] = ut.sin(y)
+
+
+def through_a_kernel(x):
+    sines(x, out := ut.zeros_like(x))
+    return out
+
+
+LINEAR = {
+    "pullback": {"vjp": lambda x, g: ut.vjp(through_a_kernel, x)[1](g)},
+    "jvp": {"jvp": lambda x, dx: ut.jvp(through_a_kernel, (x,), (dx,))},
+    "matrix": {"vjp": lambda x, g: (np.diag(np.cos(x)) @ g[[0, 1, 2]] - ut.mean(g) * 0) / 1},
+    "checked": {"vjp": lambda x, g: np.cos(x) * g if np.isfinite(g).all() else None},
+}
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_a_linear_rule_serves_both_modes(name):
+    f = sine(**LINEAR[name])
+    assert_allclose(ut.jvp(f, (X,), (X,))[1], X * np.cos(X))
+    assert_allclose(ut.vjp(f, X)[1](X)[0], X * np.cos(X))

@@ -275,15 +275,14 @@ def test_a_time_loop_is_not_put_off_whole():
     np.testing.assert_allclose(ut.grad(loss)(X.ravel()), 2 * X.ravel())
 
 
-def test_a_broken_promise_is_noticed():
+def test_promised_memory_that_no_derivative_needs_may_change_after_a_launch():
     def loss(x):
         buffer = W.copy()
         y = x + ut.asarray(buffer)
         buffer[:] = 5
         return ut.mean(y * y)
 
-    with pytest.raises(ut.DifferentiationError, match="changed by another route"):
-        ut.grad(loss)(X)
+    np.testing.assert_allclose(ut.grad(loss)(X), 2 * (X + W) / X.size)
 
 
 def test_inside_the_handler_of_an_interrupt():

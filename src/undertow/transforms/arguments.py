@@ -11,10 +11,10 @@ from undertow.frontend.definitions.func import Transformed
 from undertow.runtime.array import copying
 from undertow.runtime.array.host_array import Array, as_operand, as_span, deliver, kind_among, wrap
 from undertow.runtime.devices import device_among
-from undertow.runtime.launch.dispatch import caller, require_reach
-from undertow.runtime.memory import foreign, host_memory
+from undertow.runtime.launch.dispatch import Transform, require_reach
+from undertow.runtime.memory import foreign
 from undertow.runtime.memory.layout import Layout
-from undertow.runtime.memory.storage import Borrowed, Span, allocate
+from undertow.runtime.memory.storage import Span, allocate
 from undertow.transforms import trees
 
 Argnums = int | tuple[int, ...]
@@ -41,11 +41,14 @@ def is_numeric(x: object) -> bool:
     return isinstance(x, Array | int | float | np.number | np.bool_) or bool(foreign.kind_of(x))
 
 
-def independent(span: Span, eagerly: bool = False) -> Span:
-    """A dense copy in a storage of its own, which the transforms in force follow."""
-    if span.storage.shadows or (eagerly and span.is_volatile):
-        return copying.copy(span)
-    return copying.lazy_copy(span)
+def independent(span: Span) -> Span:
+    """Returns a dense copy in a storage of its own, which is active wherever `span` is."""
+    return copying.copy(span) if span.storage.shadows else copying.snapshot(span)
+
+
+def for_one_call(span: Span) -> Span:
+    """As `independent`, but promised memory may be borrowed. See `copying.lazy_copy`."""
+    return copying.copy(span) if span.storage.shadows else copying.lazy_copy(span)
 
 
 def conform(x: Any, like: Layout, name: str) -> Span:
@@ -64,28 +67,18 @@ def conform(x: Any, like: Layout, name: str) -> Span:
 
 
 class Inputs:
-    """Independent copies of the arguments at `argnums`: one of `spans` for each leaf.
+    """Independent copies of the arguments at `argnums`. Each leaf has one of `spans`."""
 
-    With `eagerly`, plain arrays are copied at once, since the derivative will be taken later.
-    """
-
-    def __init__(
-        self, f: Callable[..., Any], args: Sequence[Any], argnums: Argnums, eagerly: bool = False
-    ) -> None:
+    def __init__(self, f: Callable[..., Any], args: Sequence[Any], argnums: Argnums) -> None:
         self._f, self._args = f, args
         self._is_single = isinstance(argnums, int)
         self._positions = self._resolve((argnums,) if isinstance(argnums, int) else argnums)
         self.tree = tuple([args[k] for k in self._positions])
         self.leaves = [leaf for _, leaf in trees.leaves(self.tree)]
-        given = [self._span_of(k, leaf) for k, leaf in enumerate(self.leaves)]
-        require_reach(given)
-        self.spans = [independent(span, eagerly) for span in given]
+        self._given = [self._span_of(k, leaf) for k, leaf in enumerate(self.leaves)]
+        require_reach(self._given)
+        self.spans = [for_one_call(span) for span in self._given]
         self.kind = kind_among(self.leaves)
-        self._samples = [
-            (k, span, host_memory.sample(span))
-            for k, span in enumerate(self.spans)
-            if type(span.storage) is Borrowed and given[k].is_volatile
-        ]
 
     def _resolve(self, argnums: tuple[int, ...]) -> list[int]:
         count = len(self._args)
@@ -122,25 +115,32 @@ class Inputs:
             "only floats have derivatives; convert it, or leave it out of `argnums`"
         )
 
-    def call(self, kwargs: dict[str, Any]) -> Any:
+    def call(self, transform: Transform, kwargs: dict[str, Any]) -> Any:
+        """Calls the function on the copies, under `transform`, which is running."""
+        if transform.promises:
+            for k, span in enumerate(self._given):
+                transform.promises.watch(span, self.label(k))
+        self._given = []
+        try:
+            result = self._f(*self._with_copies(), **kwargs)
+        except ValueError as error:
+            # NumPy hides what `__float__` raises, when it is assigning an element of an array.
+            if isinstance(error.__cause__, DifferentiationError) and "sequence" in str(error):
+                raise error.__cause__.with_traceback(error.__traceback__) from None
+            raise
+        finally:
+            for span in self.spans:  # The function may have kept an argument, or a view of one.
+                copying.settle_if_visible(span)
+        if transform.promises:
+            transform.promises.verify()
+        return result
+
+    def _with_copies(self) -> list[Any]:
         args = list(self._args)
         copies = trees.rebuild(self.tree, map(wrap, self.spans))
         for position, copy in zip(self._positions, copies, strict=True):
             args[position] = copy
-        result = self._f(*args, **kwargs)
-        for k, span, sample in self._samples:
-            storage = span.storage
-            if (
-                isinstance(storage, Borrowed)
-                and storage.lender
-                and host_memory.sample(span) != sample
-            ):
-                raise DifferentiationError(
-                    f"the array given as {self.label(k)} was changed behind the transform's back",
-                    caller(),
-                    "pass a copy, or write it with a kernel",
-                )
-        return result
+        return args
 
     def like_arguments(self, values: Sequence[Any]) -> Any:
         """One value for each leaf, arranged as the arguments at `argnums` are."""

@@ -4,8 +4,11 @@ The innermost level that follows an argument runs the function, or its rule, on 
 not follow, as the level outside it would. Those levels then meet the function in their turn.
 """
 
+import array
+import copy
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,22 +20,28 @@ from undertow.frontend.definitions.func import HasRules
 from undertow.frontend.definitions.pickling import PicklesAsFunction
 from undertow.runtime.array import copying
 from undertow.runtime.array.host_array import Array, as_span, deliver, wrap
-from undertow.runtime.launch.dispatch import Transform, caller, outside, require_reach, running
+from undertow.runtime.launch.dispatch import (
+    Transform,
+    caller,
+    live,
+    outside,
+    require_reach,
+    running,
+)
 from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.layout import Layout
 from undertow.runtime.memory.storage import Span
 from undertow.transforms import trees
 from undertow.transforms.arguments import (
-    Inputs,
     conform,
     independent,
     is_numeric,
     zeros_like,
 )
-from undertow.transforms.derivatives import Recording
 from undertow.transforms.forward import Forward
 from undertow.transforms.reverse import Reverse
 from undertow.transforms.tape.sweep import Place, Sweep
+from undertow.transforms.transposing import NotLinearError, Spans, transpose
 
 
 class MissingRuleError(DifferentiationError):
@@ -103,8 +112,24 @@ def _own_span(x: Any) -> Span | None:
     """The span of a `ut.Array`, or of a NumPy array over memory that is being followed."""
     if type(x) is Array:
         return x._span.known()
-    span = foreign.direct_span(x) if isinstance(x, np.ndarray) else None
+    if not (live and (kind := foreign.kind_of(x))):
+        return None
+    try:
+        span = foreign.direct_span(x) if kind is foreign.NUMPY else as_span(x)
+    except (TypeError, DifferentiationError):  # Kernels could not have written it.
+        return None
     return span if span and span.is_active else None
+
+
+def _snapshot(x: Any) -> Any:
+    """Copies an argument that is not a `ut.Array`, if it holds numbers that could change."""
+    if kind := foreign.kind_of(x):
+        return kind.snapshot(x)
+    if isinstance(x, np.generic | type):
+        return x
+    sparse = sys.modules.get("scipy.sparse")
+    is_array = hasattr(x, "__array__") or isinstance(x, array.array | bytearray)
+    return copy.deepcopy(x) if is_array or (sparse and sparse.issparse(x)) else x
 
 
 def _map_numeric(tree: Any, f: Callable[[Any], Any]) -> Any:
@@ -113,7 +138,7 @@ def _map_numeric(tree: Any, f: Callable[[Any], Any]) -> Any:
 
 def _fresh(x: Any) -> Array:
     """A copy, since what a function returns may be its argument, or a buffer that it reuses."""
-    return wrap(independent(as_span(x), eagerly=True))
+    return wrap(independent(as_span(x)))
 
 
 def _for_numpy(tree: Any) -> Any:
@@ -122,6 +147,7 @@ def _for_numpy(tree: Any) -> Any:
             return x
         if not x.shape:
             return x.item() if x._span.layout.role == "weak" else deliver(x._span, foreign.NUMPY)
+        copying.settle(x._span)  # The function may keep what it is given.
         contents = host_memory.peek(x._span)
         contents.flags.writeable = False
         return contents
@@ -158,7 +184,7 @@ class _Call:
         given = [x for _, x in trees.leaves(args)]
         self._spans = [_own_span(x) for x in given]
         copies = [
-            wrap(_hidden(span, transform)) if span else x.copy() if isinstance(x, np.ndarray) else x
+            wrap(copying.copy_outside(transform, span)) if span else _snapshot(x)
             for x, span in zip(given, self._spans, strict=True)
         ]
         self._args: tuple[Any, ...] = trees.rebuild(args, copies)
@@ -173,7 +199,7 @@ class _Call:
                 value = _map_numeric(self._f(*self._args), _fresh)
                 layouts = _floats(value)
                 found = self._transposed("jvp", lambda g: self._pull(value, g), layouts, tangents)
-            found = [tangent and independent(tangent, eagerly=True) for tangent in found]
+            found = [tangent and independent(tangent) for tangent in found]
         for (_, x), tangent in zip(trees.leaves(value), found, strict=True):
             if tangent:
                 transform.seed(x._span, tangent)
@@ -256,41 +282,25 @@ class _Call:
     def _transposed(
         self,
         mode: str,
-        linear: Callable[[list[Span | None]], Sequence[Span | None]],
+        linear: Callable[[Spans], Spans],
         layouts: Sequence[Layout | None],
-        seeds: Sequence[Span | None],
+        seeds: Spans,
     ) -> list[Span | None]:
-        """The transpose of `linear`, which takes spans of these forms, applied to `seeds`."""
-
-        def f(*arrays: Any) -> Any:
-            results = linear([x if x is None else x._span for x in arrays])
-            present.extend(result is not None for result in results)
-            return [wrap(result) for result in results if result]
-
-        present: list[bool] = []
-        zeros = [layout and wrap(zeros_like(layout)) for layout in layouts]
+        """Stands in for the missing rule of `mode`, by transposing the other rule, `linear`."""
         try:
-            recording = Recording(f, Inputs(f, zeros, tuple(range(len(zeros)))), {})
+            return list(transpose(linear, layouts, seeds))
+        except NotLinearError as error:
+            seed = "cotangent" if mode == "jvp" else "tangents"
+            fault, cure = f"is not linear in its {seed}", "make the other linear"
+            cause: Exception = error
         except DifferentiationError as error:
-            raise MissingRuleError(
-                f"`{self._f.__name__}` has no {mode} rule, and its other rule cannot be transposed",
-                self._at,
-                f"add one with @ut.{mode}_of, or write the other with ut's functions, kernels and "
-                "custom functions only",
-            ) from error
-        try:
-            kept = [seed for seed, is_present in zip(seeds, present, strict=True) if is_present]
-            found = iter(recording.pull(kept, last=True))
-        finally:
-            recording.release()
-        return [next(found) if layout else None for layout in layouts]
-
-
-def _hidden(span: Span, transform: Transform) -> Span:
-    """A copy that only the levels outside `level` follow."""
-    if span.is_volatile or len(span.storage.shadows) > (transform in span.storage.shadows):
-        return copying.copy_outside(transform, span)
-    return copying.lazy_copy(span)
+            fault, cause = "cannot be transposed", error
+            cure = "write the other with ut's functions, kernels and custom functions only"
+        raise MissingRuleError(
+            f"`{self._f.__name__}` has no {mode} rule, and its other rule {fault}",
+            self._at,
+            f"add one with @ut.{mode}_of, or {cure}",
+        ) from cause
 
 
 def _arranged(like: Any, layouts: Sequence[Layout | None], spans: Sequence[Span | None]) -> Any:

@@ -18,7 +18,7 @@ from undertow.transforms.arguments import (
     Outputs,
     conform,
     deliver_arrays,
-    independent,
+    for_one_call,
     is_numeric,
     name_of,
     require_callable,
@@ -36,30 +36,34 @@ class Recording:
 
     def __init__(
         self,
+        transform: Reverse,
         f: Function,
         inputs: Inputs,
         kwargs: dict[str, Any],
         has_aux: bool = False,
-        memory: int | None = None,
-        progress: bool = False,
-        fuses: bool = False,
     ) -> None:
-        self.transform = transform = Reverse(memory, progress, fuses)
-        self.release = weakref.finalize(self, transform.release)
+        self.transform = transform
+        self._finalizer = weakref.finalize(self, transform.release)
         try:
-            with transform:
-                self._inputs = [transform.seed(span) for span in inputs.spans]
-                result = inputs.call(kwargs)
-                if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                    raise TypeError(f"with has_aux, `{name_of(f)}` must return (value, aux)")
-                self.result: Any = result[0] if has_aux else result
-                self.aux: Any = result[1] if has_aux else None
-                self.outputs = Outputs(f, self.result)
-                require_reach(self.outputs.spans)
-                self._outputs = [transform.place(span) for span in self.outputs.spans]
+            transform.run(lambda: self._record(f, inputs, kwargs, has_aux))
         except BaseException:
             self.release()
             raise
+
+    def _record(self, f: Function, inputs: Inputs, kwargs: dict[str, Any], has_aux: bool) -> None:
+        self._inputs = [self.transform.seed(span) for span in inputs.spans]
+        result = inputs.call(self.transform, kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(f"with has_aux, `{name_of(f)}` must return (value, aux)")
+        self.result: Any = result[0] if has_aux else result
+        self.aux: Any = result[1] if has_aux else None
+        self.outputs = Outputs(f, self.result)
+        require_reach(self.outputs.spans)
+        self._outputs = [self.transform.place(span) for span in self.outputs.spans]
+
+    def release(self) -> None:
+        self.transform.release()
+        self._finalizer.detach()  # It finishes the job if Ctrl-C stopped the line above.
 
     def pull(self, cotangents: Sequence[Span | None], last: bool = False) -> list[Span]:
         """From one cotangent for each output, None for zero, to one for each input."""
@@ -93,8 +97,8 @@ class Derived(Transformed):
         functools.update_wrapper(self, f, ("__name__", "__doc__"), ())  # type: ignore[arg-type]
 
     def record(self, f: Function, inputs: Inputs, kwargs: dict[str, Any]) -> Recording:
-        fuses = isinstance(self, _Gradient)
-        return Recording(f, inputs, kwargs, self.has_aux, self.memory, self.progress, fuses)
+        transform = Reverse(self.memory, self.progress, fuses=isinstance(self, _Gradient))
+        return Recording(transform, f, inputs, kwargs, self.has_aux)
 
     def _key(self) -> tuple[Any, ...]:
         return self.transform, id(self.function), self.argnums, self.has_aux
@@ -171,8 +175,8 @@ def vjp(
 ) -> tuple[Any, Function]:
     """`(value, pullback)`. The pullback maps a cotangent of the value to one for each primal."""
     require_callable(f, "vjp")
-    inputs = Inputs(f, primals, tuple(range(len(primals))), eagerly=True)
-    recording = Recording(f, inputs, {}, memory=budget.validated(memory), progress=progress)
+    inputs = Inputs(f, primals, tuple(range(len(primals))))
+    recording = Recording(Reverse(budget.validated(memory), progress), f, inputs, {})
     outputs = recording.outputs
     layouts = [span.layout for span in outputs.spans]
     value = outputs.deliver(outputs.spans, inputs.kind)
@@ -193,25 +197,31 @@ def vjp(
 def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     """`(value, tangent)`: `f` at `primals`, and its derivative along `tangents`."""
     require_callable(f, "jvp")
-    for name, given in (("primals", primals), ("tangents", tangents)):
-        if not isinstance(given, tuple | list):
+    for name, entries in (("primals", primals), ("tangents", tangents)):
+        if not isinstance(entries, tuple | list):
             raise TypeError(f"`{name}` must be a tuple with one entry for each argument of `f`")
     inputs = Inputs(f, primals, tuple(range(len(primals))))
     pairs = zip(trees.matching(inputs.tree, tangents, "tangents"), inputs.spans, strict=True)
-    seeds = [
-        (span, independent(conform(x, span.layout, name), eagerly=True))
-        for (name, x), span in pairs
-        if x is not None
+    given = [
+        (span, conform(x, span.layout, name), name) for (name, x), span in pairs if x is not None
     ]
-    with Forward() as transform:
+    seeds = [(span, for_one_call(tangent)) for span, tangent, _ in given]
+    transform = Forward()
+
+    def push() -> tuple[Outputs, list[Span]]:
+        if transform.promises:
+            for _, tangent, name in given:
+                transform.promises.watch(tangent, f"`{name}`")
         for span, tangent in seeds:
             transform.seed(span, tangent)
-        outputs = Outputs(f, inputs.call({}))
+        outputs = Outputs(f, inputs.call(transform, {}))
         require_reach(outputs.spans)
-        found = [
+        return outputs, [
             transform.tangent(span) or zeros_like(span.layout, span.storage.device)
             for span in outputs.spans
         ]
+
+    outputs, found = transform.run(push)
     return outputs.deliver(outputs.spans, inputs.kind), outputs.deliver(found, inputs.kind)
 
 

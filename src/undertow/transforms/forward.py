@@ -2,12 +2,23 @@
 
 from undertow.runtime.launch.dispatch import Slots, Transform
 from undertow.runtime.launch.program import Program
+from undertow.runtime.launch.promises import PromiseCheck
 from undertow.runtime.memory.storage import Span
+from undertow.runtime.options import settings
 from undertow.transforms.shadow import Shadow, covers
 
 
 class Forward(Transform):
     """Marks a storage with the `Shadow` that holds its tangent."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.promises = PromiseCheck() if settings.options.debug else None
+
+    def _stop(self) -> None:
+        super()._stop()
+        if self.promises:
+            self.promises.close()
 
     def launch(self, program: Program, slots: Slots) -> None:
         derivatives = self.derivatives(program, slots)

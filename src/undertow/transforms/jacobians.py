@@ -11,6 +11,7 @@ from undertow.runtime.memory.storage import Span, allocate
 from undertow.transforms import trees
 from undertow.transforms.arguments import Argnums, Inputs, deliver_arrays, name_of, zeros_like
 from undertow.transforms.derivatives import Derived, Function, Recording
+from undertow.transforms.reverse import Reverse
 
 # With this many more outputs than inputs, a sweep for each input repays compiling them.
 _TALL = 64
@@ -68,7 +69,7 @@ def _transpose(recording: Recording) -> Recording:
         return [wrap(span) for span in recording.pull([x._span for x in cotangents])]
 
     zeros = [wrap(zeros_like(span.layout)) for span in recording.outputs.spans]
-    return Recording(pullback, Inputs(pullback, zeros, tuple(range(len(zeros)))), {})
+    return Recording(Reverse(), pullback, Inputs(pullback, zeros, tuple(range(len(zeros)))), {})
 
 
 def _fill_rows(

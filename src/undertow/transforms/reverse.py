@@ -1,29 +1,26 @@
-"""Reverse mode: launches are recorded as they run, and their derivatives launched backwards.
+"""Reverse mode: launches are recorded as they run, and their derivatives are launched backwards."""
 
-Note [Three stages]
-A level starts by only taping: each launch keeps what its derivative needs. Once the budget comes
-into view, which for a stated budget is at once, it also journals launches, so that it could run
-them again. If the budget is then passed, it drops the tape of all that is journalled, and goes on
-with checkpoints alone.
-"""
-
+import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from undertow.runtime.array import copying
-from undertow.runtime.launch.dispatch import Call, Slots, Transform, caller, replaying
-from undertow.runtime.launch.program import Derivatives, Program
+from undertow.runtime.launch.dispatch import Call, Transform, replaying
+from undertow.runtime.launch.location import caller
+from undertow.runtime.launch.program import Derivatives, Program, Slots
+from undertow.runtime.launch.promises import PromiseCheck
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
 from undertow.transforms.checkpoint import budget, stepping
 from undertow.transforms.checkpoint.checkpoints import Checkpoints
 from undertow.transforms.checkpoint.journal import Step
 from undertow.transforms.forward import Forward
+from undertow.transforms.progress import progress_bar
 from undertow.transforms.tape.loss_fusion import Fusion
 from undertow.transforms.tape.repeating import Repeats
-from undertow.transforms.tape.saved_arrays import OVERHEAD, SavedArrays
+from undertow.transforms.tape.saved_arrays import OVERHEAD, SavedArray, SavedArrays
 from undertow.transforms.tape.sweep import (
     AdjointKey,
     Failed,
@@ -36,49 +33,103 @@ from undertow.transforms.tape.sweep import (
 from undertow.transforms.tape.tallies import Tallies, Tally, shows_nan
 
 Seeds = Sequence[tuple[Place, Span]]
+T = TypeVar("T")
 
-_USUAL_STEPS = 10_000  # of a loop in a kernel, where its arguments do not tell
-_LEAST_REPEATS = 2  # launches of a kernel, before it is worth remembering their arrays
-_SMALL = 32 << 20  # bytes that are kept without asking how much memory there is
+_USUAL_STEPS = 10_000  # This is assumed of a time loop whose length the arguments do not give.
+_LEAST_REPEATS = 2  # A kernel's arrays are remembered after this many launches.
+_SMALL = 32 << 20  # This many bytes are saved without asking how much memory there is.
+
+
+class _State(enum.Enum):
+    """How launches are being recorded.
+
+    TAPING -> JOURNALLING         at half of the default budget, or at once under a stated one
+    JOURNALLING -> CHECKPOINTING  when the budget is passed
+    JOURNALLING -> TAPING         when the journal, and not the launch tape, is what passed it
+    """
+
+    TAPING = "Each launch saves what its derivative needs."
+    JOURNALLING = "Launches are taped, and also journalled so that they could run again."
+    CHECKPOINTING = "Launches are only journalled. The sweep replays them from checkpoints."
 
 
 class Reverse(Transform):
-    """Marks a storage with the `Cell` that stands for it on the tape. `release` must be called."""
+    """The launch tape of one run of a function. `release` must be called.
+
+    The shadow of an active storage is its `AdjointKey`. Pass `fuses` if there will be just one
+    sweep, from a scalar.
+    """
 
     def __init__(
         self, memory: int | None = None, progress: bool = False, fuses: bool = False
     ) -> None:
-        """It `fuses` if it is known that there will be one sweep, from a scalar."""
         super().__init__()
-        self.saved_arrays = SavedArrays(
-            functools.partial(copying.copy_outside, self), bool(self.outers)
-        )
-        self._fusion = (
-            Fusion(self.saved_arrays) if fuses and memory is None and not self.outers else None
-        )
-        self.runs_host_code = False  # a record calls a rule written in Python
+        copy = functools.partial(copying.copy_outside, self)
+        self.saved_arrays = SavedArrays(copy, is_nested=bool(self.outers))
+        self.promises = PromiseCheck() if settings.options.debug else None
+        self.runs_host_code = False  # True if a record calls a rule that is written in Python.
         self._records: list[Record] = []
         self._tallies = Tallies()
         self._progress, self._launches = progress, 0
-        # Each forward level around this one keeps a tangent beside all that is kept.
-        self._copies = 2 ** sum(isinstance(transform, Forward) for transform in self.outers)
+        may_fuse = fuses and memory is None and not self.outers
+        self._fusion = Fusion(self.saved_arrays) if may_fuse else None
+        self._repeats: Repeats | None = None
+        # Each forward transform around this one keeps a tangent beside all that is saved.
+        self._copies = 2 ** sum(isinstance(outer, Forward) for outer in self.outers)
         self._memory = memory
         self._budget = None if memory is None else memory // self._copies
-        self._review_above = _SMALL if memory is None else -1
+        self._state = _State.TAPING
+        self._threshold = _SMALL if memory is None else -1  # More saved bytes may change the state.
         self._checkpoints: Checkpoints | None = None
-        self._is_taping = True
-        self._journalled_from = 0  # in `_records`
-        self._repeats: Repeats | None = None
+        self._first_journalled = 0  # This is a position in `_records`.
+
+    # Running the function
+
+    def run(self, body: Callable[[], T]) -> T:
+        result = super().run(body)
+        self._fit_budget()
+        return result
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        if error[0] is None:
+            self._fit_budget()
+
+    def _start(self) -> None:
+        super()._start()
+        if self._memory is not None:
+            self._start_journalling(self._budget_in_bytes())
+
+    def _stop(self) -> None:
+        super()._stop()
+        self._forget_repeats()
+
+    def seed(self, span: Span) -> Place:
+        """Makes the storage of `span` active from here on, with no earlier history."""
+        if self in span.storage.shadows:
+            self._forget_repeats()
+        self.follow(span.storage, key := AdjointKey(span.storage))
+        return key, span.offset, span.layout
+
+    def place(self, span: Span) -> Place | None:
+        """Returns where the adjoint of `span` will be, or None if it is not active."""
+        key = span.storage.shadows.get(self) if span.is_active else None
+        return (key, span.offset, span.layout) if key else None
+
+    def allocated(self, span: Span, zeroed: bool) -> None:
+        if self._fusion:
+            self._fusion.allocated(span)
+        if self._checkpoints:
+            self._checkpoints.journal.track(span.storage, zeroed)
+
+    # Recording
 
     def launch(self, program: Program, slots: Slots) -> None:
-        if (repeats := self._repeats) and repeats.book:
-            self._catch_up()
-        if (
-            repeats
-            and program in repeats.programs
-            and self.saved_arrays.bytes <= self._review_above
-        ):
-            if record := repeats.record(self, program, slots):
+        if repeats := self._repeats:
+            if repeats.book:
+                self._catch_up()
+            may_repeat = program in repeats.programs and self.saved_arrays.bytes <= self._threshold
+            if may_repeat and (record := repeats.record(self, program, slots)):
                 self._launches += 1
                 try:
                     self.send(program, slots)
@@ -90,95 +141,53 @@ class Reverse(Transform):
                 return
         self._record(program, slots)
 
-    def offer_shortcut(self, call: Call) -> None:
-        self.wants_call = False
-        if self._repeats:
-            self._repeats.offer_shortcut(self, call)
-
-    def _catch_up(self) -> None:
-        """Records the launches that took a shortcut."""
-        if self._repeats:
-            self._launches += self._repeats.catch_up(self._records)
+    def append(self, record: Record) -> None:
+        """Adds a record that is not a launch. A replay takes its outputs as given."""
+        self._catch_up()
+        if self._state is not _State.CHECKPOINTING:
+            self._records.append(record)
+        if self._checkpoints:
+            self._checkpoints.journal.append(record)
 
     def _record(self, program: Program, slots: Slots) -> None:
         derivatives = self.derivatives(program, slots)
-        if self.saved_arrays.bytes > self._review_above:
-            self._review()
-        if derivatives is None and self._checkpoints is None:
-            self.send(program, slots)
+        if self.saved_arrays.bytes > self._threshold:
+            self._update_state()
+        if derivatives is None:
+            if self._checkpoints:
+                self._journal(self._checkpoints, program, slots, None, [], ())
+            else:
+                self.send(program, slots)
             return
-        if derivatives and program.has_time_loop and self._is_too_long(program, slots):
+        if program.has_time_loop and self._is_too_long(program, slots):
             stepping.launch_in_steps(program, slots, self.launch)
             return
-        places, born = self._places(derivatives, slots) if derivatives else ([], ())
-        if born and derivatives and self._fusion and self._may_fuse():
+        places, born = self._places(derivatives, slots)
+        if born and self._fusion and self._may_fuse():
             tally = self._tallies[derivatives]
             if fused := self._fusion.take(self, derivatives, slots, places, born, tally):
                 self._records.append(fused)
                 return
-        kept = (
-            keep_slots(self.saved_arrays, derivatives, slots)
-            if derivatives and self._is_taping
-            else []
-        )
+        is_taping = not self._checkpoints or self._state is _State.JOURNALLING
+        saved = keep_slots(self.saved_arrays, derivatives, slots) if is_taping else []
         try:
             if self._checkpoints:
-                self._journal(
-                    self._checkpoints, program.with_serial_atomics, slots, derivatives, places, born
-                )
+                self._journal(self._checkpoints, program, slots, derivatives, places, born)
             else:
                 self.send(program.with_serial_atomics, slots)
         except BaseException:
-            if derivatives:
-                self._fail(derivatives, places, born)
+            self._fail(derivatives, places, born)
             raise
-        # Only now, since the launch may first have set off copies that this level recorded.
-        if derivatives and self._is_taping:
-            self._records.append(record := Launched(derivatives, kept, places, born))
+        if is_taping:
+            # The record comes last, because the launch may have set off copies that were recorded.
+            self._records.append(record := Launched(derivatives, saved, places, born))
             if not born and self._tallies[derivatives].launches >= _LEAST_REPEATS:
                 self._expect_repeats(record, slots)
-
-    def _may_fuse(self) -> bool:
-        if settings.options.deterministic:  # these stages depend on free memory, and earlier calls
-            return self._budget is None and self._repeats is None
-        return self._checkpoints is None
-
-    def _fail(
-        self, derivatives: Derivatives, places: list[Place], born: Sequence[AdjointKey]
-    ) -> None:
-        self.append(Failed(derivatives, caller(), places, born))
-
-    def _expect_repeats(self, record: Launched, slots: Slots) -> None:
-        program = record.derivatives.program
-        if self.outers or self._checkpoints or self._memory is not None:
-            return
-        if program.has_time_loop or program.with_serial_atomics is not program:
-            return
-        self._repeats = self._repeats or Repeats(self.saved_arrays)
-        self._repeats.expect(record, slots, self._tallies[record.derivatives])
-
-    def _forget_repeats(self) -> None:
-        if self._repeats:
-            self._catch_up()
-            self._repeats.close()
-            self._repeats = None
-
-    def _is_too_long(self, program: Program, slots: Slots) -> bool:
-        """Whether a time loop would keep too much for the kernel's own tape to be left with it."""
-        if self._memory is None:
-            size = stepping.history_bytes(program, slots, _USUAL_STEPS)
-            is_over = size > _SMALL and 4 * size * self._copies > budget.default(0)
-        else:
-            size = stepping.history_bytes(program, slots, math.inf)
-            size += sum(OVERHEAD for _ in program.arrays if size)
-            is_over = 8 * size > self._memory
-        is_traced = any(slots[k].storage.is_traced for k in program.arrays)
-        return is_over and not is_traced and program.sections is not None
 
     def _places(
         self, derivatives: Derivatives, slots: Slots
     ) -> tuple[list[Place], Sequence[AdjointKey]]:
-        """Where the adjoint of each shadow lies, and the cells that are followed from now on."""
+        """Returns the place of each adjoint, and the keys of the storages that become active."""
         if (tally := self._tallies.get(derivatives)) is None:
             tally = self._tallies[derivatives] = Tally(derivatives, slots)
         tally.launches += 1
@@ -205,153 +214,189 @@ class Reverse(Transform):
         places: list[Place],
         born: Sequence[AdjointKey],
     ) -> None:
-        journal = checkpoints.journal
+        """Runs a launch, and adds it to the journal."""
+        journal, program = checkpoints.journal, program.with_serial_atomics
         if journal.skips(program, slots) and derivatives is None:
             self.send(program, slots)
             return
         journal.depth += 1
         try:
-            step = Step(
-                program, derivatives, journal.describe(program, slots, derivatives, places), born
-            )
+            args = journal.describe(program, slots, derivatives, places)
+            step = Step(program, derivatives, args, born)
             checkpoints.held[-1].note(self.saved_arrays, step, slots)
             self.send(program, slots)
         except BaseException:
-            journal.close()  # nothing that it knows explains the arrays as they now are
+            journal.close()  # No replay would give the arrays as they now are.
             raise
         finally:
             journal.depth -= 1
         journal.add(step)
 
-    def append(self, record: Record) -> None:
-        """Adds a record that is not a launch. A replay takes its outputs as given."""
-        self._catch_up()
-        if self._is_taping:
-            self._records.append(record)
-        if self._checkpoints:
-            self._checkpoints.journal.append(record)
+    def _fail(
+        self, derivatives: Derivatives, places: list[Place], born: Sequence[AdjointKey]
+    ) -> None:
+        self.append(Failed(derivatives, caller(), places, born))
 
-    def allocated(self, span: Span, zeroed: bool) -> None:
-        if self._fusion:
-            self._fusion.allocated(span)
-        if self._checkpoints:
-            self._checkpoints.journal.track(span.storage, zeroed)
+    def _is_too_long(self, program: Program, slots: Slots) -> bool:
+        """Whether the tape of a time loop inside the kernel could take too much of the budget."""
+        if self._memory is None:
+            size = stepping.history_bytes(program, slots, _USUAL_STEPS)
+            is_over = size > _SMALL and 4 * size * self._copies > budget.default(0)
+        else:
+            size = stepping.history_bytes(program, slots, math.inf)
+            size += OVERHEAD * len(program.arrays) if size else 0
+            is_over = 8 * size > self._memory
+        is_traced = any(slots[k].storage.is_traced for k in program.arrays)
+        return is_over and not is_traced and program.sections is not None
 
-    def __enter__(self) -> "Reverse":
-        super().__enter__()
-        if self._memory is not None:
-            self._review()
-        return self
+    # Faster records, for losses and for launches that repeat
 
-    def _review(self, is_last: bool = False) -> None:
-        """Moves from stage to stage. See Note [Three stages]."""
-        saved_arrays, checkpoints = self.saved_arrays, self._checkpoints
-        if self._budget is None:
-            self._budget = budget.default(saved_arrays.bytes * self._copies) // self._copies
-            self._review_above = self._budget // 2
-        if checkpoints is None:
-            if saved_arrays.bytes > self._review_above:
-                self._forget_repeats()
-                if self._fusion:
-                    self._fusion.finish()
-                self._checkpoints = Checkpoints(saved_arrays, self._budget)
-                self._journalled_from, self._review_above = len(self._records), self._budget
-                replaying.add(self)
-        elif checkpoints.journal.depth:
+    def _may_fuse(self) -> bool:
+        if settings.options.deterministic:  # The state depends on free memory and earlier calls.
+            return self._budget is None and self._repeats is None
+        return self._checkpoints is None
+
+    def offer_shortcut(self, call: Call) -> None:
+        self.wants_call = False
+        if self._repeats:
+            self._repeats.offer_shortcut(self, call)
+
+    def _expect_repeats(self, record: Launched, slots: Slots) -> None:
+        program = record.derivatives.program
+        if self.outers or self._checkpoints or self._memory is not None:
             return
-        elif not self._is_taping:
+        if program.has_time_loop or program.with_serial_atomics is not program:
+            return
+        self._repeats = self._repeats or Repeats(self.saved_arrays)
+        self._repeats.expect(record, slots, self._tallies[record.derivatives])
+
+    def _catch_up(self) -> None:
+        """Records the launches that took a shortcut."""
+        if self._repeats:
+            self._launches += self._repeats.catch_up(self._records)
+
+    def _forget_repeats(self) -> None:
+        if self._repeats:
+            self._catch_up()
+            self._repeats.close()
+            self._repeats = None
+
+    # Staying within the budget
+
+    def _budget_in_bytes(self) -> int:
+        if self._budget is None:
+            self._budget = budget.default(self.saved_arrays.bytes * self._copies) // self._copies
+            self._threshold = self._budget // 2
+        return self._budget
+
+    def _update_state(self, is_last: bool = False) -> None:
+        """Makes the transition, if any, that the saved bytes call for."""
+        allowed, checkpoints = self._budget_in_bytes(), self._checkpoints
+        if checkpoints is None:
+            if self.saved_arrays.bytes > self._threshold:
+                self._start_journalling(allowed)
+        elif checkpoints.journal.depth:  # The state changes only between launches.
+            pass
+        elif self._state is _State.CHECKPOINTING:
             checkpoints.advance()
         elif (
-            2 * checkpoints.journal.weights[-1] > self._budget
-            or self._memory is None
-            or (is_last and self._taped_bytes() > self._budget)
+            self._memory is None
+            or 2 * checkpoints.journal.weights[-1] > allowed
+            or (is_last and self._taped_bytes() > allowed)
         ):
-            self._records[self._journalled_from :] = [checkpoints]
-            self._is_taping, self._review_above = False, -1
-            checkpoints.advance()
-        elif saved_arrays.bytes > _SMALL and not self._journalled_from:
-            # It is the journal that is heavy, with data that no derivative needs.
-            self._end_journal()
-            self._review_above = self._budget // 2
+            self._start_checkpointing(checkpoints)
+        elif self.saved_arrays.bytes > _SMALL and not self._first_journalled:
+            self._return_to_taping(allowed)
 
-    def _taped_bytes(self) -> int:
-        """What the tape alone keeps. Unlike the journal's weights, this counts constants too."""
-        launches = (record for record in self._records if isinstance(record, Launched))
-        return sum(
-            kept.cost for kept in {r.slots[k] for r in launches for k in r.derivatives.needs}
-        )
+    def _start_journalling(self, allowed: int) -> None:
+        self._forget_repeats()
+        if self._fusion:
+            self._fusion.finish()
+        self._checkpoints = Checkpoints(self.saved_arrays, allowed)
+        self._first_journalled = len(self._records)
+        self._state, self._threshold = _State.JOURNALLING, allowed
+        replaying.add(self)
 
-    def _end_journal(self) -> None:
+    def _start_checkpointing(self, checkpoints: Checkpoints) -> None:
+        self._records[self._first_journalled :] = [checkpoints]
+        self._state, self._threshold = _State.CHECKPOINTING, -1
+        checkpoints.advance()
+
+    def _return_to_taping(self, allowed: int) -> None:
+        self._close_journal()
+        self._state, self._threshold = _State.TAPING, allowed // 2
+
+    def _close_journal(self) -> None:
         if self._checkpoints:
             self._checkpoints.journal.close()
         self._checkpoints = None
         self.saved_arrays.forget_snapshots()
         replaying.discard(self)
 
-    def __exit__(self, *error: object) -> None:
-        super().__exit__(*error)
-        self._forget_repeats()
-        if error[0] is None and self._checkpoints and self.saved_arrays.bytes > self._review_above:
-            self._review(is_last=True)
-        checkpoints, least = self._checkpoints, self.saved_arrays.bytes
-        self._end_journal()
-        if checkpoints and not self._is_taping:
+    def _taped_bytes(self) -> int:
+        """Returns what the launch tape alone saves. Unlike the weights, it counts constants too."""
+        launches = (record for record in self._records if isinstance(record, Launched))
+        saved: set[SavedArray] = {
+            launch.slots[k] for launch in launches for k in launch.derivatives.needs
+        }
+        return sum(each.cost for each in saved)
+
+    def _fit_budget(self) -> None:
+        """Ends the recording, and raises `MemoryError` if the sweep cannot meet a stated budget."""
+        if self._checkpoints and self.saved_arrays.bytes > self._threshold:
+            self._update_state(is_last=True)
+        checkpoints = self._checkpoints if self._state is _State.CHECKPOINTING else None
+        least = self.saved_arrays.bytes
+        self._close_journal()
+        needed = self.saved_arrays.bytes
+        if checkpoints:
             checkpoints.fit()
             least = needed = self.saved_arrays.bytes + checkpoints.journal.widest
-        else:
-            del checkpoints
-            needed = self.saved_arrays.bytes
-        if error[0] is None and self._memory is not None and needed * self._copies > self._memory:
+        if self._memory is not None and needed * self._copies > self._memory:
             raise MemoryError(
                 f"the least budget that would do is memory={least * self._copies}, "
                 f"and {self._memory} bytes were given"
             )
 
-    def seed(self, span: Span) -> Place:
-        """Follows the storage of `span` from here on."""
-        if self in span.storage.shadows:
-            self._forget_repeats()
-        self.follow(span.storage, key := AdjointKey(span.storage))
-        return key, span.offset, span.layout
-
-    def place(self, span: Span) -> Place | None:
-        key = span.storage.shadows.get(self) if span.is_active else None
-        return (key, span.offset, span.layout) if key else None
+    # The backward sweep
 
     def pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool) -> list[Span]:
-        """The adjoints of `inputs`. If this is the `last` sweep, the tape is freed on the way."""
-        self.saved_arrays.verify()
+        """Returns the adjoints of `inputs`. The `last` sweep frees the launch tape as it goes."""
+        if self.promises:
+            self.promises.verify()
         if not self._progress:
             return self._pull(seeds, inputs, last, None)
-        from tqdm import tqdm  # it takes as long to import as NumPy
-
-        with tqdm(total=self._launches, desc="backward", unit="launch") as bar:
+        with progress_bar(self._launches) as bar:
             return self._pull(seeds, inputs, last, bar)
 
     def _pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool, bar: Any) -> list[Span]:
         tick: Callable[[], Any] | None = None if bar is None else bar.update
         size = sum(layout.size for _, _, layout in inputs)
 
-        def swept(sweep: Sweep) -> list[Span]:
+        def run(sweep: Sweep) -> list[Span]:
             sweep.frequent = self._tallies.frequent()
             for place, cotangent in seeds:
                 sweep.seed(place, cotangent)
             sweep.run(self._records if sweep.is_last else self._records.copy())
             return [sweep.result(place) for place in inputs]
 
+        # A sweep without zero tests is faster, and is wrong only where it gives NaN.
         if not self.runs_host_code and (without_zero_tests := self._tallies.fast_reverse(size)):
-            if not shows_nan(adjoints := swept(Sweep(without_zero_tests, tick))):
+            if not shows_nan(adjoints := run(Sweep(without_zero_tests, tick))):
                 return adjoints
             for derivatives in without_zero_tests:
                 derivatives.needs_zero_tests = True
             if bar is not None:
                 bar.reset()
-        return swept(Sweep(tick=tick, is_last=last))
+        return run(Sweep(tick=tick, is_last=last))
 
     def release(self) -> None:
+        """Frees the launch tape. It may be called again, as it must be if Ctrl-C stops it."""
         self._records.clear()
-        self._end_journal()
-        self.saved_arrays.copy = copying.copy  # so that no cycle is left for the collector
+        self._close_journal()
+        self.saved_arrays.copy = copying.copy  # This leaves no cycle for the garbage collector.
         self.saved_arrays.release()
+        if self.promises:
+            self.promises.close()
         if self._fusion:
             self._fusion.finish()

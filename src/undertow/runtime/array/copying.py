@@ -12,10 +12,17 @@ from undertow.runtime.array.kernels import elementwise
 from undertow.runtime.devices import device_among, opened
 from undertow.runtime.launch.device_launch import TRANSFER
 from undertow.runtime.launch.dispatch import Send, Transform, announce, execute, launch, replaying
-from undertow.runtime.memory import foreign, host_memory
+from undertow.runtime.launch.program import compiler
+from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import Layout, dense
 from undertow.runtime.memory.pool import pool
-from undertow.runtime.memory.storage import UNCLAIMED, Borrowed, Span, Storage, allocate, reliant
+from undertow.runtime.memory.storage import (
+    Borrowed,
+    Span,
+    Storage,
+    allocate,
+    watcher_tokens,
+)
 from undertow.runtime.options import settings
 
 _WORTH_THREADS = 128 << 10  # bytes
@@ -38,7 +45,8 @@ _across_devices = Func(_same)
 
 @functools.cache
 def _copy_on_threads() -> Callable[..., None]:
-    from undertow.backends.native.copy import copy  # the Python backend never loads LLVM
+    with compiler.lock:
+        from undertow.backends.native.copy import copy  # The Python backend never loads LLVM.
 
     return copy
 
@@ -169,33 +177,45 @@ def require_writeable(span: Span) -> None:
         raise ValueError("the array being assigned to overlaps itself, as a broadcast view does")
 
 
+def snapshot(span: Span) -> Span:
+    """Returns a dense copy that is not active, and that stays right for as long as it lives."""
+    return _eager_copy(span) if span.storage.is_shared else lazy_copy(span)
+
+
 def lazy_copy(span: Span) -> Span:
-    """A dense copy that no transform follows. A large one is made when either side is written."""
-    layout = span.layout
-    if span.storage.is_traced:
-        return copy(span)
-    span.known()
-    # Nothing can tell whether another library has written device memory since.
-    is_unwatched = span.storage.device != "cpu" and span.is_volatile
-    if not layout.dense or layout.nbytes <= _WORTH_BORROWING or is_unwatched:
-        out = allocate(layout.packed(), span.storage.device)
-        _transfer(out, span)
-        return out
-    lender = foreign.claim(span.source) if span.storage is UNCLAIMED else span.storage
+    """As `snapshot`, but promised memory may be borrowed too.
+
+    The caller must call `settle` or `settle_if_visible` before the promise can end.
+    """
+    layout, lender = span.layout, span.storage
+    if (
+        span.is_volatile
+        or lender.is_traced
+        or not layout.dense
+        or layout.nbytes <= _WORTH_BORROWING
+    ):
+        return _eager_copy(span)
+    address = span.known().view[0]
     if isinstance(lender, Borrowed):
         lender = lender.lender or lender
-    address = span.view[0]
     storage = Borrowed(address, address + layout.nbytes, lender)
-    storage.is_exclusive = span.is_volatile or lender.is_exclusive
     _Loan(storage, lender)
     return Span(storage, address, layout)
+
+
+def _eager_copy(span: Span) -> Span:
+    if span.storage.is_traced:
+        return copy(span)
+    out = allocate(span.layout.packed(), span.storage.device)
+    _transfer(out, span)
+    return out
 
 
 class _Loan:
     """Watches both sides of a loan, and makes the copy before either changes."""
 
     def __init__(self, borrower: Borrowed, lender: Storage) -> None:
-        watchers, tokens, key = lender.watchers, reliant, object()
+        watchers, tokens, key = lender.watchers, watcher_tokens, object()
 
         def end(_: object = None) -> None:
             watchers.pop(key, None)
@@ -219,7 +239,8 @@ class _Loan:
             own = allocate(layout, borrower.device)
             _transfer(own, Span(borrower.lender, borrower.start, layout))
             borrower.move_to(own.storage.owner)
-            del borrower.watchers[Borrowed]
+        if borrower:
+            borrower.watchers.pop(Borrowed, None)
         self._end()
 
 
@@ -235,3 +256,10 @@ def settle(span: Span) -> None:
     """Makes the copy now, if `span` is a lazy one."""
     if watcher := span.storage.watchers.get(Borrowed):
         watcher.let_go()
+
+
+def settle_if_visible(span: Span) -> None:
+    """Makes the copy now if `span` borrows promised memory, and a `ut.Array` still shows it."""
+    storage = span.storage
+    if type(storage) is Borrowed and storage.is_exclusive and storage.arrays:
+        settle(span)

@@ -21,7 +21,7 @@ from undertow.runtime.array.host_array import (
     wrap,
 )
 from undertow.runtime.devices import require_device
-from undertow.runtime.launch.dispatch import replaying
+from undertow.runtime.launch.dispatch import inspect_values, replaying
 from undertow.runtime.memory.layout import MOST_STATIC, Layout, dense, strided
 from undertow.runtime.memory.storage import Span
 
@@ -125,9 +125,9 @@ def _call_builtin(builtin: Builtin, args: tuple[Any, ...]) -> Any:
     if not builtin.elementwise:
         return _call_on_vectors(builtin, args)
     if builtin.name == "detach" and len(args) == 1:
-        span = as_span(args[0], name)
+        span = inspect_values(as_span(args[0], name))
         by_launch = span.storage.is_traced or replaying
-        span = kernels.elementwise(builtin, [span]) if by_launch else copying.lazy_copy(span)
+        span = kernels.elementwise(builtin, [span]) if by_launch else copying.snapshot(span)
         return wrap(span) if type(args[0]) is Array else deliver(span, kind_among(args))
     if isinstance(builtin, ScalarType) and len(args) == 1:
         result = wrap(as_span(args[0], name)).astype(builtin)._span

@@ -15,10 +15,11 @@ from undertow.ir.types import BOOL, FROM_NUMPY, DType
 from undertow.language import elementwise as math
 from undertow.runtime.array import copying, indexing, kernels, operations
 from undertow.runtime.devices import device_among, require_device
-from undertow.runtime.launch.dispatch import caller
+from undertow.runtime.launch.dispatch import inspect_values
+from undertow.runtime.launch.location import caller
 from undertow.runtime.memory import dlpack, foreign, host_memory
 from undertow.runtime.memory.layout import dense
-from undertow.runtime.memory.storage import Span, allocate
+from undertow.runtime.memory.storage import Borrowed, Span, allocate
 
 
 def _operator(f: Any, reflected: bool = False) -> Callable[["Array", Any], Any]:
@@ -50,7 +51,7 @@ def _comparison(f: Any, python: Callable[[Any, Any], Any]) -> Callable[["Array",
 
     def method(self: "Array", other: Any) -> Any:
         if not self.shape and isinstance(other, int | float | np.generic):
-            return python(host_memory.read_number(self._span), other)
+            return python(host_memory.read_number(inspect_values(self._span)), other)
         return whole(self, other)
 
     return method
@@ -137,10 +138,10 @@ class Array:
     min, max = _reduction("min"), _reduction("max")
 
     def any(self, axis: Any = None) -> Any:
-        return host_memory.peek(self._span).any(axis)
+        return host_memory.peek(inspect_values(self._span)).any(axis)
 
     def all(self, axis: Any = None) -> Any:
-        return host_memory.peek(self._span).all(axis)
+        return host_memory.peek(inspect_values(self._span)).all(axis)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -212,7 +213,7 @@ class Array:
         return self
 
     def __bool__(self) -> bool:
-        return bool(host_memory.peek(self._span))
+        return bool(host_memory.peek(inspect_values(self._span)))
 
     def __repr__(self) -> str:
         return "Array" + repr(host_memory.peek(self._span)).removeprefix("array")
@@ -236,8 +237,9 @@ class Array:
             raise DifferentiationError(
                 f"{route} would lose the derivative of a value that is being differentiated",
                 caller(),
-                "use ut's functions or a kernel, give the step a rule with @ut.custom, or call "
-                "ut.detach first if its derivative is meant to be 0",
+                "to store it, make the array with ut.zeros and not with NumPy; to compute with it, "
+                "use ut's functions, a @ut.kernel, or a @ut.custom function with a rule; if its "
+                "derivative is meant to be 0, call ut.detach first",
             )
         return self._span
 
@@ -247,7 +249,7 @@ class Array:
         return host_memory.read_number(self._leaving(route))
 
     def __float__(self) -> float:
-        return float(self._number("float(), which the math module also uses,"))
+        return float(self._number("conversion to a Python float"))
 
     def __int__(self) -> int:
         return int(self._number("int()"))
@@ -296,6 +298,8 @@ class Array:
 def wrap(span: Span) -> Array:
     array = object.__new__(Array)
     array._span = span
+    if type(storage := span.storage) is Borrowed:
+        storage.arrays[id(array)] = array
     return array
 
 

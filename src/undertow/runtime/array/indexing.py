@@ -153,4 +153,4 @@ def _mover(how: str, dtype: DType) -> Program:
         b.loop(b.dim(offsets, 0), (), lambda k: move([k]))
     else:
         b.parallel([b.dim(offsets, 0)], move)
-    return prepare(Function(how, b.root), how, (2,) if how == "gather" else ())
+    return prepare(Function(how, b.root), how, (2,) if how == "gather" else (), is_builtin=True)

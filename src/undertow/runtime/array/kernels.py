@@ -273,7 +273,7 @@ class _Nest:
 
     def program(self, name: str) -> Program:
         fills = () if self.output in self.inputs else (self.output,)
-        return prepare(Function(name, self.b.root), name, fills)
+        return prepare(Function(name, self.b.root), name, fills, is_builtin=True)
 
 
 class _Redirect(Rewriter):

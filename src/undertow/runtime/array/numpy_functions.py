@@ -15,6 +15,7 @@ from undertow.ir.types import FROM_NUMPY
 from undertow.language import elementwise, vectors
 from undertow.runtime.array import functions, indexing, operations
 from undertow.runtime.array.host_array import Array, as_operand, as_span, is_operand, stack, wrap
+from undertow.runtime.launch.dispatch import inspect_values
 from undertow.runtime.memory import host_memory
 
 Table = dict[Any, Callable[..., Any]]
@@ -58,6 +59,7 @@ _DISCRETE = {
     isclose allclose array_equal searchsorted shares_memory may_share_memory iscomplexobj
     isrealobj array2string array_str array_repr""".split()
 }
+_METADATA = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
 
 
 def _concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
@@ -150,7 +152,7 @@ def _convert(x: Any, to_numpy: Callable[[Array], Any]) -> Any:
 def _through_numpy(f: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def to_numpy(x: Array) -> Any:
         if f in _DISCRETE and x._span.is_active and "out" not in kwargs:
-            contents = host_memory.peek(x._span)
+            contents = host_memory.peek(x._span if f in _METADATA else inspect_values(x._span))
             contents.flags.writeable = False
             return contents
         return host_memory.export(x._leaving(f"np.{name}"))

@@ -1,6 +1,5 @@
 """Kernels, and calling a kernel or func from Python."""
 
-import functools
 import importlib
 import operator
 from collections.abc import Callable, Iterator
@@ -50,12 +49,13 @@ class Launcher:
         self._known: dict[tuple[Any, ...], _Plan] = {}  # by key, for calls that need no `Binding`
         self._repeats: dict[tuple[Any, ...], int] = {}
         self._native: Any = None
+        self._constants: frozenset[int] | None = None  # Annotations are resolved at the first call.
         self.call: Callable[..., Any] = self._call  # native code, once a call has been repeated
 
-    @functools.cached_property
-    def _constants(self) -> frozenset[int]:
-        notes = map(self._func.annotations.get, self._func.signature.parameters)
-        return frozenset(k for k, note in enumerate(notes) if isinstance(note, ConstOf))
+    def _find_constants(self) -> frozenset[int]:
+        """Returns the positions of the `Const` parameters."""
+        annotations = map(self._func.annotations.get, self._func.signature.parameters)
+        return frozenset(k for k, each in enumerate(annotations) if isinstance(each, ConstOf))
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._arity:
@@ -66,7 +66,9 @@ class Launcher:
         slots: list[Any] = []
         spans: list[Span] = []
         variables: Any = args
-        if constants := self._constants:
+        if (constants := self._constants) is None:
+            constants = self._constants = self._find_constants()
+        if constants:
             variables = [x for k, x in enumerate(args) if k not in constants]
             if not all(flatten_constant(args[k], key) for k in constants):
                 return self._call_bound(args, None, slots)
@@ -92,11 +94,13 @@ class Launcher:
         return None
 
     def _described(self, plan: _Plan, args: tuple[Any, ...], slots: list[Any]) -> Call:
-        from undertow.backends.native.shortcut import Shortcuts
+        if self._native is None:
+            with compiler.lock:
+                from undertow.backends.native.shortcut import Shortcuts
 
-        self._native = self._native or Shortcuts(self._call)
+                self._native = self._native or Shortcuts(self._call)
         self.call = self._native.call
-        return Call(plan.program, slots, args, self._constants, plan.captures, self._native)
+        return Call(plan.program, slots, args, self._constants or (), plan.captures, self._native)
 
     def _offer_shortcut(
         self, plan: _Plan, key: tuple[Any, ...], args: tuple[Any, ...], slots: list[Any]
@@ -106,10 +110,11 @@ class Launcher:
         self._repeats[key] = count = self._repeats.get(key, 0) + 1
         if count != 3 or device_among(slots) != "cpu":
             return
-        from undertow.runtime.calling.shortcuts import for_call
+        with compiler.lock:
+            from undertow.runtime.calling.shortcuts import for_call
 
-        if shortcut := for_call(self._described(plan, args, slots)):
-            self._native.add(shortcut)
+            if shortcut := for_call(self._described(plan, args, slots)):
+                self._native.add(shortcut)
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:

@@ -14,7 +14,7 @@ from undertow.runtime.launch.dispatch import Call, live
 from undertow.runtime.launch.program import Program
 from undertow.runtime.launch.shortcuts import BYTES, HEADER, TUPLE_ITEMS, SlotBuilder
 from undertow.runtime.memory.layout import MOST_STATIC
-from undertow.runtime.memory.storage import Span, reliant
+from undertow.runtime.memory.storage import Span, watcher_tokens
 
 _DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = (HEADER + 8 * k for k in (0, 1, 2, 5, 6))
 _CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
@@ -80,7 +80,7 @@ class CallBuilder(SlotBuilder):
         flags = _CONTIGUOUS_AND_ALIGNED
         if position in self._program.writes:
             flags |= _WRITEABLE
-            out.require_length(out.constant(reliant), 0)
+            out.require_length(out.constant(watcher_tokens), 0)
         out.require(out.emit(Code.MASK, out.emit(Code.LOAD, array, _FLAGS), flags), flags)
         out.require(out.emit(Code.MASK, out.emit(Code.LOAD, array, _RANK), 0xFFFFFFFF), like.ndim)
         out.require_is(out.emit(Code.LOAD, array, _DTYPE), like.dtype)

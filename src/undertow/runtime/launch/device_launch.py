@@ -84,7 +84,7 @@ def _run(program: Program, slots: Sequence[Any], options: Options, name: str) ->
 
 
 def _is_shared(span: Span) -> bool:
-    return span.is_volatile or span.storage.is_exclusive
+    return span.source is not None or span.storage.is_shared
 
 
 def _load(program: Program, options: Options, name: str, key: list[Any]) -> Executable:

@@ -1,59 +1,63 @@
-"""Launching a program, through the transforms in force.
+"""Launches a program through the running transforms.
 
-Each transform that is running is a level. A launch goes to the innermost one, which hands launches
-on to the level outside it, and the outermost hands them to `execute`. A level follows a storage by
-leaving a mark on it, under its own key, so nested derivatives cannot be confused.
+A launch goes to the innermost transform of its thread. Each transform sends launches on to the one
+around it, and the outermost sends them to `execute`. A storage is active in a transform if it has a
+shadow under that transform's key, so nested derivatives cannot be confused.
 """
 
-import sys
+import os
 import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from types import FrameType
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
-from undertow.errors import DifferentiationError, Location
+from undertow.errors import DifferentiationError
 from undertow.frontend.values.captures import Captures
 from undertow.runtime import profiling
 from undertow.runtime.devices import GPU_BACKENDS, device_among, opened
 from undertow.runtime.launch import device_launch
-from undertow.runtime.launch.program import Derivatives, Program
-from undertow.runtime.memory.layout import strided
+from undertow.runtime.launch.location import caller as caller
+from undertow.runtime.launch.program import Derivatives, Program, compiler
+from undertow.runtime.launch.program import Slots as Slots
+from undertow.runtime.launch.promises import PromiseCheck
+from undertow.runtime.memory import foreign
 from undertow.runtime.memory.storage import Span, Storage
 from undertow.runtime.options import settings
 
-Slots = Sequence[Any]  # a span for each array, and a Python number for each scalar
 Send = Callable[[Program, Slots], None]
+T = TypeVar("T")
+
+_LAUNCHES_BEFORE_SHORTCUT = 3  # Making a shortcut takes as long as ten launches.
 
 
 class Call(NamedTuple):
-    """A kernel's call from Python, whose slots are distinct, and the kernel's `Shortcuts`."""
+    """A Python call of a kernel in which no array is passed twice, and the kernel's `Shortcuts`."""
 
     program: Program
     slots: Slots
     args: Sequence[Any]
-    constants: Collection[int]  # positions in `args`
+    constants: Collection[int]  # These are the positions in `args` of `Const` parameters.
     captures: Captures
     shortcuts: Any
 
 
 class _Running(threading.local):
-    level: "Transform | None" = None
+    level: "Transform | None" = None  # This is the thread's innermost transform.
 
 
 running = _Running()
-live: set["Transform"] = set()  # in all threads
-# Levels that may run launches again. While there is one, host code writes arrays only by launches.
+live: set["Transform"] = set()  # These are the running transforms of all threads.
+# These transforms may run launches again. While there is one, host code writes only by launches.
 replaying: set["Transform"] = set()
 
 
 class Transform(ABC):
-    """A transform, in force on this thread for the length of a `with`."""
+    """Intercepts the launches that this thread makes during `run`."""
 
-    wants_call = False  # that led to the launch which it has just had
+    wants_call = False  # True asks for `offer_shortcut` after the present launch.
+    promises: PromiseCheck | None = None
 
     def __init__(self) -> None:
         self.outer = outer = running.level
@@ -65,74 +69,146 @@ class Transform(ABC):
     def launch(self, program: Program, slots: Slots) -> None: ...
 
     def allocated(self, span: Span, zeroed: bool) -> None:  # noqa: B027
-        """`span` is the whole of a new storage, which holds zeros or nothing yet."""
+        """Called for each new array. `span` is its whole storage, and holds zeros if `zeroed`."""
 
     def offer_shortcut(self, call: Call) -> None:  # noqa: B027
-        """Its chance to give the kernel a shortcut, if it `wants_call`."""
+        """Called after a launch if `wants_call` is set, so that later calls can skip Python."""
 
-    def follow(self, storage: Storage, mark: Any) -> None:
+    def inspected(self) -> None:  # noqa: B027
+        """Called when host code looks at an active value in a way that has no derivative."""
+
+    def follow(self, storage: Storage, shadow: Any) -> None:
+        """Makes `storage` active in this transform."""
         self._followed.add(weakref.ref(storage, self._followed.discard))
-        storage.shadows[self] = mark
+        storage.shadows[self] = shadow
 
     def derivatives(self, program: Program, slots: Slots) -> Derivatives | None:
-        """None if the launch changes nothing that this level follows or should follow."""
+        """Returns the launch's derivatives, or None if it neither writes nor makes active data."""
         active = tuple([k for k in program.floats if self in slots[k].storage.shadows])
         if not active:
             return None
         derivatives = program.derivatives(active)
         for k in derivatives.outputs:
-            if slots[k].source is not None and k not in active:
-                raise DifferentiationError(
-                    f"`{program.name}` writes a value that is being differentiated into "
-                    f"`{program.function.params[k].name}`, a plain array, where it would be lost",
-                    caller(),
-                    "make that array with ut.zeros, ut.empty or ut.asarray",
-                )
+            if k not in active and (slots[k].is_volatile or self.promises):
+                self._require_hidden_from_numpy(slots[k], program, k)
         return derivatives if derivatives.outputs else None
 
-    def __enter__(self) -> Self:
+    def _require_hidden_from_numpy(self, span: Span, program: Program, position: int) -> None:
+        """Refuses to put active values where NumPy could read or overwrite them unnoticed."""
+        if span.source is not None:
+            fault = "a plain array, where its derivative would be lost"
+            cure = "make that array with ut.zeros or ut.empty"
+        elif span.is_volatile:
+            fault = "which still has a view from np.asarray or DLPack, where no derivative can go"
+            cure = "delete that view first, or take a copy with np.array in its place"
+        elif span.is_promised and foreign.is_held_elsewhere(span.storage):
+            fault = "which the array given to ut.asarray also shows, without any derivative"
+            cure = (
+                "debug=True cannot check what reads it there; use ut.zeros, or .copy() the ut.Array"
+            )
+        else:
+            return
+        raise DifferentiationError(
+            f"a value that is being differentiated is written into {program.describe(position)}, "
+            + fault,
+            caller(),
+            cure,
+        )
+
+    def run(self, body: Callable[[], T]) -> T:
+        """Calls `body` under this transform.
+
+        This is not a context manager because Ctrl-C can arrive before the first line of an
+        `__exit__`. Here it cannot arrive before the assignment, and `_stop` can be repeated.
+        """
+        try:
+            self._start()
+            return body()
+        finally:
+            running.level = self.outer
+            try:
+                self._stop()
+            except BaseException:
+                self._stop()
+                raise
+
+    def _start(self) -> None:
         live.add(self)
         running.level = self
-        return self
 
-    def __exit__(self, *error: object) -> None:
-        """Values that outlive the transform are constants from here on."""
-        running.level = self.outer
-        while self._followed:
-            if storage := self._followed.pop()():
-                del storage.shadows[self]
+    def _stop(self) -> None:
+        """Makes the values that outlive the transform constants."""
+        for reference in list(self._followed):
+            if storage := reference():
+                storage.shadows.pop(self, None)
+        self._followed.clear()
         live.discard(self)
         replaying.discard(self)
 
+    def __enter__(self) -> Self:
+        self._start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        running.level = self.outer
+        self._stop()
+
 
 def in_force() -> tuple[Transform, ...]:
-    """On this thread, innermost first."""
+    """Returns the running transforms of this thread, innermost first."""
     transform = running.level
     return (transform, *transform.outers) if transform else ()
 
 
-@contextmanager
-def outside(transform: Transform) -> Iterator[None]:
-    """Runs host code as the level around `level` would."""
-    inner, running.level = running.level, transform.outer
-    try:
-        yield
-    finally:
-        running.level = inner
+def _stop_other_threads() -> None:
+    """Ends, in a forked child, the transforms of the threads that were left in the parent."""
+    for transform in live.union(replaying).difference(in_force()):
+        Transform._stop(transform)
+
+
+os.register_at_fork(after_in_child=_stop_other_threads)
+
+
+class outside:
+    """A `with` block whose launches skip `transform` and go to the one around it.
+
+    If Ctrl-C skips `__exit__`, the `run` that the exception passes through repairs the state.
+    """
+
+    def __init__(self, transform: Transform) -> None:
+        self._outer = transform.outer
+
+    def __enter__(self) -> None:
+        self._inner, running.level = running.level, self._outer
+
+    def __exit__(self, *error: object) -> None:
+        running.level = self._inner
 
 
 def launch(program: Program, slots: Slots) -> None:
+    """Runs a program through the running transforms."""
     transform = running.level
     if live and (transform is None or len(live) > len(transform.outers) + 1):
         require_reach(slots[k] for k in program.floats)
     if transform is None:
         execute(program, slots)
+    elif transform.promises:
+        _launch_checked(transform, program, slots)
     else:
         transform.launch(program, slots)
 
 
+def _launch_checked(transform: Transform, program: Program, slots: Slots) -> None:
+    checks = [each.promises for each in in_force() if each.promises]
+    for check in checks:
+        check.before_launch(program, slots)
+    transform.launch(program, slots)
+    for check in checks:
+        check.after_launch(program, slots)
+
+
 def announce(span: Span, zeroed: bool) -> Span:
-    """Tells the transforms in force of a new array."""
+    """Tells the running transforms of a new array."""
     transform = running.level
     while transform:
         transform.allocated(span, zeroed)
@@ -140,12 +216,19 @@ def announce(span: Span, zeroed: bool) -> Span:
     return span
 
 
+def inspect_values(span: Span) -> Span:
+    """Returns `span`, for host code that will compare or detach it, and tells its transforms."""
+    for transform in list(span.storage.shadows):
+        transform.inspected()
+    return span
+
+
 def require_reach(spans: Iterable[Span]) -> None:
-    """Refuses values that are followed by a transform which would not see what is done to them."""
+    """Refuses values that are active in a transform which does not see this thread's launches."""
     reached = set(in_force())
     if any(span.is_active and not reached.issuperset(span.storage.shadows) for span in spans):
         raise DifferentiationError(
-            "a value that is being differentiated is used where its transform cannot follow: "
+            "a value that is being differentiated is used where its transform cannot see it: "
             "in another thread, or in a custom function or rule that did not get it as an argument",
             caller(),
             "compute on the thread that called the transform, pass the value as an argument, "
@@ -154,7 +237,7 @@ def require_reach(spans: Iterable[Span]) -> None:
 
 
 def execute(program: Program, slots: Slots) -> None:
-    """Runs the program, with no transform looking."""
+    """Runs a program on its backend. No transform sees the launch."""
     if program.is_idle:
         return
     for k in program.writes:
@@ -185,30 +268,19 @@ def execute(program: Program, slots: Slots) -> None:
             _offer_shortcut(program, slots)
 
 
-def broken_promise(program: Program, position: int, did: str) -> DifferentiationError:
-    """For memory that was given to `ut.asarray`, and changed after the program `did` something."""
-    name = program.function.params[position].name
-    return DifferentiationError(
-        f"the memory behind `{name}` was changed by another route after `{program.name}` {did}",
-        caller(),
-        "pass the plain array without ut.asarray, or write it through the ut.Array",
-    )
-
-
 def tell_watchers(program: Program, slots: Slots, position: int) -> None:
-    """Of a write that the launch is about to make."""
-    span = slots[position]
-    rows = program.rows(position, slots, written=True) if position in program.banded else None
-    (span if rows is None else band(span, rows)).before_write()
+    """Tells the watchers of one array which part of it the launch is about to write."""
+    box = program.write_footprint.box(position, slots) if program.takes_integers else None
+    slots[position].within(box).before_write()
 
 
 def relauncher(
     program: Program, slots: Slots, positions: Sequence[int]
 ) -> Callable[[Sequence[Any]], bool] | None:
-    """Runs `program` again, with other addresses or numbers at `positions`; False if it cannot.
+    """Returns a function that repeats a launch with other addresses or numbers at `positions`.
 
-    It is for use straight after a launch on `slots`, while their memory has no watchers and does
-    not move.
+    That function returns False if it cannot. It is valid straight after a launch on `slots`, for as
+    long as their memory has no watchers and does not move.
     """
     options = settings.options
     if not options.is_native or profiling.active or device_among(slots) != "cpu":
@@ -224,30 +296,15 @@ def relauncher(
 
 
 def _offer_shortcut(program: Program, slots: Slots) -> None:
-    """Makes one for the third launch of a kind, since that takes as long as ten launches."""
+    """Gives the program a native shortcut once the same kind of launch has come a few times."""
     key = (settings.options, *[x.layout.kind if type(x) is Span else type(x) for x in slots])
     program.launches[key] = count = program.launches.get(key, 0) + 1
-    if count == 3:
+    if count != _LAUNCHES_BEFORE_SHORTCUT:
+        return
+    with compiler.lock:
         from undertow.backends.native.shortcut import Shortcuts
         from undertow.runtime.launch import shortcuts
 
         if shortcut := shortcuts.for_slots(program, slots):
             program.shortcuts = program.shortcuts or Shortcuts(lambda *slots: False)
             program.shortcuts.add(shortcut)
-
-
-def band(span: Span, rows: range) -> Span:
-    """`span[rows]`."""
-    layout = span.layout
-    rows = range(min(rows.start, layout.shape[0]), min(rows.stop, layout.shape[0]))
-    part = strided(layout.dtype, (len(rows), *layout.shape[1:]), layout.strides)
-    return span.seen_as(part, rows.start * layout.strides[0])
-
-
-def caller() -> Location | None:
-    """The innermost line being run that is neither this package's plumbing nor NumPy's."""
-    frame: FrameType | None = sys._getframe(1)
-    inside = ("undertow.runtime", "undertow.transforms", "undertow.frontend", "numpy", "contextlib")
-    while frame and frame.f_globals.get("__name__", "").startswith(inside):
-        frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None

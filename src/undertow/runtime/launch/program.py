@@ -8,21 +8,23 @@ backends.*.load         on the first launch with each set of contiguities and op
 """
 
 import importlib
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from undertow.analysis.cost import Shapes, count_runs
-from undertow.analysis.effects import effects, is_idle
-from undertow.analysis.footprint import Footprint, footprint
+from undertow.analysis.effects import is_idle
+from undertow.analysis.footprint import Footprint
 from undertow.autodiff import kernels as autodiff
+from undertow.autodiff.linearity import is_linear
 from undertow.backends.interface import Contiguity, Executable, Target
+from undertow.backends.locks import Order, hold_across_fork
 from undertow.ir.nodes import Function, Op
 from undertow.passes.assume_zero_or_dead import assume
 from undertow.passes.loops import stages
 from undertow.runtime.options import BACKENDS, Options
 
+Slots = Sequence[Any]  # A launch has a span for each array, and a Python number for each scalar.
 T = TypeVar("T")
 
 
@@ -31,15 +33,7 @@ class _Compiler:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        # A fork waits for the compiler, so that the child never inherits half a compilation.
-        os.register_at_fork(
-            before=lambda: self.lock.acquire(),
-            after_in_parent=lambda: self.lock.release(),
-            after_in_child=self._reset,
-        )
-
-    def _reset(self) -> None:
-        self.lock = threading.RLock()
+        hold_across_fork(Order.COMPILER, self.lock)
 
 
 compiler = _Compiler()
@@ -72,19 +66,29 @@ class Program:
         params = function.params
         self.arrays = tuple(k for k, param in enumerate(params) if param.is_array)
         self.floats = tuple(k for k in self.arrays if params[k].dtype.is_float)
-        self.reads, writes = effects(function)
+        self.reads, writes = function.effects()
         self.writes = tuple(sorted(writes))
         self.has_zero_tests = True  # if not, its forward derivatives need not be either
         self.is_idle = is_idle(function)
         self.executables: dict[tuple[Any, ...], Executable] = {}
         self._derivatives: dict[tuple[int, ...], Derivatives] = {}
         self._assuming: dict[tuple[tuple[int, ...], tuple[int, ...]], Program] = {}
+        self._is_linear: dict[tuple[int, ...], bool] = {}
         self._stages: dict[Function, Program] = {}
         self.shortcuts: Any = None  # native ways to run it, once a launch has been repeated
         self.launches: dict[tuple[Any, ...], int] = {}  # that took no shortcut, by kind
-        # Without an integer argument, every launch touches the same rows.
-        indexed = any(not param.is_array and param.dtype.is_integer for param in params)
-        self.banded = {k for k in self.arrays if indexed and params[k].shape}
+        # Without an integer argument, every launch touches the same elements.
+        self.takes_integers = any(not p.is_array and p.dtype.is_integer for p in params)
+        self.is_builtin = (
+            False  # True if undertow wrote it, so its parameters mean nothing to users.
+        )
+
+    def describe(self, position: int) -> str:
+        """Names one of its arrays in a message."""
+        name = self.function.params[position].name
+        if self.is_builtin or not name:
+            return "an operand of an array operation" if self.is_builtin else "an array"
+        return f"`{name}` of `{self.name}`"
 
     def executable(self, options: Options, contiguities: Sequence[Contiguity]) -> Executable:
         """`contiguities` has one entry for each array."""
@@ -112,16 +116,20 @@ class Program:
                 self._derivatives[active] = self._derivatives[shadows]
         return self._derivatives[active]
 
-    def rows(self, position: int, slots: Sequence[Any], written: bool) -> range | None:
-        """The rows of an array in `banded` that a launch reads, or writes; None for any."""
-        found = self._footprint.rows(position, slots)
-        if found == (None, None):
-            self.banded.discard(position)
-        return found[written]
+    def is_linear(self, active: tuple[int, ...]) -> bool:
+        """Whether it only adds, scales and moves the values of the arrays at these positions."""
+        if active not in self._is_linear:
+            with compiler.lock:
+                self._is_linear[active] = is_linear(self.function, active)
+        return self._is_linear[active]
 
     @_compiled
-    def _footprint(self) -> Footprint:
-        return footprint(self.function)
+    def read_footprint(self) -> Footprint:
+        return Footprint(self.function, written=False)
+
+    @_compiled
+    def write_footprint(self) -> Footprint:
+        return Footprint(self.function, written=True)
 
     @_compiled
     def with_serial_atomics(self) -> "Program":
@@ -181,7 +189,7 @@ class Program:
         for function in functions:
             for op in function.body.walk():
                 yield op
-                if op.code == "call":
+                if op.code == "call" and op.attr.function not in functions:
                     functions.append(op.attr.function)
 
 
@@ -194,6 +202,20 @@ class Derivatives:
         self.written_shadows = tuple(map(shadows.index, self.outputs))
         self.needs_zero_tests = False  # the unguarded form has given a NaN
         self.shortcut_uses = 0  # of the last native way to record it, once that was done with
+        self._touches: dict[tuple[int, object], float] = {}
+
+    def count_touches(self, position: int, slots: Slots) -> float:
+        """Estimates the reads of an array in one launch, or the writes if there are fewer."""
+        key = position, slots[position].layout
+        if (count := self._touches.get(key)) is None:
+            program = self.program
+            count = program.read_footprint.count(position, slots)
+            if position in program.writes:
+                count = min(count, program.write_footprint.count(position, slots))
+            if len(self._touches) >= 256:
+                self._touches = {}
+            self._touches[key] = count
+        return count
 
     @_compiled
     def forward(self) -> Program:
@@ -205,7 +227,7 @@ class Derivatives:
         made = Program(
             derivative.function, program.name, program.phase, (*program.fills, *tangents)
         )
-        made.has_zero_tests = program.has_zero_tests
+        made.has_zero_tests, made.is_builtin = program.has_zero_tests, program.is_builtin
         return made
 
     @_compiled
@@ -237,10 +259,14 @@ class Derivatives:
     def _reversed(self, zero_tests: bool) -> Program:
         derivative = autodiff.reverse(self.program.function, frozenset(self.shadows), zero_tests)
         made = Program(derivative.function, self.program.name, "backward")
-        made.has_zero_tests = zero_tests
+        made.has_zero_tests, made.is_builtin = zero_tests, self.program.is_builtin
         return made
 
 
-def prepare(function: Function, name: str, fills: Sequence[int] = ()) -> Program:
+def prepare(
+    function: Function, name: str, fills: Sequence[int] = (), is_builtin: bool = False
+) -> Program:
     with compiler.lock:
-        return Program(autodiff.prepare(function), name, fills=fills)
+        program = Program(autodiff.prepare(function), name, fills=fills)
+    program.is_builtin = is_builtin
+    return program

@@ -149,12 +149,12 @@ def take(x: Any, device: str, name: str, block: tuple[int, int] | None = None) -
     if address % dtype.size:
         raise ValueError(f"{name} is on a GPU, and is not aligned; pass a copy")
     start, size = block or (address + layout.low, layout.high - layout.low)
-    storage = claim(device, start, start + size, loan)
+    storage = claim(device, start, start + size, loan, is_whole=block is not None)
     return Span(storage, address, layout, not loan.managed.flags & _READ_ONLY, x)
 
 
-def claim(device: str, low: int, high: int, owner: Any) -> Storage:
+def claim(device: str, low: int, high: int, owner: Any, is_whole: bool) -> Storage:
     """The storage of another library's device memory. No host memory has the same addresses."""
-    storage = registry.claim(low, high, owner) if low < high else Storage(low, low, owner)
+    storage = registry.claim(low, high, owner, is_whole) if low < high else Storage(low, low, owner)
     storage.device = gpu(device).name
     return storage

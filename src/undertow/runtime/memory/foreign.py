@@ -1,5 +1,6 @@
 """Arrays of other libraries, as spans. No library is imported until its user has imported it."""
 
+import copy
 import ctypes
 import functools
 import sys
@@ -55,6 +56,10 @@ class Kind:
         """From a `ut.Array` on a GPU, without a copy."""
         return array
 
+    def snapshot(self, x: Any) -> Any:
+        """Returns a copy of `x`, of the same class."""
+        return copy.deepcopy(x)
+
     def was_written(self, x: Any) -> None:
         """Tells the library that the contents of `x` have changed."""
 
@@ -85,6 +90,9 @@ class _NumPy(Kind):
     def device_span(self, x: Any, name: str) -> None:
         return None
 
+    def snapshot(self, x: Any) -> Any:
+        return x.copy()
+
     def allocation(self, x: Any) -> tuple[int, int]:
         return np.lib.array_utils.byte_bounds(x)
 
@@ -109,7 +117,7 @@ class _Torch(Kind):
         if (dtype := _BY_NAME.get(str(x.dtype).removeprefix("torch."))) is None or x.is_neg():
             raise TypeError(f"{name} is a {x.dtype} tensor, or a negated view, which kernels lack")
         layout, device = strided(dtype, tuple(x.shape), x.stride()), f"cuda:{x.get_device()}"
-        storage = dlpack.claim(device, *self.allocation(x), x.untyped_storage())
+        storage = dlpack.claim(device, *self.allocation(x), x.untyped_storage(), is_whole=True)
         return Span(storage, x.data_ptr(), layout, True, x)
 
     def from_device(self, array: Any) -> Any:
@@ -133,6 +141,9 @@ class _Torch(Kind):
         if FROM_NUMPY.get(array.dtype) is BF16:
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
+
+    def snapshot(self, x: Any) -> Any:
+        return x.clone()
 
     def was_written(self, x: Any) -> None:
         if not x.is_inference():
@@ -167,6 +178,9 @@ class _Jax(Kind):
 
     def from_device(self, array: Any) -> Any:
         return sys.modules["jax"].numpy.from_dlpack(array)
+
+    def snapshot(self, x: Any) -> Any:
+        return x  # It cannot change.
 
 
 class _CuPy(Kind):
@@ -237,12 +251,28 @@ def plain_span(array: np.ndarray, name: str) -> Span:
 def claim(array: np.ndarray) -> Storage:
     """The storage of the whole allocation that `array` is a view of."""
     low, high = NUMPY.allocation(array)
-    base: Any = array
-    while (base := getattr(base, "base", None)) is not None:
-        kind = kind_of(base)
+    root: Any = array
+    while (base := getattr(root, "base", None)) is not None:
+        root, kind = base, kind_of(base)
         if bounds := kind and kind.allocation(base):
             low, high = min(low, bounds[0]), max(high, bounds[1])
-    return registry.claim(low, high, array)
+    is_whole = isinstance(root, np.ndarray) and root.flags.owndata
+    return registry.claim(low, high, array, is_whole)
+
+
+def is_held_elsewhere(storage: Storage) -> bool:
+    """Whether the user may still have an array of another library over this memory.
+
+    It is certain that there is none only if the storage holds the one reference to a NumPy array,
+    and that holds the one reference to its base.
+    """
+    if storage.exports or not storage.is_exclusive:
+        return storage.exports > 0
+    array = storage.owner
+    alone = object()
+    while isinstance(array, np.ndarray) and sys.getrefcount(array) == sys.getrefcount(alone) + 1:
+        array = array.base
+    return array is not None
 
 
 class _Notifier:
@@ -265,12 +295,12 @@ def adopt(x: Any, kind: Kind, name: str) -> Span:
         return span
     if not span.layout.size:
         storage = Storage(span.view[0], span.view[0], span.source, span.storage.device)
+        storage.is_exclusive = True
     else:
         storage = claim(span.source) if span.storage is UNCLAIMED else span.storage
-    storage.is_exclusive = True
     if type(kind).was_written is not Kind.was_written:
         storage.watchers[kind] = _Notifier(kind, x)
-    return Span(storage, span.view[0], span.layout, span.writeable)
+    return Span(storage, span.view[0], span.layout, span.writeable, is_promised=True)
 
 
 def to_dlpack(array: np.ndarray, **options: Any) -> Any:

@@ -7,9 +7,8 @@ import numpy as np
 
 from undertow.runtime.memory import device_memory
 from undertow.runtime.memory.layout import numpy_at
-from undertow.runtime.memory.storage import Span, Storage, registry
+from undertow.runtime.memory.storage import Borrowed, Span, Storage, registry
 
-_SAMPLES = 64
 _DATA_FIELD = object.__basicsize__  # in NumPy's C ABI, `data` follows the object's header
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -29,10 +28,9 @@ def peek(span: Span) -> np.ndarray:
     return numpy_at(span.known().view[0], span.layout, span)
 
 
-def sample(span: Span) -> bytes:
-    """A few elements: enough to notice nearly any bulk write."""
-    flat, size = peek(span).flat, span.layout.size
-    return flat[:: size // _SAMPLES | 1].tobytes() + flat[size - 1 :].tobytes()
+def peek_bits(span: Span) -> np.ndarray:
+    """As `peek`, but as unsigned integers, which are equal only if their bits are."""
+    return peek(span).view(f"u{span.layout.dtype.size}")
 
 
 def read_number(span: Span) -> Any:
@@ -76,12 +74,15 @@ def same_bytes(first: Span, second: Span) -> bool:
 class _Export:
     """Counts in `storage.exports` for as long as NumPy has a view that leads here."""
 
+    storage: Storage | None = None  # Ctrl-C may stop `__init__`.
+
     def __init__(self, storage: Storage) -> None:
-        self.storage = storage
         storage.exports += 1
+        self.storage = storage
 
     def __del__(self) -> None:
-        self.storage.exports -= 1
+        if self.storage:
+            self.storage.exports -= 1
 
 
 def export(span: Span) -> np.ndarray:
@@ -92,7 +93,7 @@ def export(span: Span) -> np.ndarray:
 def lend(span: Span) -> np.ndarray:
     """The memory itself, which for a GPU's the host must never read."""
     storage = span.known().storage
-    if isinstance(storage.owner, Storage) or not storage.is_exclusive:  # a loan ends here
+    if isinstance(storage, Borrowed) or not storage.is_exclusive:
         storage.let_go()
     if registry.find(storage.start, storage.end) is not storage:
         registry.add(storage)

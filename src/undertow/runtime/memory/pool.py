@@ -48,7 +48,11 @@ class Pool:
         self._shrink_to(max(peak + peak // 4, _ALWAYS_KEPT) - size)
         # Large blocks start at staggered places in a page, or they would share cache sets.
         stagger = self.made * 5 * ALIGNMENT % _PAGE if size >= 16 * _PAGE else 0
-        memory = np.empty(size + stagger + ALIGNMENT, np.uint8)
+        try:
+            memory = np.empty(size + stagger + ALIGNMENT, np.uint8)
+        except MemoryError:  # The process has a limit, and idle blocks count towards it.
+            self._shrink_to(0)
+            memory = np.empty(size + stagger + ALIGNMENT, np.uint8)
         start = memory.__array_interface__["data"][0] + stagger
         self.peak, self.total, self.made = peak, self.total + size, self.made + 1
         return _Block(start + -start % ALIGNMENT, size, memory)
@@ -74,10 +78,9 @@ class Lease:
 
     def __init__(self, nbytes: int) -> None:
         step = 1 << max(6, nbytes.bit_length() - 4)  # eight sizes to each power of two
-        self.block: _Block | None = None
         self.block = block = pool.take(nbytes + -nbytes % step or step)
         self.address = block.address
 
     def __del__(self, pool: Pool = pool) -> None:  # globals are gone when the interpreter exits
-        if self.block:
-            pool.give(self.block)
+        if block := getattr(self, "block", None):  # `__init__` may have raised.
+            pool.give(block)

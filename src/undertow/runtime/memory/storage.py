@@ -1,29 +1,35 @@
 """Storages, which give memory an identity, and spans, which are views of them.
 
-Transforms follow storages. So that every route to the same bytes leads to the same storage, those
-that NumPy or another library can also reach are registered by address.
+A transform attaches its shadows to storages, so every route to the same bytes must lead to the same
+storage. Storages that NumPy or another library can also reach are therefore registered by address.
+
+Note [Who may write]
+Only undertow can write a private storage, and it tells the storage's watchers first, so private
+memory can be kept by reference and copied lazily. Another library may write a shared storage at any
+time. A span of one is "volatile", and whoever needs its contents later must copy them now, unless
+the span came from `ut.asarray`, whose user promises to leave the memory alone.
 """
 
 import bisect
 import functools
-import gc
 import itertools
-import os
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
+from undertow.analysis.footprint import Box
 from undertow.backends.interface import View
+from undertow.backends.locks import ResetOnFork
 from undertow.errors import DifferentiationError
 from undertow.runtime.devices import DeviceLease
-from undertow.runtime.memory.layout import Layout, share_bytes
+from undertow.runtime.memory.layout import Layout, share_bytes, strided
 from undertow.runtime.memory.pool import Lease
 
-next_serial = itertools.count().__next__  # tells which of two storages was made first
+next_serial = itertools.count().__next__  # Serial numbers tell which storage was made first.
 
-# A token for each tape or loan that may be watching memory that a plain array also reaches.
-reliant: set[object] = set()
+# There is a token here for each launch tape or lazy copy that may be watching a storage. While
+# there is none, a kernel can write a NumPy array without looking up its storage.
+watcher_tokens: set[object] = set()
 
 
 class ValueNeeded(Exception):
@@ -34,10 +40,10 @@ class Watcher(Protocol):
     """Something that relies on the present contents of a storage."""
 
     def before_write(self, low: int, high: int) -> None:
-        """These bytes, counted from the storage's start, are about to change."""
+        """Called before these bytes change. They are counted from the storage's start."""
 
     def let_go(self) -> None:
-        """From now on the contents may change without notice."""
+        """Called when the contents may begin to change without notice."""
 
 
 class Storage:
@@ -54,6 +60,7 @@ class Storage:
         "pending_launch",
         "serial",
         "shadows",
+        "spans",
         "start",
         "watchers",
     )
@@ -61,26 +68,37 @@ class Storage:
     def __init__(self, start: int, end: int, owner: Any, device: str = "cpu") -> None:
         self.start, self.end, self.owner, self.device = start, end, owner, device
         self.serial = next_serial()
-        self.shadows: dict[Any, Any] = {}  # what each transform that follows it keeps about it
+        self.shadows: dict[Any, Any] = {}  # Each transform that it is active in has an entry.
         self.watchers: dict[Any, Watcher] = {}
-        self.exports = 0  # how many views of it NumPy has been given and still has
-        self.is_exclusive = False  # its user will not change it by another route
-        self.is_traced = False  # the launch that writes it was traced, and never run
-        self.pending_launch: Callable[[], None] | None = None  # runs that launch, if it was put off
+        self.exports = 0  # This many views that were given to other libraries are still alive.
+        self.is_exclusive = False  # True if the memory belongs to another library.
+        self.is_traced = False  # True if the launch that writes it was traced and never run.
+        self.pending_launch: Callable[[], None] | None = None  # It runs a postponed write.
+        # A storage that may have to move or merge lists its spans, so that it can update them.
+        self.spans: set[weakref.ref[Span]] | None = None
 
     @property
     def nbytes(self) -> int:
         return self.end - self.start
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether another library can reach the memory. See Note [Who may write]."""
+        return self.is_exclusive or self.exports > 0
+
     def let_go(self) -> None:
+        """Tells the watchers that the contents may now change without notice."""
         for watcher in list(self.watchers.values()):
             watcher.let_go()
 
+    def live_spans(self) -> list["Span"]:
+        return [span for reference in list(self.spans or ()) if (span := reference())]
+
 
 class Untouched:
-    """Stays among the watchers of a new storage, under `key`, until its first write.
+    """A watcher that stays on a new storage, under `key`, until the first write.
 
-    For that long the storage holds zeros, if it was `zeroed`, or else nothing.
+    Until then the storage holds zeros if it was `zeroed`, and otherwise nothing of use.
     """
 
     def __init__(self, storage: Storage, key: object, zeroed: bool = False) -> None:
@@ -95,9 +113,13 @@ class Untouched:
 
 
 class Span:
-    """A view of a storage. `source` is the plain array that it stands for, if it does."""
+    """A view of a storage.
 
-    __slots__ = ("__weakref__", "layout", "source", "storage", "view", "writeable")
+    `source` is the other library's array that the span stands for, if there is one. The span
+    `is_promised` if it is, or is a view of, what `ut.asarray` returned.
+    """
+
+    __slots__ = ("__weakref__", "is_promised", "layout", "source", "storage", "view", "writeable")
 
     def __init__(
         self,
@@ -106,14 +128,16 @@ class Span:
         layout: Layout,
         writeable: bool = True,
         source: Any = None,
+        is_promised: bool = False,
     ) -> None:
         self.storage = storage
         self.view: View = tuple.__new__(View, (address, layout.shape, layout.strides))
         self.layout = layout
         self.writeable = writeable
         self.source = source
-        if type(storage) is Borrowed and storage.lender:
-            storage.spans.append(weakref.ref(self))
+        self.is_promised = is_promised
+        if storage.spans is not None:
+            storage.spans.add(weakref.ref(self, storage.spans.discard))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -125,16 +149,16 @@ class Span:
 
     @property
     def is_active(self) -> bool:
+        """Whether a running transform is differentiating its contents."""
         return bool(self.storage.shadows) and self.layout.dtype.is_float
 
     @property
     def is_volatile(self) -> bool:
-        """Whether its contents may change without a launch."""
-        storage = self.storage
-        return self.source is not None or (storage.exports > 0 and not storage.is_exclusive)
+        """Whether its contents may change without notice. See Note [Who may write]."""
+        return self.source is not None or (self.storage.exports > 0 and not self.is_promised)
 
     def known(self) -> Self:
-        """Itself, for code that touches its bytes."""
+        """Returns the span once its contents are in memory. Call it before touching its bytes."""
         if self.storage.is_traced:
             raise ValueNeeded
         if pending_launch := self.storage.pending_launch:
@@ -142,9 +166,20 @@ class Span:
         return self
 
     def seen_as(self, layout: Layout, shift: int = 0) -> "Span":
-        """Another view, which starts `shift` elements on."""
+        """Returns another view of the same memory, which starts `shift` elements later."""
         address = self.view[0] + shift * layout.dtype.size
-        return Span(self.storage, address, layout, self.writeable, self.source)
+        return Span(self.storage, address, layout, self.writeable, self.source, self.is_promised)
+
+    def within(self, box: Box | None) -> "Span":
+        """Returns the view of these indices along each axis. None stands for all of them."""
+        if box is None:
+            return self
+        shape, strides, shift = [], [], 0
+        for indices, stride in zip(box, self.layout.strides, strict=True):
+            shape.append(len(indices))
+            strides.append(stride * indices.step)
+            shift += stride * indices.start
+        return self.seen_as(strided(self.layout.dtype, tuple(shape), tuple(strides)), shift)
 
     def overlaps(self, other: "Span") -> bool:
         distance = other.view[0] - self.view[0]
@@ -155,6 +190,7 @@ class Span:
         return same_place and self.layout.is_same_view(other.layout)
 
     def before_write(self) -> None:
+        """Tells the storage's watchers that this view is about to be written."""
         offset, layout = self.offset, self.layout
         for watcher in list(self.storage.watchers.values()):
             watcher.before_write(offset + layout.low, offset + layout.high)
@@ -163,71 +199,89 @@ class Span:
 class Borrowed(Storage):
     """A copy of part of `lender` that shares its memory until either is written."""
 
-    __slots__ = ("lender", "spans")
+    __slots__ = ("arrays", "lender")
 
     def __init__(self, start: int, end: int, lender: Storage) -> None:
         super().__init__(start, end, lender, lender.device)
         self.lender: Storage | None = lender
-        self.spans: list[weakref.ref[Span]] = []
+        self.is_exclusive = lender.is_shared
+        self.spans = set()
+        # These are the live `ut.Array`s over it, by their `id`.
+        self.arrays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def move_to(self, lease: Lease) -> None:
-        """Ends the loan. `lease` already holds the contents."""
+        """Ends the loan. `lease` must already hold the contents."""
         shift = lease.address - self.start
-        self.start, self.end, self.owner = lease.address, self.end + shift, lease
-        self.lender, self.is_exclusive = None, False
-        for reference in self.spans:
-            if span := reference():
-                span.view = span.view._replace(address=span.view.address + shift)
-        self.spans.clear()
+        spans = self.live_spans()
+        views = [span.view._replace(address=span.view.address + shift) for span in spans]
+
+        def commit() -> None:
+            self.start, self.end, self.owner = lease.address, lease.address + self.nbytes, lease
+            for span, view in zip(spans, views, strict=True):
+                span.view = view
+            self.lender, self.is_exclusive, self.spans = None, False, None
+
+        try:
+            commit()
+        except BaseException:  # Ctrl-C must not leave some of the spans behind.
+            commit()
+            raise
 
 
 def allocate(layout: Layout, device: str = "cpu") -> Span:
-    """Uninitialised memory for a dense view."""
+    """Returns uninitialised memory for a dense view."""
     lease = Lease(layout.nbytes) if device == "cpu" else DeviceLease(layout.nbytes, device)
     address = lease.address
     return Span(Storage(address, address + layout.nbytes, lease, device), address, layout)
 
 
-# All memory that is in no registered storage. Nothing follows or watches it.
+# This stands for all memory that is in no registered storage. It has no shadows and no watchers.
 UNCLAIMED = Storage(0, 1 << 64, None)
 
 
 @functools.lru_cache(4096)
 def shape_only(layout: Layout) -> Span:
-    """Stands in for an array whose contents a kernel does not read."""
+    """Returns a stand-in for an array whose contents a kernel does not read."""
     return Span(UNCLAIMED, 0, layout.packed())
 
 
-class _Registry:
+class _Registry(ResetOnFork):
     """Disjoint storages in order of address. An entry may outlive its storage."""
 
     def __init__(self) -> None:
-        self.starts: list[int] = []
-        self.entries: list[tuple[int, weakref.ref[Storage]]] = []  # (end, storage)
-        self.purge_at = 64
-        self.reset_lock()
-
-    def reset_lock(self) -> None:
-        self.lock = threading.RLock()
+        super().__init__()
+        self._entries: list[tuple[int, int, weakref.ref[Storage]]] = []  # (start, end, storage)
+        self._purge_at = 64
 
     def find(self, low: int, high: int) -> Storage | None:
-        """The storage that holds these bytes; None if only some of them are in a storage."""
+        """Returns the storage that holds these bytes, or None if a storage holds only some."""
         with self.lock:
-            k = bisect.bisect_left(self.starts, high)
-            while k and self.entries[k - 1][0] > low:
+            entries = self._entries
+            k = bisect.bisect_left(entries, (high,))
+            while k and entries[k - 1][1] > low:
                 k -= 1
-                if storage := self.entries[k][1]():
+                if storage := entries[k][2]():
                     return storage if storage.start <= low and high <= storage.end else None
         return UNCLAIMED
 
-    def claim(self, low: int, high: int, owner: Any) -> Storage:
-        """The storage that holds these bytes, made if need be."""
+    def claim(self, low: int, high: int, owner: Any, is_whole: bool = False) -> Storage:
+        """Returns the storage that holds these bytes of another library's, and makes it if need be.
+
+        Unless they are known to be a whole allocation, a later claim may show that they are part
+        of a larger one.
+        """
         with self.lock:
             found = self.find(low, high)
             if found and found is not UNCLAIMED:
                 return found
-            parts = [s for _, reference in self.entries[self._run(low, high)] if (s := reference())]
-            storage = _merged(low, high, owner, parts) if parts else Storage(low, high, owner)
+            overlapping = self._entries[self._overlapping(low, high)]
+            parts = [part for _, _, reference in overlapping if (part := reference())]
+            if parts:
+                low, high = min(low, parts[0].start), max(high, parts[-1].end)
+            storage = Storage(low, high, (owner, parts) if parts else owner)
+            storage.is_exclusive = True
+            storage.spans = None if is_whole else set()
+            _forward(parts, storage)
             self.add(storage)
             return storage
 
@@ -235,44 +289,36 @@ class _Registry:
         if storage.start == storage.end:
             return
         with self.lock:
-            run = self._run(storage.start, storage.end)
-            self.starts[run] = [storage.start]
-            self.entries[run] = [(storage.end, weakref.ref(storage))]
-            if len(self.starts) > self.purge_at:
-                live = [k for k, (_, reference) in enumerate(self.entries) if reference()]
-                self.starts = [self.starts[k] for k in live]
-                self.entries = [self.entries[k] for k in live]
-                self.purge_at = 2 * len(live) + 64
+            entry = storage.start, storage.end, weakref.ref(storage)
+            self._entries[self._overlapping(storage.start, storage.end)] = [entry]
+            if len(self._entries) > self._purge_at:
+                self._entries = [entry for entry in self._entries if entry[2]()]
+                self._purge_at = 2 * len(self._entries) + 64
 
-    def _run(self, low: int, high: int) -> slice:
-        first = stop = bisect.bisect_left(self.starts, high)
-        while first and self.entries[first - 1][0] > low:
+    def _overlapping(self, low: int, high: int) -> slice:
+        first = stop = bisect.bisect_left(self._entries, (high,))
+        while first and self._entries[first - 1][1] > low:
             first -= 1
         return slice(first, stop)
 
 
-def _merged(low: int, high: int, owner: Any, parts: list[Storage]) -> Storage:
-    """One storage in place of several that turn out to be parts of one allocation.
+def _forward(parts: list[Storage], whole: Storage) -> None:
+    """Points the spans of `parts` at `whole`.
 
-    That takes parts which hid their origin, as DLPack does. It is rare enough to search for their
-    spans rather than keep lists of them.
+    Parts of one allocation get separate storages only if they hide their origin, as DLPack does.
     """
     if any(part.shadows for part in parts):
         raise DifferentiationError(
-            "this array overlaps part of another that a transform is following",
+            "this array overlaps part of another that is being differentiated",
             hint="call ut.asarray on the whole array first, and take the parts from that",
         )
-    whole = Storage(min(low, parts[0].start), max(high, parts[-1].end), (owner, parts))
     for part in parts:
         part.let_go()
         whole.watchers |= part.watchers
-        whole.is_exclusive |= part.is_exclusive
-    gc.unfreeze()  # the search passes over frozen objects
-    for referrer in gc.get_referrers(*parts):
-        if isinstance(referrer, Span):
-            referrer.storage = whole
-    return whole
+        for span in part.live_spans():
+            span.storage = whole
+            if whole.spans is not None:
+                whole.spans.add(weakref.ref(span, whole.spans.discard))
 
 
 registry = _Registry()
-os.register_at_fork(after_in_child=registry.reset_lock)

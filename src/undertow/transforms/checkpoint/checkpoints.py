@@ -5,10 +5,10 @@ by reference until they are overwritten. So it holds only what is live, and cons
 """
 
 import bisect
-import threading
 from collections.abc import Sequence
 from typing import Any
 
+from undertow.backends.locks import ResetOnFork
 from undertow.runtime.array import copying
 from undertow.runtime.launch.dispatch import Slots, launch, running
 from undertow.runtime.memory.layout import dense
@@ -53,7 +53,7 @@ class Checkpoint:
                     self.loads[key] = None
                 else:
                     flat = _flat(slots[k], access, part)
-                    self.loads[key] = saved_arrays.keep(flat, None, step.program, k)
+                    self.loads[key] = saved_arrays.keep(flat, step.program, k)
 
     def absorb(self, later: "Checkpoint") -> None:
         self.loads.update({key: kept for key, kept in later.loads.items() if self.lacks(key)})
@@ -73,19 +73,19 @@ def _flat(span: Span, access: Access, part: ByteRange) -> Span:
     return span.seen_as(row, (part.low - access.offset) // dtype.size)
 
 
-class Checkpoints:
+class Checkpoints(ResetOnFork):
     """A journal and its checkpoints. On a tape, it stands for all the records of that journal."""
 
     born: Sequence[AdjointKey] = ()
 
     def __init__(self, saved_arrays: SavedArrays, budget: int) -> None:
+        super().__init__()
         self.journal = Journal(saved_arrays)
         self.held = [Checkpoint(0)]
         self._saved_arrays, self._budget = saved_arrays, budget
         self._sizes = [0]  # what dropping each of `held` would free, when last looked at
         self._size = 0  # of a typical checkpoint
         self._next = 0.0  # the weight at which the next is due
-        self._lock = threading.RLock()
 
     @property
     def excess(self) -> int:
@@ -131,7 +131,7 @@ class Checkpoints:
 
     def backward(self, sweep: Sweep) -> None:
         """Checkpoints are merged once they are used, so a later sweep has the first alone."""
-        with self._lock:
+        with self.lock:
             self._measure()
             saved_arrays = SavedArrays(copying.copy, is_nested=running.level is not None)
             stop = len(self.journal.entries)
@@ -233,10 +233,11 @@ class _Replay:
         return None
 
     def _span(self, access: Access) -> Span:
-        track, offset, layout, parts = access
+        track, offset, layout, parts, _ = access
         if len(parts) == 1 and (constant := self._constant((track, *parts[0][:2]))):
             (_, low, _), kept = constant
-            return Span(kept.span.storage, kept.span.view[0] + offset - low, layout)
+            address = kept.span.view[0] + offset - low
+            return Span(kept.span.storage, address, layout, is_promised=kept.span.is_promised)
         array = self._arrays.get(track)
         if array is None:
             array = self._arrays[track] = track.shadow(zeroed=bool(track.zeroed))

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from undertow.runtime.launch.dispatch import Slots, band
+from undertow.runtime.launch.dispatch import Slots
 from undertow.runtime.launch.program import Derivatives, Program
 from undertow.runtime.memory.layout import Layout
 from undertow.runtime.memory.storage import Span, Storage
@@ -67,6 +67,7 @@ class Access(NamedTuple):
     offset: int
     layout: Layout
     parts: tuple[ByteRange, ...]
+    nbytes: int  # The launch touches about this many bytes, without the gaps in `parts`.
 
 
 class Logged(NamedTuple):
@@ -104,8 +105,8 @@ class Journal:
     def track(self, storage: Storage, zeroed: bool | None = None) -> Track:
         track: Any = storage.watchers.get(self)
         if track is None or track.journal is None:
-            track = storage.watchers[self] = Track(self._gate, storage, zeroed)
             self._storages.add(storage)
+            track = storage.watchers[self] = Track(self._gate, storage, zeroed)
         return track  # type: ignore[no-any-return]
 
     def describe(
@@ -119,9 +120,7 @@ class Journal:
             if k not in program.reads and k not in program.writes:
                 args[k] = Logged(None, span.layout, place)
             elif span.is_volatile:
-                args[k] = Logged(
-                    self._saved_arrays.keep(span, None, program, k), span.layout, place
-                )
+                args[k] = Logged(self._saved_arrays.keep(span, program, k), span.layout, place)
             else:
                 args[k] = access = self._access(program, slots, k)
                 if place:
@@ -144,13 +143,14 @@ class Journal:
         track = self.track(storage, False if is_new else None)
         if track.first < 0:
             track.first = len(self.entries)
-        bands = [span]
-        if k in program.banded and not self._saved_arrays.is_nested:
-            rows = [program.rows(k, slots, written) for written in (False, True)]
-            if None not in rows:
-                bands = [band(span, each) for each in rows if each]
-        parts = tuple([_byte_range(track, each, is_filled) for each in bands if each.layout.size])
-        access = Access(track, span.offset, layout, self._shared(parts))
+        regions = [span]
+        if program.takes_integers and not self._saved_arrays.is_nested:
+            boxes = program.read_footprint.box(k, slots), program.write_footprint.box(k, slots)
+            if None not in boxes:
+                regions = [span.within(box) for box in boxes]
+        parts = tuple([_byte_range(track, each, is_filled) for each in regions if each.layout.size])
+        nbytes = min(sum([each.layout.nbytes for each in regions]), _size(parts), layout.nbytes)
+        access = Access(track, span.offset, layout, self._shared(parts), nbytes)
         return access if track.first == len(self.entries) else self._shared(access)
 
     def _shared(self, value: Any) -> Any:
@@ -170,7 +170,7 @@ class Journal:
             track.last = position
             is_written = k in program.writes
             if k in needs and (is_written or track.last_write >= 0):
-                size = OVERHEAD + min(_size(access), access.layout.nbytes)
+                size = OVERHEAD + access.nbytes
                 width += size
                 if track.needed <= track.last_write or size < track.nbytes:
                     weight += size
@@ -188,7 +188,9 @@ class Journal:
 
     def close(self) -> None:
         for storage in list(self._storages):
-            storage.watchers.pop(self).let_go()
+            if track := storage.watchers.get(self):
+                track.let_go()
+                del storage.watchers[self]
         self._storages.clear()
         self._recent.clear()
 
@@ -196,12 +198,13 @@ class Journal:
 def _byte_range(track: Track, span: Span, is_filled: bool) -> ByteRange:
     offset, layout = span.offset, span.layout
     low, high = max(0, offset + layout.low), min(track.nbytes, offset + layout.high)
-    if not is_filled and 2 * (high - low) > track.nbytes:  # so that large views share one copy
+    # Views that are large, or mostly gaps as columns are, share one copy of the whole track.
+    if not is_filled and (2 * (high - low) > track.nbytes or high - low > 8 * layout.nbytes):
         low = low % layout.dtype.size
         high = track.nbytes - (track.nbytes - low) % layout.dtype.size
     is_untouched = track.zeroed is not None and (high <= track.low or track.high <= low)
     return ByteRange(low, high, is_filled or is_untouched)
 
 
-def _size(access: Access) -> int:
-    return sum([high - low for low, high, _ in access.parts])
+def _size(parts: Sequence[ByteRange]) -> int:
+    return sum([high - low for low, high, _ in parts])

@@ -79,7 +79,7 @@ class Run:
                 for shadow in ready[1]:
                     copying.settle(shadow)  # a borrowed one would move when another kernel wrote it
                 quick[row_format] = relauncher(
-                    ready[0], record.spans() + ready[1], row_format.varying
+                    ready[0], record.spans(sweep) + ready[1], row_format.varying
                 )
 
 
@@ -109,9 +109,10 @@ class Logbook:
 
     def _remove(self, repeat: Repeat) -> None:
         if repeat in self._installed:
-            row_format, call, shortcut = self._installed.pop(repeat)
+            row_format, call, shortcut = self._installed[repeat]
             repeat.derivatives.shortcut_uses = row_format.uses
             call.shortcuts.remove(shortcut)
+            del self._installed[repeat]
 
     def close(self) -> None:
         for repeat in list(self._installed):

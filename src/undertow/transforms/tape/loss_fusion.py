@@ -19,6 +19,7 @@ from undertow.analysis.cost import Shapes, count_runs
 from undertow.backends.guards import Guard, Specialiser, holds
 from undertow.ir.types import Type
 from undertow.passes.compose_loss import Link, Part, as_part, compose
+from undertow.runtime.array import copying
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch.dispatch import Slots, Transform, replaying
 from undertow.runtime.launch.program import Derivatives, Program, compiler, prepare
@@ -106,8 +107,7 @@ class Plan(NamedTuple):
 
 class _Member(Postponed):
     def __init__(self, derivatives: Derivatives, slots: Slots, plan: Plan, tally: Tally) -> None:
-        program = derivatives.program
-        super().__init__(program, slots, program.reads.difference(derivatives.needs))
+        super().__init__(derivatives.program, slots)
         self.plan, self.tally, self.serial = plan, tally, next_serial()
         self.sum: Sum | None = None  # that it has been a part of
 
@@ -145,11 +145,13 @@ class Fusion:
             return None
         if not plan.part.total:
             kept, steady = keep_slots(saved_arrays, derivatives, slots), list(slots)
+            # A promise is relied on only for what the launch tape would keep by reference anyway.
+            unneeded = program.reads.difference(derivatives.needs)
+            for k in (k for k in unneeded if slots[k].is_promised and not slots[k].is_active):
+                steady[k] = copying.snapshot(slots[k])
             for k in (k for k in program.reads if slots[k].is_volatile):
-                is_kept = k in derivatives.needs and kept[k].rows is None
-                steady[k] = (
-                    kept[k] if is_kept else saved_arrays.keep(slots[k], None, program, k)
-                ).span
+                is_kept = k in derivatives.needs and not (kept[k].box or kept[k].is_sparse)
+                steady[k] = (kept[k] if is_kept else saved_arrays.keep(slots[k], program, k)).span
             for k in program.reads - plan.handed.keys():
                 slots[k].known()  # or a time loop would be put off whole
             storage = slots[plan.part.output].storage
@@ -239,7 +241,6 @@ class Fusion:
                 sums[key] = Sum(prepare(compose(name, *key), name))
         whole = sums[key]
         for member in plan.chain:
-            member.verify()
             member.ran()  # a second sum over it costs more than running it would have
         if whole.is_wasteful and not settings.options.deterministic:
             return None

@@ -6,24 +6,21 @@ before any of its inputs changes. Whatever reads or writes bytes goes through `S
 
 import threading
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
-from undertow.runtime.launch.dispatch import Slots, broken_promise, execute
+from undertow.backends.locks import Order, hold_across_fork
+from undertow.runtime.launch.dispatch import Slots, execute
 from undertow.runtime.launch.program import Program
-from undertow.runtime.memory.host_memory import sample
 from undertow.runtime.memory.storage import Span, Storage, shape_only
 
 _lock = threading.RLock()
+hold_across_fork(Order.POSTPONED_LAUNCH, _lock)
 
 
 class Postponed:
-    """`slots` has only the shape of the output, so that the launch is dropped with that array.
+    """`slots` has only the shape of the output, so that the launch is dropped with that array."""
 
-    The inputs at `doubted` are spot-checked, if only a user's promise keeps them from changing.
-    """
-
-    def __init__(self, program: Program, slots: Slots, doubted: Iterable[int]) -> None:
+    def __init__(self, program: Program, slots: Slots) -> None:
         (self._position,) = program.writes
         out = slots[self._position]
         self.program, self.slots, self.is_pending = program, list(slots), True
@@ -32,13 +29,7 @@ class Postponed:
         self._watched = {slots[k].storage for k in program.reads} - {out.storage}
         for storage in self._watched:
             storage.watchers[self] = self
-        self._samples = {k: sample(slots[k]) for k in doubted if slots[k].storage.is_exclusive}
         out.storage.pending_launch = self.run
-
-    def verify(self) -> None:
-        for k, earlier in self._samples.items():
-            if sample(self.slots[k]) != earlier:
-                raise broken_promise(self.program, k, "was given it")
 
     def run(self) -> None:
         with _lock:
@@ -49,7 +40,6 @@ class Postponed:
             # A storage of its own: the real one's watchers came later, and wait for this write.
             twin = Storage(storage.start, storage.end, storage)
             slots[self._position] = Span(twin, storage.start, slots[self._position].layout)
-            self.verify()
             try:
                 execute(self.program, slots)
             finally:  # if interrupted, it is left half done, as any launch would be
@@ -63,7 +53,7 @@ class Postponed:
     def _end(self, _: Any = None) -> None:
         self.is_pending = False
         for storage in self._watched:
-            del storage.watchers[self]
+            storage.watchers.pop(self, None)
         self._watched, self.slots = set(), []
 
     def before_write(self, low: int, high: int) -> None:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch.dispatch import Call, Slots, Transform
-from undertow.runtime.launch.program import Program
+from undertow.runtime.launch.program import Program, compiler
 from undertow.transforms.tape.repeats import Repeat, Repeated, key_of
 from undertow.transforms.tape.saved_arrays import OVERHEAD, SavedArrays
 from undertow.transforms.tape.stash import Stash
@@ -55,9 +55,8 @@ class Repeats:
     def offer_shortcut(self, transform: Transform, call: Call) -> None:
         repeat = self._known.get(key_of(call.program, call.slots))
         if repeat and self.is_worth_a_shortcut(repeat) and device_among(call.slots) == "cpu":
-            from undertow.transforms.tape.logbook import (
-                Logbook,  # the Python backend never loads LLVM
-            )
+            with compiler.lock:  # The import is late because the Python backend never loads LLVM.
+                from undertow.transforms.tape.logbook import Logbook
 
             self.book = self.book or Logbook(self._stash)
             self.book.install(transform, repeat, call)

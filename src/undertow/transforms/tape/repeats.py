@@ -63,15 +63,11 @@ class Repeat:
             latest[k] = slots[k]
         for k in derivatives.needs:
             span, kept = slots[k], latest[k]
-            if (
-                type(kept) is SavedArray
-                and kept.rows is None
-                and k not in derivatives.reverse.banded
-            ):
-                if kept.watched and not settings.options.debug:
+            if type(kept) is SavedArray and kept.box is None:
+                if kept.watched:
                     kept.is_shared = True
                     continue
-                if not kept.is_shared and can_stash(span):
+                if not (kept.is_shared or kept.is_sparse) and can_stash(span):
                     eager.add(k)
                     self.credit.value = self._trust
             if k in eager and not span.storage.watchers and settings.options.is_native:
@@ -93,11 +89,13 @@ class Repeated:
     def __init__(self, repeat: Repeat, slots: list[Any], is_first: bool = False) -> None:
         self.repeat, self.slots, self.is_first = repeat, slots, is_first
 
-    def spans(self) -> list[Any]:
-        return [x.span if type(x) is SavedArray else x for x in self.slots]
+    def spans(self, sweep: Sweep) -> list[Any]:
+        return [
+            sweep.restore(x, k) if type(x) is SavedArray else x for k, x in enumerate(self.slots)
+        ]
 
     def backward(self, sweep: Sweep) -> None:
-        repeat, slots = self.repeat, self.spans()
+        repeat, slots = self.repeat, self.spans(sweep)
         if ready := sweep.ready.get(repeat):
             launch(ready[0], slots + ready[1])
         else:

@@ -1,173 +1,228 @@
 """Keeps the contents that recorded launches read, until their derivatives have run.
 
-A `ut.Array` is kept by reference, and copied only when a launch is about to overwrite it. A plain
-array can change at any time, so it is copied when it is read.
+A `ut.Array` is kept by reference, and copied only when a launch is about to overwrite it. A
+volatile array can change at any time, so it is copied when it is read. The copy is as small as the
+launch allows: the box that it read, the elements that changed since the last copy, or all of it.
 """
 
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from undertow.analysis.footprint import Box
 from undertow.runtime import profiling
-from undertow.runtime.launch.dispatch import band, broken_promise
+from undertow.runtime.array import copying
+from undertow.runtime.launch.dispatch import replaying
 from undertow.runtime.launch.program import Program
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import Layout, strided
-from undertow.runtime.memory.storage import Span, Storage, next_serial, reliant
-from undertow.runtime.options import settings
+from undertow.runtime.memory.storage import Span, Storage, next_serial, watcher_tokens
+from undertow.transforms.tape.versions import Cursor, Versions
 
-_Key = tuple[int, Layout, range | None]
+_Key = tuple[int, Layout, Box | None, bool]  # (offset or address, layout, box, is_sparse)
 
-# A write that passes over more than this many kept views saves them all, so that no sequence of
-# writes costs quadratic time.
-_MOST_PASSED = 16
+# A write that misses more than this many kept views saves them all, so that no sequence of writes
+# takes quadratic time.
+_MOST_MISSED = 16
 
-OVERHEAD = 1024  # about what Python's objects for one kept array take, in bytes
+OVERHEAD = 1024  # Python's objects for one saved array take about this many bytes.
 
 
 class SavedArray:
-    """`span` holds what some `rows` of a view held, wherever that now is.
+    """What one `box` of a view held when a launch read it. None stands for the whole view.
 
-    `cost` is what it adds to its keeper's `bytes`, for as long as it lives.
+    It `is_sparse` if the launch touched few of the elements in the box. Unless it has a box or is
+    sparse, `span` always has its contents; otherwise ask a `Restorer` for them. For as long as it
+    lives it adds `cost` to the `bytes` of its `saved_arrays`.
     """
 
     __slots__ = (
-        "__weakref__",
-        "cost",
-        "is_shared",
-        "position",
-        "program",
-        "rows",
-        "saved_arrays",
-        "span",
-        "watched",
+        "__weakref__", "box", "cost", "is_packed", "is_shared", "is_sparse", "layout", "program",
+        "saved_arrays", "span", "version", "watched",
     )  # fmt: skip
 
     def __init__(
         self,
         saved_arrays: "SavedArrays",
         span: Span,
-        rows: range | None,
         program: Program,
-        position: int,
+        box: Box | None,
+        is_sparse: bool,
     ) -> None:
-        self.saved_arrays, self.span, self.rows = saved_arrays, span, rows
-        self.program, self.position = program, position
         self.cost = 0
-        self.is_shared = False  # by several launches
-        self.watched: tuple[_Watch, _Key] | None = None  # while it is kept by reference
+        self.watched: tuple[_Watch, _Key] | None = None  # It is set while it is kept by reference.
+        self.saved_arrays, self.program = saved_arrays, program
+        self.span, self.layout, self.box, self.is_sparse = span, span.layout, box, is_sparse
+        self.is_shared = False  # True if several launches use it.
+        self.is_packed = False  # True if `span` is a copy of the box alone.
+        self.version: tuple[Versions, int] | None = None
 
     def __del__(self) -> None:
-        self.saved_arrays.bytes -= self.cost
-        if self.watched:
-            self.watched[0].forget(self.watched[1])
-
-    def part(self) -> Span:
-        return self.span if self.rows is None else band(self.span, self.rows)
+        if getattr(self, "cost", 0):  # Ctrl-C may have stopped `__init__`.
+            self.saved_arrays.bytes -= self.cost
+        if watched := getattr(self, "watched", None):
+            watched[0].forget(watched[1])
 
     def charge(self, nbytes: int) -> None:
         self.saved_arrays.bytes += nbytes + OVERHEAD - self.cost
         self.cost = nbytes + OVERHEAD
 
-    def save(self) -> Span:
-        """Moves to a copy, and returns the memory that it took."""
-        span, rows, layout = self.span, self.rows, self.span.layout
-        if rows is not None and span.storage.shadows and self.saved_arrays.is_nested:
-            rows = None  # the shadow of the copy must have room for every row
-        part = span if rows is None else band(span, rows)
-        if layout.overlaps_itself:  # an axis that was broadcast is copied once
+    def save(self) -> Span | None:
+        """Moves to a copy. Returns that copy, unless only the changed elements were saved."""
+        span, box, copy = self.span, self.box, None
+        is_active_outside = self.saved_arrays.is_nested and bool(span.storage.shadows or replaying)
+        if self.is_sparse and span.storage.device == "cpu" and not is_active_outside:
+            nbytes = self._save_changes()
+        else:
+            if box and _is_rows(box, span) and not is_active_outside:
+                copy = self._save_rows(box)
+            elif box and 2 * span.within(box).layout.size <= span.layout.size:
+                copy = self.saved_arrays.copy(span.within(box))
+                self.span, self.is_packed = copy, True
+            else:
+                copy = self._save_rows(None)
+            nbytes = copy.layout.nbytes
+        self.charge(nbytes)
+        if profiling.active:
+            profiling.count(self.program.name, self.program.phase, saved=nbytes)
+        return copy
+
+    def _save_changes(self) -> int:
+        span, known = self.span, self.saved_arrays.versions
+        view = span.storage.serial, span.offset, span.layout
+        versions = known.get(view)
+        nbytes = versions.update(span) if versions else None
+        if versions is None or nbytes is None:
+            versions = known[view] = Versions(span)
+            nbytes = span.layout.nbytes
+        self.span, self.version = versions.latest, (versions, versions.number)
+        return nbytes
+
+    def _save_rows(self, box: Box | None) -> Span:
+        """Copies adjacent rows, or all of them, so that the derivative can read them in place."""
+        span, layout = self.span, self.layout
+        part = span.within(box)
+        if layout.overlaps_itself:  # An axis that was broadcast is copied once.
             extents = (n if s else 1 for n, s in zip(part.shape, layout.strides, strict=True))
             part = part.seen_as(strided(layout.dtype, tuple(extents), layout.strides))
-        self.span = copy = self.saved_arrays.copy(part)
-        if part is not span:
-            pairs = zip(copy.layout.strides, layout.strides, strict=True)
-            strides = tuple([packed if given else 0 for packed, given in pairs])
-            # The rows that were not copied lie outside the copy, and are never read.
-            shift = -rows.start * strides[0] if rows else 0
-            self.span = copy.seen_as(strided(layout.dtype, layout.shape, strides), shift)
-        self.charge(copy.layout.nbytes)
-        if profiling.active:
-            profiling.count(self.program.name, self.program.phase, saved=copy.layout.nbytes)
+        copy = self.saved_arrays.copy(part)
+        if part is span:
+            self.span = copy
+            return copy
+        pairs = zip(copy.layout.strides, layout.strides, strict=True)
+        strides = tuple([packed if given else 0 for packed, given in pairs])
+        # The rows that were not copied lie outside the copy, and are never read.
+        shift = -box[0].start * strides[0] if box else 0
+        self.span = copy.seen_as(strided(layout.dtype, layout.shape, strides), shift)
         return copy
+
+
+def _is_rows(box: Box, span: Span) -> bool:
+    return box[0].step == 1 and tuple(map(len, box[1:])) == span.shape[1:]
+
+
+class Restorer:
+    """Gives saved arrays their full shape again, in memory that one sweep reuses."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[tuple[int, Layout, str], Span] = {}
+        self._cursors: dict[int, weakref.WeakKeyDictionary[Versions, Cursor]] = {}
+
+    def restore(self, saved: SavedArray, position: int) -> Span:
+        """Returns a span that is valid until the next call for the same `position` in a launch."""
+        if saved.is_packed:
+            key = position, saved.layout.packed(), saved.span.storage.device
+            if key not in self._arrays:
+                self._arrays[key] = copying.empty(*key[1:])
+            copying.assign(self._arrays[key].within(saved.box), saved.span)
+            return self._arrays[key]
+        if saved.version and saved.version[1] < (versions := saved.version[0]).number:
+            cursors = self._cursors.setdefault(position, weakref.WeakKeyDictionary())
+            if versions not in cursors:
+                cursors[versions] = Cursor(versions)
+            return cursors[versions].seek(*saved.version)
+        return saved.span
 
 
 class SavedArrays:
     """Makes `SavedArray`s. `bytes` counts their copies and the newer storages they keep alive.
 
-    `copy` makes a copy that the transforms further out follow, if it `is_nested` in any.
+    If this launch tape `is_nested` in other transforms, they must see the copies that `copy` makes.
     """
 
     def __init__(self, copy: Callable[[Span], Span], is_nested: bool) -> None:
+        self._serial = next_serial()
         self.copy, self.is_nested = copy, is_nested
         self.bytes = 0
         self.is_watching = True
-        self._serial = next_serial()
-        self._snapshots: dict[_Key, tuple[SavedArray, Span]] = {}  # the latest of each plain array
-        self._witnesses: weakref.WeakKeyDictionary[SavedArray, bytes] | None = None
-        reliant.add(self._serial)
+        self._versions: weakref.WeakValueDictionary[Any, Versions] | None = None
+        # This has the latest copy of each volatile view.
+        self._snapshots: dict[_Key, tuple[SavedArray, Span]] = {}
+        watcher_tokens.add(self._serial)
 
-    def release(self, tokens: set[object] = reliant) -> None:  # globals are gone at exit
-        """From now on, nothing is saved."""
+    @property
+    def versions(self) -> weakref.WeakValueDictionary[Any, Versions]:
+        """The versions of each view that is saved as its changes."""
+        if self._versions is None:
+            self._versions = weakref.WeakValueDictionary()
+        return self._versions
+
+    def release(self, tokens: set[object] = watcher_tokens) -> None:  # Globals are gone at exit.
+        """Stops saving what is about to be overwritten."""
         self.is_watching = False
-        tokens.discard(self._serial)
+        tokens.discard(getattr(self, "_serial", None))
 
     __del__ = release
 
-    def keep(self, span: Span, rows: range | None, program: Program, position: int) -> SavedArray:
+    def keep(
+        self,
+        span: Span,
+        program: Program,
+        position: int,
+        box: Box | None = None,
+        is_sparse: bool = False,
+    ) -> SavedArray:
+        """Keeps the present contents of `span`, which `program` is about to read."""
         storage = span.storage
-        if span.source is not None or (storage.exports and span.is_volatile):
-            return self._snapshot(span, rows, program, position)
+        if span.source is not None or (storage.exports and not span.is_promised):
+            return self._snapshot(span, program, box, is_sparse)
         watch: Any = storage.watchers.get(self)
         if watch is None:
-            if rows is None and position in program.writes:  # it would be saved in a moment
-                kept = SavedArray(self, span, rows, program, position)
-                kept.save()
-                return kept
+            if box is None and position in program.writes:  # It would be saved in a moment anyway.
+                saved = SavedArray(self, span, program, box, is_sparse)
+                saved.save()
+                return saved
             watch = storage.watchers[self] = _Watch(self, storage)
-        key = (span.view[0] - storage.start, span.layout, rows)
+        key = (span.view[0] - storage.start, span.layout, box, is_sparse)
         entry = watch.entries.get(key)
         if entry and (known := entry[0]()):
-            if self._witnesses:
-                self.verify(known)
             known.is_shared = True
             return known  # type: ignore[no-any-return]
-        kept = SavedArray(self, span, rows, program, position)
-        watch.add(key, kept, part := kept.part())
-        if not storage.is_exclusive:
-            if storage.serial > self._serial:
-                kept.charge(min(part.layout.nbytes, storage.end - storage.start))
-        elif settings.options.debug:
-            self._witnesses = self._witnesses or weakref.WeakKeyDictionary()
-            self._witnesses[kept] = host_memory.peek(part).tobytes()
-        return kept
+        saved = SavedArray(self, span, program, box, is_sparse)
+        watch.add(key, saved, part := span.within(box))
+        if storage.serial > self._serial and not storage.is_exclusive:
+            saved.charge(min(part.layout.nbytes, storage.end - storage.start))
+        return saved
 
     def _snapshot(
-        self, span: Span, rows: range | None, program: Program, position: int
+        self, span: Span, program: Program, box: Box | None, is_sparse: bool
     ) -> SavedArray:
-        """Shares the last copy of the same view, if nothing has changed since."""
-        key = (span.view[0], span.layout, rows)
+        """Copies a volatile view, or shares its last copy if nothing has changed since."""
+        key = (span.view[0], span.layout, box, is_sparse)
         earlier, contents = self._snapshots.get(key, (None, None))
-        if span.storage.shadows:  # equal values may have different derivatives
+        if span.storage.shadows:  # Equal values may have different derivatives.
             earlier = contents = None
-        is_whole = span.layout.dense and rows is None
+        is_whole = span.layout.dense and box is None
         if earlier and contents and is_whole and host_memory.same_bytes(contents, span):
             return earlier
-        kept = SavedArray(self, span, rows, program, position)
-        copy = kept.save()
+        saved = SavedArray(self, span, program, box, is_sparse)
+        if (copy := saved.save()) is None:
+            return saved
         if earlier and contents and not is_whole and host_memory.same_bytes(contents, copy):
             return earlier
         if not span.storage.shadows:
-            self._snapshots[key] = kept, copy
-        return kept
-
-    def verify(self, only: SavedArray | None = None) -> None:
-        """Under `debug`, checks the promise that `ut.asarray` was given."""
-        witnesses: Any = self._witnesses or {}
-        for kept in [only] if only else list(witnesses):
-            witness = witnesses.get(kept) if kept.watched else None
-            if witness is not None and witness != host_memory.peek(kept.part()).tobytes():
-                did = "read it, and the derivative needs what it held"
-                raise broken_promise(kept.program, kept.position, did)
+            self._snapshots[key] = saved, copy
+        return saved
 
     def forget_snapshots(self) -> None:
         self._snapshots.clear()
@@ -183,35 +238,40 @@ class _Watch:
         self.entries: dict[_Key, tuple[weakref.ref[SavedArray], int, int]] = {}
         self.low, self.high = storage.end - storage.start, 0
 
-    def add(self, key: _Key, kept: SavedArray, part: Span) -> None:
+    def add(self, key: _Key, saved: SavedArray, part: Span) -> None:
         offset = part.view[0] - part.storage.start
         low, high = offset + part.layout.low, offset + part.layout.high
-        self.entries[key] = weakref.ref(kept), low, high
+        self.entries[key] = weakref.ref(saved), low, high
         if low < self.low:
             self.low = low
         if high > self.high:
             self.high = high
-        kept.watched = self, key
+        saved.watched = self, key
 
     def forget(self, key: _Key) -> None:
         self.entries.pop(key, None)
-        if not self.entries and self.watchers.get(self.saved_arrays) is self:
+        if not self.entries:
+            self._leave()
+
+    def _leave(self) -> None:
+        if self.watchers.get(self.saved_arrays) is self:
             del self.watchers[self.saved_arrays]
 
     def before_write(self, low: int, high: int) -> None:
-        if low < self.high and self.low < high:
+        if not self.saved_arrays.is_watching:
+            self._leave()
+        elif low < self.high and self.low < high:
             entries = list(self.entries.values())
             hit = [entry for entry in entries if low < entry[2] and entry[1] < high]
-            self._save(hit if len(entries) - len(hit) <= _MOST_PASSED else entries)
+            self._save(hit if len(entries) - len(hit) <= _MOST_MISSED else entries)
 
     def let_go(self) -> None:
         self._save(list(self.entries.values()))
 
     def _save(self, entries: list[tuple[weakref.ref[SavedArray], int, int]]) -> None:
         for reference, _, _ in entries:
-            if (kept := reference()) and kept.watched:
-                if self.saved_arrays.is_watching:
-                    self.saved_arrays.verify(kept)
-                    kept.save()
-                self.forget(kept.watched[1])
-                kept.watched = None
+            if (saved := reference()) and saved.watched:
+                if self.saved_arrays.is_watching and not (saved.is_packed or saved.version):
+                    saved.save()
+                self.forget(saved.watched[1])
+                saved.watched = None

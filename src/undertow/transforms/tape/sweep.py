@@ -1,5 +1,6 @@
 """The backward sweep: the records of a tape, and the adjoints that they pass to one another."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
@@ -10,10 +11,13 @@ from undertow.runtime.launch.program import Derivatives, Program
 from undertow.runtime.memory.layout import Layout, share_bytes
 from undertow.runtime.memory.storage import Span, Storage, shape_only
 from undertow.transforms.shadow import Shadow, covers
-from undertow.transforms.tape.saved_arrays import SavedArray, SavedArrays
+from undertow.transforms.tape.saved_arrays import Restorer, SavedArray, SavedArrays
 
 # A kernel is compiled again to save a pass over an adjoint of this many bytes.
 _WORTH_PROMISING = 128 << 10
+# An array of at least this many elements is saved as its changes, if a launch touches less than
+# one in `_SPARSENESS` of them.
+_LEAST_SPARSE, _SPARSENESS = 1024, 16
 
 
 class AdjointKey:
@@ -54,6 +58,7 @@ class Sweep:
         self.fast_reverse, self.tick, self.is_last = without_zero_tests, tick, is_last
         self.frequent: Collection[Derivatives] = ()  # too often launched for one pass to matter
         self.ready: dict[object, Ready] = {}  # for records that repeat
+        self.restore = Restorer().restore
 
     def run(self, records: list[Record]) -> None:
         """Empties `records`, last first."""
@@ -178,11 +183,15 @@ def keep_slots(saved_arrays: SavedArrays, derivatives: Derivatives, slots: Slots
 def keep_slot(
     saved_arrays: SavedArrays, derivatives: Derivatives, slots: Slots, k: int
 ) -> SavedArray:
-    rows = None
-    if k in derivatives.reverse.banded:
+    """Keeps what the reverse derivative will read of the array at position `k`."""
+    span, box, is_sparse = slots[k], None, False
+    if derivatives.program.takes_integers and derivatives.reverse.read_footprint.is_partial(k):
         shadows = [slots[n] for n in derivatives.shadows]
-        rows = derivatives.reverse.rows(k, [*slots, *shadows], written=False)
-    return saved_arrays.keep(slots[k], rows, derivatives.program, k)
+        box = derivatives.reverse.read_footprint.box(k, [*slots, *shadows])
+    size = span.layout.size if box is None else math.prod(map(len, box))
+    if size >= _LEAST_SPARSE:
+        is_sparse = _SPARSENESS * derivatives.count_touches(k, slots) < size
+    return saved_arrays.keep(span, derivatives.program, k, box, is_sparse)
 
 
 class Launched:
@@ -202,7 +211,7 @@ class Launched:
     def backward(self, sweep: Sweep) -> None:
         slots = self.slots.copy()
         for k in self.derivatives.needs:
-            slots[k] = slots[k].span
+            slots[k] = sweep.restore(slots[k], k)
         sweep.launch(self.derivatives, slots, self.places, self.born)
 
 
