@@ -13,8 +13,8 @@ MIB = 1 << 20
 @pytest.fixture
 def system(tmp_path, monkeypatch):
     """A function that writes files of a made-up system, and returns the room that is found."""
-    monkeypatch.setattr(budget, "_PROC", tmp_path / "proc")
-    monkeypatch.setattr(budget, "_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(budget, "_PROC", f"{tmp_path}/proc")
+    monkeypatch.setattr(budget, "_CGROUPS", f"{tmp_path}/cgroup")
     monkeypatch.setattr(resource, "getrlimit", lambda _: (resource.RLIM_INFINITY,) * 2)
 
     def room(files):

@@ -1,4 +1,4 @@
-"""A history array costs the launch tape memory in proportion to its steps, however it is indexed."""
+"""The launch tape of a history array grows linearly with its steps, however it is indexed."""
 
 import numpy as np
 import pytest

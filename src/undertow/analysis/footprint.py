@@ -255,6 +255,7 @@ def _exact(f: Callable[..., int]) -> Callable[..., _Progression | None]:
 _RULES: dict[str, Callable[..., _Progression | None]] = {
     "add": _add,
     "sub": lambda a, b: _add(a, _negate(b)),
+    "sub_saturated": lambda a, b: _add(a, _negate(b)),
     "neg": _negate,
     "mul": _multiply,
     "floordiv": _floor_divide,

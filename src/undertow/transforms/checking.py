@@ -131,7 +131,8 @@ class _Comparison:
 
         def excess(span: range) -> tuple[float, float, float]:
             direction = np.zeros(self._x.shape)
-            direction.flat[span.start : span.stop] = 1 if len(span) == 1 else weights.flat[span]
+            part = slice(span.start, span.stop)
+            direction.flat[part] = 1 if len(span) == 1 else weights.flat[part]
             claimed, (measured, tolerance) = claim(direction), self._difference(direction)
             miss = 0.0 if claimed == measured else abs(claimed - measured) - tolerance
             return np.inf if np.isnan(miss) else miss, claimed, measured

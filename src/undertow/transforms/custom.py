@@ -15,14 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from undertow.errors import DifferentiationError, Location, located
+from undertow.errors import DifferentiationError, Location, located, users_line
 from undertow.frontend.definitions.func import HasRules
 from undertow.frontend.definitions.pickling import PicklesAsFunction
 from undertow.runtime.array import copying
 from undertow.runtime.array.host_array import Array, as_span, deliver, wrap
 from undertow.runtime.launch.dispatch import (
     Transform,
-    caller,
     live,
     outside,
     require_reach,
@@ -174,7 +173,7 @@ class _Call:
     """A call whose arguments `level` follows. `args` holds copies that it does not."""
 
     def __init__(self, f: custom, args: tuple[Any, ...], transform: Transform) -> None:
-        self._f, self._rules, self._at = f, f.rules, caller()
+        self._f, self._rules, self._at = f, f.rules, users_line()
         if not (f.rules.jvp or f.rules.vjp):
             raise MissingRuleError(
                 f"`{f.__name__}` is marked @ut.custom, but has no rule",

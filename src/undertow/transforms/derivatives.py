@@ -130,6 +130,10 @@ class _Gradient(Derived):
         result = recording.outputs.deliver([value], inputs.kind)
         return ((result, aux) if self.has_aux else result), gradients
 
+    def __reduce__(self) -> Any:
+        make = grad if self.transform == "grad" else value_and_grad
+        return make, (self.function, self.argnums, self.has_aux, self.memory, self.progress)
+
     def _scalar(self, recording: Recording) -> Span:
         result = recording.result
         span = as_span(result) if is_numeric(result) else None

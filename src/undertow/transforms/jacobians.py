@@ -32,6 +32,10 @@ class _Jacobian(Derived):
         result = trees.rebuild(recording.outputs.tree, rows)
         return (result, deliver_arrays(recording.aux, inputs.kind)) if self.has_aux else result
 
+    def __reduce__(self) -> Any:
+        make = jacobian if self.transform == "jacobian" else hessian
+        return make, (self.function, self.argnums, self.has_aux, self.memory)
+
     def _blocks(self, recording: Recording, ins: Sequence[Span]) -> list[list[Span]]:
         """For each output and each input, an array with the shape of one and then the other."""
         outs = recording.outputs.spans

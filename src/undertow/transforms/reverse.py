@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from undertow.errors import users_line
 from undertow.runtime.array import copying
 from undertow.runtime.launch.dispatch import Call, Transform, replaying
-from undertow.runtime.launch.location import caller
 from undertow.runtime.launch.program import Derivatives, Program, Slots
 from undertow.runtime.launch.promises import PromiseCheck
 from undertow.runtime.memory.storage import Span
@@ -235,7 +235,7 @@ class Reverse(Transform):
     def _fail(
         self, derivatives: Derivatives, places: list[Place], born: Sequence[AdjointKey]
     ) -> None:
-        self.append(Failed(derivatives, caller(), places, born))
+        self.append(Failed(derivatives, users_line(), places, born))
 
     def _is_too_long(self, program: Program, slots: Slots) -> bool:
         """Whether the tape of a time loop inside the kernel could take too much of the budget."""

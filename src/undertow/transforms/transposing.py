@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from undertow.errors import DifferentiationError
+from undertow.errors import DifferentiationError, users_line
 from undertow.runtime.array import copying
 from undertow.runtime.array.host_array import wrap
-from undertow.runtime.launch.location import caller
 from undertow.runtime.launch.program import Derivatives, Program, Slots
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import Layout
@@ -30,7 +29,7 @@ _FAR = 1000.0  # This is in the range of every float type.
 
 class NotLinearError(DifferentiationError):
     def __init__(self) -> None:
-        super().__init__("this rule is not linear in its tangents or cotangents", caller())
+        super().__init__("this rule is not linear in its tangents or cotangents", users_line())
 
 
 class _LinearTape(Reverse):

@@ -10,6 +10,7 @@ import numpy as np
 from undertow.frontend.definitions.builtin import Builtin, ScalarType, define
 from undertow.frontend.hooks import hooks
 from undertow.language import elementwise
+from undertow.language.intrinsics import array_scale
 from undertow.runtime.array import copying, indexing, kernels, operations
 from undertow.runtime.array.host_array import (
     Array,
@@ -162,16 +163,30 @@ def _as_values(x: Any, builtin: Builtin) -> Any:
     return wrap(span.seen_as(strided(layout.dtype, layout.shape, layout.strides, role)))
 
 
+def _scaled_length(x: Array) -> tuple[Any, Any, Any]:
+    """Returns a scale, `x` times that scale in float64, and the length of that product."""
+    scale: Any = 1.0
+    if x.dtype == np.float64 and x.size:  # the squares of all other dtypes fit in float64
+        scale = array_scale(amax(abs(elementwise.detach(x))))
+        scaled = x * scale
+    else:
+        scaled = x.astype(np.float64)
+    return scale, scaled, elementwise.sqrt(sum(scaled * scaled))
+
+
+def _as_float_like(result: Array, x: Array) -> Array:
+    is_narrow_float = x.dtype.kind not in "biu" and x.dtype != result.dtype
+    return result.astype(x.dtype) if is_narrow_float else result
+
+
 def _norm(x: Array) -> Any:
-    scale = elementwise.detach(amax(abs(x))) if x.size else 0.0  # keeps the squares in range
-    scale = scale if 0 < scale < np.inf else 1.0
-    scaled = x / scale
-    return elementwise.sqrt(sum(scaled * scaled)) * scale
+    scale, _, length = _scaled_length(x)
+    return _as_float_like(length / scale, x)
 
 
 def _normalize(x: Array) -> Any:
-    length = _norm(x)
-    return x / length if length else x * 0.0
+    _, scaled, length = _scaled_length(x)
+    return _as_float_like(scaled * elementwise.where(length == 0, length, 1 / length), x)
 
 
 def _trace(x: Array) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from undertow.errors import DifferentiationError
+from undertow.errors import DifferentiationError, users_line
 from undertow.frontend.definitions.annotations import ArrayOf, array_of
 from undertow.frontend.definitions.builtin import as_dtype
 from undertow.frontend.definitions.vector import vector
@@ -16,7 +16,6 @@ from undertow.language import elementwise as math
 from undertow.runtime.array import copying, indexing, kernels, operations
 from undertow.runtime.devices import device_among, require_device
 from undertow.runtime.launch.dispatch import inspect_values
-from undertow.runtime.launch.location import caller
 from undertow.runtime.memory import dlpack, foreign, host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Borrowed, Span, allocate
@@ -236,7 +235,7 @@ class Array:
         if self._span.known().is_active:
             raise DifferentiationError(
                 f"{route} would lose the derivative of a value that is being differentiated",
-                caller(),
+                users_line(),
                 "to store it, make the array with ut.zeros and not with NumPy; to compute with it, "
                 "use ut's functions, a @ut.kernel, or a @ut.custom function with a rule; if its "
                 "derivative is meant to be 0, call ut.detach first",
@@ -401,8 +400,10 @@ def kind_among(values: Iterable[Any]) -> foreign.Kind | None:
     for value in values:
         if type(value) is Array:
             return None
-        if found is foreign.NUMPY:
-            found = foreign.kind_of(value) or found
+        if (kind := foreign.kind_of(value)) and kind is not foreign.NUMPY:
+            if (hook := foreign.interception.hook) and hook(value):
+                return None
+            found = kind if found is foreign.NUMPY else found
     return found
 
 

@@ -3,6 +3,7 @@
 Calls with equal keys bind in the same way, so only the first needs a `Binding`.
 """
 
+import struct
 from collections.abc import Iterable
 from typing import Any
 
@@ -53,7 +54,7 @@ _CONSTANTS = (Func, Builtin, Transformed, str)
 
 def flatten_constant(x: Any, key: list[Any]) -> bool:
     """For a parameter annotated `Const`."""
-    key += type(x), repr(x) if type(x) is float else x  # 0.0 equals -0.0
+    key += type(x), struct.pack("d", x) if type(x) is float else x  # The bits tell 0.0 from -0.0.
     return x is None or type(x) in (int, float, bool) or isinstance(x, _CONSTANTS)
 
 

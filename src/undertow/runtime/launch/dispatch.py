@@ -13,12 +13,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
-from undertow.errors import DifferentiationError
+from undertow.errors import DifferentiationError, users_line
 from undertow.frontend.values.captures import Captures
 from undertow.runtime import profiling
 from undertow.runtime.devices import GPU_BACKENDS, device_among, opened
 from undertow.runtime.launch import device_launch
-from undertow.runtime.launch.location import caller as caller
 from undertow.runtime.launch.program import Derivatives, Program, compiler
 from undertow.runtime.launch.program import Slots as Slots
 from undertow.runtime.launch.promises import PromiseCheck
@@ -28,6 +27,7 @@ from undertow.runtime.options import settings
 
 Send = Callable[[Program, Slots], None]
 T = TypeVar("T")
+caller = users_line
 
 _LAUNCHES_BEFORE_SHORTCUT = 3  # Making a shortcut takes as long as ten launches.
 
@@ -111,7 +111,7 @@ class Transform(ABC):
         raise DifferentiationError(
             f"a value that is being differentiated is written into {program.describe(position)}, "
             + fault,
-            caller(),
+            users_line(),
             cure,
         )
 
@@ -192,17 +192,17 @@ def launch(program: Program, slots: Slots) -> None:
         require_reach(slots[k] for k in program.floats)
     if transform is None:
         execute(program, slots)
-    elif transform.promises:
-        _launch_checked(transform, program, slots)
+    elif settings.options.debug:
+        _launch_debugging(transform, program, slots)
     else:
         transform.launch(program, slots)
 
 
-def _launch_checked(transform: Transform, program: Program, slots: Slots) -> None:
+def _launch_debugging(transform: Transform, program: Program, slots: Slots) -> None:
     checks = [each.promises for each in in_force() if each.promises]
     for check in checks:
         check.before_launch(program, slots)
-    transform.launch(program, slots)
+    transform.launch(program.called_from(users_line()), slots)
     for check in checks:
         check.after_launch(program, slots)
 
@@ -230,7 +230,7 @@ def require_reach(spans: Iterable[Span]) -> None:
         raise DifferentiationError(
             "a value that is being differentiated is used where its transform cannot see it: "
             "in another thread, or in a custom function or rule that did not get it as an argument",
-            caller(),
+            users_line(),
             "compute on the thread that called the transform, pass the value as an argument, "
             "or use ut.detach",
         )

@@ -19,9 +19,11 @@ from undertow.autodiff import kernels as autodiff
 from undertow.autodiff.linearity import is_linear
 from undertow.backends.interface import Contiguity, Executable, Target
 from undertow.backends.locks import Order, hold_across_fork
+from undertow.errors import Location
 from undertow.ir.nodes import Function, Op
 from undertow.passes.assume_zero_or_dead import assume
 from undertow.passes.loops import stages
+from undertow.passes.relocate import relocate
 from undertow.runtime.options import BACKENDS, Options
 
 Slots = Sequence[Any]  # A launch has a span for each array, and a Python number for each scalar.
@@ -74,6 +76,7 @@ class Program:
         self._derivatives: dict[tuple[int, ...], Derivatives] = {}
         self._assuming: dict[tuple[tuple[int, ...], tuple[int, ...]], Program] = {}
         self._is_linear: dict[tuple[int, ...], bool] = {}
+        self._relocated: dict[Location, Program] = {}
         self._stages: dict[Function, Program] = {}
         self.shortcuts: Any = None  # native ways to run it, once a launch has been repeated
         self.launches: dict[tuple[Any, ...], int] = {}  # that took no shortcut, by kind
@@ -134,17 +137,28 @@ class Program:
     @_compiled
     def with_serial_atomics(self) -> "Program":
         """What to run in its place if its reverse derivative is to take the same path."""
-        function = autodiff.with_serial_atomics(self.function)
-        if function is self.function:
-            return self
-        return Program(function, self.name, self.phase, self.fills)
+        return self._rewritten(autodiff.with_serial_atomics(self.function))
 
     @_compiled
     def without_prints(self) -> "Program":
         """What to run in its place the second time, so that it prints only once."""
         if not any(op.code == "print" for op in self._operations()):
             return self
-        return Program(autodiff.without_prints(self.function), self.name, self.phase, self.fills)
+        return self._rewritten(autodiff.without_prints(self.function))
+
+    def called_from(self, line: Location) -> "Program":
+        """Returns a copy whose reports name `line`, if it has no line of the user's to name."""
+        if line not in self._relocated:
+            with compiler.lock:
+                self._relocated.setdefault(line, self._rewritten(relocate(self.function, line)))
+        return self._relocated[line]
+
+    def _rewritten(self, function: Function) -> "Program":
+        if function is self.function:
+            return self
+        program = Program(function, self.name, self.phase, self.fills)
+        program.has_zero_tests, program.is_builtin = self.has_zero_tests, self.is_builtin
+        return program
 
     def assuming(self, zeroed: tuple[int, ...], discarded: tuple[int, ...]) -> "Program":
         """For a launch where arrays stand for zeros whatever they hold, or are never read again."""

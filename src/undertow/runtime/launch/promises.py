@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from undertow.errors import DifferentiationError
-from undertow.runtime.launch.location import caller
+from undertow.errors import DifferentiationError, users_line
 from undertow.runtime.launch.program import Program, Slots
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import Layout
@@ -26,7 +25,7 @@ class _Witness:
             raise DifferentiationError(
                 f"the memory behind {self._description} was changed by another route than its "
                 "ut.Array, while a derivative depended on it",
-                caller(),
+                users_line(),
                 "pass the plain array without ut.asarray, or write it through the ut.Array",
             )
 

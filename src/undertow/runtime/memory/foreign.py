@@ -38,9 +38,8 @@ class Kind:
             array = np.from_dlpack(x)
         except (BufferError, RuntimeError) as error:
             raise TypeError(f"{name} cannot be read through DLPack: {error}") from None
-        if array.flags.writeable or _has_versioned_dlpack(x):
+        if array.flags.writeable or not _is_writeable(x):
             return array
-        # Before version 1, DLPack could not say "read-only", so producers refused such arrays.
         interface = array.__array_interface__ | {"data": (host_memory.address_of(array), False)}
         return np.asarray(_Writeable(interface, array))
 
@@ -71,6 +70,21 @@ class Kind:
 class _Writeable:
     def __init__(self, interface: dict[str, Any], base: np.ndarray) -> None:
         self.__array_interface__, self.base = interface, base
+
+
+def _is_writeable(x: Any) -> bool:
+    """Whether a DLPack producer may be written, though NumPy has made its view read-only.
+
+    Before version 1, DLPack could not say "read-only", so producers refused to export such arrays.
+    NumPy treats those exports as read-only, and its older releases treat all exports so.
+    """
+    try:
+        if np.from_dlpack(np.zeros(1)).flags.writeable and _has_versioned_dlpack(x):
+            return False
+        x.__dlpack__()
+    except BufferError:
+        return False
+    return True
 
 
 def _has_versioned_dlpack(x: Any) -> bool:
