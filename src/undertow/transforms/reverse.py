@@ -75,9 +75,9 @@ class Reverse(Transform):
         self._fusion = Fusion(self.saved_arrays) if may_fuse else None
         self._repeats: Repeats | None = None
         # Each forward transform around this one keeps a tangent beside all that is saved.
-        self._copies = 2 ** sum(isinstance(outer, Forward) for outer in self.outers)
+        self._copies: int = 2 ** sum(isinstance(outer, Forward) for outer in self.outers)
         self._memory = memory
-        self._budget = None if memory is None else memory // self._copies
+        self._budget: int | None = None if memory is None else memory // self._copies
         self._state = _State.TAPING
         self._threshold = _SMALL if memory is None else -1  # More saved bytes may change the state.
         self._checkpoints: Checkpoints | None = None

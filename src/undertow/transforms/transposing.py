@@ -70,9 +70,10 @@ def _pull_back(
         results.extend(linear([x if x is None else x._span for x in arrays]))
         return [wrap(result) for result in results if result]
 
-    spans = [layout and zeros_like(layout) for layout in layouts]
-    for span in filter(None, spans) if point else ():
-        copying.assign(span, point)
+    spans = [zeros_like(layout) if layout else None for layout in layouts]
+    for span in spans:
+        if span and point:
+            copying.assign(span, point)
     inputs = Inputs(f, [span and wrap(span) for span in spans], tuple(range(len(spans))))
     tape = _LinearTape()
     recording = Recording(tape, f, inputs, {})
