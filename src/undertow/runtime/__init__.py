@@ -1,6 +1,6 @@
 """Arrays on the host, and launching kernels on them.
 
-Reading order: `pool`, `storage`, `layout` and `span` describe memory; `program` lists the
-compiler's pipeline; `launch` runs a program through the transforms in force; `binding` and `kernel`
-turn a Python call into a launch; `array` and the modules that it imports are `ut.Array`.
+Read `memory` first, which has layouts, storages and spans. `launch` then compiles programs and runs
+them through the running transforms, `array` builds `ut.Array` on that, and `calling` turns a Python
+call of a kernel into a launch.
 """

@@ -6,25 +6,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from undertow.backends.cuda import Device
 
-# The devices that have been used, by canonical name. While it is empty, every array is the host's.
+# These are the devices in use, by canonical name. While there is none, all arrays are on the host.
 opened: dict[str, "Device"] = {}
 
-# Where each of these backends copies host arrays to run a launch.
+# Each of these backends runs a launch by copying its host arrays to this device.
 GPU_BACKENDS = {"cuda": "cuda:0", "cuda-sim": "cuda-sim:0"}
 
 
 def require_device(device: Any) -> str:
-    """The canonical name, such as "cuda:0" for "cuda" or for `torch.device("cuda")`."""
+    """Returns a device's canonical name, such as "cuda:0" for "cuda" or `torch.device("cuda")`."""
     kind, colon, index = str(device).strip().lower().partition(":")
     if kind == "cpu" and index in ("", "0"):
-        return "cpu"  # that very object, which native shortcuts look for
+        return "cpu"  # Native shortcuts compare with this very object.
     if kind not in GPU_BACKENDS or (colon and not index.isdecimal()):
         raise ValueError(f'`device` must be "cpu", "cuda" or "cuda:N", not {device!r}')
     return gpu(f"{kind}:{int(index or 0)}").name
 
 
 def gpu(name: str) -> "Device":
-    """By its canonical name."""
+    """Returns the device with this canonical name, and opens it on first use."""
     if name not in opened:
         from undertow.backends.cuda import open_device
 
@@ -33,7 +33,7 @@ def gpu(name: str) -> "Device":
 
 
 def device_among(slots: Iterable[Any]) -> str:
-    """Where a result of these spans and numbers belongs."""
+    """Returns the device on which a result of these spans and numbers belongs."""
     for slot in slots if opened else ():
         storage = getattr(slot, "storage", None)
         if storage and storage.device != "cpu":
@@ -43,20 +43,20 @@ def device_among(slots: Iterable[Any]) -> str:
 
 
 def synchronize() -> None:
-    """Waits for all that was launched on GPUs, and raises the error of a kernel that failed."""
+    """Waits for every launch on a GPU, and raises the error of any kernel that failed."""
     for device in list(opened.values()):
         device.synchronize()
 
 
 class DeviceLease:
-    """At least `nbytes` of uninitialised device memory, which return to the pool with this."""
+    """At least `nbytes` of uninitialised device memory, which is freed with this object."""
 
     __slots__ = ("address", "device", "lent", "size")
 
     def __init__(self, nbytes: int, device: str) -> None:
-        step = 1 << max(8, nbytes.bit_length() - 4)  # eight sizes to each power of two
+        step = 1 << max(8, nbytes.bit_length() - 4)  # Each power of two has eight sizes.
         self.address, self.size = 0, nbytes + -nbytes % step or step
-        self.lent = False  # to a library that works on a stream of its own
+        self.lent = False  # True if a library with a stream of its own has been given the memory.
         self.device = gpu(device)
         self.address = self.device.allocate(self.size)
 

@@ -1,4 +1,4 @@
-"""`ut.config`: options for the process, or inside a `with` for one thread."""
+"""`ut.config`, which sets options for the process or, in a `with`, for one thread."""
 
 import dis
 import functools
@@ -34,17 +34,17 @@ class Options(NamedTuple):
 
 
 def ranks_on_this_node() -> int:
-    """As MPICH and Intel MPI, Open MPI or torchrun tell the processes that they start."""
+    """Returns how many ranks MPICH, Intel MPI, Open MPI or torchrun has started on this node."""
     names = "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE"
     return max(1, *(int(os.environ.get(name) or 1) for name in names))
 
 
 def _usable_cpus() -> int:
-    """This process's share of the CPUs in its affinity mask, or of its container's quota."""
+    """Returns this process's share of its affinity mask, or of its container's CPU quota."""
     if not hasattr(os, "sched_getaffinity"):
         return max(1, (os.cpu_count() or 1) // ranks_on_this_node())
     mask, ranks = os.sched_getaffinity(0), ranks_on_this_node()
-    # A launcher that binds ranks gives each a mask other than its own.
+    # A launcher that binds ranks gives each of them a mask that differs from the launcher's.
     is_shared = ranks > 1 and mask == os.sched_getaffinity(os.getppid())
     count = max(1, len(mask) // ranks) if is_shared else len(mask)
     limit = Path("/sys/fs/cgroup/cpu.max")
@@ -83,12 +83,12 @@ def _from_environment() -> Options:
 
 @functools.cache
 def _interned(options: Options) -> Options:
-    """Equal options are one object, so that native shortcuts can compare addresses."""
+    """Returns one object for all equal options, so that native shortcuts can compare addresses."""
     return options
 
 
 class _Settings(threading.local):
-    """The class holds the options of the process, and an instance those of a thread's `with`."""
+    """The class attribute has the process's options, and a thread's `with` overrides it."""
 
     options = _interned(_from_environment())
 
@@ -100,7 +100,7 @@ class config:
     """Sets options for the whole process; in a `with`, for that block and that thread alone.
 
     `backend`, for arrays on the host, is "cpu", "python" or "cuda-sim". `debug` reports races, the
-    first NaN in a derivative, and memory changed behind `ut.asarray`. `deterministic` gives the
+    first NaN in a derivative, and a broken promise to `ut.asarray`. `deterministic` gives the
     same bits on every run and thread count.
     """
 
@@ -150,7 +150,5 @@ def _is_entered_next(frame: FrameType) -> bool:
     """
     code = frame.f_code.co_code
     names = (dis.opname[code[k]] for k in range(frame.f_lasti + 2, len(code), 2))
-    return next((n for n in names if n not in ("CACHE", "COPY")), "") in (
-        "BEFORE_WITH",
-        "LOAD_SPECIAL",
-    )
+    following = next((name for name in names if name not in ("CACHE", "COPY")), "")
+    return following in ("BEFORE_WITH", "LOAD_SPECIAL")

@@ -1,4 +1,4 @@
-"""`ut.profile`: time, launches and saved bytes for each kernel."""
+"""`ut.profile`, which counts the time, launches and saved bytes of each kernel."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,10 +9,10 @@ active: list["profile"] = []
 @dataclass
 class Row:
     kernel: str
-    phase: str  # "forward" or "backward"
+    phase: str  # It is "forward" or "backward".
     launches: int = 0
-    seconds: float = 0.0  # compiling is not counted
-    saved_bytes: int = 0  # copied so that its derivative can run later
+    seconds: float = 0.0  # Compiling is not counted.
+    saved_bytes: int = 0  # These were copied so that the derivative could run later.
 
 
 class profile:
@@ -23,7 +23,7 @@ class profile:
 
     @property
     def rows(self) -> list[Row]:
-        """One for each kernel and phase, slowest first."""
+        """The row of each kernel and phase, slowest first."""
         return sorted(self._rows.values(), key=lambda row: -row.seconds)
 
     def __enter__(self) -> Self:
@@ -45,6 +45,7 @@ class profile:
 
 
 def count(kernel: str, phase: str, launches: int = 0, seconds: float = 0, saved: int = 0) -> None:
+    """Adds to one row of every running profile."""
     for each in active:
         row = each._rows.setdefault((kernel, phase), Row(kernel, phase))
         row.launches += launches

@@ -1,9 +1,8 @@
 """Derivatives of Python functions that launch kernels.
 
-Reading order: `forward` and `reverse` are the two kinds of level; `keeping` saves what a reverse
-level needs, and `sweep` plays its tape backwards. `custom` is for functions with rules. The public
-transforms are in `derivatives`, `jacobians` and `checking`. For speed, `repeating` leads to quicker
-records of time steps, and `fusion` to one kernel for a loss and what feeds it.
+Read `forward` and `reverse` first, which are the two kinds of transform. `tape` has what reverse
+mode records and its backward sweep, and `checkpoint` keeps that within a memory budget. The public
+functions are in `derivatives`, `jacobians`, `checking` and `custom`.
 """
 
 from undertow.transforms.checking import check_grads

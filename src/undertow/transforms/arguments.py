@@ -1,4 +1,4 @@
-"""What a transform passes to its function, and hands back to its caller."""
+"""Prepares the arguments that a transform passes to its function, and the results it returns."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -52,7 +52,7 @@ def for_one_call(span: Span) -> Span:
 
 
 def conform(x: Any, like: Layout, name: str) -> Span:
-    """A tangent or cotangent as a span with the shape and dtype of its value."""
+    """Returns a tangent or cotangent as a span with the shape and dtype of its value."""
     if not (is_numeric(x) or isinstance(x, list | tuple)):
         raise TypeError(f"{name} must be an array or a number, not {type(x).__name__}")
     value = as_operand(x, name)
@@ -93,6 +93,7 @@ class Inputs:
         return positions
 
     def label(self, index: int) -> str:
+        """Names a leaf of the arguments in a message."""
         paths = [
             (k, path)
             for k in self._positions
@@ -106,7 +107,7 @@ class Inputs:
             try:
                 span = as_span(leaf)
             except (TypeError, DifferentiationError):
-                span = as_span(leaf, self.label(index))  # finding the name is slow
+                span = as_span(leaf, self.label(index))  # Finding the name is slow.
             if span.layout.dtype.is_float:
                 return span
         found = getattr(leaf, "dtype", type(leaf).__name__)
@@ -143,12 +144,12 @@ class Inputs:
         return args
 
     def like_arguments(self, values: Sequence[Any]) -> Any:
-        """One value for each leaf, arranged as the arguments at `argnums` are."""
+        """Arranges one value for each leaf as the arguments at `argnums` are arranged."""
         tree = trees.rebuild(self.tree, values)
         return tree[0] if self._is_single else tree
 
     def deliver(self, index: int, span: Span) -> Any:
-        """A derivative with respect to one leaf, in the kind of array that the leaf was."""
+        """Returns a derivative with respect to one leaf, as the kind of array that the leaf was."""
         leaf = self.leaves[index]
         result = deliver(span, kind_among([leaf]))
         is_array_of_rank_0 = type(leaf) is np.ndarray and isinstance(result, np.generic)
@@ -159,7 +160,7 @@ class Inputs:
 
 
 class Outputs:
-    """The result of a function: one of `spans` for each leaf."""
+    """The result of a function. Each leaf has one of `spans`."""
 
     def __init__(self, f: Any, result: Any) -> None:
         found = trees.leaves(result, "result")
@@ -177,7 +178,7 @@ class Outputs:
 
 
 def deliver_arrays(tree: Any, kind: foreign.Kind | None) -> Any:
-    """`tree`, with each `ut.Array` in it as an array of `kind`."""
+    """Returns `tree` with each `ut.Array` in it converted to an array of `kind`."""
     items = [x for _, x in trees.leaves(tree)]
     return trees.rebuild(tree, [deliver(x._span, kind) if type(x) is Array else x for x in items])
 

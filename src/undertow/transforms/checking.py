@@ -1,4 +1,4 @@
-"""`check_grads`: derivatives against finite differences."""
+"""`check_grads`, which compares derivatives with finite differences."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,8 +13,9 @@ from undertow.transforms.arguments import Outputs, is_numeric, name_of, paramete
 from undertow.transforms.custom import MissingRuleError
 from undertow.transforms.derivatives import Function, grad, jvp
 
-_EVERY_ENTRY = 128  # larger arrays are checked along a random direction, and in a sample
-_SAMPLE = 16
+# A larger array is checked along a random direction that moves all its entries, and at a few alone.
+_EVERY_ENTRY = 128
+_FEW_ENTRIES = 16
 
 
 def check_grads(f: Function, args: Sequence[Any], order: int = 1) -> None:
@@ -89,10 +90,10 @@ class _Checker:
     def _claims(
         self, total: Function, k: int, slope: np.ndarray
     ) -> Iterator[tuple[str, Callable[[np.ndarray], float], Sequence[int]]]:
-        """Each mode, its derivative along a direction, and the entries to try one by one."""
+        """Yields each mode, its derivative along a direction, and the entries to try one by one."""
         entries: Any = range(slope.size)
         if slope.size > _EVERY_ENTRY:
-            entries = self._random.choice(slope.size, _SAMPLE, replace=False)
+            entries = self._random.choice(slope.size, _FEW_ENTRIES, replace=False)
         yield "reverse", lambda d: float(np.sum(slope[d != 0] * d[d != 0])), entries
 
         def along(direction: np.ndarray) -> float:
@@ -101,7 +102,7 @@ class _Checker:
 
         try:
             along(np.zeros(slope.shape))
-        except MissingRuleError:  # a custom function that has only reverse mode
+        except MissingRuleError:  # A custom function has only reverse mode.
             return
         yield "forward", along, ()
 
@@ -116,7 +117,7 @@ class _Checker:
 
 
 class _Comparison:
-    """Finite differences of `values` in one leaf of the point."""
+    """Takes finite differences of `values` with respect to leaf `k` of the point."""
 
     def __init__(
         self, point: list[Any], k: int, values: Callable[[list[Any]], np.ndarray], epsilon: float
@@ -127,28 +128,28 @@ class _Comparison:
     def find_fault(
         self, claim: Callable[[np.ndarray], float], weights: np.ndarray, entries: Sequence[int]
     ) -> str | None:
-        """The end of a sentence about an entry that is off, found by halving if need be."""
+        """Returns the end of a message about a wrong entry, found by bisection, or None."""
 
-        def excess(span: range) -> tuple[float, float, float]:
-            direction = np.zeros(self._x.shape)
-            part = slice(span.start, span.stop)
-            direction.flat[part] = 1 if len(span) == 1 else weights.flat[part]
+        def excess(run: range) -> tuple[float, float, float]:
+            """Returns how far a run of entries is beyond the tolerance, and both its slopes."""
+            direction, part = np.zeros(self._x.shape), slice(run.start, run.stop)
+            direction.flat[part] = 1 if len(run) == 1 else weights.flat[part]
             claimed, (measured, tolerance) = claim(direction), self._difference(direction)
             miss = 0.0 if claimed == measured else abs(claimed - measured) - tolerance
             return np.inf if np.isnan(miss) else miss, claimed, measured
 
-        for span in (*(range(i, i + 1) for i in entries), range(self._x.size)):
-            if not span or excess(span)[0] <= 0:
+        for run in (*(range(i, i + 1) for i in entries), range(self._x.size)):
+            if not run or excess(run)[0] <= 0:
                 continue
-            while len(span) > 1:
-                span = max(span[: len(span) // 2], span[len(span) // 2 :], key=excess)
-            _, claimed, measured = excess(span)
-            index = [int(i) for i in np.unravel_index(span.start, self._x.shape)]
+            while len(run) > 1:
+                run = max(run[: len(run) // 2], run[len(run) // 2 :], key=excess)
+            _, claimed, measured = excess(run)
+            index = [int(i) for i in np.unravel_index(run.start, self._x.shape)]
             return f"{index or ''}` is {claimed:.8g}, but finite differences give {measured:.8g}"
         return None
 
     def _difference(self, direction: np.ndarray) -> tuple[float, float]:
-        """The slope, and how far off it may be: from two step sizes, and from rounding."""
+        """Returns the slope, and a bound on its error from two step sizes and from rounding."""
         scale = float(np.abs(self._x[direction != 0]).max()) or 1.0
         step = self._epsilon ** (1 / 3) * (scale if scale > 1 else np.sqrt(scale))
         slopes, noise = [], 0.0

@@ -1,7 +1,8 @@
-"""`@ut.custom`: Python functions that are differentiated by their rules, not by their launches.
+"""`@ut.custom`, for Python functions that are differentiated by rules and not by their launches.
 
-The innermost level that follows an argument runs the function, or its rule, on copies that it does
-not follow, as the level outside it would. Those levels then meet the function in their turn.
+The innermost transform in which an argument is active runs the function, or its rule, on copies
+that are constants to it. It does so outside itself, so the transforms around it meet the function
+in their turn.
 """
 
 import array
@@ -65,11 +66,11 @@ class custom(HasRules, PicklesAsFunction):
         self.py_func = f
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        spans = [span for _, x in trees.leaves((args, kwargs)) if (span := _own_span(x))]
+        spans = [span for _, x in trees.leaves((args, kwargs)) if (span := _span_of(x))]
         transform = running.level
         if not any(span.is_active for span in spans):
             result = self.py_func(*_for_numpy(args), **_for_numpy(kwargs))
-            return _map_numeric(result, _fresh) if spans else result
+            return _map_numeric(result, _copy_result) if spans else result
         require_reach(spans)
         assert transform
         if not any(transform in span.storage.shadows for span in spans):
@@ -79,7 +80,7 @@ class custom(HasRules, PicklesAsFunction):
         return call.forward(transform) if isinstance(transform, Forward) else call.record(transform)
 
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """Rules take every argument by position, defaults included."""
+        """Returns every argument by position, defaults included, as rules take them."""
         if not isinstance(self.py_func, types.FunctionType):
             bound_args, bound_kwargs = args, kwargs
         else:
@@ -107,8 +108,8 @@ class custom(HasRules, PicklesAsFunction):
         return f"<custom {self.__qualname__}>"
 
 
-def _own_span(x: Any) -> Span | None:
-    """The span of a `ut.Array`, or of a NumPy array over memory that is being followed."""
+def _span_of(x: Any) -> Span | None:
+    """Returns the span of a `ut.Array`, or of another library's view of active memory."""
     if type(x) is Array:
         return x._span.known()
     if not (live and (kind := foreign.kind_of(x))):
@@ -135,12 +136,14 @@ def _map_numeric(tree: Any, f: Callable[[Any], Any]) -> Any:
     return trees.rebuild(tree, [f(x) if is_numeric(x) else x for _, x in trees.leaves(tree)])
 
 
-def _fresh(x: Any) -> Array:
-    """A copy, since what a function returns may be its argument, or a buffer that it reuses."""
+def _copy_result(x: Any) -> Array:
+    """Returns a copy, because a function may return its argument or a buffer that it reuses."""
     return wrap(independent(as_span(x)))
 
 
 def _for_numpy(tree: Any) -> Any:
+    """Replaces each `ut.Array` that is not active by a number or a read-only NumPy array."""
+
     def convert(x: Any) -> Any:
         if type(x) is not Array or x._span.is_active:
             return x
@@ -155,8 +158,8 @@ def _for_numpy(tree: Any) -> Any:
     return _map_numeric(tree, convert) if has_arrays else tree
 
 
-def _floats(tree: Any) -> list[Layout | None]:
-    """For each leaf, its layout if it can have a derivative."""
+def _float_layouts(tree: Any) -> list[Layout | None]:
+    """Returns the layout of each leaf that can have a derivative, and None for the others."""
     layouts = [
         x._span.layout if type(x) is Array else as_span(x).layout if _is_float(x) else None
         for _, x in trees.leaves(tree)
@@ -170,7 +173,7 @@ def _is_float(x: Any) -> bool:
 
 
 class _Call:
-    """A call whose arguments `level` follows. `args` holds copies that it does not."""
+    """A call with an argument that is active in `transform`. It keeps copies that are not."""
 
     def __init__(self, f: custom, args: tuple[Any, ...], transform: Transform) -> None:
         self._f, self._rules, self._at = f, f.rules, users_line()
@@ -181,22 +184,23 @@ class _Call:
                 f"give it one with @ut.vjp_of({f.__name__}) or @ut.jvp_of({f.__name__})",
             )
         given = [x for _, x in trees.leaves(args)]
-        self._spans = [_own_span(x) for x in given]
+        self._spans = [_span_of(x) for x in given]
         copies = [
             wrap(copying.copy_outside(transform, span)) if span else _snapshot(x)
             for x, span in zip(given, self._spans, strict=True)
         ]
         self._args: tuple[Any, ...] = trees.rebuild(args, copies)
-        self._layouts = _floats(self._args)
+        self._layouts = _float_layouts(self._args)
 
     def forward(self, transform: Forward) -> Any:
+        """Runs the call in forward mode, and returns its value."""
         tangents = [transform.tangent(span) if span else None for span in self._spans]
         with outside(transform):
             if self._rules.jvp:
                 value, found = self._push(tangents)
             else:
-                value = _map_numeric(self._f(*self._args), _fresh)
-                layouts = _floats(value)
+                value = _map_numeric(self._f(*self._args), _copy_result)
+                layouts = _float_layouts(value)
                 found = self._transposed("jvp", lambda g: self._pull(value, g), layouts, tangents)
             found = [tangent and independent(tangent) for tangent in found]
         for (_, x), tangent in zip(trees.leaves(value), found, strict=True):
@@ -205,13 +209,14 @@ class _Call:
         return value
 
     def record(self, transform: Any) -> Any:
+        """Runs the call, adds it to the launch tape, and returns its value."""
         assert isinstance(transform, Reverse)
         self._inputs = [transform.place(span) if span else None for span in self._spans]
         self._spans = []
         with outside(transform):
-            self._value = _map_numeric(self._f(*self._args), _fresh)
-            value = _map_numeric(self._value, _fresh)
-        pairs = zip(trees.leaves(value), _floats(value), strict=True)
+            self._value = _map_numeric(self._f(*self._args), _copy_result)
+            value = _map_numeric(self._value, _copy_result)
+        pairs = zip(trees.leaves(value), _float_layouts(value), strict=True)
         self._outputs = [layout and transform.seed(x._span) for (_, x), layout in pairs]
         self.born = [place[0] for place in self._outputs if place]
         transform.append(self)
@@ -233,32 +238,37 @@ class _Call:
                 sweep.add(place, cotangent)
 
     def _push(self, tangents: Sequence[Span | None]) -> tuple[Any, list[Span | None]]:
-        """Runs the forward rule: the value, and a tangent for each of its leaves."""
+        """Runs the forward rule. Returns the value, and a tangent for each of its leaves."""
         rule = self._rules.jvp
-        pair = self._run(rule, [*self._args, *_arranged(self._args, self._layouts, tangents)])
+        pair = self._run(
+            rule, [*self._args, *_as_rule_argument(self._args, self._layouts, tangents)]
+        )
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
-            raise TypeError(self._blame(rule, "must return (value, tangent)"))
-        value = _map_numeric(pair[0], _fresh)
-        return value, self._conform(rule, value, _floats(value), pair[1], "tangent")
+            raise TypeError(self._rule_error(rule, "must return (value, tangent)"))
+        value = _map_numeric(pair[0], _copy_result)
+        return value, self._conform(rule, value, _float_layouts(value), pair[1], "tangent")
 
     def _pull(self, value: Any, cotangents: Sequence[Span | None]) -> list[Span | None]:
-        """Runs the reverse rule: a cotangent for each leaf of the arguments."""
+        """Runs the reverse rule. Returns a cotangent for each leaf of the arguments."""
         rule, output = self._rules.vjp, [value] * self._rules.vjp_takes_output
         found = self._run(
-            rule, [*self._args, *output, _arranged(value, _floats(value), cotangents)]
+            rule,
+            [*self._args, *output, _as_rule_argument(value, _float_layouts(value), cotangents)],
         )
         if len(self._args) == 1 and not isinstance(found, tuple | list):
             found = (found,)
         if not (isinstance(found, tuple | list) and len(found) == len(self._args)):
             count = len(self._args)
-            raise TypeError(self._blame(rule, f"must return a tuple of {count}: one per argument"))
+            raise TypeError(
+                self._rule_error(rule, f"must return a tuple of {count}: one per argument")
+            )
         return self._conform(rule, self._args, self._layouts, tuple(found), "cotangents")
 
     def _run(self, rule: Any, args: list[Any]) -> Any:
         try:
             inspect.signature(rule).bind(*args)
         except TypeError:
-            raise TypeError(self._blame(rule, f"must take {len(args)} arguments")) from None
+            raise TypeError(self._rule_error(rule, f"must take {len(args)} arguments")) from None
         return rule(*_for_numpy(args))
 
     def _conform(
@@ -271,9 +281,11 @@ class _Call:
                 for (path, x), layout in pairs
             ]
         except (TypeError, ValueError) as error:
-            raise type(error)(self._blame(rule, f"returned the wrong thing: {error}")) from None
+            raise type(error)(
+                self._rule_error(rule, f"returned the wrong thing: {error}")
+            ) from None
 
-    def _blame(self, rule: Any, fault: str) -> str:
+    def _rule_error(self, rule: Any, fault: str) -> str:
         code = getattr(rule, "__code__", None)
         at = Location(code.co_filename, code.co_firstlineno) if code else self._at
         return located(f"this rule of `{self._f.__name__}` {fault}", at)
@@ -302,8 +314,10 @@ class _Call:
         ) from cause
 
 
-def _arranged(like: Any, layouts: Sequence[Layout | None], spans: Sequence[Span | None]) -> Any:
-    """Derivatives as a rule takes them: zeros for a float that has none, None for the rest."""
+def _as_rule_argument(
+    like: Any, layouts: Sequence[Layout | None], spans: Sequence[Span | None]
+) -> Any:
+    """Arranges derivatives for a rule: zeros for a float without one, None for a non-float."""
     pairs = zip(layouts, spans, strict=True)
     return trees.rebuild(
         like, [layout and wrap(span or zeros_like(layout)) for layout, span in pairs]

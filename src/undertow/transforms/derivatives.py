@@ -32,7 +32,7 @@ Function = Callable[..., Any]
 
 
 class Recording:
-    """One run of a function, from which cotangents can be pulled back until `release`."""
+    """One run of a function, through which cotangents can be pulled back until `release`."""
 
     def __init__(
         self,
@@ -66,14 +66,14 @@ class Recording:
         self._finalizer.detach()  # It finishes the job if Ctrl-C stopped the line above.
 
     def pull(self, cotangents: Sequence[Span | None], last: bool = False) -> list[Span]:
-        """From one cotangent for each output, None for zero, to one for each input."""
+        """Maps a cotangent for each output, or None for zero, to a cotangent for each input."""
         pairs = zip(self._outputs, cotangents, strict=True)
         seeds = [(place, cotangent) for place, cotangent in pairs if place and cotangent]
         return self.transform.pull(seeds, self._inputs, last)
 
 
 class Derived(Transformed):
-    """What `grad` and its kin return. Kernels can call it if they can call `function`."""
+    """What `grad` and the like return. Kernels can call it if they can call `function`."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class Derived(Transformed):
         return self.transform, id(self.function), self.argnums, self.has_aux
 
     def __eq__(self, other: object) -> bool:
-        """So that a kernel given `ut.grad(f)` afresh on each call is compiled once."""
+        """Compares by content, so that a new `ut.grad(f)` argument does not recompile a kernel."""
         return isinstance(other, Derived) and self._key() == other._key()
 
     def __hash__(self) -> int:
@@ -154,11 +154,11 @@ def grad(
     memory: int | None = None,
     progress: bool = False,
 ) -> Function:
-    """The gradient of a scalar function with respect to the arguments at `argnums`.
+    """Returns a function for the gradient of scalar `f` with respect to the arguments at `argnums`.
 
     With `has_aux`, `f` returns `(value, aux)` and the result is `(gradient, aux)`. `memory` is a
-    budget in bytes for what is kept for the backward sweep, past which states are recomputed; the
-    default is half of the memory available. `progress` shows a bar over that sweep.
+    budget in bytes for what is saved for the backward sweep, past which states are recomputed; the
+    default is half of the memory that the process can use. `progress` shows a bar over that sweep.
     """
     return _Gradient("grad", f, argnums, has_aux, memory, progress)
 
@@ -177,14 +177,14 @@ def value_and_grad(
 def vjp(
     f: Function, *primals: Any, memory: int | None = None, progress: bool = False
 ) -> tuple[Any, Function]:
-    """`(value, pullback)`. The pullback maps a cotangent of the value to one for each primal."""
+    """Returns `(value, pullback)`. The pullback maps a cotangent to one for each primal."""
     require_callable(f, "vjp")
     inputs = Inputs(f, primals, tuple(range(len(primals))))
     recording = Recording(Reverse(budget.validated(memory), progress), f, inputs, {})
     outputs = recording.outputs
     layouts = [span.layout for span in outputs.spans]
     value = outputs.deliver(outputs.spans, inputs.kind)
-    # The pullback keeps only what the tape needs.
+    # The pullback keeps only what the launch tape needs.
     recording.result, outputs.spans, inputs.spans = None, [], []
 
     def pullback(cotangent: Any) -> Any:
@@ -199,7 +199,7 @@ def vjp(
 
 
 def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    """`(value, tangent)`: `f` at `primals`, and its derivative along `tangents`."""
+    """Returns `(value, tangent)`: `f` at `primals`, and its derivative along `tangents`."""
     require_callable(f, "jvp")
     for name, entries in (("primals", primals), ("tangents", tangents)):
         if not isinstance(entries, tuple | list):
@@ -236,7 +236,7 @@ def hvp(
     memory: int | None = None,
     progress: bool = False,
 ) -> tuple[Any, ...]:
-    """The Hessian of a scalar function times `tangents`, with one entry for each primal."""
+    """Returns the Hessian of a scalar function times `tangents`, with one entry for each primal."""
     count = len(primals) if isinstance(primals, tuple | list) else 0
     gradient = grad(f, tuple(range(count)), memory=memory, progress=progress)
     product: tuple[Any, ...] = jvp(gradient, primals, tangents)[1]

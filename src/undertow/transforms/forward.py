@@ -1,4 +1,4 @@
-"""Forward mode: each launch becomes its forward derivative, on tangents kept beside the values."""
+"""Forward mode: each launch becomes its forward derivative, with tangents beside the values."""
 
 from undertow.runtime.launch.dispatch import Slots, Transform
 from undertow.runtime.launch.program import Program
@@ -9,7 +9,7 @@ from undertow.transforms.shadow import Shadow, covers
 
 
 class Forward(Transform):
-    """Marks a storage with the `Shadow` that holds its tangent."""
+    """One run of a function in forward mode. An active storage's `Shadow` holds its tangent."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,9 +43,10 @@ class Forward(Transform):
         self.send(forward, [*slots, *tangents])
 
     def seed(self, span: Span, tangent: Span) -> None:
-        """Both must be dense, and alone in their storages."""
+        """Gives `span` a tangent. Both must be dense, and alone in their storages."""
         self.follow(span.storage, Shadow(tangent.storage))
 
     def tangent(self, span: Span) -> Span | None:
+        """Returns the tangent of `span`, or None if it is not active."""
         shadow: Shadow | None = span.storage.shadows.get(self) if span.is_active else None
         return shadow.span(span.offset, span.layout) if shadow else None

@@ -13,7 +13,7 @@ from undertow.transforms.arguments import Argnums, Inputs, deliver_arrays, name_
 from undertow.transforms.derivatives import Derived, Function, Recording
 from undertow.transforms.reverse import Reverse
 
-# With this many more outputs than inputs, a sweep for each input repays compiling them.
+# With this many more outputs than inputs, forward mode repays the time that it takes to compile.
 _TALL = 64
 
 
@@ -36,38 +36,41 @@ class _Jacobian(Derived):
         make = jacobian if self.transform == "jacobian" else hessian
         return make, (self.function, self.argnums, self.has_aux, self.memory)
 
-    def _blocks(self, recording: Recording, ins: Sequence[Span]) -> list[list[Span]]:
-        """For each output and each input, an array with the shape of one and then the other."""
-        outs = recording.outputs.spans
-        if not outs or not all(span.layout.dtype.is_float for span in outs):
+    def _blocks(self, recording: Recording, inputs: Sequence[Span]) -> list[list[Span]]:
+        """Returns a block for each output and input, with their shapes joined."""
+        outputs = recording.outputs.spans
+        if not outputs or not all(span.layout.dtype.is_float for span in outputs):
             raise TypeError(
                 f"ut.{self.transform} needs `{name_of(self.function)}` to return floats"
             )
         flat = [
             [
                 allocate(dense(x.layout.dtype, (y.layout.size, x.layout.size)), x.storage.device)
-                for x in ins
+                for x in inputs
             ]
-            for y in outs
+            for y in outputs
         ]
-        height, width = (sum(span.layout.size for span in spans) for spans in (outs, ins))
+        height, width = (sum(span.layout.size for span in spans) for spans in (outputs, inputs))
         if height < 4 * width + _TALL or recording.transform.runs_host_code:
-            _fill_rows(recording.pull, [y.layout for y in outs], flat)
+            _fill_rows(recording.pull, [y.layout for y in outputs], flat)
         else:
             columns = [
-                [indexing.transpose(row[k], (1, 0)) for row in flat] for k in range(len(ins))
+                [indexing.transpose(row[k], (1, 0)) for row in flat] for k in range(len(inputs))
             ]
             transposed = _transpose(recording)
-            _fill_rows(transposed.pull, [x.layout for x in ins], columns)
+            _fill_rows(transposed.pull, [x.layout for x in inputs], columns)
             transposed.release()
         return [
-            [indexing.reshape(block, y.shape + x.shape) for block, x in zip(row, ins, strict=True)]
-            for row, y in zip(flat, outs, strict=True)
+            [
+                indexing.reshape(block, y.shape + x.shape)
+                for block, x in zip(row, inputs, strict=True)
+            ]
+            for row, y in zip(flat, outputs, strict=True)
         ]
 
 
 def _transpose(recording: Recording) -> Recording:
-    """A pullback is linear, so its own pullback is the forward derivative."""
+    """Records the pullback. It is linear, so its own pullback is the forward derivative."""
 
     def pullback(*cotangents: Any) -> Any:
         return [wrap(span) for span in recording.pull([x._span for x in cotangents])]
@@ -81,7 +84,7 @@ def _fill_rows(
     layouts: Sequence[Layout],
     matrices: Sequence[Sequence[Span]],
 ) -> None:
-    """Row `i` of `matrices[m][n]` is result `n` of `pull`, given a 1 at element `i` of seed `m`."""
+    """Sets row `i` of `matrices[m][n]` to result `n` of `pull`, given a 1 at `i` in seed `m`."""
     for m, layout in enumerate(layouts):
         for i in range(layout.size):
             unit = zeros_like(layout)
@@ -94,14 +97,14 @@ def _fill_rows(
 def jacobian(
     f: Function, argnums: Argnums = 0, has_aux: bool = False, memory: int | None = None
 ) -> Function:
-    """The dense Jacobian: for each output and input, an array of their shapes joined."""
+    """Returns a function for the dense Jacobian, with a block for each output and input."""
     return _Jacobian("jacobian", f, argnums, has_aux, memory)
 
 
 def hessian(
     f: Function, argnums: Argnums = 0, has_aux: bool = False, memory: int | None = None
 ) -> Function:
-    """The dense Hessian: the Jacobian of the Jacobian."""
+    """Returns a function for the dense Hessian, which is the Jacobian of the Jacobian."""
     return _Jacobian("hessian", f, argnums, has_aux, memory)
 
 

@@ -1,4 +1,4 @@
-"""The tangent or adjoint of a storage, or its stand-in during a replay."""
+"""The memory that holds a storage's tangent or adjoint, or its contents during a replay."""
 
 from typing import Self
 
@@ -9,7 +9,7 @@ from undertow.runtime.memory.storage import Span, Storage
 
 
 class Shadow:
-    """Memory laid out as a storage is, so the shadow of a view is the same view of this."""
+    """Memory with the layout of a storage, so a view's shadow is the same view of this memory."""
 
     __slots__ = ("_origin", "_spans", "_storage")
 
@@ -19,7 +19,7 @@ class Shadow:
 
     @classmethod
     def allocate(cls, start: int, nbytes: int, device: str, zeroed: bool = True) -> Self:
-        """For a storage of `nbytes` at `start`. Whatever is aligned there is aligned here."""
+        """Makes the shadow of a storage of `nbytes` at `start`, with the same alignment."""
         origin = start % 8
         words = dense(F64, (-(-(origin + nbytes) // 8),))
         return cls((copying.zeros if zeroed else copying.empty)(words, device).storage, origin)

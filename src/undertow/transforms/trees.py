@@ -1,4 +1,4 @@
-"""Tuples, lists, dicts and structs, taken apart into leaves and put together again."""
+"""Takes nested tuples, lists, dicts and structs apart into leaves, and rebuilds them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,6 +9,7 @@ from undertow.runtime.calling.kernel import make_struct
 
 
 def _children(tree: Any) -> dict[Any, Any] | None:
+    """Returns the children of a container by key, or None for a leaf."""
     if isinstance(tree, dict):
         return tree
     if isinstance(tree, tuple | list):
@@ -23,7 +24,7 @@ def _path(tree: Any, name: str, key: Any) -> str:
 
 
 def leaves(tree: Any, name: str = "") -> list[tuple[str, Any]]:
-    """Each leaf, with the expression that reaches it from `name`. None has no leaves."""
+    """Returns each leaf, with the expression that reaches it from `name`. None has no leaves."""
     children = _children(tree)
     if children is None:
         return [(name, tree)]
@@ -31,7 +32,7 @@ def leaves(tree: Any, name: str = "") -> list[tuple[str, Any]]:
 
 
 def rebuild(like: Any, values: Iterable[Any]) -> Any:
-    """A tree with the structure of `like` and these leaves."""
+    """Returns a tree with the structure of `like` and these leaves."""
     return _rebuild(like, iter(values))
 
 
@@ -50,7 +51,7 @@ def _rebuild(like: Any, values: Iterator[Any]) -> Any:
 
 
 def matching(like: Any, tree: Any, name: str) -> list[tuple[str, Any]]:
-    """The leaves of `tree` in the order of those of `like`. None stands for a tree of Nones."""
+    """Returns the leaves of `tree` in the order of those of `like`. None gives None for each."""
     children, given = _children(like), _children(tree)
     if children is None:
         return [(name, tree)]

@@ -1,4 +1,7 @@
-"""Copies, fills and lazy copies of spans. They are launches only where that is needed or faster."""
+"""Makes, fills and copies spans.
+
+These operations are launches only if a transform must see them, or if a kernel is faster.
+"""
 
 import functools
 import weakref
@@ -25,8 +28,9 @@ from undertow.runtime.memory.storage import (
 )
 from undertow.runtime.options import settings
 
-_WORTH_THREADS = 128 << 10  # bytes
-_BEYOND_CACHES = 8 << 20  # bytes in use, past which a snapshot would be evicted before it is read
+# These sizes are in bytes. They choose how a copy is made, and never what it holds.
+_WORTH_THREADS = 128 << 10
+_BEYOND_CACHES = 8 << 20  # With more in use, a saved array would be evicted before it is read.
 _WORTH_A_KERNEL = 512 << 10
 _WORTH_BORROWING = 64 << 10
 
@@ -52,7 +56,7 @@ def _copy_on_threads() -> Callable[..., None]:
 
 
 def _transfer(target: Span, source: Span, is_for_later: bool = False) -> None:
-    """Fills a new, dense view from one of its dtype, unseen by any transform."""
+    """Copies into a new dense span of the same dtype. No transform sees the copy."""
     layout, on_host = source.layout, target.storage.device == source.storage.device == "cpu"
     wants_threads = on_host and _wants_threads(layout)
     if wants_threads and layout.dense:
@@ -68,19 +72,19 @@ def _is_beyond_caches() -> bool:
     return pool.total - pool.idle > _BEYOND_CACHES
 
 
-def manner(nbytes: int) -> tuple[int, bool]:
-    """For a snapshot: the number of threads, and whether it should bypass the caches."""
+def snapshot_options(nbytes: int) -> tuple[int, bool]:
+    """Returns the number of threads for saving an array, and whether to bypass the caches."""
     threads = settings.options.threads if nbytes >= _WORTH_THREADS else 1
     return threads, _is_beyond_caches()
 
 
 def move_for_later(target: int, source: int, nbytes: int) -> None:
-    """Copies between addresses on the host, for a snapshot. It needs a native backend."""
-    _copy_on_threads()(target, source, nbytes, *manner(nbytes))
+    """Saves bytes from one host address to another. It needs a native backend."""
+    _copy_on_threads()(target, source, nbytes, *snapshot_options(nbytes))
 
 
 def empty(layout: Layout, device: str = "cpu") -> Span:
-    """Uninitialised memory, which launches may write in part."""
+    """Returns uninitialised memory, which launches may write in part."""
     return announce(allocate(layout, device), zeroed=False)
 
 
@@ -94,7 +98,7 @@ def zeros(layout: Layout, device: str = "cpu") -> Span:
 
 
 def copy(span: Span, send: Send = launch) -> Span:
-    """A dense copy, made through `send` if a transform follows `span`."""
+    """Returns a dense copy. If a transform must see it, it is a launch that goes to `send`."""
     out = allocate(span.layout.packed(), span.storage.device)
     if span.storage.shadows or span.storage.is_traced or replaying:
         elementwise(scalar_type(out.layout.dtype), [span], out, send)
@@ -104,7 +108,7 @@ def copy(span: Span, send: Send = launch) -> Span:
 
 
 def copy_outside(transform: Transform, span: Span) -> Span:
-    """A dense copy that only the levels around `level` follow."""
+    """Returns a dense copy that is active only in the transforms around `transform`."""
     if transform.outers and (
         replaying or not span.storage.shadows.keys().isdisjoint(transform.outers)
     ):
@@ -115,7 +119,7 @@ def copy_outside(transform: Transform, span: Span) -> Span:
 
 
 def assign(target: Span, value: Any) -> None:
-    """`target[...] = value`, for a span or a number, with NumPy's broadcasting and casting."""
+    """Does `target[...] = value` for a span or a number, with NumPy's broadcasting and casting."""
     require_writeable(target)
     layout = target.layout
     if type(value) is Span:
@@ -162,7 +166,7 @@ def _assign_on_gpu(target: Span, value: Any, is_direct: bool) -> None:
 
 
 def moved(span: Span, device: str) -> Span:
-    """`span` if it is on `device`, and otherwise a copy there, which transforms follow."""
+    """Returns `span` if it is on `device`, and otherwise a differentiable copy there."""
     if span.storage.device == device:
         return span
     out = allocate(span.layout.packed(), device)
@@ -212,7 +216,7 @@ def _eager_copy(span: Span) -> Span:
 
 
 class _Loan:
-    """Watches both sides of a loan, and makes the copy before either changes."""
+    """Watches a `Borrowed` storage and its lender, and makes the copy before either changes."""
 
     def __init__(self, borrower: Borrowed, lender: Storage) -> None:
         watchers, tokens, key = lender.watchers, watcher_tokens, object()
@@ -245,6 +249,8 @@ class _Loan:
 
 
 class _OnAnyWrite:
+    """The watcher on the borrower's side of a loan."""
+
     def __init__(self, loan: _Loan) -> None:
         self.let_go = loan.let_go
 
@@ -253,7 +259,7 @@ class _OnAnyWrite:
 
 
 def settle(span: Span) -> None:
-    """Makes the copy now, if `span` is a lazy one."""
+    """Makes the copy now, if `span` is a lazy copy."""
     if watcher := span.storage.watchers.get(Borrowed):
         watcher.let_go()
 

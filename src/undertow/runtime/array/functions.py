@@ -1,4 +1,4 @@
-"""The public functions on whole arrays, and the meaning of the language's builtins for them."""
+"""The public functions on whole arrays, and what the language's builtins do on the host."""
 
 import math
 import operator
@@ -28,7 +28,7 @@ from undertow.runtime.memory.storage import Span
 
 ShapeLike = int | Sequence[int]
 
-_MOST_COMPONENTS = 256  # of a vector or matrix, each of which is a variable in compiled code
+_MOST_COMPONENTS = 256  # Each component of a vector or matrix is a variable in compiled code.
 
 
 def _dense_layout(shape: Any, dtype: Any) -> Layout:
@@ -45,22 +45,22 @@ def _dense_layout(shape: Any, dtype: Any) -> Layout:
 
 
 def empty(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:
-    """An uninitialised array, of float64 by default."""
+    """Returns an uninitialised array, of float64 by default."""
     return wrap(copying.empty(_dense_layout(shape, dtype), require_device(device)))
 
 
 def zeros(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:
-    """An array of zeros, of float64 by default."""
+    """Returns an array of zeros, of float64 by default."""
     return wrap(copying.zeros(_dense_layout(shape, dtype), require_device(device)))
 
 
 def ones(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:
-    """An array of ones, of float64 by default."""
+    """Returns an array of ones, of float64 by default."""
     return full(shape, 1.0, dtype, device)
 
 
 def full(shape: ShapeLike, fill_value: Any, dtype: Any = None, device: str = "cpu") -> Array:
-    """An array of `fill_value`, and by default of its dtype."""
+    """Returns an array of `fill_value`, by default with the dtype of that value."""
     if dtype is None:
         dtype = as_span(fill_value, "`fill_value`").layout.dtype.numpy
     out = empty(shape, dtype, device)
@@ -69,28 +69,28 @@ def full(shape: ShapeLike, fill_value: Any, dtype: Any = None, device: str = "cp
 
 
 def _like(x: Any, dtype: Any, device: str | None) -> tuple[tuple[int, ...], Any, str]:
-    span = as_span(x, "the array to imitate")
+    span = as_span(x, "`x`")
     dtype = span.layout.dtype.numpy if dtype is None else dtype
     return span.shape, dtype, device or span.storage.device
 
 
 def empty_like(x: Any, dtype: Any = None, device: str | None = None) -> Array:
-    """`empty`, with the shape of `x` and by default its dtype and device."""
+    """As `empty`, with the shape of `x` and by default its dtype and device."""
     return empty(*_like(x, dtype, device))
 
 
 def zeros_like(x: Any, dtype: Any = None, device: str | None = None) -> Array:
-    """`zeros`, with the shape of `x` and by default its dtype and device."""
+    """As `zeros`, with the shape of `x` and by default its dtype and device."""
     return zeros(*_like(x, dtype, device))
 
 
 def ones_like(x: Any, dtype: Any = None, device: str | None = None) -> Array:
-    """`ones`, with the shape of `x` and by default its dtype and device."""
+    """As `ones`, with the shape of `x` and by default its dtype and device."""
     return ones(*_like(x, dtype, device))
 
 
 def full_like(x: Any, fill_value: Any, dtype: Any = None, device: str | None = None) -> Array:
-    """`full`, with the shape of `x` and by default its dtype and device."""
+    """As `full`, with the shape of `x` and by default its dtype and device."""
     shape, dtype, device = _like(x, dtype, device)
     return full(shape, fill_value, dtype, device)
 
@@ -100,22 +100,22 @@ def _reduce(kind: kernels.Reduction, x: Any, axis: Any, keepdims: bool) -> Any:
 
 
 def sum(x: Any, axis: ShapeLike | None = None, keepdims: bool = False) -> Any:
-    """The sum over `axis`, by default over all axes. Floats are added in float64."""
+    """Returns the sum over `axis`, by default over all axes. Floats are added in float64."""
     return _reduce("add", x, axis, keepdims)
 
 
 def mean(x: Any, axis: ShapeLike | None = None, keepdims: bool = False) -> Any:
-    """The mean over `axis`, by default over all axes."""
+    """Returns the mean over `axis`, by default over all axes."""
     return _reduce("mean", x, axis, keepdims)
 
 
 def amin(x: Any, axis: ShapeLike | None = None, keepdims: bool = False) -> Any:
-    """The least element along `axis`. Tied elements share the derivative equally."""
+    """Returns the least element along `axis`. Tied elements share the derivative equally."""
     return _reduce("min", x, axis, keepdims)
 
 
 def amax(x: Any, axis: ShapeLike | None = None, keepdims: bool = False) -> Any:
-    """The greatest element along `axis`. Tied elements share the derivative equally."""
+    """Returns the greatest element along `axis`. Tied elements share the derivative equally."""
     return _reduce("max", x, axis, keepdims)
 
 
@@ -138,7 +138,7 @@ def _call_builtin(builtin: Builtin, args: tuple[Any, ...]) -> Any:
 
 
 def _call_on_vectors(builtin: Builtin, args: tuple[Any, ...]) -> Any:
-    """A function of vectors and matrices. Those that make sense at any size take any size."""
+    """Calls a builtin on vectors and matrices. A few, such as `dot`, take arrays of any size."""
     whole = _ON_WHOLE_ARRAYS.get((builtin.name, len(args)))
     if whole:
         arrays = [wrap(as_span(x, f"an operand of {builtin!r}")) for x in args]
@@ -151,6 +151,7 @@ def _call_on_vectors(builtin: Builtin, args: tuple[Any, ...]) -> Any:
 
 
 def _as_values(x: Any, builtin: Builtin) -> Any:
+    """Returns the operands as views that a kernel takes for vectors and matrices."""
     if isinstance(x, tuple | list):
         return tuple([_as_values(item, builtin) for item in x])
     span = as_operand(x, f"an operand of {builtin!r}")
@@ -166,7 +167,7 @@ def _as_values(x: Any, builtin: Builtin) -> Any:
 def _scaled_length(x: Array) -> tuple[Any, Any, Any]:
     """Returns a scale, `x` times that scale in float64, and the length of that product."""
     scale: Any = 1.0
-    if x.dtype == np.float64 and x.size:  # the squares of all other dtypes fit in float64
+    if x.dtype == np.float64 and x.size:  # The squares of all other dtypes fit in float64.
         scale = array_scale(amax(abs(elementwise.detach(x))))
         scaled = x * scale
     else:

@@ -1,4 +1,4 @@
-"""`ut.Array`, and conversions between spans and what users hold."""
+"""`ut.Array`, and conversions between spans and the arrays that users hold."""
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -33,7 +33,7 @@ def _operator(f: Any, reflected: bool = False) -> Callable[["Array", Any], Any]:
 
 def _in_place(f: Any) -> Callable[["Array", Any], Any]:
     def method(self: "Array", other: Any) -> Any:
-        if not self.shape or not is_operand(other):  # a number is rebound, as in Python
+        if not self.shape or not is_operand(other):  # A number is rebound, as in Python.
             return NotImplemented
         operations.combine(f, [self._span, as_operand(other)], self._span)
         return self
@@ -42,6 +42,7 @@ def _in_place(f: Any) -> Callable[["Array", Any], Any]:
 
 
 def _arithmetic(f: Any) -> tuple[Callable[["Array", Any], Any], ...]:
+    """Returns the plain, reflected and in-place methods of an operator."""
     return _operator(f), _operator(f, reflected=True), _in_place(f)
 
 
@@ -64,7 +65,7 @@ def _reduction(kind: kernels.Reduction) -> Callable[..., "Array"]:
 
 
 class Array:
-    """A view of memory that transforms can follow. One of rank 0 acts as a number.
+    """A view of memory that can be differentiated. One of rank 0 acts as a number.
 
     Make one with `ut.asarray`, `ut.zeros` and the like. `ut.Array[ut.f32, 2]` is an annotation.
     """
@@ -106,7 +107,7 @@ class Array:
         return self.transpose()
 
     def transpose(self, *axes: Any) -> "Array":
-        """A view with the axes in this order; by default, reversed."""
+        """Returns a view with the axes in this order, which by default is reversed."""
         given = range(self.ndim)[::-1] if axes in ((), (None,)) else _extents(axes)
         order = normalize_axis_tuple(given, self.ndim)
         if len(order) != self.ndim:
@@ -114,7 +115,7 @@ class Array:
         return wrap(indexing.transpose(self._span, order))
 
     def reshape(self, *shape: Any) -> "Array":
-        """A view if the strides allow one, and otherwise a copy. One extent may be -1."""
+        """Returns a view if the strides allow one, and otherwise a copy. One extent may be -1."""
         return wrap(indexing.reshape(self._span, _extents(shape)))
 
     def ravel(self) -> "Array":
@@ -129,7 +130,7 @@ class Array:
         return wrap(out)
 
     def to(self, device: str) -> "Array":
-        """The array on `device`: itself, if it is there already."""
+        """Returns a copy on `device`, or the array itself if it is there already."""
         span = copying.moved(self._span, require_device(device))
         return self if span is self._span else wrap(span)
 
@@ -160,7 +161,7 @@ class Array:
     def __setitem__(self, key: Any, value: Any) -> None:
         key, value = _key(key), as_operand(value)
         if type(value) is Span:
-            while value.shape[:1] == (1,):  # NumPy lets the value have extra leading axes
+            while value.shape[:1] == (1,):  # NumPy lets the value have extra leading axes.
                 value = indexing.view(value, (0,))
         if indexing.is_basic(key):
             copying.assign(indexing.view(self._span, key), value)
@@ -229,9 +230,8 @@ class Array:
     def __deepcopy__(self, memo: object) -> "Array":
         return self.copy()
 
-    # Every way out for the contents goes through `_leaving`.
-
-    def _leaving(self, route: str) -> Span:
+    def _require_constant(self, route: str) -> Span:
+        """Returns the span, unless it is active. Every conversion of the contents calls this."""
         if self._span.known().is_active:
             raise DifferentiationError(
                 f"{route} would lose the derivative of a value that is being differentiated",
@@ -245,7 +245,7 @@ class Array:
     def _number(self, route: str) -> Any:
         if self.size != 1:
             raise TypeError(f"{route} takes an array of one element, not of shape {self.shape}")
-        return host_memory.read_number(self._leaving(route))
+        return host_memory.read_number(self._require_constant(route))
 
     def __float__(self) -> float:
         return float(self._number("conversion to a Python float"))
@@ -265,10 +265,10 @@ class Array:
         return self._number(".item()").item()
 
     def tolist(self) -> Any:
-        return host_memory.peek(self._leaving(".tolist()")).tolist()
+        return host_memory.peek(self._require_constant(".tolist()")).tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        span = self._leaving("conversion to a NumPy array")
+        span = self._require_constant("conversion to a NumPy array")
         if copy is False and self.device != "cpu":
             raise ValueError(
                 f"an array on {self.device} cannot become a NumPy array without a copy"
@@ -277,7 +277,7 @@ class Array:
         return np.array(contents, dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        span = self._leaving("DLPack")
+        span = self._require_constant("DLPack")
         if self.device == "cpu":
             return foreign.to_dlpack(host_memory.export(span), **options)
         if (wanted := options.get("dl_device")) and tuple(wanted) != self.__dlpack_device__():
@@ -291,7 +291,11 @@ class Array:
         return dlpack.device_code(self.device)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return asarray, (host_memory.peek(self._leaving("pickling")).copy(), None, self.device)
+        return asarray, (
+            host_memory.peek(self._require_constant("pickling")).copy(),
+            None,
+            self.device,
+        )
 
 
 def wrap(span: Span) -> Array:
@@ -303,7 +307,7 @@ def wrap(span: Span) -> Array:
 
 
 def _extents(given: Sequence[Any]) -> tuple[int, ...]:
-    """From `f(2, 3)` or `f((2, 3))`."""
+    """Returns the integers of a call such as `f(2, 3)` or `f((2, 3))`."""
     if len(given) == 1 and isinstance(given[0], tuple | list | np.ndarray):
         given = list(given[0])
     return tuple(map(operator.index, given))
@@ -328,7 +332,7 @@ def is_operand(x: object) -> bool:
 
 
 def as_operand(x: Any, name: str = "an operand") -> Any:
-    """A span, or a Python or NumPy number."""
+    """Returns a Python or NumPy number as it is, and anything else as a span."""
     kind = type(x)
     if kind is float or kind is bool or (isinstance(x, np.generic) and x.dtype in FROM_NUMPY):
         return x
@@ -340,7 +344,7 @@ def as_operand(x: Any, name: str = "an operand") -> Any:
 
 
 def as_span(x: Any, name: str = "an operand") -> Span:
-    """A view of any kind of array, or a copy of a number or of nested lists."""
+    """Returns a span of any kind of array, or of a copy of a number or of nested lists."""
     if type(x) is Array:
         return x._span
     if kind := foreign.kind_of(x):
@@ -377,10 +381,10 @@ def stack(spans: Sequence[Span]) -> Span:
 
 
 def asarray(x: Any, dtype: Any = None, device: str | None = None) -> Array:
-    """A `ut.Array` over the memory of `x`; over a copy, if `x` is not an array of that dtype.
+    """Returns a `ut.Array` over the memory of `x`, or over a copy if `x` is no array of that dtype.
 
-    The caller promises not to change that memory by any other route from a launch under a
-    transform until the last pullback. `debug=True` checks the promise.
+    You promise not to change that memory by any other route while a derivative may need it: from
+    its first use under a transform until the last pullback. `debug=True` checks the promise.
     """
     if type(x) is Array:
         array = x
@@ -395,7 +399,7 @@ def asarray(x: Any, dtype: Any = None, device: str | None = None) -> Array:
 
 
 def kind_among(values: Iterable[Any]) -> foreign.Kind | None:
-    """The kind of array that results should have; None for `ut.Array`."""
+    """Returns the kind of array that a result of these values has, or None for `ut.Array`."""
     found: foreign.Kind = foreign.NUMPY
     for value in values:
         if type(value) is Array:
@@ -408,7 +412,7 @@ def kind_among(values: Iterable[Any]) -> foreign.Kind | None:
 
 
 def deliver(span: Span, kind: foreign.Kind | None) -> Any:
-    """A result as an array of `kind`, or as a `ut.Array` if a transform is following it."""
+    """Returns a result as an array of `kind`, or as a `ut.Array` if it is active."""
     if span.source is not None:
         span = copying.copy(span)
     if kind is None or span.is_active or span.storage.is_traced:

@@ -1,4 +1,4 @@
-"""Views, reshapes and NumPy's indexing, on spans."""
+"""Views, reshapes and NumPy's indexing of spans."""
 
 import functools
 import math
@@ -29,6 +29,7 @@ Key = tuple[Any, ...]
 
 
 def restride(span: Span, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Span:
+    """Returns a view with another shape and strides, which starts `shift` elements later."""
     layout = span.layout
     role = layout.role if len(shape) <= 2 else "array"
     return span.seen_as(strided(layout.dtype, tuple(shape), tuple(strides), role), shift)
@@ -46,7 +47,7 @@ def broadcast_to(span: Span, shape: Shape) -> Span:
 
 
 def reshape(span: Span, shape: Shape) -> Span:
-    """A view if the strides allow one, and otherwise a copy."""
+    """Returns a view if the strides allow one, and otherwise a copy."""
     layout = _reshaped(span.layout, shape)
     return span.seen_as(layout) if layout else reshape(copying.copy(span), shape)
 
@@ -62,6 +63,7 @@ def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
 
 
 def is_basic(key: Key) -> bool:
+    """Whether indexing with `key` gives a view."""
     return all(
         item is None or item is ... or type(item) in (int, slice) or isinstance(item, np.integer)
         for item in key
@@ -69,7 +71,7 @@ def is_basic(key: Key) -> bool:
 
 
 def view(span: Span, key: Key) -> Span:
-    """For a key of integers, slices, None and `...`."""
+    """Returns `span[key]`, for a key of integers, slices, None and `...`."""
     layout = span.layout
     used = sum(item is not None and item is not ... for item in key)
     if used > len(layout.shape):
@@ -101,27 +103,27 @@ def view(span: Span, key: Key) -> Span:
 
 
 def gather(span: Span, key: Key) -> Span:
-    """`span[key]` for any key, as a copy."""
-    flat, offsets = _addressed(span, key)
+    """Returns a copy of `span[key]`, for any key."""
+    flat, offsets = _flat_offsets(span, key)
     out = allocate(dense(span.layout.dtype, offsets.shape), span.storage.device)
-    launch(_mover("gather", span.layout.dtype), [flat, _row(offsets), _row(out)])
+    launch(_indexing_program("gather", span.layout.dtype), [flat, _row(offsets), _row(out)])
     return out
 
 
 def scatter(span: Span, key: Key, value: Any, how: str = "assign") -> None:
-    """`span[key] = value`, where the last of repeated elements wins; or they all "add"."""
-    flat, offsets = _addressed(span, key)
+    """Does `span[key] = value`. Of repeated elements the last wins, unless `how` is "add"."""
+    flat, offsets = _flat_offsets(span, key)
     values = allocate(dense(span.layout.dtype, offsets.shape), span.storage.device)
     copying.assign(values, value)
-    launch(_mover(how, span.layout.dtype), [flat, _row(offsets), _row(values)])
+    launch(_indexing_program(how, span.layout.dtype), [flat, _row(offsets), _row(values)])
 
 
 def _row(span: Span) -> Span:
     return span.seen_as(dense(span.layout.dtype, (span.layout.size,)))
 
 
-def _addressed(span: Span, key: Key) -> tuple[Span, Span]:
-    """All the memory under `span` as one row, and where in it each element of `span[key]` is."""
+def _flat_offsets(span: Span, key: Key) -> tuple[Span, Span]:
+    """Returns the memory under `span` as one row, and the index there of each of `span[key]`."""
     layout = span.layout
     first, stop = layout.low // layout.dtype.size, layout.high // layout.dtype.size
     found = np.broadcast_to(np.int64(-first), layout.shape)[key]
@@ -135,7 +137,8 @@ def _addressed(span: Span, key: Key) -> tuple[Span, Span]:
 
 
 @functools.cache
-def _mover(how: str, dtype: DType) -> Program:
+def _indexing_program(how: str, dtype: DType) -> Program:
+    """Returns the kernel that does a "gather", an "assign" or an "add" at given offsets."""
     array, values = (Value(ArrayType(dtype, (None,)), name) for name in ("array", "values"))
     offsets = Value(ArrayType(I64, (None,)), "offsets")
     b = Builder((array, offsets, values))

@@ -1,7 +1,7 @@
-"""Whole-array operations as kernels, so that the compiler supplies all their derivatives.
+"""Builds kernels for whole-array operations, so that the compiler supplies their derivatives.
 
-Operands are broadcast, and axes that can be walked as one are merged, so few distinct kernels
-serve every shape.
+Operands are broadcast, and axes that can be walked as one are merged, so a few kernels serve every
+shape.
 """
 
 import functools
@@ -51,20 +51,20 @@ def apply(f: Any, operands: Any) -> Any:
     return f(*operands)
 
 
-class Literally(NamedTuple):
-    """An operand that the kernel is specialised on."""
+class Constant(NamedTuple):
+    """An operand whose value the kernel is compiled for."""
 
     value: Hashable
     type: type
 
 
-class _Number(NamedTuple):
+class _ScalarType(NamedTuple):
     dtype: DType
     weak: bool
 
 
 class _Access(NamedTuple):
-    """A parameter of a loop nest: an array indexed by these loops, or a scalar if None."""
+    """A parameter of a loop nest: an array indexed by `loops`, or a scalar if that is None."""
 
     type: ArrayType | DType
     loops: tuple[int, ...] | None
@@ -72,14 +72,14 @@ class _Access(NamedTuple):
 
 class _Plan(NamedTuple):
     program: Program
-    sources: tuple[tuple[int, Layout | None], ...]  # for each slot: an operand, and its view
+    sources: tuple[tuple[int, Layout | None], ...]  # Each slot is this view of this operand.
     result: Layout
 
 
 def elementwise(
     f: Any, operands: Sequence[Any], out: Span | None = None, send: Send = launch
 ) -> Span:
-    """`f`, a func or builtin, on spans and Python or NumPy numbers.
+    """Applies a func or builtin to each element of spans and of Python or NumPy numbers.
 
     The result is cast to `out`, which may be one of the operands but must overlap no other.
     """
@@ -92,7 +92,7 @@ def elementwise(
 
 
 def result_dtype(f: Any, operands: Sequence[Any]) -> DType:
-    return _trace(f, tuple(_number(layout) for layout, _ in _describe(operands)))[1].dtype
+    return _trace(f, tuple(_scalar_type(layout) for layout, _ in _describe(operands)))[1].dtype
 
 
 def reduce(kind: Reduction, factors: Sequence[Span], axes: Shape, dtype: DType) -> Span:
@@ -103,15 +103,15 @@ def reduce(kind: Reduction, factors: Sequence[Span], axes: Shape, dtype: DType) 
     return out
 
 
-Described = tuple[tuple[Any, int], ...]
+_Operands = tuple[tuple[Any, int], ...]
 
 
-def _describe(operands: Sequence[Any]) -> Described:
-    """For each operand: its layout or type, and the first operand that is the same view."""
+def _describe(operands: Sequence[Any]) -> _Operands:
+    """Returns each operand's layout or type, with the first operand that is the same view."""
     described: list[tuple[Any, int]] = []
     for k, x in enumerate(operands):
         if type(x) is not Span:
-            described.append((x if type(x) is Literally else type(x), k))
+            described.append((x if type(x) is Constant else type(x), k))
             continue
         for first, other in enumerate(operands):  # noqa: B007
             if other is x or (type(other) is Span and x.is_same_view(other)):
@@ -131,20 +131,20 @@ def _slots(plan: _Plan, operands: Sequence[Any]) -> list[Any]:
     return slots
 
 
-def _number(layout: Any) -> _Number | Literally:
-    if isinstance(layout, Literally):
+def _scalar_type(layout: Any) -> _ScalarType | Constant:
+    if isinstance(layout, Constant):
         return layout
     if isinstance(layout, Layout):
-        return _Number(layout.dtype, layout.role == "weak")
+        return _ScalarType(layout.dtype, layout.role == "weak")
     if layout in PYTHON_NUMBERS:
-        return _Number(PYTHON_NUMBERS[layout], True)
-    return _Number(FROM_NUMPY[np.dtype(layout)], False)
+        return _ScalarType(PYTHON_NUMBERS[layout], True)
+    return _ScalarType(FROM_NUMPY[np.dtype(layout)], False)
 
 
 def _arrange(
-    described: Described, shape: Shape, leading: Shape = ()
+    described: _Operands, shape: Shape, leading: Shape = ()
 ) -> tuple[tuple[tuple[int, Layout | None], ...], tuple[_Access, ...]]:
-    """The slots and parameters of a loop nest over `shape`, with the axes `leading` outermost.
+    """Returns the slots and parameters of a loop nest over `shape`, with `leading` axes outermost.
 
     An operand is indexed only by the loops along which it was not broadcast.
     """
@@ -155,7 +155,7 @@ def _arrange(
     present = [
         tuple(int(n != 1) for n in _padded(layout.shape, shape)) for layout in layouts.values()
     ]
-    extents, steps, flags = _merge([shape[a] for a in order], order, strides, present)
+    extents, steps, flags = _merge_axes([shape[a] for a in order], order, strides, present)
     sources: list[tuple[int, Layout | None]] = []
     accesses = []
     for k, (layout, first) in enumerate(described):
@@ -165,7 +165,7 @@ def _arrange(
             own = tuple(extents[n] for n in loops), tuple(steps[row][n] for n in loops)
             sources.append((k, view := strided(layout.dtype, *own)))
             accesses.append(_Access(view.type, loops))
-        elif first == k and isinstance(number := _number(layout), _Number):
+        elif first == k and isinstance(number := _scalar_type(layout), _ScalarType):
             sources.append((k, None))
             accesses.append(_Access(number.dtype, None))
     return tuple(sources), tuple(accesses)
@@ -175,10 +175,13 @@ def _padded(own: Shape, shape: Shape) -> Shape:
     return (1,) * (len(shape) - len(own)) + own
 
 
-def _merge(
+def _merge_axes(
     extents: Sequence[int], order: Sequence[int], strides: list[Shape], present: list[Shape]
 ) -> tuple[list[int], list[list[int]], list[list[int]]]:
-    """`coalesce`, within each run of axes along which the same operands are broadcast."""
+    """Applies `coalesce` to each run of axes along which the same operands are broadcast.
+
+    Returns the merged extents, and for each operand its strides and whether it has each axis.
+    """
     merged: list[int] = []
     steps: list[list[int]] = [[] for _ in strides]
     flags: list[list[int]] = [[] for _ in strides]
@@ -193,8 +196,8 @@ def _merge(
     return merged, steps, flags
 
 
-def _positions(described: Described, sources: Sequence[tuple[int, Any]]) -> tuple[int, ...]:
-    """The slot of each operand that has one."""
+def _positions(described: _Operands, sources: Sequence[tuple[int, Any]]) -> tuple[int, ...]:
+    """Returns the position of each operand's slot. Constants have none."""
     slot = {k: n for n, (k, _) in enumerate(sources)}
     return tuple(slot[first] for _, first in described if first in slot)
 
@@ -204,10 +207,10 @@ def _broadcast(layouts: Sequence[Any]) -> Shape:
 
 
 @functools.lru_cache(4096)
-def _plan_elementwise(f: Any, described: Described, has_out: bool) -> _Plan:
+def _plan_elementwise(f: Any, described: _Operands, has_out: bool) -> _Plan:
     layouts = [layout for layout, _ in described]
     shape = _broadcast(layouts)
-    numbers = tuple(map(_number, layouts[: len(layouts) - has_out]))
+    numbers = tuple(map(_scalar_type, layouts[: len(layouts) - has_out]))
     if has_out:
         result = layouts[-1]
         if shape != result.shape:
@@ -224,12 +227,12 @@ def _plan_elementwise(f: Any, described: Described, has_out: bool) -> _Plan:
 
 
 @functools.cache
-def _trace(f: Any, numbers: tuple[_Number | Literally, ...]) -> tuple[Function, Output]:
-    """`f` on numbers, as a kernel that stores its result in its last parameter."""
+def _trace(f: Any, numbers: tuple[_ScalarType | Constant, ...]) -> tuple[Function, Output]:
+    """Traces `f` on numbers, as a kernel that stores its result in its last parameter."""
     args: list[Arg] = []
     slots: list[DType] = []
     for number in numbers:
-        if isinstance(number, Literally):
+        if isinstance(number, Constant):
             args.append(ConstantArg(*number))
         else:
             args.append(NumberArg(len(slots), number.weak))
@@ -244,8 +247,8 @@ def _trace(f: Any, numbers: tuple[_Number | Literally, ...]) -> tuple[Function, 
     return traced.function, traced.returned
 
 
-class _Nest:
-    """Builds a kernel over these parameters, of which the last position is the output."""
+class _LoopNest:
+    """Builds a kernel with these parameters. The last of `positions` is the output."""
 
     def __init__(self, accesses: tuple[_Access, ...], positions: tuple[int, ...]) -> None:
         self.accesses, (*self.inputs, self.output) = accesses, positions
@@ -276,8 +279,8 @@ class _Nest:
         return prepare(Function(name, self.b.root), name, fills, is_builtin=True)
 
 
-class _Redirect(Rewriter):
-    """Hands what is stored in `target` to `store`."""
+class _RedirectStores(Rewriter):
+    """Calls `store` in place of each store to `target`."""
 
     def __init__(self, b: Builder, target: Value, store: Callable[[Value], None]) -> None:
         super().__init__(b)
@@ -293,15 +296,15 @@ class _Redirect(Rewriter):
 @functools.cache
 def _map_program(
     f: Any,
-    numbers: tuple[_Number | Literally, ...],
+    numbers: tuple[_ScalarType | Constant, ...],
     accesses: tuple[_Access, ...],
     positions: tuple[int, ...],
 ) -> Program:
-    scalar, nest = _trace(f, numbers)[0], _Nest(accesses, positions)
+    scalar, nest = _trace(f, numbers)[0], _LoopNest(accesses, positions)
     result = scalar.params[-1]
 
     def body(indices: Values) -> None:
-        rewriter = _Redirect(nest.b, result, lambda value: nest.store(value, indices))
+        rewriter = _RedirectStores(nest.b, result, lambda value: nest.store(value, indices))
         rewriter.inline(scalar.body, [*nest.loads(indices), result])
 
     nest.b.parallel(nest.extents, body)
@@ -309,7 +312,7 @@ def _map_program(
 
 
 @functools.lru_cache(4096)
-def _plan_reduction(kind: Reduction, described: Described, axes: Shape, dtype: DType) -> _Plan:
+def _plan_reduction(kind: Reduction, described: _Operands, axes: Shape, dtype: DType) -> _Plan:
     shape = _broadcast([layout for layout, _ in described])
     result = dense(dtype, tuple(1 if axis in axes else n for axis, n in enumerate(shape)))
     described = (*described, (result, len(described)))
@@ -324,7 +327,7 @@ def _plan_reduction(kind: Reduction, described: Described, axes: Shape, dtype: D
 def _reduction_program(
     kind: Reduction, accesses: tuple[_Access, ...], positions: tuple[int, ...]
 ) -> Program:
-    nest = _Nest(accesses, positions)
+    nest = _LoopNest(accesses, positions)
     b, out = nest.b, nest.params[nest.output]
     combine = "add" if kind == "mean" else kind
     wide = U8 if out.dtype is BOOL else out.dtype
@@ -342,7 +345,7 @@ def _reduction_program(
 
         if reduced:
             b.parallel(reduced, term)
-        else:  # a lone element has nothing to tie with
+        else:  # A lone element must not tie with the initial value.
             factors = [b.cast(x, wide) for x in nest.loads(outer)]
             b.store(total, functools.reduce(functools.partial(b, "mul"), factors))
         value = b.load(total)

@@ -1,7 +1,7 @@
 """NumPy's functions on `ut.Array`s.
 
-On a value that a transform is following, a function is differentiated if it is listed here, and
-otherwise refused. On any other it is NumPy's own, and gives NumPy's result.
+If an argument is active, a function that is listed here is differentiated, and any other is
+refused. If none is active, the function is NumPy's own and gives NumPy's result.
 """
 
 import inspect
@@ -29,7 +29,7 @@ def _array(x: Any) -> Array:
     return wrap(as_span(x))
 
 
-# What `ndarray + Array` and the like call, so these always give a ut.Array.
+# `ndarray + Array` and the like call these, so they always give a `ut.Array`.
 _OPERATORS: Table = {
     getattr(np, name): _combining(getattr(operations, name))
     for name in """add subtract multiply divide floor_divide remainder power bitwise_and bitwise_or
@@ -51,7 +51,7 @@ _UFUNCS: Table = {
     np.reciprocal: lambda x: 1 / x,
 }
 
-# Their results do not vary smoothly with their arguments, so nothing is lost.
+# These functions are piecewise constant, so they have no derivative to lose.
 _DISCRETE = {
     getattr(np, name)
     for name in """isnan isinf isfinite signbit logical_and logical_or logical_xor logical_not
@@ -150,12 +150,14 @@ def _convert(x: Any, to_numpy: Callable[[Array], Any]) -> Any:
 
 
 def _through_numpy(f: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls NumPy's own function, unless that would lose a derivative."""
+
     def to_numpy(x: Array) -> Any:
         if f in _DISCRETE and x._span.is_active and "out" not in kwargs:
             contents = host_memory.peek(x._span if f in _METADATA else inspect_values(x._span))
             contents.flags.writeable = False
             return contents
-        return host_memory.export(x._leaving(f"np.{name}"))
+        return host_memory.export(x._require_constant(f"np.{name}"))
 
     return f(*_convert(args, to_numpy), **_convert(kwargs, to_numpy))
 
@@ -188,7 +190,7 @@ def _array_function(
         try:
             inspect.signature(f).bind(*args, **kwargs)
         except TypeError:
-            pass  # it has an option that is not differentiated
+            pass  # The call has an option that cannot be differentiated.
         else:
             return f(*args, **kwargs)
     return _through_numpy(function, function.__name__, args, kwargs)

@@ -113,10 +113,10 @@ def invert(a: Any) -> Any:
 
 
 def combine(f: Any, operands: Sequence[Any], out: Span | None = None) -> Span:
-    """`f` on each element. With `out`, as NumPy's in-place operators do it."""
+    """Applies `f` to each element. With `out`, it casts as NumPy's `+=` and the like do."""
     if f.__name__ in ("power", "pow") and type(exponent := operands[-1]) in (int, float):
-        if abs(exponent) <= 8 and exponent * 2 % 1 == 0:  # these become products and roots
-            operands = [*operands[:-1], kernels.Literally(exponent, type(exponent))]
+        if abs(exponent) <= 8 and exponent * 2 % 1 == 0:  # These become products and roots.
+            operands = [*operands[:-1], kernels.Constant(exponent, type(exponent))]
     if out is None:
         return kernels.elementwise(f, operands)
     copying.require_writeable(out)
@@ -131,7 +131,7 @@ def combine(f: Any, operands: Sequence[Any], out: Span | None = None) -> Span:
 
 
 def add_into(target: Span, value: Span) -> None:
-    """`target += value`, where an element that `target` shows several times gets every term."""
+    """Does `target += value`. An element that `target` shows several times gets every term."""
     value = copying.moved(value, target.storage.device)
     if target.layout.overlaps_itself:
         indexing.scatter(target, (...,), value, "add")
@@ -153,8 +153,9 @@ def reduce(kind: kernels.Reduction, span: Span, axis: Any, keepdims: bool) -> Sp
 
 
 def promote(spans: Sequence[Span]) -> DType:
+    """Returns the dtype that NumPy 2 would give a result of these spans."""
     strong = {s.layout.dtype for s in spans if s.layout.role != "weak"}
-    if strong >= {BF16, F16}:  # NumPy knows no type that holds both
+    if strong >= {BF16, F16}:  # NumPy knows no type that holds both.
         return F64 if F64 in strong else F32
     kinds = {"b": False, "i": 0, "u": 0, "f": 0.0}
     weak = [kinds[s.layout.dtype.kind] for s in spans if s.layout.role == "weak"]

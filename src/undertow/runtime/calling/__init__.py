@@ -1,1 +1,1 @@
-"""From a Python call of a kernel or func to a launch."""
+"""Turns a Python call of a kernel or func into a launch."""

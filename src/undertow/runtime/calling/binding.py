@@ -1,4 +1,4 @@
-"""From the arguments of a Python call to a signature and the slots of a launch."""
+"""Turns the arguments of a Python call into a signature and the slots of a launch."""
 
 import enum
 from typing import Any
@@ -36,34 +36,38 @@ _CONSTANTS = (Func, Transformed, Builtin, ValueOf, type, np.dtype, str, type(Non
 
 
 class Binding:
-    """The arguments of one call. With `small_vectors`, a small array has a static shape."""
+    """The arguments of one call. With `small_vectors`, a small array is compiled for its shape."""
 
     def __init__(self, func: Func, values: tuple[Any, ...], small_vectors: bool) -> None:
         self._kernel, self._small_vectors = func.__name__, small_vectors
         self.slots: list[Any] = []
         self._types: list[Type] = []
         self._names: list[str] = []
-        self._values: set[int] = set()  # slots that are read on entry, not indexed in place
+        self._values: set[int] = set()  # These slots are read once, when the kernel starts.
         self._read_only: dict[int, str] = {}
         self._foreign: list[tuple[int, foreign.Kind, Any]] = []
-        self._staged: dict[int, np.ndarray] = {}  # originals that kernels cannot use directly
-        # Whether the slots need no further care, before or after the launch.
+        # Kernels cannot use these arrays directly, so their slots hold copies.
+        self._staged: dict[int, np.ndarray] = {}
+        # True if nothing has to be copied before or after the launch.
         self.is_simple = True
-        notes = func.annotations
+        annotations = func.annotations
         names = func.signature.parameters
-        args = [self._bind(x, name, notes.get(name)) for name, x in zip(names, values, strict=True)]
+        args = [
+            self._bind(x, name, annotations.get(name))
+            for name, x in zip(names, values, strict=True)
+        ]
         self.signature = Signature(tuple(args), tuple(self._types))
 
     def _label(self, name: str) -> str:
         return f"argument `{name}` of `{self._kernel}`"
 
-    def _bind(self, x: Any, name: str, note: Annotation | None) -> Arg:
-        if isinstance(note, ConstOf):
-            return self._constant(x, name, note)
+    def _bind(self, x: Any, name: str, annotation: Annotation | None) -> Arg:
+        if isinstance(annotation, ConstOf):
+            return self._constant(x, name, annotation)
         if isinstance(x, int | float | np.generic) and not isinstance(x, str):
             return self._number(x, name)
         if type(x) is Array or foreign.kind_of(x):
-            return self._array(x, name, note)
+            return self._array(x, name, annotation)
         if isinstance(x, _CONSTANTS) or meaning_of(x) or isinstance(x, np.ufunc):
             return ConstantArg(x, type(x))
         if is_struct(type(x)):
@@ -76,13 +80,13 @@ class Binding:
         remedy = "mark it @ut.func" if callable(x) else "pass an array, number, tuple or struct"
         raise TypeError(f"{self._label(name)} is a {type(x).__name__}; {remedy}")
 
-    def _constant(self, x: Any, name: str, note: ConstOf) -> Arg:
+    def _constant(self, x: Any, name: str, annotation: ConstOf) -> Arg:
         if isinstance(x, np.generic) or (type(x) is Array and not x.shape):
             x = x.item()
-        if isinstance(x, enum.Enum) or (note.kind is float and type(x) is int):
-            x = note.kind(x)
-        if not isinstance(x, note.kind):
-            raise TypeError(f"{self._label(name)} must be {note}, not {type(x).__name__}")
+        if isinstance(x, enum.Enum) or (annotation.kind is float and type(x) is int):
+            x = annotation.kind(x)
+        if not isinstance(x, annotation.kind):
+            raise TypeError(f"{self._label(name)} must be {annotation}, not {type(x).__name__}")
         if isinstance(x, tuple):
             items = [self._constant(item, name, ConstOf(object)) for item in x]
             return GroupArg(tuple, tuple(items))
@@ -100,7 +104,7 @@ class Binding:
             raise ValueError(f"{self._label(name)} is {x}, which does not fit in 64 bits")
         return NumberArg(self._add(kind(x), PYTHON_NUMBERS[kind], name), weak=True)
 
-    def _array(self, x: Any, name: str, note: Annotation | None) -> Arg:
+    def _array(self, x: Any, name: str, annotation: Annotation | None) -> Arg:
         kind = None if type(x) is Array else foreign.kind_of(x)
         span = kind.device_span(x, self._label(name)) if kind else x._span
         array = None
@@ -111,9 +115,11 @@ class Binding:
         staged = array if array is not None and span.source is not array else None
         layout = span.layout
         shape, weak = layout.type.shape, layout.role == "weak"
-        is_value = isinstance(note, ValueOf) or (layout.role != "array" and note is None)
-        if isinstance(note, ArrayOf):
-            dynamic = max(0, len(shape) - len(note.element))
+        is_value = isinstance(annotation, ValueOf) or (
+            layout.role != "array" and annotation is None
+        )
+        if isinstance(annotation, ArrayOf):
+            dynamic = max(0, len(shape) - len(annotation.element))
             shape = shape[:dynamic] + layout.shape[dynamic:]
         elif is_value or (self._small_vectors and _is_small(layout.shape)):
             shape = layout.shape
@@ -122,13 +128,14 @@ class Binding:
             self._read_only[slot] = name
         if kind and kind is not foreign.NUMPY:
             self._foreign.append((slot, kind, x))
-        if not layout.shape and not isinstance(note, ArrayOf):
+        if not layout.shape and not isinstance(annotation, ArrayOf):
             return NumberArg(slot, weak)
         return ValueArg(slot, weak) if is_value else ArrayArg(slot)
 
     def _slot_for(
         self, span: Span, staged: np.ndarray | None, type: ArrayType, name: str, is_value: bool
     ) -> int:
+        """Returns the position of an array's slot. An array that is passed twice has just one."""
         for k, other in enumerate(self.slots):
             known = self._types[k]
             if not isinstance(known, ArrayType) or (k in self._values) != is_value:
@@ -156,7 +163,7 @@ class Binding:
         return len(self.slots) - 1
 
     def check_writes(self, writes: tuple[int, ...]) -> None:
-        """Refuses to write what is read-only, or what can be seen through another element."""
+        """Refuses to write an array that is read-only, or that overlaps itself or another."""
         for k in writes:
             span, label = self.slots[k], self._label(self._names[k])
             if k in self._read_only:
@@ -171,7 +178,7 @@ class Binding:
                         f"{label} is written, and overlaps part of `{self._names[n]}`; pass a copy "
                         "of one, or the whole array twice"
                     )
-                self.slots[n] = copying.copy(other)  # a number or vector is passed by value
+                self.slots[n] = copying.copy(other)  # A number or vector is passed by value.
                 self.is_simple = False
 
     def _overlap(self, k: int, n: int) -> bool:
@@ -181,7 +188,7 @@ class Binding:
         return bool(self.slots[k].overlaps(self.slots[n]))
 
     def finish(self, writes: tuple[int, ...]) -> None:
-        """After a launch, even one that raised."""
+        """Hands writes on to the caller's arrays. Call it after the launch, even if that raised."""
         for k, original in self._staged.items():
             if k in writes:
                 original[...] = self.slots[k].source

@@ -1,4 +1,4 @@
-"""Fields of struct arguments that a kernel assigns, which change for its caller too."""
+"""Hands a kernel's assignments to the fields of struct arguments on to its caller."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from undertow.frontend.functions.signature import Path
 
 
 def owners(args: tuple[Any, ...], paths: Sequence[Path]) -> list[tuple[Any, str]]:
-    """The struct and the field's name at each path."""
+    """Returns the struct and the name of the field at each path."""
     found, everything = [], [id(struct) for struct in _structs(args)]
     for *steps, field in paths:
         owner: Any = args

@@ -1,4 +1,4 @@
-"""Kernels, and calling a kernel or func from Python."""
+"""`ut.kernel`, and calls of kernels and funcs from Python."""
 
 import importlib
 import operator
@@ -25,20 +25,26 @@ from undertow.runtime.memory.storage import Span, allocate
 from undertow.runtime.options import BACKENDS, settings
 
 _STAGES = ("ir", "llvm", "asm", "ptx")
-_MOST_KNOWN = 1024
+_MOST_KEYS = 1024
 
 
 class _Plan(NamedTuple):
+    """A func as compiled for one signature, and how to build its result."""
+
     program: Program
     captures: Captures
-    writes: tuple[int, ...]  # of the arguments' slots
+    writes: tuple[int, ...]  # These are the positions of the arguments that it writes.
     returned: Returned
     outputs: tuple[Layout, ...]
     assigned: tuple[Path, ...]
 
 
 class Launcher:
-    """Calls one func, compiled once for each signature."""
+    """Calls one func, which it compiles once for each signature.
+
+    A call takes the fastest of three routes: a native shortcut, a plan found by the key from
+    `keys`, or a full `Binding`.
+    """
 
     def __init__(self, func: Func, small_vectors: bool) -> None:
         self._func, self._small_vectors = func, small_vectors
@@ -46,11 +52,11 @@ class Launcher:
         positional = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
         self._arity = len(parameters) if positional else -1
         self._plans: dict[Signature, _Plan] = {}
-        self._known: dict[tuple[Any, ...], _Plan] = {}  # by key, for calls that need no `Binding`
-        self._repeats: dict[tuple[Any, ...], int] = {}
-        self._native: Any = None
+        self._plans_by_key: dict[tuple[Any, ...], _Plan] = {}
+        self._call_counts: dict[tuple[Any, ...], int] = {}
+        self._shortcuts: Any = None
         self._constants: frozenset[int] | None = None  # Annotations are resolved at the first call.
-        self.call: Callable[..., Any] = self._call  # native code, once a call has been repeated
+        self.call: Callable[..., Any] = self._call  # Native code replaces it once a call repeats.
 
     def _find_constants(self) -> frozenset[int]:
         """Returns the positions of the `Const` parameters."""
@@ -77,9 +83,9 @@ class Launcher:
         is_aliased = len(spans) > 1 and not are_apart(spans)
         if is_aliased and not merge_aliases(key, slots):
             return self._call_bound(args, None, slots)
-        plan = self._known.get(known := tuple(key))
+        plan = self._plans_by_key.get(hashable_key := tuple(key))
         if plan is None or not plan.captures.is_current():
-            return self._call_bound(args, known, slots)
+            return self._call_bound(args, hashable_key, slots)
         for k in plan.writes:
             if not slots[k].writeable:
                 return self._call_bound(args, None, slots)
@@ -88,35 +94,38 @@ class Launcher:
         launch(plan.program, slots)
         if not is_aliased and settings.options.is_native:
             if not live:
-                self._offer_shortcut(plan, known, args, slots)
+                self._offer_shortcut(plan, hashable_key, args, slots)
             elif (transform := running.level) and transform.wants_call:
-                transform.offer_shortcut(self._described(plan, args, slots))
+                transform.offer_shortcut(self._describe_call(plan, args, slots))
         return None
 
-    def _described(self, plan: _Plan, args: tuple[Any, ...], slots: list[Any]) -> Call:
-        if self._native is None:
+    def _describe_call(self, plan: _Plan, args: tuple[Any, ...], slots: list[Any]) -> Call:
+        if self._shortcuts is None:
             with compiler.lock:
                 from undertow.backends.native.shortcut import Shortcuts
 
-                self._native = self._native or Shortcuts(self._call)
-        self.call = self._native.call
-        return Call(plan.program, slots, args, self._constants or (), plan.captures, self._native)
+                self._shortcuts = self._shortcuts or Shortcuts(self._call)
+        self.call = self._shortcuts.call
+        return Call(
+            plan.program, slots, args, self._constants or (), plan.captures, self._shortcuts
+        )
 
     def _offer_shortcut(
         self, plan: _Plan, key: tuple[Any, ...], args: tuple[Any, ...], slots: list[Any]
     ) -> None:
-        """Makes one for a call that keeps coming this way, once."""
+        """Makes a native shortcut when the same kind of call comes for the third time."""
         key = (settings.options, plan.program, key, *map(type, args))
-        self._repeats[key] = count = self._repeats.get(key, 0) + 1
+        self._call_counts[key] = count = self._call_counts.get(key, 0) + 1
         if count != 3 or device_among(slots) != "cpu":
             return
         with compiler.lock:
             from undertow.runtime.calling.shortcuts import for_call
 
-            if shortcut := for_call(self._described(plan, args, slots)):
-                self._native.add(shortcut)
+            if shortcut := for_call(self._describe_call(plan, args, slots)):
+                self._shortcuts.add(shortcut)
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Returns every argument by position, defaults included."""
         try:
             bound = self._func.signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -125,15 +134,15 @@ class Launcher:
         return tuple(bound.arguments.values())
 
     def _call_bound(self, args: tuple[Any, ...], key: tuple[Any, ...] | None, slots: Slots) -> Any:
-        """The general way. With a `key`, later calls may skip it if `slots` prove to be right."""
+        """Calls through a `Binding`, which later calls with `key` skip if `slots` match it."""
         binding = Binding(self._func, args, self._small_vectors)
         plan = self._plan(binding.signature)
         binding.check_writes(plan.writes)
         is_simple = binding.is_simple and not plan.assigned
         if key is not None and is_simple and len(slots) == len(binding.slots):
-            if len(self._known) + len(self._repeats) >= _MOST_KNOWN:
-                self._known, self._repeats = {}, {}
-            self._known[key] = plan
+            if len(self._plans_by_key) + len(self._call_counts) >= _MOST_KEYS:
+                self._plans_by_key, self._call_counts = {}, {}
+            self._plans_by_key[key] = plan
         try:
             if not plan.assigned:
                 return _run(plan, binding.slots)
@@ -213,7 +222,7 @@ def _results(returned: Returned, outputs: Iterator[Span]) -> Any:
 
 
 def make_struct(kind: type, values: list[Any]) -> Any:
-    """An instance with these fields. The class's own initialiser has had its turn already."""
+    """Returns a struct with these fields, without running its initialiser again."""
     instance: Any = object.__new__(kind)
     for field, value in zip(struct_fields(kind), values, strict=True):
         object.__setattr__(instance, field, value)
@@ -227,13 +236,14 @@ class Kernel(Func):
         super().__init__(py_func, checked)
         self._launcher = Launcher(self, small_vectors=False)
 
-    if not TYPE_CHECKING:  # a method would add a Python frame to each launch
+    if not TYPE_CHECKING:  # A method would add a Python frame to each launch.
         __call__ = property(operator.attrgetter("_launcher.call"))
 
     def inspect(self, /, *args: Any, stage: str = "ir", grad: bool = False, **kwargs: Any) -> str:
-        """The code for these arguments, at the stage "ir", "llvm", "asm" or "ptx". Nothing runs.
+        """Returns the code for these arguments, at the stage "ir", "llvm", "asm" or "ptx".
 
-        With `grad`, that of the reverse derivative with respect to every float array.
+        With `grad`, it is the code of the reverse derivative with respect to every float array.
+        Nothing runs.
         """
         return self._launcher.inspect(args, kwargs, stage, grad)
 

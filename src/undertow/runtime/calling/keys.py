@@ -1,4 +1,4 @@
-"""The quick way from a call's arguments to its slots, and a key that tells calls apart.
+"""Finds the slots of a call quickly, with a key that tells calls apart.
 
 Calls with equal keys bind in the same way, so only the first needs a `Binding`.
 """
@@ -18,7 +18,7 @@ from undertow.runtime.memory.storage import Span
 
 
 def flatten(args: Iterable[Any], key: list[Any], slots: list[Any], spans: list[Span]) -> bool:
-    """Adds to the three lists. False if an argument needs more care than that."""
+    """Adds the arguments to the three lists. Returns False if one of them needs a `Binding`."""
     for x in args:
         kind: Any = type(x)
         if kind is Array:
@@ -53,7 +53,7 @@ _CONSTANTS = (Func, Builtin, Transformed, str)
 
 
 def flatten_constant(x: Any, key: list[Any]) -> bool:
-    """For a parameter annotated `Const`."""
+    """Adds a `Const` argument to the key. Returns False if it needs a `Binding`."""
     key += type(x), struct.pack("d", x) if type(x) is float else x  # The bits tell 0.0 from -0.0.
     return x is None or type(x) in (int, float, bool) or isinstance(x, _CONSTANTS)
 
@@ -72,7 +72,7 @@ def are_apart(spans: list[Span]) -> bool:
 
 
 def merge_aliases(key: list[Any], slots: list[Any]) -> bool:
-    """Leaves one slot for a `ut.Array` that is passed twice. False if any overlap remains."""
+    """Leaves one slot for a `ut.Array` that is passed twice. Returns False if others overlap."""
     firsts = [slots.index(x) if type(x) is Span else k for k, x in enumerate(slots)]
     key.append(tuple(firsts))
     slots[:] = [x for k, x in enumerate(slots) if firsts[k] == k]

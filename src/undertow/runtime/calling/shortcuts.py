@@ -1,4 +1,7 @@
-"""Native shortcuts for Python calls that repeat. An ndarray is read through NumPy's C ABI."""
+"""Builds native shortcuts that take a Python call of a kernel straight to its compiled code.
+
+They read a NumPy array through NumPy's C ABI.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +24,7 @@ _CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
 
 
 def for_call(call: Call) -> tuple[Any, ...] | None:
-    """For a call like this one, while no transform is running."""
+    """Returns a shortcut for calls like this one, which applies while no transform is running."""
     builder = CallBuilder(call.program, call.slots, len(call.args))
     builder.out.require_length(builder.out.constant(live), 0)
     builder.arguments(call)
@@ -29,11 +32,12 @@ def for_call(call: Call) -> tuple[Any, ...] | None:
 
 
 class CallBuilder(SlotBuilder):
-    """Also makes the tests that binding the arguments would."""
+    """A `SlotBuilder` that also makes the tests of a `Binding`."""
 
     def __init__(self, program: Program, slots: Sequence[Any], arity: int) -> None:
         super().__init__(program, slots, arity)
-        self._bounds: list[Register] = []  # each array's lowest byte; the next register has its end
+        # Each of these registers has the start of an array, and the next has its end.
+        self._bounds: list[Register] = []
 
     def arguments(self, call: Call) -> None:
         for k, x in enumerate(call.args):
@@ -75,6 +79,7 @@ class CallBuilder(SlotBuilder):
         return storage, words
 
     def _plain(self, array: Register, like: np.ndarray) -> None:
+        """Adds a NumPy array, which must be contiguous."""
         out, (position, _) = self.out, next(self._params)
         self._is_possible &= like.flags.c_contiguous
         flags = _CONTIGUOUS_AND_ALIGNED
@@ -90,7 +95,7 @@ class CallBuilder(SlotBuilder):
             extent = self._put(Code.LOAD, shape, 8 * axis)
             out.require(out.emit(Code.CLIP, extent, MOST_STATIC + 1), min(n, MOST_STATIC + 1))
             size = out.emit(Code.MULTIPLY, size, extent)
-        self._word += like.ndim  # a dense array's strides are not read
+        self._word += like.ndim  # A dense array's strides are not read.
         self._place(position, address, out.emit(Code.CONSTANT), size)
 
     def _place(self, position: int, address: Register, low: Register, high: Register) -> None:
@@ -105,6 +110,7 @@ class CallBuilder(SlotBuilder):
         self._bounds.append(first)
 
     def _require_current(self, captures: Captures) -> None:
+        """Tests that the values which the kernel captured have not been rebound."""
         out = self.out
         for namespace, name, value in captures.entries:
             found = out.emit(Code.ITEM, out.constant(namespace), out.address(name))

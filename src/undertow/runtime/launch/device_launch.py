@@ -1,4 +1,4 @@
-"""Running a program on a GPU, or on its arrays."""
+"""Runs a launch that has arrays on a GPU, or whose backend is a GPU's."""
 
 import time
 from collections.abc import Sequence
@@ -17,39 +17,39 @@ from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import Options
 
-# The name of the one program, and of its derivatives, whose arrays may be on different devices.
+# Only the program with this name, and its derivatives, may have arrays on different devices.
 TRANSFER = "Array.to"
 
 
 def run(program: Program, slots: Sequence[Any], options: Options) -> bool:
-    """False, with nothing done, if the launch is one for the host alone."""
-    name, visitors = "cpu", []
+    """Runs the launch, or returns False if it concerns only the host."""
+    name, to_copy = "cpu", []
     for k in program.arrays:
         span = slots[k]
         device = span.known().storage.device
         if name == "cpu" and device != "cpu":
             name, resident = device, k
-        elif (device != name or device == "cpu") and span.view[0]:  # else only its shape is used
-            visitors.append(k)
+        elif (device != name or device == "cpu") and span.view[0]:  # 0 means shape only.
+            to_copy.append(k)
     if name == "cpu":
         if options.debug or options.backend not in GPU_BACKENDS:
             return False
-        _run_on_copies(program, slots, options, GPU_BACKENDS[options.backend], visitors)
+        _run_on_copies(program, slots, options, GPU_BACKENDS[options.backend], to_copy)
         return True
-    for k in visitors:
+    for k in to_copy:
         is_value = not slots[k].shape or slots[k].layout.role != "array"
         if not (is_value or program.name == TRANSFER):
-            raise _mixed(program, slots, resident, k)
+            raise _mixed_devices_error(program, slots, resident, k)
     if options.debug:
-        name, visitors = "cpu", [k for k in program.arrays if slots[k].storage.device != "cpu"]
-    if visitors:
-        _run_on_copies(program, slots, options, name, visitors)
+        name, to_copy = "cpu", [k for k in program.arrays if slots[k].storage.device != "cpu"]
+    if to_copy:
+        _run_on_copies(program, slots, options, name, to_copy)
     else:
         _run(program, slots, options, name)
     return True
 
 
-def _mixed(program: Program, slots: Sequence[Any], *positions: int) -> ValueError:
+def _mixed_devices_error(program: Program, slots: Sequence[Any], *positions: int) -> ValueError:
     first, second = (
         f"`{program.function.params[k].name}` on {slots[k].storage.device}" for k in positions
     )
@@ -84,6 +84,7 @@ def _run(program: Program, slots: Sequence[Any], options: Options, name: str) ->
 
 
 def _is_shared(span: Span) -> bool:
+    """Whether another library can read the span."""
     return span.source is not None or span.storage.is_shared
 
 
@@ -99,18 +100,18 @@ def _load(program: Program, options: Options, name: str, key: list[Any]) -> Exec
 
 
 def _run_on_copies(
-    program: Program, slots: Sequence[Any], options: Options, name: str, visitors: list[int]
+    program: Program, slots: Sequence[Any], options: Options, name: str, to_copy: list[int]
 ) -> None:
-    """Copies some arrays to where the launch runs, and back if it writes them."""
+    """Runs on device `name`, with copies of the arrays at `to_copy`, and copies back its writes."""
     copies = list(slots)
-    for k in visitors:
+    for k in to_copy:
         copies[k] = mirror(slots[k], name)
     try:
         _run(program, copies, options, name)
         if name != "cpu" and device_among(slots) == "cpu":
             gpu(name).settle()
     finally:
-        for k in visitors:
+        for k in to_copy:
             if k in program.writes:
                 _write_back(slots[k], copies[k])
 
@@ -120,12 +121,13 @@ def _write_back(span: Span, copy: Span) -> None:
         move_bytes(span, copy)
     elif span.storage.device == "cpu":
         np.copyto(host_memory.peek(span), host_memory.peek(copy))
-    else:  # what lies between its elements may belong to another argument, and have changed
+    else:  # The gaps between its elements may belong to another argument, and have changed.
         whole = mirror(span, "cpu")
         np.copyto(host_memory.peek(whole), host_memory.peek(copy))
         move_bytes(_extent(span), _extent(whole))
 
 
 def _extent(span: Span) -> Span:
+    """Returns the bytes from the span's first to its last, gaps included."""
     layout = span.layout
     return Span(span.storage, span.view[0] + layout.low, dense(U8, (layout.high - layout.low,)))

@@ -1,10 +1,10 @@
 """The compiler's pipeline, and the programs that it makes.
 
-frontend.trace          Python source to IR, for one set of argument types
-autodiff.prepare        resolves transforms inside the kernel, and simplifies
-autodiff.forward or     on demand, and any number of times: each result is again a program
-autodiff.reverse
-backends.*.load         on the first launch with each set of contiguities and options
+frontend.trace      turns Python source into IR, for one set of argument types
+autodiff.prepare    resolves the transforms inside the kernel, and simplifies
+autodiff.forward    makes a derivative, which is again a program, when one is needed
+autodiff.reverse    does the same for reverse mode
+backends.*.load     compiles, at the first launch with each set of contiguities and options
 """
 
 import importlib
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class _Compiler:
-    """Passes change IR in place, and IR is shared, so one thread compiles at a time."""
+    """Passes change shared IR in place, so only the thread that holds `lock` may compile."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -58,7 +58,8 @@ class _compiled(Generic[T]):
 class Program:
     """A kernel for one set of argument types. A launch gives it a slot for each parameter.
 
-    `fills` are the arrays that it overwrites entirely, and never reads.
+    `arrays`, `floats`, `reads`, `writes` and `fills` hold positions of parameters. `fills` are the
+    arrays that it overwrites entirely and never reads.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Program:
         self.floats = tuple(k for k in self.arrays if params[k].dtype.is_float)
         self.reads, writes = function.effects()
         self.writes = tuple(sorted(writes))
-        self.has_zero_tests = True  # if not, its forward derivatives need not be either
+        self.has_zero_tests = True  # False if they were omitted. Its tangents then omit them too.
         self.is_idle = is_idle(function)
         self.executables: dict[tuple[Any, ...], Executable] = {}
         self._derivatives: dict[tuple[int, ...], Derivatives] = {}
@@ -78,13 +79,12 @@ class Program:
         self._is_linear: dict[tuple[int, ...], bool] = {}
         self._relocated: dict[Location, Program] = {}
         self._stages: dict[Function, Program] = {}
-        self.shortcuts: Any = None  # native ways to run it, once a launch has been repeated
-        self.launches: dict[tuple[Any, ...], int] = {}  # that took no shortcut, by kind
+        self.shortcuts: Any = None  # It gets native shortcuts once a launch has been repeated.
+        # This counts the launches of each kind that took no shortcut.
+        self.launches: dict[tuple[Any, ...], int] = {}
         # Without an integer argument, every launch touches the same elements.
         self.takes_integers = any(not p.is_array and p.dtype.is_integer for p in params)
-        self.is_builtin = (
-            False  # True if undertow wrote it, so its parameters mean nothing to users.
-        )
+        self.is_builtin = False  # True if users know nothing of its parameters.
 
     def describe(self, position: int) -> str:
         """Names one of its arrays in a message."""
@@ -94,7 +94,7 @@ class Program:
         return f"`{name}` of `{self.name}`"
 
     def executable(self, options: Options, contiguities: Sequence[Contiguity]) -> Executable:
-        """`contiguities` has one entry for each array."""
+        """Returns the compiled code. `contiguities` has one entry for each array."""
         with compiler.lock:
             key = (options._replace(threads=1), *contiguities)
             if key not in self.executables:
@@ -110,7 +110,7 @@ class Program:
         return Target(each, options.deterministic, options.debug, options.lanes)
 
     def derivatives(self, active: tuple[int, ...]) -> "Derivatives":
-        """With respect to the arrays at these positions, which rise."""
+        """Returns its derivatives with respect to the arrays at these sorted positions."""
         if active not in self._derivatives:
             with compiler.lock:
                 shadows = autodiff.activity(self.function, frozenset(active))
@@ -136,12 +136,12 @@ class Program:
 
     @_compiled
     def with_serial_atomics(self) -> "Program":
-        """What to run in its place if its reverse derivative is to take the same path."""
+        """The variant whose atomics run in a fixed order, so that its derivative can repeat it."""
         return self._rewritten(autodiff.with_serial_atomics(self.function))
 
     @_compiled
     def without_prints(self) -> "Program":
-        """What to run in its place the second time, so that it prints only once."""
+        """The variant for a replay, which must not print again."""
         if not any(op.code == "print" for op in self._operations()):
             return self
         return self._rewritten(autodiff.without_prints(self.function))
@@ -161,7 +161,7 @@ class Program:
         return program
 
     def assuming(self, zeroed: tuple[int, ...], discarded: tuple[int, ...]) -> "Program":
-        """For a launch where arrays stand for zeros whatever they hold, or are never read again."""
+        """Returns a variant that takes `zeroed` for zeros, and need not write `discarded`."""
         if (zeroed, discarded) not in self._assuming:
             with compiler.lock:
                 function = assume(self.function, frozenset(zeroed), frozenset(discarded))
@@ -175,7 +175,7 @@ class Program:
 
     @_compiled
     def works_by_rows(self) -> bool:
-        """Whether it is one parallel loop over several axes, whose iterations never meet."""
+        """Whether it is one parallel loop over several axes, with no accumulation."""
         regions = [op for op in self.function.body.ops if op.blocks]
         is_nest = len(regions) == 1 and regions[0].code == "parallel" and len(regions[0].args) > 1
         return is_nest and all(op.code != "accumulate" for op in self.function.body.walk())
@@ -185,7 +185,7 @@ class Program:
         return stages.cut(self.function)
 
     def stage(self, stage: stages.Stage) -> "Program":
-        """The program for a stage of one of its `sections`."""
+        """Returns the program for one stage of its `sections`."""
         if stage.function not in self._stages:
             fills = range(len(stage.inputs), len(stage.function.params))
             program = prepare(stage.function, self.name, fills)
@@ -198,7 +198,7 @@ class Program:
         return any(op.code == "call" and op.attr.vjp for op in self._operations())
 
     def _operations(self) -> Iterator[Op]:
-        """Its own, and those of the funcs that it calls."""
+        """Yields its own operations, and those of the functions that it calls."""
         functions = [self.function]
         for function in functions:
             for op in function.body.walk():
@@ -208,14 +208,18 @@ class Program:
 
 
 class Derivatives:
-    """The derivatives of `program`. Each takes its slots, then one for each of `shadows`."""
+    """The derivatives of `program`. Each takes the program's slots, and then a shadow for some.
+
+    `shadows` has the positions of the arrays that need a shadow, and `outputs` those of them that
+    are written. `written_shadows` gives the outputs again, as indices into `shadows`.
+    """
 
     def __init__(self, program: Program, shadows: tuple[int, ...]) -> None:
         self.program, self.shadows = program, shadows
         self.outputs = tuple(k for k in shadows if k in program.writes)
         self.written_shadows = tuple(map(shadows.index, self.outputs))
-        self.needs_zero_tests = False  # the unguarded form has given a NaN
-        self.shortcut_uses = 0  # of the last native way to record it, once that was done with
+        self.needs_zero_tests = False  # True once `fast_reverse` has given a NaN.
+        self.shortcut_uses = 0  # This many launches used the last shortcut that recorded it.
         self._touches: dict[tuple[int, object], float] = {}
 
     def count_touches(self, position: int, slots: Slots) -> float:
@@ -250,7 +254,7 @@ class Derivatives:
 
     @_compiled
     def fast_reverse(self) -> Program:
-        """A faster `reverse`, which gives NaN where a zero meets NaN or infinity."""
+        """A `reverse` without zero tests, which gives NaN where a zero meets NaN or infinity."""
         program = self.reverse_without_zero_tests
         count = len(self.program.function.params)
         return program if all(k in self.needs for k in program.reads if k < count) else self.reverse
@@ -262,12 +266,12 @@ class Derivatives:
 
     @_compiled
     def count_zero_tests(self) -> Callable[[Shapes], int]:
-        """About how many tests for zero `fast_reverse` spares."""
+        """A function of the shapes, which estimates how many zero tests `fast_reverse` omits."""
         return count_runs(self.reverse.function, "mul0")
 
     @_compiled
     def needs(self) -> tuple[int, ...]:
-        """The arrays whose contents from before the launch `reverse` reads."""
+        """The positions of the arrays that `reverse` reads, as they were before the launch."""
         return tuple(k for k in self.program.arrays if k in self.reverse.reads)
 
     def _reversed(self, zero_tests: bool) -> Program:
@@ -280,6 +284,7 @@ class Derivatives:
 def prepare(
     function: Function, name: str, fills: Sequence[int] = (), is_builtin: bool = False
 ) -> Program:
+    """Returns the program for a function that the frontend or a `Builder` has just made."""
     with compiler.lock:
         program = Program(autodiff.prepare(function), name, fills=fills)
     program.is_builtin = is_builtin

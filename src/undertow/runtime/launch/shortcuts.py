@@ -1,6 +1,7 @@
-"""Native shortcuts for launches that repeat: what must hold for one, and where its words are read.
+"""Builds native shortcuts, which launch a program on its slots without running any Python.
 
-Fields are read at their offsets, which for our own classes are found by looking at an instance.
+A shortcut tests that a launch is like an earlier one, and reads the kernel's arguments from the
+fields of Python objects. The offset of a field is found by looking at an instance of its class.
 """
 
 import ctypes
@@ -21,7 +22,7 @@ _TYPE, TUPLE_ITEMS, BYTES = HEADER - 8, tuple.__basicsize__, bytes.__basicsize__
 
 
 def for_slots(program: Program, slots: Sequence[Any]) -> tuple[Any, ...] | None:
-    """For running `program` on slots like these, once their watchers have been told."""
+    """Returns a shortcut for launches on slots like these, whose watchers have been told."""
     builder = SlotBuilder(program, slots, len(slots))
     for k, slot in enumerate(slots):
         builder.slot(builder.out.argument(k), slot)
@@ -30,6 +31,7 @@ def for_slots(program: Program, slots: Sequence[Any]) -> tuple[Any, ...] | None:
 
 @functools.cache
 def _offset(kind: Any, name: str) -> int:
+    """Returns where an instance of the class keeps this slot, in bytes."""
     probe, marker = object.__new__(kind), object()
     setattr(probe, name, marker)
     words = (ctypes.c_size_t * (kind.__basicsize__ // 8)).from_address(id(probe))
@@ -37,7 +39,7 @@ def _offset(kind: Any, name: str) -> int:
 
 
 class SlotBuilder:
-    """Fills the block that `backends.llvm.arguments` describes, a parameter at a time."""
+    """Fills the argument block that `backends.llvm.arguments` describes, a parameter at a time."""
 
     def __init__(self, program: Program, slots: Sequence[Any], arity: int) -> None:
         self._program, self._slots = program, slots
@@ -50,9 +52,9 @@ class SlotBuilder:
         out.require_length(out.constant(profiling.active), 0)
 
     def launch(self, copies: Mapping[int, Register] | None = None) -> bool:
-        """Ends the block, and runs the kernel on it. False if there can be no such shortcut.
+        """Ends the block, and runs the kernel on it. Returns False if no shortcut is possible.
 
-        The kernel itself makes `copies`, of the inputs at some positions to these addresses.
+        `copies` maps the positions of inputs to addresses, to which the kernel itself copies them.
         """
         options = settings.options
         contiguities = [self._slots[k].layout.contiguity for k in self._program.arrays]
@@ -68,6 +70,7 @@ class SlotBuilder:
         return self._is_possible
 
     def _put(self, code: Code, source: Register, constant: int = 0) -> Register:
+        """Emits an instruction whose result is the next word of the block."""
         self._word += 1
         return self.out.emit(code, source, constant, to=self._word - 1)
 
@@ -78,6 +81,7 @@ class SlotBuilder:
         self.out.require_is(self.out.emit(Code.LOAD, value, _TYPE), type(like))
 
     def slot(self, value: Register, like: Any) -> None:
+        """Adds the next parameter, whose argument is in `value` and must resemble `like`."""
         position, param = next(self._params)
         self._require_type(value, like)
         if param.is_array:
@@ -86,7 +90,7 @@ class SlotBuilder:
             self._put(Code.FLOAT if param.dtype.is_float else Code.INTEGER, value, param.dtype.size)
 
     def _span(self, span: Register, like: Span, position: int) -> tuple[Register, Register]:
-        """Returns its storage, and the `words` of its layout."""
+        """Adds an array. Returns the registers of its storage and of its layout's `words`."""
         out = self.out
         storage, layout = (self._field(span, like, name) for name in ("storage", "layout"))
         out.require_is(self._field(layout, like.layout, "kind"), like.layout.kind)

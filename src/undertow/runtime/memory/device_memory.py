@@ -1,4 +1,4 @@
-"""What `host_memory` does, for spans on a GPU. No transform sees any of it."""
+"""Direct access to the bytes of a span on a GPU. No transform sees these operations."""
 
 import numpy as np
 
@@ -9,28 +9,32 @@ from undertow.runtime.memory.storage import Span, allocate
 
 
 def move_bytes(target: Span, source: Span) -> None:
-    """Between dense views of one size that do not overlap, of which at least one is on a GPU."""
-    to, start, nbytes = target.known().view[0], source.known().view[0], target.layout.nbytes
-    here, there = source.storage.device, target.storage.device
+    """Copies between disjoint dense views of one size, of which at least one is on a GPU."""
+    target_address, source_address, nbytes = (
+        target.known().view[0],
+        source.known().view[0],
+        target.layout.nbytes,
+    )
+    source_device, target_device = source.storage.device, target.storage.device
     if not nbytes:
         return
-    if here == there:
-        gpu(here).copy(to, start, nbytes)
-    elif here == "cpu":
-        gpu(there).upload(to, start, nbytes)
-    elif there == "cpu":
-        with (device := gpu(here)):
-            device.download(to, start, nbytes)
+    if source_device == target_device:
+        gpu(source_device).copy(target_address, source_address, nbytes)
+    elif source_device == "cpu":
+        gpu(target_device).upload(target_address, source_address, nbytes)
+    elif target_device == "cpu":
+        with (device := gpu(source_device)):
+            device.download(target_address, source_address, nbytes)
     else:
-        between = allocate(dense(U8, (nbytes,)))
-        move_bytes(between, source)
-        move_bytes(target, between)
+        on_host = allocate(dense(U8, (nbytes,)))
+        move_bytes(on_host, source)
+        move_bytes(target, on_host)
 
 
 def mirror(span: Span, device: str) -> Span:
-    """A copy on another device, with the same strides and the same place in a word.
+    """Returns a copy on another device, with the same strides and the same alignment to 8 bytes.
 
-    Rows that a derivative was never going to read may lie outside the storage, and are left out.
+    A saved array may have rows outside its storage, which are never read and are left out.
     """
     layout, storage, address = span.layout, span.storage, span.known().view[0]
     low, high = max(address + layout.low, storage.start), min(address + layout.high, storage.end)
@@ -41,7 +45,7 @@ def mirror(span: Span, device: str) -> Span:
 
 
 def peek(span: Span) -> np.ndarray:
-    """A read-only copy of the contents. It waits for the device."""
+    """Waits for the device, and returns a read-only copy of the contents."""
     copy = mirror(span, "cpu")
     array = numpy_at(copy.view[0], copy.layout, copy)
     array.flags.writeable = False

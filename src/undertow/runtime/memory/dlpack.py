@@ -1,4 +1,4 @@
-"""Device memory through DLPack, in both directions, with its rules for streams."""
+"""Imports and exports device memory through DLPack, and follows its rules for streams."""
 
 import ctypes
 import sys
@@ -11,11 +11,12 @@ from undertow.runtime.memory.layout import dense_strides, strided
 from undertow.runtime.memory.storage import Span, Storage, registry
 
 _CPU = 1
-_DEVICE_TYPES = {"cuda": 2, "cuda-sim": 12}  # kDLCUDA, kDLExtDev
-_KINDS = {2: "cuda", 13: "cuda", 12: "cuda-sim"}  # 13 is kDLCUDAManaged
+_DEVICE_TYPES = {"cuda": 2, "cuda-sim": 12}  # These are kDLCUDA and kDLExtDev.
+_KINDS = {2: "cuda", 13: "cuda", 12: "cuda-sim"}  # 13 is kDLCUDAManaged.
 _LEGACY_STREAM, _NO_STREAM = 1, -1
 _READ_ONLY = 1
-_USED = {False: b"used_dltensor", True: b"used_dltensor_versioned"}  # capsules point at these
+# A capsule points at its name without owning it, so these must stay alive.
+_USED = {False: b"used_dltensor", True: b"used_dltensor_versioned"}
 
 
 def _type_code(dtype: DType) -> int:
@@ -67,24 +68,24 @@ _get_pointer = _capsule_function("PyCapsule_GetPointer", ctypes.c_size_t, ctypes
 
 def _contents(capsule: Any) -> _Managed | _Versioned:
     name = _get_name(capsule)
-    layout = _Versioned if name.endswith(b"versioned") else _Managed
-    return layout.from_address(_get_pointer(capsule, name))
+    structure = _Versioned if name.endswith(b"versioned") else _Managed
+    return structure.from_address(_get_pointer(capsule, name))
 
 
 def device_code(device: str) -> tuple[int, int]:
-    """What `__dlpack_device__` returns."""
+    """Returns the pair that `__dlpack_device__` gives for a device."""
     kind, _, index = device.partition(":")
     return _DEVICE_TYPES.get(kind, _CPU), int(index or 0)
 
 
 def device_of(x: Any) -> str:
-    """Where a DLPack producer's memory is; "cpu" stands for anywhere but a GPU."""
+    """Returns the device of a DLPack producer. "cpu" stands for anything but a GPU."""
     kind, index = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (_CPU, 0)
     return f"{_KINDS[kind]}:{index}" if kind in _KINDS else "cpu"
 
 
 def export(span: Span, stream: int | None = None, max_version: Any = None) -> Any:
-    """A capsule for a span on a GPU, ready for use on the consumer's `stream`."""
+    """Returns a capsule for a span on a GPU, ready for use on the consumer's `stream`."""
     device, layout = gpu(span.storage.device), span.layout
     # NumPy builds the capsule and keeps the storage alive for it, without touching the memory.
     stand_in = host_memory.lend(span).view(f"u{layout.dtype.size}")
@@ -105,14 +106,14 @@ def export(span: Span, stream: int | None = None, max_version: Any = None) -> An
 
 
 class _Loan:
-    """A producer's tensor. It may use the memory again at once, so our work must end first."""
+    """A producer's tensor, which is given back when this object dies.
+
+    The producer may reuse the memory at once, so our work on it must end first.
+    """
 
     def __init__(self, capsule: Any, device: str, shares_stream: bool) -> None:
-        self.managed, self.device, self.shares_stream = (
-            _contents(capsule),
-            gpu(device),
-            shares_stream,
-        )
+        self.managed, self.device = _contents(capsule), gpu(device)
+        self.shares_stream = shares_stream
         self.address = ctypes.addressof(self.managed)
         _set_name(capsule, _USED[isinstance(self.managed, _Versioned)])
 
@@ -124,21 +125,21 @@ class _Loan:
 
 
 def take(x: Any, device: str, name: str, block: tuple[int, int] | None = None) -> Span:
-    """The memory of a producer on a GPU, ready for use on our stream. Errors call it `name`.
+    """Returns a span of a producer on a GPU, ready for use on our stream. Errors call it `name`.
 
-    CuPy gives `block`: the address and size of the allocation that `x` is a view of.
+    `block` is the address and size of the allocation that `x` is a view of. Only CuPy gives it.
     """
     with (opened := gpu(device)):
         stream = opened.context.stream
     try:
         try:
             capsule = x.__dlpack__(stream=stream or _LEGACY_STREAM, max_version=(1, 0))
-        except TypeError:  # a producer from before version 1
+        except TypeError:  # The producer is older than version 1.
             capsule = x.__dlpack__(stream=stream or _LEGACY_STREAM)
     except BufferError as error:
         raise TypeError(f"{name} cannot be read through DLPack: {error}") from None
-    theirs = block and sys.modules["cupy"].cuda.get_current_stream(opened.index).ptr
-    loan = _Loan(capsule, device, shares_stream=theirs == stream)
+    their_stream = block and sys.modules["cupy"].cuda.get_current_stream(opened.index).ptr
+    loan = _Loan(capsule, device, shares_stream=their_stream == stream)
     tensor = loan.managed.tensor
     dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
     if dtype is None:
@@ -154,7 +155,7 @@ def take(x: Any, device: str, name: str, block: tuple[int, int] | None = None) -
 
 
 def claim(device: str, low: int, high: int, owner: Any, is_whole: bool) -> Storage:
-    """The storage of another library's device memory. No host memory has the same addresses."""
+    """Returns the storage of another library's device memory. No host address equals these."""
     storage = registry.claim(low, high, owner, is_whole) if low < high else Storage(low, low, owner)
     storage.device = gpu(device).name
     return storage

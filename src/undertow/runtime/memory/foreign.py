@@ -1,4 +1,4 @@
-"""Arrays of other libraries, as spans. No library is imported until its user has imported it."""
+"""Makes spans of other libraries' arrays. It never imports a library that the user has not."""
 
 import copy
 import ctypes
@@ -30,10 +30,10 @@ interception = _Interception()
 
 
 class Kind:
-    """How to exchange arrays with one library. This base class is for any DLPack producer."""
+    """How to exchange arrays with one library. This base class serves any DLPack producer."""
 
     def to_numpy(self, x: Any, name: str) -> np.ndarray:
-        """The memory of `x`, which errors call `name`."""
+        """Returns a NumPy view of the memory of `x`. Errors call it `name`."""
         try:
             array = np.from_dlpack(x)
         except (BufferError, RuntimeError) as error:
@@ -47,12 +47,12 @@ class Kind:
         return array
 
     def device_span(self, x: Any, name: str) -> Span | None:
-        """The memory of `x` if it is on a GPU, ready for the next launch."""
+        """Returns a span that is ready for the next launch, or None if `x` is not on a GPU."""
         device = dlpack.device_of(x)
         return None if device == "cpu" else dlpack.take(x, device, name)
 
     def from_device(self, array: Any) -> Any:
-        """From a `ut.Array` on a GPU, without a copy."""
+        """Converts a `ut.Array` on a GPU to this library's class, without a copy."""
         return array
 
     def snapshot(self, x: Any) -> Any:
@@ -63,7 +63,7 @@ class Kind:
         """Tells the library that the contents of `x` have changed."""
 
     def allocation(self, x: Any) -> tuple[int, int] | None:
-        """The first and last address of the block that `x` is a view of, if that is known."""
+        """Returns the start and end of the allocation that `x` is a view of, if that is known."""
         return None
 
 
@@ -208,7 +208,7 @@ class _CuPy(Kind):
 NUMPY = _NumPy()
 _DLPACK = Kind()
 
-# By the module and name of the array class.
+# The keys are the module and name of each library's array class.
 KINDS: dict[tuple[str, str], Kind] = {
     ("torch", "Tensor"): _Torch(),
     ("jax", "Array"): _Jax(),
@@ -217,6 +217,7 @@ KINDS: dict[tuple[str, str], Kind] = {
 
 
 def kind_of(x: object) -> Kind | None:
+    """Returns the kind of another library's array, or None if `x` is not one."""
     if isinstance(x, np.ndarray):
         return NUMPY
     for (module, name), kind in KINDS.items():
@@ -235,7 +236,7 @@ def _layout_of(
 
 
 def direct_span(array: np.ndarray, role: Role = "array") -> Span | None:
-    """A view of the array's own memory, or None if kernels cannot use that as it is."""
+    """Returns a span of the array's own memory, or None if kernels cannot use that as it is."""
     layout = _layout_of(array.dtype, array.shape, array.strides, role)
     flags = array.flags
     if not layout or not flags.aligned:
@@ -248,7 +249,7 @@ def direct_span(array: np.ndarray, role: Role = "array") -> Span | None:
 
 
 def plain_span(array: np.ndarray, name: str) -> Span:
-    """A view of the array; of a read-only copy, if it is unaligned or byte-swapped."""
+    """Returns a span of the array, or of a read-only copy if it is unaligned or byte-swapped."""
     role: Role = "array"
     if isinstance(array, Vector):
         role = "weak" if array.weak else "value"
@@ -263,7 +264,7 @@ def plain_span(array: np.ndarray, name: str) -> Span:
 
 
 def claim(array: np.ndarray) -> Storage:
-    """The storage of the whole allocation that `array` is a view of."""
+    """Returns the storage of the whole allocation that `array` is a view of."""
     low, high = NUMPY.allocation(array)
     root: Any = array
     while (base := getattr(root, "base", None)) is not None:
@@ -303,9 +304,9 @@ class _Notifier:
 
 
 def adopt(x: Any, kind: Kind, name: str) -> Span:
-    """The span for `ut.asarray(x)`."""
+    """Returns the promised span for `ut.asarray(x)`."""
     span = kind.device_span(x, name) or plain_span(kind.to_numpy(x, name), name)
-    if span.source is None:  # the interception hook supplied it
+    if span.source is None:  # The interception hook supplied it.
         return span
     if not span.layout.size:
         storage = Storage(span.view[0], span.view[0], span.source, span.storage.device)
@@ -318,7 +319,7 @@ def adopt(x: Any, kind: Kind, name: str) -> Span:
 
 
 def to_dlpack(array: np.ndarray, **options: Any) -> Any:
-    """NumPy cannot export bf16, so that goes out as u16 and the type code is then rewritten."""
+    """Returns a capsule. NumPy cannot export bf16, so that goes out as u16 with a new type code."""
     if FROM_NUMPY.get(array.dtype) is not BF16:
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
@@ -326,6 +327,6 @@ def to_dlpack(array: np.ndarray, **options: Any) -> Any:
     prototype = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
     get_pointer = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
     managed = get_pointer(capsule, b"dltensor_versioned" if versioned else b"dltensor")
-    # dlpack.h: a versioned tensor has a 32-byte header; `dtype.code` is at 20; kDLBfloat is 4.
+    # In dlpack.h, a versioned tensor has a 32-byte header, `dtype.code` is at 20, and bf16 is 4.
     ctypes.c_uint8.from_address(managed + 32 * versioned + 20).value = 4
     return capsule

@@ -1,4 +1,4 @@
-"""Direct access to the bytes of a span. No transform sees any of it."""
+"""Direct access to the bytes of a span. No transform sees these operations."""
 
 import ctypes
 from typing import Any
@@ -9,7 +9,7 @@ from undertow.runtime.memory import device_memory
 from undertow.runtime.memory.layout import numpy_at
 from undertow.runtime.memory.storage import Borrowed, Span, Storage, registry
 
-_DATA_FIELD = object.__basicsize__  # in NumPy's C ABI, `data` follows the object's header
+_DATA_FIELD = object.__basicsize__  # In NumPy's C ABI, `data` follows the object's header.
 _pointer_at = ctypes.c_size_t.from_address
 
 _memcmp = ctypes.CDLL(None).memcmp
@@ -17,12 +17,15 @@ _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def address_of(array: np.ndarray) -> int:
-    """`array.ctypes.data`, at a tenth of the cost."""
+    """Returns `array.ctypes.data`, at a tenth of the cost."""
     return _pointer_at(id(array) + _DATA_FIELD).value
 
 
 def peek(span: Span) -> np.ndarray:
-    """The contents, for use before anything else is launched; from a GPU, a read-only copy."""
+    """Returns a NumPy view that is valid only until the next launch.
+
+    For a span on a GPU it returns a read-only copy.
+    """
     if span.storage.device != "cpu":
         return device_memory.peek(span)
     return numpy_at(span.known().view[0], span.layout, span)
@@ -46,7 +49,7 @@ def write_number(span: Span, number: Any) -> None:
 
 
 def copy(target: Span, source: Span) -> None:
-    """Between views of one dtype, which may overlap or broadcast unless one is on a GPU."""
+    """Copies between views of one dtype. They may overlap or broadcast unless one is on a GPU."""
     first, second = target.layout, source.layout
     if target.storage.device != "cpu" or source.storage.device != "cpu":
         device_memory.move_bytes(target, source)
@@ -65,14 +68,17 @@ def clear(span: Span) -> None:
 
 
 def same_bytes(first: Span, second: Span) -> bool:
-    """For dense views of one size. On a GPU it is False: a copy costs less than a wait."""
+    """Whether two dense views of one size are known to hold the same bytes.
+
+    On a GPU the answer is always False, because a copy costs less than waiting for the device.
+    """
     if first.storage.device != "cpu" or second.storage.device != "cpu":
         return False
     return not _memcmp(first.known().view[0], second.known().view[0], first.layout.nbytes)
 
 
 class _Export:
-    """Counts in `storage.exports` for as long as NumPy has a view that leads here."""
+    """The base of an exported NumPy view. It counts in `storage.exports` while it lives."""
 
     storage: Storage | None = None  # Ctrl-C may stop `__init__`.
 
@@ -86,12 +92,12 @@ class _Export:
 
 
 def export(span: Span) -> np.ndarray:
-    """A NumPy view that its user may keep, write, and pass back in; from a GPU, a copy."""
+    """Returns a NumPy view that the user may keep, write and pass back; from a GPU, a copy."""
     return lend(span) if span.storage.device == "cpu" else peek(span)
 
 
 def lend(span: Span) -> np.ndarray:
-    """The memory itself, which for a GPU's the host must never read."""
+    """As `export`, but it never copies. The host must not read the view of a GPU's span."""
     storage = span.known().storage
     if isinstance(storage, Borrowed) or not storage.is_exclusive:
         storage.let_go()

@@ -1,4 +1,4 @@
-"""The dtype, shape and strides of a view, apart from where it lies."""
+"""The dtype, shape and strides of a view, without its address."""
 
 import functools
 import math
@@ -14,20 +14,20 @@ from undertow.ir.types import ArrayType, DType
 
 Shape = tuple[int, ...]
 
-# What a kernel takes a view as: an array, a number or vector or matrix, or a weak one of those.
+# A kernel takes a view as an array, as a value (a number, vector or matrix), or as a weak value.
 Role = Literal["array", "value", "weak"]
 
-MOST_STATIC = 4  # kernels are specialised on trailing extents up to this
+MOST_STATIC = 4  # Kernels are specialised on trailing extents up to this.
 
 _kinds: dict[object, object] = {}
 
 
 class Layout:
-    """Immutable. `strided` interns these, so caches may key on their identity.
+    """An immutable dtype, shape and strides. `strided` interns them, so caches may use identity.
 
-    Strides count elements. `low` and `high` bound the bytes, relative to the first element.
-    For native code, `kind` is one object for all that kernels treat alike, and `words` has `low`,
-    `high`, the shape and the strides.
+    Strides count elements. `low` and `high` bound the view's bytes, relative to its first element.
+    Native shortcuts read two more fields: `kind` is one object for all layouts that compile to the
+    same code, and `words` packs `low`, `high`, the shape and the strides.
     """
 
     __slots__ = (
@@ -77,6 +77,7 @@ class Layout:
         return (self.dtype, self.shape, self.strides) == (other.dtype, other.shape, other.strides)
 
     def packed(self) -> "Layout":
+        """Returns the dense layout of the same dtype, shape and role."""
         return dense(self.dtype, self.shape, self.role)
 
 
@@ -97,6 +98,7 @@ def dense_strides(shape: Shape) -> Shape:
 
 
 def _static_extents(shape: Shape) -> tuple[int | None, ...]:
+    """Returns the shape that kernels are compiled for, with None for each run-time extent."""
     first = len(shape)
     while first > 1 and 0 < shape[first - 1] <= MOST_STATIC:
         first -= 1
@@ -104,6 +106,7 @@ def _static_extents(shape: Shape) -> tuple[int | None, ...]:
 
 
 def _may_repeat(shape: Shape, strides: Shape) -> bool:
+    """Whether two indices may lead to the same element."""
     reach = 0
     for stride, n in sorted((abs(s), n) for n, s in zip(shape, strides, strict=True) if n > 1):
         if stride <= reach:
@@ -119,7 +122,7 @@ def share_bytes(first: Layout, second: Layout, distance: int) -> bool:
         return False
     if not (first.size and second.size):
         return False
-    origin = 1 << 48  # NumPy compares the addresses, and reads nothing there
+    origin = 1 << 48  # NumPy compares the addresses, and reads nothing there.
     pair = numpy_at(origin, first), numpy_at(origin + distance, second)
     try:
         return bool(np.shares_memory(*pair, max_work=100_000))  # type: ignore[arg-type]
@@ -128,27 +131,27 @@ def share_bytes(first: Layout, second: Layout, distance: int) -> bool:
 
 
 def numpy_at(address: int, layout: Layout, base: object = None) -> np.ndarray:
-    """A NumPy array over the memory at `address`, which keeps `base` alive."""
+    """Returns a NumPy array over the memory at `address`, which keeps `base` alive."""
     size = layout.dtype.size
     interface = {
         "version": 3,
         "data": (address or 1 << 12, False),
         "shape": layout.shape,
         "strides": tuple([stride * size for stride in layout.strides]),
-        "typestr": f"u{size}",  # the interface has no name for bf16
+        "typestr": f"u{size}",  # The interface has no name for bf16.
     }
     holder = SimpleNamespace(__array_interface__=interface, holds=base)
     return np.asarray(holder).view(layout.dtype.numpy)
 
 
 def broadcast_strides(layout: Layout, shape: Shape) -> Shape:
-    """The strides that stretch a view to `shape`."""
+    """Returns the strides that broadcast a view to `shape`."""
     own = [0 if n == 1 else s for n, s in zip(layout.shape, layout.strides, strict=True)]
     return (0,) * (len(shape) - len(own)) + tuple(own)
 
 
 def coalesce(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
-    """The fewest axes that walk several views of one shape in the same order."""
+    """Merges axes, to give the fewest that walk several views of one shape in the same order."""
     extents: list[int] = []
     columns: list[Shape] = []
     for axis, n in enumerate(shape):
@@ -165,7 +168,7 @@ def coalesce(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]
 
 
 def reshaped_strides(layout: Layout, shape: Shape) -> Shape | None:
-    """The strides that show the same elements in `shape`, or None if that takes a copy."""
+    """Returns the strides that show the same elements in `shape`, or None if that takes a copy."""
     if layout.dense:
         return dense_strides(shape)
     extents, (steps,) = coalesce(layout.shape, [layout.strides])

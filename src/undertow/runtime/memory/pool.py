@@ -1,4 +1,4 @@
-"""Host memory for arrays, shadows and snapshots, recycled so that no repeated call page-faults."""
+"""Recycles host memory, so that a repeated call takes no page faults."""
 
 import os
 from typing import Any, NamedTuple
@@ -18,8 +18,9 @@ class _Block(NamedTuple):
 
 
 class Pool:
-    """Idle blocks by size. It takes no lock: each step on a list is atomic, and counts may drift.
+    """Idle blocks, by size.
 
+    It takes no lock, because each operation on a list is atomic and the counts may be slightly off.
     Idle blocks of other sizes are freed before the total would pass 5/4 of the most ever in use.
     """
 
@@ -72,15 +73,15 @@ pool = Pool()
 
 
 class Lease:
-    """At least `nbytes` of uninitialised memory, which go back to the pool with this object."""
+    """At least `nbytes` of uninitialised memory, which the pool gets back when this dies."""
 
     __slots__ = ("address", "block")
 
     def __init__(self, nbytes: int) -> None:
-        step = 1 << max(6, nbytes.bit_length() - 4)  # eight sizes to each power of two
+        step = 1 << max(6, nbytes.bit_length() - 4)  # Each power of two has eight sizes.
         self.block = block = pool.take(nbytes + -nbytes % step or step)
         self.address = block.address
 
-    def __del__(self, pool: Pool = pool) -> None:  # globals are gone when the interpreter exits
+    def __del__(self, pool: Pool = pool) -> None:  # Globals are gone when Python exits.
         if block := getattr(self, "block", None):  # `__init__` may have raised.
             pool.give(block)

@@ -1,7 +1,7 @@
-"""Checkpoints: what each stretch of a journal needs from before its start.
+"""Checkpoints, which hold what a stretch of the journal needs from before its start.
 
-A checkpoint is filled lazily. The first time that its stretch touches some bytes, they are kept,
-by reference until they are overwritten. So it holds only what is live, and constants cost nothing.
+A checkpoint is filled lazily. The first time that its stretch touches some bytes, they are kept, by
+reference until they are overwritten. So it holds only what is live, and constants cost nothing.
 """
 
 import bisect
@@ -20,18 +20,22 @@ from undertow.transforms.tape.saved_arrays import SavedArray, SavedArrays
 from undertow.transforms.tape.sweep import AdjointKey, Launched, Record, Sweep, keep_slots
 
 _Key = tuple[Track, int, int]
-_MOST_SLOTS = 256  # beyond which slots grow instead, so that planning stays cheap
-_LEAST_SLOTS = 4  # for a sweep that is over the default budget whatever it does
+_MOST_SLOTS = 256  # Past this number slots grow in size, so that planning stays cheap.
+_LEAST_SLOTS = 4  # A sweep that cannot meet the default budget anyway takes this many.
 
 
 class Checkpoint:
-    """`loads` has the contents of parts of tracks, or None where they were blank."""
+    """The state that a replay from position `start` of the journal needs.
+
+    `loads` maps byte ranges of tracks to their contents, or to None where those do not matter.
+    """
 
     def __init__(self, start: int) -> None:
         self.start = start
         self.loads: dict[_Key, SavedArray | None] = {}
 
     def lacks(self, key: _Key) -> bool:
+        """Whether these bytes have yet to be kept."""
         track = key[0]
         if track.zeroed is not None and track.first >= self.start:
             return False
@@ -40,26 +44,27 @@ class Checkpoint:
     def note(
         self, saved_arrays: SavedArrays, step: Step, slots: Slots, constants: Any = None
     ) -> None:
-        """Keeps what the launch is the first to touch. `constants` has loads to share."""
+        """Keeps the bytes that a launch is the first to touch. `constants` finds shared loads."""
         for k in step.program.arrays:
             if type(access := step.args[k]) is not Access:
                 continue
-            for part in access.parts:
-                if not self.lacks(key := (access.track, part.low, part.high)):
+            for byte_range in access.ranges:
+                if not self.lacks(key := (access.track, byte_range.low, byte_range.high)):
                     continue
                 if constants and (source := constants(key)):
                     self.loads[source[0]] = source[1]
-                elif part.is_blank:
+                elif byte_range.is_blank:
                     self.loads[key] = None
                 else:
-                    flat = _flat(slots[k], access, part)
+                    flat = _flat(slots[k], access, byte_range)
                     self.loads[key] = saved_arrays.keep(flat, step.program, k)
 
     def absorb(self, later: "Checkpoint") -> None:
+        """Extends this checkpoint over the stretch of the next one."""
         self.loads.update({key: kept for key, kept in later.loads.items() if self.lacks(key)})
 
     def savings(self, later: "Checkpoint") -> int:
-        """The bytes that absorbing `later` would free."""
+        """Returns the bytes that absorbing `later` would free."""
         return sum(
             kept.cost
             for key, kept in later.loads.items()
@@ -67,14 +72,14 @@ class Checkpoint:
         )
 
 
-def _flat(span: Span, access: Access, part: ByteRange) -> Span:
+def _flat(span: Span, access: Access, byte_range: ByteRange) -> Span:
     dtype = access.layout.dtype
-    row = dense(dtype, ((part.high - part.low) // dtype.size,))
-    return span.seen_as(row, (part.low - access.offset) // dtype.size)
+    row = dense(dtype, ((byte_range.high - byte_range.low) // dtype.size,))
+    return span.seen_as(row, (byte_range.low - access.offset) // dtype.size)
 
 
 class Checkpoints(ResetOnFork):
-    """A journal and its checkpoints. On a tape, it stands for all the records of that journal."""
+    """A journal and its checkpoints. On a launch tape, it is one record for the whole journal."""
 
     born: Sequence[AdjointKey] = ()
 
@@ -83,17 +88,17 @@ class Checkpoints(ResetOnFork):
         self.journal = Journal(saved_arrays)
         self.held = [Checkpoint(0)]
         self._saved_arrays, self._budget = saved_arrays, budget
-        self._sizes = [0]  # what dropping each of `held` would free, when last looked at
-        self._size = 0  # of a typical checkpoint
-        self._next = 0.0  # the weight at which the next is due
+        self._sizes = [0]  # Dropping each of `held` would free about this many bytes.
+        self._size = 0  # This is the size of a typical checkpoint.
+        self._next = 0.0  # The next checkpoint is due at this weight of the journal.
 
     @property
     def excess(self) -> int:
-        """How far a sweep that tapes one launch at a time would be over the budget."""
+        """The bytes by which a sweep that tapes one launch at a time would pass the budget."""
         return self._saved_arrays.bytes + self.journal.widest - self._budget
 
     def advance(self) -> None:
-        """Called between launches: takes and drops checkpoints as the schedule says."""
+        """Takes and drops checkpoints as the schedule says. Call it between launches."""
         position, weights = len(self.journal.entries), self.journal.weights
         if weights[-1] >= self._next and position > self.held[-1].start:
             self._measure()
@@ -103,6 +108,7 @@ class Checkpoints(ResetOnFork):
         self.fit()
 
     def fit(self) -> None:
+        """Drops checkpoints until the budget is met, or only one is left."""
         while self.excess > 0 and len(self.held) > 1:
             self._measure()
             if len(self.held) > 2:
@@ -130,7 +136,7 @@ class Checkpoints(ResetOnFork):
         del self.held[index], self._sizes[index]
 
     def backward(self, sweep: Sweep) -> None:
-        """Checkpoints are merged once they are used, so a later sweep has the first alone."""
+        """Sweeps the journal. Used checkpoints are merged, so a later sweep has only the first."""
         with self.lock:
             self._measure()
             saved_arrays = SavedArrays(copying.copy, is_nested=running.level is not None)
@@ -142,7 +148,7 @@ class Checkpoints(ResetOnFork):
                 self._drop(len(self.held) - 1)
 
     def _reverse(self, sweep: Sweep, saved_arrays: SavedArrays, stop: int) -> None:
-        """The stretch from the last checkpoint held to `stop`."""
+        """Sweeps the stretch from the last checkpoint that is held to `stop`."""
         stack = [self.held[-1]]
         while stack:
             cuts = self._cuts(stack[-1].start, stop, saved_arrays)
@@ -156,7 +162,7 @@ class Checkpoints(ResetOnFork):
                 stack.pop()
 
     def _cuts(self, start: int, stop: int, saved_arrays: SavedArrays) -> list[int]:
-        """`start`, where to take checkpoints, and last where to start the tape."""
+        """Returns `start`, the positions of new checkpoints, and where taping begins."""
         weights, unit = self.journal.weights, self._size
         slots = (-self.excess - saved_arrays.bytes) / unit
         if self.excess > 0:
@@ -192,6 +198,7 @@ class _Replay:
         return taken
 
     def tape(self, start: int, stop: int) -> list[Record]:
+        """Runs a stretch again, and returns its records."""
         records: list[Record] = []
         for position in range(start, stop):
             step: Any = self._entries[position]
@@ -224,7 +231,7 @@ class _Replay:
         return slots
 
     def _constant(self, key: _Key) -> tuple[_Key, SavedArray] | None:
-        """The load that holds these bytes, if nothing writes their track any more."""
+        """Returns the load that holds these bytes, if nothing writes their track any more."""
         track, loads = key[0], self._from.loads
         if track.last_write < self._from.start:
             for found in (key, (track, 0, track.nbytes)):
@@ -233,8 +240,8 @@ class _Replay:
         return None
 
     def _span(self, access: Access) -> Span:
-        track, offset, layout, parts, _ = access
-        if len(parts) == 1 and (constant := self._constant((track, *parts[0][:2]))):
+        track, offset, layout, ranges, _ = access
+        if len(ranges) == 1 and (constant := self._constant((track, *ranges[0][:2]))):
             (_, low, _), kept = constant
             address = kept.span.view[0] + offset - low
             return Span(kept.span.storage, address, layout, is_promised=kept.span.is_promised)
@@ -243,9 +250,9 @@ class _Replay:
             array = self._arrays[track] = track.shadow(zeroed=bool(track.zeroed))
         span = array.span(offset, layout)
         if self._pending:
-            for part in parts:
-                if due := self._pending.pop((track, part.low, part.high), None):
-                    copying.assign(array.span(part.low, due.span.layout), due.span)
+            for byte_range in ranges:
+                if due := self._pending.pop((track, byte_range.low, byte_range.high), None):
+                    copying.assign(array.span(byte_range.low, due.span.layout), due.span)
         return span
 
 

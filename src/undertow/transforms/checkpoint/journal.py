@@ -1,8 +1,8 @@
-"""A record of launches that is enough to run them again, and that holds none of their arrays.
+"""The journal, which lists launches so that they can run again, and holds none of their arrays.
 
 A track is the history of one storage, for as long as only journalled launches write it. Any other
-write starts a new track, whose contents no earlier launch explains; `checkpoints` then keeps them
-for good. Plain arrays may change at any time, so their contents are logged at each launch.
+write starts a new track, whose first contents no replay can produce, so a checkpoint keeps them for
+good. Volatile arrays may change at any time, so their contents are saved at each launch.
 """
 
 import weakref
@@ -19,9 +19,11 @@ from undertow.transforms.tape.sweep import AdjointKey, Place, Record
 
 
 class Track(AdjointKey):
-    """`first`, `last` and `last_write` are positions in the journal, or -1 for never.
+    """The history of one storage, of which it is a watcher.
 
-    `zeroed` is None unless the storage was new. Writes so far lie between `low` and `high`.
+    `first`, `last`, `last_write` and `needed` are the positions in the journal at which it was
+    first used, last used, last written and last read by a derivative, or -1 for never. `zeroed` is
+    None unless the storage was new. All writes so far lie between `low` and `high`.
     """
 
     __slots__ = (
@@ -38,9 +40,9 @@ class Track(AdjointKey):
 
     def __init__(self, journal: "Journal", storage: Storage, zeroed: bool | None) -> None:
         super().__init__(storage)
-        self.journal: Journal | None = journal  # None once the track has ended
+        self.journal: Journal | None = journal  # It is None once the track has ended.
         self.zeroed = zeroed
-        self.adjoint_key: AdjointKey | None = None  # that of its adjoint
+        self.adjoint_key: AdjointKey | None = None
         self.first = self.last = self.last_write = self.needed = -1
         self.low, self.high = self.nbytes, 0
 
@@ -53,7 +55,7 @@ class Track(AdjointKey):
 
 
 class ByteRange(NamedTuple):
-    """Bytes of a track that a launch touches. If `is_blank`, they need not be kept for it."""
+    """Bytes of a track that a launch touches. If `is_blank`, their old contents are unused."""
 
     low: int
     high: int
@@ -61,17 +63,17 @@ class ByteRange(NamedTuple):
 
 
 class Access(NamedTuple):
-    """A view of a track."""
+    """A launch's view of a track."""
 
     track: Track
     offset: int
     layout: Layout
-    parts: tuple[ByteRange, ...]
+    ranges: tuple[ByteRange, ...]
     nbytes: int  # The launch touches about this many bytes, without the gaps in `parts`.
 
 
 class Logged(NamedTuple):
-    """A plain array, as the launch found it; or with no `kept`, one whose shape alone is used."""
+    """A volatile array as the launch found it. `kept` is None if only its shape is used."""
 
     kept: SavedArray | None
     layout: Layout
@@ -79,7 +81,7 @@ class Logged(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A launch: `args` has a number, an `Access` or a `Logged` for each slot."""
+    """A journalled launch. `args` has a number, an `Access` or a `Logged` for each slot."""
 
     program: Program
     derivatives: Derivatives | None
@@ -88,9 +90,10 @@ class Step(NamedTuple):
 
 
 class Journal:
-    """`weights[n]` is about how many bytes a tape of the first `n` entries would keep.
+    """The launches and other records of a run, in order.
 
-    `widest` is the most that any one launch needs. `depth` counts launches in progress.
+    `weights[n]` estimates the bytes that a launch tape of the first `n` entries would save, and
+    `widest` is the most that any one launch needs. `depth` counts the launches in progress.
     """
 
     def __init__(self, saved_arrays: SavedArrays) -> None:
@@ -98,21 +101,22 @@ class Journal:
         self.weights = [0]
         self.widest = self.depth = 0
         self._saved_arrays = saved_arrays
-        self._gate = weakref.proxy(self)  # its tracks must not keep it alive
+        self._proxy = weakref.proxy(self)  # Its tracks must not keep it alive.
         self._storages: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self._recent: dict[Any, Any] = {}  # so that equal values are stored once
+        self._recent: dict[Any, Any] = {}  # Equal values are stored once.
 
     def track(self, storage: Storage, zeroed: bool | None = None) -> Track:
+        """Returns the present track of `storage`, and starts one if need be."""
         track: Any = storage.watchers.get(self)
         if track is None or track.journal is None:
             self._storages.add(storage)
-            track = storage.watchers[self] = Track(self._gate, storage, zeroed)
+            track = storage.watchers[self] = Track(self._proxy, storage, zeroed)
         return track  # type: ignore[no-any-return]
 
     def describe(
         self, program: Program, slots: Slots, derivatives: Derivatives | None, places: list[Place]
     ) -> tuple[Any, ...]:
-        """The `args` of a step. Call it before the launch."""
+        """Returns the `args` of a step. Call it before the launch."""
         args = list(slots)
         active = dict(zip(derivatives.shadows, places, strict=True)) if derivatives else {}
         for k in program.arrays:
@@ -128,7 +132,7 @@ class Journal:
         return tuple(args)
 
     def skips(self, program: Program, slots: Slots) -> bool:
-        """Ends the tracks that a launch writes as plain arrays. True if it writes no others."""
+        """Ends the tracks of the volatile spans that a launch writes. True if that is all."""
         plain = [slots[k] for k in program.writes if slots[k].is_volatile]
         for span in plain:
             if track := span.storage.watchers.get(self):
@@ -148,9 +152,11 @@ class Journal:
             boxes = program.read_footprint.box(k, slots), program.write_footprint.box(k, slots)
             if None not in boxes:
                 regions = [span.within(box) for box in boxes]
-        parts = tuple([_byte_range(track, each, is_filled) for each in regions if each.layout.size])
-        nbytes = min(sum([each.layout.nbytes for each in regions]), _size(parts), layout.nbytes)
-        access = Access(track, span.offset, layout, self._shared(parts), nbytes)
+        ranges = tuple(
+            [_byte_range(track, each, is_filled) for each in regions if each.layout.size]
+        )
+        nbytes = min(sum([each.layout.nbytes for each in regions]), _size(ranges), layout.nbytes)
+        access = Access(track, span.offset, layout, self._shared(ranges), nbytes)
         return access if track.first == len(self.entries) else self._shared(access)
 
     def _shared(self, value: Any) -> Any:
@@ -159,7 +165,7 @@ class Journal:
         return self._recent.setdefault(value, value)
 
     def add(self, step: Step) -> None:
-        """Call it after the launch."""
+        """Appends a step with its weight. Call it after the launch."""
         position, program = len(self.entries), step.program
         weight = width = 0
         needs = step.derivatives.needs if step.derivatives else ()
@@ -177,7 +183,7 @@ class Journal:
                 track.needed = position
             if is_written:
                 track.last_write = position
-                for low, high, _ in access.parts:
+                for low, high, _ in access.ranges:
                     track.low, track.high = min(track.low, low), max(track.high, high)
         self.widest = max(self.widest, width)
         self.append(step, weight)
@@ -206,5 +212,5 @@ def _byte_range(track: Track, span: Span, is_filled: bool) -> ByteRange:
     return ByteRange(low, high, is_filled or is_untouched)
 
 
-def _size(parts: Sequence[ByteRange]) -> int:
-    return sum([high - low for low, high, _ in parts])
+def _size(ranges: Sequence[ByteRange]) -> int:
+    return sum([high - low for low, high, _ in ranges])

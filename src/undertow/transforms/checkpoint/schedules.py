@@ -1,8 +1,9 @@
-"""Where to put checkpoints. These are pure generators, which know nothing of arrays.
+"""Decides where to put checkpoints, with generators that know nothing of arrays.
 
 Memory is counted in slots, each the size of one checkpoint, and a run is measured by the slots that
-its tape would fill. This is Griewank and Walther's binomial checkpointing, except that free slots
-hold tape, which spares most steps one recomputation, and that a tape needs no checkpoint before it.
+its launch tape would fill. This is Griewank and Walther's binomial checkpointing, with two changes.
+Free slots hold launch tape, which spares most steps one recomputation, and a stretch that is taped
+needs no checkpoint before it.
 """
 
 import math
@@ -11,19 +12,19 @@ from typing import NamedTuple
 
 
 class Keep(NamedTuple):
-    """Run on to `position`, and take a checkpoint there."""
+    """An order to run on to `position`, and take a checkpoint there."""
 
     position: float
 
 
 class Drop(NamedTuple):
-    """Give up a checkpoint. `index` counts those that are held."""
+    """An order to give up the checkpoint at this index among those that are held."""
 
     index_: int
 
 
 def reach(slots: int, repeats: int) -> int:
-    """The longest run that can be reversed with no step recomputed more than `repeats` times."""
+    """Returns the longest run that can be reversed with at most `repeats` recomputations a step."""
     bonus = math.comb(slots + repeats - 2, repeats - 2) if repeats > 1 else 0
     return math.comb(slots + repeats - 1, repeats) + bonus
 
@@ -36,11 +37,11 @@ def _repeats(length: float, slots: int) -> int:
 
 
 def offline(length: float, slots: float) -> Iterator[float]:
-    """Rising positions for one pass over a run that starts at a checkpoint, with `slots` free.
+    """Yields rising positions for one pass over a run from a checkpoint, with `slots` free.
 
-    The tape starts at the last position, and each of the others gets a checkpoint. There are none
-    if the whole tape fits. Once the tape is used, the same goes for the run from the last
-    checkpoint to where the tape began.
+    Taping starts at the last position, and each of the others gets a checkpoint. There are none if
+    the whole run can be taped. After the taped part is swept, the same applies to the run from the
+    last checkpoint to where taping began.
     """
     position = 0.0
     while (left := length - position) > slots:
@@ -59,10 +60,10 @@ def offline(length: float, slots: float) -> Iterator[float]:
 
 
 def online(held: Sequence[float], slots: int) -> Iterator[Keep | Drop]:
-    """The endless schedule for a run of unknown length, from checkpoints at `held`.
+    """Yields the endless schedule for a run of unknown length, from checkpoints at `held`.
 
-    A quarter of the slots stay free. That costs little, since late checkpoints have little memory
-    behind them and so cover little, and it spares taking one at every step.
+    A quarter of the slots stay free, which spares taking a checkpoint at every step. That costs
+    little, because late checkpoints have few slots left to work with and so cover short stretches.
     """
     held = list(held)
     most = max(2, slots - max(1, slots // 4))

@@ -16,7 +16,7 @@ from undertow.runtime.memory.storage import Span, allocate
 
 
 def history_bytes(program: Program, slots: Slots, guess: float) -> float:
-    """Roughly what keeping a state for each step would take, with `guess` for an unknown count."""
+    """Estimates the bytes of one state for each step. An unknown count is taken as `guess`."""
     function = program.function
     known = {p: x.shape if p.is_array else x for p, x in zip(function.params, slots, strict=True)}
     steps = stages.count_steps(function.body, known, guess)
@@ -29,9 +29,9 @@ def history_bytes(program: Program, slots: Slots, guess: float) -> float:
 
 
 def launch_in_steps(program: Program, slots: Slots, send: Send) -> None:
-    """For a program that has `sections`."""
+    """Launches each stage of a program that has `sections`."""
     assert program.sections
-    for k in program.fills:  # no single stage fills the kernel's results
+    for k in program.fills:  # No single stage fills the kernel's results.
         announce(slots[k], zeroed=False)
     host = _Host(program, slots, send)
     for before, op, blocks in program.sections:
@@ -44,7 +44,10 @@ def launch_in_steps(program: Program, slots: Slots, send: Send) -> None:
 
 
 class _Host:
-    """`values` has a span for each array and computed float, and a Python number for the rest."""
+    """Runs a kernel's control flow in Python.
+
+    `values` has a span for each array and computed float, and a Python number for the rest.
+    """
 
     def __init__(self, program: Program, slots: Slots, send: Send) -> None:
         self.values: dict[Value, Any] = dict(zip(program.function.params, slots, strict=True))

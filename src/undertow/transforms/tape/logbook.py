@@ -1,11 +1,11 @@
-"""Launches that are recorded with no Python code run on the way.
+"""Records launches without running any Python.
 
 Once a `Repeat` is steady, its kernel gets a native shortcut. That tests that the call is the same
-again, makes the copies, launches, and adds a row of words to the level's log:
+again, saves the arrays, launches, and adds a row of words to a log:
 
     which shortcut, the launch's status, the address of each copy, the value of each scalar
 
-The level turns the rows into records before it records anything else.
+The transform turns the rows into records before it records anything else.
 """
 
 import ctypes
@@ -26,13 +26,13 @@ from undertow.transforms.tape.saved_arrays import SavedArray
 from undertow.transforms.tape.stash import Stash, room_for
 from undertow.transforms.tape.sweep import AdjointKey, Sweep
 
-_WORDS = 4096  # in the log
+_WORDS = 4096  # This is the length of the log.
 _MOST_SHORTCUTS = 64
-_WORTH_A_VARIANT = 128 << 10  # bytes in a copy, for a kernel to be compiled that makes it too
+_WORTH_A_VARIANT = 128 << 10  # A kernel is compiled again to make a copy of this many bytes.
 
 
 class _RowFormat:
-    """What the rows of one shortcut mean."""
+    """The meaning of the rows that one shortcut writes."""
 
     def __init__(self, repeat: Repeat, slots: Sequence[Any]) -> None:
         self.repeat, self.uses = repeat, 0
@@ -60,7 +60,7 @@ class _RowFormat:
 
 
 class Run:
-    """The record of some rows."""
+    """One record for consecutive rows of the log."""
 
     born: Sequence[AdjointKey] = ()
 
@@ -74,21 +74,21 @@ class Run:
             if (again := quick.get(row_format)) and again(row[2:]):
                 continue
             record = row_format.record(row, self._slab)
-            record.backward(sweep)  # which also tells the watchers of its adjoints
+            record.backward(sweep)  # This also tells the watchers of its adjoints.
             if not again and (ready := sweep.ready.get(row_format.repeat)):
                 for shadow in ready[1]:
-                    copying.settle(shadow)  # a borrowed one would move when another kernel wrote it
+                    copying.settle(shadow)  # A lazy copy would move if another kernel wrote it.
                 quick[row_format] = relauncher(
                     ready[0], record.spans(sweep) + ready[1], row_format.varying
                 )
 
 
 class Logbook:
-    """The log of one level, and its shortcuts. `close` must be called."""
+    """The log of one launch tape, and the shortcuts that write it. `close` must be called."""
 
     def __init__(self, stash: Stash) -> None:
         self._stash = stash
-        self._words = (ctypes.c_int64 * (2 * _WORDS))()  # a signal's handler may overrun the limit
+        self._words = (ctypes.c_int64 * (2 * _WORDS))()  # A signal's handler may overrun the limit.
         self._start = ctypes.addressof(self._words)
         self.bounds = (ctypes.c_int64 * 2)(self._start, self._start + 8 * _WORDS)
         self._formats: list[_RowFormat] = []
@@ -119,7 +119,7 @@ class Logbook:
             self._remove(repeat)
 
     def drain(self) -> Iterator[Run | Repeat]:
-        """The launches since the last time. One that raised comes as its `Repeat`."""
+        """Yields the launches since the last call. One that raised is given as its `Repeat`."""
         offset, end = 0, self.bounds[0] - self._start
         self.bounds[0], run = self._start, Run(self._stash.slab)
         while offset < end:
@@ -139,7 +139,7 @@ class Logbook:
 
 
 class _Builder(CallBuilder):
-    """Asks for the very arrays of `call`, and so has no need to look at their sizes."""
+    """Builds a shortcut that requires the very arrays of `call`, and so tests no sizes."""
 
     def __init__(self, call: Call, row_format: _RowFormat) -> None:
         super().__init__(call.program, call.slots, len(call.args))
@@ -204,14 +204,14 @@ class _Builder(CallBuilder):
         return addresses
 
     def _copy_now(self, position: int, address: Register) -> bool:
-        """False if the copy is better left to the kernel."""
+        """Emits the copy of one array, or returns False if the kernel had better make it."""
         out, program, span = self.out, self._program, self._slots[position]
         nbytes = span.layout.nbytes
-        threads, is_for_later = copying.manner(nbytes)
+        threads, is_for_later = copying.snapshot_options(nbytes)
         if is_for_later and nbytes >= _WORTH_A_VARIANT and program.works_by_rows:
             if position not in program.writes:
                 return False
-        block = out.plus(address, 0)  # and the registers that follow
+        block = out.plus(address, 0)  # The block goes on in the next registers.
         for word in (span.view.address, nbytes, native_copy.share(nbytes, threads), is_for_later):
             out.emit(Code.CONSTANT, 0, word)
         out.run(block, native_copy.entries(), threads)

@@ -1,9 +1,9 @@
 """Computes a sum, the kernels that lead to it, and their gradient, in one pass.
 
-A reverse kernel replays its forward kernel, so the forward run is needed only for its output. Where
+A reverse kernel replays its forward kernel, so the forward run is needed only for its output. If
 that output goes on to a loss, even the output is not needed. So a large launch that fills a new
-array is taped as usual, but put off. If a sum over that array follows, the launches are composed
-(`passes.composition`), and the reverse derivative of the whole runs there and then. It gives the
+array is recorded as usual, but postponed. If a sum over that array follows, the launches are
+composed (`passes.compose_loss`), and the reverse derivative of the whole runs at once. It gives the
 sum and its gradient, which the backward sweep has only to scale.
 
 If the arrays are read after all, the launches run, and the same kernels are not composed again.
@@ -34,13 +34,13 @@ from undertow.transforms.tape.summing import Presummed, Sum, Summed
 from undertow.transforms.tape.sweep import AdjointKey, Launched, Place, Record, keep_slots
 from undertow.transforms.tape.tallies import Tally
 
-_LEAST_SIZE = 512  # elements in the largest array of a launch
-_WORTH_POSTPONING = 1 << 21  # operations
-_WORTH_IT_ALONE = 40  # operations for each element of the gradient, where nothing leads to the sum
+_LEAST_SIZE = 512  # A launch needs an array with this many elements.
+_WORTH_POSTPONING = 1 << 21  # A launch that starts a chain needs this many operations.
+_WORTH_IT_ALONE = 40  # A sum with no chain needs this many operations for each gradient element.
 _MOST_LINKS = 8
 _MOST_VARIANTS = 8
 _MOST_SIZES = 256
-_SPARE_BYTES = 1 << 20  # that the gradient may take, beyond four times what is not stored
+_SPARE_BYTES = 1 << 20  # The gradient may take this much, plus four times the memory that is saved.
 
 
 class _Sized:
@@ -55,7 +55,7 @@ class _Kernel:
     """What is known of one program."""
 
     def __init__(self, program: Program) -> None:
-        self.sums: dict[tuple[Any, ...], Sum] = {}  # that end with it
+        self.sums: dict[tuple[Any, ...], Sum] = {}  # These sums end with this program.
         self._work: Callable[[Shapes], int] = count_runs(program.function, None)
         self._parts: list[tuple[list[Guard], Part | None]] = []
         self._sized: dict[tuple[Any, ...], _Sized] = {}
@@ -73,10 +73,10 @@ class _Kernel:
         for guards, part in self._parts:
             if all(holds(guard, slots) for guard in guards):
                 return part
-        is_tired = len(self._parts) >= _MOST_VARIANTS and not settings.options.deterministic
-        if is_tired or program.with_serial_atomics is not program:
+        has_too_many = len(self._parts) >= _MOST_VARIANTS and not settings.options.deterministic
+        if has_too_many or program.with_serial_atomics is not program:
             return None
-        if program.has_reverse_rules:  # one that clips, say, must see the true cotangent
+        if program.has_reverse_rules:  # A rule that clips, say, must see the true cotangent.
             return None
         with compiler.lock:
             shape_facts = Specialiser(program.function, slots)
@@ -96,7 +96,7 @@ def _kernel(program: Program) -> _Kernel:
 
 
 class Plan(NamedTuple):
-    """A launch as the last of a `chain`. See `Link`; `shape` is what the composed kernel uses."""
+    """How a launch joins the end of a `chain` (see `Link`). The fused loop covers `shape`."""
 
     part: Part
     chain: tuple["_Member", ...]
@@ -106,10 +106,12 @@ class Plan(NamedTuple):
 
 
 class _Member(Postponed):
+    """A postponed launch that may become part of a sum."""
+
     def __init__(self, derivatives: Derivatives, slots: Slots, plan: Plan, tally: Tally) -> None:
         super().__init__(derivatives.program, slots)
         self.plan, self.tally, self.serial = plan, tally, next_serial()
-        self.sum: Sum | None = None  # that it has been a part of
+        self.sum: Sum | None = None  # This is the sum that it has been part of.
 
     def with_chain(self) -> tuple["_Member", ...]:
         return *self.plan.chain, self
@@ -120,7 +122,7 @@ class _Member(Postponed):
 
 
 class Fusion:
-    """Serves one `grad` that has no transform around it. `finish` must be called."""
+    """Fuses the loss of one `grad` that has no transform around it. `finish` must be called."""
 
     def __init__(self, saved_arrays: SavedArrays) -> None:
         self._saved_arrays, self._handled = saved_arrays, sys.exception()
@@ -139,7 +141,7 @@ class Fusion:
         born: Sequence[AdjointKey],
         tally: Tally,
     ) -> Record | None:
-        """The record of a launch that makes an array followed, if it is put off or ends a sum."""
+        """Returns the record of a launch that is postponed or ends a sum, and otherwise None."""
         program, saved_arrays = derivatives.program, self._saved_arrays
         if len(program.writes) > 1 or not (plan := self._plan(program, slots)):
             return None
@@ -153,7 +155,7 @@ class Fusion:
                 is_kept = k in derivatives.needs and not (kept[k].box or kept[k].is_sparse)
                 steady[k] = (kept[k] if is_kept else saved_arrays.keep(slots[k], program, k)).span
             for k in program.reads - plan.handed.keys():
-                slots[k].known()  # or a time loop would be put off whole
+                slots[k].known()  # Otherwise a whole time loop would be postponed.
             storage = slots[plan.part.output].storage
             storage.watchers.pop(Fusion, None)
             self._members = self._members or weakref.WeakKeyDictionary()
@@ -198,6 +200,7 @@ class Fusion:
         return Plan(part, (), {}, False, out.shape)
 
     def _handed(self, program: Program, slots: Slots) -> dict[int, _Member]:
+        """Returns the postponed launches whose outputs this one reads, by position."""
         pending_launch = [
             k for k in program.arrays if slots[k].storage.pending_launch and k in program.reads
         ]
@@ -216,7 +219,7 @@ class Fusion:
     def _sum(
         self, transform: Transform, program: Program, slots: Slots, plan: Plan
     ) -> Summed | None:
-        """Runs a launch whose part is a sum, with its chain; None if that would not pay."""
+        """Runs a sum together with its chain, or returns None if that would not pay."""
         if not plan.chain:
             size = sum([slots[k].layout.size for k in program.floats if slots[k].storage.shadows])
             if _kernel(program).sized(slots).work < _WORTH_IT_ALONE * size:
@@ -241,7 +244,7 @@ class Fusion:
                 sums[key] = Sum(prepare(compose(name, *key), name))
         whole = sums[key]
         for member in plan.chain:
-            member.ran()  # a second sum over it costs more than running it would have
+            member.ran()  # A second sum over it costs more than running it would have.
         if whole.is_wasteful and not settings.options.deterministic:
             return None
         summed = whole.run(gathered.slots, active, slots[plan.part.output])
@@ -251,7 +254,7 @@ class Fusion:
         return summed
 
     def finish(self) -> None:
-        """Runs the pending launches of arrays that are alive, unless the user wants to stop."""
+        """Runs the postponed launches whose outputs are alive, except after Ctrl-C."""
         error = sys.exception()
         if not self._members or (
             isinstance(error, KeyboardInterrupt) and error is not self._handled
@@ -262,7 +265,7 @@ class Fusion:
 
 
 def _is_new(out: Span, is_filled: bool) -> bool:
-    """Whether it is all of a storage that holds nothing of use, and that only spans lead to."""
+    """Whether `out` is the whole of a private storage that holds nothing of use."""
     storage = out.storage
     if (
         type(storage.owner) is not Lease

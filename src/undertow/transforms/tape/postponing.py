@@ -1,7 +1,7 @@
-"""Launches that are put off until their output is needed, which may be never.
+"""Postpones a launch until its output is needed, which may be never.
 
-Nobody can tell: such a launch cannot fail, writes one array that no NumPy view reaches, and runs
-before any of its inputs changes. Whatever reads or writes bytes goes through `Span.known`.
+The delay cannot be observed: such a launch cannot fail, writes one array that no NumPy view
+reaches, and runs before any of its inputs changes. All access to bytes goes through `Span.known`.
 """
 
 import threading
@@ -18,7 +18,7 @@ hold_across_fork(Order.POSTPONED_LAUNCH, _lock)
 
 
 class Postponed:
-    """`slots` has only the shape of the output, so that the launch is dropped with that array."""
+    """A launch that has not run yet. It is dropped if its output dies first."""
 
     def __init__(self, program: Program, slots: Slots) -> None:
         (self._position,) = program.writes
@@ -37,18 +37,18 @@ class Postponed:
             if not (storage and self.is_pending):
                 return
             slots = self.slots.copy()
-            # A storage of its own: the real one's watchers came later, and wait for this write.
+            # The output's watchers expect it to be written already, so they must not be told.
             twin = Storage(storage.start, storage.end, storage)
             slots[self._position] = Span(twin, storage.start, slots[self._position].layout)
             try:
                 execute(self.program, slots)
-            finally:  # if interrupted, it is left half done, as any launch would be
+            finally:  # If it is interrupted it is left half done, as any launch would be.
                 storage.pending_launch = None
                 self._end()
             self.ran()
 
     def ran(self) -> None:
-        """Called if it had to run after all."""
+        """Called if the launch had to run after all."""
 
     def _end(self, _: Any = None) -> None:
         self.is_pending = False

@@ -1,4 +1,4 @@
-"""Notices the launches of one level that repeat, and gives each the quickest way to be recorded."""
+"""Notices which launches on a launch tape repeat, and records those by a faster route."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -15,27 +15,29 @@ if TYPE_CHECKING:
     from undertow.transforms.tape.logbook import Logbook
 
 _MOST_REPEATS = 256
-# Steady launches before a shortcut is made, which takes as long as twenty; fewer if the last paid.
+# Making a shortcut takes as long as twenty launches, so it waits for as many that are alike. It
+# waits for fewer if the kernel's last shortcut paid for itself.
 _WORTH_A_SHORTCUT, _IF_IT_PAID = 20, 2
 
 
 class Repeats:
-    """`close` must be called."""
+    """The repeating launches of one launch tape. `close` must be called."""
 
     def __init__(self, saved_arrays: SavedArrays) -> None:
-        self.programs: set[Program] = set()  # that have a `Repeat`
+        self.programs: set[Program] = set()  # These have a `Repeat`.
         self.book: Logbook | None = None
         self._saved_arrays, self._stash = saved_arrays, Stash(saved_arrays)
         self._known: dict[tuple[Any, ...], Repeat | None] = {}
 
     def expect(self, record: Launched, slots: Slots, tally: Tally) -> None:
+        """Notes a launch. The second on the same spans gets a `Repeat`."""
         if len(self._known) >= _MOST_REPEATS:
             self._known = {key: x for key, x in self._known.items() if x and _is_alive(key)}
             if len(self._known) >= _MOST_REPEATS // 2:
                 self._known.clear()
         key = key_of(record.derivatives.program, slots)
         if key not in self._known:
-            self._known[key] = None  # a view that was made for one launch never comes again
+            self._known[key] = None  # A view that was made for one launch never comes again.
         elif not (known := self._known[key]) or known.derivatives is not record.derivatives:
             self._known[key] = Repeat(record, tally)
             self.programs.add(key[0])
@@ -62,7 +64,7 @@ class Repeats:
             self.book.install(transform, repeat, call)
 
     def catch_up(self, records: list[Record]) -> int:
-        """Adds the records of the launches that took a shortcut, and says how many those were."""
+        """Adds the records of the launches that took a shortcut, and returns their number."""
         launches = 0
         for item in self.book.drain() if self.book else ():
             if isinstance(item, Repeat):

@@ -1,10 +1,10 @@
-"""A quicker record for a launch that keeps coming with the same arrays, as a time step's does.
+"""A faster record for a launch that keeps coming with the same arrays, as a time step does.
 
-Python's own code is out of the caches after each kernel, so every line here costs several times
-what it would in a tight loop. A `Repeat` holds what all such launches have in common.
+Each kernel evicts Python's own code from the caches, so every line here costs several times what it
+would in a tight loop. A `Repeat` holds what all such launches have in common.
 
-An array is normally kept by reference, and copied when it is about to be overwritten. Where that
-proves to happen after every launch, a `Repeat` copies it at once, which takes far fewer steps.
+An array is normally kept by reference, and copied when it is about to be overwritten. If that
+happens after every launch, a `Repeat` copies it at once, which takes far fewer steps.
 """
 
 import ctypes
@@ -20,19 +20,22 @@ from undertow.transforms.tape.stash import Stash, can_stash
 from undertow.transforms.tape.sweep import AdjointKey, Launched, Sweep, keep_slot
 from undertow.transforms.tape.tallies import Tally
 
-_TRUSTED_FOR = 64  # launches, after which arrays are watched again; and then for 4 times as many
+# After this many launches, arrays are watched again to see whether they still change. Each later
+# interval is four times as long.
+_FIRST_INTERVAL = 64
 
 
 def key_of(program: Program, slots: Slots) -> tuple[Any, ...]:
-    """The same for launches on the same spans. It keeps none of them alive."""
+    """Returns a key that is equal for launches on the same spans, and keeps none of them alive."""
     return program, *[weakref.ref(slots[k]) for k in program.arrays]
 
 
 class Repeat:
-    """Records launches like `first`, in a level that has no other around it.
+    """Records launches like `first`, for a transform that has no other around it.
 
-    The arrays in `eager` are copied at once, for as many more launches as `credit` says. `latest`
-    has the slots of the last record, and `steady` counts the records since it last saved anew.
+    The arrays in `eager` are copied at once, for the next `credit` launches. `latest` has the slots
+    of the last record, and `steady` counts the records since an array was last kept in the usual
+    way.
     """
 
     def __init__(self, first: Launched, tally: Tally) -> None:
@@ -41,24 +44,25 @@ class Repeat:
         program = derivatives.program
         self.latest, self.steady = first.slots.copy(), 0
         self.eager: set[int] = set()
-        self.credit, self._trust = ctypes.c_int64(), _TRUSTED_FOR
+        self.credit, self._interval = ctypes.c_int64(), _FIRST_INTERVAL
         self.scalars = [k for k in range(len(first.slots)) if k not in program.arrays]
         self.passive = [k for k in program.floats if k not in derivatives.shadows]
         self._is_new = True
 
     def applies(self, transform: Transform, slots: Slots) -> bool:
+        """Whether the arrays that were constants at the first launch still are."""
         for k in self.passive:
             if transform in slots[k].storage.shadows:
                 return False
         return True
 
     def record(self, saved_arrays: SavedArrays, stash: Stash, slots: Slots) -> "Repeated":
-        """Call it before the launch."""
+        """Returns the record of a launch. Call it before the launch."""
         latest, eager, derivatives = self.latest, self.eager, self.derivatives
         self.steady += 1
         if eager and self.credit.value <= 0:
             eager.clear()
-            self._trust *= 4
+            self._interval *= 4
         for k in self.scalars:
             latest[k] = slots[k]
         for k in derivatives.needs:
@@ -69,7 +73,7 @@ class Repeat:
                     continue
                 if not (kept.is_shared or kept.is_sparse) and can_stash(span):
                     eager.add(k)
-                    self.credit.value = self._trust
+                    self.credit.value = self._interval
             if k in eager and not span.storage.watchers and settings.options.is_native:
                 latest[k] = stash.copy(span, derivatives.program)
             else:
@@ -104,4 +108,4 @@ class Repeated:
             if ready and is_settled and not sweep.tick and running.level is None:
                 sweep.ready[repeat] = ready
         if self.is_first:
-            sweep.ready.pop(repeat, None)  # or it would keep the adjoints alive
+            sweep.ready.pop(repeat, None)  # Otherwise it would keep the adjoints alive.

@@ -1,4 +1,4 @@
-"""Snapshots laid end to end in slabs, which takes far fewer steps than a storage for each."""
+"""Saves arrays end to end in large slabs, which is faster than making a storage for each."""
 
 import ctypes
 
@@ -11,7 +11,7 @@ from undertow.runtime.memory.pool import ALIGNMENT
 from undertow.runtime.memory.storage import UNCLAIMED, Span, allocate
 from undertow.transforms.tape.saved_arrays import OVERHEAD, SavedArrays
 
-_LARGEST_SLAB = 16 << 20  # bytes
+_LARGEST_SLAB = 16 << 20  # This is in bytes.
 
 
 def room_for(layout: Layout) -> int:
@@ -26,7 +26,7 @@ def can_stash(span: Span) -> bool:
 
 
 class Stash:
-    """`keeper` counts the slabs for good. `bounds` has the free addresses of `slab`."""
+    """`bounds` has the free addresses of the present `slab`. Slabs stay counted as saved bytes."""
 
     def __init__(self, saved_arrays: SavedArrays) -> None:
         self._saved_arrays, self.slab = saved_arrays, UNCLAIMED

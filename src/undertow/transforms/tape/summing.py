@@ -1,7 +1,8 @@
 """Runs a composed sum for its value and gradient at once, and hands the gradient to the sweep.
 
-That gradient is for a cotangent of 1, and is scaled later. So the kernels are run apart if the sum
-is far from 1 or the gradient not finite, as in `log(sum(exp(x)))`: scaling first keeps the range.
+That gradient is for a cotangent of 1, and is scaled later. Scaling late can overflow, as it would
+in `log(sum(exp(x)))`, so the kernels run separately if the sum is far from 1 or the gradient is not
+finite.
 """
 
 import math
@@ -22,13 +23,13 @@ from undertow.runtime.memory.storage import Span, allocate
 from undertow.runtime.options import settings
 from undertow.transforms.tape.sweep import AdjointKey, Place, Sweep
 
-_WORTH_WATCHING = 256 << 10  # bytes of a gradient that the kernel itself tests for being finite
+_WORTH_WATCHING = 256 << 10  # The kernel itself tests that a gradient of this size is finite.
 
-Summed = tuple["Sum", list[tuple[Span, Span]]]  # and each input, with its gradient
+Summed = tuple["Sum", list[tuple[Span, Span]]]  # The list pairs inputs with their gradients.
 
 
 class Sum:
-    """A kernel from `compose`."""
+    """A kernel from `compose`. It `is_wasteful` once the separate kernels have had to run too."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -36,15 +37,15 @@ class Sum:
         self.is_wasteful = False
 
     def run(self, slots: list[Any], active: tuple[int, ...], out: Span) -> Summed | None:
-        """Writes the value to `out`. None if that must be left to the kernels themselves."""
+        """Writes the value to `out`. Returns None if the separate kernels must run instead."""
         slots = [*slots, _number(1, F64)]
         derivatives = self._program.derivatives((*active, len(slots) - 1))
         (result,) = self._program.writes
         if result not in derivatives.shadows:
             return None
         shadows = {k: allocate(slots[k].layout.packed()) for k in derivatives.shadows}
-        is_bold = settings.options.deterministic or not derivatives.needs_zero_tests
-        is_finite = is_bold and self._launch(derivatives, slots, shadows, False)
+        omits_tests = settings.options.deterministic or not derivatives.needs_zero_tests
+        is_finite = omits_tests and self._launch(derivatives, slots, shadows, False)
         if not is_finite:
             derivatives.needs_zero_tests = True
             is_finite = self._launch(derivatives, slots, shadows, True)
@@ -63,7 +64,7 @@ class Sum:
         shadows: dict[int, Span],
         has_zero_tests: bool,
     ) -> bool:
-        """Whether the gradient is finite."""
+        """Runs the derivative, and returns whether the gradient is finite."""
         (result,) = self._program.writes
         host_memory.write_number(shadows[result], 1)
         gradients = {
@@ -101,7 +102,7 @@ def _number(value: int, dtype: DType) -> Span:
 
 @Func
 def scaled(gradient: Any, factor: Any) -> Any:
-    return gradient * factor if gradient != 0 else gradient  # see Note [Strong zeros]
+    return gradient * factor if gradient != 0 else gradient  # See Note [Strong zeros].
 
 
 class Presummed:

@@ -1,4 +1,4 @@
-"""The backward sweep: the records of a tape, and the adjoints that they pass to one another."""
+"""The records of a launch tape, and the backward sweep that passes adjoints between them."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -14,14 +14,14 @@ from undertow.transforms.shadow import Shadow, covers
 from undertow.transforms.tape.saved_arrays import Restorer, SavedArray, SavedArrays
 
 # A kernel is compiled again to save a pass over an adjoint of this many bytes.
-_WORTH_PROMISING = 128 << 10
+_WORTH_SPECIALISING = 128 << 10
 # An array of at least this many elements is saved as its changes, if a launch touches less than
 # one in `_SPARSENESS` of them.
 _LEAST_SPARSE, _SPARSENESS = 1024, 16
 
 
 class AdjointKey:
-    """Stands for a storage on a tape, which must not keep the storage itself alive."""
+    """Stands for a storage on a launch tape, which must not keep the storage itself alive."""
 
     __slots__ = ("device", "nbytes", "origin")
 
@@ -33,20 +33,23 @@ class AdjointKey:
         return Shadow.allocate(self.origin, self.nbytes, self.device, zeroed)
 
 
-Place = tuple[AdjointKey, int, Layout]  # a view, by its offset in the storage
-Ready = tuple[Program, list[Span]]  # a reverse derivative as it was launched, and its shadows
+Place = tuple[AdjointKey, int, Layout]  # The integer is the view's offset in its storage.
+Ready = tuple[Program, list[Span]]  # These are a reverse derivative and its adjoints.
 
 
 class Record(Protocol):
     @property
     def born(self) -> Sequence[AdjointKey]:
-        """The cells that no earlier record knows."""
+        """The keys of the storages that became active at this record."""
 
     def backward(self, sweep: "Sweep") -> None: ...
 
 
 class Sweep:
-    """The adjoints of one pass over a tape. A cell that has none yet has zero."""
+    """The adjoints of one pass over a launch tape. A key that has no adjoint yet stands for zeros.
+
+    It calls `tick` for each launch. If it `is_last`, records may reuse what they hold.
+    """
 
     def __init__(
         self,
@@ -56,12 +59,13 @@ class Sweep:
     ) -> None:
         self.adjoints: dict[AdjointKey, Shadow] = {}
         self.fast_reverse, self.tick, self.is_last = without_zero_tests, tick, is_last
-        self.frequent: Collection[Derivatives] = ()  # too often launched for one pass to matter
-        self.ready: dict[object, Ready] = {}  # for records that repeat
+        # These are launched so often that specialising one of their launches would not pay.
+        self.frequent: Collection[Derivatives] = ()
+        self.ready: dict[object, Ready] = {}  # Records that repeat reuse their entry here.
         self.restore = Restorer().restore
 
     def run(self, records: list[Record]) -> None:
-        """Empties `records`, last first."""
+        """Runs the derivative of each record, last first, and empties the list."""
         while records:
             record = records.pop()
             record.backward(self)
@@ -76,28 +80,30 @@ class Sweep:
         return shadow.span(offset, layout)
 
     def result(self, place: Place) -> Span:
-        """The adjoint, for use once the sweep is over."""
+        """Returns an adjoint, once the sweep is over."""
         if place[0] in self.adjoints:
             return self.adjoint(place)
         return copying.zeros(place[2].packed(), place[0].device)
 
     def seed(self, place: Place, value: Span) -> None:
-        """As `add`, for a value that stays as it is during the sweep, and so can be borrowed."""
-        self.adopt(place, copying.lazy_copy(value) if self._is_vacant(place, value) else value)
+        """As `add`, for a value that does not change during the sweep, and so can be borrowed."""
+        self.adopt(place, copying.lazy_copy(value) if self._can_adopt(place, value) else value)
 
     def adopt(self, place: Place, value: Span) -> None:
-        """As `add`, for all of a storage that nobody else needs."""
-        if self._is_vacant(place, value):
+        """As `add`, for a value that fills a storage which nothing else needs."""
+        if self._can_adopt(place, value):
             self.adjoints[place[0]] = Shadow(value.storage)
         else:
             self.add(place, value)
 
-    def _is_vacant(self, place: Place, value: Span) -> bool:
+    def _can_adopt(self, place: Place, value: Span) -> bool:
+        """Whether the storage of `value` can itself become the adjoint."""
         key, _, layout = place
         is_whole = covers(layout, key.nbytes) and key.device == value.storage.device
         return is_whole and not (key in self.adjoints or key.origin or running.level)
 
     def add(self, place: Place, value: Span) -> None:
+        """Adds `value` to the adjoint at `place`."""
         key, _, layout = place
         if key in self.adjoints or layout.overlaps_itself:
             operations.add_into(self.adjoint(place), value)
@@ -127,23 +133,23 @@ class Sweep:
         is_large = False
         for key, _, layout in places:
             if key in keys or layout.overlaps_itself:
-                self._launch_tangled(program, slots, places)
+                self._launch_overlapping(program, slots, places)
                 return None
             keys.add(key)
-            is_large |= layout.nbytes >= _WORTH_PROMISING
+            is_large |= layout.nbytes >= _WORTH_SPECIALISING
         if is_large and running.level is None and derivatives not in self.frequent:
-            program = self._promise(program, len(slots), places, born)
+            program = self._specialise(program, len(slots), places, born)
         shadows = list(map(self.adjoint, places))
         launch(program, slots + shadows)
         return program, shadows
 
-    def _promise(
+    def _specialise(
         self, program: Program, first: int, places: list[Place], born: Sequence[AdjointKey]
     ) -> Program:
-        """Leaves new adjoints for the kernel to clear, and tells it which ones die with it."""
+        """Returns a variant that clears new adjoints itself, and skips those that die with it."""
         zeroed, discarded = [], []
         for k, (key, _, layout) in enumerate(places, first):
-            if layout.nbytes < _WORTH_PROMISING:
+            if layout.nbytes < _WORTH_SPECIALISING:
                 continue
             if key in born:
                 discarded.append(k)
@@ -152,9 +158,9 @@ class Sweep:
                 zeroed.append(k)
         return program.assuming(tuple(zeroed), tuple(discarded)) if zeroed or discarded else program
 
-    def _launch_tangled(self, program: Program, slots: list[Any], places: list[Place]) -> None:
-        """Views that were only read may overlap, but their adjoints are written."""
-        apart = {
+    def _launch_overlapping(self, program: Program, slots: list[Any], places: list[Place]) -> None:
+        """Gives overlapping views separate adjoints, which are written, and adds those up after."""
+        separate = {
             n: copying.zeros(layout.packed(), key.device)
             for n, (key, offset, layout) in enumerate(places)
             if layout.overlaps_itself
@@ -163,14 +169,14 @@ class Sweep:
                 for other, other_offset, other_layout in places[:n]
             )
         }
-        shadows = [apart.get(n) or self.adjoint(place) for n, place in enumerate(places)]
+        shadows = [separate.get(n) or self.adjoint(place) for n, place in enumerate(places)]
         launch(program, slots + shadows)
-        for n, span in apart.items():
+        for n, span in separate.items():
             self.add(places[n], span)
 
 
 def keep_slots(saved_arrays: SavedArrays, derivatives: Derivatives, slots: Slots) -> list[Any]:
-    """The `slots` of a `Launched`. Call it before the launch."""
+    """Returns the `slots` of a `Launched`. Call it before the launch."""
     needs, kept = derivatives.needs, list(slots)
     for k in derivatives.program.arrays:
         if k in needs:
@@ -195,7 +201,7 @@ def keep_slot(
 
 
 class Launched:
-    """A launch. `slots` has a `SavedArray` for each array it needs; `places` is by shadow."""
+    """The record of a launch. `slots` has a `SavedArray` for each array that is needed."""
 
     __slots__ = ("born", "derivatives", "places", "slots")
 
@@ -216,7 +222,7 @@ class Launched:
 
 
 class Failed:
-    """A launch that raised, and so wrote an unknown part of its outputs."""
+    """The record of a launch that raised, and so wrote an unknown part of its outputs."""
 
     def __init__(
         self,

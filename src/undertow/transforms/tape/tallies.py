@@ -1,4 +1,4 @@
-"""How often a tape has each kernel, and what follows from that for the sweep."""
+"""Counts the launches of each kernel on a launch tape, to choose how the sweep runs them."""
 
 import math
 
@@ -13,20 +13,20 @@ from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
 from undertow.transforms.forward import Forward
 
-_WORTH_OMITTING_TESTS = 512  # elements in the largest array of a launch
-_SEARCH_COST = 6  # of looking for NaN in an element of the result, in guards
-_WORTH_A_KERNEL = 1 << 20  # bytes to search for NaN
-_FREQUENT = 16  # launches of a kernel for each that makes a new array
+_WORTH_OMITTING_TESTS = 512  # A launch needs an array with this many elements.
+_SEARCH_COST = 6  # Searching one element for NaN costs as much as this many zero tests.
+_WORTH_A_KERNEL = 1 << 20  # A kernel does the search of this many bytes or more.
+_FREQUENT = 16  # A frequent kernel has this many launches for each that makes an array active.
 
 
 class Tally:
-    """The launches of one kernel: all of them, and those that made an array followed."""
+    """Counts the `launches` of one kernel. `creations` counts those that made an array active."""
 
-    __slots__ = ("count_zero_tests", "creations", "launches")
+    __slots__ = ("creations", "launches", "zero_tests")
 
     def __init__(self, derivatives: Derivatives, slots: Slots) -> None:
         self.launches = self.creations = 0
-        self.count_zero_tests = _count_zero_tests(derivatives, slots)  # in each
+        self.zero_tests = _count_zero_tests(derivatives, slots)  # Each launch has this many.
 
 
 class Tallies(dict[Derivatives, Tally]):
@@ -34,10 +34,11 @@ class Tallies(dict[Derivatives, Tally]):
         return {d for d, n in self.items() if n.launches >= _FREQUENT * (n.creations + 1)}
 
     def fast_reverse(self, size: int) -> frozenset[Derivatives]:
-        """The derivatives to try without guards: that is wrong only where it gives NaN.
+        """Returns the derivatives to try without zero tests.
 
-        `size` elements would have to be searched for that. A user's rule could hide a NaN, and an
-        outer tape could not take the sweep back.
+        That is wrong only where it gives NaN, so the result's `size` elements must then be
+        searched. None is tried if a user's rule could hide a NaN, or if an outer launch tape would
+        record it.
         """
         options = settings.options
         if options.deterministic or not options.is_compiled:
@@ -45,9 +46,9 @@ class Tallies(dict[Derivatives, Tally]):
         if not all(isinstance(transform, Forward) for transform in in_force()):
             return frozenset()
         saved = {
-            d: n.launches * n.count_zero_tests
+            d: n.launches * n.zero_tests
             for d, n in self.items()
-            if n.count_zero_tests and not d.needs_zero_tests
+            if n.zero_tests and not d.needs_zero_tests
         }
         if sum(saved.values()) <= _SEARCH_COST * size:
             return frozenset()
@@ -57,7 +58,7 @@ class Tallies(dict[Derivatives, Tally]):
 
 
 def shows_nan(adjoints: list[Span]) -> bool:
-    """In these, or in their tangents."""
+    """Whether there is a NaN in these adjoints or in their tangents."""
     for transform in in_force():
         assert isinstance(transform, Forward)
         adjoints = [*adjoints, *filter(None, map(transform.tangent, adjoints))]
@@ -76,7 +77,7 @@ def _has_nan(span: Span) -> bool:
 def _count_zero_tests(derivatives: Derivatives, slots: Slots) -> int:
     if max([slots[k].layout.size for k in derivatives.program.arrays]) < _WORTH_OMITTING_TESTS:
         return 0
-    if device_among(slots) != "cpu":  # looking for NaN would make the host wait for a GPU
+    if device_among(slots) != "cpu":  # The search would make the host wait for a GPU.
         return 0
     arguments = [*slots, *[slots[k] for k in derivatives.shadows]]
     return derivatives.count_zero_tests(lambda k: arguments[k].shape)
