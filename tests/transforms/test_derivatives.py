@@ -113,7 +113,7 @@ def test_a_profile_counts_launches_and_saved_bytes():
 
 @pytest.mark.parametrize("order", [1, 2])
 def test_a_large_launch_leaks_no_nan_from_an_arm_that_is_not_taken(order):
-    """The first sweep of such a launch runs without guards, and has to be taken back."""
+    """The first sweep of such a launch runs without zero tests, and has to run again."""
 
     @ut.kernel
     def roots(x, out):

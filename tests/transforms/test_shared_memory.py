@@ -2,6 +2,7 @@
 
 import array
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -133,6 +134,31 @@ def test_a_promise_covers_only_the_array_that_asarray_returned(n, promise):
         return ut.sum(total)
 
     assert_array_equal(ut.grad(f)(np.ones(n))[1:3], [2, 6])
+
+
+@pytest.mark.parametrize("make", [np.zeros, torch.zeros])
+@pytest.mark.parametrize("again", [ut.asarray, lambda plain: plain])
+def test_memory_stays_active_after_its_ut_array_is_dropped(make, again):
+    def f(x):
+        buffers = [make(3) for _ in range(5)]
+        for buffer in buffers:
+            accumulate(x, np.ones(3), ut.asarray(buffer))
+        return sum(ut.sum(again(buffer)) for buffer in buffers)
+
+    assert_array_equal(ut.grad(f)(np.ones(3)), 5)
+    assert ut.jvp(f, (np.ones(3),), (np.ones(3),))[1] == 15
+
+
+def test_active_memory_that_nothing_leads_to_is_freed():
+    def f(x):
+        buffers = []
+        for _ in range(20):
+            buffers.append(weakref.ref(buffer := np.zeros(3)))
+            accumulate(x, np.ones(3), x := ut.asarray(buffer))
+        assert sum(each() is not None for each in buffers) < 8
+        return ut.sum(x)
+
+    assert_array_equal(ut.grad(f)(np.ones(3)), 1)
 
 
 @pytest.mark.parametrize("n", [6, 9_000])

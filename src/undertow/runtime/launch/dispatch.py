@@ -22,7 +22,7 @@ from undertow.runtime.launch.program import Derivatives, Program, compiler
 from undertow.runtime.launch.program import Slots as Slots
 from undertow.runtime.launch.promises import PromiseCheck
 from undertow.runtime.memory import foreign
-from undertow.runtime.memory.storage import Span, Storage
+from undertow.runtime.memory.storage import Borrowed, Span, Storage
 from undertow.runtime.options import settings
 
 Send = Callable[[Program, Slots], None]
@@ -64,6 +64,8 @@ class Transform(ABC):
         self.outers: tuple[Transform, ...] = (outer, *outer.outers) if outer else ()
         self.send: Send = outer.launch if outer else execute
         self._followed: set[weakref.ref[Storage]] = set()
+        self._pinned: list[Storage] = []
+        self._prune_at = 2
 
     @abstractmethod
     def launch(self, program: Program, slots: Slots) -> None: ...
@@ -81,6 +83,15 @@ class Transform(ABC):
         """Makes `storage` active in this transform."""
         self._followed.add(weakref.ref(storage, self._followed.discard))
         storage.shadows[self] = shadow
+        if storage.is_exclusive and not isinstance(storage, Borrowed):
+            self._pin(storage)
+
+    def _pin(self, storage: Storage) -> None:
+        """Keeps another library's memory active for as long as its arrays can lead back to it."""
+        if len(self._pinned) >= self._prune_at:
+            self._pinned = list(filter(foreign.is_held_elsewhere, self._pinned))
+            self._prune_at = 2 * len(self._pinned) + 2
+        self._pinned.append(storage)
 
     def derivatives(self, program: Program, slots: Slots) -> Derivatives | None:
         """Returns the launch's derivatives, or None if it neither writes nor makes active data."""
@@ -142,6 +153,7 @@ class Transform(ABC):
             if storage := reference():
                 storage.shadows.pop(self, None)
         self._followed.clear()
+        self._pinned.clear()
         live.discard(self)
         replaying.discard(self)
 
