@@ -216,3 +216,14 @@ def test_the_line_survives_checkpoints_and_a_late_pullback():
 
     for run in (ut.grad(loss, memory=1 << 20), late):
         assert blamed_lines(run, np.zeros(5)) == {"x = ut.sqrt(x)"}
+
+
+@pytest.mark.parametrize("function", [AT_ZERO["norm"], lambda v: ut.normalize(v)[0]])
+def test_a_point_that_is_written_as_a_literal(function):
+    slope = ut.grad(ut.func(function))
+
+    @ut.kernel
+    def at_rest():
+        return slope(ut.vec(0.0, 0.0, 0.0))
+
+    assert blamed_lines(at_rest) == {first_line(function)}
