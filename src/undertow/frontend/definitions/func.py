@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, overload
 
 from undertow.frontend.definitions.annotations import Annotation, defining_scope, parse_all
+from undertow.frontend.definitions.caching import cached_property
 from undertow.frontend.definitions.loading import find_definition, may_have_changed, read_lines
 from undertow.frontend.definitions.pickling import PicklesAsFunction
 from undertow.frontend.definitions.source import Definition
@@ -55,15 +56,15 @@ class Func(HasRules, PicklesAsFunction):
         self._lines_may_differ = may_have_changed(py_func)
         self._scope = defining_scope(py_func, py_func.__annotations__)
 
-    @functools.cached_property
+    @cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.py_func, follow_wrapped=False)
 
-    @functools.cached_property
+    @cached_property
     def definition(self) -> Definition:
         return find_definition(self.py_func.__code__, self.lines, self._lines_may_differ)
 
-    @functools.cached_property
+    @cached_property
     def annotations(self) -> dict[str, Annotation]:
         """The annotations that undertow understands, by parameter name."""
         return parse_all(self.py_func.__annotations__, self.py_func.__globals__, self._scope)

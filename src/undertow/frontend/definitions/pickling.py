@@ -5,11 +5,12 @@ the functions of `__main__` by value. To leave that choice to the pickler, such 
 pickled as two plain functions, which can both be found by name as its attributes.
 """
 
-import functools
 import operator
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from undertow.frontend.definitions.caching import cached_property
 
 Helper = TypeVar("Helper", bound=Callable[[], Any])
 
@@ -24,13 +25,13 @@ class PicklesAsFunction:
     def _restore(self, **state: Any) -> None:
         raise NotImplementedError
 
-    @functools.cached_property
+    @cached_property
     def _creator(self) -> Callable[[], Any]:
         """A function that returns a blank instance. It keeps the class's path out of pickles."""
         cls = type(self)
         return self._named("_creator", lambda: cls.__new__(cls))
 
-    @functools.cached_property
+    @cached_property
     def _carrier(self) -> Callable[[], dict[str, Any]]:
         """A function that returns the state, which may refer back to the instance."""
         state = self._state()
