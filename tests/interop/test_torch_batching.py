@@ -18,6 +18,7 @@ ONE = torch.nn.Parameter(torch.ones(()))
 DROPOUTS = {
     "operator": ut.ops.dropout,
     "wrapped": ut.torch.wrap(ut.ops.dropout),
+    "nested": ut.torch.wrap(lambda x: x * ut.ops.dropout(torch.ones(128))),
     "capturing": ut.torch.wrap(lambda x: ut.ops.dropout(x * ONE)),
 }
 each_dropout = pytest.mark.parametrize("drop", DROPOUTS.values(), ids=DROPOUTS)
@@ -57,6 +58,11 @@ def test_each_nested_vmap_has_its_own_randomness(drop):
 def test_each_item_is_differentiated_with_its_own_mask(drop, randomness):
     gradient = grad(lambda x: ((y := drop(x)).sum(), y), has_aux=True)
     assert_close(*vmap(gradient, randomness=randomness)(ONES))
+
+
+@each_dropout
+def test_a_second_run_repeats_the_mask(drop):
+    assert_close(*torch.func.jvp(drop, (ONES[0],), (ONES[1],)))
 
 
 @each_dropout

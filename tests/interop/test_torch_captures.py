@@ -208,3 +208,40 @@ def test_a_second_run_that_differs_in_one_element_is_refused():
     source[123] = 1
     with pytest.raises(ut.DifferentiationError, match="different result"):
         torch.autograd.grad(slope.sum(), x)
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_parameter_that_is_unfrozen_later_gets_its_gradient(use):
+    wrapped, plain = USES[use]
+    layer = Layer(wrapped, ut.torch.wrap).requires_grad_(False)
+    layer(X)
+    layer.requires_grad_(True)
+    for _ in range(2):
+        assert_close(backward(layer), backward(Layer(plain)))
+
+
+def test_second_derivatives_in_one_of_several_captured_tensors():
+    def loss(wrap, library):
+        return lambda a, b, c: wrap(lambda x: x * library.sin(a) * b * library.exp(c))(X).sum()
+
+    for k in range(3):
+        inputs = [(X + n).requires_grad_() for n in range(3)]
+        found = []
+        for f in (loss(ut.torch.wrap, ut), loss(lambda f: f, torch)):
+            (slope,) = torch.autograd.grad(f(*inputs), inputs[k], create_graph=True)
+            found.append(torch.autograd.grad(slope.sum(), inputs, materialize_grads=True))
+        assert_close(*found)
+
+
+@ut.custom
+def product(x, w):
+    return np.asarray(x) * np.asarray(w)
+
+
+@ut.vjp_of(product)
+def _(x, w, g):
+    return g * w, g * x
+
+
+def test_a_captured_parameter_may_be_passed_to_a_custom_function():
+    assert_close(backward(Layer(product, ut.torch.wrap)), backward(Layer(torch.mul)))

@@ -17,6 +17,10 @@ class _Current(threading.local):
 _current = _Current()
 
 
+def current_stream() -> "Stream | None":
+    return _current.stream
+
+
 def draw() -> Any:
     """Returns an int, or an integer `ut.Array` of rank 0 if the seed is being traced."""
     if _current.stream:

@@ -6,6 +6,7 @@ memory, so the two are freed together.
 
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -74,17 +75,20 @@ def run_capturing(
 
     Returns the call with those inputs added, all its inputs, and its results.
     """
-    run = _FirstRun(computation, tensors, None, records=computation.grad_enabled)
+    # A launch tape slows launches, so none is made if no input is expected to need it. Should one
+    # be captured after all, its gradient comes from a second run.
+    target = computation.target
+    records = bool(computation.active) or (computation.grad_enabled and target.captured_last_time)
+    run = _FirstRun(computation, tensors, None, records)
     with intercept(captures.NumberingHook(run.capture)):
         outputs = run.execute()
+    if computation.grad_enabled:
+        target.captured_last_time = bool(run.captured)
     if run.captured:
         computation = computation._replace(active=tuple(run.active), captured=tuple(run.captured))
     is_differentiated = bool(run.active) or torch.autograd.forward_ad._current_level >= 0
-    return (
-        computation,
-        run.tensors,
-        run.finish(outputs, computation.saves_results and is_differentiated),
-    )
+    results = run.finish(outputs, computation.saves_results and is_differentiated)
+    return computation, run.tensors, results
 
 
 class _FirstRun:
@@ -102,7 +106,7 @@ class _FirstRun:
         self.captured: list[int] = []
         self._spans = [span_of(tensor) for tensor in tensors]
         self._tape = LaunchTape(computation.target.memory) if records else None
-        self._first_seed = 0
+        self._first_seed, self._outer_stream = 0, seeds.current_stream()
 
     def capture(self, tensor: Tensor, number: int) -> Span | None:
         if not captures.is_tracked(tensor):
@@ -110,9 +114,10 @@ class _FirstRun:
         tensor = captures.snapshot(tensor)
         span = span_of(tensor)
         copy = without_transforms(copying.lazy_copy, span)
-        if self._tape and tensor.requires_grad:
-            self._tape.add_input(copy)
+        if tensor.requires_grad:
             self.active.append(len(self.tensors))
+            if self._tape:
+                self._tape.add_input(copy)
         self.captured.append(number)
         self.tensors.append(tensor)
         self._spans.append(span)
@@ -124,7 +129,12 @@ class _FirstRun:
                 "a random operator such as dropout was called under vmap(randomness='error'); give "
                 "vmap randomness='same' or 'different', or give the operator a `seed`"
             )
-        self._first_seed = int(draw_seed() if self._seed is None else self._seed)
+        seed: Any = self._seed
+        if seed is None and self._outer_stream:
+            # A call inside a wrapped function draws from that function's seed, and so repeats when
+            # it does. A traced seed has no value, but a traced function never runs again.
+            seed = drawn if type(drawn := self._outer_stream.next()) is int else None
+        self._first_seed = int(draw_seed() if seed is None else seed)
         return self._first_seed
 
     def execute(self) -> list[Span]:

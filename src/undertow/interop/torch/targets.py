@@ -30,6 +30,7 @@ class Target:
     memory: int | None = None
     is_operator = False
     is_linear = False
+    captured_last_time = True  # False once a call in grad mode has captured nothing.
 
     def may_draw_seed(self, template: Any) -> bool:
         return True
