@@ -167,3 +167,14 @@ def test_a_memory_budget():
     assert_close(*(torch.autograd.grad(f(x, k + 1).sum(), (x, k)) for f in (frugal, plain)))
     with pytest.raises(MemoryError, match="least"):
         ut.torch.wrap(long_run, memory=1000)(x, k)
+
+
+@pytest.mark.parametrize("size", [4, 1 << 17])
+def test_an_argument_that_the_function_keeps_does_not_change_with_the_tensor(size):
+    history, x = [], torch.ones(size, requires_grad=True)
+    f = ut.torch.wrap(lambda x: history.append(x[1:]) or ut.sum(x))
+    for _ in range(3):
+        f(x).backward()
+        with torch.no_grad():
+            x *= 2
+    assert [float(kept[0]) for kept in history] == [1, 2, 4]

@@ -23,12 +23,16 @@ class LaunchTape:
 
     def record(self, f: SpanFunction, spans: Sequence[Span], active: Sequence[int]) -> list[Span]:
         """Runs `f`, with the arguments at the positions in `active` as the tape's inputs."""
-        with self._transform as transform:
+        transform = self._transform
+
+        def body() -> list[Span]:
             self._inputs = [transform.seed(spans[k]) for k in active]
             outputs = f(spans)
             require_reach(outputs)
             self._outputs = [transform.place(span) for span in outputs]
-        return outputs
+            return outputs
+
+        return transform.run(body)
 
     def add_input(self, span: Span) -> None:
         """Makes `span` one more input, while the function is running."""
@@ -78,7 +82,9 @@ def differentiate(
 
 def _jvp(f: SpanFunction, derivative: Derivative, spans: Sequence[Span]) -> list[Span]:
     count = len(spans) - derivative.added_arguments
-    with Forward() as transform:
+    transform = Forward()
+
+    def body() -> list[Span]:
         for k, tangent in zip(derivative.active, spans[count:], strict=True):
             transform.seed(spans[k], tangent)
         outputs = [span for span in f(spans[:count]) if span.layout.dtype.is_float]
@@ -87,6 +93,8 @@ def _jvp(f: SpanFunction, derivative: Derivative, spans: Sequence[Span]) -> list
             transform.tangent(span) or zeros_like(span.layout, span.storage.device)
             for span in outputs
         ]
+
+    return transform.run(body)
 
 
 def _vjp(

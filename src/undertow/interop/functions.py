@@ -77,7 +77,13 @@ class Call:
 
     def __call__(self, spans: Sequence[Span]) -> list[Span]:
         args, kwargs = insert_arrays(self.template, map(wrap, spans))
-        result = self.f(*args, **kwargs)
+        try:
+            result = self.f(*args, **kwargs)
+        finally:
+            # An argument may borrow a framework's memory, so one that `f` has kept is copied now.
+            del args, kwargs
+            for span in spans:
+                copying.settle_if_visible(span)
         if type(result) is Array:
             self.structure, results = 0, [result._span]
         elif result is None:
@@ -97,8 +103,9 @@ class Call:
 
 def without_transforms(f: Callable[..., T], /, *args: Any) -> T:
     """Calls `f` so that the transforms running on this thread do not see its launches."""
-    outer, running.level = running.level, None
+    outer = running.level
     try:
+        running.level = None
         return f(*args)
     finally:
         running.level = outer

@@ -10,12 +10,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from undertow.errors import DifferentiationError
+from undertow.errors import DifferentiationError, users_line
 from undertow.interop import seeds
 from undertow.interop.functions import SpanFunction
 from undertow.interop.specs import ArraySpec, is_float
 from undertow.ir.types import F32, F64
-from undertow.runtime.launch.dispatch import caller
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.storage import Span
 
@@ -58,7 +57,7 @@ def rerun(f: SpanFunction, name: str) -> SpanFunction:
 def not_repeatable(name: str) -> DifferentiationError:
     return DifferentiationError(
         f"this derivative runs `{name}` again, and it gave a different result",
-        caller(),
+        users_line(),
         "pass what changes from call to call, such as a seed or a step count, as an argument",
     )
 

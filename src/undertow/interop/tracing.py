@@ -131,14 +131,15 @@ def trace_with_captures(
 ) -> Trace:
     """Traces a function that may add inputs as it runs. They follow those given by `specs`."""
 
-    def run() -> Trace:
-        with _Tracer() as tracer:
-            results = f([tracer.add_input(spec) for spec in specs], tracer.add_input)
-            outputs = [tracer.add_output(span) for span in results]
+    tracer = without_transforms(_Tracer)
+
+    def body() -> Trace:
+        results = f([tracer.add_input(spec) for spec in specs], tracer.add_input)
+        outputs = [tracer.add_output(span) for span in results]
         return Trace(list(tracer.inputs), tracer.launches, outputs, tracer.is_replayable)
 
     try:
-        return without_transforms(run)
+        return without_transforms(lambda: tracer.run(body))
     except ValueNeeded as error:
         raise ShapesUnknown(
             f"the shapes that `{name}` returns are needed before it runs, but its host "
@@ -159,13 +160,16 @@ class _Tracer(Transform):
         self._local: set[Storage] = set()  # These were made during the trace, and hold constants.
         self._constants: dict[tuple[int, int], Buffer] = {}
         self._claimed: list[Storage] = []  # This only keeps the storages of plain arrays alive.
+
+    def _start(self) -> None:
+        super()._start()
         replaying.add(self)
 
-    def __exit__(self, *error: object) -> None:
+    def _stop(self) -> None:
         for reference in list(self._followed):
             if storage := reference():
                 storage.is_traced = False
-        super().__exit__(*error)
+        super()._stop()
 
     def allocated(self, span: Span, zeroed: bool) -> None:
         self._local.add(span.storage)

@@ -15,7 +15,7 @@ from undertow.interop.jax.randomness import CallSeed
 from undertow.interop.specs import ArraySpec, require_specs, spec_of_span
 from undertow.ir.types import FROM_NUMPY
 from undertow.runtime.array import copying
-from undertow.runtime.array.host_array import as_span, wrap
+from undertow.runtime.array.host_array import as_span, asarray, wrap
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span
@@ -32,9 +32,15 @@ def spec_of(x: Any) -> ArraySpec:
     return ArraySpec(x.shape, x.dtype)
 
 
+def _span_of(x: Any) -> Span:
+    """Returns a view of `x`. A JAX array never changes, so its memory may be borrowed."""
+    array = np.asarray(x)
+    return asarray(array)._span if isinstance(x, jax.Array) else as_span(array)
+
+
 def run_on_host(f: SpanFunction, arrays: Sequence[Any]) -> list[np.ndarray]:
     def run() -> list[np.ndarray]:
-        spans = [copying.lazy_copy(as_span(np.asarray(x))) for x in arrays]
+        spans = [copying.lazy_copy(_span_of(x)) for x in arrays]
         return [host_memory.export(span) for span in unaliased(f(spans))]
 
     return without_transforms(run)

@@ -9,11 +9,11 @@ communicates.
 
 import numpy as np
 
-from undertow.errors import DifferentiationError
+from undertow.errors import DifferentiationError, users_line
 from undertow.interop.mpi.routes import Route
 from undertow.runtime.array import copying
 from undertow.runtime.array.host_array import as_span, wrap
-from undertow.runtime.launch.dispatch import caller, in_force, outside, require_reach
+from undertow.runtime.launch.dispatch import in_force, outside, require_reach
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.storage import Span, allocate
 from undertow.transforms.forward import Forward
@@ -31,7 +31,7 @@ def communicate(route: Route, span: Span) -> Span:
     if received >> len(transforms):
         raise DifferentiationError(
             "another rank sent a value that it is differentiating, and this rank is not",
-            caller(),
+            users_line(),
             "run the same transforms on every rank, or send ut.detach of the value",
         )
     out = _received_span(data, span)
