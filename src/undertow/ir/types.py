@@ -1,10 +1,11 @@
 """The types of IR values: scalars and arrays of them."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+
+from undertow.caching import cached_property
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -16,7 +17,7 @@ class DType:
     size: int  # in bytes
     numpy_name: str
 
-    @functools.cached_property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is BF16:
             import ml_dtypes  # noqa: F401  (teaches NumPy the name, and is slow to import)

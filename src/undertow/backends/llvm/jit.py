@@ -1,21 +1,19 @@
 """From LLVM's text to object code, and from object code to addresses in this process."""
 
 import itertools
-import os
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, Protocol, cast
 
 import llvmlite.binding as llvm
 
+from undertow.backends.locks import Order, hold_across_fork
 from undertow.errors import InternalError
 
 # llvmlite holds this reentrant lock during each call into LLVM, finalisers included. Holding it
 # across a fork means that no child inherits LLVM in mid-change, or the lock without its owner.
 lock = llvm.ffi.lib._lock
-os.register_at_fork(
-    before=lock.__enter__, after_in_parent=lock.__exit__, after_in_child=lock.__exit__
-)
+hold_across_fork(Order.LLVM, lock)
 
 _library_numbers = itertools.count()  # ORC never takes a name twice
 

@@ -6,8 +6,8 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, overload
 
+from undertow.caching import cached_property
 from undertow.frontend.definitions.annotations import Annotation, defining_scope, parse_all
-from undertow.frontend.definitions.caching import cached_property
 from undertow.frontend.definitions.loading import find_definition, may_have_changed, read_lines
 from undertow.frontend.definitions.pickling import PicklesAsFunction
 from undertow.frontend.definitions.source import Definition

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from undertow.frontend.definitions.caching import cached_property
+from undertow.caching import cached_property
 
 Helper = TypeVar("Helper", bound=Callable[[], Any])
 
