@@ -1,22 +1,35 @@
 """Whether two uses of an array can touch the same element, and in which order."""
 
+from itertools import product
+
 from undertow.analysis.nest import Nest, counters, extents
 from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import Ranges, ShapeFacts
+from undertow.analysis.touches import Touch, touches
 from undertow.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Op, Value
 
 Axes = list[tuple[Polynomial, Polynomial]]
 
 
-def is_read(op: Op) -> bool:
-    """Whether a use of an array lets its contents out."""
-    return bool(op.results) if op.code in WRITES else op.code not in ("reserve", "length")
+def is_read(op: Op, array: Value) -> bool:
+    """Whether `op` lets the contents of `array` out, which a plain accumulate does not."""
+    return bool(op.results) if op.code in WRITES else array in op.reads
+
+
+def _may_accumulate(op: Op) -> bool:
+    return bool(op.reads and op.writes)
+
+
+def _known_axes(first: Touch, second: Touch) -> Axes:
+    pairs = zip(first.axes, second.axes, strict=True)
+    return [(p, q) for p, q in pairs if p is not None and q is not None]
 
 
 class Dependence:
     def __init__(self, root: Block, shape_facts: ShapeFacts | None = None) -> None:
         self.nest = Nest(root)
         self.ranges = Ranges(self.nest, shape_facts)
+        self._touched: dict[tuple[Op, Value], list[Touch]] = {}
 
     def _axes(self, a: Op, b: Op) -> Axes:
         if a.code not in ACCESSES or b.code not in ACCESSES:
@@ -29,12 +42,14 @@ class Dependence:
 
         None if they never meet within one run of the loop. A counter that is missing is unknown.
         """
+        return self._distances(self._axes(a, b), loop)
+
+    def _distances(self, axes: Axes, loop: Op) -> dict[Value, int] | None:
         known: dict[Value, int] = {}
 
         def is_fixed(p: Polynomial) -> bool:
             return all(known.get(v) == 0 or self.nest.is_invariant(v, loop) for v in p.atoms())
 
-        axes = self._axes(a, b)
         if any((p - q).constant and is_fixed(p) for p, q in axes):
             return None
         for counter in counters(loop) * min(2, len(counters(loop))):
@@ -69,6 +84,24 @@ class Dependence:
 
     def may_precede(self, a: Op, b: Op, array: Value) -> bool:
         """Whether `a` may touch an element of `array` that `b` touches later."""
+        if not self.nest.can_precede(a, b):
+            return False
+        if a.code in ACCESSES and b.code in ACCESSES:
+            return self._may_precede(a, b, array, self._axes(a, b))
+        return self._any_precedes(a, b, array, self._touches(a, array), self._touches(b, array))
+
+    def _touches(self, op: Op, array: Value) -> list[Touch]:
+        if (op, array) not in self._touched:
+            self._touched[op, array] = touches(self.ranges, op, array)
+        return self._touched[op, array]
+
+    def _any_precedes(
+        self, a: Op, b: Op, array: Value, earlier: list[Touch], later: list[Touch]
+    ) -> bool:
+        pairs = product(earlier, later)
+        return any(self._may_precede(a, b, array, _known_axes(*pair)) for pair in pairs)
+
+    def _may_precede(self, a: Op, b: Op, array: Value, axes: Axes) -> bool:
         nest = self.nest
         start = len(nest.home(array))
         for (region, block), (other, other_block) in zip(
@@ -79,9 +112,10 @@ class Dependence:
             if block is not other_block:
                 return False
             # Iterations of a parallel loop meet only if both accumulate; all else is a race.
-            if region.code not in LOOPS or (region.code == "parallel" and a.code != b.code):
+            are_apart = a.code != b.code and not (_may_accumulate(a) and _may_accumulate(b))
+            if region.code not in LOOPS or (region.code == "parallel" and are_apart):
                 continue
-            known = self.distances(a, b, region)
+            known = self._distances(axes, region)
             if known is None:
                 return False
             steps = [known.get(k) for k in counters(region)]
@@ -89,14 +123,21 @@ class Dependence:
                 return (steps[0] > 0) != (region.code == "for" and region.attr.reverse)
             if any(step != 0 for step in steps):
                 return True
-        if any((p - q).constant for p, q in self._axes(a, b)):
+        if any((p - q).constant for p, q in axes):
             return False
         return nest.order[a] < nest.order[b]
 
     def is_overwritten(self, read: Op, array: Value) -> bool:
         """Whether what `read` sees of `array` may have changed by the end of the block."""
-        writes = (op for op in self.nest.uses[array] if op.code in WRITES)
-        return any(self.may_precede(read, write, array) for write in writes)
+        seen = [touch for touch in self._touches(read, array) if touch.reads]
+        for op in reversed(self.nest.uses[array]):
+            if not self.nest.can_precede(read, op):
+                break
+            if array in op.writes:
+                written = [touch for touch in self._touches(op, array) if touch.writes]
+                if self._any_precedes(read, op, array, seen, written):
+                    return True
+        return False
 
     def covers(self, store: Op, use: Op) -> bool:
         """Whether `store` has always written the element before `use` touches it."""

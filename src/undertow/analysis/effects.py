@@ -1,33 +1,53 @@
-"""Which of its array parameters a kernel reads and writes."""
+"""Which operations can be noticed from outside a function, and so must run."""
 
-from collections.abc import Iterable
-
-from undertow.ir.nodes import ALLOCATIONS, WRITES, Block, Effects, Function, Op, const
-
-
-def effects(function: Function) -> Effects:
-    return function.effects()
+from undertow.ir.nodes import Function, Op, const, per_function
+from undertow.ir.operations import ALLOCATIONS
 
 
 def is_observable(op: Op) -> bool:
-    if op.code in WRITES:
-        source = op.args[0].op
-        return source is None or source.code not in ALLOCATIONS
-    if op.code == "index":
-        return bool(op.attr.required and op.attr.failure)
-    if op.code == "while":
-        return not (op.attr and op.attr.terminates)
-    if op.code == "call":
-        return any(map(is_observable, _tests(op.attr.function.body)))
+    """Whether `op` may stop or print, or writes an array that outlives the function."""
+    for array in op.writes:
+        if array.op is None or array.op.code not in ALLOCATIONS:
+            return True
+    return may_stop_or_print(op)
+
+
+def may_stop_or_print(op: Op) -> bool:
+    """Whether `op` itself, apart from its blocks, may raise, print or never end."""
+    match op.code:
+        case "index":
+            return bool(op.attr.required and op.attr.failure)
+        case "while":
+            return not (op.attr and op.attr.terminates)
+        case "call":
+            return not op.attr.is_replay and _may_fail_or_print(op.attr.function)
     return op.code in ("check", "print")
 
 
-def _tests(block: Block) -> Iterable[Op]:
-    return (op for op in block.walk() if op.code != "while")
+@per_function
+def _may_fail_or_print(function: Function) -> bool:
+    """A callee is taken to end, so a call is dropped if nothing needs it."""
+    return any(op.code != "while" and may_stop_or_print(op) for op in function.body.walk())
+
+
+@per_function
+def codes_run(function: Function) -> frozenset[str]:
+    """The codes of all operations in a finished function, and in whatever it calls."""
+    return frozenset().union(*map(codes_in, function.body.ops))
+
+
+def codes_in(op: Op) -> set[str]:
+    """The codes of `op`, of all operations inside it, and of those in whatever it calls."""
+    codes = set()
+    for inner in op.walk():
+        codes.add(inner.code)
+        if inner.code == "call":
+            codes |= codes_run(inner.attr.function)
+    return codes
 
 
 def is_idle(function: Function) -> bool:
-    """Whether all that it does is add -0.0, with a derivative grafted on, so it need not run."""
+    """Whether the function only adds -0.0 with a derivative grafted on, so it need not run."""
     return all(map(_adds_nothing, filter(is_observable, function.body.walk())))
 
 

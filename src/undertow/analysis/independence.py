@@ -3,7 +3,7 @@
 from undertow.analysis.dependence import Dependence
 from undertow.analysis.effects import is_observable
 from undertow.analysis.reductions import reduction_kind
-from undertow.ir.nodes import WRITES, Op
+from undertow.ir.nodes import WRITES, Op, is_separate_call
 
 
 def is_independent(dependence: Dependence, loop: Op) -> bool:
@@ -13,6 +13,8 @@ def is_independent(dependence: Dependence, loop: Op) -> bool:
         return False
     for op in loop.body.walk():
         if op.code in ("print", "parallel") or (op.code == "while" and is_observable(op)):
+            return False
+        if op.code == "external" or is_separate_call(op) or (op.code == "call" and op.writes):
             return False
         if op.code in ("length", "reserve", *WRITES) and not nest.is_defined_in(op.args[0], loop):
             if op.results or op.code == "reserve":

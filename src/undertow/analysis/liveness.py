@@ -1,9 +1,10 @@
 """Which operations and values are needed to compute some others."""
 
 from collections.abc import Iterable
+from itertools import takewhile
 
 from undertow.analysis.dependence import Dependence, is_read
-from undertow.ir.nodes import WRITES, Op, Value, carried
+from undertow.ir.nodes import Op, Value, carried
 
 
 def liveness(dependence: Dependence, roots: Iterable[Op | Value]) -> set[Op | Value]:
@@ -12,7 +13,7 @@ def liveness(dependence: Dependence, roots: Iterable[Op | Value]) -> set[Op | Va
     live: set[Op | Value] = set()
     work = list(roots)
     sources: dict[Value, tuple[Value, ...]] = {}
-    unseen = {a: [op for op in uses if op.code in WRITES] for a, uses in nest.uses.items()}
+    unseen = {a: {op: None for op in uses if a in op.writes} for a, uses in nest.uses.items()}
 
     def enter(op: Op) -> None:
         work.extend(op.args[:1] if op.code in ("for", "while") else op.args)
@@ -23,10 +24,11 @@ def liveness(dependence: Dependence, roots: Iterable[Op | Value]) -> set[Op | Va
         if path := nest.path[op]:
             work.append(path[-1][0])
         for array in op.args:
-            if array in unseen and op.code != "dim" and is_read(op):
-                seen = [w for w in unseen[array] if dependence.may_precede(w, op, array)]
-                unseen[array] = [w for w in unseen[array] if w not in seen]
-                work.extend(seen)
+            if array in unseen and is_read(op, array):
+                earlier = takewhile(lambda write: nest.can_precede(write, op), unseen[array])
+                for write in [w for w in earlier if dependence.may_precede(w, op, array)]:
+                    del unseen[array][write]
+                    work.append(write)
 
     for op in nest.order:
         if op.code == "if":

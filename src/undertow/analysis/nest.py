@@ -60,6 +60,13 @@ class Nest:
         start = len(self.home(array)) if array else 0
         return [region for region, _ in self.path[op][start:] if region.code in LOOPS]
 
+    def can_precede(self, a: Op, b: Op) -> bool:
+        """Whether `a` comes first, or both are in one region, where that may not matter."""
+        first, second = self.path[a], self.path[b]
+        return self.order[a] < self.order[b] or bool(
+            first and second and first[0][0] is second[0][0]
+        )
+
     def uses_in(self, array: Value, region: Op) -> list[Op]:
         return [op for op in self.uses[array] if self.is_inside(op, region)]
 

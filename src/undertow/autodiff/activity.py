@@ -4,13 +4,35 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from undertow.autodiff.partials import PARTIALS, PRODUCTS
-from undertow.ir.nodes import WRITES, Block, Const, Op, Value, carried
+from undertow.ir.nodes import Block, Const, Function, Op, Value, carried, per_function
+from undertow.ir.operations import WRITES
 
-Flow = tuple[Value, Value]
+Flow = tuple[Value, Value]  # a source, and a target that gets data from it
+
+_SMOOTH = {*PARTIALS, *PRODUCTS, *WRITES, "load", "clone", "select", "cast", "call", "external"}
+
+
+def dependents(block: Block, inputs: Iterable[Value]) -> set[Value]:
+    """Returns `inputs`, and every float whose data comes from them."""
+    flows = (flow for op in block.walk() for flow in _flows(op))
+    return _reach(inputs, (flow for flow in flows if flow[1].dtype.is_float))
+
+
+def active_values(block: Block, inputs: Iterable[Value]) -> set[Value]:
+    """Returns `inputs`, and what varies smoothly with them and affects a result or a parameter."""
+    flows, inputs = _smooth_flows(block), list(inputs)
+    outputs = [*block.yields, *(p for p in block.params if p.is_array)]
+    useful = _reach(outputs, ((target, source) for source, target in flows))
+    return (_reach(inputs, flows) & useful) | set(inputs)
+
+
+def active_parameters(function: Function, active: Iterable[int]) -> tuple[int, ...]:
+    """The positions in `active`, and those of the arrays that get an active value from them."""
+    values = active_values(function.body, [function.params[k] for k in active])
+    return tuple(k for k, param in enumerate(function.params) if param in values)
 
 
 def _flows(op: Op) -> Iterator[Flow]:
-    """Pairs (source, target) where data passes from one to the other."""
     if op.code in WRITES:
         yield op.args[1], op.args[0]
     elif op.code == "if":
@@ -20,7 +42,26 @@ def _flows(op: Op) -> Iterator[Flow]:
         for initial, param, following, result in carried(op):
             yield from ((initial, param), (following, param), (param, result))
     elif op.code != "dim":
-        yield from ((arg, result) for arg in op.args for result in op.results)
+        yield from ((arg, target) for arg in op.args for target in (*op.results, *op.writes))
+
+
+def _smooth_flows(block: Block) -> list[Flow]:
+    flows: list[Flow] = []
+    for op in block.walk():
+        if op.code == "call" and op.attr.separate and not op.attr.has_rules:
+            ends = (*op.args, *op.results)
+            flows += [(ends[source], ends[target]) for source, target in _summary(op.attr.function)]
+        elif op.blocks or op.code in _SMOOTH:
+            flows += _flows(op)
+    return [flow for flow in flows if flow[0].dtype.is_float and flow[1].dtype.is_float]
+
+
+@per_function
+def _summary(function: Function) -> list[tuple[int, int]]:
+    """The smooth flows through a function, by position among its parameters and then results."""
+    flows, ends = _smooth_flows(function.body), (*function.params, *function.body.yields)
+    reached = [_reach([param], flows) for param in function.params]
+    return [(k, n) for k, found in enumerate(reached) for n, end in enumerate(ends) if end in found]
 
 
 def _reach(starts: Iterable[Value], flows: Iterable[Flow]) -> set[Value]:
@@ -34,27 +75,3 @@ def _reach(starts: Iterable[Value], flows: Iterable[Flow]) -> set[Value]:
             found.add(value)
             work += targets[value]
     return found
-
-
-def dependents(block: Block, inputs: Iterable[Value]) -> set[Value]:
-    """`inputs`, and every float whose data comes from them."""
-    flows = (flow for op in block.walk() for flow in _flows(op))
-    return _reach(inputs, (flow for flow in flows if flow[1].dtype.is_float))
-
-
-def active_values(block: Block, inputs: Iterable[Value]) -> set[Value]:
-    """`inputs`, and what varies smoothly with them and affects a result or a parameter."""
-    flows = [
-        (source, target)
-        for op in block.walk()
-        if op.blocks or op.code in PARTIALS or op.code in PRODUCTS or op.code in _SMOOTH
-        for source, target in _flows(op)
-        if source.dtype.is_float and target.dtype.is_float
-    ]
-    inputs = list(inputs)
-    outputs = [*block.yields, *(p for p in block.params if p.is_array)]
-    useful = _reach(outputs, ((target, source) for source, target in flows))
-    return (_reach(inputs, flows) & useful) | set(inputs)
-
-
-_SMOOTH = WRITES | {"load", "clone", "select", "cast", "call"}

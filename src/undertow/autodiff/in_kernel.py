@@ -1,19 +1,21 @@
 """Resolves transforms inside kernels, innermost first, by inlining the derivative."""
 
+from dataclasses import replace
 from functools import cache
 
 from undertow.autodiff.linearize import Mode, linearize
 from undertow.autodiff.transpose import transpose_function
 from undertow.ir.builder import Values
-from undertow.ir.nodes import Callee, Function, Op
+from undertow.ir.nodes import Callee, Function, Op, is_separate_call
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
+from undertow.passes.inline import inline
 from undertow.passes.simplify import simplify
 
 
 @compiler_pass
 def resolve(function: Function) -> Function:
-    """`function` simplified, with no `jvp` or `vjp` left in it or in anything that it calls."""
+    """`function` simplified, with no `jvp` or `vjp` left in it or in what it will inline."""
     if any(op.code in ("call", "jvp", "vjp") for op in function.body.walk()):
         function = _Resolver().function(function)
     return simplify(function)
@@ -25,14 +27,13 @@ class _Resolver(Rewriter):
         self.callees: dict[Callee, Callee] = {}
 
     def visit(self, op: Op) -> Values:
-        if op.code == "call":
+        if op.code == "call" and not op.attr.separate:
             if op.attr not in self.callees:
                 self.callees[op.attr] = _resolved(op.attr)
-            types = [r.type for r in op.results]
-            return self.b.emit("call", self.all(op.args), types, attr=self.callees[op.attr]).results
+            return self.copy(op, attr=self.callees[op.attr])
         if op.code not in ("jvp", "vjp"):
             return self.copy(op)
-        function = resolve(op.attr.function)
+        function = _resolve_nested(op.attr.function)
         if op.code == "jvp":
             derivative = linearize(function, op.attr.wrt, Mode.FORWARD)
         else:
@@ -41,11 +42,16 @@ class _Resolver(Rewriter):
         return Rewriter(self.b).inline(derivative.body, self.all(op.args))
 
 
+def _resolve_nested(function: Function) -> Function:
+    """Resolves a function that may end up inside a parallel loop, where no call is separate."""
+    return resolve(inline(function, is_separate_call))
+
+
 def _resolved(callee: Callee) -> Callee:
     jvp, vjp = callee.jvp, callee.vjp
-    return Callee(
-        resolve(callee.function),
-        jvp and cache(lambda: resolve(jvp())),
-        vjp and cache(lambda: resolve(vjp())),
-        callee.outline,
+    return replace(
+        callee,
+        function=_resolve_nested(callee.function),
+        jvp=jvp and cache(lambda: _resolve_nested(jvp())),
+        vjp=vjp and cache(lambda: _resolve_nested(vjp())),
     )

@@ -1,22 +1,23 @@
 """Derivatives of whole kernels. Each is again a kernel, so it can be differentiated in turn."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
-from undertow.analysis.effects import effects, is_observable
 from undertow.analysis.nest import Nest
-from undertow.autodiff.activity import active_values
+from undertow.autodiff.activity import active_parameters
 from undertow.autodiff.in_kernel import resolve
 from undertow.autodiff.linearize import Mode, linearize
+from undertow.autodiff.replay import replay
 from undertow.autodiff.transpose import transpose_function
-from undertow.ir.attributes import While
-from undertow.ir.builder import Values
-from undertow.ir.nodes import WRITES, Function, Loop, Op, Value
-from undertow.ir.rewrite import Rewriter
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import Callee, Function, Loop, Op, Value, per_function
 from undertow.ir.verify import verify
+from undertow.passes.bounds import remove_bounds_checks
 from undertow.passes.contract_fma import contract_fma
-from undertow.passes.loops.serialise import serialise
+from undertow.passes.equal_extents import unify_extents
+from undertow.passes.inline import choose_calls, map_separate_callees
+from undertow.passes.loops.fuse import fuse_loops, has_temporary
 from undertow.passes.memory.versions import keep_versions
+from undertow.passes.serialise import serialise
 from undertow.passes.simplify import simplify
 
 
@@ -32,40 +33,67 @@ class Derivative(NamedTuple):
 
 
 def prepare(function: Function) -> Function:
-    """A traced kernel, ready to run or differentiate: inner transforms resolved, and simplified."""
-    return verify(contract_fma(resolve(function)), "preparing")
+    """Makes a traced kernel ready to run or to differentiate."""
+    function = resolve(choose_calls(function))
+    function = unify_extents(map_separate_callees(function, _prepare_callee))
+    if has_temporary(function):
+        function = remove_bounds_checks(function, lambda _: False)
+        fuse_loops(function)
+        function = simplify(function)
+    return verify(contract_fma(function), "preparing")
+
+
+_prepare_callee = per_function(prepare)
 
 
 def activity(function: Function, active: frozenset[int]) -> tuple[int, ...]:
-    """The `shadows` of either derivative, without building it."""
-    values = active_values(function.body, [function.params[k] for k in active])
-    return tuple(k for k, param in enumerate(function.params) if param in values)
+    """Returns the `shadows` of either derivative, without building it."""
+    return active_parameters(function, active)
 
 
 def forward(function: Function, active: frozenset[int], zero_tests: bool = True) -> Derivative:
-    """The kernel itself, which also updates each shadow as the tangent of its array."""
+    """Returns the kernel itself, made to update each shadow as the tangent of its array."""
     shadows = activity(function, active)
-    linear = linearize(function, shadows, Mode.FORWARD if zero_tests else Mode.FAST_FORWARD)
-    return Derivative(_finished(linear, f"{function.name}_jvp"), shadows)
+    mode = Mode.FORWARD if zero_tests else Mode.FAST_FORWARD
+    return Derivative(_derive(function, shadows, mode), shadows)
 
 
 def reverse(function: Function, active: frozenset[int], zero_tests: bool = True) -> Derivative:
-    """Turns each shadow from the adjoint of its array after the launch to the one before it.
+    """Returns a kernel that turns each shadow from the adjoint after a launch to that before it.
 
     It takes the arrays as they were before the launch, and writes none of them. Without
     `zero_tests` it is faster, and differs only by giving NaN where a zero meets NaN or infinity.
     """
-    shadows, primals = activity(function, active), len(function.params)
+    shadows = activity(function, active)
+    mode = Mode.REVERSE if zero_tests else Mode.FAST_REVERSE
+    return Derivative(_derive(function, shadows, mode), shadows)
+
+
+def _derive(function: Function, shadows: tuple[int, ...], mode: Mode) -> Function:
+    if mode.is_forward:
+        return _finish(linearize(function, shadows, mode, _make_rule), f"{function.name}_jvp")
+    primals = len(function.params)
     plain = keep_versions(_without_inner_snapshots(with_serial_atomics(function)))
-    linear = linearize(plain, shadows, Mode.REVERSE if zero_tests else Mode.FAST_REVERSE)
+    linear = linearize(plain, shadows, mode, _make_rule)
+    linear.body.yields = linear.body.yields[len(function.body.yields) :]
     for shadow in linear.params[primals:]:
         shadow.name = shadow.name.removesuffix("_tan") + "_adj"
-    replay = _Replay()
-    for position in sorted(effects(linear).writes):
-        if position < primals:
-            replay.copies[linear.params[position]] = replay.b.clone(linear.params[position])
-    adjoint = transpose_function(replay.function(linear), primals)
-    return Derivative(_finished(adjoint, f"{function.name}_vjp"), shadows)
+    written = [linear.params[k] for k in sorted(linear.effects().writes) if k < primals]
+    return _finish(transpose_function(replay(linear, written), primals), f"{function.name}_vjp")
+
+
+def _finish(function: Function, name: str) -> Function:
+    return verify(Function(name, contract_fma(simplify(function)).body), f"deriving {name}")
+
+
+@per_function
+def _make_rule(function: Function, shadows: tuple[int, ...], mode: Mode) -> Function:
+    """Returns a rule for a separate callee, which is one call of its separate derivative."""
+    derivative = _derive(function, shadows, mode)
+    b = Builder([Value(param.type, param.name) for param in derivative.params])
+    callee = Callee(derivative, separate=True, is_replay=not mode.is_forward)
+    b.root.yields = tuple(b.call(callee, b.root.params))
+    return Function(derivative.name, b.root)
 
 
 def _without_inner_snapshots(function: Function) -> Function:
@@ -80,7 +108,7 @@ def _without_inner_snapshots(function: Function) -> Function:
         if any(op.code == "accumulate" and op.attr != "add" for op in ops):  # ties must stay shared
             return False
         return any(
-            use.code in WRITES
+            array in use.writes
             for outer in nest.loops(inner)
             for array in {op.args[0] for op in ops if op.code == "load"}
             if outer.code == "parallel" and not nest.is_defined_in(array, outer)
@@ -103,28 +131,5 @@ def with_serial_atomics(function: Function) -> Function:
 
 
 def without_prints(function: Function) -> Function:
-    """What to run in place of a kernel that has run already on the same arguments."""
-    return _Replay().function(function)
-
-
-def _finished(function: Function, name: str) -> Function:
-    return verify(Function(name, contract_fma(simplify(function)).body), f"deriving {name}")
-
-
-class _Replay(Rewriter):
-    """A second run leaves no trace: it writes `copies`, prints nothing, and is known to end."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.copies: dict[Value, Value] = {}
-
-    def visit(self, op: Op) -> Values:
-        if op.code in ("check", "print"):
-            return ()
-        args = [self.copies.get(v, v) for v in self.all(op.args)]
-        if op.code == "index":
-            return (self.b.index(args[0], args[1], args[2:], op.attr._replace(required=False)),)
-        if op.code == "call" and any(map(is_observable, op.attr.function.body.walk())):
-            quiet = replace(op.attr, function=_Replay().function(op.attr.function))
-            return self.b.emit("call", args, [r.type for r in op.results], attr=quiet).results
-        return self.copy(op, args, While(terminates=True) if op.code == "while" else None)
+    """Returns what to run in place of a kernel that has run already on the same arguments."""
+    return replay(function, ())

@@ -11,17 +11,18 @@ an operation with a rule of its own: spelt as a select, it would lose second der
 the first happens to vanish.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 
-from undertow.autodiff.activity import active_values, dependents
+from undertow.autodiff.activity import active_parameters, active_values, dependents
+from undertow.autodiff.linear_calls import LinearCall
 from undertow.autodiff.nonlinear_accumulates import expand_nonlinear_accumulates
 from undertow.autodiff.partials import CONSTANT_LAST, PARTIALS, PRODUCTS
 from undertow.autodiff.terms import summed, times
 from undertow.autodiff.transpose import transpose_function
 from undertow.errors import DifferentiationError
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import Callee, Const, Function, Op, Value, carried, const
+from undertow.ir.nodes import Callee, Const, Function, Op, Value, carried, const, per_function
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 
@@ -41,18 +42,30 @@ class Mode(Enum):
         return self in (Mode.FORWARD, Mode.REVERSE)
 
 
+# It gives a separate callee's own `jvp` or `vjp`, as the mode asks, for its active parameters.
+MakeRule = Callable[[Function, tuple[int, ...], Mode], Function]
+
+
 @compiler_pass
-def linearize(function: Function, positions: Iterable[int], mode: Mode) -> Function:
-    """Adds a tangent parameter for each of `positions`, and a tangent for each float result."""
+def linearize(
+    function: Function, positions: Iterable[int], mode: Mode, make_rule: MakeRule | None = None
+) -> Function:
+    """Adds a tangent parameter for each of `positions`, and a tangent for each float result.
+
+    Without `make_rule`, the derivative of every callee is inlined.
+    """
     inputs = [function.params[k] for k in positions]
     function = expand_nonlinear_accumulates(function, active_values(function.body, inputs))
-    linearizer = _Linearizer(active_values(function.body, inputs), mode)
+    linearizer = _Linearizer(active_values(function.body, inputs), mode, make_rule)
     tangents = [Value(p.type, f"{p.name}_tan") for p in inputs]
     linearizer.tangents.update(zip(inputs, tangents, strict=True))
     result = linearizer.function(function)
     result.body.params += tuple(tangents)
     result.body.yields += tuple(linearizer.tangent(v) for v in floats(function.body.yields))
     return result
+
+
+_active_parameters = per_function(active_parameters)
 
 
 def floats(values: Values) -> list[Value]:
@@ -86,9 +99,9 @@ class _RuleInliner(Rewriter):
 
 
 class _Linearizer(Rewriter):
-    def __init__(self, active: set[Value], mode: Mode) -> None:
+    def __init__(self, active: set[Value], mode: Mode, make_rule: MakeRule | None) -> None:
         super().__init__()
-        self.active, self.mode = active, mode
+        self.active, self.mode, self.make_rule = active, mode, make_rule
         self.tangents: dict[Value, Value] = {}  # by old value; absent where it is 0
 
     def tangent(self, old: Value) -> Value:
@@ -106,7 +119,7 @@ class _Linearizer(Rewriter):
             return self.branch(op)
         if op.code in ("for", "while"):
             return self.loop(op)
-        if op.code == "call" and self.active.intersection(op.results):
+        if op.code in ("call", "external") and self.active.intersection((*op.results, *op.writes)):
             return self.call(op)
         results = self.copy(op)
         if op.code in ("store", "accumulate", "reserve") and op.args[0] in self.active:
@@ -195,35 +208,72 @@ class _Linearizer(Rewriter):
         return results[: len(op.results)]
 
     def call(self, op: Op) -> Values:
+        if op.code == "external":
+            message = f"`{op.attr.symbol}` is an external function, and has no derivative rule"
+            raise DifferentiationError(message, op.loc)
         callee: Callee = op.attr
-        b, args, count = self.b, self.all(op.args), len(op.results)
-        numbers = [v for v in floats(op.args) if not v.is_array]
-        arrays_vary = any(v.is_array and v in self.active for v in op.args)
-        if callee.vjp and not arrays_vary and (not self.mode.is_forward or not callee.jvp):
-            results = self.copy(op)
-            operands = [*args, *results, *map(self.tangent, numbers)]
-            if self.mode.is_forward:
-                rule = transpose_function(callee.vjp(), len(args) + count)
-                tangents: Values = Rewriter(b).inline(rule.body, operands)
-            else:
-                types = [v.type for v in floats(results)]
-                tangents = b.emit("linear_call", operands, types, attr=callee).results
-        elif callee.vjp and not callee.jvp:
-            raise DifferentiationError(
-                f"`{callee.function.name}` reads an array that is being differentiated, and a "
-                "`vjp_of` rule in a kernel cannot return an array's cotangent",
-                op.loc,
-                "pass the elements that it needs, or give it a `jvp_of` rule",
+        function, is_forward = callee.function, self.mode.is_forward
+        positions = tuple(k for k, v in enumerate(op.args) if v.dtype.is_float)
+        if callee.separate and not callee.has_rules and self.make_rule:
+            active = tuple(k for k in positions if op.args[k] in self.active)
+            positions = _active_parameters(function, active)
+            rule = self.make_rule(function, positions, self.mode)
+            return (
+                self.apply_jvp(op, rule, positions)
+                if is_forward
+                else self.apply_vjp(op, rule, positions)
             )
-        else:
-            positions = [k for k, v in enumerate(op.args) if v.dtype.is_float]
-            rule = callee.jvp() if callee.jvp else linearize(callee.function, positions, self.mode)
-            linear = dependents(rule.body, rule.params[len(args) :]) if callee.jvp else set()
-            inliner = _RuleInliner(b, linear, self.mode)
-            both = inliner.inline(rule.body, [*args, *map(self.shadow, floats(op.args))])
-            results, tangents = both[:count], both[count:]
-        self.bind(floats(op.results), tangents)
+        if callee.vjp and not (is_forward and callee.jvp):
+            if callee.writes:
+                return self.apply_vjp(op, callee.vjp(), positions)
+            if not any(v.is_array and v in self.active for v in op.args):
+                return self.apply_scalar_vjp(op, callee.vjp())
+            if not callee.jvp:
+                raise DifferentiationError(
+                    f"`{function.name}` reads an array that is being differentiated, and a "
+                    "`vjp_of` rule in a kernel cannot return an array's cotangent",
+                    op.loc,
+                    "pass the elements that it needs, or give it a `jvp_of` rule",
+                )
+        rule = callee.jvp() if callee.jvp else linearize(function, positions, self.mode)
+        return self.apply_jvp(op, rule, positions)
+
+    def apply_jvp(self, op: Op, rule: Function, positions: Sequence[int]) -> Values:
+        """Inlines a rule that takes a tangent for each of `positions`, in place of the call."""
+        count, inputs = len(op.results), rule.params[len(op.args) :]
+        linear = dependents(rule.body, inputs) if op.attr.jvp else set()
+        args = [*self.all(op.args), *(self.shadow(op.args[k]) for k in positions)]
+        both = _RuleInliner(self.b, linear, self.mode).inline(rule.body, args)
+        self.bind(floats(op.results), both[count:])
+        return both[:count]
+
+    def apply_vjp(self, op: Op, rule: Function, positions: Sequence[int]) -> Values:
+        """Uses a rule that takes an adjoint for each array among `positions`."""
+        count = len(op.args)
+        arrays = [k for k in positions if op.args[k].is_array]
+        numbers = [k for k in positions if k not in arrays]
+        written = frozenset(count + n for n, k in enumerate(arrays) if k in op.attr.writes)
+        operands = [*self.all(op.args), *(self.shadow(op.args[k]) for k in arrays + numbers)]
+        self.linear_call(op, LinearCall(rule, count, len(arrays), written), operands)
+        return self.copy(op)
+
+    def apply_scalar_vjp(self, op: Op, rule: Function) -> Values:
+        """Uses a rule that takes the call's results, and gives cotangents only to numbers."""
+        results = self.copy(op)
+        primals = [*self.all(op.args), *results]
+        tangents = [self.tangent(v) for v in floats(op.args) if not v.is_array]
+        self.linear_call(op, LinearCall(rule, len(primals)), primals + tangents)
         return results
+
+    def linear_call(self, op: Op, linear: LinearCall, operands: Values) -> None:
+        outputs = floats(op.results)
+        if self.mode.is_forward:
+            rule = transpose_function(linear.function, linear.primals)
+            tangents: Values = Rewriter(self.b).inline(rule.body, operands)
+        else:
+            types = [v.type for v in outputs]
+            tangents = self.b.emit("linear_call", operands, types, attr=linear).results
+        self.bind(outputs, tangents)
 
     def shadow(self, old: Value) -> Value:
         if old.is_array and old not in self.tangents:

@@ -17,11 +17,11 @@ from undertow.analysis.dependence import Dependence
 from undertow.analysis.nest import Nest, counters, extents
 from undertow.autodiff.partials import mark_singular
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ONE, TRUE, WRITES, ZERO, Function, Loop, Op, Value, const
+from undertow.ir.nodes import ONE, TRUE, ZERO, Function, Loop, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import BOOL, I64
 from undertow.ir.verify import compiler_pass
-from undertow.passes.loops.serialise import serialise
+from undertow.passes.serialise import serialise
 
 
 @compiler_pass
@@ -117,7 +117,7 @@ class _Expander(Rewriter):
             if op not in self.in_order or op.attr == "mul" or op in self.ties:
                 continue
             array = op.args[0]
-            writes = [use for use in nest.uses_in(array, loop) if use.code in WRITES]
+            writes = [use for use in nest.uses_in(array, loop) if array in use.writes]
             if nest.is_defined_in(array, loop) or any(w.attr != op.attr for w in writes):
                 continue
             axes = [

@@ -19,7 +19,6 @@ from undertow.errors import DifferentiationError
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import (
     ALLOCATIONS,
-    WRITES,
     Block,
     Const,
     Function,
@@ -34,6 +33,7 @@ from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import BOOL, F64
 from undertow.ir.verify import compiler_pass
 from undertow.passes.dead_code import keep_only, remove_dead_code
+from undertow.passes.inline import inline
 from undertow.passes.simplify import simplify
 
 
@@ -58,16 +58,12 @@ def transpose_function(function: Function, primals: int, values: int = 0) -> Fun
 
 def _open_linear_calls(function: Function, inputs: Values) -> Function:
     """Inlines funcs that a rule applies to tangents, whatever rules they have themselves."""
-    linear = dependents(function.body, inputs)
-    calls = {op for op in function.body.walk() if op.code == "call" and linear & set(op.args)}
-
-    class Inliner(Rewriter):
-        def visit(self, op: Op) -> Values:
-            if op in calls:
-                return Rewriter(self.b).inline(op.attr.function.body, self.all(op.args))
-            return self.copy(op)
-
-    return _open_linear_calls(Inliner().function(function), inputs) if calls else function
+    while True:
+        linear = dependents(function.body, inputs)
+        calls = {op for op in function.body.walk() if op.code == "call" and linear & set(op.args)}
+        if not calls:
+            return function
+        function = inline(function, calls.__contains__)
 
 
 def _not_linear(op: Op) -> DifferentiationError:
@@ -150,7 +146,7 @@ class _Transposer:
                 case "parallel":
                     self.parallel(op)
                 case "linear_call":
-                    self.pullback(op)
+                    self.linear_call(op)
                 case "load" | "store" | "accumulate" | "clone":
                     self.memory(op)
                 case "alloc" | "tape" | "reserve":
@@ -214,22 +210,32 @@ class _Transposer:
                 b.store(shadow, const(0, shadow.dtype), index)
             self.add(op.args[1], adjoint)
 
-    def pullback(self, op: Op) -> None:
-        rule: Function = op.attr.vjp()
-        count = len(rule.params) - len(op.results)
-        primals = [self.as_read(v, op) if v.is_array else self.primal[v] for v in op.args[:count]]
+    def linear_call(self, op: Op) -> None:
+        b, call = self.b, op.attr
+        arrays = op.args[call.primals : call.primals + call.arrays]
         seeds = [self.take(result) for result in op.results]
-        if all(isinstance(seed, Const) for seed in seeds):
+        if not op.writes and all(isinstance(seed, Const) for seed in seeds):
             return
-        b, used = self.b, const(False, BOOL)
+        primals = [self.operand(v, op) for v in op.args[: call.primals]]
+        adjoints = [self.adjoints.get(v) or b.alloc(v.dtype, self.shape(v)) for v in arrays]
+        cotangents = Rewriter(b).inline(call.function.body, [*primals, *adjoints, *seeds])
+        used = const(bool(arrays), BOOL)
         for seed in seeds:
             used = b("or", used, b("ne", seed, 0))
-        cotangents = Rewriter(b).inline(rule.body, [*primals, *seeds])
-        for tangent, cotangent in zip(op.args[count:], cotangents, strict=True):
-            self.add(tangent, b("select", used, cotangent, 0))  # see Note [Strong zeros]
+        for tangent, cotangent in zip(
+            op.args[call.primals + call.arrays :], cotangents, strict=True
+        ):
+            self.add(tangent, b("select", used, cotangent, 0))  # See Note [Strong zeros].
 
-    def as_read(self, array: Value, op: Op) -> Value:
-        return array if self.primal.is_intact(array, [op]) else self.primal.snapshot(array, op)
+    def operand(self, value: Value, op: Op) -> Value:
+        """A number or array for the backward sweep that holds what `op` saw in `value`."""
+        if not value.is_array:
+            return self.primal[value]
+        if self.primal.is_intact(value, [op]):
+            return value
+        if value in op.reads:
+            return self.primal.snapshot(value, op)
+        return self.b.alloc(value.dtype, self.shape(value), zeroed=False)
 
     def outer_scalars(self, op: Op) -> list[Value]:
         return [v for v in free_values(op) if v in self.linear and not v.is_array]
@@ -273,12 +279,12 @@ class _Transposer:
         cells = {v: b.alloc(F64) for v in outer}
         body = self.transposed_iteration(op, cells)
         replay, holder = Rewriter(b), Op("parallel", (), (), (body,))
-        written = {inner.args[0] for inner in body.walk() if inner.code in WRITES}
+        written = {array for inner in body.walk() for array in inner.writes}
         for value in free_values(holder):
             if not value.is_array:
                 replay.env[value] = self.primal[value]
             elif value not in self.linear and (uses := self.dependence.nest.uses_in(value, op)):
-                reads = [use for use in uses if is_read(use)]
+                reads = [use for use in uses if is_read(use, value)]
                 if value in written or not self.primal.is_intact(value, reads):
                     replay.env[value] = self.primal.snapshot(value, op)
         b.parallel(self.primal.all(op.args), partial(replay.inline, body))
@@ -289,7 +295,7 @@ class _Transposer:
         body = Rewriter().function(Function("", op.body)).body
         inputs = [v for v in free_values(op) if v in self.linear]
         arrays = {v: self.adjoints[v] for v in inputs if v.is_array}
-        remove_dead_code(body, lambda inner: inner.code in WRITES and inner.args[0] in arrays)
+        remove_dead_code(body, lambda inner: any(v in arrays for v in inner.writes))
         adjoints = _Transposer(body, inputs, arrays, []).run()
         last = Builder(loc=op.loc)
         for value, cell in cells.items():
@@ -297,7 +303,7 @@ class _Transposer:
                 last.accumulate(cell, last.cast(adjoints[value], F64))
         body.ops += last.root.ops
         outputs = {*arrays.values(), *cells.values()}
-        remove_dead_code(body, lambda inner: inner.code in WRITES and inner.args[0] in outputs)
+        remove_dead_code(body, lambda inner: not outputs.isdisjoint(inner.writes))
         return body
 
 

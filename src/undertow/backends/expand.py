@@ -4,10 +4,12 @@ Calls are inlined, transcendental functions become their definitions in `languag
 floats are left as a storage format: arithmetic on them is done in f32 and rounded back.
 """
 
+from collections.abc import Collection
 from functools import cache
 
+from undertow.backends.calls import passed_to_callees
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import Callee, Function, Op, Value
+from undertow.ir.nodes import Callee, Function, Op, Value, per_function
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F32, F64, U16, DType
@@ -26,7 +28,7 @@ def inline_calls(function: Function) -> Function:
 
 @compiler_pass
 def expand(function: Function, keeps_ldexp: bool = False) -> Function:
-    """The calls that remain have `outline` set, and their functions are expanded too."""
+    """The calls that remain are separate, or are of helpers, which are expanded too."""
     function = (_ExceptLdexp if keeps_ldexp else _Expander)().function(function)
     remove_dead_code(function.body)
     return function
@@ -41,21 +43,25 @@ def combiner(kind: str, dtype: DType) -> Function:
 
 
 class _Inliner(Rewriter):
+    kept: Collection[Value] = ()  # These clones are left for the backend to copy.
+
+    def function(self, function: Function) -> Function:
+        self.kept = passed_to_callees(function)
+        return super().function(function)
+
     def visit(self, op: Op) -> Values:
         b, args = self.b, self.all(op.args)
         if op.code in _FOR_AUTODIFF:
             return args[:1]
-        if op.code == "call" and not op.attr.outline:
+        if op.code == "call" and not (op.attr.outline or op.attr.separate):
             return _Inliner(b).inline(op.attr.function.body, args)
-        if op.code == "clone":
-            shape = b.dims(args[0])
-            copy = b.alloc(op.result.dtype, shape, zeroed=False)
-            b.parallel(shape, lambda i: b.store(copy, b.load(args[0], i), i))
+        if op.code == "clone" and op.result not in self.kept:
+            b.copy(copy := b.alloc(op.result.dtype, b.dims(args[0]), zeroed=False), args[0])
             return (copy,)
         return self.copy(op)
 
 
-@cache
+@per_function
 def _outlined(function: Function) -> Callee:
     return Callee(expand(function), outline=True)
 
@@ -63,11 +69,10 @@ def _outlined(function: Function) -> Callee:
 class _Expander(_Inliner):
     def visit(self, op: Op) -> Values:
         args = self.all(op.args)
-        if op.code == "call":
+        if op.code == "call" and not op.attr.separate:
             if not op.attr.outline:
                 return self.apply(op.attr.function, args)
-            types = [r.type for r in op.results]
-            return self.b.emit("call", args, types, attr=_outlined(op.attr.function)).results
+            return self.b.call(_outlined(op.attr.function), args)
         if op.code not in SCALAR or op.code in ("select", "bitcast", *_FOR_AUTODIFF):
             return super().visit(op)
         wide = [self.widen(arg) for arg in args]

@@ -1,18 +1,19 @@
 """The tracer, and its two entries: for a kernel, and for a function of scalars."""
 
 import ast
+import contextlib
 import functools
 import inspect
 import types
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from undertow.errors import Location
 from undertow.frontend.arrays import access, tensors, vector_builtins
 from undertow.frontend.definitions.annotations import ValueOf, is_struct, struct_fields
 from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.func import Func, Rules, Transformed
-from undertow.frontend.functions import calls, derivatives, rules
+from undertow.frontend.functions import calls, derivatives, rules, separate
 from undertow.frontend.functions.signature import (
     Arg,
     ArrayArg,
@@ -50,6 +51,13 @@ _signature = functools.cache(inspect.signature)
 
 
 class Tracer(Context):
+    sites: separate.CallSites
+
+    def spawn(self, builder: Builder, site: Location | None, checked: bool) -> "Tracer":
+        other = cast(Tracer, super().spawn(builder, site, checked))
+        other.sites = self.sites
+        return other
+
     def evaluate(self, node: ast.expr) -> Any:
         return expressions.evaluate(self, node)
 
@@ -71,7 +79,7 @@ class Tracer(Context):
             custom = self.captures.entry(vars(function), "rules")
             if custom != Rules() or (function.outline and self.frames):
                 return rules.call(self, function, custom, values)
-            return calls.inline(self, function, values)
+            return separate.call(self, self.sites, function, values)
         if isinstance(function, calls.Closure):
             bound = calls.bind(function.signature, "this function", args, kwargs)
             bound.apply_defaults()
@@ -121,7 +129,9 @@ def _not_callable(function: Any) -> Unsupported:
 
 def _open(func: Func, params: Sequence[Value]) -> Tracer:
     code = func.py_func.__code__
-    return Tracer(Builder(params, Location(code.co_filename, code.co_firstlineno)), Captures())
+    tracer = Tracer(Builder(params, Location(code.co_filename, code.co_firstlineno)), Captures())
+    tracer.sites = separate.CallSites()
+    return tracer
 
 
 def _name(func: Func) -> str:
@@ -142,7 +152,15 @@ def trace_scalars(func: Func, dtypes: Sequence[DType]) -> Function:
 
 def trace(func: Func, signature: Signature) -> Traced:
     """`func` as a kernel, for arguments that `signature` describes."""
-    tracer = _open(func, [Value(slot) for slot in signature.slots])
+    sites = separate.CallSites()
+    while True:
+        tracer = _open(func, [Value(slot) for slot in signature.slots])
+        tracer.sites = separate.CallSites(sites.repeated, builders={tracer.b: None})
+        with contextlib.suppress(separate.TraceAgain):
+            return _trace(tracer, func, signature)
+
+
+def _trace(tracer: Tracer, func: Func, signature: Signature) -> Traced:
     b, arguments = tracer.b, _Arguments(tracer)
     with located_errors(b):
         args, kwargs = [], {}

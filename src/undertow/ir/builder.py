@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from undertow.errors import Location
 from undertow.ir.fold import fold
-from undertow.ir.nodes import Block, Const, Loop, Op, Value, const
+from undertow.ir.nodes import Block, Callee, Const, Loop, Op, Value, const
 from undertow.ir.scalar import COMMUTATIVE, COMPARISONS, SCALAR
 from undertow.ir.types import BOOL, I64, ArrayType, DType, Type
 
@@ -35,6 +35,14 @@ class Builder:
     @property
     def depth(self) -> int:
         return len(self._frames) - 1
+
+    @property
+    def open_block(self) -> Block:
+        return self._frames[-1].block
+
+    @property
+    def is_in_loop(self) -> bool:
+        return any(frame.is_loop for frame in self._frames)
 
     @property
     def last(self) -> Op:
@@ -160,6 +168,14 @@ class Builder:
 
     def accumulate(self, array: Value, value: Value, index: Values = (), kind: str = "add") -> None:
         self.emit("accumulate", (array, value, *index), attr=kind)
+
+    def call(self, callee: Callee, args: Values) -> Values:
+        types = [v.type for v in callee.function.body.yields]
+        return self.emit("call", args, types, attr=callee).results
+
+    def copy(self, target: Value, source: Value) -> None:
+        """Copies one whole array into another of its shape."""
+        self.parallel(self.dims(source), lambda i: self.store(target, self.load(source, i), i))
 
     def branch(
         self,

@@ -3,9 +3,11 @@
 Every operation is an `Op`, told apart by its `code`. `operations` lists them all.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -22,6 +24,8 @@ from undertow.ir.operations import WRITES as WRITES
 from undertow.ir.operations import Effect, codes_with
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import BOOL, I64, ArrayType, DType, Type
+
+Derivation = TypeVar("Derivation", bound=Callable[..., Any])
 
 
 class Value:
@@ -57,7 +61,12 @@ class Const(Value):
         self.value = value
 
     def __repr__(self) -> str:
-        return f"{self.dtype}({self.value!r})"
+        return f"{self.dtype}({_spell(self.value)})"
+
+
+def _spell(number: Any) -> str:
+    """Like `repr`, but it shows the sign of a NaN, which `copysign` can tell."""
+    return "-nan" if number != number and math.copysign(1, number) < 0 else repr(number)
 
 
 _constants: dict[tuple[DType, str], Const] = {}
@@ -76,7 +85,7 @@ def const(value: Any, dtype: DType = I64) -> Value:
         span = 1 << 8 * dtype.size
         low = -span // 2 if dtype.kind == "i" else 0
         value = (int(value) - low) % span + low
-    key = (dtype, repr(value))
+    key = (dtype, _spell(value))
     return _constants.get(key) or _constants.setdefault(key, Const(value, dtype))
 
 
@@ -161,6 +170,7 @@ class Function:
 
     name: str
     body: Block
+    derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)  # See `per_function`.
 
     @property
     def params(self) -> tuple[Value, ...]:
@@ -175,12 +185,28 @@ class Function:
         )
 
 
+def per_function(derive: Derivation) -> Derivation:
+    """Caches what is derived from a finished function, for as long as that function lives."""
+
+    @functools.wraps(derive)
+    def cached(function: Function, *args: Hashable) -> Any:
+        key = (derive, *args)
+        if key not in function.derived:
+            function.derived[key] = derive(function, *args)
+        return function.derived[key]
+
+    return cast(Derivation, cached)
+
+
 class Effects(NamedTuple):
     """The positions of the arrays that a function reads and writes. An accumulate does both."""
 
     reads: frozenset[int]
     writes: frozenset[int]
 
+
+# A function that is called at up to this many places is inlined at each.
+MOST_INLINED = 4
 
 _READERS, _WRITERS, _DECLARERS = map(codes_with, (Effect.READS, Effect.WRITES, Effect.DECLARED))
 
@@ -193,9 +219,9 @@ class Callee(DeclaresEffects):
     (*params, *tangents) to (*results, *tangents), with a tangent for each float. `vjp` maps
     (*params, *results, *cotangents) to a cotangent for each float parameter that is a number.
 
-    If the function writes an array, or is external, `vjp` instead takes (*params, *adjoints,
-    *cotangents), with an adjoint for each float array. It is given the arrays as they were before
-    the call, and turns each adjoint from that after the call to that before it.
+    If the function writes an array, `vjp` instead takes (*params, *adjoints, *cotangents), with an
+    adjoint for each float array. It is given the arrays as they were before the call, and turns
+    each adjoint from that after the call to that before it.
     """
 
     function: Function
@@ -207,6 +233,10 @@ class Callee(DeclaresEffects):
 
     def __post_init__(self) -> None:
         self.reads, self.writes = self.function.effects()
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.jvp or self.vjp)
 
 
 @dataclass(eq=False)
@@ -237,6 +267,10 @@ def free_values(op: Op) -> list[Value]:
     for block in op.blocks:
         visit(block)
     return [v for v in free if not isinstance(v, Const)]
+
+
+def is_separate_call(op: Op) -> bool:
+    return op.code == "call" and op.attr.separate
 
 
 def carried(op: Op) -> list[tuple[Value, Value, Value, Value]]:

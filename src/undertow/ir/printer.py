@@ -1,9 +1,10 @@
 """IR as text that reads like Python. Equal text means equal code, so caches key on it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from undertow.ir.nodes import Block, Callee, Const, Function, Op, Value, carried
+from undertow.ir.nodes import Block, Const, Function, Op, Value, carried
 from undertow.ir.types import BOOL, F64, I64
 
 _INFIX = {
@@ -38,7 +39,8 @@ class _Printer:
 
     def name(self, value: Value) -> str:
         if isinstance(value, Const):
-            return repr(value.value) if value.dtype in (BOOL, I64, F64) else repr(value)
+            is_plain = value.dtype in (BOOL, I64, F64) and not math.isnan(value.value)
+            return repr(value.value) if is_plain else repr(value)
         if value not in self.names:
             self.names[value] = self.fresh(value.name or "t")
         return self.names[value]
@@ -68,7 +70,11 @@ class _Printer:
 
     def line(self, depth: int, text: str, op: Op | None = None) -> None:
         if op and self.exact and op.code not in _INFIX:
-            attr = "" if op.code in ("call", "jvp", "vjp") else op.attr
+            attr = op.attr
+            if op.code == "call":
+                attr = attr.outline, attr.separate
+            elif op.code in ("jvp", "vjp", "linear_call"):
+                attr = ""
             text += f"  # {attr!r} {[r.type for r in op.results]} {op.loc!r}"
         if text:
             self.lines.append("    " * depth + text)
@@ -147,10 +153,11 @@ class _Printer:
                 code = f"external {op.attr.symbol}"
             case "tape":
                 args = [op.result.dtype.name]
-            case "call" | "jvp" | "vjp":
+            case "call" | "jvp" | "vjp" | "linear_call":
                 function = op.attr.function
                 if function not in self.callees:
                     self.callees[function] = self.fresh(function.name)
                 name = self.callees[function]
-                code = name if isinstance(op.attr, Callee) else f"{code}({name}, {op.attr.wrt})"
+                wrt = f", {op.attr.wrt}" if code in ("jvp", "vjp") else ""
+                code = name if code == "call" else f"{code}({name}{wrt})"
         return f"{code}({', '.join(args)})"

@@ -51,6 +51,8 @@ def as_part(function: Function, output: int, shape_facts: ShapeFacts) -> Part | 
     nest, out = Nest(function.body), function.params[output]
     if any(is_observable(op) and op.code not in (*WRITES, "while") for op in nest.order):
         return None
+    if any(op.writes and op.code not in WRITES for op in nest.order):
+        return None
     if out.dtype not in (F32, F64) or not nest.uses[out]:
         return None
     total = None if out.shape else _total(nest, out)

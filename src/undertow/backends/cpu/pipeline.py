@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from undertow.analysis.dependence import Dependence
+from undertow.backends.calls import only_calls, separate_callees
 from undertow.backends.cpu.emit.avx512 import has_avx512, use_estimates
 from undertow.backends.cpu.emit.emitter import Unit
 from undertow.backends.cpu.emit.entry import emit_kernel
@@ -19,6 +20,7 @@ from undertow.backends.cpu.schedule.parallel_loops import schedule
 from undertow.backends.cpu.schedule.saving import save_inputs
 from undertow.backends.cpu.schedule.unroll_and_jam import jam
 from undertow.backends.expand import expand, inline_calls
+from undertow.backends.external import make_operands_dense
 from undertow.backends.guards import Guard, Specialiser
 from undertow.backends.interface import Argument, Target
 from undertow.backends.llvm.jit import Machine
@@ -26,13 +28,13 @@ from undertow.ir.nodes import Block, Function, Value
 from undertow.ir.types import I64
 from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks
-from undertow.passes.loops.fuse import merge_loops
+from undertow.passes.loops.fuse import fuse_loops
 from undertow.passes.loops.hoist import hoist
-from undertow.passes.loops.serialise import serialise_nested
 from undertow.passes.loops.specialise_extents import pin, short_extents
 from undertow.passes.loops.unit_axes import drop_unit_axes
 from undertow.passes.memory.merge_writes import merge_writes
 from undertow.passes.memory.sink_fills import sink_fills
+from undertow.passes.serialise import serialise_nested
 
 
 class Lowered(NamedTuple):
@@ -58,9 +60,13 @@ def lower(
     function = Function(
         function.name, Block((*function.params, Value(I64, "threads")), function.body.ops)
     )
-    shape_facts = Specialiser(function, args, pins)
-    function = remove_bounds_checks(inline_calls(function), shape_facts)
-    merge_loops(function, shape_facts)
+    shape_facts, callees = Specialiser(function, args, pins), separate_callees(function)
+    function = make_operands_dense(inline_calls(function), contiguities)
+    if only_calls(function):
+        unit = emit_kernel(expand(function), contiguities, callees, (), machine, is_optimised=False)
+        return Lowered(function, unit, [])
+    function = remove_bounds_checks(function, shape_facts)
+    fuse_loops(function, shape_facts)
     sink_fills(function, shape_facts)
     function = hoist(serialise_nested(drop_unit_axes(function)), shape_facts)
     merge_writes(function)
@@ -80,4 +86,4 @@ def lower(
     join_rows(function, contiguities)
     save_inputs(function, target.saves)
     guards = shape_facts.guards()
-    return Lowered(scheduled, emit_kernel(function, contiguities, guards, machine), guards)
+    return Lowered(scheduled, emit_kernel(function, contiguities, callees, guards, machine), guards)

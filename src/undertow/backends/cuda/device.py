@@ -54,6 +54,7 @@ class Device:
         self._idle: dict[int, list[int]] = {}
         self._idle_bytes = 0
         self._modules: list[Sites] = []
+        self.calls: dict[int, Callable[[int], None]] = {}  # By site; each takes a block's address.
         self._stream_owner: object = None
         self._caller = threading.current_thread()
         self._owed: dict[threading.Thread, Exception] = {}
@@ -269,6 +270,7 @@ def _services(device: Device) -> dict[str, Any]:
     return {
         "ut_report": serve(report, 2),
         "ut_print_log": serve(print_log, 3),
+        "ut_call": serve(lambda site, block: device.calls[site](block), 2),
         "ut_fetch": serve(device.download, 4),
     }
 

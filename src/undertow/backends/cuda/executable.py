@@ -1,19 +1,24 @@
 """A kernel's compiled variants for a device: in memory, else in the disk cache, else compiled."""
 
 import ctypes
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from undertow.backends.calls import callee_target, lower_calls, separate_callees
 from undertow.backends.cuda.device import Device, Status
+from undertow.backends.cuda.through_host import call_through_host
+from undertow.backends.external import external_calls
 from undertow.backends.guards import holds
 from undertow.backends.interface import Argument, Target
 from undertow.backends.llvm import cache, jit
-from undertow.backends.llvm.arguments import packer
+from undertow.backends.llvm.arguments import block_size, packer, unpack
 from undertow.backends.llvm.sites import Sites
 from undertow.errors import InternalError
-from undertow.ir.nodes import Function
+from undertow.ir.nodes import Function, is_separate_call, per_function
 from undertow.ir.printer import show
+from undertow.passes.inline import inline
 
 if TYPE_CHECKING:
     from undertow.backends.cuda.pipeline import Lowered
@@ -27,10 +32,13 @@ _DECLINED = Status.DECLINED.value
 def inspect_ptx(
     function: Function, target: Target, args: Sequence[Argument], architecture: int = 80
 ) -> str:
-    """The code that a launch with `args` would run. It takes no device."""
+    """The code that a launch with `args` would run. It takes no device.
+
+    Callees are inlined, so that it is one module.
+    """
     from undertow.backends.cuda.emit.ptx import to_ptx
 
-    lowered = _lower(function, target, architecture, [*args, 1])
+    lowered = _lower(inline(function, is_separate_call), target, architecture, [*args, 1])
     return to_ptx(lowered.emitted.device, architecture)
 
 
@@ -50,8 +58,8 @@ class _Variant:
         host, image = code[: meta["host"]], code[meta["host"] :]
         handles = device.driver.load(image, meta["launches"]) if meta["launches"] else []
         self.library = jit.link(host, ["kernel"], device.imports)
-        first_site = device.register(Sites(meta["sites"]))
-        self.module = (ctypes.c_uint64 * (1 + len(handles)))(first_site, *handles)
+        self.first_site = device.register(Sites(meta["sites"]))
+        self.module = (ctypes.c_uint64 * (1 + len(handles)))(self.first_site, *handles)
         self.can_fail: bool = meta["can_fail"]
         entry = _ENTRY(self.library["kernel"])
         self.call = partial(entry, ctypes.addressof(device.context), ctypes.addressof(self.module))
@@ -59,7 +67,7 @@ class _Variant:
 
 class Compiled:
     def __init__(self, function: Function, target: Target, device: Device) -> None:
-        self._function, self._target, self._device = function, target, device
+        self._function, self._target, self._device = lower_calls(function), target, device
         native = device.driver.architecture
         self._architecture = native and max(a for a in _ARCHITECTURES if a <= native)
         self._size = device.driver.multiprocessors
@@ -68,12 +76,32 @@ class Compiled:
 
     def run(self, args: Sequence[Argument], threads: int) -> None:
         """Returns once the work is on the stream, unless the kernel has to wait for a value."""
-        block = self._pack(args, self._size)
+        self._run(self._pack(args, self._size), lambda: args)
+
+    def _run_for_caller(self, address: int) -> None:
+        """Runs on the block that another kernel's host code has filled, but for its last word."""
+        params = self._function.params
+        words = ctypes.string_at(address, 8 * (block_size(params) - 1))
+        self._run(words + struct.pack("=q", self._size), partial(unpack, params, address))
+        self._device.settle()  # The caller would not know that it should give up.
+
+    def _called(self, called: Any) -> Callable[[int], None]:
+        if isinstance(called, str):
+            return partial(call_through_host, self._device, external_calls(self._function)[called])
+        number, contiguities = called
+        function = separate_callees(self._function)[number]
+        target = callee_target(self._target, contiguities)
+        return _callee(function, target, self._device)._run_for_caller
+
+    def _run(self, block: bytes, arguments: Callable[[], Sequence[Argument]]) -> None:
         if self._try(self._variants, block):
             return
-        meta, code = self._find([*args, self._size])
+        meta, code = self._find([*arguments(), self._size])
         with self._device.lock:
-            self._variants.append(variant := _Variant(self._device, meta, code))
+            variant = _Variant(self._device, meta, code)
+            for site, called in meta["calls"]:
+                self._device.calls[variant.first_site + site] = self._called(called)
+            self._variants.append(variant)
         if not self._try([variant], block):
             raise InternalError(f"{self._function.name} declined what it was compiled for")
 
@@ -112,6 +140,7 @@ class Compiled:
             "guards": lowered.guards,
             "sites": emitted.sites.table,
             "launches": emitted.launches,
+            "calls": emitted.calls,
             "can_fail": emitted.can_fail,
             "host": len(code),
         }
@@ -121,3 +150,9 @@ class Compiled:
             code += jit.compile_object(emitted.device, host)
         cache.add(key, meta, code)
         return meta, code
+
+
+@per_function
+def _callee(function: Function, target: Target, device: Device) -> Compiled:
+    """All callers share the variants of a callee."""
+    return Compiled(function, target, device)

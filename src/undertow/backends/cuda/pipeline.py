@@ -8,6 +8,7 @@ from undertow.analysis.dependence import Dependence
 from undertow.analysis.nest import Nest
 from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import Ranges, ShapeFacts
+from undertow.backends.calls import separate_callees
 from undertow.backends.cuda.emit.host import Emitted, NewThread, emit_kernel
 from undertow.backends.cuda.schedule.capacity import fix_capacities
 from undertow.backends.cuda.schedule.explicit import make_explicit
@@ -16,16 +17,19 @@ from undertow.backends.cuda.schedule.launches import schedule
 from undertow.backends.cuda.schedule.sections import split_sections
 from undertow.backends.cuda.schedule.sharing import depends_on_order, sharing
 from undertow.backends.expand import inline_calls
+from undertow.backends.external import make_operands_dense
 from undertow.backends.guards import Guard, Specialiser
 from undertow.backends.interface import Argument, Contiguity, Target
 from undertow.ir.nodes import Block, Function, Loop, Op, Value
 from undertow.ir.types import I64
 from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks
+from undertow.passes.loops.fuse import fuse_loops
 from undertow.passes.loops.hoist import hoist
-from undertow.passes.loops.serialise import serialise, serialise_nested
 from undertow.passes.memory.merge_writes import merge_writes
 from undertow.passes.memory.sink_fills import sink_fills
+from undertow.passes.serialise import serialise, serialise_nested
+from undertow.passes.simplify import simplify
 
 
 class Lowered(NamedTuple):
@@ -43,8 +47,12 @@ def lower(
     }
     params = (*function.params, Value(I64, "multiprocessors"))
     function = Function(function.name, Block(params, function.body.ops))
-    shape_facts = Specialiser(function, args)
-    function = make_explicit(remove_bounds_checks(inline_calls(function), shape_facts))
+    shape_facts, callees = Specialiser(function, args), separate_callees(function)
+    function = make_operands_dense(inline_calls(function), contiguities)
+    function = remove_bounds_checks(function, shape_facts)
+    if fuse_loops(function, shape_facts):
+        function = simplify(function)
+    function = make_explicit(function)
     function = gather(serialise_nested(function), shape_facts, always=target.deterministic)
     sink_fills(function, shape_facts)
     function = hoist(serialise_nested(function), shape_facts)
@@ -59,7 +67,7 @@ def lower(
     narrow = _narrow_arrays(function, shape_facts, contiguities)
     guards = shape_facts.guards()
     return Lowered(
-        function, emit_kernel(function, contiguities, narrow, guards, new_thread), guards
+        function, emit_kernel(function, contiguities, narrow, callees, guards, new_thread), guards
     )
 
 

@@ -64,7 +64,7 @@ class DebugInterpreter(Interpreter):
         return step
 
     def effect(self, op: Op, function: Callable[..., Sequence[Any] | None]) -> Step:
-        if op.code not in ("check", "print"):
+        if op.code not in ("check", "print", "external"):
             return super().effect(op, function)
         return super().effect(
             op, lambda registers, *args: function(registers, *map(unmarked, args))

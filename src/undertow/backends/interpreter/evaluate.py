@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from undertow.backends.external import call_from_python
 from undertow.ir.nodes import Block, Const, Function, Op, Value
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import DType
@@ -251,6 +252,12 @@ class Interpreter:
 
     def visit_print(self, op: Op) -> Step:
         return self.effect(op, lambda registers, *values: print(op.attr.format(*values)))
+
+    def visit_external(self, op: Op) -> Step:
+        def call(registers: Registers, *args: Any) -> list[Any]:
+            return call_from_python(op, [x.data if type(x) is Memory else x for x in args])
+
+        return self.effect(op, call)
 
     def visit_call(self, op: Op) -> Step:
         function = op.attr.function

@@ -4,9 +4,11 @@ A scalar is one word. An array is its address, then its shape, then its strides.
 threads comes last.
 """
 
+import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import islice
 
 from undertow.backends.interface import Argument, View
 from undertow.backends.llvm.text import literal
@@ -41,6 +43,25 @@ def packer(params: Sequence[Value]) -> Callable[[Sequence[Argument], int], bytes
         return pack(*words, threads)
 
     return block
+
+
+def block_size(params: Sequence[Value]) -> int:
+    """The number of words in the block."""
+    return 1 + sum(1 + 2 * len(param.shape) for param in params)
+
+
+def unpack(params: Sequence[Value], address: int) -> list[Argument]:
+    """Returns the arguments in the block at `address`. A 16-bit float is left as its bits."""
+    layout = "=" + "".join(map(_code, params))
+    words = iter(struct.unpack(layout, ctypes.string_at(address, struct.calcsize(layout))))
+
+    def take(count: int) -> tuple[int, ...]:
+        return tuple(islice(words, count))
+
+    return [
+        View(next(words), take(len(p.shape)), take(len(p.shape))) if p.is_array else next(words)
+        for p in params
+    ]
 
 
 def patcher(

@@ -10,6 +10,7 @@ import numpy as np
 from undertow.errors import Location
 from undertow.ir.nodes import Failure, Op, Value
 from undertow.ir.types import DTYPES
+from undertow.passes.inline import called_from
 
 _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 
@@ -33,10 +34,21 @@ class Sites:
         self.table.append([error, template, op.loc, [v.dtype.name for v in reported(op)]])
         return len(self.table) - 1
 
-    def error(self, site: int, words: Sequence[int]) -> Exception:
-        error, template, loc, dtypes = self.table[site]
+    def add_call(self, op: Op) -> int:
+        """The number for a call, which reports nothing of its own."""
+        self.table.append([None, None, op.loc, []])
+        return len(self.table) - 1
+
+    def is_call(self, site: int) -> bool:
+        return self.table[site][0] is None
+
+    def location(self, site: int, caller: Location | None = None) -> Location | None:
+        return called_from(_location(self.table[site][2]), caller)
+
+    def error(self, site: int, words: Sequence[int], caller: Location | None = None) -> Exception:
+        error, template, _, dtypes = self.table[site]
         failure = Failure(pkgutil.resolve_name(error), template)
-        return failure.at(_location(loc), decode(words, dtypes))
+        return failure.at(self.location(site, caller), decode(words, dtypes))
 
     def print(self, site: int, words: Sequence[int]) -> None:
         _, template, _, dtypes = self.table[site]

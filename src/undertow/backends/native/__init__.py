@@ -9,11 +9,13 @@ functions releases its slots and returns that status.
     launch.ll   i32 ut_fail(ptr ctx, i32 site, ptr values, i32 count)
                 i32 ut_print(ptr ctx, i32 site, ptr values, i32 count)
                 i32 ut_poll(ptr ctx)
+    call.ll     i32 ut_call(ptr ctx, i32 site, ptr callee, ptr block)
+    copy.ll     i32 ut_copy_bytes(ptr ctx, ptr target, ptr source, i64 bytes)
     threads.ll  i32 ut_run_tasks(ptr ctx, ptr fn, ptr env, i64 count)
     memory.ll   i32 ut_grow(ptr ctx, ptr slot, i64 bytes, i64 keep)
                 void ut_release(ptr slot)
 
-`copy.ll` is a whole kernel, which copies bytes.
+`copy.ll` also has a whole kernel, which copies bytes.
 """
 
 from undertow.backends.native.entry import Entry

@@ -16,6 +16,29 @@ define i32 @ut_copy(ptr %ctx, ptr %args) nounwind {
   ret i32 %status
 }
 
+; The same for a compiled kernel to call, with shares as `copy.py` chooses them.
+define i32 @ut_copy_bytes(ptr %ctx, ptr %target, ptr %source, i64 %bytes) nounwind {
+  %args = alloca %Copy
+  %empty = icmp eq i64 %bytes, 0
+  br i1 %empty, label %done, label %copy
+copy:
+  %threads.at = getelementptr %Launch, ptr %ctx, i32 0, i32 3
+  %threads = load i64, ptr %threads.at
+  %part = udiv i64 %bytes, %threads
+  %padded = or i64 %part, 63
+  %lines = add i64 %padded, 1
+  %share = call i64 @llvm.smax.i64(i64 %lines, i64 $LEAST_COPY_SHARE)
+  %with.target = insertvalue %Copy zeroinitializer, ptr %target, 0
+  %with.source = insertvalue %Copy %with.target, ptr %source, 1
+  %with.bytes = insertvalue %Copy %with.source, i64 %bytes, 2
+  %with.share = insertvalue %Copy %with.bytes, i64 %share, 3
+  store %Copy %with.share, ptr %args
+  %status = call i32 @ut_copy(ptr %ctx, ptr %args)
+  ret i32 %status
+done:
+  ret i32 0
+}
+
 define internal i32 @copy_share(ptr %ctx, ptr %args, i64 %task) nounwind {
 entry:
   %copy = load %Copy, ptr %args

@@ -6,9 +6,8 @@ from typing import Any
 
 from undertow.backends.llvm.sites import Sites
 from undertow.backends.native.entry import Entry
-from undertow.backends.native.library import loaded
+from undertow.backends.native.library import LEAST_COPY_SHARE, loaded
 
-_LEAST_SHARE = 64 << 10  # bytes
 _pack = struct.Struct("5Q").pack
 
 
@@ -24,7 +23,7 @@ def entries() -> list[Any]:
 
 
 def share(nbytes: int, threads: int) -> int:
-    return max(_LEAST_SHARE, -(-nbytes // (64 * threads)) * 64)
+    return max(LEAST_COPY_SHARE, -(-nbytes // (64 * threads)) * 64)
 
 
 def copy(target: int, source: int, nbytes: int, threads: int, is_for_later: bool = False) -> None:

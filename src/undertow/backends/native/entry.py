@@ -4,7 +4,6 @@ import ctypes
 from collections.abc import Callable
 from typing import NoReturn
 
-from undertow.backends.llvm.jit import Library
 from undertow.backends.native import library as runtime
 from undertow.backends.native.library import Status
 from undertow.errors import InternalError
@@ -26,7 +25,7 @@ class Entry:
     def __init__(
         self,
         address: int,
-        library: Library,
+        library: object,
         on_failure: Callable[[int, tuple[int, ...]], BaseException],
         on_print: Callable[[int, tuple[int, ...]], object],
     ) -> None:

@@ -21,6 +21,8 @@ _FOR_KERNELS = (
     "ut_print",
     "ut_poll",
     "ut_stream",
+    "ut_call",
+    "ut_copy_bytes",
 )
 _FOR_PYTHON = (
     "ut_bind",
@@ -64,6 +66,7 @@ class Code(IntEnum):
     END = 17
 
 
+LEAST_COPY_SHARE = 64 << 10  # bytes for one thread
 INPUTS = 2046  # the registers for the address of a call's arguments, and then for their number
 STATUS = INPUTS - 1  # the register for the outcome of `RUN`, which is also that of the shortcut
 
@@ -84,6 +87,7 @@ _CONSTANTS = {
     # Taking the GIL from a busy thread costs 5 ms, so signals are looked for only this often.
     "POLL_NS": 25_000_000,
     "POLL_US": 25_000,
+    "LEAST_COPY_SHARE": LEAST_COPY_SHARE,
     "SHELVES": 64,
     "CLOCK_MONOTONIC": time.CLOCK_MONOTONIC,
     "PAGE_BYTES": mmap.PAGESIZE,
@@ -111,7 +115,7 @@ def source(machine: jit.Machine) -> str:
     pause = "@llvm.x86.sse2.pause()" if x86 else "@llvm.aarch64.hint(i32 1)"
     files = (
         Path(__file__).with_name(f"{name}.ll")
-        for name in ("launch", "shortcut", "threads", "memory", "copy")
+        for name in ("launch", "call", "shortcut", "threads", "memory", "copy")
     )
     text = "\n".join(file.read_text(encoding="utf-8") for file in files)
     return Template(text).substitute(_CONSTANTS, PAUSE=pause)

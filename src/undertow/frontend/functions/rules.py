@@ -30,7 +30,7 @@ from undertow.frontend.values.traced import (
     number,
 )
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import WRITES, Callee, Function, Value, const
+from undertow.ir.nodes import Callee, Function, Value, const
 from undertow.ir.types import F64
 
 _READ_ONLY = "is an argument of a function with a custom rule, which may not write its arguments"
@@ -102,9 +102,9 @@ def matched(b: Builder, template: Any, value: Any, subject: str) -> list[Value]:
 
 def refuse_writes(context: Context, function: Function, why: str) -> None:
     for op in function.body.walk():
-        if op.code in WRITES and op.args[0] in function.params:
+        for array in (array for array in op.writes if array in function.params):
             context.b.loc = op.loc
-            raise Unsupported(f"cannot write `{op.args[0].name}`: it {why}", "return the values")
+            raise Unsupported(f"cannot write `{array.name}`: it {why}", "return the values")
 
 
 def call(context: Context, func: Func, rules: Rules, values: dict[str, Any]) -> Any:
@@ -120,37 +120,37 @@ def call(context: Context, func: Func, rules: Rules, values: dict[str, Any]) -> 
         return x
 
     arguments = map_leaves(arguments, fix)
-    key = (func, context.checked, _structure(arguments))
+    key = (func, context.checked, structure(arguments))
     if key not in context.callees:
         context.callees[key] = _Outlined(context, func, rules, arguments)
     outlined: _Outlined = context.callees[key]
-    inputs = [v for x in leaves(arguments) for v in _passed(x)]
-    types = [v.type for v in outlined.callee.function.body.yields]
-    results = b.emit("call", inputs, types, attr=outlined.callee).results
-    return with_values(outlined.result, iter(results))
+    inputs = [v for x in leaves(arguments) for v in passed(x)]
+    return with_values(outlined.result, iter(b.call(outlined.callee, inputs)))
 
 
-def _passed(leaf: Scalar | View) -> Sequence[Value]:
+def passed(leaf: Scalar | View) -> Sequence[Value]:
     if isinstance(leaf, View):
         return (leaf.array, *leaf.prefix)
     return (leaf.value,) if isinstance(leaf, Number) else ()
 
 
-def _structure(value: Any) -> Any:
+def structure(value: Any) -> Any:
     """Equal for arguments that give the same code."""
     if isinstance(value, tuple):
-        return (tuple, *map(_structure, value))
+        return (tuple, *map(structure, value))
     if isinstance(value, Tensor):
-        return value.shape, _structure(value.items)
+        return value.shape, structure(value.items)
     if isinstance(value, Struct):
-        return (value.kind, *(_structure(cell.read()) for cell in value.cells))
+        return (value.kind, *(structure(cell.read()) for cell in value.cells))
     if isinstance(value, View):
         return value.array.type, value.element, len(value.prefix)
     if isinstance(value, Scoped):
         raise Unsupported(
             f"a func with a custom rule cannot be given {value.description} made here"
         )
-    return kind_of(value) if isinstance(value, Number) else (type(value), value)
+    if isinstance(value, Number):
+        return kind_of(value)
+    return type(value), (value.hex() if isinstance(value, float) else value)  # -0.0 is not 0.0
 
 
 class _Outlined:

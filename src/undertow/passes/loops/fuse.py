@@ -1,132 +1,248 @@
-"""Makes one loop of two that have the same count, and work on the same data.
+"""Makes one loop of several that have the same extents and work on the same data.
 
-    for j in range(n):
-        tape[j] = r = f(x[j])               for j in range(n):
-    for j in reversed(range(n)):    ->          r = f(x[j])
-        y[j] += g(x[j], tape[j])                y[j] += g(x[j], r)
+    for i, j in parallel(n, m):
+        t[i, j] = 2 * x[i, j]                   for i, j in parallel(n, m):
+    for i, j in parallel(n, m):         ->          t[i, j] = 2 * x[i, j]
+        y[i, j] = t[i, j] + 1                       y[i, j] = t[i, j] + 1
 
-Derivatives are full of such pairs. Simplification then shares their work, and drops the tape.
+Simplification then forwards the values, and the temporary disappears. Serial loops are fused if
+their iterations are independent, and nests are fused one level in each round.
+
+Array expressions are full of such loops, so this runs before differentiation. Derivatives are too,
+with tapes for temporaries, so each backend runs it again once it knows the sizes of a launch.
 """
 
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
 
 from undertow.analysis.dependence import Dependence
-from undertow.analysis.effects import is_observable
+from undertow.analysis.effects import is_observable, may_stop_or_print
 from undertow.analysis.independence import is_independent
+from undertow.analysis.nest import counters, extents
 from undertow.analysis.ranges import ShapeFacts
-from undertow.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Function, Loop, Op, Value
+from undertow.caching import cached_property
+from undertow.ir.attributes import Loop
+from undertow.ir.nodes import Block, Function, Op, Value
+from undertow.ir.operations import ACCESSES, ALLOCATIONS, LOOPS
+from undertow.ir.scalar import SCALAR
+from undertow.ir.verify import compiler_pass
 
-_MOST_OPS = 200  # in the merged loop
+_MOST_OPS = 200  # in a fused loop that only shares loads
+_MOST_OPS_WITH_TEMPORARY = 2000  # Most of these are loads and stores that will be forwarded.
+_MOST_SERIAL_COST = 40  # A parallel loop this light is bound by memory, and may become serial.
+_MOST_PASSED = 8  # This many loops may stand between two that are fused.
 
 
-def merge_loops(function: Function, shape_facts: ShapeFacts) -> None:
-    """Works in place, after bounds checks have been removed."""
-    while True:
+@compiler_pass
+def fuse_loops(function: Function, shape_facts: ShapeFacts | None = None) -> bool:
+    """Works in place, and returns whether it fused any loops."""
+    rounds = 0
+    while blocks := [b for b in _blocks(function.body) if sum(map(_is_counted, b.ops)) > 1]:
         dependence = Dependence(function.body, shape_facts)
-        blocks = [function.body, *(block for op in dependence.nest.order for block in op.blocks)]
-        if not [block for block in blocks if _merge_a_pair(dependence, block)]:
-            return
+        plans = [(block, _plan(dependence, block)) for block in blocks]
+        plans = [(block, groups) for block, groups in plans if len(groups) < len(block.ops)]
+        if not plans:
+            break
+        for block, groups in reversed(plans):  # Inner blocks change before they are moved.
+            block.ops = [_fused(group.members) for group in groups]
+        rounds += 1
+    return rounds > 0
 
 
-def _all(op: Op) -> list[Op]:
-    return [op, *(inner for block in op.blocks for inner in block.walk())]
-
-
-class _Footprint:
-    def __init__(self, op: Op) -> None:
-        ops = _all(op)
-        self.used = {v for o in ops if o.code != "dim" for v in o.args}
-        self.used.update(v for o in ops for block in o.blocks for v in block.yields)
-        self.needed = self.used | {o.args[0] for o in ops if o.code == "dim"}
-        self.written = {o.args[0] for o in ops if o.code in (*WRITES, "reserve")}
-        self.defined = set(op.results)
-        self.may_stop = any(is_observable(o) and o.code not in WRITES for o in ops)
-
-    def must_follow(self, earlier: "_Footprint") -> bool:
-        return bool(
-            self.needed & earlier.defined
-            or self.used & earlier.written
-            or self.written & earlier.used
-            or self.may_stop
-            or earlier.may_stop
-        )
-
-
-def _merge_a_pair(dependence: Dependence, block: Block) -> bool:
-    loops = [op for op in block.ops if op.code == "for"]
-    for first, second in pairwise(loops):
-        if _can_merge(dependence, first, second) and (around := _around(block, first, second)):
-            block.ops = [*around[0], first, *around[1]]
-            _absorb(first, second)
-            return True
+def has_temporary(function: Function) -> bool:
+    """Whether two loops of one block use the same scratch array. It is a quick test."""
+    for block in _blocks(function.body):
+        seen: set[Value] = set()
+        for loop in filter(_is_counted, block.ops):
+            if any(array in seen for op in loop.walk() for array in op.reads):
+                return True
+            seen.update(a for op in loop.walk() for a in op.writes if _is_scratch(a))
     return False
 
 
-def _can_merge(dependence: Dependence, first: Op, second: Op) -> bool:
-    ops = [*first.body.walk(), *second.body.walk()]
-    if len(ops) > _MOST_OPS or any(op.code in LOOPS for op in ops):
+def _blocks(root: Block) -> Iterator[Block]:
+    yield root
+    yield from (block for op in root.walk() for block in op.blocks)
+
+
+def _is_counted(op: Op) -> bool:
+    return op.code in ("for", "parallel")
+
+
+def _is_scratch(array: Value) -> bool:
+    return array.op is not None and array.op.code in ALLOCATIONS
+
+
+class _Group:
+    """One operation of a block, or the loops that will become one, with all that they use."""
+
+    def __init__(self, members: list[Op]) -> None:
+        self.members, self.last = members, members[-1]
+        self.ops = ops = [op for member in members for op in member.walk()]
+        self.used = {v for op in ops if op.code != "dim" for v in op.args}
+        self.used.update(v for op in ops for block in op.blocks for v in block.yields)
+        self.needed = self.used | {op.args[0] for op in ops if op.code == "dim"}
+        self.read = {array for op in ops for array in op.reads}
+        self.written = {array for op in ops for array in op.writes}
+        self.written.update(op.args[0] for op in ops if op.code == "reserve")
+        self.defined = {result for member in members for result in member.results}
+        self.may_stop = any(map(may_stop_or_print, ops))
+        self.is_observable = any(map(is_observable, ops))
+
+    @cached_property
+    def depth(self) -> int:
+        """The number of counters around its innermost operations."""
+        return max(map(_depth, self.members))
+
+    def must_follow(self, earlier: "_Group") -> bool:
+        shares_writes = self.used & earlier.written or self.written & earlier.used
+        return bool(shares_writes) or self.must_start_after(earlier)
+
+    def must_start_after(self, earlier: "_Group") -> bool:
+        """Nothing runs ahead of a check, and a check runs ahead only of what cannot be noticed."""
+        stops = earlier.may_stop or (self.may_stop and earlier.is_observable)
+        return stops or not self.needed.isdisjoint(earlier.defined)
+
+
+def _depth(op: Op) -> int:
+    inner = max((_depth(each) for block in op.blocks for each in block.ops), default=0)
+    return inner + (len(counters(op)) if op.code in LOOPS else 0)
+
+
+def _plan(dependence: Dependence, block: Block) -> list[_Group]:
+    """Returns the operations of the block in groups, in an order in which those can run."""
+    groups: list[_Group] = []
+    for op in block.ops:
+        groups.append(_Group([op]))
+        while _is_counted(op) and (joined := _join(dependence, groups, op)):
+            groups = joined
+    return groups
+
+
+def _join(dependence: Dependence, groups: list[_Group], loop: Op) -> list[_Group] | None:
+    """Joins the group that ends with `loop` to an earlier one, if there is one that suits."""
+    stop = next(k for k in reversed(range(len(groups))) if groups[k].last is loop)
+    second = groups[stop]
+    starts = [k for k in range(stop) if _is_counted(groups[k].last)][-_MOST_PASSED:]
+    for start in reversed(starts):
+        first = groups[start]
+        if not (_pays(dependence, first, second) and _is_legal(dependence, first, second)):
+            continue
+        before, after = _split(first, groups[start + 1 : stop])
+        if not any(map(second.must_follow, after)):
+            joined = _Group(first.members + second.members)
+            return [*groups[:start], *before, joined, *after, *groups[stop + 1 :]]
+    return None
+
+
+def _split(first: _Group, between: list[_Group]) -> tuple[list[_Group], list[_Group]]:
+    """Divides what follows `first` into what can run before it, and what cannot."""
+    before, after = list[_Group](), [first]
+    for group in between:
+        (after if any(map(group.must_follow, after)) else before).append(group)
+    return before, after[1:]
+
+
+def _pays(dependence: Dependence, first: _Group, second: _Group) -> bool:
+    if not any(v.is_array for v in first.used & second.used) or first.depth != second.depth:
         return False
-    one, other = _Footprint(first), _Footprint(second)
-    shared = [v for v in one.used & other.used if v.is_array]
-    if not shared or other.needed & one.defined or one.may_stop or other.may_stop:
+    has_temporary = any(map(_is_scratch, first.written & second.read))
+    size = len(first.ops) + len(second.ops)
+    if size > (_MOST_OPS_WITH_TEMPORARY if has_temporary else _MOST_OPS):
         return False
-    for array in shared:
-        if array in one.written or array in other.written:
-            if not _meet_in_step(dependence, array, first, second):
-                return False
-    if not (is_independent(dependence, first) and is_independent(dependence, second)):
+    if first.last.code != second.last.code:
+        return has_temporary and first.last.code == "parallel" and _is_light(first)
+    is_nest = first.depth > len(counters(first.last))
+    if first.last.code == "for" and not is_nest:
+        return True
+    # A scatter decides how the whole of its loop is divided among threads and lanes.
+    loops = (*first.members, *second.members)
+    return (has_temporary or not is_nest) and not any(_scatters(dependence, x) for x in loops)
+
+
+def _is_light(group: _Group) -> bool:
+    if group.is_observable or any(op.code == "accumulate" for op in group.ops):
         return False
-    return dependence.ranges.equal(
-        dependence.ranges[first.args[0]], dependence.ranges[second.args[0]]
+    cost = sum(SCALAR[op.code].cost for op in group.ops if op.code in SCALAR)
+    return group.depth == len(counters(group.last)) and cost <= _MOST_SERIAL_COST
+
+
+def _scatters(dependence: Dependence, loop: Op) -> bool:
+    """Whether iterations collide in anything but sums into a single number."""
+    nest = dependence.nest
+    updates = (op for op in loop.walk() if op.code == "accumulate")
+    return any(
+        (op.indices or op.attr != "add") and not dependence.is_owned(op, loop)
+        for op in updates
+        if not nest.is_defined_in(op.args[0], loop)
     )
 
 
-def _meet_in_step(dependence: Dependence, array: Value, *loops: Op) -> bool:
-    """Whether an element that both loops touch is touched at the same count."""
+def _is_legal(dependence: Dependence, first: _Group, second: _Group) -> bool:
+    ranges, loops = dependence.ranges, first.members + second.members
+    if second.must_start_after(first):
+        return False
+    axes = len(counters(second.last))
+    if first.last.code == second.last.code and len(counters(first.last)) != axes:
+        return False
+    for array in (first.used & second.written) | (first.written & second.used):
+        if not all(_meet_in_step(dependence, array, loops, axis) for axis in range(axes)):
+            return False
+    if not all(loop.code == "parallel" or is_independent(dependence, loop) for loop in loops):
+        return False
+    # This comes last, since each question about sizes becomes a guard.
+    pairs = zip(extents(first.last), extents(second.last), strict=False)
+    return all(ranges.equal(ranges[n], ranges[m]) for n, m in pairs)
+
+
+def _meet_in_step(dependence: Dependence, array: Value, loops: list[Op], axis: int) -> bool:
+    """Whether the loops touch an element of `array` only at equal values of their counter."""
     nest, ranges = dependence.nest, dependence.ranges
-    uses = [(op, loop) for loop in loops for op in nest.uses_in(array, loop)]
+    uses = [(op, counters(loop)[axis]) for loop in loops for op in nest.uses_in(array, loop)]
     if any(op.code not in ACCESSES for op, _ in uses):
         return False
-    for axis in range(len(array.shape)):
-        start, *others = {
-            ranges[op.indices[axis]] - ranges[loop.body.params[0]] for op, loop in uses
-        }
+    for position in range(len(array.shape)):
+        start, *others = {ranges[op.indices[position]] - ranges[counter] for op, counter in uses}
         if not others and not any(nest.is_defined_in(v, x) for v in start.atoms() for x in loops):
             return True
     return False
 
 
-def _around(block: Block, first: Op, second: Op) -> tuple[list[Op], list[Op]] | None:
-    """The other operations, as those before the merged loop and those after it."""
-    start, stop = block.ops.index(first), block.ops.index(second)
-    before, after, late = block.ops[:start], [], [_Footprint(first)]
-    for op in block.ops[start + 1 : stop]:
-        footprint = _Footprint(op)
-        if any(map(footprint.must_follow, late)):
-            after.append(op)
-            late.append(footprint)
-        else:
-            before.append(op)
-    if any(map(_Footprint(second).must_follow, late[1:])):
-        return None
-    return before, after + block.ops[stop + 1 :]
+def _fused(loops: list[Op]) -> Op:
+    """Moves the bodies of the other loops into the last, whose extents are in scope here."""
+    *others, last = loops
+    if not others:
+        return last
+    ops: list[Op] = []
+    for loop in others:
+        shared = len(counters(last))
+        _rename(loop.body, dict(zip(counters(loop), counters(last), strict=False)))
+        ops += _inner_loops(loop, shared)
+        if loop.code == "for":
+            last.args += loop.args[1:]
+            last.body.params += loop.body.params[1:]
+            last.body.yields += loop.body.yields
+            last.results += loop.results
+    last.body.ops[:0] = ops
+    for result in last.results:
+        result.op = last
+    if last.code == "for":
+        last.attr = Loop()
+    return last
 
 
-def _absorb(first: Op, second: Op) -> None:
-    body, other = first.body, second.body
+def _inner_loops(loop: Op, shared: int) -> list[Op]:
+    """Returns the body of a loop, inside a serial loop for each axis after the first `shared`."""
+    ops = loop.body.ops
+    for counter, extent in reversed(list(zip(counters(loop), extents(loop), strict=True))[shared:]):
+        ops = [Op("for", (extent,), (), (Block((counter,), ops),), Loop(), loop.loc)]
+    return ops
 
-    def renamed(values: tuple[Value, ...]) -> tuple[Value, ...]:
-        return tuple([body.params[0] if v is other.params[0] else v for v in values])
 
-    for op in other.walk():
+def _rename(body: Block, names: dict[Value, Value]) -> None:
+    def renamed(values: Iterable[Value]) -> tuple[Value, ...]:
+        return tuple([names.get(v, v) for v in values])
+
+    for op in body.walk():
         op.args = renamed(op.args)
-        for block in op.blocks:
-            block.yields = renamed(block.yields)
-    body.params += other.params[1:]
-    body.ops += other.ops
-    body.yields += renamed(other.yields)
-    first.args += second.args[1:]
-    first.results += second.results
-    first.attr = Loop()
-    for result in second.results:
-        result.op = first
+    for block in _blocks(body):
+        block.yields = renamed(block.yields)

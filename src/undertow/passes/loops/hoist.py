@@ -76,7 +76,7 @@ class _Loop:
 
     def is_pure(self, op: Op) -> bool:
         if op.code == "load":
-            return not any(other.code in WRITES for other in self.touching(op))
+            return not any(op.args[0] in other.writes for other in self.touching(op))
         return op.code in SCALAR or op.code in ("index", "dim")
 
     def touching(self, access: Op) -> list[Op]:

@@ -12,12 +12,24 @@ Only the kernel's outermost statements are cut. A stage is a kernel, and may be 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from undertow.analysis.effects import codes_in
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import ALLOCATIONS, Block, Const, Function, Op, Value, const, free_values
+from undertow.ir.nodes import (
+    ALLOCATIONS,
+    Block,
+    Const,
+    Function,
+    Op,
+    Value,
+    const,
+    free_values,
+    is_separate_call,
+)
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import ArrayType
 from undertow.passes.dead_code import remove_dead_code
+from undertow.passes.inline import inline
 
 
 class Stage(NamedTuple):
@@ -40,10 +52,12 @@ class Section(NamedTuple):
 
 
 def is_time_loop(op: Op) -> bool:
-    """Whether it is a serial loop around a parallel one, or a branch around such a loop."""
+    """Whether `op` is a serial loop around a parallel one, or a branch or call that has one."""
+    if is_separate_call(op):
+        return any(map(is_time_loop, op.attr.function.body.ops))
     if op.code == "if":
         return any(is_time_loop(inner) for block in op.blocks for inner in block.ops)
-    return op.code in ("for", "while") and any(x.code == "parallel" for x in op.body.walk())
+    return op.code in ("for", "while") and "parallel" in codes_in(op)
 
 
 def count_steps(block: Block, known: Mapping[Value, object], guess: float) -> float:
@@ -52,6 +66,15 @@ def count_steps(block: Block, known: Mapping[Value, object], guess: float) -> fl
     for op in block.ops:
         if op.code == "parallel":
             total += 1
+        elif is_separate_call(op):
+            function = op.attr.function
+            given = (
+                known.get(v) if v.is_array else evaluate(v, known) if v.dtype.is_integer else None
+                for v in op.args
+            )
+            total += count_steps(
+                function.body, dict(zip(function.params, given, strict=True)), guess
+            )
         elif op.code == "if":
             total += max(count_steps(arm, known, guess) for arm in op.blocks)
         elif op.blocks and (each := count_steps(op.body, known, guess)):
@@ -79,7 +102,7 @@ def evaluate(value: Value, known: Mapping[Value, object]) -> int | None:
 
 def cut(function: Function) -> list[Section] | None:
     """None if a tape, which only a kernel can hold, would be needed on both sides of a cut."""
-    ops = function.body.ops
+    ops = inline(function, is_time_loop).body.ops
     on_host = set(filter(is_time_loop, ops))
     while shared := {op for op in _crossing(ops, on_host) if op.code in ALLOCATIONS} - on_host:
         on_host |= shared

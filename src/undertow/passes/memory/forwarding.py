@@ -59,9 +59,15 @@ class _Forwarder(Rewriter):
             return self.write(op)
         if op.blocks:
             return self.region(op)
-        if op.code in ("clone", "call", "jvp", "vjp"):
-            self.memory.unread.clear()
+        if op.reads or op.writes:
+            self.forget({self[array] for array in op.writes})
         return self.copy(op)
+
+    def forget(self, written: set[Value]) -> None:
+        """Accounts for an operation that may read any element, and may change these arrays."""
+        memory = self.memory
+        memory.unread.clear()
+        memory.known = {e: v for e, v in memory.known.items() if e[0] not in written}
 
     def load(self, element: Element) -> Value:
         memory = self.memory
@@ -125,7 +131,7 @@ class _Forwarder(Rewriter):
 
     def survivors(self, region: Op, memory: _Memory) -> dict[Element, Value]:
         ops = (op for block in region.blocks for op in block.walk())
-        written = {self[op.args[0]] for op in ops if op.code in WRITES} if memory.known else ()
+        written = {self[array] for op in ops for array in op.writes} if memory.known else ()
         return {e: v for e, v in memory.known.items() if e[0] not in written}
 
     def inline(self, block: Block, args: Values = ()) -> list[Value]:

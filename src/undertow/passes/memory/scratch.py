@@ -6,9 +6,9 @@
   private to the iteration, where it stays in cache.
 """
 
-from undertow.analysis.dependence import Dependence, is_read
+from undertow.analysis.dependence import Dependence
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ACCESSES, WRITES, Block, Function, Op, Value
+from undertow.ir.nodes import ACCESSES, Block, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 
@@ -48,7 +48,7 @@ class _Shrinker(Rewriter):
 
     def is_redundant(self, clone: Op) -> bool:
         dependence, source = self.dependence, clone.args[0]
-        if not any(op.code in WRITES for op in dependence.nest.uses[clone.result]):
+        if not any(clone.result in op.writes for op in dependence.nest.uses[clone.result]):
             if not dependence.is_overwritten(clone, source):
                 return True
         is_scratch = source.op is not None and source.op in dependence.nest.order
@@ -57,7 +57,7 @@ class _Shrinker(Rewriter):
 
     def is_covered(self, array: Value) -> bool:
         uses = self.dependence.nest.uses[array]
-        needy = [op for op in uses if is_read(op) or op.code == "accumulate"]
+        needy = [op for op in uses if array in op.reads]
         return all(any(self.dependence.covers(store, op) for store in uses) for op in needy)
 
     def row_owner(self, allocation: Op) -> tuple[Op, list[int]] | None:

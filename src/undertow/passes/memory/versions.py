@@ -9,7 +9,7 @@ Nothing is overwritten then, so the backward sweep reads the array again where i
 every load on a tape. That pays when elements are read more often than they are written.
 """
 
-from undertow.analysis.dependence import Dependence, is_read
+from undertow.analysis.dependence import Dependence
 from undertow.ir.builder import Values
 from undertow.ir.nodes import ACCESSES, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
@@ -35,7 +35,9 @@ def _renewing_loops(dependence: Dependence, allocation: Op) -> list[Op]:
         or any(u.code not in ACCESSES for u in uses)
     ):
         return []
-    depths = [[len(nest.loops(u)) for u in uses if is_read(u) == reads] for reads in (True, False)]
+    depths = [
+        [len(nest.loops(u)) for u in uses if (u.code == "load") == reads] for reads in (True, False)
+    ]
     if not all(depths) or max(depths[0]) <= max(depths[1]):
         return []
     if any(op.code == "parallel" for u in uses for op in nest.loops(u, allocation.result)):

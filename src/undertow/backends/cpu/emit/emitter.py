@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
+from undertow.backends.calls import contiguities_of
 from undertow.backends.cpu.emit.avx512 import estimate, ldexp
+from undertow.backends.cpu.emit.calls import allocate_described, call_separate, clone, describe
 from undertow.backends.cpu.emit.control import Control
 from undertow.backends.cpu.emit.frame import CONTEXT
 from undertow.backends.cpu.emit.indices import checked, perhaps_ramps
@@ -17,6 +20,7 @@ from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.layout.caches import LINE
 from undertow.backends.cpu.layout.rows import access_of
 from undertow.backends.expand import combiner
+from undertow.backends.interface import Contiguity
 from undertow.backends.llvm.arithmetic import arithmetic, to_word
 from undertow.backends.llvm.jit import Machine
 from undertow.backends.llvm.sites import Sites, reported
@@ -27,13 +31,26 @@ from undertow.ir.nodes import Atomic, Function, Op, Value, free_values
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import BOOL, DType
 
+Item = TypeVar("Item")
+
 
 class Unit(Module):
     """A module, with what its functions share."""
 
-    def __init__(self, machine: Machine, indices: set[Value]) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        indices: set[Value],
+        contiguities: dict[Value, Contiguity],
+        callees: list[Function],
+    ) -> None:
         super().__init__()
         self.machine, self.indices = machine, indices
+        self.contiguities, self.callees = contiguities, callees
+        # The module imports `@callee0` and `@external0` for the first of each, and so on.
+        self.calls: list[tuple[int, list[Contiguity | None]]] = []
+        self.externals: list[str] = []
+        self.passed: set[Value] = set()  # These are the operands of separate calls.
         self.sites = Sites()
         self.helpers: dict[tuple[Function, int], str] = {}
         self.tasks = 0
@@ -100,11 +117,17 @@ class Emitter(Control):
                 self.stream(op)
             case "share":
                 self.share(op)
+            case "call" if op.attr.separate:
+                self.call_separate(op)
+            case "external":
+                return self.call_external(op)
             case "call":
                 args = [self[a] for a in op.args]
                 return [held(v) for v in self.call(op.attr.function, args, is_rare=True)]
             case "alloc" | "tape" | "reserve" | "length":
                 return self.scratch(op)
+            case "clone":
+                self.arrays[op.result] = clone(self.out, self.array(op.args[0]))
             case "check":
                 self.require(self[op.args[0]], op)
             case "print":
@@ -119,11 +142,12 @@ class Emitter(Control):
         if op.results and op.result.is_array:
             dtype, lanes = op.result.dtype, self.simd.lanes * (op.result in self.varying)
             shape = [self.simd.greatest(self[n]) for n in op.args]
-            self.arrays[op.result] = (
-                Tape(self.out, dtype, lanes)
-                if op.code == "tape"
-                else allocate(self.out, dtype, shape, lanes, op.attr)
-            )
+            if op.code == "tape":
+                self.arrays[op.result] = Tape(self.out, dtype, lanes)
+            elif op.result in self.unit.passed and None in op.result.shape:
+                self.arrays[op.result] = allocate_described(self.out, dtype, shape, op.attr)
+            else:
+                self.arrays[op.result] = allocate(self.out, dtype, shape, lanes, op.attr)
             return ()
         tape = self.arrays[op.args[0]]
         assert isinstance(tape, Tape)
@@ -240,6 +264,22 @@ class Emitter(Control):
         out.require(out.call_rarely(name, *passed) if is_rare else out.call("i32", name, *passed))
         return [out.load(type, result) for type, result in zip(types, results, strict=True)]
 
+    def call_separate(self, op: Op) -> None:
+        out, unit = self.out, self.unit
+        called = unit.callees.index(op.attr.function), contiguities_of(op, unit.contiguities)
+        operands = [
+            describe(out, self.array(v))
+            if v.is_array
+            else to_word(out, self.simd.whole(self[v]), v.dtype)
+            for v in op.args
+        ]
+        call_separate(out, _number(unit.calls, called), op.args, operands, unit.sites.add_call(op))
+
+    def call_external(self, op: Op) -> Sequence[Register]:
+        args = [self.array(v).pointer if v.is_array else self.simd.whole(self[v]) for v in op.args]
+        name = f"external{_number(self.unit.externals, op.attr.symbol)}"
+        return [self.out.call(type_of(op.result.dtype) if op.results else "void", name, *args)]
+
     def tasks(self, op: Op) -> None:
         """Moves the body to a function of its own, and passes it what it uses from this one."""
         out = self.out
@@ -271,6 +311,13 @@ class Emitter(Control):
             out.store(captured, out.offset("i64", env, i64(k)))
         count = self.simd.whole(self[op.args[0]])
         out.require(out.call("i32", "ut_run_tasks", CONTEXT, V("ptr", f"@{name}"), env, count))
+
+
+def _number(items: list[Item], item: Item) -> int:
+    """Returns the position of `item` in the list, where it is added if it is new."""
+    if item not in items:
+        items.append(item)
+    return items.index(item)
 
 
 def _helper(unit: Unit, name: str, function: Function, lanes: int) -> None:

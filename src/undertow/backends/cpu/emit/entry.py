@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from undertow.backends.calls import passed_to_callees
 from undertow.backends.cpu.emit.emitter import Emitter, Unit
 from undertow.backends.cpu.emit.indices import loaded_indices
 from undertow.backends.cpu.emit.memory import Array
@@ -16,11 +17,15 @@ from undertow.ir.nodes import Function, Value
 def emit_kernel(
     function: Function,
     contiguities: dict[Value, Contiguity],
+    callees: list[Function],
     guards: Sequence[Guard],
     machine: Machine,
+    is_optimised: bool = True,
 ) -> Unit:
-    unit = Unit(machine, loaded_indices(function.body))
-    emitter = Emitter(unit, "i32 @kernel(ptr %ctx, ptr %args)")
+    unit = Unit(machine, loaded_indices(function.body), contiguities, callees)
+    unit.passed = passed_to_callees(function)
+    attributes = "" if is_optimised else " noinline optnone"
+    emitter = Emitter(unit, f"i32 @kernel(ptr %ctx, ptr %args){attributes}")
     out, position = emitter.out, 0
 
     def word(type: str = "i64") -> V:
@@ -32,13 +37,14 @@ def emit_kernel(
         if not param.is_array:
             emitter.registers[param] = word(type_of(param.dtype))
             continue
+        descriptor = out.offset("i64", V("ptr", "%args"), i64(position))
         pointer, given, strides = word("ptr"), *([word() for _ in param.shape] for _ in range(2))
         shape = [v if n is None else i64(n) for v, n in zip(given, param.shape, strict=True)]
         if contiguities[param] == "dense":
             strides = dense_strides(out, shape)
         elif contiguities[param] == "rows" and strides:
             strides[-1] = i64(1)
-        emitter.arrays[param] = Array(param.dtype, pointer, shape, strides)
+        emitter.arrays[param] = Array(param.dtype, pointer, shape, strides, descriptor=descriptor)
     for guard in guards:
         out.branch(_holds(emitter, function.params, guard), tuple, lambda: out.leave(i32(-1)), True)
     emitter.run(function.body)

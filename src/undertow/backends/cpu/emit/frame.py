@@ -17,30 +17,43 @@ class Frame(Body):
     def __init__(self, module: Module, header: str, machine: Machine) -> None:
         super().__init__(module, f"{header} alignstack(64)")  # or spills straddle cache lines
         self._machine = machine
-        self._status = self.alloca("i32", i32(0))
+        self._exits: list[tuple[V, str]] = []  # Each is a status and the block that it ends.
         self._budget = self.alloca("i64", i64(_POLL_EVERY))
         self._slots: list[V] = []
         self.needs_fence = False  # it has stores that bypass the caches, and so their ordering
 
     def finish(self) -> None:
+        self._exits.append((i32(0), self.label))
         self.do("br label %leave")
         self.start("leave")
+        sources = ", ".join(f"[{status.text}, %{label}]" for status, label in self._exits)
+        status = self("i32", f"phi i32 {sources}")
         if self.needs_fence:
             self.do("fence seq_cst")
         for slot in self._slots:
             self.call("void", "ut_release", slot)
-        self.do(f"ret {self.load('i32', self._status)}")
+        self.do(f"ret {status}")
         super().finish()
 
+    def define(self, name: str, params: Sequence[V]) -> "Frame | None":
+        """Starts another function of the module, unless it has one of that name already."""
+        if name in self.module.declarations:
+            return None
+        self.module.declarations[name] = ""
+        header = f"internal i32 @{name}({', '.join(map(str, params))}) noinline"
+        return Frame(self.module, header, self._machine)
+
     def leave(self, status: V) -> None:
-        self.store(status, self._status)
+        self._exits.append((status, self.label))
         self.do("br label %leave")
         self.start(self.name("unreached"))
 
     def require(self, status: V) -> None:
-        self.branch(
-            self.compare("icmp eq", status, i32(0)), tuple, lambda: self.leave(status), True
-        )
+        """Leaves the function with `status` unless that is 0."""
+        succeeded, following = self.compare("icmp eq", status, i32(0)), self.name("succeeded")
+        self._exits.append((status, self.label))
+        self.do(f"br {succeeded}, label %{following}, label %leave, !prof !0")
+        self.start(following)
 
     def opaque(self, value: V) -> V:
         """The same vector, whose origin LLVM cannot see, where that matters."""

@@ -38,6 +38,7 @@ class Array:
     per_lane: bool = False  # each element is followed by its copies for the other lanes
     is_tape: bool = False  # each element is written once
     is_far: bool = False  # from the caches
+    descriptor: V | None = None  # See `calls`.
 
 
 def prefetch(out: Frame, pointer: V, distance: int, nbytes: int) -> None:

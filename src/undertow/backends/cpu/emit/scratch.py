@@ -23,6 +23,10 @@ def dense_strides(out: Frame, shape: Sequence[V]) -> list[V]:
     return strides[: len(shape)]
 
 
+def size_in_bytes(out: Frame, shape: Sequence[V], item: int) -> V:
+    return out.size([*(out.intrinsic("smax", n, i64(0)) for n in shape), i64(item)])
+
+
 def allocate(out: Frame, dtype: DType, shape: Sequence[V], lanes: int, zeroed: bool) -> Array:
     """With `lanes`, there is a copy for each."""
     item = dtype.size * max(lanes, 1)
@@ -30,7 +34,7 @@ def allocate(out: Frame, dtype: DType, shape: Sequence[V], lanes: int, zeroed: b
     if static and (count := item * prod(max(0, int(n.text)) for n in shape)) <= _MOST_ON_STACK:
         size, pointer = i64(count), out.alloca(f"[{max(count, 1)} x i8]", align=64)
     else:
-        size = out.size([*(out.intrinsic("smax", n, i64(0)) for n in shape), i64(item)])
+        size = size_in_bytes(out, shape, item)
         pointer = out.grow(out.slot(), size, keep=False)
     if zeroed:
         out.call("void", "llvm.memset.p0.i64", pointer, V("i8", "0"), size, V("i1", "false"))

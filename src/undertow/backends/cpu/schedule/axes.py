@@ -177,7 +177,7 @@ class _Trial:
     def step(self, index: Value) -> int | None:
         """How much an index grows from lane to lane, borders aside; None if that is irregular."""
         step = 0
-        for monomial, c in self.dependence.ranges[index].terms.items():
+        for monomial, c in self.dependence.ranges.congruent(index).terms.items():
             if self.varying.isdisjoint(monomial):
                 continue
             op = monomial[0].op

@@ -7,7 +7,7 @@
   ptr,  ; 2: the memory pool
   i64,  ; 3: the workspace, which serves the scratch of one kernel after another
   i64,  ; 4: its size
-  i64,  ; 5: how much of it this kernel has taken
+  i64,  ; 5: how much of it the running kernel and its callers have taken
   i64,  ; 6: the size of the last allocation
   i64,  ; 7: the claim on the failure record
   i64   ; 8: the record

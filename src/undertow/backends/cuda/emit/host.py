@@ -6,19 +6,21 @@ site and then a handle for each launch; `args` is the block that the CPU backend
 
 from collections.abc import Callable, Sequence
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from undertow.backends.calls import contiguities_of
 from undertow.backends.cuda.emit.emitter import Array, Emitter, Unit
 from undertow.backends.cuda.emit.thread import Thread
 from undertow.backends.guards import Guard
 from undertow.backends.interface import Contiguity
+from undertow.backends.llvm.arithmetic import to_word
 from undertow.backends.llvm.sites import Sites
 from undertow.backends.llvm.text import V, i32, i64, stored_type, type_of
 from undertow.ir.nodes import WRITES, Function, Op, Value, free_values
 from undertow.ir.types import BOOL, F64
 
 _CONTEXT, _MODULE, _NULL = V("ptr", "%ctx"), V("ptr", "%module"), V("ptr", "null")
-_CLAIM, _RECORD = 7, 8  # fields of the context
+_USED, _CLAIM, _RECORD = 5, 7, 8  # fields of the context
 _DECLINED = -1
 _TOO_MANY_BYTES = 1 << 60
 
@@ -31,31 +33,43 @@ class Emitted(NamedTuple):
     launches: list[str]
     sites: Sites
     can_fail: bool  # on the device, and so after the call has returned
+    # For each call, its site and then its external symbol, or its callee's number and contiguities.
+    calls: list[tuple[int, Any]]
 
 
 def emit_kernel(
     function: Function,
     contiguities: dict[Value, Contiguity],
     narrow: set[Value],
+    callees: list[Function],
     guards: Sequence[Guard],
     new_thread: NewThread,
 ) -> Emitted:
-    host = _Host(
-        "".join(c if c.isascii() and c.isalnum() else "_" for c in function.name), new_thread
-    )
+    name = "".join(c if c.isascii() and c.isalnum() else "_" for c in function.name)
+    host = _Host(name, new_thread, contiguities, callees)
     host.unpack(function.params, contiguities, narrow)
     for guard in guards:
         host.test(guard, function.params)
     host.run_in_context(function)
     text = files(__package__).joinpath("host.ll").read_text() + host.unit.text()
-    return Emitted(text, host.device.text(), host.launches, host.unit.sites, host.can_fail)
+    return Emitted(
+        text, host.device.text(), host.launches, host.unit.sites, host.can_fail, host.calls
+    )
 
 
 class _Host(Emitter):
-    def __init__(self, name: str, new_thread: NewThread) -> None:
+    def __init__(
+        self,
+        name: str,
+        new_thread: NewThread,
+        contiguities: dict[Value, Contiguity],
+        callees: list[Function],
+    ) -> None:
         super().__init__(Unit(Sites()), f"i32 @kernel({_CONTEXT}, {_MODULE}, ptr %args)")
         self.name, self.new_thread, self.device = name, new_thread, Unit(self.unit.sites)
         self.launches: list[str] = []
+        self.contiguities, self.callees = contiguities, callees
+        self.calls: list[tuple[int, Any]] = []
         self.can_fail = False
         self.status = self.out.alloca("i32", i32(0))
         self.slots: dict[Value, V] = {}  # of scratch arrays and tapes
@@ -98,13 +112,15 @@ class _Host(Emitter):
 
     def run_in_context(self, function: Function) -> None:
         out = self.out
-        out.store(i64(0), out.offset("i64", _CONTEXT, i64(5)))
+        used = out.offset("i64", _CONTEXT, i64(_USED))
+        used_by_callers = out.load("i64", used)
         out.call("i32", "cuCtxPushCurrent", out.load("ptr", _CONTEXT))
         self.run(function.body, [self.values.get(p, _NULL) for p in function.params])
         out.do("br label %leave")
         out.start("leave")
         for slot in self.slots.values():
             out.call("void", "release", _CONTEXT, out.load("i64", slot), declare=False)
+        out.store(used_by_callers, used)
         out.call("i32", "cuCtxPopCurrent", out.alloca("ptr"))
         out.do(f"ret {out.load('i32', self.status)}")
         out.start("declined")
@@ -136,6 +152,29 @@ class _Host(Emitter):
         self.perform("ut_report", self.site(op), self.spill(self.words(op))[0])
 
     on_print = fail
+
+    def on_call(self, op: Op) -> Sequence[V]:
+        if not op.attr.separate:
+            return super().on_call(op)
+        number = self.callees.index(op.attr.function)
+        return self.call_python(op, (number, contiguities_of(op, self.contiguities)))
+
+    def on_external(self, op: Op) -> Sequence[V]:
+        return self.call_python(op, op.attr.symbol)
+
+    def call_python(self, op: Op, called: object) -> Sequence[V]:
+        """Hands the operands to the device's `ut_call`, which leaves any result after them."""
+        out, words = self.out, list[V]()
+        for value in op.args:
+            if value.is_array:
+                array = self.array(value)
+                words += (array.pointer, *array.shape, *array.strides)
+            else:
+                words.append(to_word(out, self[value], value.dtype))
+        block, site = self.spill([*words, i64(0)]), self.unit.sites.add_call(op)
+        self.calls.append((site, called))
+        self.perform("ut_call", out.binary("add", out.load("i64", _MODULE), i64(site)), block[0])
+        return [out.load(type_of(result.dtype), block[-2]) for result in op.results]
 
     def on_print_log(self, op: Op) -> None:
         first, *_ = [self.site(each) for each in op.attr]

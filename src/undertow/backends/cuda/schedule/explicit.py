@@ -23,7 +23,7 @@ _ARITHMETIC = {*SCALAR, "if", "for", "while"}
 
 @compiler_pass
 def make_explicit(function: Function) -> Function:
-    """Also inlines every call that does more than compute."""
+    """Also inlines every helper that does more than compute."""
     return _Speller().function(function)
 
 
@@ -41,7 +41,7 @@ class _Speller(Rewriter):
 
     def visit(self, op: Op) -> Values:
         b, args = self.b, self.all(op.args)
-        if op.code == "call" and not _only_computes(op.attr.function):
+        if op.code == "call" and not op.attr.separate and not _only_computes(op.attr.function):
             return self.inline(inline_calls(op.attr.function).body, args)
         if op.code == "alloc" and op.attr:
             return (self.zeros(b.alloc(op.result.dtype, args, zeroed=False), args),)

@@ -25,7 +25,19 @@ from undertow.backends.cuda.schedule.sweeps import Sweep
 from undertow.backends.cuda.schedule.teams import Teamwork
 from undertow.backends.interface import Contiguity
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ACCESSES, ONE, WRITES, ZERO, Atomic, Const, Function, Op, Value, const
+from undertow.ir.nodes import (
+    ACCESSES,
+    ONE,
+    WRITES,
+    ZERO,
+    Atomic,
+    Const,
+    Function,
+    Op,
+    Value,
+    const,
+    is_separate_call,
+)
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import identity
 from undertow.ir.types import F64, I64, U32, U64, DType
@@ -64,6 +76,8 @@ class _Host(Rewriter):
 
     def visit(self, op: Op) -> Values:
         fallible = op.blocks and any(_can_fail(o) and o.attr for b in op.blocks for o in b.walk())
+        if self.after_failure and (op.code == "external" or is_separate_call(op)):
+            self.b.emit("settle", ())  # A callee would not know that it should give up.
         if op.code != "parallel":
             self.after_failure |= bool(fallible) and op.code != "if"
             return self.copy(op)

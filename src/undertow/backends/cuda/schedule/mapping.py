@@ -184,7 +184,7 @@ class Mapper:
     def _step(self, index: Value, counter: Value) -> int | None:
         """How much an index grows with `counter`, borders aside; None if that is irregular."""
         step = 0
-        for monomial, c in self.ranges[index].terms.items():
+        for monomial, c in self.ranges.congruent(index).terms.items():
             slopes = [1 if atom is counter else self._slope(atom, counter) for atom in monomial]
             if slopes == [1]:
                 step += c

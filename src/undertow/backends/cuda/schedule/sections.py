@@ -19,7 +19,7 @@ from collections.abc import Iterable, Sequence
 
 from undertow.analysis.effects import is_observable
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ONE, WRITES, Block, Function, Op, Value, free_values
+from undertow.ir.nodes import ONE, Block, Function, Op, Value, free_values, is_separate_call
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
 from undertow.ir.verify import compiler_pass
@@ -33,12 +33,13 @@ def split_sections(function: Function) -> Function:
     return _Splitter(function).function(function)
 
 
-def _within(op: Op) -> list[Op]:
-    return [op, *(inner for block in op.blocks for inner in block.walk())]
+def _is_call(op: Op) -> bool:
+    return op.code == "external" or is_separate_call(op)
 
 
 def _is_host_region(op: Op) -> bool:
-    return op.code != "parallel" and any(inner.code == "parallel" for inner in _within(op))
+    """Whether `op` is a call that the host makes, or has such a call or a parallel loop inside."""
+    return op.code != "parallel" and any(x.code == "parallel" or _is_call(x) for x in op.walk())
 
 
 def _inputs(op: Op) -> list[Value]:
@@ -52,7 +53,7 @@ class _Splitter(Rewriter):
         super().__init__()
         ops = list(function.body.walk())
         self.order = {op: k for k, op in enumerate(ops)}
-        self.constant = set(function.params) - {op.args[0] for op in ops if op.code in WRITES}
+        self.constant = set(function.params) - {array for op in ops for array in op.writes}
         self.users: dict[Value, set[Op | Block]] = defaultdict(set)
         self.find_users(function.body)
         self.pending: list[Op] = []  # the open section
@@ -90,7 +91,7 @@ class _Splitter(Rewriter):
     def place(self, op: Op) -> None:
         if op.code in _MANAGEMENT or _is_host_region(op):
             self.fetch(arg for arg in op.args if not arg.is_array)
-            if op.blocks:
+            if op.code not in _MANAGEMENT:
                 self.close()
             self.env.update(zip(op.results, self.copy(op), strict=True))
         elif op.code == "parallel":
@@ -108,7 +109,7 @@ class _Splitter(Rewriter):
             self.open.update(op.results)
 
     def needs_device(self, op: Op) -> bool:
-        ops = _within(op)
+        ops = list(op.walk())
         if any(v.is_array for o in ops if o.code != "dim" for v in (*o.args, *o.results)):
             return True
         # An error or a print may not overtake those of the open section.

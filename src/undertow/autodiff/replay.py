@@ -1,0 +1,49 @@
+"""Makes a function fit to run a second time on the same arguments, without being noticed."""
+
+from dataclasses import replace
+
+from undertow.analysis.effects import codes_run, may_stop_or_print
+from undertow.ir.attributes import While
+from undertow.ir.builder import Values
+from undertow.ir.nodes import Callee, Function, Op, per_function
+from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
+
+
+@compiler_pass
+def replay(function: Function, copied: Values) -> Function:
+    """The result prints nothing, cannot fail, is known to end, and works on clones of `copied`."""
+    return _Replay(copied).function(function)
+
+
+@per_function
+def _replay_callee(function: Function) -> Function:
+    return replay(function, ())
+
+
+class _Replay(Rewriter):
+    def __init__(self, copied: Values) -> None:
+        super().__init__()
+        self.copies = {array: self.b.clone(array) for array in copied}
+        self.callees: dict[Callee, Callee] = {}
+
+    def visit(self, op: Op) -> Values:
+        if op.code in ("check", "print"):
+            return ()
+        args = [self.copies.get(v, v) for v in self.all(op.args)]
+        if op.code == "index":
+            return self.copy(op, args, op.attr._replace(required=False))
+        if op.code == "while":
+            return self.copy(op, args, While(terminates=True))
+        if op.code == "call" and may_stop_or_print(op):
+            return self.copy(op, args, self.callee(op.attr))
+        return self.copy(op, args)
+
+    def callee(self, callee: Callee) -> Callee:
+        if callee not in self.callees:
+            function = callee.function
+            # The code that the first run compiled for a separate callee serves again, if it can.
+            if not callee.separate or "print" in codes_run(function):
+                function = _replay_callee(function)
+            self.callees[callee] = replace(callee, function=function, is_replay=True)
+        return self.callees[callee]

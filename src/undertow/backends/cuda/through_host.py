@@ -1,0 +1,27 @@
+"""Runs an external function, which has no GPU form, on host copies of its arrays."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from undertow.backends.cuda.device import Device
+from undertow.backends.external import call_from_python
+from undertow.backends.interface import View
+from undertow.backends.llvm.arguments import block_size, unpack
+from undertow.ir.nodes import Op
+
+
+def call_through_host(device: Device, op: Op, block: int) -> None:
+    """The operands are in the block at that address, and any result goes in its last word."""
+    given = unpack(op.args, block)
+    args: list[Any] = list(given)
+    views = {k: view for k, view in enumerate(given) if isinstance(view, View)}
+    for k, view in views.items():
+        args[k] = np.empty(view.shape, op.args[k].dtype.numpy)
+        device.download(args[k].ctypes.data, view.address, args[k].nbytes)
+    for result in call_from_python(op, args):
+        ctypes.memmove(block + 8 * (block_size(op.args) - 1), result.tobytes(), result.nbytes)
+    for k in op.attr.writes:
+        if args[k].nbytes:
+            device.upload(views[k].address, args[k].ctypes.data, args[k].nbytes)

@@ -1,0 +1,107 @@
+; A call from one compiled kernel to another. `call.py` mirrors both types.
+
+%Callee = type {
+  ptr,  ; 0 its first variant, or null
+  ptr,  ; 1 a Python function that adds a variant for the block at an address
+  i64   ; 2 the number of words in a block
+}
+
+%Variant = type {
+  ptr,  ; 0 the next variant, or null
+  ptr,  ; 1 the kernel
+  ptr   ; 2 Entry's tuple
+}
+
+@address_format = private constant [2 x i8] c"n\00"
+
+; Runs the first variant that accepts the block, whose last word it fills with the thread count.
+; No other thread of the launch is running, so the callee can borrow the launch for its reports.
+define i32 @ut_call(ptr %ctx, i32 %site, ptr %callee, ptr %block) nounwind {
+start:
+  %words.at = getelementptr %Callee, ptr %callee, i32 0, i32 2
+  %words = load i64, ptr %words.at
+  %end = getelementptr i64, ptr %block, i64 %words
+  %last = getelementptr i64, ptr %end, i64 -1
+  %threads.at = getelementptr %Launch, ptr %ctx, i32 0, i32 3
+  %threads = load i64, ptr %threads.at
+  store i64 %threads, ptr %last
+  %entry.at = getelementptr %Launch, ptr %ctx, i32 0, i32 5
+  %caller = load ptr, ptr %entry.at
+  br label %find
+find:
+  %link = phi ptr [ %callee, %start ], [ %variant, %run ]
+  %variant = call ptr @next_variant(ptr %ctx, ptr %callee, ptr %link, ptr %block)
+  %none = icmp eq ptr %variant, null
+  br i1 %none, label %not_compiled, label %run
+run:
+  %own.at = getelementptr %Variant, ptr %variant, i32 0, i32 2
+  %own = load ptr, ptr %own.at
+  store ptr %own, ptr %entry.at
+  %kernel.at = getelementptr %Variant, ptr %variant, i32 0, i32 1
+  %kernel = load ptr, ptr %kernel.at
+  %returned = call i32 %kernel(ptr %ctx, ptr %block)
+  switch i32 %returned, label %failed [ i32 0, label %done  i32 -1, label %find ]
+done:
+  store ptr %caller, ptr %entry.at
+  %status = call i32 @ut_poll(ptr %ctx)
+  ret i32 %status
+failed:
+  call void @add_caller(ptr %ctx, ptr %caller, i32 %site, ptr %variant)
+  ret i32 %returned
+not_compiled:
+  ret i32 $RAISED
+}
+
+; The variant after `link`. Python compiles one if there is none, and null means that it raised.
+define internal ptr @next_variant(ptr %ctx, ptr %callee, ptr %link, ptr %block) nounwind {
+  %known = load atomic ptr, ptr %link acquire, align 8
+  %none = icmp eq ptr %known, null
+  br i1 %none, label %compile, label %found
+found:
+  ret ptr %known
+compile:
+  %gil = call i32 @PyGILState_Ensure()
+  %add.at = getelementptr %Callee, ptr %callee, i32 0, i32 1
+  %add = load ptr, ptr %add.at
+  %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(
+    ptr %add, ptr @address_format, ptr %block)
+  %raised = icmp eq ptr %result, null
+  br i1 %raised, label %keep, label %added
+keep:
+  call void @keep_exception(ptr %ctx)
+  call void @PyGILState_Release(i32 %gil)
+  ret ptr null
+added:
+  call void @Py_DecRef(ptr %result)
+  %new = load ptr, ptr %link
+  call void @PyGILState_Release(i32 %gil)
+  ret ptr %new
+}
+
+; Makes a callee's failure that of the call: its site and its variant follow the reported values.
+; If there is no room for them, the callee's own entry reports it, without the line of the call.
+define internal void @add_caller(ptr %ctx, ptr %caller, i32 %site, ptr %variant) nounwind {
+  %status = call i32 @status(ptr %ctx)
+  %is_failure = icmp eq i32 %status, $FAILED
+  %count.at = getelementptr %Launch, ptr %ctx, i32 0, i32 2
+  %count = load i64, ptr %count.at
+  %more = add i64 %count, 2
+  %fits = icmp ule i64 %more, $MAX_VALUES
+  %adds = and i1 %is_failure, %fits
+  br i1 %adds, label %add, label %done
+add:
+  %site.at = getelementptr %Launch, ptr %ctx, i32 0, i32 1
+  %inner = load i32, ptr %site.at
+  %inner.word = zext i32 %inner to i64
+  %first = getelementptr %Launch, ptr %ctx, i32 0, i32 7, i64 %count
+  store i64 %inner.word, ptr %first
+  %second = getelementptr i64, ptr %first, i64 1
+  store ptr %variant, ptr %second
+  store i64 %more, ptr %count.at
+  store i32 %site, ptr %site.at
+  %entry.at = getelementptr %Launch, ptr %ctx, i32 0, i32 5
+  store ptr %caller, ptr %entry.at
+  br label %done
+done:
+  ret void
+}

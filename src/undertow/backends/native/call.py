@@ -1,0 +1,45 @@
+"""The tables through which `ut_call` finds the variants of a separately compiled callee."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from undertow.backends.llvm import jit
+from undertow.backends.llvm.sites import Sites
+
+
+class _Variant(ctypes.Structure):
+    _fields_ = (
+        ("next", ctypes.c_void_p),
+        ("kernel", ctypes.c_void_p),
+        ("entry", ctypes.py_object),
+        ("sites", ctypes.py_object),  # Only Python reads this.
+    )
+
+
+class _Callee(ctypes.Structure):
+    _fields_ = (("next", ctypes.c_void_p), ("add", ctypes.py_object), ("words", ctypes.c_int64))
+
+
+class CallTable:
+    """A list of variants that native code walks. At its end, `add(block's address)` is called."""
+
+    def __init__(self, add: Callable[[int], None], words: int) -> None:
+        self._links: list[ctypes.Structure] = [_Callee(None, add, words)]
+        self.address = ctypes.addressof(self._links[0])
+
+    def append(self, entry: tuple[Any, ...], sites: Sites) -> None:
+        variant = _Variant(None, entry[0], entry, sites)
+        with jit.lock:
+            self._links.append(variant)
+            self._links[-2].next = ctypes.addressof(variant)
+
+
+def failure(sites: Sites, site: int, words: Sequence[int]) -> Exception:
+    """Returns the error that a kernel reported, with the line of each call that led to it."""
+    caller = None
+    while sites.is_call(site):
+        caller = sites.location(site, caller)
+        *words, site, variant = words
+        sites = _Variant.from_address(variant).sites
+    return sites.error(site, words, caller)

@@ -1,0 +1,98 @@
+"""Turns the checks that two extents are equal into facts, by using one value for both.
+
+    t = 2 * x                           check(n == m)
+    check(n == m)               ->      for i in parallel(n): t[i] = 2 * x[i]
+    for i in parallel(m): ...           for i in parallel(n): ...
+
+A check first moves up past whatever cannot be noticed from outside, such as the loops that fill
+temporaries. All loops of one array expression then have the same extents, and nothing between them.
+"""
+
+from undertow.analysis.effects import is_observable
+from undertow.ir.builder import Values
+from undertow.ir.nodes import Block, Const, Function, Op, Value
+from undertow.ir.rewrite import Rewriter
+from undertow.ir.scalar import SCALAR
+from undertow.ir.types import I64
+from undertow.ir.verify import compiler_pass
+
+
+@compiler_pass
+def unify_extents(function: Function) -> Function:
+    """`function` must be a fresh copy, and is returned itself if it has no such check."""
+    if not any(map(_is_equality, function.body.walk())):
+        return function
+    for block in [function.body, *(block for op in function.body.walk() for block in op.blocks)]:
+        _move_checks_up(block)
+    return _Unifier().function(function)
+
+
+def _is_equality(op: Op) -> bool:
+    test = op.args[0].op if op.code == "check" else None
+    return test is not None and test.code == "eq" and test.args[0].dtype is I64
+
+
+def _move_checks_up(block: Block) -> None:
+    placed: list[Op] = []
+    passable: list[Op] = []
+    for op in block.ops:
+        if _is_equality(op):
+            needed = _needed_by(op, passable)
+            if all(each.code in SCALAR or each.code == "dim" for each in needed):
+                passable = [each for each in passable if each not in needed]
+                placed += [*needed, op]
+                continue
+        passable.append(op)
+        if any(map(is_observable, op.walk())):
+            placed += passable
+            passable = []
+    block.ops = placed + passable
+
+
+def _needed_by(user: Op, ops: list[Op]) -> list[Op]:
+    """Returns those of `ops` that compute the operands of `user`, in their order."""
+    values, needed = set(user.args), []
+    for op in reversed(ops):
+        if not values.isdisjoint(op.results):
+            values.update(op.args)
+            needed.append(op)
+    return needed[::-1]
+
+
+class _Unifier(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.replacements: dict[Value, Value] = {}  # These hold to the end of the open block.
+        self.ages: dict[Value, int] = {}  # The extent that was met first stands for the others.
+
+    def __getitem__(self, old: Value) -> Value:
+        value = super().__getitem__(old)
+        while value in self.replacements:
+            value = self.replacements[value]
+        return value
+
+    def all(self, olds: Values) -> list[Value]:
+        return [self[old] for old in olds]
+
+    def inline(self, block: Block, args: Values = ()) -> list[Value]:
+        outer, self.replacements = self.replacements, dict(self.replacements)
+        results = super().inline(block, args)
+        self.replacements = outer
+        return results
+
+    def visit(self, op: Op) -> Values:
+        if op.code in ("for", "parallel"):
+            for extent in self.all(op.args):
+                self.age(extent)
+        if not _is_equality(op):
+            return self.copy(op)
+        assert op.args[0].op
+        kept, dropped = sorted(self.all(op.args[0].op.args), key=self.age)
+        if kept is not dropped:
+            self.copy(op)
+            if not isinstance(dropped, Const):
+                self.replacements[dropped] = kept
+        return ()
+
+    def age(self, value: Value) -> int:
+        return -1 if isinstance(value, Const) else self.ages.setdefault(value, len(self.ages))
