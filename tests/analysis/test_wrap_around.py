@@ -105,6 +105,16 @@ def test_iterations_that_meet_by_wrapping_depend_on_each_other():
     assert (value, gradient[0]) == pytest.approx((1.1**8, 8 * 1.1**7))
 
 
+@pytest.mark.parametrize("extents", [(MAX, 1), (MAX - 3, 2), (2**32, 2**32)])
+def test_an_endless_parallel_loop_is_not_skipped(extents):
+    @ut.kernel
+    def fill(x, y, n, m):
+        for i, j in ut.parallel(n, m):
+            y[i + j] = 1
+
+    assert outcome(fill, *extents) == "IndexError"
+
+
 def test_ordinary_indices_need_no_checks():
     @ut.kernel
     def blur(image, flat, centres, n, m):

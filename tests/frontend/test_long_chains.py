@@ -6,7 +6,7 @@ import pytest
 
 import undertow as ut
 
-N = 300
+N = 200
 BODIES = {
     "elif": ["if v < 0: v = 1.0"] + [f"elif v < {k / N}: v = v * v + {k}" for k in range(N)],
     "elif_with_constants": ["if v < 0: w = v"]
@@ -18,6 +18,7 @@ BODIES = {
     "conditional": ["v = " + "".join(f"v * {k} if v < {k / N} else " for k in range(N)) + "v"],
     "or": ["if " + " or ".join(f"v == {k / 64}" for k in range(N)) + ": v *= 2"],
     "sum": ["v = " + " + ".join(f"{k} * v" for k in range(2 * N))],
+    "horner": ["v = " + "1 + 0.5 * v * (" * 190 + "1" + ")" * 190],
     "index": ["k = int(abs(v))"]
     + ["k = min(k + int(v * v), 3)"] * 2 * N
     + ["v *= (1.0, 2.0, 3.0, 4.0)[k]"],

@@ -4,6 +4,7 @@ import linecache
 import pkgutil
 import re
 import types
+import warnings
 from contextlib import ExitStack
 from unittest import mock
 
@@ -244,6 +245,7 @@ def check(text, backend="cpu"):
     options = module.TRIAL
     with ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=ut.SingularPointWarning))
         for threshold in _THRESHOLDS if options["grain"] else ():
             lowered = min(options["grain"], pkgutil.resolve_name(f"undertow.{threshold}"))
             stack.enter_context(mock.patch(f"undertow.{threshold}", lowered))

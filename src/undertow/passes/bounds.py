@@ -15,6 +15,10 @@ from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import F64, I64
 from undertow.ir.verify import compiler_pass
 
+# No parallel loop this long ends, unless it raises. Cutting a longer one short thus changes no
+# result, and keeps the arithmetic that divides it among threads from overflowing.
+_LONGEST_AXIS = 2**60
+
 
 @compiler_pass
 def remove_bounds_checks(function: Function, shape_facts: ShapeFacts) -> Function:
@@ -32,7 +36,14 @@ class _Remover(Rewriter):
             return ()
         if op.code == "sub_saturated" and self.ranges[op.result] != Polynomial.of(op.result):
             return (self.b("sub", *self.all(op.args)),)
+        if op.code == "parallel":
+            return self.copy(op, [self._capped(extent) for extent in op.args])
         return self._index(op) if op.code == "index" else self.copy(op)
+
+    def _capped(self, extent: Value) -> Value:
+        if self.ranges.nonnegative(-self.ranges[extent] + _LONGEST_AXIS):
+            return self[extent]
+        return self.b("min", self[extent], _LONGEST_AXIS)
 
     def _index(self, op: Op) -> Values:
         ranges, (raw, extent) = self.ranges, self.all(op.args[:2])
@@ -60,10 +71,18 @@ class _Remover(Rewriter):
         return ranges.equal(ranges[op.args[1]], ranges[earlier.args[1]])
 
     def _holds(self, test: Value, at: Op) -> bool:
-        ranges, op = self.ranges, test.op
-        if op and op.code == "and":
-            return all(self._holds(part, at) for part in op.args)
-        if op is None or op.code not in ("eq", "lt", "le"):
+        pending = [test]
+        while pending:
+            op = pending.pop().op
+            if op and op.code == "and":
+                pending += reversed(op.args)
+            elif not (op and self._comparison_holds(op, at)):
+                return False
+        return True
+
+    def _comparison_holds(self, op: Op, at: Op) -> bool:
+        ranges = self.ranges
+        if op.code not in ("eq", "lt", "le"):
             return False
         left, right = op.args
         if op.code == "eq":

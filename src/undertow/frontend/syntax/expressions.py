@@ -138,16 +138,19 @@ def _comprehension(context: Context, node: generators.Comprehension) -> List:
 
 
 def _binary(context: Context, node: ast.BinOp) -> Any:
-    """Evaluates a chain such as `a + b + c` in a loop, since it may be too long for recursion."""
-    chain = [node]
-    while isinstance(chain[-1].left, ast.BinOp):
-        chain.append(chain[-1].left)
-    value = context.evaluate(chain[-1].left)
-    for step in reversed(chain):
-        context.move_to(step.lineno)
-        right = context.evaluate(step.right)
-        value = subscripts.combine(context, OPERATORS[type(step.op)], value, right)
-    return value
+    """Evaluates a tree of binary operators with a stack, since it may be too deep for recursion."""
+    values: list[Any] = []
+    pending: list[tuple[ast.expr, bool]] = [(node, False)]
+    while pending:
+        part, has_operands = pending.pop()
+        if not isinstance(part, ast.BinOp):
+            values.append(context.evaluate(part))
+        elif has_operands:
+            context.move_to(part.lineno)
+            values[-2:] = [subscripts.combine(context, OPERATORS[type(part.op)], *values[-2:])]
+        else:
+            pending += [(part, True), (part.right, False), (part.left, False)]
+    return values[0]
 
 
 def _unary(context: Context, node: ast.UnaryOp) -> Any:
