@@ -245,7 +245,9 @@ def check(text, backend="cpu"):
     options = module.TRIAL
     with ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
-        stack.enter_context(warnings.catch_warnings(action="ignore", category=ut.SingularPointWarning))
+        stack.enter_context(
+            warnings.catch_warnings(action="ignore", category=ut.SingularPointWarning)
+        )
         for threshold in _THRESHOLDS if options["grain"] else ():
             lowered = min(options["grain"], pkgutil.resolve_name(f"undertow.{threshold}"))
             stack.enter_context(mock.patch(f"undertow.{threshold}", lowered))

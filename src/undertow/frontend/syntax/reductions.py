@@ -62,9 +62,10 @@ def _updates(context: Context, target: ast.expr, value: ast.expr) -> list[Update
         arms = [_updates(context, target, arm) for arm in (value.body, value.orelse)]
         return None if None in arms else []
     updates: list[Update] = []
+    mentioning = _nodes_that_mention(value, target)
     while not _is_same(value, target):
         code, operands = _operation(context, value)
-        holders = [x for x in operands if _mentions(x, target)]
+        holders = [x for x in operands if x in mentioning]
         if not code or len(holders) != 1 or (code == "sub" and holders[0] is not operands[0]):
             return None
         updates[:0] = [(code, x) for x in operands if x is not holders[0]]
@@ -88,5 +89,9 @@ def _is_same(node: ast.AST, target: ast.expr) -> bool:
     return type(node) is type(target) and ast.unparse(node) == ast.unparse(target)
 
 
-def _mentions(node: ast.expr, target: ast.expr) -> bool:
-    return any(_is_same(part, target) for part in ast.walk(node))
+def _nodes_that_mention(value: ast.expr, target: ast.expr) -> set[ast.AST]:
+    found: set[ast.AST] = set()
+    for node in reversed(list(ast.walk(value))):  # Children come before their parents.
+        if _is_same(node, target) or not found.isdisjoint(ast.iter_child_nodes(node)):
+            found.add(node)
+    return found
