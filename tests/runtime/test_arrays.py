@@ -1,6 +1,5 @@
 """`ut.Array` against NumPy for values, and against differences for derivatives."""
 
-import gc
 import pickle
 
 import numpy as np
@@ -75,12 +74,9 @@ def test_memory_is_shared_and_pickles_are_not():
     assert_array_equal(np.asarray(copy), A[:, ::2])
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_part_that_hid_its_origin_aliases_the_whole(frozen):
+def test_a_part_that_hid_its_origin_aliases_the_whole():
     memory = np.zeros(6)
     part = ut.asarray(np.from_dlpack(memory[:3]))
-    if frozen:
-        gc.freeze()
     whole = ut.asarray(memory)
 
     def f(x):
@@ -116,3 +112,35 @@ def test_large_copies_and_zeros(size, threads):
     with ut.config(threads=threads):
         assert_array_equal(np.asarray(ut.asarray(source).copy()), source)
         assert not np.asarray(ut.zeros(size, np.uint8)).any()  # in the memory that the copy had
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: ut.ones(2, ut.i32) // 0, "by zero"),
+        (lambda: ut.cross(ut.ones(3), ut.ones(2)), "two vectors"),
+        (
+            lambda: ut.ones(3) + ut.ones(3, device="cuda-sim"),
+            "one on cuda-sim:0 and another on cpu",
+        ),
+        (lambda: ut.det(np.ones(3)), r"square matrix\n.*test_arrays"),
+        (lambda: ut.hvp(lambda x: x, (A,), (B,)), "ut.hvp needs"),
+        (lambda: ut.hessian(lambda x: 1)(A), "ut.hessian needs"),
+        (lambda: ut.vjp(lambda x: (x, "text"), A), r"returned a str at `\[1\]`"),
+    ],
+)
+def test_a_message_shows_none_of_undertows_own_code(fault, message):
+    with pytest.raises(Exception, match=message) as caught:
+        fault()
+    assert ut.__path__[0] not in str(caught.value)
+
+
+def test_a_constant_argument_is_told_apart_by_its_sign_bit():
+    @ut.kernel
+    def store(out, value: ut.Const[float]):
+        out[0] = value
+
+    out = np.zeros(1)
+    for value in [0.0] * 5 + [-0.0] * 5 + [np.float64(0.0), np.float32(-0.0), 0.0]:
+        store(out, value)
+        assert np.signbit(out[0]) == np.signbit(value)

@@ -163,14 +163,15 @@ class Outputs:
     """The result of a function. Each leaf has one of `spans`."""
 
     def __init__(self, f: Any, result: Any) -> None:
-        found = trees.leaves(result, "result")
+        found = trees.leaves(result)
         for path, leaf in found:
             if not is_numeric(leaf):
                 raise TypeError(
                     f"`{name_of(f)}` must return arrays and numbers, or tuples, lists, dicts or "
-                    f"structs of them, but its `{path}` is a {type(leaf).__name__}"
+                    f"structs of them, but it returned a {type(leaf).__name__}"
+                    + (path and f" at `{path}`")
                 )
-        self.spans = [as_span(leaf, path) for path, leaf in found]
+        self.spans = [as_span(leaf, f"the result{path}") for path, leaf in found]
         self.tree = trees.rebuild(result, [0] * len(found))
 
     def deliver(self, spans: Sequence[Span], kind: foreign.Kind | None) -> Any:

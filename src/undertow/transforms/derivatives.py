@@ -75,6 +75,8 @@ class Recording:
 class Derived(Transformed):
     """What `grad` and the like return. Kernels can call it if they can call `function`."""
 
+    public_name = ""  # Errors give this name if another transform made it for its own use.
+
     def __init__(
         self,
         transform: str,
@@ -141,9 +143,10 @@ class _Gradient(Derived):
             return span
         found = f"{span.layout.dtype.numpy} of shape {span.shape}" if span else None
         raise TypeError(
-            f"ut.{self.transform} needs a function that returns a float scalar, but "
-            f"`{name_of(self.function)}` returned {found or type(result).__name__}; "
-            "reduce it with ut.sum, or use has_aux, ut.vjp or ut.jacobian"
+            f"ut.{self.public_name or self.transform} needs a function that returns a float "
+            f"scalar, but `{name_of(self.function)}` returned "
+            f"{found or type(result).__name__}; reduce it with ut.sum, or use has_aux, ut.vjp or "
+            "ut.jacobian"
         )
 
 
@@ -238,7 +241,9 @@ def hvp(
 ) -> tuple[Any, ...]:
     """Returns the Hessian of a scalar function times `tangents`, with one entry for each primal."""
     count = len(primals) if isinstance(primals, tuple | list) else 0
-    gradient = grad(f, tuple(range(count)), memory=memory, progress=progress)
+    require_callable(f, "hvp")
+    gradient = _Gradient("grad", f, tuple(range(count)), memory=memory, progress=progress)
+    gradient.public_name = "hvp"
     product: tuple[Any, ...] = jvp(gradient, primals, tangents)[1]
     return product
 

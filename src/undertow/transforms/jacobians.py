@@ -22,6 +22,7 @@ class _Jacobian(Derived):
         f = self.function
         if self.transform == "hessian":
             f = _Jacobian("jacobian", f, self.argnums, self.has_aux, self.memory)
+            f.public_name = "hessian"
         inputs = Inputs(f, args, self.argnums)
         recording = self.record(f, inputs, kwargs)
         try:
@@ -40,9 +41,8 @@ class _Jacobian(Derived):
         """Returns a block for each output and input, with their shapes joined."""
         outputs = recording.outputs.spans
         if not outputs or not all(span.layout.dtype.is_float for span in outputs):
-            raise TypeError(
-                f"ut.{self.transform} needs `{name_of(self.function)}` to return floats"
-            )
+            name = self.public_name or self.transform
+            raise TypeError(f"ut.{name} needs `{name_of(self.function)}` to return floats")
         flat = [
             [
                 allocate(dense(x.layout.dtype, (y.layout.size, x.layout.size)), x.storage.device)

@@ -90,11 +90,6 @@ class Reverse(Transform):
         self._fit_budget()
         return result
 
-    def __exit__(self, *error: object) -> None:
-        super().__exit__(*error)
-        if error[0] is None:
-            self._fit_budget()
-
     def _start(self) -> None:
         super()._start()
         if self._memory is not None:

@@ -87,7 +87,7 @@ def _pull_back(
 
 
 def _is_zero(span: Span) -> bool:
-    """NaN passes, because zero times an infinite slope gives it."""
+    """Whether it is all zeros. NaN passes, because zero times an infinite slope gives it."""
     return span.storage.is_traced or not (np.abs(host_memory.peek(span)) > 0).any()
 
 

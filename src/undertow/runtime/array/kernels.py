@@ -252,7 +252,7 @@ class _LoopNest:
 
     def __init__(self, accesses: tuple[_Access, ...], positions: tuple[int, ...]) -> None:
         self.accesses, (*self.inputs, self.output) = accesses, positions
-        names = ["out" if k == self.output else f"x{k}" for k in range(len(accesses))]
+        names = ["result" if k == self.output else f"operand{k + 1}" for k in range(len(accesses))]
         self.params = [Value(a.type, name) for a, name in zip(accesses, names, strict=True)]
         self.b = Builder(self.params)
         extents: dict[int, Value] = {}
@@ -308,6 +308,8 @@ def _map_program(
         rewriter.inline(scalar.body, [*nest.loads(indices), result])
 
     nest.b.parallel(nest.extents, body)
+    for op in nest.b.root.walk():  # An error should show the user's traceback, and no line of ours.
+        op.loc = None
     return nest.program(f.__name__)
 
 

@@ -169,14 +169,16 @@ class Binding:
             if k in self._read_only:
                 raise ValueError(f"{self._label(self._read_only[k])} is written, but is read-only")
             if span.layout.overlaps_itself:
-                raise ValueError(f"{label} is written, but its elements overlap; pass a copy")
+                raise ValueError(
+                    f"{label} is written, but its elements overlap, as in a broadcast view"
+                )
             for n, other in enumerate(self.slots):
                 if n == k or type(other) is not Span or not self._overlap(k, n):
                     continue
                 if other.shape and other.layout.role == "array":
                     raise ValueError(
-                        f"{label} is written, and overlaps part of `{self._names[n]}`; pass a copy "
-                        "of one, or the whole array twice"
+                        f"{label} is written, and overlaps part of `{self._names[n]}`; pass the "
+                        "whole array twice and index the parts in the kernel"
                     )
                 self.slots[n] = copying.copy(other)  # A number or vector is passed by value.
                 self.is_simple = False

@@ -19,7 +19,7 @@ def owners(args: tuple[Any, ...], paths: Sequence[Path]) -> list[tuple[Any, str]
         if everything.count(id(owner)) > 1:
             raise ValueError(
                 f"the same {type(owner).__name__} is passed twice, and its field `{field}` is "
-                "assigned; pass a `.copy()` for one"
+                "assigned; make the kernel take it once"
             )
         found.append((owner, str(field)))
     return found

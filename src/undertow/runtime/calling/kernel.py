@@ -2,10 +2,12 @@
 
 import importlib
 import operator
+import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from undertow import frontend
+from undertow.errors import CompileError, is_library_file, users_line
 from undertow.frontend.definitions.annotations import ConstOf, struct_fields
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.functions.signature import Group, Output, Path, Returned, Signature
@@ -26,6 +28,7 @@ from undertow.runtime.options import BACKENDS, settings
 
 _STAGES = ("ir", "llvm", "asm", "ptx")
 _MOST_KEYS = 1024
+_FRAME = re.compile(r'  File "(?P<file>.*)", line \d+(\n    .*)?')  # A `Location` prints so.
 
 
 class _Plan(NamedTuple):
@@ -160,7 +163,11 @@ class Launcher:
         with compiler.lock:
             if (newer := self._plans.get(signature)) and newer is not plan:
                 return newer
-            traced = frontend.trace(self._func, signature)
+            try:
+                traced = frontend.trace(self._func, signature)
+            except CompileError as error:
+                _point_at_the_call(error)
+                raise
             count = len(signature.slots)
             fills = range(count, len(traced.function.params))
             program = prepare(traced.function, self._func.__name__, fills)
@@ -195,6 +202,14 @@ class Launcher:
             executable = importlib.import_module(BACKENDS["cpu"]).load(program.function, target)
             text: str = executable.text(stage, views, options.threads)
         return text
+
+
+def _point_at_the_call(error: CompileError) -> None:
+    """Makes an error that shows only undertow's own lines show the user's call instead."""
+    message = str(error)
+    frames = list(_FRAME.finditer(message))
+    if frames and all(is_library_file(frame["file"]) for frame in frames):
+        error.args = (f"{message[: frames[0].start()]}{users_line()}{message[frames[-1].end() :]}",)
 
 
 def _outputs(returned: Returned) -> Iterator[Layout]:

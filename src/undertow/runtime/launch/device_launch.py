@@ -50,11 +50,15 @@ def run(program: Program, slots: Sequence[Any], options: Options) -> bool:
 
 
 def _mixed_devices_error(program: Program, slots: Sequence[Any], *positions: int) -> ValueError:
+    names = [f"`{program.function.params[k].name}`" for k in positions]
+    if program.is_builtin:
+        names = ["one", "another"]
     first, second = (
-        f"`{program.function.params[k].name}` on {slots[k].storage.device}" for k in positions
+        f"{name} on {slots[k].storage.device}" for name, k in zip(names, positions, strict=True)
     )
+    subject = "an array operation" if program.is_builtin else f"`{program.name}`"
     return ValueError(
-        f"`{program.name}` was given arrays on different devices: {first} and {second}; "
+        f"{subject} was given arrays on different devices: {first} and {second}; "
         "move one with ut.asarray(x, device=...) or .to(device)"
     )
 

@@ -11,7 +11,7 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from undertow.errors import DifferentiationError, users_line
 from undertow.frontend.values.captures import Captures
@@ -27,7 +27,6 @@ from undertow.runtime.options import settings
 
 Send = Callable[[Program, Slots], None]
 T = TypeVar("T")
-caller = users_line
 
 _LAUNCHES_BEFORE_SHORTCUT = 3  # Making a shortcut takes as long as ten launches.
 
@@ -111,12 +110,10 @@ class Transform(ABC):
             cure = "make that array with ut.zeros or ut.empty"
         elif span.is_volatile:
             fault = "which still has a view from np.asarray or DLPack, where no derivative can go"
-            cure = "delete that view first, or take a copy with np.array in its place"
+            cure = "delete that view first, and take a new one when the transform has returned"
         elif span.is_promised and foreign.is_held_elsewhere(span.storage):
             fault = "which the array given to ut.asarray also shows, without any derivative"
-            cure = (
-                "debug=True cannot check what reads it there; use ut.zeros, or .copy() the ut.Array"
-            )
+            cure = "debug=True cannot see NumPy read it; drop that array, or use ut.zeros instead"
         else:
             return
         raise DifferentiationError(
@@ -156,14 +153,6 @@ class Transform(ABC):
         self._pinned.clear()
         live.discard(self)
         replaying.discard(self)
-
-    def __enter__(self) -> Self:
-        self._start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        running.level = self.outer
-        self._stop()
 
 
 def in_force() -> tuple[Transform, ...]:
