@@ -12,7 +12,10 @@ Axes = list[tuple[Polynomial, Polynomial]]
 
 
 def is_read(op: Op, array: Value) -> bool:
-    """Whether `op` lets the contents of `array` out, which a plain accumulate does not."""
+    """Whether the contents of `array` reach another value through `op`.
+
+    They do not through an accumulate that has no result.
+    """
     return bool(op.results) if op.code in WRITES else array in op.reads
 
 
@@ -26,6 +29,8 @@ def _known_axes(first: Touch, second: Touch) -> Axes:
 
 
 class Dependence:
+    """Answers questions about the uses of arrays in one block, which must not change meanwhile."""
+
     def __init__(self, root: Block, shape_facts: ShapeFacts | None = None) -> None:
         self.nest = Nest(root)
         self.ranges = Ranges(self.nest, shape_facts)
@@ -38,9 +43,9 @@ class Dependence:
         return [(ranges[i], ranges[j]) for i, j in zip(a.indices, b.indices, strict=True)]
 
     def distances(self, a: Op, b: Op, loop: Op) -> dict[Value, int] | None:
-        """By how much each counter of `loop` at `b` exceeds that at `a`, when they meet.
+        """Returns by how much each counter at `b` exceeds that at `a` when both touch one element.
 
-        None if they never meet within one run of the loop. A counter that is missing is unknown.
+        It returns None if they never do within one run of `loop`. An unknown distance is left out.
         """
         return self._distances(self._axes(a, b), loop)
 
@@ -63,7 +68,8 @@ class Dependence:
                         return None
                     known[counter] = gap // slope.constant
                     continue
-                # A flattened index, counter * slope + base + digit with 0 <= digit < slope.
+                # This is a flattened index, counter * slope + base + digit, with 0 <= digit <
+                # slope.
                 base = first.only(lambda m: bool(m) and is_fixed(Polynomial({m: 1})))
                 if all(self._is_digit(rest - base, slope) for rest in (first, second)):
                     known[counter] = 0
@@ -111,7 +117,7 @@ class Dependence:
                 break
             if block is not other_block:
                 return False
-            # Iterations of a parallel loop meet only if both accumulate; all else is a race.
+            # Iterations of a parallel loop share an element only if both accumulate into it.
             are_apart = a.code != b.code and not (_may_accumulate(a) and _may_accumulate(b))
             if region.code not in LOOPS or (region.code == "parallel" and are_apart):
                 continue
@@ -130,7 +136,7 @@ class Dependence:
     def is_overwritten(self, read: Op, array: Value) -> bool:
         """Whether what `read` sees of `array` may have changed by the end of the block."""
         seen = [touch for touch in self._touches(read, array) if touch.reads]
-        for op in reversed(self.nest.uses[array]):
+        for op in reversed(self.nest.uses[array] if seen else []):
             if not self.nest.can_precede(read, op):
                 break
             if array in op.writes:

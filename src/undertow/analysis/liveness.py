@@ -8,7 +8,7 @@ from undertow.ir.nodes import Op, Value, carried
 
 
 def liveness(dependence: Dependence, roots: Iterable[Op | Value]) -> set[Op | Value]:
-    """The operations and values that `roots` depend on, through memory and control too."""
+    """Returns the operations and values that `roots` depend on, through memory and control too."""
     nest = dependence.nest
     live: set[Op | Value] = set()
     work = list(roots)

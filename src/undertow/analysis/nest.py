@@ -5,19 +5,22 @@ from collections import defaultdict
 from undertow.ir.nodes import LOOPS, Block, Op, Value
 from undertow.ir.scalar import SCALAR
 
-# The regions around something, outermost first, each with the block that holds it.
+# A path lists the regions around something, outermost first, each with the block that holds it.
 Path = tuple[tuple[Op, Block], ...]
 
 
 class Nest:
-    """A value from outside the block has the empty path, like one at its top level."""
+    """The position of every operation and value in a block, and the uses of every array.
+
+    A value from outside the block has the empty path, like one at its top level.
+    """
 
     def __init__(self, root: Block) -> None:
         self.root = root
         self.order: dict[Op, int] = {}
         self.path: dict[Op, Path] = {}
-        self.owner: dict[Value, Op] = {}  # the loop, for each of its block's parameters
-        self.uses: dict[Value, list[Op]] = defaultdict(list)  # for arrays only; `dim` is no use
+        self.owner: dict[Value, Op] = {}  # This is the loop that each block parameter belongs to.
+        self.uses: dict[Value, list[Op]] = defaultdict(list)  # A `dim` does not count as a use.
         self._visit(root, ())
 
     def _visit(self, block: Block, path: Path) -> None:
@@ -33,6 +36,7 @@ class Nest:
                 self._visit(nested, (*path, (op, nested)))
 
     def home(self, value: Value) -> Path:
+        """Returns the path of the block in which `value` is defined."""
         if value.op:
             return self.path.get(value.op, ())
         loop = self.owner.get(value)
@@ -51,17 +55,21 @@ class Nest:
         if not self.is_defined_in(value, loop):
             return True
         op = value.op
-        if op is None or op.code not in ("index", "dim", "cast"):  # the builder hoists the rest
+        # The builder has hoisted every other invariant operation out of the loop.
+        if op is None or op.code not in ("index", "dim", "cast"):
             return False
         return all(self.is_invariant(arg, loop) for arg in op.args[:2])
 
     def loops(self, op: Op, array: Value | None = None) -> list[Op]:
-        """The loops around `op`, outermost first; given `array`, those that share one copy."""
+        """Returns the loops around `op`, outermost first.
+
+        Given `array`, it returns only the loops whose iterations all see the same copy of it.
+        """
         start = len(self.home(array)) if array else 0
         return [region for region, _ in self.path[op][start:] if region.code in LOOPS]
 
     def can_precede(self, a: Op, b: Op) -> bool:
-        """Whether `a` comes first, or both are in one region, where that may not matter."""
+        """Whether `a` comes before `b`, or shares with it a region that may repeat."""
         first, second = self.path[a], self.path[b]
         return self.order[a] < self.order[b] or bool(
             first and second and first[0][0] is second[0][0]
@@ -81,5 +89,5 @@ def counters(loop: Op) -> tuple[Value, ...]:
 
 
 def extents(loop: Op) -> tuple[Value, ...]:
-    """The trip counts of a `for` or `parallel`, one for each of its counters."""
+    """Returns the trip counts of a `for` or `parallel`, one for each of its counters."""
     return loop.args if loop.code == "parallel" else loop.args[:1]

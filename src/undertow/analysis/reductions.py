@@ -8,10 +8,10 @@ _REDUCERS = {"add": "add", "sub": "add", "fma": "add", "mul": "mul", "min": "min
 
 
 def reduction_kind(loop: Op, param: Value) -> str | None:
-    """The kind of reduction that a carried variable is, if lanes can each keep a part of it.
+    """Returns the kind of reduction that a carried variable is, or None if it is not one.
 
-    Every path from the variable to its next value must combine it, once, by one operator, and
-    nothing else may see it.
+    Every path from the variable to its next value must combine it once, by one operator, and
+    nothing else may use it. SIMD lanes or threads can then each keep a part of it.
     """
     chain, kinds = {param}, set()
 
@@ -49,4 +49,4 @@ def reduction_kind(loop: Op, param: Value) -> str | None:
         return None
     if any((following in chain) != (p is param) for _, p, following, _ in carried(loop)):
         return None
-    return kinds.pop() if kinds else "max"  # unchanged on every path; any operator will do
+    return kinds.pop() if kinds else "max"  # If no path changes it, any kind will do.

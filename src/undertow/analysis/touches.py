@@ -23,6 +23,8 @@ class Touch(NamedTuple):
     writes: bool
 
     def map(self, change: Callable[[Polynomial], Polynomial | None]) -> "Touch":
+        if not any(self.axes):
+            return self
         return Touch(tuple([p and change(p) for p in self.axes]), self.reads, self.writes)
 
 

@@ -7,7 +7,7 @@ from undertow.autodiff.partials import PARTIALS, PRODUCTS
 from undertow.ir.nodes import Block, Const, Function, Op, Value, carried, per_function
 from undertow.ir.operations import WRITES
 
-Flow = tuple[Value, Value]  # a source, and a target that gets data from it
+Flow = tuple[Value, Value]  # A flow is a source, and a target that gets data from it.
 
 _SMOOTH = {*PARTIALS, *PRODUCTS, *WRITES, "load", "clone", "select", "cast", "call", "external"}
 
@@ -27,7 +27,7 @@ def active_values(block: Block, inputs: Iterable[Value]) -> set[Value]:
 
 
 def active_parameters(function: Function, active: Iterable[int]) -> tuple[int, ...]:
-    """The positions in `active`, and those of the arrays that get an active value from them."""
+    """Returns the positions in `active`, and those of the arrays that get an active value."""
     values = active_values(function.body, [function.params[k] for k in active])
     return tuple(k for k, param in enumerate(function.params) if param in values)
 
@@ -58,7 +58,7 @@ def _smooth_flows(block: Block) -> list[Flow]:
 
 @per_function
 def _summary(function: Function) -> list[tuple[int, int]]:
-    """The smooth flows through a function, by position among its parameters and then results."""
+    """Returns the smooth flows through a function, by position in its parameters and results."""
     flows, ends = _smooth_flows(function.body), (*function.params, *function.body.yields)
     reached = [_reach([param], flows) for param in function.params]
     return [(k, n) for k, found in enumerate(reached) for n, end in enumerate(ends) if end in found]

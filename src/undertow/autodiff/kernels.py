@@ -9,6 +9,7 @@ from undertow.autodiff.linearize import Mode, linearize
 from undertow.autodiff.replay import replay
 from undertow.autodiff.transpose import transpose_function
 from undertow.ir.builder import Builder
+from undertow.ir.limits import depth_limit
 from undertow.ir.nodes import Callee, Function, Loop, Op, Value, per_function
 from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks
@@ -34,6 +35,11 @@ class Derivative(NamedTuple):
 
 def prepare(function: Function) -> Function:
     """Makes a traced kernel ready to run or to differentiate."""
+    with depth_limit(function):
+        return _prepare(function)
+
+
+def _prepare(function: Function) -> Function:
     function = resolve(choose_calls(function))
     function = unify_extents(map_separate_callees(function, _prepare_callee))
     if has_temporary(function):
@@ -43,7 +49,7 @@ def prepare(function: Function) -> Function:
     return verify(contract_fma(function), "preparing")
 
 
-_prepare_callee = per_function(prepare)
+_prepare_callee = per_function(_prepare)
 
 
 def activity(function: Function, active: frozenset[int]) -> tuple[int, ...]:
@@ -55,7 +61,8 @@ def forward(function: Function, active: frozenset[int], zero_tests: bool = True)
     """Returns the kernel itself, made to update each shadow as the tangent of its array."""
     shadows = activity(function, active)
     mode = Mode.FORWARD if zero_tests else Mode.FAST_FORWARD
-    return Derivative(_derive(function, shadows, mode), shadows)
+    with depth_limit(function):
+        return Derivative(_derive(function, shadows, mode), shadows)
 
 
 def reverse(function: Function, active: frozenset[int], zero_tests: bool = True) -> Derivative:
@@ -66,7 +73,8 @@ def reverse(function: Function, active: frozenset[int], zero_tests: bool = True)
     """
     shadows = activity(function, active)
     mode = Mode.REVERSE if zero_tests else Mode.FAST_REVERSE
-    return Derivative(_derive(function, shadows, mode), shadows)
+    with depth_limit(function):
+        return Derivative(_derive(function, shadows, mode), shadows)
 
 
 def _derive(function: Function, shadows: tuple[int, ...], mode: Mode) -> Function:
@@ -97,15 +105,17 @@ def _make_rule(function: Function, shadows: tuple[int, ...], mode: Mode) -> Func
 
 
 def _without_inner_snapshots(function: Function) -> Function:
-    """Makes serial, and so taped, an inner parallel loop that reads what the outer one writes.
+    """Makes serial each inner parallel loop that reads what the outer one writes.
 
-    Its replay would need a snapshot of the whole array for each iteration of the outer loop.
+    Its values are then taped. A replay would need a snapshot of the whole array for each iteration
+    of the outer loop.
     """
     nest = Nest(function.body)
 
     def needs_snapshot(inner: Op) -> bool:
         ops = list(inner.body.walk())
-        if any(op.code == "accumulate" and op.attr != "add" for op in ops):  # ties must stay shared
+        # A serial loop would not share the derivative of a min or max equally among ties.
+        if any(op.code == "accumulate" and op.attr != "add" for op in ops):
             return False
         return any(
             array in use.writes
@@ -119,15 +129,16 @@ def _without_inner_snapshots(function: Function) -> Function:
 
 
 def with_serial_atomics(function: Function) -> Function:
-    """What to run in place of a kernel that `reverse` will replay, so both take the same path.
+    """Returns what to run in place of a kernel that `reverse` will replay.
 
-    That is the kernel itself, unless it uses the result of an atomic.
+    Both runs must take the same path, so loops that use the result of an atomic become serial. Any
+    other kernel is returned itself.
     """
 
-    def draws_tickets(loop: Op) -> bool:
+    def uses_atomic_result(loop: Op) -> bool:
         return any(op.code == "accumulate" and op.results for op in loop.body.walk())
 
-    return serialise(function, draws_tickets, Loop())
+    return serialise(function, uses_atomic_result, Loop())
 
 
 def without_prints(function: Function) -> Function:

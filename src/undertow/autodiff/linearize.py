@@ -29,9 +29,9 @@ from undertow.ir.verify import compiler_pass
 
 class Mode(Enum):
     FORWARD = "forward"
-    REVERSE = "reverse"  # the result will be transposed
-    FAST_REVERSE = "reverse, without strong zeros"
-    FAST_FORWARD = "forward, without strong zeros"
+    REVERSE = "reverse"  # The result will be transposed.
+    FAST_REVERSE = "reverse, without zero tests"
+    FAST_FORWARD = "forward, without zero tests"
 
     @property
     def is_forward(self) -> bool:
@@ -88,7 +88,7 @@ class _RuleInliner(Rewriter):
         self.call_site = builder.loc
 
     def visit(self, op: Op) -> Values:
-        if op.code in ("singular", "call"):  # the rule has the lines of the first call to use it
+        if op.code in ("singular", "call"):  # A rule has the lines of the first call that used it.
             self.b.loc = self.call_site
         if op.code not in ("mul", "mul0", "fma") or self.linear.isdisjoint(op.args[:2]):
             return self.copy(op)
@@ -102,7 +102,8 @@ class _Linearizer(Rewriter):
     def __init__(self, active: set[Value], mode: Mode, make_rule: MakeRule | None) -> None:
         super().__init__()
         self.active, self.mode, self.make_rule = active, mode, make_rule
-        self.tangents: dict[Value, Value] = {}  # by old value; absent where it is 0
+        # The keys are old values. A tangent of 0 is left out.
+        self.tangents: dict[Value, Value] = {}
 
     def tangent(self, old: Value) -> Value:
         return self.tangents.get(old) or const(0, old.dtype)
@@ -125,7 +126,7 @@ class _Linearizer(Rewriter):
         if op.code in ("store", "accumulate", "reserve") and op.args[0] in self.active:
             self.write(op)
         elif op.results and op.result in self.active:
-            self.bind(op.results, [self.push(op, results[0])])
+            self.bind(op.results, [self.result_tangent(op, results[0])])
         return results
 
     def write(self, op: Op) -> None:
@@ -135,8 +136,8 @@ class _Linearizer(Rewriter):
         if op.code != "accumulate" or not isinstance(rest[0], Const):
             self.copy(op, [shadow, *rest])
 
-    def push(self, op: Op, result: Value) -> Value:
-        """The tangent of an operation's one result."""
+    def result_tangent(self, op: Op, result: Value) -> Value:
+        """Returns the tangent of an operation's one result."""
         b, args = self.b, self.all(op.args)
         match op.code:
             case "alloc" | "tape":
@@ -162,14 +163,14 @@ class _Linearizer(Rewriter):
         return summed(b, terms) if terms else const(0, result.dtype)
 
     def product(self, op: Op, scale: str) -> list[Value]:
-        """The terms for a product. A factor that is repeated, as in `m * r * r`, gets just one."""
+        """Returns the terms of a product's tangent. A repeated factor, as in `m * r * r`, gets one."""
         b, (rest, factor, *addend) = self.b, op.args
         if _other_factor(factor, rest):
             rest, factor = factor, rest
         base, power = rest, 1
         while inner := _other_factor(base, factor):
             base, power = inner, power + 1
-        # The addend goes first, so that each product fuses.
+        # The addend goes first, so that each product can become an `fma`.
         terms = [self.tangents[v] for v in addend if v in self.tangents]
         if base is not factor and base in self.tangents:
             terms.append(self.tangents[base])
@@ -276,6 +277,7 @@ class _Linearizer(Rewriter):
         self.bind(outputs, tangents)
 
     def shadow(self, old: Value) -> Value:
+        """Returns the tangent of a number or array. An inactive array gets a new one of zeros."""
         if old.is_array and old not in self.tangents:
             return self.b.alloc(old.dtype, self.b.dims(self[old]))
         return self.tangent(old)

@@ -51,12 +51,15 @@ def _is_nonlinear(op: Op) -> bool:
 
 
 def _can_log(nest: Nest, array: Value, loop: Op) -> bool:
-    """Settling a log passes over the whole array, each time that the loop has run."""
+    """Whether the operands for `array` can be logged in `loop`, and are worth logging.
+
+    Applying a log passes over the whole array, each time that the loop has run.
+    """
     uses, around = nest.uses_in(array, loop), nest.loops(loop, array)
     if any(outer.code == "parallel" for outer in around):
-        return False  # the rest of the array belongs to other iterations
+        return False  # The rest of the array belongs to other iterations.
     if around and any(nest.is_invariant(i, loop) for op in uses for i in op.indices):
-        return False  # one row at a time, which would make the passes quadratic
+        return False  # Each run updates one row, so whole passes would take quadratic time.
     return all(
         op.code == "accumulate"
         and op.attr == uses[0].attr
@@ -74,23 +77,25 @@ def _loops_from(nest: Nest, op: Op, outermost: Op) -> list[Op]:
 
 
 class _Log(NamedTuple):
-    """One accumulate's operands, by iteration."""
+    """The operands of one accumulate, in arrays that have an element for each iteration."""
 
-    counters: list[Value]  # in the old function
+    counters: list[Value]  # These are values of the old function.
     shape: list[Value]
-    ran: Value | None  # None if every iteration does
-    operands: list[Value]  # the value, then the index: an array, or a scalar if invariant
+    ran: Value | None  # It says which iterations accumulated, and is None if all do.
+    operands: list[Value]  # They are the value and the index. An invariant one is a number.
 
 
 class _Expander(Rewriter):
     def __init__(self, nest: Nest) -> None:
         super().__init__()
         self.nest = nest
-        self.logged: dict[Op, dict[Value, str]] = {}  # loop -> array -> kind
+        # It gives the kind of each array that a loop logs.
+        self.logged: dict[Op, dict[Value, str]] = {}
         self.in_order: set[Op] = set()
         self.serial: set[Op] = set()
         self.logs: dict[Op, _Log] = {}
-        self.ties: dict[Op, tuple[Value, list[int]]] = {}  # counts, and the axes that index them
+        # Each accumulate has an array of counts, and the axes that index it.
+        self.ties: dict[Op, tuple[Value, list[int]]] = {}
 
     def visit(self, op: Op) -> Values:
         if op in self.logs:
@@ -107,11 +112,11 @@ class _Expander(Rewriter):
         if op in self.serial:
             self.serial.add(self.b.last)
         for array, kind in arrays.items():
-            self.settle(self[array], kind, [self.logs[use] for use in uses[array]])
+            self.apply_logs(self[array], kind, [self.logs[use] for use in uses[array]])
         return results
 
     def count_ties(self, loop: Op) -> None:
-        """Gives counts to the extrema for which `loop` is the widest with no other writes."""
+        """Allocates counts of ties for each min or max whose array `loop` writes in no other way."""
         nest, b = self.nest, self.b
         for op in loop.body.walk():
             if op not in self.in_order or op.attr == "mul" or op in self.ties:
@@ -129,6 +134,7 @@ class _Expander(Rewriter):
             self.ties.update(dict.fromkeys(writes, (counts, axes)))
 
     def update(self, op: Op) -> Values:
+        """Builds an accumulate of a serial loop as a load and a store."""
         b = self.b
         array, value, *index = self.all(op.args)
         old = b.load(array, index)
@@ -158,6 +164,7 @@ class _Expander(Rewriter):
         return _Log([k for inner in loops for k in counters(inner)], shape, ran, operands)
 
     def record(self, op: Op) -> Values:
+        """Builds the stores that log the operands of an accumulate."""
         log = self.logs[op]
         iteration = self.all(log.counters)
         for column, value in zip([log.ran, *log.operands], [TRUE, *op.args[1:]], strict=True):
@@ -165,7 +172,7 @@ class _Expander(Rewriter):
                 self.b.store(column, self[value], iteration)
         return ()
 
-    def replay(self, logs: list[_Log], body: Callable[[Value, Values], object]) -> None:
+    def for_each_entry(self, logs: list[_Log], body: Callable[[Value, Values], object]) -> None:
         b = self.b
 
         def entry(log: _Log, iteration: Values) -> None:
@@ -178,7 +185,8 @@ class _Expander(Rewriter):
         for log in logs:
             b.parallel(log.shape, partial(entry, log))
 
-    def settle(self, array: Value, kind: str, logs: list[_Log]) -> None:
+    def apply_logs(self, array: Value, kind: str, logs: list[_Log]) -> None:
+        """Builds the loops that find each winner, count its ties and share the derivative."""
         b, shape, zero = self.b, self.b.dims(array), const(0, array.dtype)
         best, counts = b.alloc(array.dtype, shape, False), b.alloc(I64, shape, False)
         point = f"a tie in `{kind}`"
@@ -197,13 +205,13 @@ class _Expander(Rewriter):
         def restart(i: Values) -> None:
             b.store(array, b("graft", b.load(best, i), share(b.load(array, i), i)), i)
 
-        def add_share(value: Value, i: Values) -> None:  # adding -0.0 changes no value
+        def add_share(value: Value, i: Values) -> None:  # Adding -0.0 changes no value.
             part = b("graft", -0.0, share(value, i))
             b.branch(wins(value, i), lambda: b.accumulate(array, part, i))
 
         b.parallel(shape, lambda i: b.store(best, b("detach", b.load(array, i)), i))
-        self.replay(logs, lambda v, i: b.accumulate(best, b("detach", v), i, kind))
+        self.for_each_entry(logs, lambda v, i: b.accumulate(best, b("detach", v), i, kind))
         b.parallel(shape, lambda i: b.store(counts, count(b.load(array, i), i), i))
-        self.replay(logs, lambda v, i: b.accumulate(counts, count(v, i), i))
+        self.for_each_entry(logs, lambda v, i: b.accumulate(counts, count(v, i), i))
         b.parallel(shape, restart)
-        self.replay(logs, add_share)
+        self.for_each_entry(logs, add_share)

@@ -55,7 +55,7 @@ def _power(b: Builder, y: Value, x: Value, n: Value) -> tuple[Partial, ...]:
 
 
 def _atan2(b: Builder, angle: Value, y: Value, x: Value) -> tuple[Partial, ...]:
-    def over_square(v: Value) -> Value:  # dividing twice keeps the square from underflowing
+    def over_square(v: Value) -> Value:  # Dividing twice keeps the square from underflowing.
         length = b("hypot", y, x)
         return _unless_zero(b, length, b("div", b("div", v, length), length), "`atan2(0, 0)`")
 
@@ -85,8 +85,8 @@ def _copysign(b: Builder, y: Value, x: Value, s: Value) -> tuple[Partial, ...]:
     return lambda: b("mul", b("sign", x), b("sign", y)), None
 
 
-PRODUCTS = frozenset({"mul", "fma"})  # `linearize` takes a chain of these as a whole
-CONSTANT_LAST = frozenset({"rsqrt"})  # the partial ends in a product with a constant
+PRODUCTS = frozenset({"mul", "fma"})  # `linearize` takes a chain of these as a whole.
+CONSTANT_LAST = frozenset({"rsqrt"})  # The partial of each ends in a product with a constant.
 
 PARTIALS: dict[str, Rule] = {
     "add": lambda b, y, p, q: (lambda: 1, lambda: 1),

@@ -1,4 +1,4 @@
-"""Brings values of the forward sweep to the backward sweep, which has a block for each of its.
+"""Brings values of the forward sweep to the backward sweep, whose blocks mirror its own.
 
 A value at the top level is simply still in scope. One inside a region is recomputed in the
 matching backward block if that is possible and cheap, and otherwise goes on a tape:
@@ -34,20 +34,24 @@ from undertow.ir.types import BOOL, ArrayType, DType
 
 T = TypeVar("T")
 
-_WORTH_TAPING = 8  # the cost, in additions, of a store and a load
+_WORTH_TAPING = 8  # This is the cost of a store and a load, in additions.
 
 
 class Residuals:
-    """`backward` builds the backward sweep; `finish` then adds the taping to the forward one."""
+    """Gives the backward sweep, which `backward` is building, the values of the forward sweep.
+
+    `finish` then adds the stores to tapes to the forward sweep.
+    """
 
     def __init__(self, dependence: Dependence, backward: Builder, wanted: Iterable[Value]) -> None:
         self.dependence, self.nest, self.b = dependence, dependence.nest, backward
-        self.depths: dict[Block, int] = {}  # of the backward block, while that is open
+        self.depths: dict[Block, int] = {}  # This is the depth of each open backward block.
         self.found: dict[Value, Value] = {}
-        # Code to add to the forward sweep: ahead of an operation, or at the end of a block.
+        # This code joins the forward sweep, ahead of an operation or at the end of a block.
         self.added: dict[Op | Block, Builder] = defaultdict(Builder)
         self.declarations = Builder()
-        self.homes: dict[Value, Path] = {}  # of the values that such code defines
+        # This is where the added code defines each of its values.
+        self.homes: dict[Value, Path] = {}
         self.rows: dict[Op, tuple[Value, Callable[[Value], object]]] = {}
         self.computed = liveness(dependence, self._sources(wanted))
 
@@ -63,7 +67,7 @@ class Residuals:
         return op.code in SCALAR or op.code in ("dim", "index")
 
     def _sources(self, wanted: Iterable[Value]) -> list[Value]:
-        """The values that the forward sweep must compute, if all else is recomputed."""
+        """Returns the values that the forward sweep must compute, if all others are recomputed."""
         seen, work, sources = set(), list(wanted), []
         while work:
             value = work.pop()
@@ -82,7 +86,7 @@ class Residuals:
         return not overwritten and not self._home(array)
 
     def enter(self, block: Block, counter: Value | None = None) -> None:
-        """Declares the open backward block to be that of `block`."""
+        """Records that the open block of the backward sweep corresponds to `block`."""
         self.depths[block] = self.b.depth
         if counter:
             self.found[block.params[0]] = counter
@@ -132,7 +136,7 @@ class Residuals:
         return value
 
     def _row(self, loop: Op) -> tuple[Value, Callable[[Value], object]]:
-        """The row for the present iteration of `loop`, and a function that gives a tape room."""
+        """Returns the row for the present iteration of `loop`, and a function that grows a tape."""
         if loop in self.rows:
             return self.rows[loop]
         outer, body, path = self.nest.loops(loop), loop.body, self.nest.path[loop]
@@ -144,7 +148,8 @@ class Residuals:
             above, _ = self._row(outer[-1])
             first = self._build(loop, path, lambda b: b("mul", above, loop.args[0]))
         else:
-            numbering = self._tape(BOOL, "rows")  # holds nothing; its length counts the rows used
+            # It holds nothing, and its length counts the rows in use.
+            numbering = self._tape(BOOL, "rows")
             first = self._build(loop, path, lambda b: b.length(numbering))
         inside = (*path, (loop, body))
         start = body.ops[0]
@@ -167,7 +172,7 @@ class Residuals:
         return self[self._build(block, home, lambda b: b.length(tape))]
 
     def snapshot(self, array: Value, before: Op) -> Value:
-        """An array of the backward sweep's own, with what `array` held just ahead of `before`."""
+        """Returns an array for the backward sweep, with what `array` held just ahead of `before`."""
         path, ahead = self.nest.path[before], self.added[before]
         if not path:
             return ahead.clone(array)

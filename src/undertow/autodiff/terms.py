@@ -9,10 +9,11 @@ from functools import partial, reduce
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import Const, Value
 
-_LARGEST = 8.0  # constant that is moved, so that values keep about the range that they had
+_LARGEST = 8.0  # Only factors within 8x of 1 are moved, to avoid overflow.
 
 
 def _split(value: Value) -> tuple[Value, float]:
+    """Returns the value without its constant factor, and that factor."""
     op = value.op
     if op and op.code == "neg":
         return op.args[0], -1.0
@@ -30,7 +31,7 @@ def times(
     count: int = 1,
     is_new: bool = False,
 ) -> Value:
-    """`tangent * factor * count`. A `factor` that `is_new` need not be computed as it stands."""
+    """Builds `tangent * factor * count`. If `factor` is new, its own constant may be moved too."""
     constant = float(count)
     if is_new and isinstance(factor, Value):
         factor, constant = _split(factor)

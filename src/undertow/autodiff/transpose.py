@@ -39,10 +39,11 @@ from undertow.passes.simplify import simplify
 
 @compiler_pass
 def transpose_function(function: Function, primals: int, values: int = 0) -> Function:
-    """The transpose of a function that is linear in all but its first `primals` parameters.
+    """Transposes a function that is linear in all but its first `primals` parameters.
 
     Its first `values` results are ordinary ones, and stay. A cotangent for each other result
-    becomes a parameter. A linear array parameter stays, as the adjoint; a scalar becomes a result.
+    becomes a parameter. A linear array parameter stays, as the adjoint, and a linear number becomes
+    a result.
     """
     linear = function.params[primals:]
     function = simplify(_open_linear_calls(function, linear))
@@ -87,7 +88,7 @@ class _Transposer:
     ) -> None:
         self.block, self.b, self.seeds = block, Builder(), seeds
         self.linear = dependents(block, inputs)
-        self.adjoints = dict(arrays)  # by linear value; absent where it is 0
+        self.adjoints = dict(arrays)  # The keys are linear values. An adjoint of 0 is left out.
         self.dependence = Dependence(block)
         self.steps = self.linear_steps()
         wanted = [*block.yields, *(v for op in self.steps for v in self.operands(op))]
@@ -96,7 +97,7 @@ class _Transposer:
         )
 
     def linear_steps(self) -> set[Op]:
-        """The linear operations, and the regions that hold any or pass a linear value on."""
+        """Returns the linear operations, and the regions that hold one or pass a linear value on."""
         steps: set[Op] = set()
         for op, path in self.dependence.nest.path.items():
             if op.code != "dim" and self.linear.intersection((*op.args, *op.results)):
@@ -113,7 +114,7 @@ class _Transposer:
         """Returns the adjoints of the linear scalars from outside."""
         self.sweep(self.block, self.seeds)
         self.primal.finish()
-        # A linear tape stays, though empty: its final length sizes its adjoint.
+        # A linear tape stays, with no contents, since its final length sizes its adjoint.
         dropped = {op for op in self.steps if not op.blocks and op.code not in ("tape", "reserve")}
         keep_only(self.block, lambda item: item not in dropped and item not in self.linear)
         self.block.ops += self.b.root.ops
@@ -130,6 +131,7 @@ class _Transposer:
         return self.adjoints.pop(value, None) or const(0, value.dtype)
 
     def sweep(self, block: Block, seeds: Iterable[tuple[Value, Value]]) -> None:
+        """Builds the backward sweep of one block, given adjoints for what it yields."""
         b, steps = self.b, [op for op in block.ops if op in self.steps]
         for op in steps:
             if op.code in ALLOCATIONS:
@@ -193,7 +195,7 @@ class _Transposer:
 
     def memory(self, op: Op) -> None:
         b, shadow = self.b, self.adjoints.get(op.args[0])
-        if shadow is None:  # a clone of tangents that are all 0
+        if shadow is None:  # This is a clone of tangents that are all 0.
             return
         if op.code == "clone":
             copy = self.adjoints[op.result]
@@ -228,7 +230,7 @@ class _Transposer:
             self.add(tangent, b("select", used, cotangent, 0))  # See Note [Strong zeros].
 
     def operand(self, value: Value, op: Op) -> Value:
-        """A number or array for the backward sweep that holds what `op` saw in `value`."""
+        """Returns a number or array for the backward sweep that holds what `op` saw in `value`."""
         if not value.is_array:
             return self.primal[value]
         if self.primal.is_intact(value, [op]):
@@ -274,7 +276,7 @@ class _Transposer:
             self.add(value, adjoint)
 
     def parallel(self, op: Op) -> None:
-        """Each iteration replays what it needs of itself, and then runs backwards."""
+        """Builds a parallel loop whose iterations each replay what they need, and run backwards."""
         b, outer = self.b, self.outer_scalars(op)
         cells = {v: b.alloc(F64) for v in outer}
         body = self.transposed_iteration(op, cells)

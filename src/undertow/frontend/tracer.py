@@ -13,7 +13,7 @@ from undertow.frontend.arrays import access, tensors, vector_builtins
 from undertow.frontend.definitions.annotations import ValueOf, is_struct, struct_fields
 from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.func import Func, Rules, Transformed
-from undertow.frontend.functions import calls, derivatives, rules, separate
+from undertow.frontend.functions import calls, derivatives, flattening, rules, separate
 from undertow.frontend.functions.signature import (
     Arg,
     ArrayArg,
@@ -139,19 +139,19 @@ def _name(func: Func) -> str:
 
 
 def trace_scalars(func: Func, dtypes: Sequence[DType]) -> Function:
-    """`func` on numbers of these dtypes, as a function that yields the numbers that it returns."""
+    """Traces `func` on numbers of these dtypes, as a function that yields what it returns."""
     params = [Value(dtype) for dtype in dtypes]
     for param, name in zip(params, func.signature.parameters, strict=False):
         param.name = name
     tracer = _open(func, params)
     with located_errors(tracer.b):
         result = tracer.call(func, [Number(param) for param in params], {})
-        tracer.b.root.yields = tuple(rules.result_values(tracer.b, result, func.__name__)[1])
+        tracer.b.root.yields = tuple(flattening.result_values(tracer.b, result, func.__name__)[1])
     return Function(_name(func), tracer.b.root)
 
 
 def trace(func: Func, signature: Signature) -> Traced:
-    """`func` as a kernel, for arguments that `signature` describes."""
+    """Traces `func` as a kernel, for the arguments that `signature` describes."""
     sites = separate.CallSites()
     while True:
         tracer = _open(func, [Value(slot) for slot in signature.slots])
@@ -173,9 +173,9 @@ def _trace(tracer: Tracer, func: Func, signature: Signature) -> Traced:
             elif parameter.kind is not parameter.VAR_KEYWORD:
                 args.append(value)
         result = tracer.call(func, args, kwargs)
-        result, _ = rules.result_values(b, result, func.__name__)
+        result, _ = flattening.result_values(b, result, func.__name__)
         if assigned := arguments.assigned():
-            result, _ = rules.result_values(b, (result, *assigned.values()), func.__name__)
+            result, _ = flattening.result_values(b, (result, *assigned.values()), func.__name__)
         arguments.write_back()
         returned = _store_result(tracer, result)
     return Traced(Function(_name(func), b.root), returned, tracer.captures, tuple(assigned))
@@ -186,8 +186,10 @@ class _Arguments:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.tensors: dict[int, tuple[Tensor, Any, View]] = {}  # each with its items on entry
-        self.fields: dict[Path, tuple[Cell, Any]] = {}  # of structs, each with its value on entry
+        # Each vector has its items on entry, and the array that it was read from.
+        self.tensors: dict[int, tuple[Tensor, Any, View]] = {}
+        # Each field of a struct has its value on entry.
+        self.fields: dict[Path, tuple[Cell, Any]] = {}
 
     def read(self, arg: Arg, name: str, path: Path) -> Any:
         context, b = self.context, self.context.b
@@ -221,12 +223,12 @@ class _Arguments:
         return struct
 
     def assigned(self) -> dict[Path, Any]:
-        """The new value of each field that was assigned."""
+        """Returns the new value of each field that was assigned."""
         fields = self.fields.items()
         return {path: cell.read() for path, (cell, before) in fields if cell.value is not before}
 
     def write_back(self) -> None:
-        """A vector or matrix that was changed in place changes for the caller too."""
+        """Stores each vector or matrix that was changed in place, so that the caller sees it."""
         for tensor, before, view in self.tensors.values():
             if tensor.cells[0].value is not before:
                 access.write(self.context, view, tensor)

@@ -46,7 +46,7 @@ class Access(NamedTuple):
     """What a scheduled `access` does."""
 
     action: str  # "load", "store" or "accumulate"
-    kind: str | None = None  # of an accumulate
+    kind: str | None = None  # Only an accumulate has a kind.
     width: int = 1  # It moves this many neighbouring elements, the components of a small row.
     streaming: bool = False  # The store bypasses the caches.
 

@@ -50,7 +50,7 @@ class Builder:
 
     @contextmanager
     def block(self, params: Values = (), is_loop: bool = False) -> Iterator[Block]:
-        """Opens a block; set its `yields` and pass it to `emit`."""
+        """Opens a block. The caller sets its `yields`, and passes it to `emit`."""
         block = Block(tuple(params))
         self._frames.append(_Frame(block, is_loop, {}))
         self._depths.update(dict.fromkeys(params, self.depth))
@@ -85,11 +85,11 @@ class Builder:
         return op
 
     def retract(self, op: Op) -> None:
-        """Takes back an operation of the open block that has no results."""
+        """Removes from the open block an operation that has no results."""
         self._frames[-1].block.ops.remove(op)
 
     def __call__(self, code: str, *operands: Value | float, attr: Any = None) -> Value:
-        """An elementwise operation. Python numbers take the type of the other operands."""
+        """Builds an elementwise operation. Python numbers take the type of the other operands."""
         for last in reversed(operands[code == "select" :]):
             if isinstance(last, Value):
                 dtype = last.dtype
@@ -107,7 +107,8 @@ class Builder:
         for frame in self._frames:
             if known := frame.known.get(key):
                 return known
-        # It leaves every loop that it does not depend on. Only cheap integer work leaves a branch.
+        # The operation is hoisted out of every loop that it does not depend on. Only cheap integer
+        # arithmetic is hoisted past a branch.
         needed = max([self._depths.get(a, 0) for a in args])
         cheap = code == "dim" or (args[-1].dtype.kind != "f" and SCALAR[code].cost < 3)
         depth = level = self.depth
@@ -138,7 +139,7 @@ class Builder:
         return [self.dim(array, axis) for axis in range(len(array.shape))]
 
     def index(self, raw: Value, extent: Value, shape: Values, bounds: Any) -> Value:
-        """`raw` wrapped into `extent` and tested, unless that was done already."""
+        """Returns `raw` wrapped into `extent` and tested. An earlier test of it is reused."""
         if isinstance(raw, Const) and isinstance(extent, Const):
             if -extent.value <= raw.value < extent.value:
                 return const(raw.value % extent.value)
@@ -183,7 +184,7 @@ class Builder:
         then: Callable[[], Values | None],
         otherwise: Callable[[], Values | None] = tuple,
     ) -> Values:
-        """An `if` whose arms are built by the two functions, which return what they yield."""
+        """Builds an `if`. Each function builds one arm, and returns what that arm yields."""
         if isinstance(condition, Const):
             return (then if condition.value else otherwise)() or ()
         loc, blocks = self.loc, []
@@ -201,7 +202,7 @@ class Builder:
         body: Callable[..., Values | None],
         attr: Loop = _IN_ORDER,
     ) -> Values:
-        """A `for` whose block is built by `body(k, *carried)`, which returns the next values."""
+        """Builds a `for`. `body(k, *carried)` builds its block, and returns the next values."""
         loc, types = self.loc, [v.type for v in inits]
         with self.block([Value(type) for type in (I64, *types)], is_loop=True) as block:
             block.yields = tuple(body(*block.params) or ())
@@ -209,7 +210,7 @@ class Builder:
         return self.emit("for", (count, *inits), types, (block,), attr).results
 
     def parallel(self, extents: Values, body: Callable[[Values], object]) -> None:
-        """A `parallel` whose block is built by `body(indices)`. With no extents it runs once."""
+        """Builds a `parallel` with `body(indices)`. With no extents, the body runs once."""
         if not extents:
             body(())
             return

@@ -19,8 +19,8 @@ class Emit(Protocol):
 
 
 def fold(emit: Emit, code: str, args: tuple[Value, ...], attr: Any, type: DType) -> Value | None:
-    """A simpler value equal to `code(*args)`, if there is one. Constants come last in `args`."""
-    if code == "singular":  # even with constant operands, it stays if it is at the point
+    """Returns a simpler value equal to `code(*args)`, or None. Constants come last in `args`."""
+    if code == "singular":  # The mark stays at its point, even if both operands are constants.
         return args[0] if isinstance(args[1], Const) and args[1].value != 0 else None
     literals = [a.dtype.numpy.type(a.value) for a in args if isinstance(a, Const)]
     if len(literals) == len(args):
@@ -55,7 +55,7 @@ def _add(emit: Emit, a: Value, b: Value) -> Value | None:
     if not isinstance(b, Const):
         negated = _operand(b, "neg")
         return negated and emit("sub", a, negated)
-    if a.dtype.is_float:  # -0.0 + 0.0 is 0.0, so only -0.0 is neutral
+    if a.dtype.is_float:  # Only -0.0 is neutral, since -0.0 + 0.0 is 0.0.
         return a if b.value == 0 and math.copysign(1, b.value) < 0 else None
     if a.op and a.op.code == "add" and isinstance(offset := a.op.args[1], Const):
         return emit("add", a.op.args[0], offset.value + b.value)
@@ -95,7 +95,7 @@ def _div(emit: Emit, a: Value, b: Value) -> Value | None:
 
 
 def _power_of_two(b: Value) -> int:
-    """The value of `b` if it is a constant power of two, else 0."""
+    """Returns the value of `b` if it is a constant power of two, and otherwise 0."""
     return int(b.value) if isinstance(b, Const) and b.value > 0 and b.value.bit_count() == 1 else 0
 
 

@@ -73,7 +73,7 @@ _constants: dict[tuple[DType, str], Const] = {}
 
 
 def const(value: Any, dtype: DType = I64) -> Value:
-    """`value` rounded or wrapped to `dtype`, and held as a Python bool, int or float."""
+    """Returns the constant for `value`, rounded or wrapped to `dtype`."""
     if dtype.is_float:
         value = float(value)
         if dtype.size < 8:
@@ -141,7 +141,7 @@ class Op:
         return self.args[:1] if self.code in _WRITERS else ()
 
     def walk(self) -> Iterator["Op"]:
-        """Itself, and then every operation inside it."""
+        """Yields this operation, and then every operation inside it."""
         yield self
         for block in self.blocks:
             yield from block.walk()
@@ -157,7 +157,7 @@ class Block:
     yields: tuple[Value, ...] = ()
 
     def walk(self) -> Iterator[Op]:
-        """Every operation at any depth, each before those inside it."""
+        """Yields every operation at any depth, each before those inside it."""
         for op in self.ops:
             yield op
             for block in op.blocks:
@@ -251,7 +251,7 @@ class Differentiate(DeclaresEffects):
 
 
 def free_values(op: Op) -> list[Value]:
-    """What the blocks of `op` use from outside, constants aside, in order of first use."""
+    """Returns what the blocks of `op` use from outside, but for constants, in order of use."""
     defined: set[Value] = set()
     free: dict[Value, None] = {}
 
@@ -274,7 +274,7 @@ def is_separate_call(op: Op) -> bool:
 
 
 def carried(op: Op) -> list[tuple[Value, Value, Value, Value]]:
-    """(initial value, parameter, next value, result) for each variable that a loop carries."""
+    """Returns (initial value, parameter, next value, result) for each variable of a loop."""
     if op.code not in ("for", "while"):
         return []
     skip = op.code == "while"

@@ -15,7 +15,7 @@ _INFIX = {
 
 
 def show(function: Function, exact: bool = False) -> str:
-    """`exact` adds what does not change a result: source lines and the text of errors."""
+    """Returns the function as text. `exact` adds source lines and the messages of errors."""
     printer = _Printer(exact)
     printer.function(function)
     return "\n".join(printer.lines) + "\n"

@@ -1,4 +1,4 @@
-"""The base of every pass: a copy of a function through the builder, with hooks."""
+"""The base of most passes: it copies a function through the builder, and changes it on the way."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,14 +27,14 @@ class Rewriter:
         return [env.get(v, v) for v in olds]
 
     def function(self, function: Function) -> Function:
-        """The rewritten function, which shares the parameters of the old one."""
+        """Returns the rewritten function, which shares the parameters of the old one."""
         root = self.b.root
         root.params = function.params
         root.yields = tuple(self.inline(function.body, function.params))
         return Function(function.name, root)
 
     def inline(self, block: Block, args: Values = ()) -> list[Value]:
-        """Rewrites `block` into the open block, for these arguments; returns what it yields."""
+        """Rewrites `block` into the open block for these arguments, and returns what it yields."""
         self.env.update(zip(block.params, args, strict=True))
         self.run(block.ops)
         return self.all(block.yields)

@@ -17,16 +17,16 @@ from undertow.ir.types import DType
 
 class Scalar(NamedTuple):
     arity: int
-    kinds: str  # the `DType.kind`s that it takes
+    kinds: str  # These are the `DType.kind`s that it takes.
     reference: Callable[..., Any]
-    cost: int = 1  # roughly, in additions
+    cost: int = 1  # The cost is a rough count of additions.
 
 
 def _through_python(f: Callable[[float], float]) -> Callable[[Any], Any]:
     def apply(x: Any) -> Any:
         try:
             return type(x)(f(float(x)))
-        except (ValueError, OverflowError):  # a pole, or too large a result
+        except (ValueError, OverflowError):  # It is at a pole, or the result is too large.
             return type(x)(math.inf)
 
     return apply
@@ -38,7 +38,8 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
     rough = float(a) * float(b) + float(c)
     if not math.isfinite(rough) or a == 0 or b == 0:
         return type(a)(rough)
-    if a.itemsize < 8:  # the product is exact; an odd last bit keeps the sum from rounding twice
+    # The product is exact, and an odd last bit keeps the sum from rounding twice.
+    if a.itemsize < 8:
         lost = math.fsum((float(a) * float(b), float(c), -rough))
         is_moved = lost and rough / math.ulp(rough) % 2 == 0
         return type(a)(math.nextafter(rough, lost * math.inf) if is_moved else rough)
@@ -57,7 +58,7 @@ def _sigmoid(x: Any) -> Any:
 
 
 def _polygamma(order: Any, x: Any) -> Any:
-    """Reflection, then recurrence up to where the asymptotic series is exact to float64."""
+    """Uses reflection, then recurrence up to where the asymptotic series is exact to float64."""
     n, z = int(order), np.float64(x)
     if not z > 0:
         cotangent = np.polynomial.Polynomial([0, 1])
@@ -101,10 +102,10 @@ TRANSCENDENTAL: dict[str, Scalar] = {
     "hypot": Scalar(2, "f", np.hypot, 20),
     "erf": Scalar(1, "f", _through_python(math.erf), 30),
     "lgamma": Scalar(1, "f", _through_python(math.lgamma), 100),
-    "polygamma": Scalar(2, "f", _polygamma, 100),  # (order, x): derivative order + 1 of lgamma
+    "polygamma": Scalar(2, "f", _polygamma, 100),  # polygamma(n, x) is derivative n + 1 of lgamma.
     "sigmoid": Scalar(1, "f", _sigmoid, 20),
-    "fmod": Scalar(2, "f", np.mod, 20),  # Python's % on floats
-    "fdiv": Scalar(2, "f", np.floor_divide, 25),  # Python's // on floats
+    "fmod": Scalar(2, "f", np.mod, 20),  # This is Python's % on floats.
+    "fdiv": Scalar(2, "f", np.floor_divide, 25),  # This is Python's // on floats.
 }
 
 COMPARISONS: dict[str, Scalar] = {
@@ -117,28 +118,29 @@ COMPARISONS: dict[str, Scalar] = {
 SCALAR: dict[str, Scalar] = {
     "add": Scalar(2, "iuf", np.add),
     "sub": Scalar(2, "iuf", np.subtract),
-    "mul": Scalar(2, "iuf", np.multiply),  # attr True: its rounding is fixed, so never fuse it
+    "mul": Scalar(2, "iuf", np.multiply),
     "neg": Scalar(1, "iuf", np.negative),
     "abs": Scalar(1, "iuf", np.abs),
     "sign": Scalar(1, "iuf", np.sign, 2),
-    "min": Scalar(2, "biuf", np.minimum, 2),  # NaN if either is
+    "min": Scalar(2, "biuf", np.minimum, 2),  # The result is NaN if either operand is.
     "max": Scalar(2, "biuf", np.maximum, 2),
     "div": Scalar(2, "f", np.divide, 6),
     "sqrt": Scalar(1, "f", np.sqrt, 8),
     "rsqrt": Scalar(1, "f", lambda x: np.reciprocal(np.sqrt(x)), 14),
-    "fma": Scalar(3, "f", _fma),  # a * b + c, rounded once
+    "fma": Scalar(3, "f", _fma),  # It computes a * b + c, and rounds once.
     "floor": Scalar(1, "f", np.floor),
     "ceil": Scalar(1, "f", np.ceil),
     "trunc": Scalar(1, "f", np.trunc),
-    "round": Scalar(1, "f", np.rint),  # ties to even
+    "round": Scalar(1, "f", np.rint),  # Ties go to the even neighbour.
     "copysign": Scalar(2, "f", np.copysign),
-    # A product that is 0 when either factor is, whatever the other holds.
+    # This product is 0 when either factor is, even if the other is NaN or infinite.
     "mul0": Scalar(2, "f", lambda a, b: type(a)(0) if a == 0 or b == 0 else a * b, 3),
-    # x 2^n, for a whole n as `exp` needs it. Only expansions make this, so it has no derivative.
+    # It gives x * 2^n for a whole n. It appears only after differentiation, and has no derivative.
     "ldexp": Scalar(2, "f", lambda x, n: x * n if np.isnan(n) else np.ldexp(x, int(n)), 2),
     "detach": Scalar(1, "f", lambda x: x, 0),
-    "graft": Scalar(2, "f", lambda a, b: a, 0),  # the value of `a`, the derivatives of `b`
-    # The value `a`, which is part of a derivative and holds only by convention where `b` is 0.
+    # It has the value of `a` and the derivatives of `b`.
+    "graft": Scalar(2, "f", lambda a, b: a, 0),
+    # It has the value `a`, a part of a derivative that holds only by convention where `b` is 0.
     # The attr describes that singular point, and `debug=True` warns of it.
     "singular": Scalar(2, "f", lambda a, b: a, 0),
     "sub_saturated": Scalar(2, "i", _sub_saturated, 2),
@@ -148,7 +150,7 @@ SCALAR: dict[str, Scalar] = {
     "or": Scalar(2, "biu", np.bitwise_or),
     "xor": Scalar(2, "biu", np.bitwise_xor),
     "not": Scalar(1, "biu", np.invert),
-    "shl": Scalar(2, "iu", np.left_shift),  # a count out of range shifts every bit out
+    "shl": Scalar(2, "iu", np.left_shift),  # A count that is out of range shifts every bit out.
     "shr": Scalar(2, "iu", np.right_shift),
     "select": Scalar(3, "biuf", lambda c, a, b: a if c else b),
     "cast": Scalar(1, "biuf", lambda x, to: x.astype(to.numpy)),
@@ -161,7 +163,7 @@ COMMUTATIVE = frozenset({"add", "mul", "mul0", "min", "max", "and", "or", "xor",
 
 
 def identity(kind: str, dtype: DType) -> float:
-    """The value that an accumulate of this kind leaves every element unchanged by."""
+    """Returns the operand with which an accumulate of this kind changes no element."""
     if kind == "mul":
         return 1
     if kind == "add":

@@ -60,7 +60,7 @@ DTYPES = (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)
 
 
 class _FromNumPy(dict[np.dtype[Any], DType]):
-    """Learns of bf16 when it first meets it."""
+    """Maps NumPy's dtypes to ours. It adds bf16 on first use, since that takes a slow import."""
 
     def __missing__(self, key: np.dtype[Any]) -> DType:
         if getattr(key, "name", None) != BF16.numpy_name or key != BF16.numpy:

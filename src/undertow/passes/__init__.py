@@ -1,1 +1,1 @@
-"""Analyses and rewrites of IR that know nothing of a backend."""
+"""Rewrites of IR that know nothing of a backend."""

@@ -1,4 +1,4 @@
-"""Specialises a kernel on what its caller knows of some arrays, to save passes over memory."""
+"""Specialises a kernel on arrays that start as zeros or end unread, to save passes over memory."""
 
 import math
 
@@ -13,17 +13,19 @@ from undertow.passes.simplify import simplify
 
 @compiler_pass
 def assume(function: Function, zeroed: frozenset[int], discarded: frozenset[int]) -> Function:
-    """Both sets hold positions of array parameters.
+    """Specialises a kernel on what is known of the array parameters at these positions.
 
-    One in `zeroed` stands for zeros, whatever its memory holds: the kernel clears it, and backends
-    merge that into the loop that first uses it. Nobody will look at one in `discarded` afterwards.
+    One in `zeroed` stands for zeros, whatever its memory holds. The kernel clears it, and backends
+    move the clearing into the loop that first uses it. One in `discarded` is never read after the
+    launch.
     """
     front = Rewriter()
     b, params = front.b, function.params
     for array in (params[k] for k in sorted(zeroed)):
         zero = const(0, array.dtype)
         b.parallel(b.dims(array), lambda i, a=array, z=zero: b.store(a, z, i))  # type: ignore[misc]
-    # Simplification finds the writes to scratch that nothing reads.
+    # A discarded array is replaced by a clone, so that simplification removes the dead writes to
+    # it.
     spare = {params[k] for k in discarded}
     args = [b.clone(p) if p in spare else p for p in params]
     b.root.params = params
@@ -34,7 +36,7 @@ def assume(function: Function, zeroed: frozenset[int], discarded: frozenset[int]
 
 
 class _InPlace(Rewriter):
-    """Uses a discarded array as its own clone, where the clone is its only use."""
+    """Replaces a clone with its discarded source, where the clone is the source's only use."""
 
     def __init__(self, spare: set[Value]) -> None:
         super().__init__()

@@ -1,8 +1,8 @@
-"""Fuses multiply-adds, once and for all.
+"""Contracts products and sums into `fma`s, and fixes that choice.
 
 Reverse mode replays a kernel, and must take the branches that the kernel took. So rounding is
 settled here, before differentiation, and not by LLVM, whose choice depends on what else uses a
-product. Products left unfused are marked, which makes a second run leave them alone.
+product. The remaining products are marked, so that a second run leaves them alone.
 """
 
 from collections import Counter

@@ -9,7 +9,7 @@ from undertow.ir.nodes import Block, Op, Value, carried
 
 
 def keep_only(block: Block, keep: Callable[[Op | Value], bool]) -> None:
-    """Drops operations, and results and carried variables of regions, in place."""
+    """Drops in place the operations, results and carried variables that `keep` rejects."""
     block.ops = [op for op in block.ops if keep(op)]
     for op in block.ops:
         if op.code == "if":
@@ -30,7 +30,7 @@ def keep_only(block: Block, keep: Callable[[Op | Value], bool]) -> None:
 
 
 def remove_dead_code(block: Block, is_root: Callable[[Op], bool] = is_observable) -> None:
-    """Works in place, so `block` must be a fresh copy."""
+    """Removes what no root depends on. It works in place, so `block` must be a fresh copy."""
     dependence = Dependence(block)
     live = liveness(dependence, [*filter(is_root, dependence.nest.order), *block.yields])
     keep_only(block, live.__contains__)

@@ -7,6 +7,7 @@ can be fused with its neighbours, and reverse mode saves only the elements that 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from undertow.analysis.dependence import Dependence, is_read
 from undertow.analysis.effects import codes_in, codes_run
@@ -14,11 +15,12 @@ from undertow.analysis.nest import Nest
 from undertow.analysis.touches import parameter_touches, unwrapped
 from undertow.errors import Location
 from undertow.ir.attributes import Loop
-from undertow.ir.builder import Builder, Values
+from undertow.ir.builder import Values
 from undertow.ir.nodes import MOST_INLINED, Callee, Function, Op, is_separate_call, per_function
 from undertow.ir.operations import ACCESSES, LOOPS
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
+from undertow.passes.relocate import Relocator
 from undertow.passes.serialise import serialise
 
 
@@ -122,15 +124,6 @@ class _Inliner(Rewriter):
         if op not in self.calls:
             return self.copy(op)
         # Only a separate callee is traced without the place of its call.
-        copier = _Relocator(self.b, op.loc) if is_separate_call(op) else Rewriter(self.b)
+        move = partial(called_from, site=op.loc)
+        copier = Relocator(self.b, move) if is_separate_call(op) else Rewriter(self.b)
         return copier.inline(op.attr.function.body, self.all(op.args))
-
-
-class _Relocator(Rewriter):
-    def __init__(self, builder: Builder, site: Location | None) -> None:
-        super().__init__(builder)
-        self.site = site
-
-    def visit(self, op: Op) -> Values:
-        self.b.loc = called_from(op.loc, self.site)
-        return self.copy(op)

@@ -1,27 +1,35 @@
-"""Gives the operations of one of undertow's own kernels the line of the user's call."""
+"""Changes the source lines that operations are blamed on."""
+
+from collections.abc import Callable
 
 from undertow.errors import Location, is_library_file
-from undertow.ir.builder import Values
+from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import Function, Op
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.verify import compiler_pass
 
 
+@compiler_pass
 def relocate(function: Function, call_site: Location) -> Function:
-    """Returns a copy whose operations are all at `call_site`, or `function` if it is a user's."""
+    """Puts one of undertow's own kernels at the user's call. It leaves a user's kernel alone."""
     if any(op.loc and _has_users_line(op.loc) for op in function.body.walk()):
         return function
-    return _Relocator(call_site).function(function)
+    return Relocator(Builder(), lambda _: call_site).function(function)
 
 
 def _has_users_line(loc: Location) -> bool:
     return not is_library_file(loc.file) or bool(loc.caller and _has_users_line(loc.caller))
 
 
-class _Relocator(Rewriter):
-    def __init__(self, call_site: Location) -> None:
-        super().__init__()
-        self._call_site = call_site
+class Relocator(Rewriter):
+    """Copies IR, and gives each operation the location that `move` makes of its own."""
+
+    def __init__(
+        self, builder: Builder, move: Callable[[Location | None], Location | None]
+    ) -> None:
+        super().__init__(builder)
+        self._move = move
 
     def visit(self, op: Op) -> Values:
-        self.b.loc = self._call_site
+        self.b.loc = self._move(op.loc)
         return self.copy(op)

@@ -11,14 +11,14 @@ from undertow.ir.verify import compiler_pass
 
 @compiler_pass
 def serialise(function: Function, chosen: Callable[[Op], bool], attr: Loop) -> Function:
-    """`function` itself if it has no `chosen` parallel loop."""
+    """Makes the `chosen` parallel loops serial. If there are none, it returns `function` itself."""
     loops = {op for op in function.body.walk() if op.code == "parallel" and chosen(op)}
     return _Serialiser(loops, attr).function(function) if loops else function
 
 
 @compiler_pass
 def serialise_nested(function: Function) -> Function:
-    """Leaves parallel only the outermost parallel loops, as backends need."""
+    """Makes serial every parallel loop that is inside another, as backends require."""
     nest = Nest(function.body)
     return serialise(function, lambda op: any(r.code == "parallel" for r in nest.loops(op)), Loop())
 

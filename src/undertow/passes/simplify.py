@@ -1,4 +1,4 @@
-"""The clean-up that runs between all other passes."""
+"""Forwards values through memory, removes dead code and shrinks scratch, until nothing changes."""
 
 from undertow.ir.nodes import Function
 from undertow.ir.verify import compiler_pass
@@ -9,7 +9,7 @@ from undertow.passes.memory.scratch import shrink_scratch
 
 @compiler_pass
 def simplify(function: Function) -> Function:
-    """An equivalent function, which shares only its parameters with `function`."""
+    """Returns an equivalent function, which shares only its parameters with `function`."""
     while True:
         function = forward_values(function)
         remove_dead_code(function.body)

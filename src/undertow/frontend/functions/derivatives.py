@@ -9,7 +9,7 @@ from typing import Any
 
 from undertow.frontend.arrays import tensors
 from undertow.frontend.definitions.func import Transformed
-from undertow.frontend.functions.rules import (
+from undertow.frontend.functions.flattening import (
     by_value,
     is_float,
     matched,

@@ -1,24 +1,30 @@
 """Funcs that stay calls in the IR: those with custom rules, and outlined ones."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from undertow.errors import Location
-from undertow.frontend.arrays import tensors
 from undertow.frontend.definitions.func import Func, Rules
 from undertow.frontend.functions import calls
-from undertow.frontend.unsupported import Unsupported, located_errors, mistyped
+from undertow.frontend.functions.flattening import (
+    by_value,
+    is_float,
+    matched,
+    passed,
+    refuse_writes,
+    result_values,
+    structure,
+    with_values,
+)
+from undertow.frontend.unsupported import located_errors, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
     Kind,
     Number,
     Scalar,
-    Scoped,
-    Struct,
-    Tensor,
     Unusable,
     View,
     describe,
@@ -26,8 +32,6 @@ from undertow.frontend.values.traced import (
     kind_of,
     leaves,
     map_leaves,
-    map_parts,
-    number,
 )
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Callee, Function, Value, const
@@ -36,81 +40,10 @@ from undertow.ir.types import F64
 _READ_ONLY = "is an argument of a function with a custom rule, which may not write its arguments"
 
 
-def is_float(leaf: Scalar | View) -> bool:
-    return (leaf.array.dtype if isinstance(leaf, View) else kind_of(leaf).dtype).is_float
-
-
-def by_value(b: Builder, value: Any) -> Any:
-    """`value` with its small arrays read, as numbers, vectors and matrices."""
-
-    def read(x: Any) -> Any:
-        return tensors.operand(b, x) if isinstance(x, View) and x.small_shape is not None else x
-
-    return map_parts(value, read)
-
-
-def result_values(b: Builder, result: Any, name: str) -> tuple[Any, list[Value]]:
-    """What a function that is not inlined returns, and the IR values that it yields."""
-    if isinstance(result, Unusable):
-        raise result.error(f"the result of `{name}`")
-
-    def plain(x: Any) -> None:
-        if not (x is None or isinstance(x, Scalar | Tensor)):
-            raise mistyped(
-                f"`{name}` cannot return {describe(x)}",
-                "return numbers, vectors, matrices, structs or tuples; write arrays in place",
-            )
-
-    result = by_value(b, result)
-    map_parts(result, plain)
-    return result, [numbers.value_of(b, x) for x in leaves(result)]  # type: ignore[arg-type]
-
-
-def with_values(template: Any, values: Iterator[Value]) -> Any:
-    """A copy of `template` that holds the next of `values` in place of each number."""
-    return map_leaves(template, lambda x: number(next(values), kind_of(x).weak))
-
-
-def matched(b: Builder, template: Any, value: Any, subject: str) -> list[Value]:
-    """An IR value for each float in `template`, from `value`, which has its structure.
-
-    None stands for zeros.
-    """
-    floats = [x for x in leaves(template) if isinstance(x, Scalar) and is_float(x)]
-    if value is None:
-        return [const(0, kind_of(x).dtype) for x in floats]
-    if isinstance(template, View) and is_float(template):
-        raise mistyped(f"{subject} must be None: in a kernel, an array cannot be given one")
-    parts = None
-    if isinstance(template, Struct) and isinstance(value, Struct) and value.kind is template.kind:
-        parts = [(p.read(), q.read()) for p, q in zip(template.cells, value.cells, strict=True)]
-    elif isinstance(template, tuple) and isinstance(value, tuple) and len(value) == len(template):
-        parts = list(zip(template, value, strict=True))
-    elif not floats and not isinstance(template, tuple | Struct):
-        return []
-    elif isinstance(template, Scalar | Tensor) and isinstance(value, Scalar | Tensor | View):
-        value = tensors.operand(b, value, tensors.shape_of(template))
-        items = tensors.items_of(value)
-        dtype, weak = kind_of(items[0])
-        numeric = dtype.is_float or (weak and dtype.is_integer)
-        if numeric and tensors.shape_of(value) == tensors.shape_of(template):
-            return [numbers.convert(b, x, kind_of(floats[0]).dtype) for x in items]
-    if parts is None:
-        raise mistyped(f"{subject} must be {describe(template)}, not {describe(value)}")
-    return [v for p, q in parts for v in matched(b, p, q, subject)]
-
-
-def refuse_writes(context: Context, function: Function, why: str) -> None:
-    for op in function.body.walk():
-        for array in (array for array in op.writes if array in function.params):
-            context.b.loc = op.loc
-            raise Unsupported(f"cannot write `{array.name}`: it {why}", "return the values")
-
-
 def call(context: Context, func: Func, rules: Rules, values: dict[str, Any]) -> Any:
     b = context.b
     arguments = by_value(b, tuple(values.values()))
-    # Floats are never baked in, since each has a tangent; weak ones take the precision of the rest.
+    # A float is always passed, since it has a tangent. A weak one takes the precision of the rest.
     kinds = [kind_of(x) for x in leaves(arguments) if isinstance(x, Scalar) and is_float(x)]
     common = numbers.promote([Kind(F64, weak=True), *kinds])
 
@@ -128,31 +61,6 @@ def call(context: Context, func: Func, rules: Rules, values: dict[str, Any]) -> 
     return with_values(outlined.result, iter(b.call(outlined.callee, inputs)))
 
 
-def passed(leaf: Scalar | View) -> Sequence[Value]:
-    if isinstance(leaf, View):
-        return (leaf.array, *leaf.prefix)
-    return (leaf.value,) if isinstance(leaf, Number) else ()
-
-
-def structure(value: Any) -> Any:
-    """Equal for arguments that give the same code."""
-    if isinstance(value, tuple):
-        return (tuple, *map(structure, value))
-    if isinstance(value, Tensor):
-        return value.shape, structure(value.items)
-    if isinstance(value, Struct):
-        return (value.kind, *(structure(cell.read()) for cell in value.cells))
-    if isinstance(value, View):
-        return value.array.type, value.element, len(value.prefix)
-    if isinstance(value, Scoped):
-        raise Unsupported(
-            f"a func with a custom rule cannot be given {value.description} made here"
-        )
-    if isinstance(value, Number):
-        return kind_of(value)
-    return type(value), (value.hex() if isinstance(value, float) else value)  # -0.0 is not 0.0
-
-
 class _Outlined:
     """A func traced by itself for one structure of arguments, with its rules traced on demand."""
 
@@ -160,7 +68,8 @@ class _Outlined:
         self.caller, self.func, self.rules, self.template = caller, func, rules, arguments
         self.site, self.checked = caller.b.loc, caller.checked
         context, values = self._open(func.py_func)
-        context.frames, context.b.loc = list(caller.frames), self.site  # so that recursion is seen
+        # The caller's frames are kept, so that recursion is noticed.
+        context.frames, context.b.loc = list(caller.frames), self.site
         with located_errors(context.b):
             result = calls.inline(context, func, values)
             self.result, yields = result_values(context.b, result, func.__name__)
@@ -172,7 +81,7 @@ class _Outlined:
             )
 
     def _open(self, function: Any) -> tuple[Context, dict[str, Any]]:
-        """A context whose IR function has the parameters of the call, and their values."""
+        """Returns a context whose IR function has the parameters of the call, and their values."""
         code = getattr(getattr(function, "py_func", function), "__code__", None)
         loc = Location(code.co_filename, code.co_firstlineno, self.site) if code else self.site
         context = self.caller.spawn(Builder((), loc), self.site, self.checked)
@@ -272,7 +181,7 @@ def _parameter(context: Context, name: str, leaf: Scalar | View) -> Any:
 
 
 def _shadows(context: Context, values: list[Any]) -> list[Any]:
-    """A tangent or cotangent for each value: new parameters for floats, zero for integers."""
+    """Returns a tangent or cotangent for each value: a new parameter, or zero for an integer."""
 
     def shadow(leaf: Scalar | View) -> Any:
         if not is_float(leaf):

@@ -14,7 +14,7 @@ from undertow.errors import CompileError, Location
 from undertow.frontend.arrays import access
 from undertow.frontend.definitions.annotations import ConstOf
 from undertow.frontend.definitions.func import Func
-from undertow.frontend.functions import calls, rules
+from undertow.frontend.functions import calls, flattening
 from undertow.frontend.unsupported import Unsupported
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -121,7 +121,12 @@ def _find_callee(
         if any(isinstance(root, Memory) for part in mutables(arguments) for root in part.roots):
             return None
         arrays = [x.array for x in leaves(arguments) if isinstance(x, View)]
-        key = func, context.checked, rules.structure(arguments), tuple(map(arrays.index, arrays))
+        key = (
+            func,
+            context.checked,
+            flattening.structure(arguments),
+            tuple(map(arrays.index, arrays)),
+        )
         if key not in sites.traced:
             sites.traced[key] = None
             sites.traced[key] = _trace(context, sites, func, passed)
@@ -144,7 +149,7 @@ def _pass(b: Builder, name: str, value: Any, varying: frozenset[Leaf]) -> Any:
 def _operands(arguments: Any) -> list[Value]:
     """An array is passed once, however many of the arguments are views of it."""
     found: list[Value] = []
-    for value in (v for leaf in leaves(arguments) for v in rules.passed(leaf)):
+    for value in (v for leaf in leaves(arguments) for v in flattening.passed(leaf)):
         if not (value.is_array and value in found):
             found.append(value)
     return found

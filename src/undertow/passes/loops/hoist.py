@@ -39,6 +39,8 @@ def _hoist_in(block: Block, ranges: Ranges) -> None:
 
 
 class _Loop:
+    """One serial loop, with the code that is being moved before and after it."""
+
     def __init__(self, loop: Op) -> None:
         self.loop = loop
         self.before, self.after = Builder(loc=loop.loc), Builder(loc=loop.loc)
@@ -80,7 +82,7 @@ class _Loop:
         return op.code in SCALAR or op.code in ("index", "dim")
 
     def touching(self, access: Op) -> list[Op]:
-        """The uses of the array that may reach the element of `access`, whose index is fixed."""
+        """Returns the uses of the array that may touch the element of an invariant `access`."""
         array = access.args[0]
         return [
             op
@@ -90,11 +92,12 @@ class _Loop:
         ]
 
     def promote(self, array: Value, index: tuple[Value, ...], group: list[Op]) -> None:
+        """Keeps an element in a scratch cell while the loop runs, if all its uses allow that."""
         before, after, kind = self.before, self.after, group[0].attr
         reduces = all(
             op.code == "accumulate" and op.attr == kind and not op.results for op in group
         )
-        if reduces:  # they commute, so it does not matter which others reach the element
+        if reduces:  # Accumulates of one kind commute, so the others may touch the element too.
             group = [op for op in group if op.indices == index]
         elif any(op.code not in ACCESSES or op.indices != index for op in group):
             return
@@ -109,7 +112,7 @@ class _Loop:
         if reduces:
             neutral = const(identity(kind, array.dtype), array.dtype)
             before.store(cell, neutral)
-            # If nothing was accumulated, the index was perhaps never meant to be used.
+            # If nothing was accumulated, the index may be out of bounds, and must not be used.
             changed = TRUE if certain else after("ne", total, neutral)
             after.branch(changed, lambda: after.accumulate(array, total, index, kind))
         else:
@@ -119,6 +122,7 @@ class _Loop:
             op.args = (cell, *op.args[1 : len(op.args) - len(index)])
 
     def only_if_entered(self, ops: list[Op]) -> list[Op]:
+        """Wraps `ops`, which include the loop, in a test that the loop runs at least once."""
         loop, b = self.loop, Builder(loc=self.loop.loc)
         entered = b("lt", 0, loop.args[0]) if loop.code == "for" else loop.args[0]
         skipped = [const(0)] * (loop.code == "while") + [column[0] for column in carried(loop)]

@@ -18,15 +18,18 @@ from undertow.ir.verify import compiler_pass
 _LONGEST = 128
 _LEAST_ITERATIONS = 100_000
 
-Pins = dict[tuple[Value, int], int]  # by array parameter and axis
+KnownExtents = dict[tuple[Value, int], int]  # Each key is an array parameter and an axis.
 
 
 def short_extents(
     function: Function, shape_facts: ShapeFacts, exactly: Callable[[Value], int | None]
-) -> Pins:
-    """`exactly` specialises on the value of a launch constant, unless it declines."""
+) -> KnownExtents:
+    """Returns the extents that are worth making constant.
+
+    `exactly` gives the value of an extent and specialises the code on it, or declines with None.
+    """
     nest = Nest(function.body)
-    ranges, pins = Ranges(nest, shape_facts), {}
+    ranges, known_extents = Ranges(nest, shape_facts), {}
     for loop in nest.order:
         if loop.code not in ("for", "parallel"):
             continue
@@ -41,21 +44,21 @@ def short_extents(
             is_long = ranges.nonnegative(iterations - _LEAST_ITERATIONS)
             if is_long and ranges.nonnegative(-ranges[count] + _LONGEST):
                 if (value := exactly(count)) is not None:
-                    pins[count.op.args[0], count.op.attr] = value
-    return pins
+                    known_extents[count.op.args[0], count.op.attr] = value
+    return known_extents
 
 
 @compiler_pass
-def pin(function: Function, pins: Pins) -> Function:
-    return _Pinner(pins).function(function) if pins else function
+def pin(function: Function, known_extents: KnownExtents) -> Function:
+    return _Specialiser(known_extents).function(function) if known_extents else function
 
 
-class _Pinner(Rewriter):
-    def __init__(self, pins: Pins) -> None:
+class _Specialiser(Rewriter):
+    def __init__(self, known_extents: KnownExtents) -> None:
         super().__init__()
-        self.pins = pins
+        self.known_extents = known_extents
 
     def visit(self, op: Op) -> Values:
-        if op.code == "dim" and (op.args[0], op.attr) in self.pins:
-            return (const(self.pins[op.args[0], op.attr]),)
+        if op.code == "dim" and (op.args[0], op.attr) in self.known_extents:
+            return (const(self.known_extents[op.args[0], op.attr]),)
         return self.copy(op)

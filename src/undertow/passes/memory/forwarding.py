@@ -1,4 +1,4 @@
-"""Follows values through memory within straight-line code, and through idle carried variables.
+"""Forwards stored values to later loads, and removes carried variables that never change.
 
     a[i] = x                    y = x
     y = a[i]            ->      a[i] = x + z
@@ -41,16 +41,21 @@ def may_alias(first: Element, second: Element) -> bool:
 
 @dataclass
 class _Memory:
+    """What is known of memory at one point of a block."""
+
     known: dict[Element, Value] = field(default_factory=dict)
-    unread: dict[Element, Op] = field(default_factory=dict)  # writes in the open block
-    before: dict[Op, Value | None] = field(default_factory=dict)  # what each of those replaced
+    # These writes of the open block may still be removed.
+    unread: dict[Element, Op] = field(default_factory=dict)
+    # This is the value that each of those replaced, if it is known.
+    before: dict[Op, Value | None] = field(default_factory=dict)
 
 
 class _Forwarder(Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.memory = _Memory()
-        self.idle: dict[Value, Value] = {}  # carried variables that keep their first value
+        # These carried variables keep their first value throughout.
+        self.unchanged: dict[Value, Value] = {}
 
     def visit(self, op: Op) -> Values:
         if op.code == "load":
@@ -81,7 +86,8 @@ class _Forwarder(Rewriter):
         array, value, *index = self.all(op.args)
         element, kind = (array, tuple(index)), op.attr
         old, earlier = memory.known.get(element), memory.unread.get(element)
-        # A float min or max stays whole: its ties are shared among all who take part.
+        # A float min or max is not combined, since its derivative is shared among all tied
+        # operands.
         combines = not op.results and (kind in ("add", "mul") or not value.dtype.is_float)
         if kind and combines and old:
             is_zero = kind == "add" and isinstance(old, Const) and old.value == 0
@@ -93,7 +99,8 @@ class _Forwarder(Rewriter):
         if earlier:
             b.retract(earlier)
             old = memory.before[earlier]
-        # A write can be taken back only across writes of its own kind to what may be its element.
+        # An earlier write stays removable only if this one cannot touch its element, or commutes
+        # with it.
         memory.unread = {
             e: w
             for e, w in memory.unread.items()
@@ -117,11 +124,11 @@ class _Forwarder(Rewriter):
         outer = self.memory
         survivors = self.survivors(op, outer)
         self.memory = _Memory(dict(outer.known) if op.code == "if" else survivors)
-        idle = [c for c in carried(op) if c[2] is c[1] or c[2] is c[0]]
-        self.idle.update((param, self[init]) for init, param, _, _ in idle)
+        unchanged = [c for c in carried(op) if c[2] is c[1] or c[2] is c[0]]
+        self.unchanged.update((param, self[init]) for init, param, _, _ in unchanged)
         results = list(self.copy(op))
         self.memory = _Memory(survivors)
-        for init, _, _, result in idle:
+        for init, _, _, result in unchanged:
             results[op.results.index(result)] = self[init]
         if op.code == "if":
             for k, (first, second) in enumerate(zip(*(a.yields for a in op.blocks), strict=True)):
@@ -130,13 +137,16 @@ class _Forwarder(Rewriter):
         return results
 
     def survivors(self, region: Op, memory: _Memory) -> dict[Element, Value]:
+        """Returns the known elements of the arrays that `region` does not write."""
         ops = (op for block in region.blocks for op in block.walk())
         written = {self[array] for op in ops for array in op.writes} if memory.known else ()
         return {e: v for e, v in memory.known.items() if e[0] not in written}
 
     def inline(self, block: Block, args: Values = ()) -> list[Value]:
         outer, self.memory = self.memory, _Memory(dict(self.memory.known))
-        args = [self.idle.get(param, arg) for param, arg in zip(block.params, args, strict=True)]
+        args = [
+            self.unchanged.get(param, arg) for param, arg in zip(block.params, args, strict=True)
+        ]
         results = super().inline(block, args)
         self.memory = outer
         return results

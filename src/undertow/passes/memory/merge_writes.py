@@ -10,7 +10,7 @@ from undertow.ir.verify import compiler_pass
 
 @compiler_pass
 def merge_writes(function: Function) -> None:
-    """Works in place."""
+    """Merges the writes at the ends of every branch, in place."""
     _merge_in(function.body)
 
 
@@ -26,7 +26,7 @@ def _merge_in(block: Block) -> None:
 
 
 def _last_writes(block: Block) -> dict[tuple[object, ...], Op]:
-    """Writes that nothing later in the block could tell from being moved to its end."""
+    """Returns the writes that can move to the end of the block, by their kind and element."""
     found: dict[tuple[object, ...], Op] = {}
     touched: set[Value] = set()
     for op in reversed(block.ops):
@@ -38,6 +38,7 @@ def _last_writes(block: Block) -> dict[tuple[object, ...], Op]:
 
 
 def _sunk(branch: Op) -> list[Op]:
+    """Removes the writes that end both arms, and returns the merged writes that follow the branch."""
     first, second = map(_last_writes, branch.blocks)
     sunk = []
     for key in [key for key in first if key in second]:

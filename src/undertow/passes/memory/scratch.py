@@ -1,6 +1,6 @@
 """Makes scratch arrays cheaper. Reverse mode clones freely and leaves the rest to this pass.
 
-- A clone that nobody could tell from its source is the source.
+- A clone is replaced by its source if neither changes while the other is in use.
 - A clone or zeroed array whose every element is stored before it is read starts undefined.
 - An array of which each iteration of one parallel loop uses only its own row becomes that row,
   private to the iteration, where it stays in cache.
@@ -15,7 +15,7 @@ from undertow.ir.verify import compiler_pass
 
 @compiler_pass
 def shrink_scratch(function: Function) -> Function | None:
-    """One round of the above, or None if nothing can be improved."""
+    """Applies each rewrite once, and returns None if none applies."""
     if not any(op.code == "clone" or op.code == "alloc" for op in function.body.walk()):
         return None
     shrinker = _Shrinker(Dependence(function.body))
@@ -28,10 +28,12 @@ class _Shrinker(Rewriter):
         self.dependence = dependence
         self.elided: set[Op] = set()
         self.undefined: set[Op] = set()
-        self.rows: dict[Op, tuple[Op, list[int]]] = {}  # allocation -> loop, axes that it owns
+        # Each allocation has its loop, and the axes that the loop's counters index.
+        self.rows: dict[Op, tuple[Op, list[int]]] = {}
 
     def plan(self) -> bool:
-        merged: set[Value] = set()  # an array changes once per round, or the facts would be stale
+        # An array changes once in each round, or the analysis would be out of date.
+        merged: set[Value] = set()
         for op in self.dependence.nest.order:
             if op.code not in ("alloc", "clone") or merged & {op.result, *op.args}:
                 continue
@@ -56,11 +58,13 @@ class _Shrinker(Rewriter):
         return is_scratch and last and not dependence.nest.loops(clone, source)
 
     def is_covered(self, array: Value) -> bool:
+        """Whether every element is stored before it is read."""
         uses = self.dependence.nest.uses[array]
         needy = [op for op in uses if array in op.reads]
         return all(any(self.dependence.covers(store, op) for store in uses) for op in needy)
 
     def row_owner(self, allocation: Op) -> tuple[Op, list[int]] | None:
+        """Returns the parallel loop whose iterations each use only their own row, and its axes."""
         nest, ranges, array = self.dependence.nest, self.dependence.ranges, allocation.result
         uses = nest.uses[array]
         depth = len(nest.path[allocation])
@@ -92,7 +96,7 @@ class _Shrinker(Rewriter):
         if op in self.undefined:
             return (b.alloc(op.result.dtype, self.shape(op), zeroed=False),)
         if op in self.rows:
-            return (op.result,)  # bound afresh in each iteration
+            return (op.result,)  # Each iteration binds it to its own row.
         if op.code in ACCESSES and op.args[0].op in self.rows:
             _, owned = self.rows[op.args[0].op]
             index = [i for axis, i in enumerate(op.indices) if axis not in owned]
@@ -123,7 +127,7 @@ class _Shrinker(Rewriter):
             whole = [owned.get(axis) or next(inner) for axis in range(len(shape))]
             b.store(row, b.load(self[allocation.args[0]], whole), index)
 
-        # The loop may run past the array, and use it only where that is in bounds.
+        # The loop may run past the end of the array, so the row is copied only if it exists.
         inside = [b("lt", i, shape[axis]) for axis, i in owned.items()]
         for test in inside[1:]:
             inside[0] = b("and", inside[0], test)

@@ -19,12 +19,12 @@ from undertow.ir.verify import compiler_pass
 
 _MOST_UNROLLED = 16
 
-Fixed = dict[int, Value]  # the axes of the array that the loops around have fixed
+Fixed = dict[int, Value]  # It gives the counter for each axis that an enclosing loop has fixed.
 
 
 @compiler_pass
 def sink_fills(function: Function, shape_facts: ShapeFacts) -> None:
-    """Works in place, after bounds checks have been removed."""
+    """Moves the fills of a function in place. Bounds checks must have been removed first."""
     block = function.body
     _sink_zeroing(block, shape_facts)
     for op in reversed([op for op in block.ops if _is_fill(op)]):
@@ -37,7 +37,7 @@ def sink_fills(function: Function, shape_facts: ShapeFacts) -> None:
 
 
 def _sink_zeroing(root: Block, shape_facts: ShapeFacts) -> None:
-    """Does the same for scratch rows that start as zeros."""
+    """Moves the zeroing of scratch rows likewise, into the loop that first uses each."""
     ranges = None
     for block in [block for op in root.walk() for block in op.blocks]:
         for op in [op for op in block.ops if op.code == "alloc" and op.attr and len(op.args) == 1]:
@@ -81,7 +81,10 @@ class _Fill:
             ops[position:position] = self.build(fixed)
 
     def owned(self, loop: Op, fixed: Fixed) -> Fixed | None:
-        """The axes that the counters of `loop` sweep whole, if each iteration keeps to its own."""
+        """Returns the axes that the counters of `loop` cover whole.
+
+        It returns None unless each iteration touches only its own part of the array.
+        """
         uses = self.uses(loop)
         if loop.code not in ("for", "parallel") or any(u.code not in ACCESSES for u in uses):
             return None

@@ -27,7 +27,7 @@ def keep_versions(function: Function) -> Function:
 
 
 def _renewing_loops(dependence: Dependence, allocation: Op) -> list[Op]:
-    """The serial loops, outermost first, no iteration of which sees what another left there."""
+    """Returns the serial loops, outermost first, whose iterations each fill the array anew."""
     nest, uses = dependence.nest, dependence.nest.uses[allocation.result]
     if (
         not uses
