@@ -164,6 +164,17 @@ def for_each(b: Builder, view: View, visit: Callable[[tuple[Value, ...]], object
     nest(())
 
 
+def for_each_unordered(
+    context: Context, view: View, visit: Callable[[tuple[Value, ...]], object]
+) -> None:
+    """Does what `for_each` does, as one parallel loop unless it is inside another."""
+    b = context.b
+    if view.small_shape is None and not context.in_parallel:
+        b.parallel(dims(b, view), lambda indices: visit(tuple(indices)))
+    else:
+        for_each(b, view, visit)
+
+
 def write(context: Context, view: View, value: Scalar | Tensor, code: str | None = None) -> Any:
     """Stores `value`, which is a number or has the shape of `view`, or combines it by `code`.
 
@@ -179,7 +190,7 @@ def write(context: Context, view: View, value: Scalar | Tensor, code: str | None
     elif not view.extents:
         old = _write_one(context, view, (), value, code)
     else:
-        for_each(b, view, lambda rest: _write_one(context, view, rest, value, code))
+        for_each_unordered(context, view, lambda rest: _write_one(context, view, rest, value, code))
     note_write(context, view)
     return old
 

@@ -63,7 +63,9 @@ def copy(context: Context, view: View) -> Any:
     if view.small_shape is not None:
         return access.load(b, view)
     array = b.alloc(view.array.dtype, access.dims(b, view), zeroed=False)
-    access.for_each(b, view, lambda at: b.store(array, b.load(view.array, view.prefix + at), at))
+    access.for_each_unordered(
+        context, view, lambda at: b.store(array, b.load(view.array, view.prefix + at), at)
+    )
     return context.view(array, "", view.element)
 
 

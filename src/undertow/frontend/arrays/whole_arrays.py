@@ -33,7 +33,7 @@ def each(context: Context, f: Callable[..., Scalar], *values: Any) -> Any:
             made.append(b.alloc(value.dtype, extents, zeroed=False))
         b.store(made[0], value, at)
 
-    access.for_each(b, widest, compute)
+    access.for_each_unordered(context, widest, compute)
     return context.view(made[0], "", widest.element)
 
 
@@ -58,8 +58,8 @@ def write(context: Context, target: View, source: View, code: str | None) -> Non
     # Views of equal rank are the same or disjoint. One of lower rank may be a row of the target.
     if source.memory is target.memory and len(source.extents) < len(target.extents):
         read = _aligned(b, each(context, lambda x: x, source), target)
-    access.for_each(
-        b, target, lambda at: access.write(context, access.at(target, at), read(at), code)
+    access.for_each_unordered(
+        context, target, lambda at: access.write(context, access.at(target, at), read(at), code)
     )
 
 
