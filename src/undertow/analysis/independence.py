@@ -7,7 +7,7 @@ from undertow.ir.nodes import WRITES, Op, is_separate_call
 
 
 def is_independent(dependence: Dependence, loop: Op) -> bool:
-    """Whether the iterations of a `for` depend on one another only by reductions and accumulates."""
+    """Whether the iterations of a `for` are linked only by reductions and accumulates."""
     nest = dependence.nest
     if not all(reduction_kind(loop, param) for param in loop.body.params[1:]):
         return False

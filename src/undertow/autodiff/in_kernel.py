@@ -15,7 +15,7 @@ from undertow.passes.simplify import simplify
 
 @compiler_pass
 def resolve(function: Function) -> Function:
-    """Returns `function` simplified, with no `jvp` or `vjp` left in it or in what it will inline."""
+    """Returns `function` simplified, with no `jvp` or `vjp` left in it or its inlined callees."""
     if any(op.code in ("call", "jvp", "vjp") for op in function.body.walk()):
         function = _Resolver().function(function)
     return simplify(function)

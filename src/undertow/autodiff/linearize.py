@@ -163,7 +163,7 @@ class _Linearizer(Rewriter):
         return summed(b, terms) if terms else const(0, result.dtype)
 
     def product(self, op: Op, scale: str) -> list[Value]:
-        """Returns the terms of a product's tangent. A repeated factor, as in `m * r * r`, gets one."""
+        """Returns the terms of a product's tangent. The repeated `r` of `m * r * r` gets one."""
         b, (rest, factor, *addend) = self.b, op.args
         if _other_factor(factor, rest):
             rest, factor = factor, rest

@@ -116,7 +116,7 @@ class _Expander(Rewriter):
         return results
 
     def count_ties(self, loop: Op) -> None:
-        """Allocates counts of ties for each min or max whose array `loop` writes in no other way."""
+        """Allocates tie counts for each min or max whose array `loop` writes in no other way."""
         nest, b = self.nest, self.b
         for op in loop.body.walk():
             if op not in self.in_order or op.attr == "mul" or op in self.ties:

@@ -172,7 +172,7 @@ class Residuals:
         return self[self._build(block, home, lambda b: b.length(tape))]
 
     def snapshot(self, array: Value, before: Op) -> Value:
-        """Returns an array for the backward sweep, with what `array` held just ahead of `before`."""
+        """Returns an array for the backward sweep, with what `array` held ahead of `before`."""
         path, ahead = self.nest.path[before], self.added[before]
         if not path:
             return ahead.clone(array)

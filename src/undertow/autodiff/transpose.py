@@ -97,7 +97,7 @@ class _Transposer:
         )
 
     def linear_steps(self) -> set[Op]:
-        """Returns the linear operations, and the regions that hold one or pass a linear value on."""
+        """Returns the linear operations, and the regions that hold one or yield its result."""
         steps: set[Op] = set()
         for op, path in self.dependence.nest.path.items():
             if op.code != "dim" and self.linear.intersection((*op.args, *op.results)):

@@ -140,6 +140,7 @@ _RULES: dict[str, Callable[..., Value | None]] = {
     "and": _and,
     "or": _or,
     "select": _select,
+    "eq": lambda emit, a, b: TRUE if a is b and not a.dtype.is_float else None,
     "neg": lambda emit, x: _operand(x, "neg"),
     "not": lambda emit, x: _operand(x, "not"),
     "shl": lambda emit, x, count: x if _is(count, 0) else None,

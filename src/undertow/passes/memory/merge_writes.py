@@ -38,7 +38,7 @@ def _last_writes(block: Block) -> dict[tuple[object, ...], Op]:
 
 
 def _sunk(branch: Op) -> list[Op]:
-    """Removes the writes that end both arms, and returns the merged writes that follow the branch."""
+    """Removes the writes that end both arms, and returns the merged writes to follow it."""
     first, second = map(_last_writes, branch.blocks)
     sunk = []
     for key in [key for key in first if key in second]:

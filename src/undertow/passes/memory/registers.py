@@ -16,7 +16,7 @@ _MOST_CELLS = 32
 
 @compiler_pass
 def use_registers(function: Function) -> Function:
-    """Runs only after differentiation, since it does not keep how ties in a min or max are shared."""
+    """Runs only after differentiation, since it loses how a min or max shares among ties."""
     nest = Nest(function.body)
     arrays = {op.result for op in nest.order if op.code == "alloc" and _fits(nest, op.result)}
     return _Promoter(nest, arrays).function(function) if arrays else function
