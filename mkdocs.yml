@@ -22,6 +22,8 @@ nav:
   - reference.md
   - Developing:
       - architecture.md
+      - stages.md
+      - glossary.md
       - testing.md
 
 validation:

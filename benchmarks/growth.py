@@ -44,9 +44,9 @@ def row(name: str) -> list[Any]:
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
         (time, memory), (longer, more) = pool.map(measure, [name] * 2, [1, 10])
-    return [name + " (100 times the pairs)" * (name == "nbody"), time, longer, memory, more]
+    return [name + " (100 times the pairs)" * (name == "nbody"), longer / time, memory, more]
 
 
 if __name__ == "__main__":
     names = [*CASES, "a loop of 100,000 steps in a kernel"]
-    table(["value and gradient", "ms", "at ten times", "MiB", "at ten times"], map(row, names))
+    table(["value and gradient", "times as long", "MiB", "MiB at ten times"], map(row, names))

@@ -71,14 +71,14 @@ def row(name: str, bandwidth: float, peak: float) -> list[Any]:
     if work is None:  # `weight` is as large as the output
         work, limit, unit = sum(x.nbytes for x in inputs.values()), bandwidth, "GB/s"
     rate = work / time / 1e6
-    return [name, time, f"{rate:.0f} {unit}", f"{limit:.0f} {unit}", f"{rate / limit:.0%}"]
+    return [name, f"{rate:.0f} {unit}", f"{limit:.0f} {unit}", f"{rate / limit:.0%}"]
 
 
 def main() -> None:
     x, y, out = (ut.ones(1 << 22, ut.f32) for _ in range(3))
     bandwidth = 12 * x.size / least(lambda: triad(x, y, out))[0] / 1e6
     peak = max(map(multiply_add_rate, CHAINS))
-    table(["forward", "ms", "rate", "limit", "share"], (row(n, bandwidth, peak) for n in CASES))
+    table(["forward", "rate", "limit", "share"], (row(n, bandwidth, peak) for n in CASES))
 
 
 if __name__ == "__main__":

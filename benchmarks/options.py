@@ -28,10 +28,10 @@ def row(name: str) -> list[Any]:
         under(call, _lanes=8),
     )
     checks = "-" if name.startswith("scatter") else usual / unchecked  # `ut.ops` always checks
-    return [name, usual, checks, *(time / usual for time in others)]
+    return [name, checks, *(time / usual for time in others)]
 
 
 if __name__ == "__main__":
     slowdowns = [f"{x} / default" for x in ("one thread", "deterministic", "8 lanes")]
-    headings = ["value and gradient", "default, ms", "default / unchecked", *slowdowns]
+    headings = ["value and gradient", "default / unchecked", *slowdowns]
     table(headings, map(row, sys.argv[1:] or CASES))

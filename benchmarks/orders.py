@@ -28,9 +28,9 @@ def row(name: str) -> list[Any]:
         lambda: ut.grad(loss)(*point),
         lambda: ut.hvp(loss, point, point),
     )
-    return [name, forward, jvp, jvp / forward, grad, hvp, hvp / grad]
+    return [name, jvp / forward, hvp / grad]
 
 
 if __name__ == "__main__":
-    headings = ["ms", "forward", "jvp", "jvp / forward", "grad", "hvp", "hvp / grad"]
+    headings = ["workload", "jvp / forward", "hvp / grad"]
     table(headings, map(row, ["nbody", "wave", "raymarch"]))

@@ -72,7 +72,7 @@ def first_gradient(places: int) -> float:
         stencils(a, b := ut.zeros_like(a), tuple(k % 2 == 0 for k in range(places)))
         return ut.sum(b * b)
 
-    a = np.random.default_rng(0).random((64, 64))
+    a = np.random.default_rng(0).random((256, 256))
     ut.grad(lambda a: ut.sum(a * a))(a)
     start = time.perf_counter()
     ut.grad(loss)(a)

@@ -36,6 +36,14 @@ def test_examples_run(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def test_the_listings_of_the_stages_are_what_inspect_shows(tmp_path):
+    page = (ROOT / "docs/stages.md").read_text("utf-8")
+    (script := tmp_path / "stages.py").write_text(program(page), "utf-8")
+    listings = subprocess.check_output([sys.executable, script], text=True).strip().split("\n\n")
+    assert len(listings) == 2
+    assert all(listing in page for listing in listings)
+
+
 def test_the_reference_has_every_public_name():
     words = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text("utf-8")))
     assert not set(ut.__all__) - words
