@@ -126,14 +126,32 @@ def test_under_a_budget(step, memory):
     assert_allclose(ut.grad(loss_of(step), memory=memory)(START), by_hand()[0], rtol=1e-12)
 
 
-@each([rows, columns, flat, loaded])
+@each([rows, columns, flat, loaded, read_back])
 def test_second_derivatives(step):
     loss = loss_of(step)
     with ut.profile() as profile:
         (forward,) = ut.hvp(loss, (START,), (np.ones(N),))
+        assert saved_bytes(profile) < 5 * N * T * 8
         reverse = ut.grad(lambda x: ut.sum(ut.grad(loss)(x)))(START)
-    assert_allclose([forward, reverse], [by_hand()[1]] * 2, rtol=1e-10)
+    (budgeted,) = ut.hvp(loss, (START,), (np.ones(N),), memory=400_000)
+    assert_allclose([forward, reverse, budgeted], [by_hand()[1]] * 3, rtol=1e-10)
     assert step not in PREDICTABLE or saved_bytes(profile) < 12 * N * T * 8
+
+
+def test_a_history_at_rest_changes_only_in_its_tangents():
+    @ut.kernel
+    def step(h, clock):
+        for i in ut.parallel(N):
+            h[i, clock[0] + 1] = h[i, clock[0]] + h[i, clock[0]] ** 2
+
+    def loss(x):
+        history = ut.zeros((N, T))
+        history[:, 0] = x
+        for t in range(STEPS):
+            step(history, np.array([t]))
+        return ut.sum(history[:, -1])
+
+    assert_allclose(ut.hvp(loss, (0 * START,), (START,))[0], 2 * STEPS * START)
 
 
 @pytest.mark.parametrize("make", [np.zeros, ut.zeros])

@@ -185,6 +185,8 @@ def _any(dtype: DType) -> _Progression:
 
 def _within(a: _Progression, extent: int) -> range:
     """Returns the values of `a` that are valid indices. Any other raises before it is used."""
+    if not a[2] and 0 <= a[0] < extent:
+        return range(a[0], a[0] + 1)
     low, high, step = a[0], min(a[1], extent - 1), a[2] or 1
     low = low if low >= 0 else low % step
     return range(low, high + 1, step if low + step <= high else 1) if low <= high else range(0)

@@ -65,7 +65,7 @@ class Reverse(Transform):
     ) -> None:
         super().__init__()
         copy = functools.partial(copying.copy_outside, self)
-        self.saved_arrays = SavedArrays(copy, is_nested=bool(self.outers))
+        self.saved_arrays = SavedArrays(copy, self.outers)
         self.promises = PromiseCheck() if settings.options.debug else None
         self.runs_host_code = False  # True if a record calls a rule that is written in Python.
         self._records: list[Record] = []

@@ -13,6 +13,7 @@ the span came from `ut.asarray`, whose user promises to leave the memory alone.
 import bisect
 import functools
 import itertools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, Self
@@ -24,6 +25,8 @@ from undertow.errors import DifferentiationError
 from undertow.runtime.devices import DeviceLease
 from undertow.runtime.memory.layout import Layout, share_bytes, strided
 from undertow.runtime.memory.pool import Lease
+
+_START, _STEP = operator.attrgetter("start"), operator.attrgetter("step")
 
 next_serial = itertools.count().__next__  # Serial numbers tell which storage was made first.
 
@@ -174,12 +177,10 @@ class Span:
         """Returns the view of these indices along each axis. None stands for all of them."""
         if box is None:
             return self
-        shape, strides, shift = [], [], 0
-        for indices, stride in zip(box, self.layout.strides, strict=True):
-            shape.append(len(indices))
-            strides.append(stride * indices.step)
-            shift += stride * indices.start
-        return self.seen_as(strided(self.layout.dtype, tuple(shape), tuple(strides)), shift)
+        layout = self.layout
+        strides = tuple(map(operator.mul, layout.strides, map(_STEP, box)))
+        shift = sum(map(operator.mul, layout.strides, map(_START, box)))
+        return self.seen_as(strided(layout.dtype, tuple(map(len, box)), strides), shift)
 
     def overlaps(self, other: "Span") -> bool:
         distance = other.view[0] - self.view[0]

@@ -10,7 +10,7 @@ from typing import Any
 
 from undertow.backends.locks import ResetOnFork
 from undertow.runtime.array import copying
-from undertow.runtime.launch.dispatch import Slots, launch, running
+from undertow.runtime.launch.dispatch import Slots, in_force, launch
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span, shape_only
 from undertow.transforms.checkpoint import schedules
@@ -139,7 +139,7 @@ class Checkpoints(ResetOnFork):
         """Sweeps the journal. Used checkpoints are merged, so a later sweep has only the first."""
         with self.lock:
             self._measure()
-            saved_arrays = SavedArrays(copying.copy, is_nested=running.level is not None)
+            saved_arrays = SavedArrays(copying.copy, in_force())
             stop = len(self.journal.entries)
             while True:
                 self._reverse(sweep, saved_arrays, stop)

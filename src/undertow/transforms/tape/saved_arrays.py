@@ -6,20 +6,22 @@ launch allows: the box that it read, the elements that changed since the last co
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from undertow.analysis.footprint import Box
 from undertow.runtime import profiling
 from undertow.runtime.array import copying
-from undertow.runtime.launch.dispatch import replaying
+from undertow.runtime.launch.dispatch import Transform, live, replaying
 from undertow.runtime.launch.program import Program
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import Layout, strided
 from undertow.runtime.memory.storage import Span, Storage, next_serial, watcher_tokens
+from undertow.transforms.forward import Forward
 from undertow.transforms.tape.versions import Cursor, Versions
 
 _Key = tuple[int, Layout, Box | None, bool]  # (offset or address, layout, box, is_sparse)
+_Version = tuple[Versions, int]
 
 # A write that misses more than this many kept views saves them all, so that no sequence of writes
 # takes quadratic time.
@@ -38,7 +40,7 @@ class SavedArray:
 
     __slots__ = (
         "__weakref__", "box", "cost", "is_packed", "is_shared", "is_sparse", "layout", "program",
-        "saved_arrays", "span", "version", "watched",
+        "saved_arrays", "span", "tangent_version", "version", "watched",
     )  # fmt: skip
 
     def __init__(
@@ -55,7 +57,8 @@ class SavedArray:
         self.span, self.layout, self.box, self.is_sparse = span, span.layout, box, is_sparse
         self.is_shared = False  # True if several launches use it.
         self.is_packed = False  # True if `span` is a copy of the box alone.
-        self.version: tuple[Versions, int] | None = None
+        self.version: _Version | None = None  # It is set if only the changes were saved.
+        self.tangent_version: _Version | None = None
 
     def __del__(self) -> None:
         if getattr(self, "cost", 0):  # Ctrl-C may have stopped `__init__`.
@@ -71,7 +74,8 @@ class SavedArray:
         """Moves to a copy. Returns that copy, unless only the changed elements were saved."""
         span, box, copy = self.span, self.box, None
         is_active_outside = self.saved_arrays.is_nested and bool(span.storage.shadows or replaying)
-        if self.is_sparse and span.storage.device == "cpu" and not is_active_outside:
+        is_on_host = span.storage.device == "cpu"
+        if self.is_sparse and is_on_host and (self.saved_arrays.forward or not is_active_outside):
             nbytes = self._save_changes()
         else:
             if box and _is_rows(box, span) and not is_active_outside:
@@ -88,14 +92,12 @@ class SavedArray:
         return copy
 
     def _save_changes(self) -> int:
-        span, known = self.span, self.saved_arrays.versions
-        view = span.storage.serial, span.offset, span.layout
-        versions = known.get(view)
-        nbytes = versions.update(span) if versions else None
-        if versions is None or nbytes is None:
-            versions = known[view] = Versions(span)
-            nbytes = span.layout.nbytes
-        self.span, self.version = versions.latest, (versions, versions.number)
+        saved_arrays, forward = self.saved_arrays, self.saved_arrays.forward
+        version, nbytes = saved_arrays.add_version(self.span)
+        if forward and (tangent := forward.tangent(self.span)):
+            self.tangent_version, tangent_nbytes = saved_arrays.add_version(tangent)
+            nbytes = max(nbytes, tangent_nbytes)  # The budget counts each byte twice.
+        self.span, self.version = version[0].latest, version
         return nbytes
 
     def _save_rows(self, box: Box | None) -> Span:
@@ -136,23 +138,37 @@ class Restorer:
                 self._arrays[key] = copying.empty(*key[1:])
             copying.assign(self._arrays[key].within(saved.box), saved.span)
             return self._arrays[key]
-        if saved.version and saved.version[1] < (versions := saved.version[0]).number:
-            cursors = self._cursors.setdefault(position, weakref.WeakKeyDictionary())
-            if versions not in cursors:
-                cursors[versions] = Cursor(versions)
-            return cursors[versions].seek(*saved.version)
+        forward = saved.saved_arrays.forward
+        if saved.version and forward in live:
+            span = self._seek(saved.version, position)
+            span.storage.shadows.pop(forward, None)
+            if forward and saved.tangent_version:
+                forward.seed(span, self._seek(saved.tangent_version, position))
+            return span
+        if saved.version and saved.version[1] < saved.version[0].number:
+            return self._seek(saved.version, position)
         return saved.span
+
+    def _seek(self, version: _Version, position: int) -> Span:
+        versions, number = version
+        cursors = self._cursors.setdefault(position, weakref.WeakKeyDictionary())
+        if versions not in cursors:
+            cursors[versions] = Cursor(versions)
+        return cursors[versions].seek(versions, number)
 
 
 class SavedArrays:
     """Makes `SavedArray`s. `bytes` counts their copies and the newer storages they keep alive.
 
-    If this launch tape `is_nested` in other transforms, they must see the copies that `copy` makes.
+    `outers` are the transforms around this launch tape. They must see the copies that `copy` makes.
     """
 
-    def __init__(self, copy: Callable[[Span], Span], is_nested: bool) -> None:
+    def __init__(self, copy: Callable[[Span], Span], outers: Sequence[Transform]) -> None:
         self._serial = next_serial()
-        self.copy, self.is_nested = copy, is_nested
+        self.copy, self.is_nested = copy, bool(outers)
+        # Under one forward transform, as in `hvp`, a tangent's changes can be saved like a value's.
+        only = outers[0] if len(outers) == 1 else None
+        self.forward = only if isinstance(only, Forward) else None
         self.bytes = 0
         self.is_watching = True
         self._versions: weakref.WeakValueDictionary[Any, Versions] | None = None
@@ -160,12 +176,17 @@ class SavedArrays:
         self._snapshots: dict[_Key, tuple[SavedArray, Span]] = {}
         watcher_tokens.add(self._serial)
 
-    @property
-    def versions(self) -> weakref.WeakValueDictionary[Any, Versions]:
-        """The versions of each view that is saved as its changes."""
+    def add_version(self, span: Span) -> tuple[_Version, int]:
+        """Saves what has changed in a view. Returns its version, and the bytes that this took."""
         if self._versions is None:
             self._versions = weakref.WeakValueDictionary()
-        return self._versions
+        view = span.storage.serial, span.offset, span.layout
+        versions = self._versions.get(view)
+        nbytes = versions.update(span) if versions else None
+        if versions is None or nbytes is None:
+            versions = self._versions[view] = Versions(span)
+            nbytes = span.layout.nbytes
+        return (versions, versions.number), nbytes
 
     def release(self, tokens: set[object] = watcher_tokens) -> None:  # Globals are gone at exit.
         """Stops saving what is about to be overwritten."""
