@@ -115,6 +115,18 @@ def test_an_endless_parallel_loop_is_not_skipped(extents):
     assert outcome(fill, *extents) == "IndexError"
 
 
+def test_a_flattened_index_keeps_the_iterations_of_a_gradient_apart():
+    @ut.kernel
+    def update(image, flat):
+        n, m = image.shape
+        for i in range(n):
+            for j in range(m):
+                flat[i * m + j] = ut.sin(flat[i * m + j])
+
+    text = update.inspect(np.ones((3, 4)), np.ones(12), stage="ir", grad=True)
+    assert "tape(" not in text
+
+
 def test_ordinary_indices_need_no_checks():
     @ut.kernel
     def blur(image, flat, centres, n, m):

@@ -10,12 +10,13 @@ Polynomials are over the whole numbers, but i64 arithmetic wraps. So `ranges[val
 operation only if its result provably fits in an i64, and otherwise the value is an atom. Intervals
 settle most such proofs at once, from the guard that a launch constant is at most `_MODERATE` in
 magnitude. Without `ShapeFacts` there are no guards. Nothing is then known of integer parameters,
-and extents and counters are taken to be at most `_MODERATE`, since no array fills more memory and
-no longer loop ends. Checks are never removed on those terms.
+and extents and the iterations of a loop nest are taken to be at most `_MODERATE`, since no array
+fills more memory and no longer nest ends. Checks are never removed on those terms.
 """
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from math import prod
 from typing import TypeVar
 
 from undertow.analysis.nest import Nest, counters, extents
@@ -124,7 +125,36 @@ class Ranges:
             expanded = _arithmetic(value, self.__getitem__)
         if expanded and (self._is_unwrapped_address(value, expanded) or self._fits(expanded)):
             return expanded
+        if expanded and self.shape_facts is None:
+            flattened = _arithmetic(value, self.congruent)
+            if flattened and self._is_within_its_nest(flattened):
+                return flattened
         return Polynomial.of(value)
+
+    def _is_within_its_nest(self, p: Polynomial) -> bool:
+        """Returns whether `p` is at most a small multiple of the iterations of its loop nest.
+
+        Such an index, as `i * m + j` is, cannot wrap in a nest that ends.
+        """
+        nest = self.nest
+        owners = [nest.owner[atom] for atom in p.atoms() if atom in nest.owner]
+        if not owners:
+            return False
+        outer, inner = (
+            min(owners, key=nest.order.__getitem__),
+            max(owners, key=nest.order.__getitem__),
+        )
+        regions = [*(region for region, _ in nest.path[inner][len(nest.path[outer]) :]), inner]
+        if not set(owners) <= set(regions) or any(
+            r.code not in ("for", "parallel") for r in regions
+        ):
+            return False
+        counts = [count for loop in regions for count in extents(loop)]
+        if len(counts) > 4 or any(nest.is_defined_in(count, outer) for count in counts):
+            return False
+        # The margins cover a stencil's borders. They multiply `_MODERATE` by less than 2**14.
+        bound = prod((self[count] + 4 for count in counts), start=Polynomial.of(16))
+        return self.nonnegative(bound - p) and self.nonnegative(bound + p)
 
     def _is_unwrapped_address(self, value: Value, p: Polynomial) -> bool:
         """Returns whether `value` serves only to address memory, where it must equal `p`.

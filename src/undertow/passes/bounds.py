@@ -10,7 +10,7 @@ from undertow.analysis.nest import Nest
 from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.ir.builder import Values
-from undertow.ir.nodes import Const, Function, Op, Value
+from undertow.ir.nodes import Const, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import F64, I64
 from undertow.ir.verify import compiler_pass
@@ -41,9 +41,8 @@ class _Remover(Rewriter):
         return self._index(op) if op.code == "index" else self.copy(op)
 
     def _capped(self, extent: Value) -> Value:
-        if self.ranges.nonnegative(-self.ranges[extent] + _LONGEST_AXIS):
-            return self[extent]
-        return self.b("min", self[extent], _LONGEST_AXIS)
+        is_too_long = self.ranges.nonnegative(self.ranges[extent] - _LONGEST_AXIS - 1)
+        return const(_LONGEST_AXIS) if is_too_long else self[extent]
 
     def _index(self, op: Op) -> Values:
         ranges, (raw, extent) = self.ranges, self.all(op.args[:2])
