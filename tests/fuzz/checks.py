@@ -35,7 +35,7 @@ _THRESHOLDS = (
     "transforms.tape.summing._WORTH_WATCHING",
     "transforms.tape.tallies._SEARCH_COST",
     "transforms.tape.tallies._WORTH_OMITTING_TESTS",
-    "transforms.tape.sweep._WORTH_PROMISING",
+    "transforms.tape.sweep._WORTH_SPECIALISING",
 )
 
 
