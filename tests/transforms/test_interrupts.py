@@ -101,7 +101,7 @@ def test_an_interrupt_leaves_nothing_behind(name):
 
     for moment in sample_of_moments(lambda: TRANSFORMS[name](f, x), 300):
         interrupted(lambda: TRANSFORMS[name](f, x), moment)
-        assert not (dispatch.running.level or dispatch.live or dispatch.replaying), moment
+        assert not (dispatch.running.transform or dispatch.live or dispatch.replaying), moment
         assert float(ut.sum(state * 0)) == 0
         assert_allclose(ut.grad(f)(x)[::1000], slope(steps)[::1000], rtol=1e-12)
 

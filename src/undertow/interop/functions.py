@@ -103,12 +103,12 @@ class Call:
 
 def without_transforms(f: Callable[..., T], /, *args: Any) -> T:
     """Calls `f` so that the transforms running on this thread do not see its launches."""
-    outer = running.level
+    outer = running.transform
     try:
-        running.level = None
+        running.transform = None
         return f(*args)
     finally:
-        running.level = outer
+        running.transform = outer
 
 
 def unaliased(spans: Sequence[Span]) -> list[Span]:
@@ -116,7 +116,7 @@ def unaliased(spans: Sequence[Span]) -> list[Span]:
     results: list[Span] = []
     for span in spans:
         is_shared = any(span.storage is other.storage for other in results)
-        is_ours = span.layout.dense and span.writeable and not span.storage.is_exclusive
+        is_ours = span.layout.dense and span.writeable and not span.storage.is_foreign
         results.append(span if is_ours and not is_shared else copying.copy(span))
     return results
 

@@ -166,7 +166,7 @@ class _Tracer(Transform):
         replaying.add(self)
 
     def _stop(self) -> None:
-        for reference in list(self._followed):
+        for reference in list(self._active):
             if storage := reference():
                 storage.is_traced = False
         super()._stop()
@@ -221,11 +221,11 @@ class _Tracer(Transform):
 
     def _is_local(self, span: Span) -> bool:
         storage = span.storage
-        return storage in self._local and not (storage.is_exclusive or span.is_volatile)
+        return storage in self._local and not (storage.is_foreign or span.is_volatile)
 
     def _new_buffer(self, storage: Storage) -> Buffer:
         self._local.discard(storage)
-        self.follow(storage, buffer := Buffer(storage.nbytes))
+        self.activate(storage, buffer := Buffer(storage.nbytes))
         storage.is_traced = True
         return buffer
 

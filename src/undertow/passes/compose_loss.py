@@ -29,7 +29,7 @@ _MOST_UNROLLED = 4
 
 
 @dataclass(eq=False)
-class Part:
+class Composable:
     """A kernel that cannot fail, and has one output, which comes from one parallel `loop`.
 
     The `owned` parameters are used only there, each iteration keeping to its own row. In an
@@ -45,7 +45,7 @@ class Part:
     total: Value | None
 
 
-def as_part(function: Function, output: int, shape_facts: ShapeFacts) -> Part | None:
+def as_composable(function: Function, output: int, shape_facts: ShapeFacts) -> Composable | None:
     """`output` is the one parameter that `function` writes."""
     function = remove_bounds_checks(function, shape_facts)
     nest, out = Nest(function.body), function.params[output]
@@ -65,7 +65,7 @@ def as_part(function: Function, output: int, shape_facts: ShapeFacts) -> Part | 
     if not total and output not in owned:
         return None
     arrays = {function.params[k] for k in owned}
-    return Part(function, loop, output, owned, _is_elementwise(loop, arrays), total)
+    return Composable(function, loop, output, owned, _is_elementwise(loop, arrays), total)
 
 
 def _total(nest: Nest, out: Value) -> Value | None:
@@ -133,7 +133,7 @@ class Link(NamedTuple):
     its other arrays in that shape.
     """
 
-    part: Part
+    part: Composable
     sources: tuple[int, ...]  # for each of its parameters, one of the whole kernel's
     handed: tuple[tuple[int, int], ...]  # and the link whose output it is
     views: tuple[tuple[int, int], ...] | None  # and a parameter of the whole kernel

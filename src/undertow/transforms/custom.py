@@ -67,7 +67,7 @@ class custom(HasRules, PicklesAsFunction):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         spans = [span for _, x in trees.leaves((args, kwargs)) if (span := _span_of(x))]
-        transform = running.level
+        transform = running.transform
         if not any(span.is_active for span in spans):
             result = self.py_func(*_for_numpy(args), **_for_numpy(kwargs))
             return _map_numeric(result, _copy_result) if spans else result
@@ -218,13 +218,13 @@ class _Call:
             value = _map_numeric(self._value, _copy_result)
         pairs = zip(trees.leaves(value), _float_layouts(value), strict=True)
         self._outputs = [layout and transform.seed(x._span) for (_, x), layout in pairs]
-        self.born = [place[0] for place in self._outputs if place]
+        self.created = [place[0] for place in self._outputs if place]
         transform.append(self)
         transform.runs_host_code = True
         return value
 
     def backward(self, sweep: Sweep) -> None:
-        if sweep.adjoints.keys().isdisjoint(self.born):
+        if sweep.adjoints.keys().isdisjoint(self.created):
             return
         cotangents = [sweep.adjoint(place) if place else None for place in self._outputs]
         if self._rules.vjp:

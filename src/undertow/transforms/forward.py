@@ -38,13 +38,13 @@ class Forward(Transform):
                 shadow = Shadow.allocate(
                     storage.start, nbytes, storage.device, zeroed=not is_filled
                 )
-                self.follow(storage, shadow)
+                self.activate(storage, shadow)
             tangents.append(shadow.span(span.view[0] - storage.start, span.layout))
         self.send(forward, [*slots, *tangents])
 
     def seed(self, span: Span, tangent: Span) -> None:
         """Gives `span` a tangent. Both must be dense, and alone in their storages."""
-        self.follow(span.storage, Shadow(tangent.storage))
+        self.activate(span.storage, Shadow(tangent.storage))
 
     def tangent(self, span: Span) -> Span | None:
         """Returns the tangent of `span`, or None if it is not active."""

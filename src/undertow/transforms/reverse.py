@@ -103,7 +103,7 @@ class Reverse(Transform):
         """Makes the storage of `span` active from here on, with no earlier history."""
         if self in span.storage.shadows:
             self._forget_repeats()
-        self.follow(span.storage, key := AdjointKey(span.storage))
+        self.activate(span.storage, key := AdjointKey(span.storage))
         return key, span.offset, span.layout
 
     def place(self, span: Span) -> Place | None:
@@ -157,26 +157,26 @@ class Reverse(Transform):
         if program.has_time_loop and self._is_too_long(program, slots):
             stepping.launch_in_steps(program, slots, self.launch)
             return
-        places, born = self._places(derivatives, slots)
-        if born and self._fusion and self._may_fuse():
+        places, created = self._places(derivatives, slots)
+        if created and self._fusion and self._may_fuse():
             tally = self._tallies[derivatives]
-            if fused := self._fusion.take(self, derivatives, slots, places, born, tally):
+            if fused := self._fusion.take(self, derivatives, slots, places, created, tally):
                 self._records.append(fused)
                 return
         is_taping = not self._checkpoints or self._state is _State.JOURNALLING
         saved = keep_slots(self.saved_arrays, derivatives, slots) if is_taping else []
         try:
             if self._checkpoints:
-                self._journal(self._checkpoints, program, slots, derivatives, places, born)
+                self._journal(self._checkpoints, program, slots, derivatives, places, created)
             else:
                 self.send(program.with_serial_atomics, slots)
         except BaseException:
-            self._fail(derivatives, places, born)
+            self._fail(derivatives, places, created)
             raise
         if is_taping:
             # The record comes last, because the launch may have set off copies that were recorded.
-            self._records.append(record := Launched(derivatives, saved, places, born))
-            if not born and self._tallies[derivatives].launches >= _LEAST_REPEATS:
+            self._records.append(record := Launched(derivatives, saved, places, created))
+            if not created and self._tallies[derivatives].launches >= _LEAST_REPEATS:
                 self._expect_repeats(record, slots)
 
     def _places(
@@ -188,17 +188,17 @@ class Reverse(Transform):
         tally.launches += 1
         self._launches += 1
         places = []
-        born: tuple[AdjointKey, ...] = ()
+        created: tuple[AdjointKey, ...] = ()
         for k in derivatives.shadows:
             span = slots[k]
             storage = span.storage
             key = storage.shadows.get(self)
             if key is None:
-                self.follow(storage, key := AdjointKey(storage))
-                born += (key,)
+                self.activate(storage, key := AdjointKey(storage))
+                created += (key,)
             places.append((key, span.view[0] - storage.start, span.layout))
-        tally.creations += bool(born)
-        return places, born
+        tally.creations += bool(created)
+        return places, created
 
     def _journal(
         self,
@@ -207,7 +207,7 @@ class Reverse(Transform):
         slots: Slots,
         derivatives: Derivatives | None,
         places: list[Place],
-        born: Sequence[AdjointKey],
+        created: Sequence[AdjointKey],
     ) -> None:
         """Runs a launch, and adds it to the journal."""
         journal, program = checkpoints.journal, program.with_serial_atomics
@@ -217,7 +217,7 @@ class Reverse(Transform):
         journal.depth += 1
         try:
             args = journal.describe(program, slots, derivatives, places)
-            step = Step(program, derivatives, args, born)
+            step = Step(program, derivatives, args, created)
             checkpoints.held[-1].note(self.saved_arrays, step, slots)
             self.send(program, slots)
         except BaseException:
@@ -228,9 +228,9 @@ class Reverse(Transform):
         journal.add(step)
 
     def _fail(
-        self, derivatives: Derivatives, places: list[Place], born: Sequence[AdjointKey]
+        self, derivatives: Derivatives, places: list[Place], created: Sequence[AdjointKey]
     ) -> None:
-        self.append(Failed(derivatives, users_line(), places, born))
+        self.append(Failed(derivatives, users_line(), places, created))
 
     def _is_too_long(self, program: Program, slots: Slots) -> bool:
         """Whether the tape of a time loop inside the kernel could take too much of the budget."""

@@ -76,7 +76,7 @@ class _Message:
 
     def __init__(self, route: Route, sent: Place | None, received: Place | None) -> None:
         self._route, self._sent, self._received = route, sent, received
-        self.born = [received[0]] if received else []
+        self.created = [received[0]] if received else []
 
     def backward(self, sweep: Sweep) -> None:
         adjoint = sweep.adjoint(self._received) if self._received else as_span(0.0)

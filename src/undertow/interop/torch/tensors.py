@@ -42,7 +42,7 @@ def span_of(tensor: Tensor) -> Span:
         layout, address = _layout(tensor.dtype, tensor.shape, tensor.stride()), tensor.data_ptr()
         if layout and address and not address % layout.dtype.size:
             storage = Storage(address, address + layout.high, tensor.untyped_storage())
-            storage.is_exclusive = True
+            storage.is_foreign = True
             return Span(storage, address, layout)
     spec_of(tensor)
     tensor = torch.autograd.forward_ad.unpack_dual(tensor).primal.detach().resolve_neg()

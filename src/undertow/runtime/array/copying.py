@@ -267,5 +267,5 @@ def settle(span: Span) -> None:
 def settle_if_visible(span: Span) -> None:
     """Makes the copy now if `span` borrows promised memory, and a `ut.Array` still shows it."""
     storage = span.storage
-    if type(storage) is Borrowed and storage.is_exclusive and storage.arrays:
+    if type(storage) is Borrowed and storage.is_foreign and storage.arrays:
         settle(span)

@@ -98,7 +98,7 @@ class Launcher:
         if not is_aliased and settings.options.is_native:
             if not live:
                 self._offer_shortcut(plan, hashable_key, args, slots)
-            elif (transform := running.level) and transform.wants_call:
+            elif (transform := running.transform) and transform.wants_call:
                 transform.offer_shortcut(self._describe_call(plan, args, slots))
         return None
 

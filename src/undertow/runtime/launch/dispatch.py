@@ -43,7 +43,7 @@ class Call(NamedTuple):
 
 
 class _Running(threading.local):
-    level: "Transform | None" = None  # This is the thread's innermost transform.
+    transform: "Transform | None" = None  # This is the thread's innermost transform.
 
 
 running = _Running()
@@ -59,10 +59,10 @@ class Transform(ABC):
     promises: PromiseCheck | None = None
 
     def __init__(self) -> None:
-        self.outer = outer = running.level
+        self.outer = outer = running.transform
         self.outers: tuple[Transform, ...] = (outer, *outer.outers) if outer else ()
         self.send: Send = outer.launch if outer else execute
-        self._followed: set[weakref.ref[Storage]] = set()
+        self._active: set[weakref.ref[Storage]] = set()
         self._pinned: list[Storage] = []
         self._prune_at = 2
 
@@ -78,11 +78,11 @@ class Transform(ABC):
     def inspected(self) -> None:  # noqa: B027
         """Called when host code looks at an active value in a way that has no derivative."""
 
-    def follow(self, storage: Storage, shadow: Any) -> None:
+    def activate(self, storage: Storage, shadow: Any) -> None:
         """Makes `storage` active in this transform."""
-        self._followed.add(weakref.ref(storage, self._followed.discard))
+        self._active.add(weakref.ref(storage, self._active.discard))
         storage.shadows[self] = shadow
-        if storage.is_exclusive and not isinstance(storage, Borrowed):
+        if storage.is_foreign and not isinstance(storage, Borrowed):
             self._pin(storage)
 
     def _pin(self, storage: Storage) -> None:
@@ -133,7 +133,7 @@ class Transform(ABC):
             self._start()
             return body()
         finally:
-            running.level = self.outer
+            running.transform = self.outer
             try:
                 self._stop()
             except BaseException:
@@ -142,14 +142,14 @@ class Transform(ABC):
 
     def _start(self) -> None:
         live.add(self)
-        running.level = self
+        running.transform = self
 
     def _stop(self) -> None:
         """Makes the values that outlive the transform constants."""
-        for reference in list(self._followed):
+        for reference in list(self._active):
             if storage := reference():
                 storage.shadows.pop(self, None)
-        self._followed.clear()
+        self._active.clear()
         self._pinned.clear()
         live.discard(self)
         replaying.discard(self)
@@ -157,7 +157,7 @@ class Transform(ABC):
 
 def in_force() -> tuple[Transform, ...]:
     """Returns the running transforms of this thread, innermost first."""
-    transform = running.level
+    transform = running.transform
     return (transform, *transform.outers) if transform else ()
 
 
@@ -180,15 +180,15 @@ class outside:
         self._outer = transform.outer
 
     def __enter__(self) -> None:
-        self._inner, running.level = running.level, self._outer
+        self._inner, running.transform = running.transform, self._outer
 
     def __exit__(self, *error: object) -> None:
-        running.level = self._inner
+        running.transform = self._inner
 
 
 def launch(program: Program, slots: Slots) -> None:
     """Runs a program through the running transforms."""
-    transform = running.level
+    transform = running.transform
     if live and (transform is None or len(live) > len(transform.outers) + 1):
         require_reach(slots[k] for k in program.floats)
     if transform is None:
@@ -210,7 +210,7 @@ def _launch_debugging(transform: Transform, program: Program, slots: Slots) -> N
 
 def announce(span: Span, zeroed: bool) -> Span:
     """Tells the running transforms of a new array."""
-    transform = running.level
+    transform = running.transform
     while transform:
         transform.allocated(span, zeroed)
         transform = transform.outer

@@ -52,7 +52,7 @@ class PromiseCheck:
     def watch(self, span: Span, description: str) -> None:
         """Takes a new witness of `span` if it is promised. Errors name it by `description`."""
         storage = span.storage
-        is_promised = span.is_promised or (storage.is_exclusive and not span.is_volatile)
+        is_promised = span.is_promised or (storage.is_foreign and not span.is_volatile)
         if is_promised and not storage.is_traced:
             view, witness = (span.offset, span.layout), _Witness(span, description)
             self._witnesses.setdefault(storage, {})[view] = witness

@@ -281,7 +281,7 @@ def is_held_elsewhere(storage: Storage) -> bool:
     It is certain that there is none only if the storage holds the one reference to a NumPy array,
     and that holds the one reference to its base.
     """
-    if storage.exports or not storage.is_exclusive:
+    if storage.exports or not storage.is_foreign:
         return storage.exports > 0
     array = storage.owner
     alone = object()
@@ -310,7 +310,7 @@ def adopt(x: Any, kind: Kind, name: str) -> Span:
         return span
     if not span.layout.size:
         storage = Storage(span.view[0], span.view[0], span.source, span.storage.device)
-        storage.is_exclusive = True
+        storage.is_foreign = True
     else:
         storage = claim(span.source) if span.storage is UNCLAIMED else span.storage
     if type(kind).was_written is not Kind.was_written:

@@ -99,7 +99,7 @@ def export(span: Span) -> np.ndarray:
 def lend(span: Span) -> np.ndarray:
     """As `export`, but it never copies. The host must not read the view of a GPU's span."""
     storage = span.known().storage
-    if isinstance(storage, Borrowed) or not storage.is_exclusive:
+    if isinstance(storage, Borrowed) or not storage.is_foreign:
         storage.let_go()
     if registry.find(storage.start, storage.end) is not storage:
         registry.add(storage)

@@ -57,7 +57,7 @@ class Storage:
         "device",
         "end",
         "exports",
-        "is_exclusive",
+        "is_foreign",
         "is_traced",
         "owner",
         "pending_launch",
@@ -74,7 +74,7 @@ class Storage:
         self.shadows: dict[Any, Any] = {}  # Each transform that it is active in has an entry.
         self.watchers: dict[Any, Watcher] = {}
         self.exports = 0  # This many views that were given to other libraries are still alive.
-        self.is_exclusive = False  # True if the memory belongs to another library.
+        self.is_foreign = False  # True if the memory belongs to another library.
         self.is_traced = False  # True if the launch that writes it was traced and never run.
         self.pending_launch: Callable[[], None] | None = None  # It runs a postponed write.
         # A storage that may have to move or merge lists its spans, so that it can update them.
@@ -87,7 +87,7 @@ class Storage:
     @property
     def is_shared(self) -> bool:
         """Whether another library can reach the memory. See Note [Who may write]."""
-        return self.is_exclusive or self.exports > 0
+        return self.is_foreign or self.exports > 0
 
     def let_go(self) -> None:
         """Tells the watchers that the contents may now change without notice."""
@@ -205,7 +205,7 @@ class Borrowed(Storage):
     def __init__(self, start: int, end: int, lender: Storage) -> None:
         super().__init__(start, end, lender, lender.device)
         self.lender: Storage | None = lender
-        self.is_exclusive = lender.is_shared
+        self.is_foreign = lender.is_shared
         self.spans = set()
         # These are the live `ut.Array`s over it, by their `id`.
         self.arrays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -220,7 +220,7 @@ class Borrowed(Storage):
             self.start, self.end, self.owner = lease.address, lease.address + self.nbytes, lease
             for span, view in zip(spans, views, strict=True):
                 span.view = view
-            self.lender, self.is_exclusive, self.spans = None, False, None
+            self.lender, self.is_foreign, self.spans = None, False, None
 
         try:
             commit()
@@ -280,7 +280,7 @@ class _Registry(ResetOnFork):
             if parts:
                 low, high = min(low, parts[0].start), max(high, parts[-1].end)
             storage = Storage(low, high, (owner, parts) if parts else owner)
-            storage.is_exclusive = True
+            storage.is_foreign = True
             storage.spans = None if is_whole else set()
             _forward(parts, storage)
             self.add(storage)

@@ -81,7 +81,7 @@ def _flat(span: Span, access: Access, byte_range: ByteRange) -> Span:
 class Checkpoints(ResetOnFork):
     """A journal and its checkpoints. On a launch tape, it is one record for the whole journal."""
 
-    born: Sequence[AdjointKey] = ()
+    created: Sequence[AdjointKey] = ()
 
     def __init__(self, saved_arrays: SavedArrays, budget: int) -> None:
         super().__init__()
@@ -209,7 +209,7 @@ class _Replay:
             if derivatives := step.derivatives:
                 places = [_place(step.args[k]) for k in derivatives.shadows]
                 kept = keep_slots(self._saved_arrays, derivatives, slots)
-                records.append(Launched(derivatives, kept, places, step.born))
+                records.append(Launched(derivatives, kept, places, step.created))
             if position + 1 < stop:
                 launch(step.program.without_prints, slots)
         return records

@@ -86,7 +86,7 @@ class Step(NamedTuple):
     program: Program
     derivatives: Derivatives | None
     args: tuple[Any, ...]
-    born: Sequence[AdjointKey]
+    created: Sequence[AdjointKey]
 
 
 class Journal:

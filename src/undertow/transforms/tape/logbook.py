@@ -62,7 +62,7 @@ class _RowFormat:
 class Run:
     """One record for consecutive rows of the log."""
 
-    born: Sequence[AdjointKey] = ()
+    created: Sequence[AdjointKey] = ()
 
     def __init__(self, slab: Storage) -> None:
         self._slab = slab
@@ -176,7 +176,7 @@ class _Builder(CallBuilder):
 
     def build(self, transform: Transform, book: Logbook, stash: Stash, number: int) -> Any:
         out, row_format = self.out, self._format
-        out.require_is(out.attribute(out.constant(running), "level"), transform)
+        out.require_is(out.attribute(out.constant(running), "transform"), transform)
         out.require_length(out.constant(live), 1)
         self.arguments(self._call)
         log, slab, credit = map(out.buffer, (book.bounds, stash.bounds, row_format.repeat.credit))

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from undertow.analysis.cost import Shapes, count_runs
 from undertow.backends.guards import Guard, Specialiser, holds
 from undertow.ir.types import Type
-from undertow.passes.compose_loss import Link, Part, as_part, compose
+from undertow.passes.compose_loss import Composable, Link, as_composable, compose
 from undertow.runtime.array import copying
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch.dispatch import Slots, Transform, replaying
@@ -48,7 +48,7 @@ class _Sized:
 
     def __init__(self, work: int) -> None:
         self.work, self.is_examined = work, False
-        self.part: Part | None = None
+        self.part: Composable | None = None
 
 
 class _Kernel:
@@ -57,7 +57,7 @@ class _Kernel:
     def __init__(self, program: Program) -> None:
         self.sums: dict[tuple[Any, ...], Sum] = {}  # These sums end with this program.
         self._work: Callable[[Shapes], int] = count_runs(program.function, None)
-        self._parts: list[tuple[list[Guard], Part | None]] = []
+        self._parts: list[tuple[list[Guard], Composable | None]] = []
         self._sized: dict[tuple[Any, ...], _Sized] = {}
 
     def sized(self, slots: Slots) -> _Sized:
@@ -69,7 +69,7 @@ class _Kernel:
             sized = self._sized[key] = _Sized(self._work(lambda k: slots[k].shape))
         return sized
 
-    def part(self, program: Program, slots: Slots) -> Part | None:
+    def part(self, program: Program, slots: Slots) -> Composable | None:
         for guards, part in self._parts:
             if all(holds(guard, slots) for guard in guards):
                 return part
@@ -80,7 +80,7 @@ class _Kernel:
             return None
         with compiler.lock:
             shape_facts = Specialiser(program.function, slots)
-            part = as_part(program.function, program.writes[0], shape_facts)
+            part = as_composable(program.function, program.writes[0], shape_facts)
             self._parts.append((shape_facts.guards(), part))
         return part
 
@@ -98,7 +98,7 @@ def _kernel(program: Program) -> _Kernel:
 class Plan(NamedTuple):
     """How a launch joins the end of a `chain` (see `Link`). The fused loop covers `shape`."""
 
-    part: Part
+    part: Composable
     chain: tuple["_Member", ...]
     handed: dict[int, "_Member"]
     is_reshaped: bool
@@ -138,7 +138,7 @@ class Fusion:
         derivatives: Derivatives,
         slots: Slots,
         places: list[Place],
-        born: Sequence[AdjointKey],
+        created: Sequence[AdjointKey],
         tally: Tally,
     ) -> Record | None:
         """Returns the record of a launch that is postponed or ends a sum, and otherwise None."""
@@ -160,14 +160,14 @@ class Fusion:
             storage.watchers.pop(Fusion, None)
             self._members = self._members or weakref.WeakKeyDictionary()
             self._members[storage] = _Member(derivatives, steady, plan, tally)
-            return Launched(derivatives, kept, places, born)
+            return Launched(derivatives, kept, places, created)
         if not (summed := self._sum(transform, program, slots, plan)):
             return None
         whole, pairs = summed
         tally.launches -= 1
         saved_arrays.bytes += sum(gradient.layout.nbytes for _, gradient in pairs)
         gradients = [((x.storage.shadows[transform], x.offset, x.layout), g) for x, g in pairs]
-        return Presummed(whole, places[derivatives.written_shadows[0]], gradients, born)
+        return Presummed(whole, places[derivatives.written_shadows[0]], gradients, created)
 
     def _plan(self, program: Program, slots: Slots) -> Plan | None:
         for k in program.arrays:
@@ -270,7 +270,7 @@ def _is_new(out: Span, is_filled: bool) -> bool:
     if (
         type(storage.owner) is not Lease
         or storage.exports
-        or storage.is_exclusive
+        or storage.is_foreign
         or storage.pending_launch
     ):
         return False
@@ -279,7 +279,7 @@ def _is_new(out: Span, is_filled: bool) -> bool:
     return list(storage.watchers) == [Fusion] or (is_filled and not storage.watchers)
 
 
-def _joined(part: Part, slots: Slots, handed: dict[int, _Member]) -> Plan | None:
+def _joined(part: Composable, slots: Slots, handed: dict[int, _Member]) -> Plan | None:
     members = {each for member in handed.values() for each in member.with_chain()}
     chain = tuple(sorted(members, key=lambda member: member.serial))
     if len(chain) >= _MOST_LINKS or not part.owned.issuperset(handed):

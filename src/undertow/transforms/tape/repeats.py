@@ -88,7 +88,7 @@ class Repeated:
     """As `Launched`, but an array that was copied at once has that copy in its slot."""
 
     __slots__ = ("is_first", "repeat", "slots")
-    born: Sequence[AdjointKey] = ()
+    created: Sequence[AdjointKey] = ()
 
     def __init__(self, repeat: Repeat, slots: list[Any], is_first: bool = False) -> None:
         self.repeat, self.slots, self.is_first = repeat, slots, is_first
@@ -105,7 +105,7 @@ class Repeated:
         else:
             is_settled = all(key in sweep.adjoints for key, _, _ in repeat.places)
             ready = sweep.launch(repeat.derivatives, slots, repeat.places, ())
-            if ready and is_settled and not sweep.tick and running.level is None:
+            if ready and is_settled and not sweep.tick and running.transform is None:
                 sweep.ready[repeat] = ready
         if self.is_first:
             sweep.ready.pop(repeat, None)  # Otherwise it would keep the adjoints alive.

@@ -221,7 +221,7 @@ class SavedArrays:
             return known  # type: ignore[no-any-return]
         saved = SavedArray(self, span, program, box, is_sparse)
         watch.add(key, saved, part := span.within(box))
-        if storage.serial > self._serial and not storage.is_exclusive:
+        if storage.serial > self._serial and not storage.is_foreign:
             saved.charge(min(part.layout.nbytes, storage.end - storage.start))
         return saved
 

@@ -113,9 +113,9 @@ class Presummed:
         whole: Sum,
         output: Place,
         gradients: list[tuple[Place, Span]],
-        born: Sequence[AdjointKey],
+        created: Sequence[AdjointKey],
     ) -> None:
-        self._whole, self._output, self._gradients, self.born = whole, output, gradients, born
+        self._whole, self._output, self._gradients, self.created = whole, output, gradients, created
 
     def backward(self, sweep: Sweep) -> None:
         if sweep.tick:

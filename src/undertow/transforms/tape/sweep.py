@@ -39,7 +39,7 @@ Ready = tuple[Program, list[Span]]  # These are a reverse derivative and its adj
 
 class Record(Protocol):
     @property
-    def born(self) -> Sequence[AdjointKey]:
+    def created(self) -> Sequence[AdjointKey]:
         """The keys of the storages that became active at this record."""
 
     def backward(self, sweep: "Sweep") -> None: ...
@@ -69,7 +69,7 @@ class Sweep:
         while records:
             record = records.pop()
             record.backward(self)
-            for key in record.born:
+            for key in record.created:
                 self.adjoints.pop(key, None)
 
     def adjoint(self, place: Place) -> Span:
@@ -100,7 +100,7 @@ class Sweep:
         """Whether the storage of `value` can itself become the adjoint."""
         key, _, layout = place
         is_whole = covers(layout, key.nbytes) and key.device == value.storage.device
-        return is_whole and not (key in self.adjoints or key.origin or running.level)
+        return is_whole and not (key in self.adjoints or key.origin or running.transform)
 
     def add(self, place: Place, value: Span) -> None:
         """Adds `value` to the adjoint at `place`."""
@@ -116,7 +116,7 @@ class Sweep:
         derivatives: Derivatives,
         slots: list[Any],
         places: list[Place],
-        born: Sequence[AdjointKey],
+        created: Sequence[AdjointKey],
     ) -> Ready | None:
         """Launches a reverse derivative, unless the adjoints of its outputs are all zero."""
         if self.tick:
@@ -137,21 +137,21 @@ class Sweep:
                 return None
             keys.add(key)
             is_large |= layout.nbytes >= _WORTH_SPECIALISING
-        if is_large and running.level is None and derivatives not in self.frequent:
-            program = self._specialise(program, len(slots), places, born)
+        if is_large and running.transform is None and derivatives not in self.frequent:
+            program = self._specialise(program, len(slots), places, created)
         shadows = list(map(self.adjoint, places))
         launch(program, slots + shadows)
         return program, shadows
 
     def _specialise(
-        self, program: Program, first: int, places: list[Place], born: Sequence[AdjointKey]
+        self, program: Program, first: int, places: list[Place], created: Sequence[AdjointKey]
     ) -> Program:
         """Returns a variant that clears new adjoints itself, and skips those that die with it."""
         zeroed, discarded = [], []
         for k, (key, _, layout) in enumerate(places, first):
             if layout.nbytes < _WORTH_SPECIALISING:
                 continue
-            if key in born:
+            if key in created:
                 discarded.append(k)
             if key not in self.adjoints and covers(layout, key.nbytes):
                 self.adjoints[key] = key.shadow(zeroed=False)
@@ -203,22 +203,27 @@ def keep_slot(
 class Launched:
     """The record of a launch. `slots` has a `SavedArray` for each array that is needed."""
 
-    __slots__ = ("born", "derivatives", "places", "slots")
+    __slots__ = ("created", "derivatives", "places", "slots")
 
     def __init__(
         self,
         derivatives: Derivatives,
         slots: list[Any],
         places: list[Place],
-        born: Sequence[AdjointKey],
+        created: Sequence[AdjointKey],
     ) -> None:
-        self.derivatives, self.slots, self.places, self.born = derivatives, slots, places, born
+        self.derivatives, self.slots, self.places, self.created = (
+            derivatives,
+            slots,
+            places,
+            created,
+        )
 
     def backward(self, sweep: Sweep) -> None:
         slots = self.slots.copy()
         for k in self.derivatives.needs:
             slots[k] = sweep.restore(slots[k], k)
-        sweep.launch(self.derivatives, slots, self.places, self.born)
+        sweep.launch(self.derivatives, slots, self.places, self.created)
 
 
 class Failed:
@@ -229,9 +234,9 @@ class Failed:
         derivatives: Derivatives,
         at: Location | None,
         places: list[Place],
-        born: Sequence[AdjointKey],
+        created: Sequence[AdjointKey],
     ) -> None:
-        self._name, self._at, self.born = derivatives.program.name, at, born
+        self._name, self._at, self.created = derivatives.program.name, at, created
         self._outputs = [places[n][0] for n in derivatives.written_shadows]
 
     def backward(self, sweep: Sweep) -> None:
