@@ -2,18 +2,14 @@
 
 import ast
 import contextlib
-import functools
-import inspect
-import types
 from collections.abc import Sequence
 from typing import Any, cast
 
 from undertow.errors import Location
-from undertow.frontend.arrays import access, tensors, vector_builtins
-from undertow.frontend.definitions.annotations import ValueOf, is_struct, struct_fields
-from undertow.frontend.definitions.builtin import meaning_of
-from undertow.frontend.definitions.func import Func, Rules, Transformed
-from undertow.frontend.functions import calls, derivatives, flattening, rules, separate
+from undertow.frontend.arrays import access, tensors
+from undertow.frontend.definitions.annotations import is_struct, struct_fields
+from undertow.frontend.definitions.func import Func
+from undertow.frontend.functions import calls, dispatch, flattening, separate
 from undertow.frontend.functions.signature import (
     Arg,
     ArrayArg,
@@ -28,9 +24,7 @@ from undertow.frontend.functions.signature import (
     Traced,
 )
 from undertow.frontend.syntax import expressions, statements
-from undertow.frontend.syntax.builtins import MEANINGS
-from undertow.frontend.syntax.subscripts import Method
-from undertow.frontend.unsupported import Unsupported, located_errors, mistyped
+from undertow.frontend.unsupported import located_errors
 from undertow.frontend.values.captures import Captures
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
@@ -39,15 +33,12 @@ from undertow.frontend.values.traced import (
     Struct,
     Tensor,
     View,
-    describe,
     kind_of,
     leaves,
 )
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Function, Value
 from undertow.ir.types import ArrayType, DType
-
-_signature = functools.cache(inspect.signature)
 
 
 class Tracer(Context):
@@ -68,63 +59,7 @@ class Tracer(Context):
         statements.assign(self, target, value)
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        meaning = meaning_of(function)
-        if isinstance(meaning, str):
-            name = getattr(function, "__name__", meaning)
-            calls.bind(_signature(MEANINGS[meaning]), name, (self, *args), kwargs)
-            return MEANINGS[meaning](self, *args, **kwargs)
-        function = meaning or function
-        if isinstance(function, Func):
-            values = calls.bind_func(self, function, args, kwargs)
-            custom = self.captures.entry(vars(function), "rules")
-            if custom != Rules() or (function.outline and self.frames):
-                return rules.call(self, function, custom, values)
-            return separate.call(self, self.sites, function, values)
-        if isinstance(function, calls.Closure):
-            bound = calls.bind(function.signature, "this function", args, kwargs)
-            bound.apply_defaults()
-            return calls.inline(self, function, bound.arguments)
-        if isinstance(function, Method):
-            return self.call(function.function, (function.owner, *args), kwargs)
-        if isinstance(function, types.MethodType) and isinstance(function.__func__, Func):
-            owner = self.captures.constant(function.__self__, "self")
-            return self.call(function.__func__, (owner, *args), kwargs)
-        if isinstance(function, functools.partial):
-            inner, *first = self.captures.constant((function.func, *function.args), "partial")
-            named = {k: self.captures.constant(v, k) for k, v in function.keywords.items()}
-            return self.call(inner, (*first, *args), named | kwargs)
-        if isinstance(function, Transformed):
-            return derivatives.call_transformed(self, function, args, kwargs)
-        if isinstance(function, derivatives.Pullback) and len(args) == 1 and not kwargs:
-            return function.apply(self, args[0])
-        if isinstance(function, ValueOf) and not kwargs:
-            return vector_builtins.make_value(self, function.shape, *args)
-        if is_struct(function):
-            return calls.construct(self, function, args, kwargs)
-        if (
-            isinstance(function, type)
-            and issubclass(function, tuple)
-            and hasattr(function, "_make")
-        ):
-            return calls.named_tuple(self, function, args, kwargs)
-        if isinstance(getattr(function, "__self__", None), str) and not (args or kwargs):
-            if function.__name__ in ("lower", "upper"):
-                return function()
-        raise _not_callable(function)
-
-
-def _not_callable(function: Any) -> Unsupported:
-    name = getattr(function, "__name__", None)
-    if name is None or not callable(function):
-        return mistyped(f"{describe(function)} cannot be called like this in a kernel")
-    if hasattr(function, "py_func") or isinstance(function, types.FunctionType | types.MethodType):
-        return Unsupported(
-            f"`{name}` is not a func, so a kernel cannot call it", "mark it `@ut.func`"
-        )
-    return Unsupported(
-        f"`{name}` is not part of the kernel language",
-        "write it as a `@ut.func`, or call it on the host and pass the result",
-    )
+        return dispatch.call(self, self.sites, function, args, kwargs)
 
 
 def _open(func: Func, params: Sequence[Value]) -> Tracer:
