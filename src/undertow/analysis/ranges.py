@@ -15,12 +15,12 @@ fills more memory and no longer nest ends. Checks are never removed on those ter
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from math import prod
 from typing import TypeVar
 
 from undertow.analysis.nest import Nest, counters, extents
 from undertow.analysis.polynomial import Interval, Polynomial
+from undertow.caching import cached_property
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import ACCESSES, TRUE, Const, Op, Value
 from undertow.ir.types import I64, DType

@@ -43,7 +43,8 @@ def _prepare(function: Function) -> Function:
     function = resolve(choose_calls(function))
     function = unify_extents(map_separate_callees(function, _prepare_callee))
     if has_temporary(function):
-        function = remove_bounds_checks(function, lambda _: False)
+        # Rounding is settled first, so that `a * a - b * b` on arrays still cancels exactly.
+        function = remove_bounds_checks(contract_fma(function), lambda _: False)
         fuse_loops(function)
         function = simplify(function)
     return verify(contract_fma(function), "preparing")

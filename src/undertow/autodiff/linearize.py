@@ -225,7 +225,7 @@ class _Linearizer(Rewriter):
                 else self.apply_vjp(op, rule, positions)
             )
         if callee.vjp and not (is_forward and callee.jvp):
-            if callee.writes:
+            if callee.writes or callee.takes_adjoints:
                 return self.apply_vjp(op, callee.vjp(), positions)
             if not any(v.is_array and v in self.active for v in op.args):
                 return self.apply_scalar_vjp(op, callee.vjp())

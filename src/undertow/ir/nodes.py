@@ -219,9 +219,9 @@ class Callee(DeclaresEffects):
     (*params, *tangents) to (*results, *tangents), with a tangent for each float. `vjp` maps
     (*params, *results, *cotangents) to a cotangent for each float parameter that is a number.
 
-    If the function writes an array, `vjp` instead takes (*params, *adjoints, *cotangents), with an
-    adjoint for each float array. It is given the arrays as they were before the call, and turns
-    each adjoint from that after the call to that before it.
+    If the function writes an array, or with `takes_adjoints`, `vjp` instead takes (*params,
+    *adjoints, *cotangents), with an adjoint for each float array. It is given the arrays as they
+    were before the call, and turns each adjoint from that after the call to that before it.
     """
 
     function: Function
@@ -230,6 +230,7 @@ class Callee(DeclaresEffects):
     outline: bool = False  # Backends keep it as a helper function. It takes only numbers.
     separate: bool = False  # It is differentiated, compiled and cached apart from its callers.
     is_replay: bool = False  # It has run already on the same arguments, so it cannot fail.
+    takes_adjoints: bool = False  # Its `vjp` gives adjoints to the arrays that it only reads.
 
     def __post_init__(self) -> None:
         self.reads, self.writes = self.function.effects()

@@ -20,14 +20,14 @@ from undertow.ir.verify import compiler_pass
 @compiler_pass
 def unify_extents(function: Function) -> Function:
     """`function` must be a fresh copy, and is returned itself if it has no such check."""
-    if not any(map(_is_equality, function.body.walk())):
+    if not any(map(is_equality_check, function.body.walk())):
         return function
     for block in [function.body, *(block for op in function.body.walk() for block in op.blocks)]:
         _move_checks_up(block)
     return _Unifier().function(function)
 
 
-def _is_equality(op: Op) -> bool:
+def is_equality_check(op: Op) -> bool:
     test = op.args[0].op if op.code == "check" else None
     return test is not None and test.code == "eq" and test.args[0].dtype is I64
 
@@ -36,7 +36,7 @@ def _move_checks_up(block: Block) -> None:
     placed: list[Op] = []
     passable: list[Op] = []
     for op in block.ops:
-        if _is_equality(op):
+        if is_equality_check(op):
             needed = _needed_by(op, passable)
             if all(each.code in SCALAR or each.code == "dim" for each in needed):
                 passable = [each for each in passable if each not in needed]
@@ -84,7 +84,7 @@ class _Unifier(Rewriter):
         if op.code in ("for", "parallel"):
             for extent in self.all(op.args):
                 self.age(extent)
-        if not _is_equality(op):
+        if not is_equality_check(op):
             return self.copy(op)
         assert op.args[0].op
         kept, dropped = sorted(self.all(op.args[0].op.args), key=self.age)

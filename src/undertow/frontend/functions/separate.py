@@ -32,9 +32,14 @@ from undertow.frontend.values.traced import (
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import MOST_INLINED, Callee, Const, Function, Op, Value, is_separate_call
 from undertow.ir.operations import LOOPS
+from undertow.ir.scalar import SCALAR
+from undertow.ir.types import I64
 
 Arguments = dict[str, Any]
 Leaf = tuple[str, int]  # a parameter's name, and the position of a number or array in its value
+
+# These cannot make a small integer overflow.
+_BOUNDED = frozenset({"add", "sub", "sub_saturated", "neg", "min", "max"})
 
 
 class TraceAgain(Exception):
@@ -86,9 +91,12 @@ def _constants(func: Func, values: Arguments) -> Iterator[tuple[Leaf, str]]:
     for name, value in values.items():
         if not isinstance(func.annotations.get(name), ConstOf):
             items = value if isinstance(value, tuple) else (value,)
-            yield from (
-                ((name, k), repr(x)) for k, x in enumerate(items) if type(x) in (int, float)
-            )
+            yield from (((name, k), repr(x)) for k, x in enumerate(items) if _can_be_passed(x))
+
+
+def _can_be_passed(x: Any) -> bool:
+    """A larger integer might overflow at run time, where a Python constant never does."""
+    return type(x) is float or (type(x) is int and abs(x) < 2**31)
 
 
 def _count(
@@ -138,7 +146,7 @@ def _find_callee(
 
 def _pass(b: Builder, name: str, value: Any, varying: frozenset[Leaf]) -> Any:
     def run_time(position: int, x: Any) -> Any:
-        is_passed = (name, position) in varying and type(x) in (int, float)
+        is_passed = (name, position) in varying and _can_be_passed(x)
         return Number(numbers.value_of(b, x), weak=True) if is_passed else x
 
     if isinstance(value, tuple):
@@ -186,9 +194,11 @@ def _trace(caller: Context, sites: CallSites, func: Func, arguments: Arguments) 
         result = calls.inline(context, func, values)
     finally:
         del sites.builders[b]
-    if not _is_numbers(result) or _decide_a_check(b, constants):
+    if not _is_numbers(result):
         return None
     b.root.yields = tuple(x.value for x in leaves(result) if isinstance(x, Number))
+    if _must_stay_constant(b, constants):
+        return None
     name = func.__name__ if func.__name__.isidentifier() else "kernel"
     return _Traced(Callee(Function(name, b.root), separate=True), result)
 
@@ -200,19 +210,20 @@ def _is_numbers(result: Any) -> bool:
     return result is None or isinstance(result, Scalar)
 
 
-def _decide_a_check(b: Builder, params: list[Value]) -> bool:
-    """Whether a check depends on `params`. As constants they may need none, as in `2 ** -k`."""
-    found = set(params)
-    for _ in range(2):  # The second round follows what loops carry.
-        for op in b.root.walk():
-            sources = (*op.args, *(v for block in op.blocks for v in block.yields))
-            if op.code not in ("index", "load") and not found.isdisjoint(sources):
-                if op.code == "check":
-                    return True
-                found.update(
-                    op.results, *(block.params[1:] for block in op.blocks if op.code != "parallel")
-                )
-    return False
+def _must_stay_constant(b: Builder, params: list[Value]) -> bool:
+    """Whether what is computed from `params` alone would mean something else at run time.
+
+    Constants choose a branch and its types, never overflow, may be a negative exponent, and may
+    index a tuple in the caller.
+    """
+    known = set(params)
+    for op in b.root.walk():
+        is_constant = all(v in known or isinstance(v, Const) for v in op.args)
+        if op.code in SCALAR and is_constant and not known.isdisjoint(op.args):
+            if not (op.result.dtype.is_float or (op.result.dtype is I64 and op.code in _BOUNDED)):
+                return True
+            known.add(op.result)
+    return not known.isdisjoint(b.root.yields)
 
 
 def _emit_call(context: Context, traced: _Traced, operands: list[Value]) -> Any:

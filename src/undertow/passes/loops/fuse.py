@@ -200,6 +200,9 @@ def _meet_in_step(dependence: Dependence, array: Value, loops: list[Op], axis: i
     uses = [(op, counters(loop)[axis]) for loop in loops for op in nest.uses_in(array, loop)]
     if any(op.code not in ACCESSES for op, _ in uses):
         return False
+    has_extrema = array.dtype.is_float and any(op.attr in ("min", "max") for op, _ in uses)
+    if has_extrema and ranges.shape_facts is None:
+        return False  # Its derivative, which is yet to be taken, would share ties differently.
     for position in range(len(array.shape)):
         start, *others = {ranges[op.indices[position]] - ranges[counter] for op, counter in uses}
         if not others and not any(nest.is_defined_in(v, x) for v in start.atoms() for x in loops):

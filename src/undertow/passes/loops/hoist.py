@@ -17,6 +17,7 @@ from undertow.ir.builder import Builder
 from undertow.ir.nodes import ACCESSES, TRUE, WRITES, Block, Function, Op, Value, carried, const
 from undertow.ir.scalar import SCALAR, identity
 from undertow.ir.verify import compiler_pass
+from undertow.passes.equal_extents import is_equality_check
 from undertow.passes.memory.forwarding import may_alias
 from undertow.passes.memory.registers import use_registers
 from undertow.passes.simplify import simplify
@@ -54,13 +55,18 @@ class _Loop:
 
     def hoisted(self, ranges: Ranges) -> list[Op]:
         loop, body = self.loop, self.loop.body
+        # After a check that two integers are equal, an index may be in bounds only because of it.
+        is_checked = False
         for op in list(body.ops):
+            is_checked |= is_equality_check(op)
+            if is_checked and op.code in ("index", "load"):
+                continue
             if self.changing.isdisjoint(op.args) and self.is_pure(op):
                 body.ops.remove(op)
                 self.before.root.ops.append(op)
                 self.changing.difference_update(op.results)
         for array, uses in self.uses.items():
-            if array not in self.changing:
+            if array not in self.changing and not is_checked:
                 fixed = (op for op in uses if op.code in WRITES and self.is_fixed(op))
                 for op in {op.indices: op for op in fixed}.values():
                     self.promote(array, op.indices, self.touching(op))
