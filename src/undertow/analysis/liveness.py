@@ -12,8 +12,13 @@ def liveness(dependence: Dependence, roots: Iterable[Op | Value]) -> set[Op | Va
     nest = dependence.nest
     live: set[Op | Value] = set()
     work = list(roots)
+    given = set(work)
     sources: dict[Value, tuple[Value, ...]] = {}
-    unseen = {a: {op: None for op in uses if a in op.writes} for a, uses in nest.uses.items()}
+    # These are the writes to each array that are not yet known to be live.
+    unseen = {
+        a: {op: None for op in uses if a in op.writes and op not in given}
+        for a, uses in nest.uses.items()
+    }
 
     def enter(op: Op) -> None:
         work.extend(op.args[:1] if op.code in ("for", "while") else op.args)

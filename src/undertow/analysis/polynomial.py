@@ -13,7 +13,7 @@ class Polynomial:
     __slots__ = ("terms",)
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = {m: c for m, c in terms.items() if c}
+        self.terms = terms if all(terms.values()) else {m: c for m, c in terms.items() if c}
 
     @staticmethod
     def of(x: "Polynomial | Value | int") -> "Polynomial":
@@ -23,7 +23,7 @@ class Polynomial:
 
     def __add__(self, other: "Polynomial | int") -> "Polynomial":
         terms = dict(self.terms)
-        for monomial, c in Polynomial.of(other).terms.items():
+        for monomial, c in (((), other),) if isinstance(other, int) else other.terms.items():
             terms[monomial] = terms.get(monomial, 0) + c
         return Polynomial(terms)
 
@@ -34,10 +34,12 @@ class Polynomial:
         return self + -other
 
     def __mul__(self, other: "Polynomial | int") -> "Polynomial":
+        if isinstance(other, int):
+            return self if other == 1 else Polynomial({m: c * other for m, c in self.terms.items()})
         terms: dict[Monomial, int] = {}
-        for n, d in Polynomial.of(other).terms.items():
+        for n, d in other.terms.items():
             for m, c in self.terms.items():
-                monomial = tuple(sorted(m + n, key=id))
+                monomial = tuple(sorted(m + n, key=id)) if m and n else m or n
                 terms[monomial] = terms.get(monomial, 0) + c * d
         return Polynomial(terms)
 
@@ -84,7 +86,8 @@ class Polynomial:
         for monomial, c in self.terms.items():
             low = high = c
             for atom in monomial:
-                corners = [x * y for x in (low, high) for y in of_atom(atom)]
+                first, last = of_atom(atom)
+                corners = low * first, low * last, high * first, high * last
                 low, high = min(corners), max(corners)
             least, greatest = least + low, greatest + high
         return least, greatest
