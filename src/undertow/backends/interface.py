@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
-from undertow.ir.nodes import Function
+from undertow.ir.nodes import Function, Value
 
 # "dense" is C-contiguous; "rows" has unit stride along its last axis; "strided" is anything.
 Contiguity = Literal["dense", "rows", "strided"]
@@ -28,6 +28,10 @@ class Target(NamedTuple):
     debug: bool = False
     lanes: int | None = None  # SIMD lanes; None for the host's full width
     saves: tuple[int, ...] = ()  # inputs that the CPU kernel also copies, for a tape
+
+    def array_contiguities(self, function: Function) -> dict[Value, Contiguity]:
+        pairs = zip(function.params, self.contiguities, strict=True)
+        return {param: contiguity for param, contiguity in pairs if contiguity}
 
 
 class Executable(Protocol):

@@ -2,7 +2,7 @@
 
 A child inherits every lock but only the forking thread, so a lock that another thread held would
 stay held for ever. A fork therefore waits for the locks that protect long changes, and the child
-gets new ones in place of the rest.
+gets new locks in place of the rest.
 """
 
 import enum
@@ -31,11 +31,14 @@ def hold_across_fork(order: Order, lock: Any) -> None:
 
 
 class ResetOnFork:
-    """A reentrant `lock` that a child finds free. Its data must be valid at every moment."""
+    """Has a reentrant `lock` that a child finds free. Its data must be valid at every moment."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         _resettable.add(self)
+
+    def reset_in_child(self) -> None:
+        self.lock = threading.RLock()
 
 
 _resettable: weakref.WeakSet[ResetOnFork] = weakref.WeakSet()
@@ -58,7 +61,7 @@ def _release_all() -> None:
 def _reset_in_child() -> None:
     _release_all()
     for holder in _resettable:
-        holder.lock = threading.RLock()
+        holder.reset_in_child()
 
 
 os.register_at_fork(

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import undertow as ut
-from undertow.backends.cpu.emit import emitter
+from undertow.backends.cpu.emit import blocks
 from undertow.backends.cpu.emit.frame import Frame
 from undertow.backends.llvm import cache
 
@@ -53,7 +53,7 @@ def expected(x, edges):
 )
 def test_against_numpy(dtype, width, index_dtype, lanes, is_plain, monkeypatch):
     if is_plain:  # as on a processor with mask registers
-        monkeypatch.setattr(emitter, "frame_for", Frame)
+        monkeypatch.setattr(blocks, "frame_for", Frame)
         monkeypatch.setattr(cache, "variants", lambda key: [])
         monkeypatch.setattr(cache, "add", lambda *args: None)
     kernel, x = ut.kernel(exchange), RNG.integers(0, 9, (ROWS, width)).astype(dtype)

@@ -119,7 +119,7 @@ def test_the_process_exits_cleanly(running):
     """)
 
 
-def test_shelved_memory_stays_within_its_budget():
+def test_pooled_memory_stays_within_its_budget():
     check("""
         import ctypes
         from undertow.backends.native.library import address
@@ -128,7 +128,7 @@ def test_shelved_memory_stays_within_its_budget():
         ctypes.PYFUNCTYPE(None, word, word)(address("ut_configure_memory"))(1 << 30, 1 << 20)
 
         def comes_back_larger(size):
-            # Only a shelf gives a growing tape more than it asks for.
+            # Only a pool gives a growing tape more than it asks for.
             slot = words(2)
             run("grow", slot, 8, 0)
             run("grow", slot, size // 2, 8)

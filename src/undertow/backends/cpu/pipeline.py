@@ -6,9 +6,9 @@ from typing import NamedTuple
 from undertow.analysis.dependence import Dependence
 from undertow.backends.calls import only_calls, separate_callees
 from undertow.backends.cpu.emit.avx512 import has_avx512, use_estimates
-from undertow.backends.cpu.emit.emitter import Unit
 from undertow.backends.cpu.emit.entry import emit_kernel
 from undertow.backends.cpu.emit.indices import mark_short_extents
+from undertow.backends.cpu.emit.unit import KernelUnit
 from undertow.backends.cpu.emit.windows import join_windows
 from undertow.backends.cpu.layout.alignment import align_loops
 from undertow.backends.cpu.layout.aos_to_soa import split_planes
@@ -39,7 +39,7 @@ from undertow.passes.serialise import serialise_nested
 
 class Lowered(NamedTuple):
     scheduled: Function
-    unit: Unit
+    unit: KernelUnit
     guards: list[Guard]
 
 
@@ -54,15 +54,13 @@ def lower(
 
     Without `pins`, the code suits a range of values of every extent.
     """
-    contiguities = {
-        p: kind for p, kind in zip(function.params, target.contiguities, strict=True) if kind
-    }
+    contiguities = target.array_contiguities(function)
     function = Function(
         function.name, Block((*function.params, Value(I64, "threads")), function.body.ops)
     )
     shape_facts, callees = Specialiser(function, args, pins), separate_callees(function)
     function = make_operands_dense(inline_calls(function), contiguities)
-    if only_calls(function):
+    if only_calls(function) and not target.saves:
         unit = emit_kernel(expand(function), contiguities, callees, (), machine, is_optimised=False)
         return Lowered(function, unit, [])
     function = remove_bounds_checks(function, shape_facts)

@@ -16,6 +16,7 @@ from typing import Any
 
 from undertow.backends.cuda.driver import OUT_OF_MEMORY, SIGNATURES, Driver, Nvidia
 from undertow.backends.llvm.sites import Sites
+from undertow.backends.locks import ResetOnFork
 
 _WORKSPACE = 32 << 20  # bytes
 _MOST_IDLE = 512 << 20  # kept out of the driver's pool, which is slower than a list
@@ -40,12 +41,13 @@ class Context(ctypes.Structure):
     )
 
 
-class Device:
+class Device(ResetOnFork):
     """`with device:` takes its lock and makes its context current, for driver calls from Python."""
 
     def __init__(self, name: str, index: int, driver: Driver) -> None:
         self.name, self.index, self.driver = name, index, driver
-        self.lock = threading.RLock()
+        self._is_ready = False
+        super().__init__()
         self.may_fail = False  # a launch that can fail has not been waited for
         self.raised: BaseException | None = None
         self.context = context = Context(cuda=driver.context, pool=driver.pool)
@@ -57,7 +59,7 @@ class Device:
         self.calls: dict[int, Callable[[int], None]] = {}  # By site; each takes a block's address.
         self._stream_owner: object = None
         self._caller = threading.current_thread()
-        self._owed: dict[threading.Thread, Exception] = {}
+        self._unreported: dict[threading.Thread, Exception] = {}
         record, context.record = driver.map_host_memory(8 * _RECORD_WORDS)
         self._record = (ctypes.c_int64 * _RECORD_WORDS).from_address(record)
         self._record[0] = 0
@@ -67,7 +69,19 @@ class Device:
         self._services = _services(self)
         addresses = {n: ctypes.c_size_t.from_buffer(f).value for n, f in self._services.items()}
         self.imports = driver.functions | addresses
+        self._is_ready = True
         atexit.register(self.settle)
+
+    def reset_in_child(self) -> None:
+        """Forgets what other threads were doing at the fork. CUDA itself cannot be used then."""
+        super().reset_in_child()
+        survivor = threading.current_thread()
+        if not self._is_ready or self.driver.architecture:
+            return
+        self._unreported = {t: error for t, error in self._unreported.items() if t is survivor}
+        if self._caller is not survivor:
+            self._caller, self.may_fail, self.raised, self.context.used = survivor, False, None, 0
+            self._clear_failure()
 
     def begin(self) -> None:
         """Before any work, with the lock held: joins the caller's stream, and reports a failure."""
@@ -77,13 +91,13 @@ class Device:
             self.context.stream, self._stream_owner = stream, owner
         caller = threading.current_thread()
         if caller is not self._caller:
-            if self.may_fail and (failure := self._failure()):
-                self._owed[self._caller] = failure
+            if self.may_fail and (failure := self._take_failure()):
+                self._unreported[self._caller] = failure
             self._caller = caller
-        if self._owed:
-            for thread in list(self._owed):
+        if self._unreported:
+            for thread in list(self._unreported):
                 if thread is caller or not thread.is_alive():
-                    raise self._owed.pop(thread)
+                    raise self._unreported.pop(thread)
         if self._record[0]:
             self.wait()
 
@@ -129,20 +143,23 @@ class Device:
         """Waits for all that has been launched, and leaves a failure for later."""
         self.require(self._in_context(self.api.cuStreamSynchronize, self.context.stream))
 
-    def _failure(self) -> Exception | None:
+    def _take_failure(self) -> Exception | None:
         self.drain()
         self.may_fail = False
         site = self._record[0] - 1
         if site < 0:
             return None
-        self._record[0] = 0
-        self._in_context(self.api.cuMemsetD8Async, self.context.claim, 0, 4, self.context.stream)
+        self._clear_failure()
         sites, site, count = self.site(site)
         return sites.error(site, self._record[1 : 1 + count])
 
+    def _clear_failure(self) -> None:
+        self._record[0] = 0
+        self._in_context(self.api.cuMemsetD8Async, self.context.claim, 0, 4, self.context.stream)
+
     def wait(self) -> None:
         """With the lock held: waits for all that has been launched, and raises what that raised."""
-        if failure := self._failure():
+        if failure := self._take_failure():
             raise failure
 
     def synchronize(self) -> None:
@@ -151,7 +168,7 @@ class Device:
 
     def settle(self) -> None:
         """Waits only if a launch may still turn out to have failed."""
-        if self.may_fail or self._owed:
+        if self.may_fail or self._unreported:
             self.synchronize()
 
     def register(self, sites: Sites) -> int:
@@ -256,8 +273,8 @@ def _services(device: Device) -> dict[str, Any]:
             sites.print(site, log[position + 1 : position + 1 + count])
             position += 1 + count
 
-    def serve(function: Callable[..., None], count: int) -> Any:
-        def guarded(*args: int) -> int:
+    def as_c_function(function: Callable[..., None], count: int) -> Any:
+        def catching(*args: int) -> int:
             try:
                 function(*args)
             except BaseException as error:
@@ -265,17 +282,17 @@ def _services(device: Device) -> dict[str, Any]:
                 return Status.RAISED
             return 0
 
-        return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * count)(guarded)
+        return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * count)(catching)
 
     return {
-        "ut_report": serve(report, 2),
-        "ut_print_log": serve(print_log, 3),
-        "ut_call": serve(lambda site, block: device.calls[site](block), 2),
-        "ut_fetch": serve(device.download, 4),
+        "ut_report": as_c_function(report, 2),
+        "ut_print_log": as_c_function(print_log, 3),
+        "ut_call": as_c_function(lambda site, block: device.calls[site](block), 2),
+        "ut_fetch": as_c_function(device.download, 4),
     }
 
 
-_opening = threading.Lock()
+_opening = ResetOnFork()
 _opened: dict[str, Device] = {}
 
 
@@ -285,7 +302,7 @@ def open_device(name: str) -> Device:
         from undertow.backends.cuda.simulator.driver import Simulator
 
         kind, _, index = name.partition(":")
-        with _opening:
+        with _opening.lock:
             if name not in _opened:
                 driver = Nvidia(int(index)) if kind == "cuda" else Simulator()
                 _opened[name] = Device(name, int(index), driver)

@@ -10,12 +10,13 @@ from undertow.backends.calls import callee_target, lower_calls, separate_callees
 from undertow.backends.cuda.device import Device, Status
 from undertow.backends.cuda.through_host import call_through_host
 from undertow.backends.external import external_calls
-from undertow.backends.guards import holds
 from undertow.backends.interface import Argument, Target
 from undertow.backends.llvm import cache, jit
 from undertow.backends.llvm.arguments import block_size, packer, unpack
 from undertow.backends.llvm.sites import Sites
+from undertow.backends.llvm.variants import Variant, find_or_compile
 from undertow.errors import InternalError
+from undertow.ir.limits import depth_limit
 from undertow.ir.nodes import Function, is_separate_call, per_function
 from undertow.ir.printer import show
 from undertow.passes.inline import inline
@@ -50,17 +51,18 @@ def _lower(
     from undertow.backends.cuda.simulator.thread import Simulated
 
     thread = partial(Ptx, architecture=architecture) if architecture else Simulated
-    return lower(function, target, thread, args)
+    with depth_limit(function):
+        return lower(function, target, thread, args)
 
 
-class _Variant:
-    def __init__(self, device: Device, meta: Any, code: bytes) -> None:
-        host, image = code[: meta["host"]], code[meta["host"] :]
-        handles = device.driver.load(image, meta["launches"]) if meta["launches"] else []
+class _LoadedVariant:
+    def __init__(self, device: Device, metadata: Any, code: bytes) -> None:
+        host, image = code[: metadata["host"]], code[metadata["host"] :]
+        handles = device.driver.load(image, metadata["launches"]) if metadata["launches"] else []
         self.library = jit.link(host, ["kernel"], device.imports)
-        self.first_site = device.register(Sites(meta["sites"]))
+        self.first_site = device.register(Sites(metadata["sites"]))
         self.module = (ctypes.c_uint64 * (1 + len(handles)))(self.first_site, *handles)
-        self.can_fail: bool = meta["can_fail"]
+        self.can_fail: bool = metadata["can_fail"]
         entry = _ENTRY(self.library["kernel"])
         self.call = partial(entry, ctypes.addressof(device.context), ctypes.addressof(self.module))
 
@@ -70,42 +72,44 @@ class Compiled:
         self._function, self._target, self._device = lower_calls(function), target, device
         native = device.driver.architecture
         self._architecture = native and max(a for a in _ARCHITECTURES if a <= native)
-        self._size = device.driver.multiprocessors
+        self._multiprocessors = device.driver.multiprocessors
         self._pack = packer(function.params)
-        self._variants: list[_Variant] = []
+        self._variants: list[_LoadedVariant] = []
 
     def run(self, args: Sequence[Argument], threads: int) -> None:
         """Returns once the work is on the stream, unless the kernel has to wait for a value."""
-        self._run(self._pack(args, self._size), lambda: args)
+        self._run(self._pack(args, self._multiprocessors), lambda: args)
 
     def _run_for_caller(self, address: int) -> None:
         """Runs on the block that another kernel's host code has filled, but for its last word."""
         params = self._function.params
         words = ctypes.string_at(address, 8 * (block_size(params) - 1))
-        self._run(words + struct.pack("=q", self._size), partial(unpack, params, address))
+        self._run(
+            words + struct.pack("=q", self._multiprocessors), partial(unpack, params, address)
+        )
         self._device.settle()  # The caller would not know that it should give up.
 
-    def _called(self, called: Any) -> Callable[[int], None]:
-        if isinstance(called, str):
-            return partial(call_through_host, self._device, external_calls(self._function)[called])
-        number, contiguities = called
+    def _handler_for(self, callee: Any) -> Callable[[int], None]:
+        if isinstance(callee, str):
+            return partial(call_through_host, self._device, external_calls(self._function)[callee])
+        number, contiguities = callee
         function = separate_callees(self._function)[number]
         target = callee_target(self._target, contiguities)
         return _callee(function, target, self._device)._run_for_caller
 
     def _run(self, block: bytes, arguments: Callable[[], Sequence[Argument]]) -> None:
-        if self._try(self._variants, block):
+        if self._run_first_accepting(self._variants, block):
             return
-        meta, code = self._find([*arguments(), self._size])
+        metadata, code = self._find([*arguments(), self._multiprocessors])
         with self._device.lock:
-            variant = _Variant(self._device, meta, code)
-            for site, called in meta["calls"]:
-                self._device.calls[variant.first_site + site] = self._called(called)
+            variant = _LoadedVariant(self._device, metadata, code)
+            for site, callee in metadata["calls"]:
+                self._device.calls[variant.first_site + site] = self._handler_for(callee)
             self._variants.append(variant)
-        if not self._try([variant], block):
+        if not self._run_first_accepting([variant], block):
             raise InternalError(f"{self._function.name} declined what it was compiled for")
 
-    def _try(self, variants: list[_Variant], block: bytes) -> bool:
+    def _run_first_accepting(self, variants: list[_LoadedVariant], block: bytes) -> bool:
         device = self._device
         with device.lock:
             device.begin()
@@ -119,23 +123,25 @@ class Compiled:
         return False
 
     def text(self, stage: str, args: Sequence[Argument], threads: int) -> str:
-        lowered = _lower(self._function, self._target, self._architecture, [*args, self._size])
+        lowered = _lower(
+            self._function, self._target, self._architecture, [*args, self._multiprocessors]
+        )
         return lowered.emitted.device if stage == "llvm" else show(lowered.scheduled)
 
-    def _find(self, args: Sequence[Argument]) -> tuple[Any, bytes]:
-        architecture, host = self._architecture, jit.host()
-        parts = show(self._function, exact=True), repr(self._target), repr(host), str(architecture)
-        key = cache.key("cuda", *parts)
-        for meta, code in cache.variants(key):
-            if meta["specialised"] and all(holds(guard, args) for guard in meta["guards"]):
-                return meta, code
+    def _find(self, args: Sequence[Argument]) -> Variant:
+        machines = repr(jit.host()), str(self._architecture)
+        key = cache.key("cuda", show(self._function, exact=True), repr(self._target), *machines)
+        return find_or_compile(key, args, lambda: self._compile(args))
+
+    def _compile(self, args: Sequence[Argument]) -> Variant:
         from undertow.backends.cuda.emit.ptx import to_ptx
 
+        architecture, host = self._architecture, jit.host()
         specialised = len(self._variants) < _MOST_VARIANTS
         lowered = _lower(self._function, self._target, architecture, args if specialised else None)
         emitted = lowered.emitted
         code = jit.compile_object(emitted.host, host)
-        meta = {
+        metadata = {
             "specialised": specialised,
             "guards": lowered.guards,
             "sites": emitted.sites.table,
@@ -148,8 +154,7 @@ class Compiled:
             code += to_ptx(emitted.device, architecture).encode()
         else:
             code += jit.compile_object(emitted.device, host)
-        cache.add(key, meta, code)
-        return meta, code
+        return Variant(metadata, code)
 
 
 @per_function

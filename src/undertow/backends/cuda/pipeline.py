@@ -11,7 +11,7 @@ from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.backends.calls import separate_callees
 from undertow.backends.cuda.emit.host import Emitted, NewThread, emit_kernel
 from undertow.backends.cuda.schedule.capacity import fix_capacities
-from undertow.backends.cuda.schedule.explicit import make_explicit
+from undertow.backends.cuda.schedule.explicit_scratch import make_explicit
 from undertow.backends.cuda.schedule.gathers import gather
 from undertow.backends.cuda.schedule.launches import schedule
 from undertow.backends.cuda.schedule.sections import split_sections
@@ -42,9 +42,7 @@ def lower(
     function: Function, target: Target, new_thread: NewThread, args: Sequence[Argument] | None
 ) -> Lowered:
     """Specialised on `args`, whose last is the number of multiprocessors, or on nothing."""
-    contiguities = {
-        p: kind for p, kind in zip(function.params, target.contiguities, strict=True) if kind
-    }
+    contiguities = target.array_contiguities(function)
     params = (*function.params, Value(I64, "multiprocessors"))
     function = Function(function.name, Block(params, function.body.ops))
     shape_facts, callees = Specialiser(function, args), separate_callees(function)

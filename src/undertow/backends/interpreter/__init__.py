@@ -9,6 +9,7 @@ import numpy as np
 from undertow.backends.interface import Argument, Executable, Target, View
 from undertow.backends.interpreter.debug import DebugInterpreter
 from undertow.backends.interpreter.evaluate import Interpreter, Memory
+from undertow.ir.limits import depth_limit
 from undertow.ir.nodes import Function, Value
 from undertow.ir.printer import show
 
@@ -22,7 +23,8 @@ def load(function: Function, target: Target) -> Executable:
 class _Interpreted:
     def __init__(self, function: Function, debug: bool) -> None:
         self._function = function
-        self._interpreter = (DebugInterpreter if debug else Interpreter)(function)
+        with depth_limit(function):
+            self._interpreter = (DebugInterpreter if debug else Interpreter)(function)
 
     def run(self, args: Sequence[Argument], threads: int) -> None:
         with np.errstate(all="ignore"):

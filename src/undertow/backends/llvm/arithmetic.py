@@ -27,6 +27,11 @@ def arithmetic(out: Body, code: str, dtype: DType, args: Sequence[V], to: DType)
     return (_float if dtype.is_float else _integer)(out, code, dtype, *args)
 
 
+def combining_code(kind: str, dtype: DType) -> str:
+    """Returns the operation that an accumulate applies. On bools, + is `or` and * is `and`."""
+    return {"add": "max", "mul": "min"}.get(kind, kind) if dtype is BOOL else kind
+
+
 def _cast(out: Body, x: V, source: DType, to: DType) -> V:
     type = type_of(to, x.lanes)
     if to is BOOL:

@@ -24,6 +24,10 @@ class V(NamedTuple):
         return int(self.type[1 : self.type.index(" ")]) if self.type[0] == "<" else 0
 
     @property
+    def is_constant(self) -> bool:
+        return self.text[0] != "%"
+
+    @property
     def element(self) -> str:
         return self.type[self.type.index("x ") + 2 : -1] if self.type[0] == "<" else self.type
 
@@ -184,7 +188,7 @@ class Body:
 
     def splat(self, value: V, lanes: int) -> V:
         type = vector(value.type, lanes)
-        if value.text[0] != "%":
+        if value.is_constant:
             return V(type, f"splat ({value})")
         first = self(type, f"insertelement {type} poison, {value}, i32 0")
         return self(type, f"shufflevector {first}, {type} poison, <{lanes} x i32> zeroinitializer")

@@ -2,10 +2,10 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from undertow.backends.llvm import jit
 from undertow.backends.llvm.sites import Sites
+from undertow.backends.native.entry import Entry
 
 
 class _Variant(ctypes.Structure):
@@ -22,17 +22,20 @@ class _Callee(ctypes.Structure):
 
 
 class CallTable:
-    """A list of variants that native code walks. At its end, `add(block's address)` is called."""
+    """A linked list of variants that native code walks.
+
+    If no variant accepts a block of arguments, `add` is called with the block's address.
+    """
 
     def __init__(self, add: Callable[[int], None], words: int) -> None:
-        self._links: list[ctypes.Structure] = [_Callee(None, add, words)]
-        self.address = ctypes.addressof(self._links[0])
+        self._nodes: list[ctypes.Structure] = [_Callee(None, add, words)]
+        self.address = ctypes.addressof(self._nodes[0])
 
-    def append(self, entry: tuple[Any, ...], sites: Sites) -> None:
-        variant = _Variant(None, entry[0], entry, sites)
+    def append(self, entry: Entry, sites: Sites) -> None:
+        variant = _Variant(None, entry.fields[0], entry.fields, sites)
         with jit.lock:
-            self._links.append(variant)
-            self._links[-2].next = ctypes.addressof(variant)
+            self._nodes.append(variant)
+            self._nodes[-2].next = ctypes.addressof(variant)
 
 
 def failure(sites: Sites, site: int, words: Sequence[int]) -> Exception:

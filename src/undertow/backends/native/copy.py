@@ -18,18 +18,19 @@ def _entry() -> Entry:
 
 
 def entries() -> list[Any]:
-    """As a shortcut takes them. `copy.ll` describes the block."""
-    return [_entry().call.__self__]  # type: ignore[attr-defined]
+    """Returns the copy kernel's entries for a shortcut. `core/copy.ll` describes its block."""
+    return [_entry().fields]
 
 
 def share(nbytes: int, threads: int) -> int:
+    """Returns the number of bytes that each thread copies."""
     return max(LEAST_COPY_SHARE, -(-nbytes // (64 * threads)) * 64)
 
 
 def copy(target: int, source: int, nbytes: int, threads: int, is_for_later: bool = False) -> None:
-    """Between addresses whose ranges are apart, of at least one byte. A `source` of 0 has zeros.
+    """Copies at least one byte between ranges that do not overlap. A `source` of 0 gives zeros.
 
-    A copy that `is_for_later` stays out of the caches.
+    A copy that `is_for_later` bypasses the caches.
     """
     block = _pack(target, source, nbytes, share(nbytes, threads), is_for_later and not target % 64)
     _entry().call(block, threads)

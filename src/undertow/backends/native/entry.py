@@ -15,11 +15,11 @@ class Entry:
     """`entry.call(args, threads)` runs the kernel at `address` without the GIL.
 
     It returns False if the kernel declined `args`. `on_failure` makes the exception for a call of
-    `ut_fail`, and `on_print` serves `ut_print`; both get the site and the values, as signed 64-bit
-    integers. `call` is a built-in function that keeps `library` loaded by itself.
+    `ut_fail`, and `on_print` handles `ut_print`. Both receive the site and the values, as signed
+    64-bit integers. `call` is a built-in function, and it keeps `library` loaded.
     """
 
-    __slots__ = ("call",)
+    __slots__ = ("call", "fields")
     call: Callable[[bytes, int], bool]
 
     def __init__(
@@ -43,7 +43,8 @@ class Entry:
         def show(site: int, values: bytes) -> None:
             on_print(site, _words(values))
 
-        self.call = _BIND(runtime.address("ut_bind"))((address, fail, show, library))
+        self.fields = (address, fail, show, library)  # Native code takes an entry as this tuple.
+        self.call = _BIND(runtime.address("ut_bind"))(self.fields)
 
 
 def _words(values: bytes) -> tuple[int, ...]:

@@ -1,10 +1,7 @@
 """Assembles the runtime from its `.ll` files and loads it, once in a process."""
 
 import ctypes
-import mmap
-import os
 import threading
-import time
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
@@ -12,7 +9,19 @@ from string import Template
 
 from undertow.backends.llvm import cache as disk
 from undertow.backends.llvm import jit
+from undertow.backends.native import posix
 
+_FILES = (
+    "core/launch.ll",
+    "core/call.ll",
+    "core/threads.ll",
+    "core/memory.ll",
+    "core/copy.ll",
+    "cpython/launch.ll",
+    "cpython/semaphores.ll",
+    "cpython/shortcut.ll",
+    "posix/system.ll",
+)
 _FOR_KERNELS = (
     "ut_run_tasks",
     "ut_grow",
@@ -35,12 +44,12 @@ _FOR_PYTHON = (
 
 
 class Status(IntEnum):
-    """Why a launch ended early."""
+    """The reason why a launch ended early."""
 
-    FAILED = 1  # by `ut_fail`
+    FAILED = 1  # The kernel called `ut_fail`.
     NO_MEMORY = 2
-    RAISED = 3  # in a signal handler, or while printing
-    FORKED = 4  # in a signal handler, and the child returned into a kernel whose threads are gone
+    RAISED = 3  # Python raised in a signal handler, or while printing or compiling.
+    FORKED = 4  # A signal handler forked, and the child has none of the kernel's threads.
 
 
 class Code(IntEnum):
@@ -66,14 +75,14 @@ class Code(IntEnum):
     END = 17
 
 
-LEAST_COPY_SHARE = 64 << 10  # bytes for one thread
+LEAST_COPY_SHARE = 64 << 10  # One thread copies at least this many bytes.
 INPUTS = 2046  # the registers for the address of a call's arguments, and then for their number
 STATUS = INPUTS - 1  # the register for the outcome of `RUN`, which is also that of the shortcut
 
-# The `$NAME`s of the `.ll` files.
+# These are the `$NAME`s of the `.ll` files.
 _CONSTANTS = {
     **{status.name: status.value for status in Status},
-    **{"IDLE": 0, "ASLEEP": 1, "POSTED": 2, "WORKING": 3, "AWAITED": 4},  # see threads.ll
+    **{"IDLE": 0, "ASLEEP": 1, "POSTED": 2, "WORKING": 3, "AWAITED": 4},  # See `core/threads.ll`.
     **{f"OP_{code.name}": code.value for code in Code},
     "INPUTS": INPUTS,
     "STATUS": STATUS,
@@ -81,22 +90,20 @@ _CONSTANTS = {
     "MAX_VALUES": 40,
     "MAX_THREADS": 1024,
     "STACK_BYTES": 16 << 20,
-    # A waiting thread spins, then offers its core between looks, then sleeps.
+    # A waiting thread first spins, then yields its core between tests, and then sleeps.
     "YIELD_AFTER_NS": 20_000,
     "SLEEP_AFTER_NS": 1_000_000,
-    # Taking the GIL from a busy thread costs 5 ms, so signals are looked for only this often.
+    # Taking the GIL from a busy thread costs 5 ms, so signals are polled only this often.
     "POLL_NS": 25_000_000,
     "POLL_US": 25_000,
     "LEAST_COPY_SHARE": LEAST_COPY_SHARE,
-    "SHELVES": 64,
-    "CLOCK_MONOTONIC": time.CLOCK_MONOTONIC,
-    "PAGE_BYTES": mmap.PAGESIZE,
-    "ADVICE": getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL),
+    "POOLS": 64,
+    **posix.CONSTANTS,
 }
 
 
 def symbols() -> dict[str, int]:
-    """The addresses of the functions that kernels call, for `jit.link`."""
+    """Returns the addresses of the functions that kernels call, for `jit.link`."""
     return {name: address(name) for name in _FOR_KERNELS}
 
 
@@ -110,20 +117,17 @@ def loaded() -> jit.Library:
 
 
 def source(machine: jit.Machine) -> str:
-    """The whole runtime as one module."""
+    """Returns the text of the whole runtime as one module."""
     x86 = machine.triple.startswith("x86")
     pause = "@llvm.x86.sse2.pause()" if x86 else "@llvm.aarch64.hint(i32 1)"
-    files = (
-        Path(__file__).with_name(f"{name}.ll")
-        for name in ("launch", "call", "shortcut", "threads", "memory", "copy")
-    )
+    files = (Path(__file__).parent / name for name in _FILES)
     text = "\n".join(file.read_text(encoding="utf-8") for file in files)
     return Template(text).substitute(_CONSTANTS, PAUSE=pause)
 
 
 @cache
 def _load() -> jit.Library:
-    """Never unloaded: the workers run its code until the process ends."""
+    """Loads the runtime for good, since the workers run its code until the process ends."""
     machine = jit.host()
     key = disk.key("runtime", *machine, repr(_CONSTANTS))
     if stored := disk.variants(key):
@@ -134,10 +138,10 @@ def _load() -> jit.Library:
     library = jit.link(code, _FOR_KERNELS + _FOR_PYTHON, {})
 
     word = ctypes.c_uint64
-    physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    physical = posix.physical_memory()
     configure = ctypes.PYFUNCTYPE(None, word, word)(library["ut_configure_memory"])
     configure(physical, min(physical // 8, 4 << 30))
     adopt = ctypes.PYFUNCTYPE(None, word)(library["ut_adopt_process"])
     adopt(threading.main_thread().ident)
-    os.register_at_fork(after_in_child=lambda: adopt(threading.get_ident()))
+    posix.call_in_forked_children(lambda: adopt(threading.get_ident()))
     return library

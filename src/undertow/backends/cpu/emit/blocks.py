@@ -3,8 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from undertow.backends.cpu.emit.frame import Frame
+from undertow.backends.cpu.emit.masks import frame_for
+from undertow.backends.cpu.emit.memory import Array
+from undertow.backends.cpu.emit.scratch import Tape
 from undertow.backends.cpu.emit.simd import Combine, Register, Simd
+from undertow.backends.cpu.emit.unit import KernelUnit
 from undertow.backends.cpu.emit.windows import Window
 from undertow.backends.llvm.text import V, literal
 from undertow.ir.nodes import Block, Const, Op, Value
@@ -12,8 +15,12 @@ from undertow.ir.types import DType
 
 
 class BlockEmitter(ABC):
-    def __init__(self, out: Frame) -> None:
-        self.out, self.simd = out, Simd(out)
+    """The state of one native function, which the parts of `Emitter` share."""
+
+    def __init__(self, unit: KernelUnit, header: str) -> None:
+        self.unit, self.out = unit, frame_for(unit, header, unit.machine)
+        self.simd = Simd(self.out)
+        self.arrays: dict[Value, Array | Tape] = {}
         self.registers: dict[Value, Register] = {}
         self.varying: set[Value] = set()
         self.given: dict[Value, Register] = {}  # computed during the group before
@@ -29,6 +36,10 @@ class BlockEmitter(ABC):
         return (
             literal(value.value, value.dtype) if isinstance(value, Const) else self.registers[value]
         )
+
+    def array(self, value: Value) -> Array:
+        found = self.arrays[value]
+        return found.array() if isinstance(found, Tape) else found
 
     def run(self, block: Block, args: Sequence[Register] = ()) -> list[Register]:
         self.registers.update(zip(block.params, args, strict=False))

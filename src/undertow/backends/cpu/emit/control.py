@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from undertow.analysis.reductions import reduction_kind
 from undertow.backends.cpu.emit.blocks import BlockEmitter
-from undertow.backends.cpu.emit.groups import Groups
 from undertow.backends.cpu.emit.simd import Register, Wide, held
+from undertow.backends.cpu.emit.vector_loops import Groups
 from undertow.backends.cpu.lanes import diverges, varying_values
 from undertow.backends.llvm.text import V, i64, literal, type_of, zero
 from undertow.ir.nodes import LOOPS, Block, Const, Op

@@ -53,7 +53,7 @@ class _SignMasks(Frame):
         if known and known.element == element:
             return known
         signs = self.convert("sext", mask, vector(element, mask.lanes))
-        return self.opaque(signs) if mask.text[0] == "%" else signs
+        return self.opaque(signs) if not mask.is_constant else signs
 
     def opaque(self, value: V) -> V:
         return self.concatenate(
@@ -73,9 +73,9 @@ class _SignMasks(Frame):
     def binary(self, opcode: str, a: V, b: V) -> V:
         if opcode not in ("and", "or", "xor") or not _is_mask(a):
             return super().binary(opcode, a, b)
-        if opcode == "xor" and b.text[0] != "%" and a not in self._signs:
+        if opcode == "xor" and b.is_constant and a not in self._signs:
             return super().binary(opcode, a, b)  # LLVM turns the comparison round
-        element = self._element(a, *[b] * (b.text[0] == "%"))
+        element = self._element(a, *[b] * (not b.is_constant))
         operands = self._widened(a, element), self._widened(b, element)
         return self._tested(super().binary(opcode, *operands))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from undertow.backends.cpu.emit.frame import Frame
-from undertow.backends.cpu.emit.scattered import gather, scatter, spilled
+from undertow.backends.cpu.emit.gather_scatter import gather, scatter, spilled
 from undertow.backends.cpu.emit.shuffles import components, interleaved
 from undertow.backends.cpu.emit.simd import Combine, Register, Simd, Wide, held
 from undertow.backends.cpu.layout.caches import DISTANCE, LINE

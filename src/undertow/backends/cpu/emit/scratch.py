@@ -6,21 +6,11 @@ from math import prod
 
 from undertow.backends.cpu.emit.frame import Frame
 from undertow.backends.cpu.emit.memory import Array
+from undertow.backends.llvm.prologue import dense_strides
 from undertow.backends.llvm.text import V, i64
 from undertow.ir.types import DType
 
 _MOST_ON_STACK = 4096  # bytes
-
-
-def dense_strides(out: Frame, shape: Sequence[V]) -> list[V]:
-    strides = [i64(1)]
-    for extent in reversed(shape[1:]):
-        last = strides[0]
-        static = "%" not in extent.text + last.text
-        strides.insert(
-            0, i64(int(extent.text) * int(last.text)) if static else out.binary("mul", extent, last)
-        )
-    return strides[: len(shape)]
 
 
 def size_in_bytes(out: Frame, shape: Sequence[V], item: int) -> V:
@@ -30,7 +20,7 @@ def size_in_bytes(out: Frame, shape: Sequence[V], item: int) -> V:
 def allocate(out: Frame, dtype: DType, shape: Sequence[V], lanes: int, zeroed: bool) -> Array:
     """With `lanes`, there is a copy for each."""
     item = dtype.size * max(lanes, 1)
-    static = all(n.text[0] != "%" for n in shape)
+    static = all(n.is_constant for n in shape)
     if static and (count := item * prod(max(0, int(n.text)) for n in shape)) <= _MOST_ON_STACK:
         size, pointer = i64(count), out.alloca(f"[{max(count, 1)} x i8]", align=64)
     else:

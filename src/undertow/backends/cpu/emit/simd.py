@@ -173,7 +173,7 @@ class Simd:
             return None
         if code in ("add", "sub"):
             return out.binary(code, x, y), dx + dy if code == "add" else dx - dy, []
-        number = None if y.text[0] == "%" else int(y.text)
+        number = None if not y.is_constant else int(y.text)
         if code == "mul" and number is not None and not dy and abs(dx * number) < 1 << 32:
             return out.binary(code, x, y), dx * number, []
         if dx != 1 or dy:

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from undertow.backends.cpu.schedule.sharing import GRAIN, Private
 from undertow.backends.cpu.schedule.tasks import each_row, product_of, split
+from undertow.backends.private_copies import copy_dtype
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import TRUE, Loop, Value, const
 from undertow.ir.scalar import identity
-from undertow.ir.types import F32, F64
 
 
 class Copies:
@@ -23,10 +23,7 @@ class Copies:
     ) -> None:
         self.b, self.private, self.array, self.fixed, self.lanes = b, private, array, fixed, lanes
         self.shape = [n for n, index in zip(b.dims(array), fixed, strict=True) if not index]
-        # Long sums into one number are kept in f64, and nothing is accumulated in 16 bits.
-        dtype = F32 if array.dtype.is_half else array.dtype
-        if dtype.is_float and private.kind == "add" and not self.shape:
-            dtype = F64
+        dtype = copy_dtype(array, private.kind, private.fixed)
         self.neutral = const(identity(private.kind, dtype), dtype)
         self.size = product_of(b, [*self.shape, const(lanes if private.per_lane else 1)])
 

@@ -18,6 +18,12 @@ from undertow.analysis.polynomial import Polynomial
 from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.layout.rows import row_axes
 from undertow.backends.interface import Contiguity
+from undertow.backends.private_copies import (
+    FixedIndices,
+    copy_size,
+    group_by_fixed_indices,
+    outward_updates,
+)
 from undertow.ir.nodes import ACCESSES, Block, Op, Value
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import BOOL
@@ -32,8 +38,6 @@ _MOST_PER_LANE = 1 << 16  # elements of a private copy that may be repeated for 
 _UNKNOWN_TRIPS = 16
 DETERMINISTIC_WORKERS = 4  # stands in for the thread count wherever that could change a sum
 
-Fixed = tuple[Value | None, ...]
-
 
 @dataclass(eq=False)
 class Private:
@@ -41,10 +45,8 @@ class Private:
 
     array: Value
     kind: str
-    fixed: Fixed
-    per_lane: bool = (
-        False  # it has a last axis for the lanes, which are then summed only at the end
-    )
+    fixed: FixedIndices
+    per_lane: bool = False  # It has a last axis for the lanes, which are combined at the end.
     planes: int = 0  # trailing axes that it puts first, which spares vector loops their shuffles
     lends: bool = False  # the first task needs no copy: it accumulates into `array` itself
 
@@ -68,13 +70,8 @@ class Planner:
         threads: Value,
         deterministic: bool,
     ) -> None:
-        self.dependence, self.nest, self.ranges, self.contiguities = (
-            dependence,
-            dependence.nest,
-            dependence.ranges,
-            contiguities,
-        )
-        self.threads, self.deterministic = threads, deterministic
+        self.dependence, self.nest, self.ranges = dependence, dependence.nest, dependence.ranges
+        self.contiguities, self.threads, self.deterministic = contiguities, threads, deterministic
 
     def plan(self, loop: Op, lanes: int) -> Plan:
         """`lanes` is 0 unless a counter of `loop` itself runs across lanes."""
@@ -85,10 +82,7 @@ class Planner:
         plan.is_uneven = any(
             op.code == "while" or self.nest.is_defined_in(op.args[0], loop) for op in inner
         )
-        updates: dict[Value, list[Op]] = {}
-        for op in loop.body.walk():
-            if op.code == "accumulate" and not self.nest.is_defined_in(op.args[0], loop):
-                updates.setdefault(op.args[0], []).append(op)
+        updates = outward_updates(self.nest, loop)
         dependent = varying_values(loop.body, counters(loop)) if updates else set()
         contended = []
         for array, ops in updates.items():
@@ -162,10 +156,7 @@ class Planner:
 
     def _privatise(self, plan: Plan, loop: Op, ops: list[Op], lanes: int) -> bool:
         """Gives `ops` private copies, if those are small enough."""
-        groups: dict[Fixed, list[Op]] = {}
-        for op in ops:
-            fixed = tuple(None if self.nest.is_defined_in(i, loop) else i for i in op.indices)
-            groups.setdefault(fixed, []).append(op)
+        groups = group_by_fixed_indices(self.nest, loop, ops)
         if len(groups) > 1 and all(None in fixed for fixed in groups):
             groups = {(None,) * len(ops[0].indices): ops}  # one copy keeps the rows whole
         privates: dict[Op, Private] = {}
@@ -175,7 +166,7 @@ class Planner:
             privates |= dict.fromkeys(group, private)
             if None not in fixed:
                 continue
-            size = self.size(array, fixed)
+            size = copy_size(self.ranges, array, fixed)
             if not self._holds(plan.work - size * _COPY):
                 return False
             if lanes and array.dtype is not BOOL and self._holds(-size + _MOST_PER_LANE):
@@ -187,7 +178,8 @@ class Planner:
 
     def _arrange(self, private: Private, ops: list[Op], plan: Plan, loop: Op) -> None:
         array = private.array
-        if self._is_swept(ops) and self._holds(plan.work - self.size(array, private.fixed) * 512):
+        size = copy_size(self.ranges, array, private.fixed)
+        if self._is_swept(ops) and self._holds(plan.work - size * 512):
             private.planes = min(row_axes(op, "dense") for op in ops)
         is_alone = len(ops) == len(self.nest.uses_in(array, loop))
         is_plain = self.contiguities.get(array, "dense") == "dense" and not array.dtype.is_half
@@ -197,13 +189,6 @@ class Planner:
         """Whether loop counters and launch constants are all that the indices depend on."""
         atoms = (atom for op in ops for i in op.indices for atom in self.ranges[i].atoms())
         return all(atom.op is None or self.ranges.is_launch_constant(atom) for atom in atoms)
-
-    def size(self, array: Value, fixed: Fixed) -> Polynomial:
-        size = Polynomial.of(1)
-        for axis, index in enumerate(fixed):
-            if index is None:
-                size *= self.ranges.extent(array, axis)
-        return size
 
     def _contend(self, plan: Plan, loop: Op, ops: list[Op]) -> None:
         price = Polynomial.of(0)

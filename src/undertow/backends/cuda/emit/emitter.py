@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from undertow.backends.expand import expand, inline_calls
-from undertow.backends.llvm.arithmetic import arithmetic, to_word
+from undertow.backends.llvm.arithmetic import arithmetic, combining_code, to_word
 from undertow.backends.llvm.sites import Sites, reported
 from undertow.backends.llvm.text import Body, Module, V, i64, literal, type_of
 from undertow.errors import InternalError
@@ -92,8 +92,7 @@ class Emitter:
 
     def combine(self, kind: str, dtype: DType, a: V, b: V) -> V:
         """What an accumulate makes of two values."""
-        code = {"add": "max", "mul": "min"}.get(kind, kind) if dtype.kind == "b" else kind
-        return self.compute(code, [a, b], (dtype, dtype), dtype)
+        return self.compute(combining_code(kind, dtype), [a, b], (dtype, dtype), dtype)
 
     def call(self, function: Function, args: Sequence[V], attribute: str) -> list[V]:
         types = [type_of(v.dtype) for v in function.body.yields]
@@ -171,14 +170,3 @@ class Emitter:
     def jump(self, label: str) -> None:
         self.out.do(f"br label %{label}")
         self.out.start(self.out.name("unreached"))
-
-    def dense_strides(self, shape: Sequence[V]) -> list[V]:
-        strides = [i64(1)]
-        for extent in reversed(shape[1:]):
-            strides.insert(0, self.product(extent, strides[0]))
-        return strides[: len(shape)]
-
-    def product(self, a: V, b: V) -> V:
-        if "%" in a.text + b.text:
-            return self.out.binary("mul", a, b)
-        return i64(min(max(int(a.text) * int(b.text), 0), 1 << 62))

@@ -14,6 +14,7 @@ from undertow.backends.cuda.emit.thread import Thread
 from undertow.backends.guards import Guard
 from undertow.backends.interface import Contiguity
 from undertow.backends.llvm.arithmetic import to_word
+from undertow.backends.llvm.prologue import ARGS, Prologue, dense_strides
 from undertow.backends.llvm.sites import Sites
 from undertow.backends.llvm.text import V, i32, i64, stored_type, type_of
 from undertow.ir.nodes import WRITES, Function, Op, Value, free_values
@@ -47,9 +48,7 @@ def emit_kernel(
 ) -> Emitted:
     name = "".join(c if c.isascii() and c.isalnum() else "_" for c in function.name)
     host = _Host(name, new_thread, contiguities, callees)
-    host.unpack(function.params, contiguities, narrow)
-    for guard in guards:
-        host.test(guard, function.params)
+    host.prologue(function.params, narrow, guards)
     host.run_in_context(function)
     text = files(__package__).joinpath("host.ll").read_text() + host.unit.text()
     return Emitted(
@@ -65,7 +64,7 @@ class _Host(Emitter):
         contiguities: dict[Value, Contiguity],
         callees: list[Function],
     ) -> None:
-        super().__init__(Unit(Sites()), f"i32 @kernel({_CONTEXT}, {_MODULE}, ptr %args)")
+        super().__init__(Unit(Sites()), f"i32 @kernel({_CONTEXT}, {_MODULE}, {ARGS})")
         self.name, self.new_thread, self.device = name, new_thread, Unit(self.unit.sites)
         self.launches: list[str] = []
         self.contiguities, self.callees = contiguities, callees
@@ -74,41 +73,16 @@ class _Host(Emitter):
         self.status = self.out.alloca("i32", i32(0))
         self.slots: dict[Value, V] = {}  # of scratch arrays and tapes
 
-    def unpack(
-        self, params: Sequence[Value], contiguities: dict[Value, Contiguity], narrow: set[Value]
+    def prologue(
+        self, params: Sequence[Value], narrow: set[Value], guards: Sequence[Guard]
     ) -> None:
-        out, position = self.out, 0
-
-        def word(type: str = "i64") -> V:
-            nonlocal position
-            position += 1
-            return out.load(type, out.offset("i64", V("ptr", "%args"), i64(position - 1)))
-
-        for param in params:
-            if not param.is_array:
-                self.values[param] = word(type_of(param.dtype))
-                continue
-            address, given, strides = word(), *([word() for _ in param.shape] for _ in range(2))
-            shape = [v if n is None else i64(n) for v, n in zip(given, param.shape, strict=True)]
-            if contiguities[param] == "dense":
-                strides = self.dense_strides(shape)
-            elif contiguities[param] == "rows" and strides:
-                strides[-1] = i64(1)
+        out = self.out
+        prologue = Prologue(out, params, self.contiguities, address_type="i64")
+        self.values.update(prologue.scalars)
+        for param, (_, address, shape, strides) in prologue.arrays.items():
             self.arrays[param] = Array(address, shape, strides, param in narrow)
-
-    def test(self, guard: Guard, params: Sequence[Value]) -> None:
-        """In 128 bits, so that no argument makes it true by overflowing."""
-        out, total = self.out, V("i128", "0")
-        for coefficient, factors in guard:
-            term = V("i128", str(coefficient))
-            for position, axis in factors:
-                param = params[position]
-                value = self.arrays[param].shape[axis] if axis >= 0 else self[param]
-                extend = "zext" if axis < 0 and param.dtype.kind == "u" else "sext"
-                term = out.binary("mul", term, out.convert(extend, value, "i128"))
-            total = out.binary("add", total, term)
-        holds = out.compare("icmp sge", total, V("i128", "0"))
-        out.branch(holds, tuple, lambda: self.jump("declined"), likely=True)
+        for guard in guards:
+            out.branch(prologue.holds(guard), tuple, lambda: self.jump("declined"), likely=True)
 
     def run_in_context(self, function: Function) -> None:
         out = self.out
@@ -204,7 +178,7 @@ class _Host(Emitter):
     def on_tape(self, op: Op) -> None:
         self.slots[op.result] = self.out.alloca("[2 x i64]", V("[2 x i64]", "zeroinitializer"))
         shape = self.all(op.args) if op.code == "alloc" else [i64(0)]
-        self.arrays[op.result] = Array(_NULL, shape, self.dense_strides(shape))
+        self.arrays[op.result] = Array(_NULL, shape, dense_strides(self.out, shape))
 
     def on_alloc(self, op: Op) -> None:
         self.on_tape(op)
@@ -253,7 +227,7 @@ class _Host(Emitter):
         passed: dict[V, V] = {}
 
         def scalar(value: V) -> V:
-            if value.text[0] == "%" and value not in passed:
+            if not value.is_constant and value not in passed:
                 is_flag = value.type == "i1"
                 words.append(out.convert("zext", value, "i32") if is_flag else value)
                 passed[value] = thread.out.convert("trunc", thread.word(words[-1].type), value.type)

@@ -8,6 +8,7 @@ from math import prod
 from undertow.backends.cuda.emit.atomics import Atomics
 from undertow.backends.cuda.emit.emitter import Array, Emitter, Unit
 from undertow.backends.cuda.schedule.mapping import WARP
+from undertow.backends.llvm.prologue import dense_strides
 from undertow.backends.llvm.text import V, i32, i64, stored_type, type_of
 from undertow.ir.nodes import Atomic, Op
 from undertow.ir.types import BOOL, U32, DType
@@ -173,7 +174,7 @@ class Thread(Emitter, ABC):
     def on_alloc(self, op: Op) -> None:
         shape, size = self.all(op.args), prod(max(0, n or 0) for n in op.result.shape)
         pointer = self.out.alloca(f"[{size} x {stored_type(op.result.dtype)}]")
-        self.arrays[op.result] = Array(pointer, shape, self.dense_strides(shape), narrow=True)
+        self.arrays[op.result] = Array(pointer, shape, dense_strides(self.out, shape), narrow=True)
 
     def address(self, op: Op) -> V:
         out, array = self.out, self.arrays[op.args[0]]

@@ -40,12 +40,12 @@ def fix_capacities(function: Function, shape_facts: ShapeFacts, deterministic: b
     return _Host(Ranges(Nest(function.body), shape_facts), deterministic).function(function)
 
 
-def element_count(b: Builder, shape: Values) -> Value:
-    """The size of an array of this shape, or one that cannot be allocated if that overflows."""
+def element_count(b: Builder, shape: Values, limit: int = _TOO_MANY) -> Value:
+    """Returns the size of an array of this shape, but at most `limit`, without overflowing."""
     shape = [b("max", n, 0) for n in shape]
     count = reduce(partial(b, "mul"), shape, ONE)
     rough = reduce(partial(b, "mul"), [b.cast(n, F64) for n in shape], const(1, F64))
-    return b("select", b("lt", rough, _TOO_MANY), count, _TOO_MANY)
+    return b("select", b("lt", rough, limit), count, limit)
 
 
 def flatten(b: Builder, index: Values, shape: Values) -> Value:

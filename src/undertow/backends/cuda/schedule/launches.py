@@ -14,14 +14,13 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from undertow.analysis.dependence import Dependence
-from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import ShapeFacts
 from undertow.analysis.reductions import reduction_kind
-from undertow.backends.cuda.schedule.capacity import flatten
+from undertow.backends.cuda.schedule.batches import Sweep
+from undertow.backends.cuda.schedule.capacity import element_count, flatten
 from undertow.backends.cuda.schedule.mapping import Mapper, batch_size
 from undertow.backends.cuda.schedule.scratch import Scratch
 from undertow.backends.cuda.schedule.sharing import Private, sharing
-from undertow.backends.cuda.schedule.sweeps import Sweep
 from undertow.backends.cuda.schedule.teams import Teamwork
 from undertow.backends.interface import Contiguity
 from undertow.ir.builder import Values
@@ -40,7 +39,7 @@ from undertow.ir.nodes import (
 )
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import identity
-from undertow.ir.types import F64, I64, U32, U64, DType
+from undertow.ir.types import F64, I64, U32, U64
 from undertow.ir.verify import compiler_pass
 
 _BLOCK = 128  # threads, unless a team has more
@@ -48,7 +47,7 @@ _RESIDENT = 2048  # threads on a multiprocessor
 _WAVES = 16  # more blocks than fit at once even out iterations of unequal length
 _DETERMINISTIC_MULTIPROCESSORS = 64  # stands in for the device's, wherever that could change a sum
 _SCRATCH_BUDGET = 16 << 20  # bytes for each multiprocessor; fewer threads run if they need more
-_NARROW = 1 << 30  # counts up to this are kept in 32 bits
+_MOST_ITERATIONS = 1 << 62  # A launch that has more can end only by failing.
 
 
 @compiler_pass
@@ -84,6 +83,8 @@ class _Host(Rewriter):
         b = self.b
         extents = [b("max", n, 0) for n in self.all(op.args)]
         count = reduce(partial(b, "mul"), extents)
+        if len(extents) > 1 and self.mapper.counter_type(self.mapper.iterations(op)) is I64:
+            count = element_count(b, extents, _MOST_ITERATIONS)
         b.branch(b("lt", 0, count), lambda: _Launch(self, op, extents, count).build())
         self.after_failure |= bool(fallible)
         return ()
@@ -164,9 +165,6 @@ class _Launch(Rewriter):
             block.yields = tuple(body() or ())
         return self.b.emit("attempt", (), [v.type for v in block.yields], (block,), team).results
 
-    def counter_type(self, count: Polynomial) -> DType:
-        return U32 if self.ranges.nonnegative(-count + _NARROW) else I64
-
     def quotient(self, n: Value, divisor: Value) -> Value:
         """A GPU has no instruction to divide, so the host finds a multiplier and a shift."""
         b = self.b
@@ -187,7 +185,7 @@ class _Launch(Rewriter):
             self.attempt(self.team, lambda: b.emit("healthy", ()).results)
         worker = b("shr", self.thread, self.team.bit_length() - 1)
         self.scratch.enter(self.thread, worker)
-        dtype = self.counter_type(self.host.mapper.iterations(loop))
+        dtype = self.host.mapper.counter_type(self.host.mapper.iterations(loop))
         first = b("select", b("lt", worker, workers), worker, self.count)
 
         def bind(position: Value, _: int) -> dict[Value, Value]:
@@ -252,7 +250,7 @@ class _Launch(Rewriter):
         kinds = [str(reduction_kind(loop, param)) for param in loop.body.params[1:]]
         starts = self.all(loop.args[1:])
         neutral = [const(identity(k, v.dtype), v.dtype) for k, v in zip(kinds, starts, strict=True)]
-        dtype = self.counter_type(trips)
+        dtype = self.host.mapper.counter_type(trips)
         count = b.cast(b("max", self[loop.args[0]], 0), dtype)
 
         def bind(position: Value, k: int) -> dict[Value, Value]:

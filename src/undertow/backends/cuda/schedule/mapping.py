@@ -17,6 +17,7 @@ from undertow.backends.cuda.schedule.sharing import Sharing, depends_on_order
 from undertow.backends.interface import Contiguity
 from undertow.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Op, Value
 from undertow.ir.scalar import SCALAR
+from undertow.ir.types import I64, U32, DType
 
 WARP = 32
 _TEAMS = (4, 8, WARP, 128, 512)
@@ -28,6 +29,7 @@ _UNKNOWN_TRIPS = 16
 _MOST_ROUNDS, _MOST_UNROLLED = 8, 600  # of a shared loop that becomes straight-line code
 _BATCHED = 1 << 19  # iterations from which a thread loads for several at once
 _ACCESS, _SHUFFLE, _BARRIER = 4, 4, 40  # in additions
+_MOST_IN_32_BITS = 1 << 30  # A longer loop gets a 64-bit counter.
 _TEAM_MARGIN = 1.3  # by which a team must seem to win
 _NEARLY_LINEAR = ("index", "mod", "min", "max")
 
@@ -70,6 +72,9 @@ class Mapper:
 
     def iterations(self, loop: Op) -> Polynomial:
         return prod((self.ranges[n] for n in loop.args), start=Polynomial.of(1))
+
+    def counter_type(self, count: Polynomial) -> DType:
+        return U32 if self.ranges.nonnegative(-count + _MOST_IN_32_BITS) else I64
 
     def choose(self, loop: Op, sharing: Sharing) -> Mapping:
         self.private.update(sharing.privates)

@@ -12,9 +12,15 @@ In order of preference, an accumulate
 from dataclasses import dataclass, field
 
 from undertow.analysis.dependence import Dependence
-from undertow.analysis.polynomial import Polynomial
+from undertow.backends.private_copies import (
+    FixedIndices,
+    copy_dtype,
+    copy_size,
+    group_by_fixed_indices,
+    outward_updates,
+)
 from undertow.ir.nodes import ONE, Op, Value
-from undertow.ir.types import F32, F64, DType
+from undertow.ir.types import DType
 
 _PRIVATE_SIZES = (1, 4, 16, 32, 64)  # elements
 
@@ -25,16 +31,12 @@ class Private:
 
     array: Value
     kind: str
-    fixed: tuple[Value | None, ...]
+    fixed: FixedIndices
     capacity: int
 
     @property
     def dtype(self) -> DType:
-        """Long sums into one number are kept in f64, and nothing is accumulated in 16 bits."""
-        dtype = self.array.dtype
-        if dtype.is_float and self.kind == "add" and None not in self.fixed:
-            return F64
-        return F32 if dtype.is_half else dtype
+        return copy_dtype(self.array, self.kind, self.fixed)
 
 
 @dataclass
@@ -52,19 +54,12 @@ def depends_on_order(update: Op) -> bool:
     return bool(update.results) or (update.args[0].dtype.is_float and update.attr in ("add", "mul"))
 
 
-def outward_updates(dependence: Dependence, loop: Op) -> dict[Value, list[Op]]:
-    """The accumulates in `loop` into each array that is older than the loop."""
-    updates: dict[Value, list[Op]] = {}
-    for op in loop.body.walk():
-        if op.code == "accumulate" and not dependence.nest.is_defined_in(op.args[0], loop):
-            updates.setdefault(op.args[0], []).append(op)
-    return updates
-
-
 def sharing(dependence: Dependence, loop: Op) -> Sharing:
     """Among the iterations of a parallel loop."""
     found = Sharing()
-    for array, ops in {} if is_section(loop) else outward_updates(dependence, loop).items():
+    if is_section(loop):
+        return found
+    for array, ops in outward_updates(dependence.nest, loop).items():
         contended = [op for op in ops if not dependence.is_owned(op, loop)]
         uses = dependence.nest.uses_in(array, loop)
         if all(use.attr == ops[0].attr and not use.results for use in uses):
@@ -77,17 +72,10 @@ def sharing(dependence: Dependence, loop: Op) -> Sharing:
 
 
 def _privates(dependence: Dependence, loop: Op, ops: list[Op]) -> dict[Op, Private]:
-    groups: dict[tuple[Value | None, ...], list[Op]] = {}
-    for op in ops:
-        fixed = tuple(None if dependence.nest.is_defined_in(i, loop) else i for i in op.indices)
-        groups.setdefault(fixed, []).append(op)
-    privates: dict[Op, Private] = {}
-    for fixed, group in groups.items():
-        array, size = group[0].args[0], Polynomial.of(1)
-        for axis in (axis for axis, index in enumerate(fixed) if index is None):
-            size *= dependence.ranges.extent(array, axis)
-        if capacity := next(
-            (n for n in _PRIVATE_SIZES if dependence.ranges.nonnegative(-size + n)), 0
-        ):
+    ranges, privates = dependence.ranges, dict[Op, Private]()
+    for fixed, group in group_by_fixed_indices(dependence.nest, loop, ops).items():
+        array = group[0].args[0]
+        size = copy_size(ranges, array, fixed)
+        if capacity := next((n for n in _PRIVATE_SIZES if ranges.nonnegative(-size + n)), 0):
             privates |= dict.fromkeys(group, Private(array, group[0].attr, fixed, capacity))
     return privates

@@ -7,7 +7,8 @@ surround the writes to arrays of which one thread may use an element that anothe
 
 from undertow.analysis.dependence import Dependence
 from undertow.backends.cuda.schedule.mapping import Mapping
-from undertow.backends.cuda.schedule.sharing import Sharing, outward_updates
+from undertow.backends.cuda.schedule.sharing import Sharing
+from undertow.backends.private_copies import outward_updates
 from undertow.ir.nodes import WRITES, Op, Value
 
 
@@ -21,7 +22,7 @@ class Teamwork:
         self.shared_loop = {op: inner for inner in mapping.shared for op in inner.body.walk()}
         self.atomics = set(sharing.atomics)
         for inner in mapping.shared:
-            for ops in outward_updates(dependence, inner).values():
+            for ops in outward_updates(self.nest, inner).values():
                 self.atomics.update(op for op in ops if not dependence.is_owned(op, inner))
         self.common: set[Value] = set()  # arrays that the team writes and has one copy of
         self.columns: dict[Value, int] = {}

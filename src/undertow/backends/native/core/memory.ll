@@ -1,26 +1,24 @@
 ; Memory for scratch arrays and tapes.
 ;
-; Note [Shelves]
+; Note [Block pools]
 ; A block's capacity is a power of two, and pages that are never touched cost nothing. A released
-; block goes on a shelf, in a list for its size that is linked through the blocks' first words.
-; Each thread starts its search at a shelf of its own, so it seldom meets another thread and often
-; gets back a block that is still in its cache. A shelf in use is passed over, never waited for:
-; that is what makes a fork safe, at the price of the blocks on a shelf that was in use.
+; block goes into one of several pools, on a free list for its size that is linked through the
+; blocks' first words. Each thread starts its search at a pool of its own, so it seldom meets
+; another thread and often gets back a block that is still in its cache. A thread skips a locked
+; pool and never waits for it. That makes a fork safe: the child loses only the blocks of pools that
+; were locked.
 ;
-; While the blocks in existence add up to more than the budget, none is shelved. The shelves are
-; emptied before a new block would exceed it, so sizes that are no longer asked for do not stay.
+; While all blocks together exceed the budget, released blocks are freed instead. The pools are
+; emptied before a new block would exceed the budget, so sizes that are no longer needed do not
+; stay.
 
 %Slot = type { ptr, i64 }                      ; data, capacity
-%Shelf = type { i64, [63 x ptr] }              ; in use; a list for each log2(capacity)
+%Pool = type { i64, [63 x ptr] }              ; a lock, and a free list for each log2(capacity)
 
-@shelves = internal global [$SHELVES x %Shelf] zeroinitializer, align 128
+@pools = internal global [$POOLS x %Pool] zeroinitializer, align 128
 @physical = internal global i64 0
 @budget = internal global i64 0
-@allocated = internal global i64 0, align 128  ; the capacity of all blocks, shelved or not
-
-declare void @free(ptr)
-declare i32 @madvise(ptr, i64, i32)
-declare i32 @posix_memalign(ptr, i64, i64)
+@allocated = internal global i64 0, align 128  ; This counts the bytes of all blocks, pooled or not.
 
 define void @ut_configure_memory(i64 %physical, i64 %budget) nounwind {
   store i64 %physical, ptr @physical
@@ -28,8 +26,9 @@ define void @ut_configure_memory(i64 %physical, i64 %budget) nounwind {
   ret void
 }
 
-; Gives a slot, which starts zeroed, room for `bytes`, and keeps its first `keep` bytes. The data is
-; aligned to 64 bytes, and 64 more may be touched past the capacity. A failure leaves it as it was.
+; Makes room for `bytes` in a slot, which starts zeroed, and keeps its first `keep` bytes. The data
+; is aligned to 64 bytes, and 64 more bytes may be touched past the capacity. A failure leaves the
+; slot as it was.
 define i32 @ut_grow(ptr %ctx, ptr %slot, i64 %bytes, i64 %keep) nounwind {
   %asked = alloca i64
   %old = load %Slot, ptr %slot
@@ -41,7 +40,7 @@ define i32 @ut_grow(ptr %ctx, ptr %slot, i64 %bytes, i64 %keep) nounwind {
   br i1 %suffices, label %done, label %check
 check:
   %physical = load i64, ptr @physical
-  %possible = icmp ule i64 %bytes, %physical  ; unsigned, which rules out a negative size too
+  %possible = icmp ule i64 %bytes, %physical  ; Being unsigned, this rejects negative sizes too.
   br i1 %possible, label %obtain, label %refuse
 obtain:
   %kept = call i64 @llvm.umin.i64(i64 %keep, i64 %old.capacity)
@@ -63,7 +62,7 @@ refuse:
   ret i32 $NO_MEMORY
 }
 
-; Gives back a slot's block, if it has one, and zeroes the slot.
+; Releases a slot's block, if it has one, and zeroes the slot.
 define void @ut_release(ptr %slot) nounwind noinline {
   %no_slot = icmp eq ptr %slot, null
   br i1 %no_slot, label %done, label %empty
@@ -73,14 +72,14 @@ empty:
   %data = extractvalue %Slot %block, 0
   %capacity = extractvalue %Slot %block, 1
   %no_block = icmp eq ptr %data, null
-  br i1 %no_block, label %done, label %weigh
-weigh:
+  br i1 %no_block, label %done, label %test_budget
+test_budget:
   %within = call i1 @within_budget(i64 0)
-  br i1 %within, label %shelve, label %discard
-shelve:
+  br i1 %within, label %keep_block, label %discard
+keep_block:
   %order = call i64 @llvm.cttz.i64(i64 %capacity, i1 true)
-  %shelved = call i1 @shelve(ptr %data, i64 %order)
-  br i1 %shelved, label %done, label %discard
+  %pooled = call i1 @add_to_pool(ptr %data, i64 %order)
+  br i1 %pooled, label %done, label %discard
 discard:
   call void @discard(ptr %data, i64 %capacity)
   br label %done
@@ -88,8 +87,9 @@ done:
   ret void
 }
 
-; A block of at least `bytes`, or null data. A tape that is `growing` will likely grow again, so it
-; prefers a shelved block up to 16 times as large, which spares it most of the copying.
+; Returns a block of at least `bytes`, whose data is null on failure. A tape that is `growing` will
+; probably grow again, so it prefers a pooled block up to 16 times as large, which saves most of the
+; copying.
 define internal %Slot @obtain(i64 %bytes, i1 %growing) nounwind {
   %least = call i64 @llvm.umax.i64(i64 %bytes, i64 4096)
   %below = sub i64 %least, 1
@@ -101,19 +101,20 @@ define internal %Slot @obtain(i64 %bytes, i1 %growing) nounwind {
 search:
   %order = phi i64 [ %largest, %0 ], [ %smaller, %miss ]
   %capacity = shl i64 1, %order
-  %data = call ptr @unshelve(i64 %order)
+  %data = call ptr @take_pooled(i64 %order)
   %none = icmp eq ptr %data, null
   br i1 %none, label %miss, label %hit
 hit:
   %half = insertvalue %Slot poison, ptr %data, 0
-  %shelved = insertvalue %Slot %half, i64 %capacity, 1
-  ret %Slot %shelved
+  %pooled = insertvalue %Slot %half, i64 %capacity, 1
+  ret %Slot %pooled
 miss:
   %smaller = sub i64 %order, 1
   %more = icmp ugt i64 %order, %needed
   br i1 %more, label %search, label %allocate
 allocate:
-  ; A block cut down to physical memory is over the budget, so its odd size is never shelved.
+  ; A block that is cut to the size of physical memory exceeds the budget, so its irregular size is
+  ; never pooled.
   %physical = load i64, ptr @physical
   %granted = call i64 @llvm.umin.i64(i64 %capacity, i64 %physical)
   %new = call %Slot @allocate(i64 %granted)
@@ -121,26 +122,22 @@ allocate:
 }
 
 define internal %Slot @allocate(i64 %capacity) nounwind {
-  %data.at = alloca ptr
   %within = call i1 @within_budget(i64 %capacity)
   br i1 %within, label %ask, label %make_room
 make_room:
-  call void @empty_shelves()
+  call void @empty_pools()
   br label %ask
 ask:
   %size = add i64 %capacity, 64
-  %error = call i32 @posix_memalign(ptr %data.at, i64 64, i64 %size)
-  %failed = icmp ne i32 %error, 0
+  %data = call ptr @allocate_aligned(i64 %size)
+  %failed = icmp eq ptr %data, null
   br i1 %failed, label %refused, label %count
 count:
   atomicrmw add ptr @allocated, i64 %capacity monotonic
-  %data = load ptr, ptr %data.at
   %large = icmp uge i64 %capacity, 4194304
   br i1 %large, label %advise, label %done
 advise:
-  ; Huge pages, where the system has them, make the first touch several times cheaper.
-  %page = call ptr @llvm.ptrmask.p0.i64(ptr %data, i64 -$PAGE_BYTES)
-  call i32 @madvise(ptr %page, i64 %capacity, i32 $ADVICE)
+  call void @prefer_huge_pages(ptr %data, i64 %capacity)
   br label %done
 done:
   %half = insertvalue %Slot poison, ptr %data, 0
@@ -151,7 +148,7 @@ refused:
 }
 
 define internal void @discard(ptr %data, i64 %capacity) nounwind {
-  call void @free(ptr %data)
+  call void @free_aligned(ptr %data)
   atomicrmw sub ptr @allocated, i64 %capacity monotonic
   ret void
 }
@@ -164,44 +161,44 @@ define internal i1 @within_budget(i64 %more) nounwind {
   ret i1 %within
 }
 
-; Says whether any shelf was free to take the block.
-define internal i1 @shelve(ptr %data, i64 %order) nounwind {
-  %self = call i64 @pthread_self()
+; Puts a block into the first pool that is not locked. Returns whether there was one.
+define internal i1 @add_to_pool(ptr %data, i64 %order) nounwind {
+  %self = call i64 @thread_id()
   br label %try
 try:
   %step = phi i64 [ 0, %0 ], [ %next, %pass ]
-  %shelf = call ptr @shelf(i64 %self, i64 %step)
-  %ours = call i1 @reserve(ptr %shelf)
-  br i1 %ours, label %push, label %pass
+  %pool = call ptr @pool(i64 %self, i64 %step)
+  %locked = call i1 @try_lock(ptr %pool)
+  br i1 %locked, label %push, label %pass
 push:
-  %list = getelementptr %Shelf, ptr %shelf, i32 0, i32 1, i64 %order
+  %list = getelementptr %Pool, ptr %pool, i32 0, i32 1, i64 %order
   %rest = load atomic ptr, ptr %list monotonic, align 8
   store ptr %rest, ptr %data
   store atomic ptr %data, ptr %list monotonic, align 8
-  store atomic i64 0, ptr %shelf release, align 8
+  store atomic i64 0, ptr %pool release, align 8
   ret i1 true
 pass:
   %next = add i64 %step, 1
-  %more = icmp ult i64 %next, $SHELVES
+  %more = icmp ult i64 %next, $POOLS
   br i1 %more, label %try, label %full
 full:
   ret i1 false
 }
 
-; A shelved block of 2**order bytes, or null.
-define internal ptr @unshelve(i64 %order) nounwind noinline {
-  %self = call i64 @pthread_self()
-  br label %glance
-glance:
+; Returns a pooled block of 2**order bytes, or null.
+define internal ptr @take_pooled(i64 %order) nounwind noinline {
+  %self = call i64 @thread_id()
+  br label %peek
+peek:
   %step = phi i64 [ 0, %0 ], [ %next, %pass ]
-  %shelf = call ptr @shelf(i64 %self, i64 %step)
-  %list = getelementptr %Shelf, ptr %shelf, i32 0, i32 1, i64 %order
+  %pool = call ptr @pool(i64 %self, i64 %step)
+  %list = getelementptr %Pool, ptr %pool, i32 0, i32 1, i64 %order
   %seen = load atomic ptr, ptr %list monotonic, align 8
-  %bare = icmp eq ptr %seen, null
-  br i1 %bare, label %pass, label %try
+  %is_empty = icmp eq ptr %seen, null
+  br i1 %is_empty, label %pass, label %try
 try:
-  %ours = call i1 @reserve(ptr %shelf)
-  br i1 %ours, label %look, label %pass
+  %locked = call i1 @try_lock(ptr %pool)
+  br i1 %locked, label %look, label %pass
 look:
   %data = load atomic ptr, ptr %list monotonic, align 8
   %gone = icmp eq ptr %data, null
@@ -209,24 +206,24 @@ look:
 pop:
   %rest = load ptr, ptr %data
   store atomic ptr %rest, ptr %list monotonic, align 8
-  store atomic i64 0, ptr %shelf release, align 8
+  store atomic i64 0, ptr %pool release, align 8
   ret ptr %data
 leave:
-  store atomic i64 0, ptr %shelf release, align 8
+  store atomic i64 0, ptr %pool release, align 8
   br label %pass
 pass:
   %next = add i64 %step, 1
-  %more = icmp ult i64 %next, $SHELVES
-  br i1 %more, label %glance, label %none
+  %more = icmp ult i64 %next, $POOLS
+  br i1 %more, label %peek, label %none
 none:
   ret ptr null
 }
 
-define internal void @empty_shelves() nounwind noinline {
+define internal void @empty_pools() nounwind noinline {
   br label %take
 take:
   %order = phi i64 [ 0, %0 ], [ %order, %discard ], [ %next, %advance ]
-  %data = call ptr @unshelve(i64 %order)
+  %data = call ptr @take_pooled(i64 %order)
   %none = icmp eq ptr %data, null
   br i1 %none, label %advance, label %discard
 discard:
@@ -241,18 +238,18 @@ done:
   ret void
 }
 
-; The shelf `step` places after a thread's own, which is picked by Fibonacci hashing.
-define internal ptr @shelf(i64 %thread, i64 %step) nounwind {
+; Returns the pool `step` places after the thread's own, which Fibonacci hashing selects.
+define internal ptr @pool(i64 %thread, i64 %step) nounwind {
   %mixed = mul i64 %thread, u0x9E3779B97F4A7C15
   %own = lshr i64 %mixed, 56
   %onward = add i64 %own, %step
-  %number = urem i64 %onward, $SHELVES
-  %shelf = getelementptr %Shelf, ptr @shelves, i64 %number
-  ret ptr %shelf
+  %number = urem i64 %onward, $POOLS
+  %pool = getelementptr %Pool, ptr @pools, i64 %number
+  ret ptr %pool
 }
 
-define internal i1 @reserve(ptr %shelf) nounwind {
-  %exchange = cmpxchg ptr %shelf, i64 0, i64 1 acquire monotonic
-  %ours = extractvalue { i64, i1 } %exchange, 1
-  ret i1 %ours
+define internal i1 @try_lock(ptr %pool) nounwind {
+  %exchange = cmpxchg ptr %pool, i64 0, i64 1 acquire monotonic
+  %locked = extractvalue { i64, i1 } %exchange, 1
+  ret i1 %locked
 }

@@ -1,8 +1,9 @@
-; A kernel that copies or clears bytes. Each thread takes one contiguous share, which is the share
-; that it has in most other kernels, so the source tends to be in its own cache.
+; A kernel that copies or clears bytes. Each thread takes one contiguous share. It has the same
+; share in most other kernels, so the source tends to be in its own cache.
 
-; Target, source or null for zeros, bytes, bytes in a share, whether to bypass the caches. If so,
-; the target and the share are multiples of 64.
+; The fields are the target, the source (null for zeros), the size in bytes, the size of a share,
+; and whether to bypass the caches. To bypass them, the target and the share must be multiples of
+; 64.
 %Copy = type { ptr, ptr, i64, i64, i64 }
 
 define i32 @ut_copy(ptr %ctx, ptr %args) nounwind {
@@ -16,7 +17,7 @@ define i32 @ut_copy(ptr %ctx, ptr %args) nounwind {
   ret i32 %status
 }
 
-; The same for a compiled kernel to call, with shares as `copy.py` chooses them.
+; Copies on behalf of a compiled kernel. It chooses the shares as `copy.py` does.
 define i32 @ut_copy_bytes(ptr %ctx, ptr %target, ptr %source, i64 %bytes) nounwind {
   %args = alloca %Copy
   %empty = icmp eq i64 %bytes, 0
@@ -69,7 +70,8 @@ stream:
   ret i32 0
 }
 
-; Copies past the caches, to a multiple of 64. The size may be negative. A fence must follow.
+; Copies with non-temporal stores to an address that is a multiple of 64. A negative size copies
+; nothing. A fence must follow.
 define void @ut_stream(ptr %to, ptr %from, i64 %size) nounwind {
 entry:
   %whole = and i64 %size, -64

@@ -1,4 +1,4 @@
-; A call from one compiled kernel to another. `call.py` mirrors both types.
+; Calls from one compiled kernel to another. `call.py` mirrors both types.
 
 %Callee = type {
   ptr,  ; 0 its first variant, or null
@@ -9,13 +9,11 @@
 %Variant = type {
   ptr,  ; 0 the next variant, or null
   ptr,  ; 1 the kernel
-  ptr   ; 2 Entry's tuple
+  ptr   ; 2 the tuple of its `Entry`
 }
 
-@address_format = private constant [2 x i8] c"n\00"
-
-; Runs the first variant that accepts the block, whose last word it fills with the thread count.
-; No other thread of the launch is running, so the callee can borrow the launch for its reports.
+; Fills the block's last word with the thread count, and runs the first variant that accepts it. No
+; other thread of the launch is running, so the callee can report through the caller's launch.
 define i32 @ut_call(ptr %ctx, i32 %site, ptr %callee, ptr %block) nounwind {
 start:
   %words.at = getelementptr %Callee, ptr %callee, i32 0, i32 2
@@ -52,7 +50,8 @@ not_compiled:
   ret i32 $RAISED
 }
 
-; The variant after `link`. Python compiles one if there is none, and null means that it raised.
+; Returns the variant after `link`, which Python compiles if there is none, or null if Python
+; raised.
 define internal ptr @next_variant(ptr %ctx, ptr %callee, ptr %link, ptr %block) nounwind {
   %known = load atomic ptr, ptr %link acquire, align 8
   %none = icmp eq ptr %known, null
@@ -60,26 +59,13 @@ define internal ptr @next_variant(ptr %ctx, ptr %callee, ptr %link, ptr %block) 
 found:
   ret ptr %known
 compile:
-  %gil = call i32 @PyGILState_Ensure()
-  %add.at = getelementptr %Callee, ptr %callee, i32 0, i32 1
-  %add = load ptr, ptr %add.at
-  %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(
-    ptr %add, ptr @address_format, ptr %block)
-  %raised = icmp eq ptr %result, null
-  br i1 %raised, label %keep, label %added
-keep:
-  call void @keep_exception(ptr %ctx)
-  call void @PyGILState_Release(i32 %gil)
-  ret ptr null
-added:
-  call void @Py_DecRef(ptr %result)
-  %new = load ptr, ptr %link
-  call void @PyGILState_Release(i32 %gil)
+  %new = call ptr @compile_variant(ptr %ctx, ptr %callee, ptr %link, ptr %block)
   ret ptr %new
 }
 
-; Makes a callee's failure that of the call: its site and its variant follow the reported values.
-; If there is no room for them, the callee's own entry reports it, without the line of the call.
+; Attributes a callee's failure to the call, by appending the callee's site and variant to the
+; reported values. If they do not fit, the callee's own entry reports the failure, without the line
+; of the call.
 define internal void @add_caller(ptr %ctx, ptr %caller, i32 %site, ptr %variant) nounwind {
   %status = call i32 @status(ptr %ctx)
   %is_failure = icmp eq i32 %status, $FAILED

@@ -1,28 +1,12 @@
-; One launch: the call from Python, and all that reports back to Python.
-; Only functions of CPython's stable ABI are used, and nothing of its objects' layout.
-
-; Lives on the launching thread's stack. The first failure sets the status, and so wins the right
-; to write site, count and values, which are read only once every thread has finished.
-%Launch = type {
-  i32,                  ; 0 status
-  i32,                  ; 1 site
-  i64,                  ; 2 count of values
-  i64,                  ; 3 most threads
-  i64,                  ; 4 @generation at the start
-  ptr,                  ; 5 Entry's tuple: address, fail, show, library
-  [3 x ptr],            ; 6 a Python exception as PyErr_Fetch gives it, guarded by the GIL
-  [$MAX_VALUES x i64]   ; 7 values
-}
-
-@main_thread = internal global i64 0  ; the one that Python runs signal handlers on
-@generation = internal global i64 0   ; goes up in the child of a fork
-@next_poll = internal global i64 0, align 128  ; the main thread's alone
+; Launches from Python, and the callbacks with which a running kernel reports to Python.
+; This file uses only functions of CPython's stable ABI, and nothing of its objects' layout.
 
 @name = private constant [7 x i8] c"launch\00"
 @usage = private constant [32 x i8] c"a launch takes args and threads\00"
 @fail_format = private constant [4 x i8] c"iiN\00"
 @show_format = private constant [3 x i8] c"iN\00"
-; A PyMethodDef; 128 is METH_FASTCALL.
+@address_format = private constant [2 x i8] c"n\00"
+; This is a PyMethodDef, in which 128 is METH_FASTCALL.
 @method = internal global { ptr, ptr, i32, ptr } { ptr @name, ptr @launch, i32 128, ptr null }
 
 @PyExc_TypeError = external global ptr
@@ -46,18 +30,8 @@ declare ptr @PyLong_AsVoidPtr(ptr)
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare void @Py_DecRef(ptr)
-declare i32 @clock_gettime(i32, ptr)
-declare i64 @pthread_self()
 
-; Called on loading and in the child of each fork, where no other thread has survived.
-define void @ut_adopt_process(i64 %main) nounwind {
-  store i64 %main, ptr @main_thread
-  atomicrmw add ptr @generation, i64 1 monotonic
-  call void @forget_workers()
-  ret void
-}
-
-; Makes the built-in function `launch(args: bytes, threads: int) -> bool` for Entry's tuple.
+; Returns the built-in function `launch(args: bytes, threads: int) -> bool` for an entry's tuple.
 define ptr @ut_bind(ptr %entry) nounwind {
   %function = call ptr @PyCFunction_NewEx(ptr @method, ptr %entry, ptr null)
   ret ptr %function
@@ -95,7 +69,7 @@ raise:
   ret ptr null
 }
 
-; Runs a kernel without the GIL. Returns 0, or -1 if it declined, or 1 with an exception set.
+; Runs a kernel without the GIL. Returns 0 if it ran, -1 if it declined, or 1 with an exception set.
 define internal i32 @enter(ptr %entry, ptr %block, i64 %threads) nounwind noinline {
   %ctx = alloca %Launch, align 128
   call void @begin(ptr %ctx, ptr %entry, i64 %threads)
@@ -115,8 +89,8 @@ failed:
   ret i32 1
 }
 
-; A launch from native code, which does not hold the GIL. The kernel must accept the block. Returns
-; null, or a new reference to the exception.
+; Launches a kernel from native code that does not hold the GIL. The kernel must accept the block.
+; Returns null on success, or else a new reference to the exception.
 define ptr @ut_launch_natively(ptr %entry, ptr %kernel, ptr %block, i64 %threads) nounwind {
   %ctx = alloca %Launch, align 128
   call void @begin(ptr %ctx, ptr %entry, i64 %threads)
@@ -145,19 +119,8 @@ failed:
   ret ptr %value
 }
 
-define internal void @begin(ptr %ctx, ptr %entry, i64 %threads) nounwind {
-  call void @llvm.memset.p0.i64(ptr %ctx, i8 0, i64 64, i1 false)  ; all but the values
-  %threads.at = getelementptr %Launch, ptr %ctx, i32 0, i32 3
-  store i64 %threads, ptr %threads.at
-  %generation = load i64, ptr @generation
-  %generation.at = getelementptr %Launch, ptr %ctx, i32 0, i32 4
-  store i64 %generation, ptr %generation.at
-  %entry.at = getelementptr %Launch, ptr %ctx, i32 0, i32 5
-  store ptr %entry, ptr %entry.at
-  ret void
-}
-
-; A Python exception goes before a failure that raced with it, so that no Ctrl-C is lost.
+; Raises the launch's error. A Python exception takes precedence over a failure that raced with it,
+; so that no Ctrl-C is lost.
 define internal void @set_exception(ptr %ctx, i32 %status) nounwind noinline {
   %exception.at = getelementptr %Launch, ptr %ctx, i32 0, i32 6
   %exception = load [3 x ptr], ptr %exception.at
@@ -190,37 +153,7 @@ define internal ptr @callback(ptr %ctx, i64 %position) nounwind {
   ret ptr %function
 }
 
-define internal i32 @status(ptr %ctx) nounwind {
-  %status = load atomic i32, ptr %ctx monotonic, align 4
-  ret i32 %status
-}
-
-; Sets the status unless it is set already, and says whether it did.
-define internal i1 @stop(ptr %ctx, i32 %status) nounwind {
-  %exchange = cmpxchg ptr %ctx, i32 0, i32 %status monotonic monotonic
-  %first = extractvalue { i32, i1 } %exchange, 1
-  ret i1 %first
-}
-
-define internal void @record(ptr %ctx, i32 %status, i32 %site, ptr %values, i32 %given) nounwind {
-  %first = call i1 @stop(ptr %ctx, i32 %status)
-  br i1 %first, label %write, label %done
-write:
-  %site.at = getelementptr %Launch, ptr %ctx, i32 0, i32 1
-  store i32 %site, ptr %site.at
-  %kept = call i32 @llvm.umin.i32(i32 %given, i32 $MAX_VALUES)
-  %count = zext i32 %kept to i64
-  %count.at = getelementptr %Launch, ptr %ctx, i32 0, i32 2
-  store i64 %count, ptr %count.at
-  %values.at = getelementptr %Launch, ptr %ctx, i32 0, i32 7
-  %size = shl i64 %count, 3
-  call void @llvm.memcpy.p0.p0.i64(ptr %values.at, ptr %values, i64 %size, i1 false)
-  br label %done
-done:
-  ret void
-}
-
-; Moves this thread's Python exception into the launch, unless one is there. Needs the GIL.
+; Moves this thread's Python exception into the launch, unless one is there. The GIL must be held.
 define internal void @keep_exception(ptr %ctx) nounwind {
   call i1 @stop(ptr %ctx, i32 $RAISED)
   %type.at = getelementptr %Launch, ptr %ctx, i32 0, i32 6
@@ -235,12 +168,6 @@ keep:
 drop:
   call void @PyErr_Clear()
   ret void
-}
-
-; Fails the launch with `count` 64-bit values that describe why.
-define i32 @ut_fail(ptr %ctx, i32 %site, ptr %values, i32 %count) nounwind {
-  call void @record(ptr %ctx, i32 $FAILED, i32 %site, ptr %values, i32 %count)
-  ret i32 $FAILED
 }
 
 ; Hands `count` 64-bit values to Python to print. Any thread may call it.
@@ -258,28 +185,14 @@ keep:
   call void @keep_exception(ptr %ctx)
   br label %done
 done:
-  call void @Py_DecRef(ptr %result)  ; which accepts null
+  call void @Py_DecRef(ptr %result)  ; Py_DecRef accepts null.
   call void @PyGILState_Release(i32 %gil)
   %status = call i32 @status(ptr %ctx)
   ret i32 %status
 }
 
-; The launch's status, once the main thread has run any signal handlers that are due. That thread
-; is never a worker, so the launch is its own. No other asks for the GIL: Python would run no
-; handler there, and at exit it ends a thread that asks, under the workers that use its stack.
-define i32 @ut_poll(ptr %ctx) nounwind noinline {
-  %self = call i64 @pthread_self()
-  %main = load i64, ptr @main_thread
-  %is_main = icmp eq i64 %self, %main
-  br i1 %is_main, label %look_at_clock, label %done
-look_at_clock:
-  %now = call i64 @now()
-  %next = load i64, ptr @next_poll
-  %due = icmp sge i64 %now, %next
-  br i1 %due, label %run_handlers, label %look_for_fork
-run_handlers:
-  %later = add i64 %now, $POLL_NS
-  store i64 %later, ptr @next_poll
+; Runs the signal handlers that are due, and keeps an exception that one of them raises.
+define internal void @run_signal_handlers(ptr %ctx) nounwind {
   %gil = call i32 @PyGILState_Ensure()
   %outcome = call i32 @PyErr_CheckSignals()
   %raised = icmp ne i32 %outcome, 0
@@ -289,35 +202,25 @@ keep:
   br label %release
 release:
   call void @PyGILState_Release(i32 %gil)
-  br label %look_for_fork
-look_for_fork:
-  %forked = call i1 @forked(ptr %ctx)
-  br i1 %forked, label %abandon, label %done
-abandon:
-  call i1 @stop(ptr %ctx, i32 $FORKED)
-  br label %done
-done:
-  %status = call i32 @status(ptr %ctx)
-  ret i32 %status
+  ret void
 }
 
-; Whether the launch began in this process's parent.
-define internal i1 @forked(ptr %ctx) nounwind {
-  %then.at = getelementptr %Launch, ptr %ctx, i32 0, i32 4
-  %then = load i64, ptr %then.at
-  %now = load atomic i64, ptr @generation monotonic, align 8
-  %differ = icmp ne i64 %then, %now
-  ret i1 %differ
-}
-
-; In nanoseconds.
-define internal i64 @now() nounwind noinline {
-  %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 $CLOCK_MONOTONIC, ptr %time)
-  %seconds = load i64, ptr %time
-  %fraction.at = getelementptr i64, ptr %time, i64 1
-  %fraction = load i64, ptr %fraction.at
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %fraction
-  ret i64 %now
+; Has Python add a variant for `block`. Returns the variant after `link`, or null if Python raised.
+define internal ptr @compile_variant(ptr %ctx, ptr %callee, ptr %link, ptr %block) nounwind {
+  %gil = call i32 @PyGILState_Ensure()
+  %add.at = getelementptr %Callee, ptr %callee, i32 0, i32 1
+  %add = load ptr, ptr %add.at
+  %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(
+    ptr %add, ptr @address_format, ptr %block)
+  %raised = icmp eq ptr %result, null
+  br i1 %raised, label %keep, label %added
+keep:
+  call void @keep_exception(ptr %ctx)
+  call void @PyGILState_Release(i32 %gil)
+  ret ptr null
+added:
+  call void @Py_DecRef(ptr %result)
+  %new = load ptr, ptr %link
+  call void @PyGILState_Release(i32 %gil)
+  ret ptr %new
 }

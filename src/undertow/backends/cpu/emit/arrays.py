@@ -1,0 +1,106 @@
+"""Emits the operations that allocate or access arrays."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from undertow.backends.cpu.emit.blocks import BlockEmitter
+from undertow.backends.cpu.emit.descriptors import (
+    allocate_described,
+)
+from undertow.backends.cpu.emit.indices import perhaps_ramps
+from undertow.backends.cpu.emit.memory import Place
+from undertow.backends.cpu.emit.scratch import Tape, allocate
+from undertow.backends.cpu.emit.simd import Register, Wide
+from undertow.backends.cpu.emit.windows import Window
+from undertow.backends.llvm.text import V, i32, i64, stored_type
+from undertow.ir.attributes import Access
+from undertow.ir.nodes import Atomic, Op
+from undertow.ir.types import BOOL
+
+
+class ArrayEmitter(BlockEmitter):
+    def scratch(self, op: Op) -> Sequence[Register]:
+        if op.results and op.result.is_array:
+            dtype, lanes = op.result.dtype, self.simd.lanes * (op.result in self.varying)
+            shape = [self.simd.greatest(self[n]) for n in op.args]
+            if op.code == "tape":
+                self.arrays[op.result] = Tape(self.out, dtype, lanes)
+            elif op.result in self.unit.passed_to_callees and None in op.result.shape:
+                self.arrays[op.result] = allocate_described(self.out, dtype, shape, op.attr)
+            else:
+                self.arrays[op.result] = allocate(self.out, dtype, shape, lanes, op.attr)
+            return ()
+        tape = self.arrays[op.args[0]]
+        assert isinstance(tape, Tape)
+        if op.code == "length":
+            return [tape.length()]
+        tape.reserve(self.simd.greatest(self[op.args[1]]))
+        return ()
+
+    def address(self, op: Op) -> V:
+        index = [self[i] for i in op.args[1:]]
+        place = Place(self.simd, self.array(op.args[0]), index, 1)
+        return place.pointer(self.simd.whole(place.offset))
+
+    def share(self, op: Op) -> None:
+        out, array, copies = self.out, self.array(op.args[0]), self.array(op.args[1])
+        task = self.simd.whole(self[op.args[2]])
+        offset = out.binary("mul", out.binary("sub", task, i64(1)), copies.strides[0])
+        copy = out.offset(stored_type(array.dtype), copies.pointer, offset)
+        pointer = out.select(out.compare("icmp eq", task, i64(0)), array.pointer, copy)
+        self.arrays[op.result] = replace(array, pointer=pointer)
+
+    def stream(self, op: Op) -> None:
+        out, (address, start, stop) = self.out, (self.simd.whole(self[v]) for v in op.args[1:])
+        ends = out.convert("inttoptr", address, "ptr"), self.array(op.args[0]).pointer
+        size = out.binary("sub", stop, start)
+        out.call("void", "ut_stream", *(out.offset("i8", end, start) for end in ends), size)
+        out.needs_fence = True
+
+    def window(self, op: Op) -> None:
+        array, operands = self.array(op.args[0]), [self[v] for v in op.args[1:]]
+        if op not in self.windows:
+            self.windows[op] = Window(
+                self.simd, array.dtype, op.attr, self.combiner("add", array.dtype)
+            )
+        self.windows[op].accumulate(array, operands[: len(op.attr)], operands[len(op.attr) :])
+
+    def access(self, op: Op, access: Access) -> Sequence[Register]:
+        code, kind, width = access.action, access.kind or "", access.width
+        array, operands = op.args[0], op.args[1:]
+        values, index = (operands[:width], operands[width:]) if code != "load" else ((), operands)
+        place = Place(self.simd, self.array(array), [self[i] for i in index], width)
+        if code == "load":
+            return self.load(op, place)
+        if code == "store":
+            place.store([self[v] for v in values], access.streaming)
+            return ()
+        combine, atomic = self.combiner(kind, array.dtype), isinstance(kind, Atomic)
+        if index and index[-1].op and index[-1].op.code == "lane":
+            place.accumulate_by_lane(self[values[0]], kind, combine, array.shape[-1] or 1)
+            return ()
+        if atomic or op.results or array.dtype.is_half or array.dtype is BOOL:
+            return [place.update_in_turn(self[values[0]], kind, combine, atomic)]
+        negated = [v.op.args[0] for v in values if v.op and v.op.code == "neg"]
+        if (
+            kind == "add"
+            and width == len(negated) > 1
+            and all(v in self.registers for v in negated)
+        ):  # rows of opposite sign share their shuffles
+            place.accumulate([self[v] for v in negated], kind, combine, is_negated=True)
+        else:
+            place.accumulate([self[v] for v in values], kind, combine)
+        return ()
+
+    def load(self, op: Op, place: Place) -> Sequence[Register]:
+        loaded = place.load()
+        used = [k for k, v in enumerate(op.results) if v in self.unit.loaded_indices]
+        if used and isinstance(loaded[0], Wide):
+            columns = [self.simd.whole(loaded[k]) for k in used]
+            firsts = [
+                place.first(k) or self.out.extract(c, i32(0))
+                for k, c in zip(used, columns, strict=True)
+            ]
+            for k, ramp in zip(used, perhaps_ramps(self.simd, columns, firsts), strict=True):
+                loaded[k] = ramp
+        return loaded
