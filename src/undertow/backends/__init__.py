@@ -1,1 +1,1 @@
-"""Ways to run IR. `launch` is the interface that they share."""
+"""The backends, which turn IR into running code. `interface` says what they have in common."""

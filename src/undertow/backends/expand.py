@@ -1,7 +1,7 @@
-"""Rewrites the operations that LLVM cannot be given, in terms of those that it can.
+"""Rewrites the operations that LLVM lacks in terms of those that it has.
 
-Calls are inlined, transcendental functions become their definitions in `language`, and 16-bit
-floats are left as a storage format: arithmetic on them is done in f32 and rounded back.
+Calls are inlined, and transcendental functions become their definitions in `language`. A 16-bit
+float remains only as a storage format: its arithmetic is done in f32 and rounded back.
 """
 
 from collections.abc import Collection
@@ -17,18 +17,18 @@ from undertow.ir.verify import compiler_pass
 from undertow.language.math import expansion, narrowing, scaling, widening
 from undertow.passes.dead_code import remove_dead_code
 
-_FOR_AUTODIFF = ("detach", "graft", "singular")  # each has the value of its first operand
+_FOR_AUTODIFF = ("detach", "graft", "singular")  # Each has the value of its first operand.
 
 
 @compiler_pass
 def inline_calls(function: Function) -> Function:
-    """Drops all that only differentiation needs: custom rules, `detach`, `graft` and clones."""
+    """Removes what only differentiation needs: custom rules, `detach`, `graft` and clones."""
     return _Inliner().function(function)
 
 
 @compiler_pass
 def expand(function: Function, keeps_ldexp: bool = False) -> Function:
-    """The calls that remain are separate, or are of helpers, which are expanded too."""
+    """Expands every operation. Separate calls remain, and so do calls of expanded helpers."""
     function = (_ExceptLdexp if keeps_ldexp else _Expander)().function(function)
     remove_dead_code(function.body)
     return function
@@ -36,7 +36,7 @@ def expand(function: Function, keeps_ldexp: bool = False) -> Function:
 
 @cache
 def combiner(kind: str, dtype: DType) -> Function:
-    """What an accumulate of this kind makes of (old value, operand), expanded."""
+    """Returns the expanded function (old value, operand) -> new value of an accumulate."""
     b = Builder([Value(dtype), Value(dtype)])
     b.root.yields = (b(kind, *b.root.params),)
     return expand(Function(f"{kind}_{dtype}", b.root))
@@ -109,4 +109,4 @@ class _Expander(_Inliner):
 
 
 class _ExceptLdexp(_Expander):
-    """For a processor that multiplies by a power of two in one instruction."""
+    """Keeps `ldexp`, for a processor that multiplies by a power of two in one instruction."""

@@ -1,4 +1,4 @@
-"""Calls of C functions: what each backend needs to make one."""
+"""What the backends need in order to call a C function."""
 
 import ctypes
 from collections.abc import Sequence

@@ -1,33 +1,35 @@
-"""What the runtime hands a backend, and what it gets back."""
+"""The interface between the runtime and a backend."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from undertow.ir.nodes import Function, Value
 
-# "dense" is C-contiguous; "rows" has unit stride along its last axis; "strided" is anything.
+# A "dense" array is C-contiguous, a "rows" array has unit stride along its last axis, and a
+# "strided" array may have any strides.
 Contiguity = Literal["dense", "rows", "strided"]
 
 
 class View(NamedTuple):
-    """An aligned array in native byte order. Only a shape is read if `address` is 0."""
+    """An aligned array in native byte order. If `address` is 0, only the shape may be read."""
 
     address: int
     shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements
+    strides: tuple[int, ...]  # They count elements, not bytes.
 
 
 Argument = View | bool | int | float
 
 
 class Target(NamedTuple):
-    """All that compiled code is specialised on, apart from the function."""
+    """Everything that compiled code is specialised on, apart from the function and its sizes."""
 
-    contiguities: tuple[Contiguity | None, ...]  # for each parameter; None for a scalar
+    # There is one for each parameter; a scalar has None.
+    contiguities: tuple[Contiguity | None, ...]
     deterministic: bool = False
     debug: bool = False
-    lanes: int | None = None  # SIMD lanes; None for the host's full width
-    saves: tuple[int, ...] = ()  # inputs that the CPU kernel also copies, for a tape
+    lanes: int | None = None  # With None, SIMD code uses the host's full width.
+    saves: tuple[int, ...] = ()  # The CPU kernel also copies these inputs for the launch tape.
 
     def array_contiguities(self, function: Function) -> dict[Value, Contiguity]:
         pairs = zip(function.params, self.contiguities, strict=True)
@@ -39,9 +41,9 @@ class Executable(Protocol):
         """Runs the kernel on one argument per parameter, and raises what it raises."""
 
     def text(self, stage: str, args: Sequence[Argument], threads: int) -> str:
-        """The code that `run` would use, at a stage such as "llvm" or "asm"."""
+        """Returns the code that `run` would use, at a stage such as "llvm" or "asm"."""
 
 
 class Backend(Protocol):
     def __call__(self, function: Function, target: Target) -> Executable:
-        """`function` has been through `autodiff.prepare`, or was made by `autodiff`."""
+        """Loads a function that `autodiff` has prepared or made."""

@@ -51,6 +51,19 @@ class Access(NamedTuple):
     streaming: bool = False  # The store bypasses the caches.
 
 
+class Window(NamedTuple):
+    """Where an `accumulate_window` adds its values."""
+
+    shifts: tuple[int, ...]  # Each value goes this many elements past the index.
+
+
+class TeamReduction(NamedTuple):
+    """How a `combine` reduces over a team of GPU threads."""
+
+    kind: str  # It is "add", "mul", "min" or "max".
+    team_size: int
+
+
 class DeclaresEffects:
     """An attribute that says which array operands its operation reads and writes, by position."""
 

@@ -12,7 +12,17 @@ from enum import Enum, Flag, auto
 from types import NoneType, UnionType
 from typing import NamedTuple
 
-from undertow.ir.attributes import Access, Bounds, DeclaresEffects, External, Failure, Loop, While
+from undertow.ir.attributes import (
+    Access,
+    Bounds,
+    DeclaresEffects,
+    External,
+    Failure,
+    Loop,
+    TeamReduction,
+    While,
+    Window,
+)
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import DType
 
@@ -141,7 +151,7 @@ _CPU = {
     "access": Operation(_of(ARRAY, rest=NUMBER), _of(rest=ELEMENT), Access, _UPDATES),
     # accumulate_window(a, *values, *index). It adds each value that many elements past `index` as
     # the attribute lists.
-    "accumulate_window": Operation(_of(ARRAY, rest=NUMBER), _NOTHING, tuple, _UPDATES),
+    "accumulate_window": Operation(_of(ARRAY, rest=NUMBER), _NOTHING, Window, _UPDATES),
     # estimate(x) -> y. The result is 1 / sqrt(x), to about 14 bits.
     "estimate": Operation(_of(NUMBER), _of(ELEMENT)),
     # lane(k) -> l. The result is the SIMD lane that runs iteration `k`, for use as a last index.
@@ -170,8 +180,8 @@ _GPU = {
     "attempt": Operation(_NOTHING, _NUMBERS, int, blocks=1),
     # stride(first, stop, step, *inits) -> finals. It is a `for` over range(first, stop, step).
     "stride": Operation(_of(NUMBER, ELEMENT, ELEMENT, rest=NUMBER), _NUMBERS, blocks=1),
-    # combine(v) -> total. It reduces over a team of threads. The attribute is (kind, team size).
-    "combine": Operation(_of(NUMBER), _of(ELEMENT), tuple, Effect.ORDERED),
+    # combine(v) -> total. It reduces over a team of threads.
+    "combine": Operation(_of(NUMBER), _of(ELEMENT), TeamReduction, Effect.ORDERED),
     # scale(n, m, s) -> (n * m) >> s. The product has 64 bits, and the rest have 32.
     "scale": Operation(_of(NUMBER, ELEMENT, ELEMENT), _of(ELEMENT)),
     # barrier(). The attribute is the size of the team that waits.

@@ -1,4 +1,4 @@
-"""The CPU backend: explicit SIMD, on a pool of threads. `pipeline` lists its passes."""
+"""The CPU backend, which runs explicit SIMD code on a thread pool. `pipeline` lists its passes."""
 
 from undertow.backends.cpu.executable import load
 

@@ -1,4 +1,4 @@
-"""How values differ between the SIMD lanes of a vector loop."""
+"""Finds the values that differ between the SIMD lanes of a vector loop."""
 
 from collections.abc import Iterable
 
@@ -6,10 +6,11 @@ from undertow.ir.nodes import ALLOCATIONS, WRITES, Block, Op, Value, carried
 
 
 def varying_values(body: Block, sources: Iterable[Value]) -> set[Value]:
-    """All that may differ between lanes if `sources` do. An array here has a copy for each lane.
+    """Returns the values that may differ between lanes if `sources` do.
 
-    A value that is the same in all lanes that compute it is uniform, even under a varying branch.
-    So is a tape of such values: no row is written twice, and a lane reads only rows that it wrote.
+    An array in the result needs a copy for each lane. A value that is the same in all lanes that
+    compute it is uniform, even under a varying branch. So is a tape of such values, because no row
+    is written twice and a lane reads only the rows that it wrote.
     """
     varying = set(sources)
     ops = list(body.walk())
@@ -23,7 +24,7 @@ def varying_values(body: Block, sources: Iterable[Value]) -> set[Value]:
                     if not varying.isdisjoint((op.args[0], *arms)):
                         varying.add(result)
             elif op.blocks:
-                _loop(op, varying)
+                _propagate_through_loop(op, varying)
             elif op.code == "accumulate" and op.results:
                 varying.add(op.result)
             elif op.code not in ("dim", "length") and not varying.isdisjoint(op.args):
@@ -35,14 +36,14 @@ def varying_values(body: Block, sources: Iterable[Value]) -> set[Value]:
 
 
 def diverges(loop: Op, varying: set[Value]) -> bool:
-    """Whether lanes may leave an inner loop at different times."""
+    """Returns whether lanes may leave an inner loop at different times."""
     return loop.args[0] in varying or (loop.code == "while" and loop.body.yields[0] in varying)
 
 
-def _loop(op: Op, varying: set[Value]) -> None:
-    uneven = diverges(op, varying)
-    if uneven:
+def _propagate_through_loop(op: Op, varying: set[Value]) -> None:
+    is_divergent = diverges(op, varying)
+    if is_divergent:
         varying.update(op.results)
     for initial, param, following, result in carried(op):
-        if uneven or initial in varying or following in varying:
+        if is_divergent or initial in varying or following in varying:
             varying.update((param, result))

@@ -1,4 +1,4 @@
-"""The passes from a kernel's IR to LLVM's text, in order."""
+"""The passes that take a kernel from IR to LLVM text, in order."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,13 +12,13 @@ from undertow.backends.cpu.emit.unit import KernelUnit
 from undertow.backends.cpu.emit.windows import join_windows
 from undertow.backends.cpu.layout.alignment import align_loops
 from undertow.backends.cpu.layout.aos_to_soa import split_planes
-from undertow.backends.cpu.layout.caches import help_caches
+from undertow.backends.cpu.layout.caches import add_cache_hints
 from undertow.backends.cpu.layout.packing import pack_rows
 from undertow.backends.cpu.layout.rows import join_rows
 from undertow.backends.cpu.schedule.axes import Axes, Width
 from undertow.backends.cpu.schedule.parallel_loops import schedule
 from undertow.backends.cpu.schedule.saving import save_inputs
-from undertow.backends.cpu.schedule.unroll_and_jam import jam
+from undertow.backends.cpu.schedule.unroll_and_jam import unroll_and_jam
 from undertow.backends.expand import expand, inline_calls
 from undertow.backends.external import make_operands_dense
 from undertow.backends.guards import Guard, Specialiser
@@ -48,17 +48,17 @@ def lower(
     target: Target,
     machine: Machine,
     args: Sequence[Argument] | None,
-    pins: bool = True,
+    exact_extents: bool = True,
 ) -> Lowered:
-    """Specialised on `args`, whose last is the number of threads, or with None on nothing.
+    """Lowers a kernel for `args`, which end with the number of threads, or for all sizes if None.
 
-    Without `pins`, the code suits a range of values of every extent.
+    Without `exact_extents`, the code suits a range of values of every extent.
     """
     contiguities = target.array_contiguities(function)
     function = Function(
         function.name, Block((*function.params, Value(I64, "threads")), function.body.ops)
     )
-    shape_facts, callees = Specialiser(function, args, pins), separate_callees(function)
+    shape_facts, callees = Specialiser(function, args, exact_extents), separate_callees(function)
     function = make_operands_dense(inline_calls(function), contiguities)
     if only_calls(function) and not target.saves:
         unit = emit_kernel(expand(function), contiguities, callees, (), machine, is_optimised=False)
@@ -73,13 +73,15 @@ def lower(
     short = short_extents(function, shape_facts, shape_facts.exactly)
     function = schedule(function, shape_facts, contiguities, width, target.deterministic)
     function = pack_rows(function)
-    function = jam(function, Axes(Dependence(function.body, shape_facts), contiguities, width))
+    function = unroll_and_jam(
+        function, Axes(Dependence(function.body, shape_facts), contiguities, width)
+    )
     scheduled = verify(hoist(pin(function, short), shape_facts), "scheduling")
     function = expand(use_estimates(scheduled, machine), keeps_ldexp=has_avx512(machine))
     join_windows(function, contiguities)
     if not target.deterministic:
         align_loops(function, contiguities, shape_facts, machine.vector_bits)
-    help_caches(function, contiguities, shape_facts)
+    add_cache_hints(function, contiguities, shape_facts)
     mark_short_extents(function, shape_facts)
     join_rows(function, contiguities)
     save_inputs(function, target.saves)

@@ -1,7 +1,7 @@
 """The GPU backend: one SIMT lowering, for NVIDIA's driver and for a simulator of it.
 
 `pipeline` lists the passes. The host's part of a kernel becomes native code that launches the
-device's part, which is PTX, or for the simulator a coroutine for each thread.
+device's part. That part is PTX for a GPU, and a coroutine for each thread in the simulator.
 """
 
 from undertow.backends.cuda.device import Device, open_device

@@ -1,8 +1,8 @@
-"""A device as this process uses it: one line of work, its memory, and the failure that it may owe.
+"""A GPU as this process uses it: its stream, its memory, and failures that are yet to be raised.
 
 All work goes on the caller's current stream. When that changes, the new stream first waits for the
-old one, so everything that undertow does on a device happens in the order of the calls, and memory
-can be used again as soon as it is given back.
+old one. So everything that undertow does on a device happens in the order of the calls, and memory
+can be used again as soon as it is freed.
 """
 
 import atexit
@@ -18,22 +18,23 @@ from undertow.backends.cuda.driver import OUT_OF_MEMORY, SIGNATURES, Driver, Nvi
 from undertow.backends.llvm.sites import Sites
 from undertow.backends.locks import ResetOnFork
 
-_WORKSPACE = 32 << 20  # bytes
-_MOST_IDLE = 512 << 20  # kept out of the driver's pool, which is slower than a list
+_WORKSPACE = 32 << 20  # This many bytes serve as scratch for one kernel after another.
+# This many freed bytes are kept in lists, which are faster than the driver's pool.
+_MOST_IDLE = 512 << 20
 _RECORD_WORDS = 8192
-_MOST_SITES = 1 << 24  # in one module
+_MOST_SITES = 1 << 24  # A module has at most this many sites.
 _SMALL_UPLOAD = 64 << 10
 
 
 class Status(enum.IntEnum):
-    """What compiled host code returns, apart from a CUresult."""
+    """The statuses that compiled host code returns in addition to CUDA's own."""
 
-    DECLINED = -1  # it was specialised on other sizes
-    RAISED = -2  # a service met the exception in `Device.raised`
+    DECLINED = -1  # The code was specialised for other sizes.
+    RAISED = -2  # A callback raised the exception in `Device.raised`.
 
 
 class Context(ctypes.Structure):
-    """What compiled host code knows of a device; `host.ll` describes the fields."""
+    """What compiled host code knows of a device. `host.ll` describes the fields."""
 
     _fields_ = tuple(
         (name, ctypes.c_uint64)
@@ -42,13 +43,13 @@ class Context(ctypes.Structure):
 
 
 class Device(ResetOnFork):
-    """`with device:` takes its lock and makes its context current, for driver calls from Python."""
+    """`with device:` takes the lock and makes the context current, for driver calls from Python."""
 
     def __init__(self, name: str, index: int, driver: Driver) -> None:
         self.name, self.index, self.driver = name, index, driver
         self._is_ready = False
         super().__init__()
-        self.may_fail = False  # a launch that can fail has not been waited for
+        self.may_fail = False  # A launch that can fail has not been waited for.
         self.raised: BaseException | None = None
         self.context = context = Context(cuda=driver.context, pool=driver.pool)
         self.api = SimpleNamespace(**{n: SIGNATURES[n](f) for n, f in driver.functions.items()})
@@ -56,7 +57,8 @@ class Device(ResetOnFork):
         self._idle: dict[int, list[int]] = {}
         self._idle_bytes = 0
         self._modules: list[Sites] = []
-        self.calls: dict[int, Callable[[int], None]] = {}  # By site; each takes a block's address.
+        # These run the calls at each site, given a block's address.
+        self.calls: dict[int, Callable[[int], None]] = {}
         self._stream_owner: object = None
         self._caller = threading.current_thread()
         self._unreported: dict[threading.Thread, Exception] = {}
@@ -66,8 +68,8 @@ class Device(ResetOnFork):
         context.workspace, context.workspace_size = self.allocate(_WORKSPACE), _WORKSPACE
         context.claim = self.allocate(256)
         self.clear(context.claim, 4)
-        self._services = _services(self)
-        addresses = {n: ctypes.c_size_t.from_buffer(f).value for n, f in self._services.items()}
+        self._callbacks = _callbacks(self)
+        addresses = {n: ctypes.c_size_t.from_buffer(f).value for n, f in self._callbacks.items()}
         self.imports = driver.functions | addresses
         self._is_ready = True
         atexit.register(self.settle)
@@ -84,7 +86,7 @@ class Device(ResetOnFork):
             self._clear_failure()
 
     def begin(self) -> None:
-        """Before any work, with the lock held: joins the caller's stream, and reports a failure."""
+        """Moves to the caller's stream, and raises any known failure. The lock must be held."""
         stream, owner = _current_stream(self.index) if self.driver.architecture else (0, None)
         if stream != self.context.stream:
             self.make_wait(stream)
@@ -133,14 +135,14 @@ class Device(ResetOnFork):
             raise RuntimeError(f"{self.name} failed: {self.driver.describe(status)}")
 
     def make_wait(self, stream: int) -> None:
-        """Orders what `stream` does from now on after all that has been launched so far."""
+        """Makes the later work of `stream` wait for all that has been launched so far."""
         with self.lock:
             event = self.driver.event
             self.require(self._in_context(self.api.cuEventRecord, event, self.context.stream))
             self.require(self._in_context(self.api.cuStreamWaitEvent, stream, event, 0))
 
     def drain(self) -> None:
-        """Waits for all that has been launched, and leaves a failure for later."""
+        """Waits for all that has been launched, without raising a kernel's failure."""
         self.require(self._in_context(self.api.cuStreamSynchronize, self.context.stream))
 
     def _take_failure(self) -> Exception | None:
@@ -158,7 +160,7 @@ class Device(ResetOnFork):
         self._in_context(self.api.cuMemsetD8Async, self.context.claim, 0, 4, self.context.stream)
 
     def wait(self) -> None:
-        """With the lock held: waits for all that has been launched, and raises what that raised."""
+        """Waits for all that has been launched, and raises its failure. The lock must be held."""
         if failure := self._take_failure():
             raise failure
 
@@ -172,12 +174,12 @@ class Device(ResetOnFork):
             self.synchronize()
 
     def register(self, sites: Sites) -> int:
-        """The number that stands for the first of a module's sites."""
+        """Returns the device-wide number of a module's first site."""
         self._modules.append(sites)
         return (len(self._modules) - 1) * _MOST_SITES
 
     def site(self, number: int) -> tuple[Sites, int, int]:
-        """Its table, its place there, and the number of values that it reports."""
+        """Returns a site's table, its row there, and the number of values that it reports."""
         sites, site = self._modules[number // _MOST_SITES], number % _MOST_SITES
         return sites, site, len(sites.table[site][-1])
 
@@ -185,14 +187,15 @@ class Device(ResetOnFork):
         if blocks := self._idle.get(nbytes):
             try:
                 address = blocks.pop()
-            except IndexError:  # another thread was quicker
+            except IndexError:  # Another thread took the last block.
                 return self.allocate(nbytes)
             self._idle_bytes -= nbytes
             return address
         with self:
             result, context = ctypes.c_uint64(), self.context
             args = ctypes.byref(result), nbytes, context.pool, context.stream
-            if self._idle_bytes > _MOST_IDLE // 2:  # they have sizes that are no longer asked for
+            # These blocks have sizes that are no longer asked for.
+            if self._idle_bytes > _MOST_IDLE // 2:
                 self._release_idle()
             status = self.api.cuMemAllocFromPoolAsync(*args)
             if status == OUT_OF_MEMORY:
@@ -228,7 +231,7 @@ class Device(ResetOnFork):
             self.require(self.api.cuMemcpyDtoDAsync(target, source, nbytes, self.context.stream))
 
     def upload(self, target: int, source: int, nbytes: int) -> None:
-        """The host's memory may change as soon as this returns."""
+        """Copies to the device. The host's memory may change as soon as this returns."""
         with self:
             # The driver is done with pageable memory when the call returns, but not with pinned.
             data = ctypes.string_at(source, nbytes) if nbytes <= _SMALL_UPLOAD else source
@@ -237,7 +240,7 @@ class Device(ResetOnFork):
                 self.drain()
 
     def download(self, target: int, source: int, nbytes: int, raises: bool = True) -> None:
-        """With the context current."""
+        """Copies to the host, and waits for the copy. The context must be current."""
         if nbytes:
             self.require(self.api.cuMemcpyDtoHAsync(target, source, nbytes, self.context.stream))
         (self.wait if raises else self.drain)()
@@ -252,14 +255,14 @@ def _current_stream(index: int) -> tuple[int, object]:
     return (stream.ptr, stream) if stream else (0, None)
 
 
-def _services(device: Device) -> dict[str, Any]:
-    """What compiled host code calls back for."""
+def _callbacks(device: Device) -> dict[str, Any]:
+    """Returns the Python functions that compiled host code calls."""
 
     def words_at(address: int, count: int) -> Sequence[int]:
         return (ctypes.c_int64 * count).from_address(address)[:]
 
     def report(number: int, address: int) -> None:
-        device.wait()  # what the device did came first
+        device.wait()  # A failure on the device came first.
         sites, site, count = device.site(number)
         if sites.table[site][0]:
             raise sites.error(site, words_at(address, count))
@@ -297,7 +300,7 @@ _opened: dict[str, Device] = {}
 
 
 def open_device(name: str) -> Device:
-    """By a name such as "cuda:0". The devices "cuda-sim:N" are simulated."""
+    """Returns the device with a name such as "cuda:0". Those named "cuda-sim:N" are simulated."""
     if name not in _opened:
         from undertow.backends.cuda.simulator.driver import Simulator
 

@@ -1,7 +1,7 @@
 """What a device must provide, and how NVIDIA's driver provides it.
 
-Everything that a launch may do is a C function of the CUDA driver API, called by its address: from
-compiled code, or through ctypes. The simulator has functions of the same signatures.
+A launch uses only C functions of the CUDA driver API, and calls them by address, either from
+compiled code or through ctypes. The simulator has functions with the same signatures.
 """
 
 import ctypes
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from ctypes import c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from typing import Any, Protocol
 
-_ADDRESS = c_uint64  # a CUdeviceptr
+_ADDRESS = c_uint64  # This is a CUdeviceptr.
 _HANDLE = c_void_p
 SIGNATURES = {
     name: ctypes.CFUNCTYPE(ctypes.c_int, *params)  # type: ignore[misc]
@@ -31,23 +31,23 @@ SIGNATURES = {
     }.items()
 }
 OUT_OF_MEMORY = 2
-_API_VERSION = 12010  # whose signatures those are, and the first to load the PTX that is generated
+_API_VERSION = 12010  # The signatures are this version's, and it is the first to load our PTX.
 _LEAST_ARCHITECTURE = 75
 
 
 class Driver(Protocol):
-    architecture: int | None  # as in 90 for sm_90; None for the simulator
+    architecture: int | None  # It is 90 for sm_90, and None for the simulator.
     multiprocessors: int
     context: int
     pool: int
     event: int
-    functions: dict[str, int]  # the address of each of `SIGNATURES`
+    functions: dict[str, int]  # This gives the address of each function in `SIGNATURES`.
 
     def load(self, image: bytes, names: Sequence[str]) -> list[int]:
-        """The handles of these kernels, which stay loaded."""
+        """Loads a module for good, and returns the handles of the named kernels."""
 
     def map_host_memory(self, nbytes: int) -> tuple[int, int]:
-        """Memory that both sides can use at any time: the host's address, and the device's."""
+        """Allocates memory that both sides can use. Returns its host and device addresses."""
 
     def describe(self, status: int) -> str: ...
 
@@ -64,9 +64,8 @@ class Nvidia:
             self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
         )
         self.architecture: int | None = 10 * major + minor
-        if 10 * major + minor < _LEAST_ARCHITECTURE or not self._attribute(
-            "MEMORY_POOLS_SUPPORTED"
-        ):
+        has_pools = self._attribute("MEMORY_POOLS_SUPPORTED")
+        if 10 * major + minor < _LEAST_ARCHITECTURE or not has_pools:
             raise RuntimeError(
                 f"'cuda:{index}' (compute capability {major}.{minor}) is not supported: it takes "
                 "7.5 or later, with stream-ordered allocation"
@@ -104,7 +103,7 @@ class Nvidia:
             self._call(self._api.cuCtxPopCurrent)
 
     def _make_pool(self, index: int) -> int:
-        """It keeps what is freed, until the driver needs that for another allocation."""
+        """Returns a pool that keeps freed memory until the driver needs it for something else."""
         api, properties = self._api, self._api.CUmemPoolProps()
         properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -141,7 +140,7 @@ def _open_driver() -> Any:
         ) from None
     try:
         (status,) = driver.cuInit(0)
-    except RuntimeError:  # the driver's library is missing
+    except RuntimeError:  # The driver's library is missing.
         raise RuntimeError(f"no CUDA driver is installed, so there is no GPU; {instead}") from None
     if status:
         raise RuntimeError(f"the CUDA driver has no GPU to offer ({status.name}); {instead}")

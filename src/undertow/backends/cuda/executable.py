@@ -1,4 +1,4 @@
-"""A kernel's compiled variants for a device: in memory, else in the disk cache, else compiled."""
+"""Finds or compiles a kernel's variants for a device, and runs the one that accepts a launch."""
 
 import ctypes
 import struct
@@ -24,8 +24,8 @@ from undertow.passes.inline import inline
 if TYPE_CHECKING:
     from undertow.backends.cuda.pipeline import Lowered
 
-_MOST_VARIANTS = 16  # after which one is compiled that suits any sizes
-_ARCHITECTURES = (75, 80, 90)  # the driver compiles the PTX of one for any later device too
+_MOST_VARIANTS = 16  # The next one is compiled for all sizes.
+_ARCHITECTURES = (75, 80, 90)  # The driver also compiles PTX for any later architecture.
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
 _DECLINED = Status.DECLINED.value
 
@@ -33,9 +33,9 @@ _DECLINED = Status.DECLINED.value
 def inspect_ptx(
     function: Function, target: Target, args: Sequence[Argument], architecture: int = 80
 ) -> str:
-    """The code that a launch with `args` would run. It takes no device.
+    """Returns the PTX that a launch with `args` would run. It needs no device.
 
-    Callees are inlined, so that it is one module.
+    Callees are inlined, so that the result is one module.
     """
     from undertow.backends.cuda.emit.ptx import to_ptx
 
@@ -47,7 +47,7 @@ def _lower(
     function: Function, target: Target, architecture: int | None, args: Sequence[Argument] | None
 ) -> "Lowered":
     from undertow.backends.cuda.emit.ptx import Ptx
-    from undertow.backends.cuda.pipeline import lower  # a warm start never needs the passes
+    from undertow.backends.cuda.pipeline import lower  # A warm start never imports the passes.
     from undertow.backends.cuda.simulator.thread import Simulated
 
     thread = partial(Ptx, architecture=architecture) if architecture else Simulated
@@ -77,17 +77,17 @@ class Compiled:
         self._variants: list[_LoadedVariant] = []
 
     def run(self, args: Sequence[Argument], threads: int) -> None:
-        """Returns once the work is on the stream, unless the kernel has to wait for a value."""
+        """Launches the kernel, and waits only if the host needs a value from the device."""
         self._run(self._pack(args, self._multiprocessors), lambda: args)
 
     def _run_for_caller(self, address: int) -> None:
-        """Runs on the block that another kernel's host code has filled, but for its last word."""
+        """Runs on a block that another kernel's host code has filled, except for the last word."""
         params = self._function.params
         words = ctypes.string_at(address, 8 * (block_size(params) - 1))
         self._run(
             words + struct.pack("=q", self._multiprocessors), partial(unpack, params, address)
         )
-        self._device.settle()  # The caller would not know that it should give up.
+        self._device.settle()  # The caller does not check whether its callee failed.
 
     def _handler_for(self, callee: Any) -> Callable[[int], None]:
         if isinstance(callee, str):
@@ -159,5 +159,5 @@ class Compiled:
 
 @per_function
 def _callee(function: Function, target: Target, device: Device) -> Compiled:
-    """All callers share the variants of a callee."""
+    """Returns the executable that all callers of `function` share."""
     return Compiled(function, target, device)

@@ -1,4 +1,4 @@
-"""The passes from a kernel's IR to LLVM's text for the host and for the device, in order."""
+"""The passes that take a kernel from IR to LLVM text for the host and the device, in order."""
 
 from collections.abc import Sequence
 from math import prod
@@ -41,7 +41,7 @@ class Lowered(NamedTuple):
 def lower(
     function: Function, target: Target, new_thread: NewThread, args: Sequence[Argument] | None
 ) -> Lowered:
-    """Specialised on `args`, whose last is the number of multiprocessors, or on nothing."""
+    """Lowers a kernel for `args`, which end with the multiprocessor count, or for all sizes."""
     contiguities = target.array_contiguities(function)
     params = (*function.params, Value(I64, "multiprocessors"))
     function = Function(function.name, Block(params, function.body.ops))
@@ -56,20 +56,18 @@ def lower(
     function = hoist(serialise_nested(function), shape_facts)
     merge_writes(function)
     if target.deterministic:
-        function = _fix_order(function, shape_facts)
+        function = _serialise_ordered_atomics(function, shape_facts)
     function = verify(split_sections(function), "splitting")
     function = verify(fix_capacities(function, shape_facts, target.deterministic), "sizing scratch")
-    function = verify(
-        schedule(function, shape_facts, contiguities, target.deterministic), "scheduling"
-    )
+    function = schedule(function, shape_facts, contiguities, target.deterministic)
+    verify(function, "scheduling")
     narrow = _narrow_arrays(function, shape_facts, contiguities)
     guards = shape_facts.guards()
-    return Lowered(
-        function, emit_kernel(function, contiguities, narrow, callees, guards, new_thread), guards
-    )
+    emitted = emit_kernel(function, contiguities, narrow, callees, guards, new_thread)
+    return Lowered(function, emitted, guards)
 
 
-def _fix_order(function: Function, shape_facts: ShapeFacts) -> Function:
+def _serialise_ordered_atomics(function: Function, shape_facts: ShapeFacts) -> Function:
     """Makes serial each loop whose result would depend on the order of its atomics."""
     dependence = Dependence(function.body, shape_facts)
 
@@ -82,7 +80,7 @@ def _fix_order(function: Function, shape_facts: ShapeFacts) -> Function:
 def _narrow_arrays(
     function: Function, shape_facts: ShapeFacts, contiguities: dict[Value, Contiguity]
 ) -> set[Value]:
-    """The parameters whose offsets fit in 32 bits, which a GPU computes in a third of the time."""
+    """Returns the parameters whose offsets fit in 32 bits, which a GPU computes 3 times as fast."""
     ranges = Ranges(Nest(Block(function.params)), shape_facts)
 
     def size(array: Value) -> Polynomial:

@@ -13,7 +13,7 @@ from undertow.ir.nodes import Op
 
 
 def call_through_host(device: Device, op: Op, block: int) -> None:
-    """The operands are in the block at that address, and any result goes in its last word."""
+    """Runs `op` on the operands in the block at that address. A result goes in its last word."""
     given = unpack(op.args, block)
     args: list[Any] = list(given)
     views = {k: view for k, view in enumerate(given) if isinstance(view, View)}

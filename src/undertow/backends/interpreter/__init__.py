@@ -10,8 +10,9 @@ from undertow.backends.interface import Argument, Executable, Target, View
 from undertow.backends.interpreter.debug import DebugInterpreter
 from undertow.backends.interpreter.evaluate import Interpreter, Memory
 from undertow.ir.limits import depth_limit
-from undertow.ir.nodes import Function, Value
+from undertow.ir.nodes import Function, Value, is_separate_call
 from undertow.ir.printer import show
+from undertow.passes.inline import inline
 
 __all__ = ["load"]
 
@@ -22,7 +23,8 @@ def load(function: Function, target: Target) -> Executable:
 
 class _Interpreted:
     def __init__(self, function: Function, debug: bool) -> None:
-        self._function = function
+        # Inlining adds the line of each call to the locations in its callee.
+        self._function = function = inline(function, is_separate_call)
         with depth_limit(function):
             self._interpreter = (DebugInterpreter if debug else Interpreter)(function)
 
@@ -49,6 +51,6 @@ def _bind(param: Value, arg: Argument) -> Any:
         "data": (arg.address, False),
         "shape": tuple(arg.shape),
         "strides": tuple(stride * dtype.itemsize for stride in arg.strides),
-        "typestr": f"u{dtype.itemsize}",  # the interface has no name for bf16
+        "typestr": f"u{dtype.itemsize}",  # The array interface has no name for bf16.
     }
     return Memory(np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype))

@@ -82,7 +82,7 @@ class DebugInterpreter(Interpreter):
         return self.pure(op, lambda *operands: _compute_checked(op, op.code, compute, operands))
 
     def visit_check(self, op: Op) -> Step:
-        if op.attr.error is VisibleRaceError:  # the race detector gives a fuller report
+        if op.attr.error is VisibleRaceError:  # The race detector gives a fuller report.
             return lambda registers: None
         return super().visit_check(op)
 
@@ -122,7 +122,7 @@ class DebugInterpreter(Interpreter):
     def iterations(self, registers: Registers, extents: Sequence[Any]) -> Iterator[Index]:
         races = registers[self.position(RaceDetector)]
         indices = super().iterations(registers, extents)
-        if races.iteration is not None:  # an inner parallel loop runs serially
+        if races.iteration is not None:  # An inner parallel loop runs serially.
             yield from indices
             return
         for index in indices:

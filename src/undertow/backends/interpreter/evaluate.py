@@ -45,7 +45,7 @@ class Memory:
 
 
 def evaluator(code: str, attr: Any = None) -> Callable[..., Any]:
-    """An elementwise operation as a function of its operands alone."""
+    """Returns an elementwise operation as a function of its operands alone."""
     reference = SCALAR[code].reference
     if isinstance(attr, DType):
         return lambda x: reference(x, attr)
@@ -53,12 +53,12 @@ def evaluator(code: str, attr: Any = None) -> Callable[..., Any]:
 
 
 def _undefined(shape: Sequence[int], dtype: DType) -> NDArray[Any]:
-    """Memory that nothing should read, filled so that reading it shows."""
+    """Returns memory that nothing should read, filled with values that make a read noticeable."""
     return np.full(shape, np.nan if dtype.is_float else 113, dtype.numpy)
 
 
 def _grid(extents: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
-    """Every index in row-major order. Unlike `itertools.product` it stores no axis."""
+    """Yields every index in row-major order. Unlike `itertools.product`, it stores no axis."""
     if not extents:
         yield ()
     elif extents[-1] > 0:
@@ -70,8 +70,8 @@ def _grid(extents: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
 class Interpreter:
     """A function, translated once and run any number of times, from any thread.
 
-    Every value has a register of its own, callees' included, since nothing recurses.
-    The method `visit_<code>` translates the operations that are not elementwise.
+    Every value has a register of its own. That includes the values of callees, since nothing
+    recurses. An operation that is not elementwise is translated by the method `visit_<code>`.
     """
 
     def __init__(self, function: Function) -> None:
@@ -81,7 +81,7 @@ class Interpreter:
         self._body = self.block(function.body)
 
     def run(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        """What the function yields, given a NumPy scalar or a `Memory` for each parameter."""
+        """Returns the results, given a NumPy scalar or a `Memory` for each parameter."""
         return self._body(self._initial.copy(), args)
 
     def position(self, key: object) -> int:
@@ -122,7 +122,7 @@ class Interpreter:
         return step
 
     def pure(self, op: Op, function: Callable[..., Any]) -> Step:
-        """A step that sets the one result of `op` to `function` of its arguments."""
+        """Returns a step that sets the one result of `op` to `function` of its arguments."""
         result, read = self.position(op.result), self.reader(op.args)
 
         def step(registers: Registers) -> None:
@@ -131,7 +131,7 @@ class Interpreter:
         return step
 
     def effect(self, op: Op, function: Callable[..., Sequence[Any] | None]) -> Step:
-        """A step that sets the results of `op`, if any, to `function(registers, *arguments)`."""
+        """Returns a step that sets the results of `op` to `function(registers, *arguments)`."""
         results, read = [self.position(result) for result in op.results], self.reader(op.args)
 
         def step(registers: Registers) -> None:
@@ -192,11 +192,11 @@ class Interpreter:
 
     def visit_reserve(self, op: Op) -> Step:
         def reserve(registers: Registers, tape: Memory, length: Any) -> None:
-            """The room grows by doubling, but the length only as asked: it numbers rows."""
-            room: Any = tape.data if tape.data.base is None else tape.data.base
-            if length > len(room):
-                room = np.concatenate([room, _undefined((length,), op.args[0].dtype)])
-            tape.data = room[: max(length, len(tape.data))]
+            """Doubles the buffer as needed. The length, which numbers rows, grows only as asked."""
+            buffer: Any = tape.data if tape.data.base is None else tape.data.base
+            if length > len(buffer):
+                buffer = np.concatenate([buffer, _undefined((length,), op.args[0].dtype)])
+            tape.data = buffer[: max(length, len(tape.data))]
 
         return self.effect(op, reserve)
 

@@ -20,8 +20,8 @@ from undertow.backends.interpreter.races import Index, describe_element
 from undertow.errors import DifferentiationError, Location
 from undertow.ir.nodes import Function, Op
 
-_MOST_RECORDS = 1 << 16  # beyond this number, a new record replaces the oldest
-_TAG = 0b1101011  # this is the quiet bit, then a pattern that other NaNs are unlikely to have
+_MOST_RECORDS = 1 << 16  # Beyond this number, a new record replaces the oldest.
+_TAG = 0b1101011  # This is the quiet bit, and then a pattern that other NaNs are unlikely to have.
 
 
 class _Origin(NamedTuple):

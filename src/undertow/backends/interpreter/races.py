@@ -37,7 +37,7 @@ class RaceDetector:
     """Records the first access of each kind to each element in the outermost parallel loop."""
 
     def __init__(self) -> None:
-        self.iteration: Index | None = None  # it is None outside parallel loops
+        self.iteration: Index | None = None  # It is None outside parallel loops.
         self._accesses: dict[Memory, dict[Index, dict[str, _Access]]] = defaultdict(dict)
 
     def end_loop(self) -> None:

@@ -25,7 +25,7 @@ _HINT = (
     "if the function is smooth here, write it without this piece near the point, for example with "
     "`ut.dot(v, v)` in place of `ut.norm(v) ** 2`, or with a series in a branch of its own"
 )
-_already_shown: dict[Any, Any] = {}  # the `warnings` module keeps its record here
+_already_shown: dict[Any, Any] = {}  # The `warnings` module keeps its record here.
 
 
 class Point(NamedTuple):
@@ -84,8 +84,8 @@ class MarkedMemory(Memory):
 
     def __init__(self, memory: Memory, is_zeroed: bool = False) -> None:
         super().__init__(memory.data)
-        self.is_zeroed = is_zeroed  # whether elements without an entry below are literal zeros
-        self.marks: dict[Index, frozenset[Point] | None] = {}  # None stands for no mark
+        self.is_zeroed = is_zeroed  # If so, elements that `marks` lacks are literal zeros.
+        self.marks: dict[Index, frozenset[Point] | None] = {}  # None stands for no mark.
 
     def mark_loaded(self, index: Index, number: Any) -> Any:
         points = self.marks.get(index, frozenset() if self.is_zeroed else None)

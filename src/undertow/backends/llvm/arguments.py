@@ -15,7 +15,8 @@ from undertow.backends.llvm.text import literal
 from undertow.ir.nodes import Value
 
 
-def _code(param: Value) -> str:
+def _format(param: Value) -> str:
+    """Returns the `struct` format of a parameter."""
     if param.is_array:
         return f"{1 + 2 * len(param.shape)}q"
     if param.dtype.is_half:
@@ -24,13 +25,13 @@ def _code(param: Value) -> str:
 
 
 @lru_cache(64)
-def _pack(params: tuple[Value, ...]) -> Callable[..., bytes]:
-    return struct.Struct("=" + "".join(map(_code, params)) + "q").pack
+def _packing_function(params: tuple[Value, ...]) -> Callable[..., bytes]:
+    return struct.Struct("=" + "".join(map(_format, params)) + "q").pack
 
 
 def packer(params: Sequence[Value]) -> Callable[[Sequence[Argument], int], bytes]:
-    """A function from a launch's arguments and thread count to the block."""
-    pack = _pack(tuple(params))
+    """Returns a function that packs a launch's arguments and thread count into a block."""
+    pack = _packing_function(tuple(params))
     halves = {k: p.dtype for k, p in enumerate(params) if p.dtype.is_half and not p.is_array}
 
     def block(args: Sequence[Argument], threads: int) -> bytes:
@@ -46,13 +47,13 @@ def packer(params: Sequence[Value]) -> Callable[[Sequence[Argument], int], bytes
 
 
 def block_size(params: Sequence[Value]) -> int:
-    """The number of words in the block."""
+    """Returns the number of words in the block."""
     return 1 + sum(1 + 2 * len(param.shape) for param in params)
 
 
 def unpack(params: Sequence[Value], address: int) -> list[Argument]:
     """Returns the arguments in the block at `address`. A 16-bit float is left as its bits."""
-    layout = "=" + "".join(map(_code, params))
+    layout = "=" + "".join(map(_format, params))
     words = iter(struct.unpack(layout, ctypes.string_at(address, struct.calcsize(layout))))
 
     def take(count: int) -> tuple[int, ...]:
@@ -67,11 +68,11 @@ def unpack(params: Sequence[Value], address: int) -> list[Argument]:
 def patcher(
     params: Sequence[Value], args: Sequence[Argument], threads: int, positions: Sequence[int]
 ) -> Callable[[Sequence[float]], bytes]:
-    """A function to the block for `args`, but with other addresses or numbers at `positions`.
+    """Returns a function that packs `args` with other addresses or numbers at `positions`.
 
     No scalar may be a 16-bit float.
     """
-    pack, words, starts = _pack(tuple(params)), list[float](), []
+    pack, words, starts = _packing_function(tuple(params)), list[float](), []
     for arg in args:
         starts.append(len(words))
         words += (arg.address, *arg.shape, *arg.strides) if isinstance(arg, View) else (arg,)
@@ -79,7 +80,7 @@ def patcher(
     places = [starts[k] for k in positions]
 
     def block(values: Sequence[float]) -> bytes:
-        for place, value in zip(places, values):  # noqa: B905  (a keyword costs more than the rest)
+        for place, value in zip(places, values):  # noqa: B905  (`strict` would double the cost.)
             words[place] = value
         return pack(*words)
 

@@ -1,11 +1,11 @@
 """Elementwise operations in LLVM, on scalars or vectors, after `expand`.
 
-No operand can make one trap or give poison: lanes that are switched off hold garbage.
+No operand may make an operation trap or give poison, because disabled SIMD lanes hold garbage.
 """
 
 from collections.abc import Sequence
 
-from undertow.backends.llvm.text import Body, V, literal, type_of
+from undertow.backends.llvm.text import FunctionBuilder, Operand, literal, type_of
 from undertow.ir.types import BOOL, DType
 
 _FLOAT_INTRINSICS = {
@@ -16,8 +16,10 @@ _FLOAT_INTRINSICS = {
 _FLOAT_PREDICATES = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 
 
-def arithmetic(out: Body, code: str, dtype: DType, args: Sequence[V], to: DType) -> V:
-    """`dtype` is that of the last operand, and `to` that of the result."""
+def arithmetic(
+    out: FunctionBuilder, code: str, dtype: DType, args: Sequence[Operand], to: DType
+) -> Operand:
+    """Emits an operation. `dtype` is the last operand's dtype, and `to` is the result's."""
     if code == "select":
         return out.select(*args)
     if code == "bitcast":
@@ -32,7 +34,7 @@ def combining_code(kind: str, dtype: DType) -> str:
     return {"add": "max", "mul": "min"}.get(kind, kind) if dtype is BOOL else kind
 
 
-def _cast(out: Body, x: V, source: DType, to: DType) -> V:
+def _cast(out: FunctionBuilder, x: Operand, source: DType, to: DType) -> Operand:
     type = type_of(to, x.lanes)
     if to is BOOL:
         return arithmetic(out, "ne", source, [x, literal(0, source, x.lanes)], to)
@@ -47,28 +49,28 @@ def _cast(out: Body, x: V, source: DType, to: DType) -> V:
     return out.convert("sext" if source.kind == "i" else "zext", x, type)
 
 
-def _float(out: Body, code: str, dtype: DType, a: V, *rest: V) -> V:
+def _float(out: FunctionBuilder, code: str, dtype: DType, a: Operand, *rest: Operand) -> Operand:
     if code in _FLOAT_INTRINSICS:
         return out.intrinsic(_FLOAT_INTRINSICS[code], a, *rest)
     if code == "neg":
         return out(a.type, f"fneg {a}")
     if code == "sign":
-        nothing = literal(0, dtype, a.lanes)
+        zero = literal(0, dtype, a.lanes)
         unit = out.intrinsic("copysign", literal(1, dtype, a.lanes), a)
-        return out.select(out.compare("fcmp one", a, nothing), unit, out.binary("fadd", a, nothing))
+        return out.select(out.compare("fcmp one", a, zero), unit, out.binary("fadd", a, zero))
     (b,) = rest
     if code in _FLOAT_PREDICATES:
         return out.compare(f"fcmp {_FLOAT_PREDICATES[code]}", a, b)
-    if code in ("min", "max"):  # llvm.maximum also orders zeros, at twice the cost
+    if code in ("min", "max"):  # llvm.maximum also orders zeros, at twice the cost.
         best = out.select(out.compare("fcmp ogt" if code == "max" else "fcmp olt", b, a), b, a)
         return out.select(out.compare("fcmp uno", b, b), b, best)
     return out.binary(f"f{code}", a, b)
 
 
-def _integer(out: Body, code: str, dtype: DType, a: V, *rest: V) -> V:
+def _integer(out: FunctionBuilder, code: str, dtype: DType, a: Operand, *rest: Operand) -> Operand:
     sign = "s" if dtype.kind == "i" else "u"
 
-    def number(value: int) -> V:
+    def number(value: int) -> Operand:
         return literal(value, dtype, a.lanes)
 
     match code:
@@ -77,7 +79,7 @@ def _integer(out: Body, code: str, dtype: DType, a: V, *rest: V) -> V:
         case "not":
             return out.binary("xor", a, number(-1))
         case "abs":
-            return out.intrinsic("abs", a, V("i1", "false")) if sign == "s" else a
+            return out.intrinsic("abs", a, Operand("i1", "false")) if sign == "s" else a
         case "sign":
             capped = out.intrinsic(f"{sign}min", a, number(1))
             return out.intrinsic("smax", capped, number(-1)) if sign == "s" else capped
@@ -100,26 +102,26 @@ def _integer(out: Body, code: str, dtype: DType, a: V, *rest: V) -> V:
     return out.binary(code, a, *rest)
 
 
-def _divide(out: Body, dtype: DType, a: V, b: V) -> tuple[V, V]:
-    """Python's quotient and remainder. Hardware traps on x / 0 and on the least integer / -1."""
-    nothing, one = literal(0, dtype, a.lanes), literal(1, dtype, a.lanes)
+def _divide(out: FunctionBuilder, dtype: DType, a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    """Returns Python's quotient and remainder, and avoids the traps of x / 0 and MIN / -1."""
+    zero, one = literal(0, dtype, a.lanes), literal(1, dtype, a.lanes)
     if dtype.kind == "u":
         divisor = out.intrinsic("umax", b, one)
         return out.binary("udiv", a, divisor), out.binary("urem", a, divisor)
     trivial = out.compare("icmp ule", out.binary("add", b, one), one)
     divisor = out.select(trivial, one, b)
-    quotient = out.select(trivial, out.binary("sub", nothing, a), out.binary("sdiv", a, divisor))
+    quotient = out.select(trivial, out.binary("sub", zero, a), out.binary("sdiv", a, divisor))
     remainder = out.binary("srem", a, divisor)
-    opposed = out.compare("icmp slt", out.binary("xor", remainder, b), nothing)
-    low = out.binary("and", opposed, out.compare("icmp ne", remainder, nothing))
+    signs_differ = out.compare("icmp slt", out.binary("xor", remainder, b), zero)
+    rounded_up = out.binary("and", signs_differ, out.compare("icmp ne", remainder, zero))
     return (
-        out.binary("sub", quotient, out.select(low, one, nothing)),
-        out.binary("add", remainder, out.select(low, b, nothing)),
+        out.binary("sub", quotient, out.select(rounded_up, one, zero)),
+        out.binary("add", remainder, out.select(rounded_up, b, zero)),
     )
 
 
-def to_word(out: Body, value: V, dtype: DType) -> V:
-    """A scalar as the 64 bits that report it to Python; `sites.decode` undoes this."""
+def to_word(out: FunctionBuilder, value: Operand, dtype: DType) -> Operand:
+    """Returns a scalar as 64 bits for a report to Python. `sites.decode` undoes this."""
     if dtype.is_float:
         value = out.convert("bitcast", value, f"i{8 * dtype.size}")
     return out.convert("sext" if dtype.kind == "i" else "zext", value, "i64")

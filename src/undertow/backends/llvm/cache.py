@@ -1,9 +1,9 @@
 """Object code kept on disk between runs.
 
-Each variant of a key is one file, `ab/ab…key-variant`, holding a checksum, a line of JSON and the
-code. Files appear by renaming and never change, so processes share a folder without locks. Keys
-spread evenly over 256 shards, each with an equal part of the size bound, so that no operation
-lists more than one shard. The cache only saves time: a disk that refuses means a miss.
+Each variant of a key is one file, `ab/ab…key-variant`, which holds a checksum, a line of JSON and
+the code. Files appear by renaming and never change, so processes can share a folder without locks.
+Keys spread evenly over 256 shards, and each shard gets an equal part of the size limit, so no
+operation lists more than one. The cache only saves time, so a disk error counts as a miss.
 """
 
 import json
@@ -18,11 +18,11 @@ import llvmlite
 
 from undertow.version import __version__
 
-LIMIT = 1 << 30  # bytes
+LIMIT = 1 << 30  # The cache holds at most this many bytes.
 _SHARDS = [f"{number:02x}" for number in range(256)]
 _DIGEST_SIZE = 16
 # The folder may hold the user's files too. A suffix marks a write that has not finished.
-_OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}(\.[0-9a-f]+)?")
+_CACHE_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}(\.[0-9a-f]+)?")
 
 
 class Usage(NamedTuple):
@@ -33,21 +33,21 @@ class Usage(NamedTuple):
 
 
 def key(*parts: str) -> str:
-    """A name for what this very compiler makes of `parts`."""
+    """Returns a name for what this exact version of the compiler makes of `parts`."""
     framed = "".join(f"{len(part)}:{part}" for part in (_COMPILER, *parts))
     return _digest(framed.encode(errors="surrogatepass")).hex()
 
 
 def variants(key: str) -> list[tuple[Any, bytes]]:
-    """The metadata and code of each sound entry under `key`."""
+    """Returns the metadata and code of each intact entry under `key`."""
     shard = _folder() / key[:2]
     names = (name for name in _names(shard) if name.startswith(key) and "." not in name)
     return [entry for name in sorted(names) if (entry := _read(shard / name))]
 
 
-def add(key: str, meta: Any, code: bytes) -> None:
-    """Stores a variant, in place of any with equal `meta`, which must be JSON data."""
-    line = json.dumps(meta).encode()
+def add(key: str, metadata: Any, code: bytes) -> None:
+    """Stores a variant, and replaces any with equal `metadata`, which must be JSON data."""
+    line = json.dumps(metadata).encode()
     path = _folder() / key[:2] / f"{key}-{_digest(line).hex()}"
     partial = path.with_suffix(f".{os.urandom(8).hex()}")
     body = line + b"\n" + code
@@ -62,7 +62,7 @@ def add(key: str, meta: Any, code: bytes) -> None:
 
 
 def usage() -> Usage:
-    """The cache's place and size."""
+    """Returns the cache's folder and size."""
     folder = _folder()
     return Usage(folder, sum(size for shard in _SHARDS for _, size, _ in _files(folder / shard)))
 
@@ -81,7 +81,7 @@ def _read(path: Path) -> tuple[Any, bytes] | None:
         body = content[_DIGEST_SIZE:]
         if content[:_DIGEST_SIZE] == _checksum(path, body):
             with suppress(OSError):
-                os.utime(path)  # eviction goes by the time of last use
+                os.utime(path)  # Eviction goes by the time of last use.
             line, _, code = body.partition(b"\n")
             return json.loads(line), code
         path.unlink()
@@ -98,9 +98,9 @@ def _evict(shard: Path, room: int) -> None:
 
 
 def _files(shard: Path) -> list[tuple[int, int, Path]]:
-    """The time of last use, size and path of each file of ours in a shard."""
+    """Returns the time of last use, the size and the path of each cache file in a shard."""
     files = []
-    for name in filter(_OURS.fullmatch, _names(shard)):
+    for name in filter(_CACHE_FILE.fullmatch, _names(shard)):
         with suppress(OSError):
             status = (path := shard / name).stat()
             files.append((status.st_mtime_ns, status.st_size, path))
@@ -115,7 +115,7 @@ def _names(shard: Path) -> list[str]:
 
 
 def _checksum(path: Path, body: bytes) -> bytes:
-    """Covers the name too, so that a sound file in the wrong place is not believed."""
+    """Returns a digest that covers the name too, so that a misplaced file is rejected."""
     return _digest(os.fsencode(path.name) + body)
 
 
@@ -124,13 +124,13 @@ def _digest(data: bytes) -> bytes:
 
 
 def _fingerprint() -> str:
-    """Changes whenever undertow's sources do, which in a checkout is between releases too."""
+    """Returns a digest of undertow's sources, which change between releases in a checkout."""
     sources = []
     for folder, subfolders, names in os.walk(Path(__file__).parents[2]):
         subfolders[:] = [name for name in subfolders if name != "__pycache__"]
         for name in names:
             if name.endswith((".py", ".ll")):
-                with suppress(OSError):  # an editor's lock file is a link to nowhere
+                with suppress(OSError):  # An editor's lock file may be a dangling link.
                     status = os.stat(os.path.join(folder, name))
                     sources.append((name, status.st_size, status.st_mtime_ns))
     return _digest(repr(sorted(sources)).encode()).hex()

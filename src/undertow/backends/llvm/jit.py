@@ -1,4 +1,4 @@
-"""From LLVM's text to object code, and from object code to addresses in this process."""
+"""Compiles LLVM text to object code, and links object code into this process."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -15,15 +15,15 @@ from undertow.errors import InternalError
 lock = llvm.ffi.lib._lock
 hold_across_fork(Order.LLVM, lock)
 
-_library_numbers = itertools.count()  # ORC never takes a name twice
+_library_numbers = itertools.count()  # ORC never accepts a name twice.
 
 
 class Machine(NamedTuple):
-    """What code is generated for."""
+    """The processor that code is generated for."""
 
     triple: str
     cpu: str
-    features: str  # as in "+avx2,+fma,-avx512f"
+    features: str  # An example is "+avx2,+fma,-avx512f".
 
     @property
     def vector_bits(self) -> int:
@@ -36,12 +36,12 @@ class Library(Protocol):
     """Linked code. It is unmapped when the last reference to it goes."""
 
     def __getitem__(self, symbol: str, /) -> int:
-        """The address of an exported symbol."""
+        """Returns the address of an exported symbol."""
 
 
 @cache
 def host() -> Machine:
-    """The machine that this process runs on."""
+    """Returns the machine that this process runs on."""
     features = llvm.get_host_cpu_features().flatten()
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
@@ -50,7 +50,7 @@ def optimise(text: str, machine: Machine, is_handwritten: bool = False) -> llvm.
     """Parses, verifies and optimises a module, which needs no triple or data layout of its own."""
     with lock:
         target = _target(machine)
-        # Given before parsing, since the layout decides the alignments that the text leaves out.
+        # The layout is needed for parsing, since it decides the alignments that the text omits.
         header = f'target triple = "{machine.triple}" target datalayout = "{target.target_data}" '
         try:
             module = llvm.parse_assembly(header + text)
@@ -61,21 +61,21 @@ def optimise(text: str, machine: Machine, is_handwritten: bool = False) -> llvm.
         return module
 
 
-@lru_cache(8)  # kernels that differ only in their derivatives have the same text
+@lru_cache(8)  # Kernels that differ only in their derivatives have the same text.
 def compile_object(text: str, machine: Machine, is_handwritten: bool = False) -> bytes:
-    """A module as relocatable object code. One that `is_handwritten` needs no optimising."""
+    """Returns a module as relocatable object code. A handwritten one is not optimised."""
     with lock, optimise(text, machine, is_handwritten) as module:
         return cast(bytes, _target(machine).emit_object(module))
 
 
 def assembly(text: str, machine: Machine) -> str:
-    """A module in the machine's assembly language, which is PTX for an NVIDIA GPU."""
+    """Returns a module in the machine's assembly language, which is PTX for an NVIDIA GPU."""
     with lock, optimise(text, machine) as module:
         return cast(str, _target(machine).emit_assembly(module))
 
 
 def link(code: bytes, symbols: Sequence[str], imports: Mapping[str, int]) -> Library:
-    """Loads object code. What it leaves undefined comes from `imports`, else from the process."""
+    """Loads object code. Undefined symbols are taken from `imports`, or else from the process."""
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name, address in imports.items():
         builder.import_symbol(name, address)
@@ -89,12 +89,12 @@ def link(code: bytes, symbols: Sequence[str], imports: Mapping[str, int]) -> Lib
 
 
 def _run_passes(module: llvm.ModuleRef, target: llvm.TargetMachine, level: int) -> None:
-    """The pass pipeline. Code arrives vectorised, and unrolled as far as it should be."""
+    """Runs LLVM's optimiser on code that is already vectorised and unrolled."""
     options = llvm.create_pipeline_tuning_options(level)
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_interleaving = options.loop_unrolling = False
     builder = llvm.create_pass_builder(target, options)
-    passes = builder.getModulePassManager()  # good for one run: a second aborts the process
+    passes = builder.getModulePassManager()  # Running these twice would abort the process.
     passes.run(module, builder)
     # llvmlite's own finaliser misses this method, and would leak the pipeline.
     llvm.NewPassManager._dispose(passes)

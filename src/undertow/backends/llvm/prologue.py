@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 from undertow.backends.guards import Guard
 from undertow.backends.interface import Contiguity
-from undertow.backends.llvm.text import Body, V, i64, type_of
+from undertow.backends.llvm.text import FunctionBuilder, Operand, i64, type_of
 from undertow.ir.nodes import Value
 
-ARGS = V("ptr", "%args")
+ARGS = Operand("ptr", "%args")
 _LARGEST_STRIDE = 1 << 62
 
 
 class ArrayArgument(NamedTuple):
-    descriptor: V  # It points at the array's words in the block.
-    address: V
-    shape: list[V]
-    strides: list[V]
+    descriptor: Operand  # It points at the array's words in the block.
+    address: Operand
+    shape: list[Operand]
+    strides: list[Operand]
 
 
 class Prologue:
@@ -24,13 +24,13 @@ class Prologue:
 
     def __init__(
         self,
-        out: Body,
+        out: FunctionBuilder,
         params: Sequence[Value],
         contiguities: dict[Value, Contiguity],
         address_type: str,
     ) -> None:
         self._out, self._params, self._position = out, params, 0
-        self.scalars: dict[Value, V] = {}
+        self.scalars: dict[Value, Operand] = {}
         self.arrays: dict[Value, ArrayArgument] = {}
         for param in params:
             if param.is_array:
@@ -38,10 +38,10 @@ class Prologue:
             else:
                 self.scalars[param] = self._load_word(type_of(param.dtype))
 
-    def _next_address(self) -> V:
+    def _next_address(self) -> Operand:
         return self._out.offset("i64", ARGS, i64(self._position))
 
-    def _load_word(self, type: str = "i64") -> V:
+    def _load_word(self, type: str = "i64") -> Operand:
         word = self._out.load(type, self._next_address())
         self._position += 1
         return word
@@ -58,21 +58,21 @@ class Prologue:
             strides[-1] = i64(1)
         return ArrayArgument(descriptor, address, shape, strides)
 
-    def holds(self, guard: Guard) -> V:
+    def holds(self, guard: Guard) -> Operand:
         """Evaluates a guard in 128 bits, so that no argument can make it true by overflowing."""
-        out, total = self._out, V("i128", "0")
+        out, total = self._out, Operand("i128", "0")
         for coefficient, factors in guard:
-            term = V("i128", str(coefficient))
+            term = Operand("i128", str(coefficient))
             for position, axis in factors:
                 param = self._params[position]
                 value = self.arrays[param].shape[axis] if axis >= 0 else self.scalars[param]
                 extend = "zext" if axis < 0 and param.dtype.kind == "u" else "sext"
                 term = out.binary("mul", term, out.convert(extend, value, "i128"))
             total = out.binary("add", total, term)
-        return out.compare("icmp sge", total, V("i128", "0"))
+        return out.compare("icmp sge", total, Operand("i128", "0"))
 
 
-def dense_strides(out: Body, shape: Sequence[V]) -> list[V]:
+def dense_strides(out: FunctionBuilder, shape: Sequence[Operand]) -> list[Operand]:
     """Returns the strides of a C-contiguous array, as constants where that is possible."""
     strides = [i64(1)]
     for extent in reversed(shape[1:]):

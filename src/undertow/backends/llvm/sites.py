@@ -1,4 +1,4 @@
-"""The places where compiled code reports to Python, with an error or something to print."""
+"""Sites are the places where compiled code reports an error or a print to Python."""
 
 import pkgutil
 import sys
@@ -16,17 +16,21 @@ _DTYPES = {dtype.name: dtype for dtype in DTYPES}
 
 
 def reported(op: Op) -> Sequence[Value]:
+    """Returns the values that a failure or a print sends to Python."""
     return op.args[1:] if op.code == "check" else op.args
 
 
 class Sites:
-    """`table` is JSON data, and is cached with the code."""
+    """A module's sites. Each row of `table` is [error, template, location, dtypes], as JSON data.
+
+    The error is "" for a print, and None for a call.
+    """
 
     def __init__(self, table: list[Any] | None = None) -> None:
         self.table = table or []
 
     def add(self, op: Op) -> int:
-        """The number for an `index`, `check` or `print`, whose code sends its `reported` values."""
+        """Returns a new site for an `index`, `check` or `print`."""
         failure = op.attr.failure if op.code == "index" else op.attr
         error, template = (
             ("", op.attr) if op.code == "print" else (_path(failure.error), failure.template)
@@ -35,7 +39,7 @@ class Sites:
         return len(self.table) - 1
 
     def add_call(self, op: Op) -> int:
-        """The number for a call, which reports nothing of its own."""
+        """Returns a new site for a call, which reports nothing of its own."""
         self.table.append([None, None, op.loc, []])
         return len(self.table) - 1
 
@@ -52,9 +56,8 @@ class Sites:
 
     def print(self, site: int, words: Sequence[int]) -> None:
         _, template, _, dtypes = self.table[site]
-        sys.stdout.write(
-            template.format(*decode(words, dtypes)) + "\n"
-        )  # one write, so threads do not mix
+        # A single write keeps the lines of different threads apart.
+        sys.stdout.write(template.format(*decode(words, dtypes)) + "\n")
 
 
 def decode(words: Sequence[int], dtypes: Sequence[str]) -> list[Any]:

@@ -9,8 +9,8 @@ import numpy as np
 from undertow.ir.types import BOOL, DType
 
 
-class V(NamedTuple):
-    """An operand; it formats as `type text`."""
+class Operand(NamedTuple):
+    """An operand of an LLVM instruction. It is formatted as `type text`."""
 
     type: str
     text: str
@@ -20,7 +20,7 @@ class V(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        """0 for a scalar."""
+        """The number of lanes, which is 0 for a scalar."""
         return int(self.type[1 : self.type.index(" ")]) if self.type[0] == "<" else 0
 
     @property
@@ -37,7 +37,7 @@ def vector(element: str, lanes: int) -> str:
 
 
 def type_of(dtype: DType, lanes: int = 0) -> str:
-    """The type in registers. 16-bit floats are held as their bits."""
+    """Returns the type of a value in a register. A 16-bit float is held as its bits."""
     if dtype.is_float and dtype.size > 2:
         return vector("float" if dtype.size == 4 else "double", lanes)
     return vector("i1" if dtype is BOOL else f"i{8 * dtype.size}", lanes)
@@ -48,39 +48,39 @@ def stored_type(dtype: DType, lanes: int = 0) -> str:
 
 
 def mangled(type: str) -> str:
-    """How an intrinsic's name spells a type."""
-    v = V(type, "")
+    """Returns a type as it is spelled in an intrinsic's name."""
+    v = Operand(type, "")
     element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(v.element, v.element)
     return f"v{v.lanes}{element}" if v.lanes else element
 
 
-def literal(value: float, dtype: DType, lanes: int = 0) -> V:
+def literal(value: float, dtype: DType, lanes: int = 0) -> Operand:
     if not dtype.is_float:
         text = str(int(value))
     elif dtype.size == 2:
         text = str(np.array(value, dtype.numpy).view(np.uint16))
     else:
         text = "0x" + struct.pack(">d", value).hex()
-    return V(type_of(dtype, lanes), f"splat ({type_of(dtype)} {text})" if lanes else text)
+    return Operand(type_of(dtype, lanes), f"splat ({type_of(dtype)} {text})" if lanes else text)
 
 
-def i64(value: int) -> V:
-    return V("i64", str(value))
+def i64(value: int) -> Operand:
+    return Operand("i64", str(value))
 
 
-def i32(value: int) -> V:
-    return V("i32", str(value))
+def i32(value: int) -> Operand:
+    return Operand("i32", str(value))
 
 
-def integers(values: Sequence[int], element: str = "i32") -> V:
-    return V(vector(element, len(values)), f"<{', '.join(f'{element} {v}' for v in values)}>")
+def integers(values: Sequence[int], element: str = "i32") -> Operand:
+    return Operand(vector(element, len(values)), f"<{', '.join(f'{element} {v}' for v in values)}>")
 
 
-def zero(type: str) -> V:
-    return V(type, "zeroinitializer")
+def zero(type: str) -> Operand:
+    return Operand(type, "zeroinitializer")
 
 
-Arm = Callable[[], Sequence[V] | None]
+Arm = Callable[[], Sequence[Operand] | None]
 
 
 class Module:
@@ -94,8 +94,8 @@ class Module:
         return "\n".join([*self.declarations.values(), *self.parts, weights, unroll, ""])
 
 
-class Body:
-    """One function under construction; `finish` adds it to the module."""
+class FunctionBuilder:
+    """One function under construction. `finish` adds it to the module."""
 
     def __init__(self, module: Module, header: str) -> None:
         self.module = module
@@ -109,150 +109,157 @@ class Body:
         lines = [f"define {self.header} {{", *self._entry, "br label %start", *self._lines, "}"]
         self.module.parts.append("\n".join(lines))
 
-    def name(self, stem: str = "%v") -> str:
+    def new_name(self, stem: str = "%v") -> str:
         self._count += 1
         return f"{stem}{self._count}"
 
-    def do(self, instruction: str) -> None:
+    def append(self, instruction: str) -> None:
         self._lines.append(instruction)
 
-    def __call__(self, type: str, instruction: str) -> V:
-        name = self.name()
+    def __call__(self, type: str, instruction: str) -> Operand:
+        """Appends an instruction that has a result, and returns that result."""
+        name = self.new_name()
         self._lines.append(f"{name} = {instruction}")
-        return V(type, name)
+        return Operand(type, name)
 
-    def alloca(self, type: str, initial: V | None = None, align: int = 8) -> V:
-        """Stack space that lasts for the whole function."""
-        slot = V("ptr", self.name())
+    def alloca(self, type: str, initial: Operand | None = None, align: int = 8) -> Operand:
+        """Returns stack space that lasts for the whole function."""
+        slot = Operand("ptr", self.new_name())
         self._entry.append(f"{slot.text} = alloca {type}, align {align}")
         if initial:
             self._entry.append(f"store {initial}, {slot}, align {align}")
         return slot
 
-    def start(self, label: str) -> None:
+    def start_block(self, label: str) -> None:
         self.label = label
         self._lines.append(f"{label}:")
 
-    def binary(self, opcode: str, a: V, b: V) -> V:
+    def binary(self, opcode: str, a: Operand, b: Operand) -> Operand:
         return self(a.type, f"{opcode} {a}, {b.text}")
 
-    def compare(self, predicate: str, a: V, b: V) -> V:
-        """`predicate` is as in "icmp slt" or "fcmp oeq"."""
+    def compare(self, predicate: str, a: Operand, b: Operand) -> Operand:
+        """Compares by a predicate such as "icmp slt" or "fcmp oeq"."""
         return self(vector("i1", a.lanes), f"{predicate} {a}, {b.text}")
 
-    def select(self, condition: V, a: V, b: V) -> V:
+    def select(self, condition: Operand, a: Operand, b: Operand) -> Operand:
         return self(a.type, f"select {condition}, {a}, {b}")
 
-    def convert(self, opcode: str, value: V, type: str) -> V:
+    def convert(self, opcode: str, value: Operand, type: str) -> Operand:
         return value if value.type == type else self(type, f"{opcode} {value} to {type}")
 
-    def load(self, type: str, pointer: V, align: int = 1) -> V:
+    def load(self, type: str, pointer: Operand, align: int = 1) -> Operand:
         return self(type, f"load {type}, {pointer}, align {align}")
 
-    def store(self, value: V, pointer: V, align: int = 1) -> None:
-        self.do(f"store {value}, {pointer}, align {align}")
+    def store(self, value: Operand, pointer: Operand, align: int = 1) -> None:
+        self.append(f"store {value}, {pointer}, align {align}")
 
-    def offset(self, element: str, pointer: V, index: V) -> V:
+    def offset(self, element: str, pointer: Operand, index: Operand) -> Operand:
         type = vector("ptr", index.lanes) if index.lanes else pointer.type
         return self(type, f"getelementptr {element}, {pointer}, {index}")
 
-    def call(self, type: str, function: str, *args: V, declare: bool = True) -> V:
+    def call(self, type: str, function: str, *args: Operand, declare: bool = True) -> Operand:
         if declare and function not in self.module.declarations:
             types = ", ".join(a.type for a in args)
             self.module.declarations[function] = f"declare {type} @{function}({types})"
         instruction = f"call {type} @{function}({', '.join(map(str, args))})"
         if type != "void":
             return self(type, instruction)
-        self.do(instruction)
-        return V(type, "")
+        self.append(instruction)
+        return Operand(type, "")
 
-    def intrinsic(self, name: str, *args: V) -> V:
-        """One whose result has the type of its first operand, which also completes its name."""
+    def intrinsic(self, name: str, *args: Operand) -> Operand:
+        """Calls an intrinsic that is overloaded on, and returns, the type of its first operand."""
         return self.call(args[0].type, f"llvm.{name}.{mangled(args[0].type)}", *args)
 
-    def extract(self, value: V, lane: V) -> V:
+    def extract(self, value: Operand, lane: Operand) -> Operand:
         return self(value.element, f"extractelement {value}, {lane}") if value.lanes else value
 
-    def shuffle(self, a: V, b: V | None, lanes: Sequence[int]) -> V:
-        operands = f"{a}, {b or V(a.type, 'poison')}, {integers(lanes)}"
+    def shuffle(self, a: Operand, b: Operand | None, lanes: Sequence[int]) -> Operand:
+        operands = f"{a}, {b or Operand(a.type, 'poison')}, {integers(lanes)}"
         return self(vector(a.element, len(lanes)), f"shufflevector {operands}")
 
-    def concatenate(self, parts: Sequence[V]) -> V:
-        """The vectors end to end, perhaps with unused lanes after them."""
+    def concatenate(self, parts: Sequence[Operand]) -> Operand:
+        """Joins vectors end to end. Unused lanes may follow them."""
         while len(parts) > 1:
-            parts = [*parts, *[V(parts[0].type, "poison")] * (len(parts) % 2)]
+            parts = [*parts, *[Operand(parts[0].type, "poison")] * (len(parts) % 2)]
             lanes = range(2 * parts[0].lanes)
             pairs = zip(parts[::2], parts[1::2], strict=True)
             parts = [self.shuffle(first, second, lanes) for first, second in pairs]
         return parts[0]
 
-    def splat(self, value: V, lanes: int) -> V:
+    def splat(self, value: Operand, lanes: int) -> Operand:
         type = vector(value.type, lanes)
         if value.is_constant:
-            return V(type, f"splat ({value})")
+            return Operand(type, f"splat ({value})")
         first = self(type, f"insertelement {type} poison, {value}, i32 0")
         return self(type, f"shufflevector {first}, {type} poison, <{lanes} x i32> zeroinitializer")
 
     def branch(
-        self, condition: V, then: Arm, otherwise: Arm = tuple, likely: bool = False
-    ) -> list[V]:
+        self, condition: Operand, then: Arm, otherwise: Arm = tuple, likely: bool = False
+    ) -> list[Operand]:
         """Runs one of two arms, and merges the values that they return."""
-        yes, no, join = self.name("then"), self.name("else"), self.name("join")
-        self.do(f"br {condition}, label %{yes}, label %{no}{', !prof !0' if likely else ''}")
+        yes, no, join = self.new_name("then"), self.new_name("else"), self.new_name("join")
+        self.append(f"br {condition}, label %{yes}, label %{no}{', !prof !0' if likely else ''}")
         ends = []
         for label, arm in ((yes, then), (no, otherwise)):
-            self.start(label)
+            self.start_block(label)
             values = arm() or ()
             ends.append([(value, self.label) for value in values])
-            self.do(f"br label %{join}")
-        self.start(join)
+            self.append(f"br label %{join}")
+        self.start_block(join)
         return [
             self(a.type, f"phi {a.type} [{a.text}, %{first}], [{b.text}, %{second}]")
             for (a, first), (b, second) in zip(*ends, strict=True)
         ]
 
     def loop(
-        self, enter: V, inits: Sequence[V], body: Callable[..., Sequence[V]], unroll: bool = False
-    ) -> list[V]:
-        """If `enter`, repeats `body(*state)`, which returns (whether to go on, *next state)."""
+        self,
+        enter: Operand,
+        inits: Sequence[Operand],
+        body: Callable[..., Sequence[Operand]],
+        unroll: bool = False,
+    ) -> list[Operand]:
+        """Emits a loop that starts if `enter` is true, and returns its final state.
 
-        def repeat() -> Sequence[V]:
-            head, done, above = self.name("loop"), self.name("done"), self.label
-            self.do(f"br label %{head}")
-            self.start(head)
+        `body(*state)` returns whether to go on, followed by the next state.
+        """
+
+        def repeat() -> Sequence[Operand]:
+            head, done, above = self.new_name("loop"), self.new_name("done"), self.label
+            self.append(f"br label %{head}")
+            self.start_block(head)
             phis = len(self._lines)
             self._lines.append("")
-            state = [V(v.type, self.name()) for v in inits]
+            state = [Operand(v.type, self.new_name()) for v in inits]
             again, *following = body(*state)
             self._lines[phis] = "\n".join(
                 f"{v.text} = phi {v.type} [{first.text}, %{above}], [{then.text}, %{self.label}]"
                 for v, first, then in zip(state, inits, following, strict=True)
             )
-            self.do(
+            self.append(
                 f"br {again}, label %{head}, label %{done}{', !llvm.loop !1' if unroll else ''}"
             )
-            self.start(done)
+            self.start_block(done)
             return following
 
         return self.branch(enter, repeat, lambda: inits)
 
-    def count(
+    def counted_loop(
         self,
-        start: V,
-        stop: V,
+        start: Operand,
+        stop: Operand,
         step: int,
-        inits: Sequence[V],
-        body: Callable[..., Sequence[V]],
+        inits: Sequence[Operand],
+        body: Callable[..., Sequence[Operand]],
         unroll: bool = False,
-    ) -> list[V]:
-        """A loop over `range(start, stop, step)`, where `body(k, *state)` gives the next state."""
+    ) -> list[Operand]:
+        """Emits a loop over `range(start, stop, step)`. `body(k, *state)` gives the next state."""
         predicate = "icmp slt" if step > 0 else "icmp sgt"
 
-        def iteration(k: V, *state: V) -> Sequence[V]:
+        def iteration(k: Operand, *state: Operand) -> Sequence[Operand]:
             following = body(k, *state)
-            k = self.binary("add nsw", k, V(k.type, str(step)))
+            k = self.binary("add nsw", k, Operand(k.type, str(step)))
             return [self.compare(predicate, k, stop), k, *following]
 
-        return self.loop(self.compare(predicate, start, stop), [start, *inits], iteration, unroll)[
-            1:
-        ]
+        enter = self.compare(predicate, start, stop)
+        return self.loop(enter, [start, *inits], iteration, unroll)[1:]

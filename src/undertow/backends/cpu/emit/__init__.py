@@ -1,1 +1,1 @@
-"""Scheduled IR to LLVM text, with explicit SIMD."""
+"""Turns scheduled IR into LLVM text, with explicit SIMD."""

@@ -7,12 +7,12 @@ from undertow.backends.cpu.emit.blocks import BlockEmitter
 from undertow.backends.cpu.emit.descriptors import (
     allocate_described,
 )
-from undertow.backends.cpu.emit.indices import perhaps_ramps
-from undertow.backends.cpu.emit.memory import Place
+from undertow.backends.cpu.emit.indices import detect_consecutive
+from undertow.backends.cpu.emit.memory import RowAccess
 from undertow.backends.cpu.emit.scratch import Tape, allocate
-from undertow.backends.cpu.emit.simd import Register, Wide
-from undertow.backends.cpu.emit.windows import Window
-from undertow.backends.llvm.text import V, i32, i64, stored_type
+from undertow.backends.cpu.emit.simd import Register, Varying
+from undertow.backends.cpu.emit.windows import WindowEmitter
+from undertow.backends.llvm.text import Operand, i32, i64, stored_type
 from undertow.ir.attributes import Access
 from undertow.ir.nodes import Atomic, Op
 from undertow.ir.types import BOOL
@@ -37,21 +37,22 @@ class ArrayEmitter(BlockEmitter):
         tape.reserve(self.simd.greatest(self[op.args[1]]))
         return ()
 
-    def address(self, op: Op) -> V:
+    def address(self, op: Op) -> Operand:
         index = [self[i] for i in op.args[1:]]
-        place = Place(self.simd, self.array(op.args[0]), index, 1)
-        return place.pointer(self.simd.whole(place.offset))
+        place = RowAccess(self.simd, self.array(op.args[0]), index, 1)
+        return place.pointer(self.simd.as_operand(place.offset))
 
     def share(self, op: Op) -> None:
+        """Selects the array itself for task 0, and a private copy for every other task."""
         out, array, copies = self.out, self.array(op.args[0]), self.array(op.args[1])
-        task = self.simd.whole(self[op.args[2]])
+        task = self.simd.as_operand(self[op.args[2]])
         offset = out.binary("mul", out.binary("sub", task, i64(1)), copies.strides[0])
         copy = out.offset(stored_type(array.dtype), copies.pointer, offset)
         pointer = out.select(out.compare("icmp eq", task, i64(0)), array.pointer, copy)
         self.arrays[op.result] = replace(array, pointer=pointer)
 
     def stream(self, op: Op) -> None:
-        out, (address, start, stop) = self.out, (self.simd.whole(self[v]) for v in op.args[1:])
+        out, (address, start, stop) = self.out, (self.simd.as_operand(self[v]) for v in op.args[1:])
         ends = out.convert("inttoptr", address, "ptr"), self.array(op.args[0]).pointer
         size = out.binary("sub", stop, start)
         out.call("void", "ut_stream", *(out.offset("i8", end, start) for end in ends), size)
@@ -59,17 +60,16 @@ class ArrayEmitter(BlockEmitter):
 
     def window(self, op: Op) -> None:
         array, operands = self.array(op.args[0]), [self[v] for v in op.args[1:]]
+        shifts, add = op.attr.shifts, self.combiner("add", array.dtype)
         if op not in self.windows:
-            self.windows[op] = Window(
-                self.simd, array.dtype, op.attr, self.combiner("add", array.dtype)
-            )
-        self.windows[op].accumulate(array, operands[: len(op.attr)], operands[len(op.attr) :])
+            self.windows[op] = WindowEmitter(self.simd, array.dtype, shifts, add)
+        self.windows[op].accumulate(array, operands[: len(shifts)], operands[len(shifts) :])
 
     def access(self, op: Op, access: Access) -> Sequence[Register]:
         code, kind, width = access.action, access.kind or "", access.width
         array, operands = op.args[0], op.args[1:]
         values, index = (operands[:width], operands[width:]) if code != "load" else ((), operands)
-        place = Place(self.simd, self.array(array), [self[i] for i in index], width)
+        place = RowAccess(self.simd, self.array(array), [self[i] for i in index], width)
         if code == "load":
             return self.load(op, place)
         if code == "store":
@@ -81,26 +81,25 @@ class ArrayEmitter(BlockEmitter):
             return ()
         if atomic or op.results or array.dtype.is_half or array.dtype is BOOL:
             return [place.update_in_turn(self[values[0]], kind, combine, atomic)]
+        # Negating after the shuffles lets a row and its negative share them.
         negated = [v.op.args[0] for v in values if v.op and v.op.code == "neg"]
-        if (
-            kind == "add"
-            and width == len(negated) > 1
-            and all(v in self.registers for v in negated)
-        ):  # rows of opposite sign share their shuffles
+        is_negated_row = width == len(negated) > 1 and all(v in self.registers for v in negated)
+        if kind == "add" and is_negated_row:
             place.accumulate([self[v] for v in negated], kind, combine, is_negated=True)
         else:
             place.accumulate([self[v] for v in values], kind, combine)
         return ()
 
-    def load(self, op: Op, place: Place) -> Sequence[Register]:
+    def load(self, op: Op, place: RowAccess) -> Sequence[Register]:
+        """Loads a row, and tests whether the components that serve as indices are consecutive."""
         loaded = place.load()
         used = [k for k, v in enumerate(op.results) if v in self.unit.loaded_indices]
-        if used and isinstance(loaded[0], Wide):
-            columns = [self.simd.whole(loaded[k]) for k in used]
+        if used and isinstance(loaded[0], Varying):
+            columns = [self.simd.as_operand(loaded[k]) for k in used]
             firsts = [
                 place.first(k) or self.out.extract(c, i32(0))
                 for k, c in zip(used, columns, strict=True)
             ]
-            for k, ramp in zip(used, perhaps_ramps(self.simd, columns, firsts), strict=True):
+            for k, ramp in zip(used, detect_consecutive(self.simd, columns, firsts), strict=True):
                 loaded[k] = ramp
         return loaded

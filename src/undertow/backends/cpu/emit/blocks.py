@@ -8,8 +8,8 @@ from undertow.backends.cpu.emit.memory import Array
 from undertow.backends.cpu.emit.scratch import Tape
 from undertow.backends.cpu.emit.simd import Combine, Register, Simd
 from undertow.backends.cpu.emit.unit import KernelUnit
-from undertow.backends.cpu.emit.windows import Window
-from undertow.backends.llvm.text import V, literal
+from undertow.backends.cpu.emit.windows import WindowEmitter
+from undertow.backends.llvm.text import Operand, literal
 from undertow.ir.nodes import Block, Const, Op, Value
 from undertow.ir.types import DType
 
@@ -23,8 +23,8 @@ class BlockEmitter(ABC):
         self.arrays: dict[Value, Array | Tape] = {}
         self.registers: dict[Value, Register] = {}
         self.varying: set[Value] = set()
-        self.given: dict[Value, Register] = {}  # computed during the group before
-        self.windows: dict[Op, Window] = {}  # of the vector loop that is being emitted
+        self.precomputed: dict[Value, Register] = {}  # The previous group computed these.
+        self.windows: dict[Op, WindowEmitter] = {}  # These belong to the current vector loop.
 
     @abstractmethod
     def emit(self, op: Op) -> Sequence[Register]: ...
@@ -45,19 +45,26 @@ class BlockEmitter(ABC):
         self.registers.update(zip(block.params, args, strict=False))
         for op in block.ops:
             self.registers.update(zip(op.results, self.emit(op), strict=False))
-            if self.given and op.results and op.result in self.given:
-                self.registers[op.result] = self.given[op.result]
+            if self.precomputed and op.results and op.result in self.precomputed:
+                self.registers[op.result] = self.precomputed[op.result]
         return [self[v] for v in block.yields]
 
-    def shaped(self, registers: Sequence[Register], targets: Sequence[Value]) -> list[V]:
-        """The registers as vectors or scalars, whichever the values that they flow to are."""
+    def conformed(self, registers: Sequence[Register], targets: Sequence[Value]) -> list[Operand]:
+        """Returns each register as a vector if its target is varying, and otherwise as it is."""
         simd, pairs = self.simd, zip(registers, targets, strict=True)
-        return [simd.wide(r) if target in self.varying else simd.whole(r) for r, target in pairs]
+        return [
+            simd.as_vector(r) if target in self.varying else simd.as_operand(r)
+            for r, target in pairs
+        ]
 
-    def masked_iteration(self, body: Block, args: Sequence[Register], on: V | None) -> list[V]:
-        """The next state, which lanes that are off keep from `args`."""
+    def masked_iteration(
+        self, body: Block, args: Sequence[Register], enabled: Operand | None
+    ) -> list[Operand]:
+        """Emits an iteration under a mask. Returns the next state; disabled lanes keep theirs."""
         simd = self.simd
-        with simd.under(on):
+        with simd.with_mask(enabled):
             following = self.run(body, args)
             pairs = zip(following[len(following) - len(args) + 1 :], args[1:], strict=True)
-            return [simd.or_else(simd.wide(new), simd.wide(old)) for new, old in pairs]
+            return [
+                simd.fill_disabled(simd.as_vector(new), simd.as_vector(old)) for new, old in pairs
+            ]

@@ -1,4 +1,4 @@
-"""Scheduled, expanded IR to LLVM's text."""
+"""Chooses the code for each operation of scheduled, expanded IR."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,71 +7,63 @@ from functools import partial
 from undertow.backends.cpu.emit.arrays import ArrayEmitter
 from undertow.backends.cpu.emit.avx512 import estimate, ldexp
 from undertow.backends.cpu.emit.calls import CallEmitter
-from undertow.backends.cpu.emit.control import Control
+from undertow.backends.cpu.emit.control import ControlEmitter
 from undertow.backends.cpu.emit.descriptors import clone
-from undertow.backends.cpu.emit.indices import checked
+from undertow.backends.cpu.emit.indices import checked_index
 from undertow.backends.cpu.emit.memory import prefetch
-from undertow.backends.cpu.emit.simd import Combine, Register, held
+from undertow.backends.cpu.emit.simd import Combine, Register, as_register
 from undertow.backends.cpu.layout.caches import LINE
 from undertow.backends.cpu.layout.rows import access_of
 from undertow.backends.expand import combiner
 from undertow.backends.llvm.arithmetic import arithmetic, combining_code, to_word
 from undertow.backends.llvm.sites import reported
-from undertow.backends.llvm.text import V, i64
+from undertow.backends.llvm.text import Operand, i64
 from undertow.errors import InternalError
 from undertow.ir.nodes import Op
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import DType
 
 
-class Emitter(Control, ArrayEmitter, CallEmitter):
+class Emitter(ControlEmitter, ArrayEmitter, CallEmitter):
     """Emits one native function."""
 
     def emit(self, op: Op) -> Sequence[Register]:
         code, simd = op.code, self.simd
         if code == "ldexp":
-            x, n = self.shaped([self[a] for a in op.args], [op.result] * 2)
-            return [held(ldexp(simd, x, n, op.result.dtype))]
+            x, n = self.conformed([self[a] for a in op.args], [op.result] * 2)
+            return [as_register(ldexp(simd, x, n, op.result.dtype))]
         if code in SCALAR:
-            return [
-                simd.compute(code, op.args[-1].dtype, [self[a] for a in op.args], op.result.dtype)
-            ]
+            args = [self[a] for a in op.args]
+            return [simd.compute(code, op.args[-1].dtype, args, op.result.dtype)]
         if access := access_of(op):
             return self.access(op, access)
         match code:
             case "if":
-                return self.branch(op)
+                return self.emit_if(op)
             case "for":
-                return self.counted(op)
+                return self.emit_for(op)
             case "while":
-                return self.conditional(op)
+                return self.emit_while(op)
             case "index":
-                return [
-                    checked(
-                        simd,
-                        self[op.args[0]],
-                        self[op.args[1]],
-                        op.attr,
-                        partial(self.require, op=op),
-                    )
-                ]
+                index, extent = self[op.args[0]], self[op.args[1]]
+                return [checked_index(simd, index, extent, op.attr, partial(self.require, op=op))]
             case "dim":
                 return [self.array(op.args[0]).shape[op.attr]]
             case "lane":
-                return [i64(0)]  # see `access`
+                return [i64(0)]  # `access` handles the accumulate that uses it.
             case "estimate":
-                return [held(estimate(simd, simd.whole(self[op.args[0]])))]
+                return [as_register(estimate(simd, simd.as_operand(self[op.args[0]])))]
             case "accumulate_window":
                 self.window(op)
             case "skew":
-                pass  # the loop has used it
+                pass  # `VectorLoop` has already used it.
             case "position":
                 address = self.out.convert("ptrtoint", self.address(op), "i64")
                 return [self.out.binary("udiv", address, i64(op.args[0].dtype.size))]
             case "prefetch":
                 prefetch(self.out, self.address(op), 0, op.attr * LINE)
             case "read_ahead":
-                self.arrays[op.args[0]] = replace(self.array(op.args[0]), is_far=True)
+                self.arrays[op.args[0]] = replace(self.array(op.args[0]), reads_ahead=True)
             case "stream":
                 self.stream(op)
             case "share":
@@ -82,7 +74,7 @@ class Emitter(Control, ArrayEmitter, CallEmitter):
                 return self.call_external(op)
             case "call":
                 args = [self[a] for a in op.args]
-                return [held(v) for v in self.call(op.attr.function, args, is_rare=True)]
+                return [as_register(v) for v in self.call(op.attr.function, args, is_rare=True)]
             case "alloc" | "tape" | "reserve" | "length":
                 return self.scratch(op)
             case "clone":
@@ -92,7 +84,7 @@ class Emitter(Control, ArrayEmitter, CallEmitter):
             case "print":
                 simd.each_lane([], lambda lane: self.report("ut_print", op, lane))
             case "parallel":
-                self.tasks(op)
+                self.run_tasks(op)
             case _:
                 raise InternalError(f"the CPU backend cannot emit {op}", op.loc)
         return ()
@@ -104,6 +96,7 @@ class Emitter(Control, ArrayEmitter, CallEmitter):
         return lambda a, b: arithmetic(self.out, code, dtype, [a, b], dtype)
 
     def require(self, ok: Register, op: Op) -> None:
+        """Fails the launch unless `ok` holds in every enabled lane."""
         failed, lanes = self.simd.failing(ok)
 
         def fail() -> None:
@@ -111,9 +104,10 @@ class Emitter(Control, ArrayEmitter, CallEmitter):
 
         self.out.branch(self.simd.negated(failed), tuple, fail, likely=True)
 
-    def report(self, function: str, op: Op, lane: V) -> Sequence[V]:
+    def report(self, function: str, op: Op, lane: Operand) -> Sequence[Operand]:
+        """Sends Python the values that `op` reports, as they are in one lane."""
         out = self.out
-        words = [to_word(out, self.simd.at(self[v], lane), v.dtype) for v in reported(op)]
+        words = [to_word(out, self.simd.lane_value(self[v], lane), v.dtype) for v in reported(op)]
         status = out.report(function, self.unit.sites.add(op), words)
-        (out.leave if function == "ut_fail" else out.require)(status)
+        (out.leave if function == "ut_fail" else out.require_success)(status)
         return ()

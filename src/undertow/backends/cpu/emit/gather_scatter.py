@@ -1,4 +1,4 @@
-"""Rows that lie anywhere, which are moved lane by lane.
+"""Gathers and scatters rows that lie anywhere in memory, one lane at a time.
 
 Values go from vectors to scalars by way of memory, since a load is cheaper than an extraction.
 """
@@ -6,50 +6,55 @@ Values go from vectors to scalars by way of memory, since a load is cheaper than
 from collections.abc import Iterable, Iterator, Sequence
 
 from undertow.backends.cpu.emit.frame import Frame
-from undertow.backends.cpu.emit.shuffles import from_blocks, picked
+from undertow.backends.cpu.emit.shuffles import from_blocks, permuted
 from undertow.backends.cpu.emit.simd import Combine, Simd
-from undertow.backends.llvm.text import V, i64, vector
+from undertow.backends.llvm.text import Operand, i64, vector
 from undertow.ir.types import DType
 
-_BLOCK = 16  # bytes, within which shuffles are cheap
+_BLOCK = 16  # Shuffles are cheap within this many bytes.
 
 
-def spilled(out: Frame, whole: V, type: str, order: Sequence[int]) -> Iterator[V]:
-    """The parts of this `type` at these positions."""
-    slot = out.alloca(whole.type, align=64)
-    out.do(f"store volatile {whole}, {slot}, align 64")
+def spilled(out: Frame, source: Operand, type: str, order: Sequence[int]) -> Iterator[Operand]:
+    """Stores a vector, and yields the parts of this `type` at the positions in `order`."""
+    slot = out.alloca(source.type, align=64)
+    out.append(f"store volatile {source}, {slot}, align 64")
     for position in order:
         yield out(type, f"load volatile {type}, {out.offset(type, slot, i64(position))}, align 1")
 
 
-def gather(simd: Simd, pointers: Sequence[V], element: str, size: int, width: int) -> list[V]:
-    """The components of rows of `width` elements. Those of four bytes are loaded in pairs."""
-    out, lanes, found = simd.out, simd.lanes, list[V]()
+def gather(
+    simd: Simd, pointers: Sequence[Operand], element: str, size: int, width: int
+) -> list[Operand]:
+    """Returns the components of rows of `width` elements. Four-byte elements load in pairs."""
+    out, lanes, found = simd.out, simd.lanes, list[Operand]()
     while (first := len(found)) < width:
         places = [out.offset(element, pointer, i64(first)) for pointer in pointers]
         if size != 4 or first + 1 == width or lanes < 4:
             found.append(simd.pack([out.load(element, place, size) for place in places]))
             continue
         pairs = [out.load("double", place, size) for place in places]
-        low, high = (
-            out.convert("bitcast", simd.pack(half), vector(element, lanes))
-            for half in ([p for k, p in enumerate(pairs) if k % 4 // 2 == n] for n in (0, 1))
-        )
+        # Of every four lanes, the first two go to `low` and the other two to `high`.
+        halves = ([pair for k, pair in enumerate(pairs) if k % 4 // 2 == n] for n in (0, 1))
+        low, high = (out.convert("bitcast", simd.pack(h), vector(element, lanes)) for h in halves)
         found += [from_blocks(out, low, high, picks) for picks in ((0, 2, 0, 2), (1, 3, 1, 3))]
     return found
 
 
 def scatter(
-    simd: Simd, pointers: Iterable[V], parts: Sequence[V], dtype: DType, combine: Combine | None
+    simd: Simd,
+    pointers: Iterable[Operand],
+    parts: Sequence[Operand],
+    dtype: DType,
+    combine: Combine | None,
 ) -> None:
     out, lanes, width = simd.out, simd.lanes, len(parts)
     padded = 1 << (width - 1).bit_length()
-    # Each row gets a slot of its own, chosen so that its elements stay in their block.
+    # Each row gets a slot of its own, which is chosen so that its elements stay in their block.
     group, rows = min(lanes, _BLOCK // dtype.size), list(range(lanes))
     if 1 < padded <= group:
         rows.sort(key=lambda lane: lane % group * padded // group)
     order = [min(k, width - 1) * lanes + lane for lane in rows for k in range(padded)]
-    slots = out.concatenate(picked(out, parts, order))
+    slots = out.concatenate(permuted(out, parts, order))
     type = vector(slots.element, padded if padded > 1 else 0)
     values = spilled(out, slots, type, [rows.index(lane) for lane in range(lanes)])
     for pointer, row in zip(pointers, values, strict=True):

@@ -1,7 +1,8 @@
 """Starts the roots and divisions of a vector loop one group early.
 
-A processor looks only so far ahead. If a long body starts with a division that all else needs, it
-waits at the start of each group; computed during the group before, the quotient is ready.
+A processor looks only a limited way ahead. If a long body starts with a division on which
+everything else depends, it stalls at the start of each group. If the previous group computes the
+quotient, there is no wait.
 """
 
 from typing import NamedTuple
@@ -10,16 +11,17 @@ from undertow.ir.nodes import Op, Value
 from undertow.ir.scalar import SCALAR
 
 _SLOW = ("sqrt", "div")
-_LEAST_WAITING = 12  # operations that need each slow one
-_MOST_REPEATED = 0.25  # of the body
+_LEAST_WAITING = 12  # At least this many operations must depend on each slow one.
+_MOST_REPEATED = 0.25  # At most this fraction of the body may be computed twice.
 
 
-class Early(NamedTuple):
-    ops: list[Op]  # which can run for any group, and end in `values`
+class EarlyPart(NamedTuple):
+    ops: list[Op]  # These can run for any group, and they compute `values`.
     values: list[Value]
 
 
-def early_part(loop: Op, varying: set[Value]) -> Early | None:
+def early_part(loop: Op, varying: set[Value]) -> EarlyPart | None:
+    """Returns the part of a loop's body to run one group early, or None if that would not pay."""
     ops = loop.body.ops
     if any(op.blocks or op.code in ("index", "check", "call") for op in ops):
         return None
@@ -46,6 +48,5 @@ def early_part(loop: Op, varying: set[Value]) -> Early | None:
         return None
     repeated = [op for op in part if op.result in used and op.code != "load"]
     is_worth_it = len(waiting) >= _LEAST_WAITING * len(values) > 0
-    return (
-        Early(part, values) if is_worth_it and len(repeated) <= _MOST_REPEATED * len(ops) else None
-    )
+    is_cheap = len(repeated) <= _MOST_REPEATED * len(ops)
+    return EarlyPart(part, values) if is_worth_it and is_cheap else None

@@ -1,4 +1,4 @@
-"""Indices as functions of a loop's counter."""
+"""Treats indices as functions of a loop's counter."""
 
 from undertow.analysis.nest import Nest
 from undertow.backends.interface import Contiguity
@@ -8,7 +8,7 @@ from undertow.ir.rewrite import Rewriter
 
 
 def is_consecutive(nest: Nest, op: Op, loop: Op, contiguities: dict[Value, Contiguity]) -> bool:
-    """Whether `op` is an access that moves on by one element in each iteration of `loop`."""
+    """Returns whether `op` is an access that advances one element in each iteration of `loop`."""
     if op.code not in ACCESSES or not op.indices or contiguities.get(op.args[0]) == "strided":
         return False
     *fixed, last = op.indices

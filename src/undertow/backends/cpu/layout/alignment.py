@@ -1,8 +1,9 @@
-"""Where a vector loop should start, so that its vectors do not straddle cache lines.
+"""Chooses where a vector loop starts, so that its vectors do not straddle cache lines.
 
-A loop over `range(1, n)`, or over an array that NumPy allocated, is otherwise split on every
-access. It starts a few iterations before 0 instead, with those lanes off. Which iterations share a
-vector then depends on an address, so this is not for reductions, nor for `deterministic` runs.
+Without this, every access would straddle two lines in a loop over `range(1, n)`, or over an array
+that NumPy allocated. The loop starts a few iterations before 0 instead, with those lanes disabled.
+Which iterations share a vector then depends on an address, so reductions and `deterministic` runs
+are left alone.
 """
 
 from undertow.analysis.dependence import Dependence
@@ -16,28 +17,24 @@ from undertow.ir.nodes import WRITES, ZERO, Function, Op, Value
 from undertow.ir.types import I64
 from undertow.ir.verify import compiler_pass
 
-_LEAST_VECTORS = 4  # in a loop that is worth one more masked vector
-_NARROW = 5  # times as many with registers shorter than a line: fewer straddle, and masks cost more
+_LEAST_VECTORS = 4  # A shorter loop is not worth one more masked vector.
+# With registers shorter than a line, fewer vectors straddle and masks cost more, so a loop must be
+# this many times as long.
+_NARROW_REGISTER_FACTOR = 5
 
 
 @compiler_pass
 def align_loops(
     function: Function, contiguities: dict[Value, Contiguity], shape_facts: ShapeFacts, bits: int
 ) -> None:
-    """Works in place. `skew(n)`, first in a loop's body, says to start `n` iterations before 0.
-
-    `position(array, *index)` is the address of an element, divided by its size.
-    """
-    dependence, least = (
-        Dependence(function.body, shape_facts),
-        _LEAST_VECTORS * (_NARROW if bits < 8 * LINE else 1),
-    )
+    """Puts a `skew` at the start of each vector loop that is worth aligning, in place."""
+    dependence = Dependence(function.body, shape_facts)
+    least = _LEAST_VECTORS * (_NARROW_REGISTER_FACTOR if bits < 8 * LINE else 1)
     for loop, path in dependence.nest.path.items():
         if loop.code != "for" or not loop.attr.lanes or not _is_elementwise(dependence, loop):
             continue
-        if dependence.ranges.nonnegative(
-            -dependence.ranges[loop.args[0]] + (least * loop.attr.lanes - 1)
-        ):
+        trips = dependence.ranges[loop.args[0]]
+        if dependence.ranges.nonnegative(-trips + (least * loop.attr.lanes - 1)):
             continue
         anchors = [
             op for op in loop.body.ops if is_consecutive(dependence.nest, op, loop, contiguities)

@@ -1,11 +1,11 @@
-"""Copies an array of small rows into one plane for each component, if it is swept many times.
+"""Copies an array of small rows into one plane for each component, if it is read many times.
 
     for i in parallel(n):                   planes[c, j] = x[j, c]   # for each j and c
         for j in range(m):          ->      for i in parallel(n):
             use(x[j, 0], x[j, 1])               for j in range(m):
                                                     use(planes[0, j], planes[1, j])
 
-A vector loop over `j` then loads each component as it lies, with no shuffles.
+A vector loop over `j` can then load each component directly, with no shuffles.
 """
 
 from math import prod
@@ -23,14 +23,14 @@ from undertow.ir.verify import compiler_pass
 
 _LEAST_SWEEPS = 256
 _LEAST_ROWS = 64
-_PADDING = 16  # elements, which keep planes of a round length out of each other's cache sets
+_PADDING = 16  # This many extra elements keep the planes out of each other's cache sets.
 
 
 @compiler_pass
 def split_planes(
     function: Function, contiguities: dict[Value, Contiguity], shape_facts: ShapeFacts
 ) -> None:
-    """Works in place."""
+    """Changes `function` in place."""
     candidates = [a for a in contiguities if len(a.shape) == 2 and (a.shape[1] or 0) > 1]
     if not candidates:
         return
@@ -38,16 +38,19 @@ def split_planes(
     for array in candidates:
         uses = dependence.nest.uses.get(array, [])
         if all(op.code == "load" for op in uses):
-            swept = [
-                op for op in uses if row_axes(op, contiguities[array]) and _is_swept(dependence, op)
+            repeated = [
+                op
+                for op in uses
+                if row_axes(op, contiguities[array]) and _is_read_repeatedly(dependence, op)
             ]
-            planes = _copy(front, array) if swept else array
-            for op in swept:
+            planes = _copy(front, array) if repeated else array
+            for op in repeated:
                 op.args = (planes, *op.indices[::-1])
     function.body.ops[:0] = front.root.ops
 
 
-def _is_swept(dependence: Dependence, load: Op) -> bool:
+def _is_read_repeatedly(dependence: Dependence, load: Op) -> bool:
+    """Returns whether an inner loop reads the array row after row, many times over."""
     nest, ranges = dependence.nest, dependence.ranges
     loops = nest.loops(load)
     if len(loops) < 2 or loops[-1].code != "for" or any(op.code == "while" for op in loops):

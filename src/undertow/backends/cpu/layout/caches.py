@@ -1,10 +1,9 @@
-"""Help for the caches, where an array is too large for them.
+"""Adds prefetches and non-temporal stores for arrays that are too large for the caches.
 
-- A row that is picked by an index from memory is fetched some iterations ahead:
-  `prefetch(array, *index)`, whose attr is a number of lines. The index need not be in bounds.
+- A row that is chosen by an index from memory is fetched some iterations ahead, by `prefetch`.
 - Vector loads from an array that `read_ahead(array)` names also fetch the lines that come later.
   The processor's own prefetcher falls behind where a loop has a long body or many streams.
-- An array that a light loop only writes goes straight to memory, which spares reading it first.
+- An array that a short loop body only writes goes straight to memory, without being read first.
 """
 
 from math import prod
@@ -19,50 +18,52 @@ from undertow.ir.builder import Builder
 from undertow.ir.nodes import ACCESSES, ZERO, Function, Op, Value
 from undertow.ir.verify import compiler_pass
 
-LINE = 64  # bytes
-_WORTH_PREFETCHING, _WORTH_STREAMING = 1 << 19, 12 << 20  # bytes in the array
+LINE = 64  # A cache line has this many bytes.
+# These three are sizes of arrays, in bytes.
+_WORTH_PREFETCHING, _WORTH_STREAMING = 1 << 19, 12 << 20
 _WORTH_READING_AHEAD = 200 << 10
-DISTANCE = 3072  # bytes
-_AHEAD = 16  # iterations
+PREFETCH_DISTANCE = 3072  # Vector loads prefetch this many bytes ahead.
+_ITERATIONS_AHEAD = 16  # A row is prefetched this many iterations ahead.
 _MOST_LINES = 8
-_LIGHT = 60  # operations in a loop; more hide the reading of lines that are about to be written
+# A longer body hides the cost of reading the lines that it is about to write.
+_MOST_OPS_FOR_STREAMING = 60
 
 
 @compiler_pass
-def help_caches(
+def add_cache_hints(
     function: Function, contiguities: dict[Value, Contiguity], shape_facts: ShapeFacts
 ) -> None:
-    """Works in place."""
+    """Changes `function` in place."""
     nest = Nest(function.body)
     ranges, fetched = Ranges(nest, shape_facts), set()
     front = Builder()
     for array in contiguities:
         uses = nest.uses.get(array)
-        if not (array.shape and uses) or any(_is_picked(ranges, op) for op in uses):
+        if not (array.shape and uses) or any(_is_indirect(ranges, op) for op in uses):
             continue
         if _exceeds(ranges, array, _WORTH_READING_AHEAD):
             front.emit("read_ahead", (array,))
     for loop in nest.order:
         if loop.code != "for" or not loop.attr.lanes:
             continue
-        is_light = len(loop.body.ops) <= _LIGHT
+        is_short = len(loop.body.ops) <= _MOST_OPS_FOR_STREAMING
         for op in [op for op in loop.body.ops if is_consecutive(nest, op, loop, contiguities)]:
             array, outer = op.args[0], nest.loops(loop)[-1:]
             if outer and (array, op.indices[:-1]) not in fetched:
                 fetched.add((array, op.indices[:-1]))
                 _prefetch(ranges, outer[0], op, ranges[loop.args[0]].constant)
-            # A second store to a line that is on its way to memory costs dozens of times more.
+            # A second store to a line that is on its way to memory costs dozens of times as much.
             others = [use for use in nest.uses[array] if use is not op and use.code != "position"]
             is_output = array in contiguities and op.code == "store" and not others
-            if is_output and is_light and _exceeds(ranges, array, _WORTH_STREAMING):
+            if is_output and is_short and _exceeds(ranges, array, _WORTH_STREAMING):
                 op.code, op.attr = "access", Access("store", streaming=True)
     function.body.ops[:0] = front.root.ops
 
 
-def _is_picked(ranges: Ranges, use: Op) -> bool:
-    """Whether its row is chosen by data, so that the next row is no likelier than any other."""
+def _is_indirect(ranges: Ranges, use: Op) -> bool:
+    """Returns whether data chooses the row, so that the next row is no likelier than any other."""
     if use.code == "share":
-        return any(_is_picked(ranges, op) for op in ranges.nest.uses[use.result])
+        return any(_is_indirect(ranges, op) for op in ranges.nest.uses[use.result])
     for index in use.indices[:-1] if use.code in ACCESSES else ():
         atoms = [atom for atom in ranges[index].atoms() if not ranges.is_launch_constant(atom)]
         if atoms and all(atom.op and atom.op.code in ("index", "cast", "load") for atom in atoms):
@@ -89,7 +90,7 @@ def _prefetch(ranges: Ranges, loop: Op, access: Op, length: int | None) -> None:
     if not _exceeds(ranges, array, _WORTH_PREFETCHING):
         return
     b = Builder(loc=access.loc)
-    ahead = b("min", b("add", loop.body.params[0], _AHEAD), b("sub", loop.args[0], 1))
+    ahead = b("min", b("add", loop.body.params[0], _ITERATIONS_AHEAD), b("sub", loop.args[0], 1))
     index = [at_iteration(b, nest, loop, ahead, pick) for pick in picks]
     lines = -(-(length or LINE // 2) * array.dtype.size // LINE)
     b.emit("prefetch", (array, *index, ZERO), attr=min(lines, _MOST_LINES))
@@ -97,7 +98,7 @@ def _prefetch(ranges: Ranges, loop: Op, access: Op, length: int | None) -> None:
 
 
 def _sources(nest: Nest, loop: Op, value: Value) -> list[Op] | None:
-    """What computes `value` in `loop`; None unless that is safe to do early, for any iteration."""
+    """Returns the operations that compute `value` in `loop`, or None if they cannot run early."""
     op = value.op
     if value is loop.body.params[0] or not nest.is_defined_in(value, loop):
         return []
@@ -110,7 +111,7 @@ def _sources(nest: Nest, loop: Op, value: Value) -> list[Op] | None:
     found = [op]
     for arg in op.args:
         inner = _sources(nest, loop, arg)
-        # An index from memory that is yet to be written would not be a safe one to load from.
+        # An index from memory may not have been written yet, so it is not safe to load through it.
         if inner is None or (op.code in ACCESSES and any(o.code == "load" for o in inner)):
             return None
         found += inner

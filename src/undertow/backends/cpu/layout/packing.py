@@ -7,7 +7,7 @@
                                                     for j in range(d):
                                                         use(row[j], c)
 
-Scratch has the lanes side by side, so each later read is one load.
+A scratch array keeps the lanes side by side, so each later read is one vector load.
 """
 
 from typing import NamedTuple
@@ -21,34 +21,40 @@ from undertow.ir.verify import compiler_pass
 
 
 class Packing(NamedTuple):
-    sweep: Op  # the loop whose counter is the load's last index
-    repeats: list[Op]  # the loops around that one, outermost first, which the load ignores
+    inner_loop: Op  # This loop's counter is the load's last index.
+    repeats: list[Op]  # The load ignores these enclosing loops. The outermost comes first.
 
 
 def packing(nest: Nest, load: Op, vector: Op, varying: set[Value]) -> Packing | None:
+    """Returns how to pack the row that `load` reads in a vector loop, or None if it cannot be."""
     if load.code != "load" or len(load.indices) < 2 or nest.is_defined_in(load.args[0], vector):
         return None
     *leading, last = load.indices
-    sweep = nest.owner.get(last)
-    if not sweep or sweep.code != "for" or last is not sweep.body.params[0] or last in varying:
+    inner_loop = nest.owner.get(last)
+    if (
+        not inner_loop
+        or inner_loop.code != "for"
+        or last is not inner_loop.body.params[0]
+        or last in varying
+    ):
         return None
-    if varying.isdisjoint(leading) or sweep.args[0] in varying:
+    if varying.isdisjoint(leading) or inner_loop.args[0] in varying:
         return None
     repeats: list[Op] = []
-    for region, _ in reversed(nest.path[sweep][len(nest.path[vector]) + 1 :]):
-        needed = [*leading, sweep.args[0], *(loop.args[0] for loop in repeats)]
+    for region, _ in reversed(nest.path[inner_loop][len(nest.path[vector]) + 1 :]):
+        needed = [*leading, inner_loop.args[0], *(loop.args[0] for loop in repeats)]
         if region.code != "for" or any(nest.is_defined_in(v, region) for v in needed):
             break
         repeats.insert(0, region)
-    if not repeats or load not in sweep.body.ops:
+    if not repeats or load not in inner_loop.body.ops:
         return None
     is_written = any(op.code in WRITES for op in nest.uses_in(load.args[0], repeats[0]))
-    return None if is_written else Packing(sweep, repeats)
+    return None if is_written else Packing(inner_loop, repeats)
 
 
 @compiler_pass
 def pack_rows(function: Function) -> Function:
-    """`function` has been scheduled."""
+    """Packs the rows in a function that has been scheduled."""
     nest = Nest(function.body)
     packings: dict[Op, Packing] = {}
     for vector in nest.order:
@@ -75,7 +81,7 @@ class _Packer(Rewriter):
 
     def pack(self, load: Op, plan: Packing) -> Value:
         b, (array, *leading, _) = self.b, self.all(load.args)
-        count = self[plan.sweep.args[0]]
+        count = self[plan.inner_loop.args[0]]
         row = b.alloc(array.dtype, [count], zeroed=False)
         runs = b("lt", 0, count)
         for loop in plan.repeats:

@@ -1,8 +1,8 @@
 """Chooses which loop of each nest runs across SIMD lanes, by a rough count of cycles.
 
-A parallel loop's counters are candidates, and so is any `for` whose iterations do not depend on
-one another. What mostly decides is how memory is then read: one load for consecutive elements or
-for an element that all lanes share, a load per lane for anything else.
+The counters of a parallel loop are candidates, and so is any `for` whose iterations do not depend
+on one another. The choice mostly depends on how memory is then read. Consecutive elements, or an
+element that all lanes share, take one load, and anything else takes a load for each lane.
 """
 
 from collections.abc import Sequence
@@ -21,13 +21,21 @@ from undertow.ir.nodes import ACCESSES, LOOPS, Block, Op, Value
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F64
 
-LONG, _UNKNOWN = 256, 16  # assumed trip counts
-_LADDER = ((4, 3), (12, 8), (96, 32))  # a count up to the first number is taken for the second
-_REDUCE = 8  # the cost of combining the lanes of a vector
+_LONG_TRIPS, _UNKNOWN_TRIPS = (
+    256,
+    16,
+)  # These trip counts are assumed for long loops and unknown ones.
+_TRIP_CLASSES = (
+    (4, 3),
+    (12, 8),
+    (96, 32),
+)  # A count of up to the first number is treated as the second.
+_REDUCTION_COST = 8  # This is the cost of combining the lanes of a vector.
 _NEARLY_LINEAR = ("index", "mod", "min", "max")
-_TINY_BODY, _SMALL_BODY, _LARGE_BODY = 12, 40, 200  # operations
-_CHEAP_BODY = 100  # additions
-_WIDE = 512  # bits; where lanes diverge, a second register this wide idles more than it gains
+_TINY_BODY, _SMALL_BODY, _LARGE_BODY = 12, 40, 200  # These count operations.
+_CHEAP_BODY = 100  # This is a cost, in additions.
+# Where lanes diverge, a second register of this many bits idles more than it gains.
+_WIDE_REGISTER = 512
 
 
 class Vector(NamedTuple):
@@ -35,7 +43,8 @@ class Vector(NamedTuple):
     lanes: int
 
 
-Choice = tuple[float, dict[Op, Vector]]  # a cost, and the vector loops
+# It holds a cost, and the vector loops that give that cost.
+Choice = tuple[float, dict[Op, Vector]]
 
 
 class Width(NamedTuple):
@@ -44,13 +53,15 @@ class Width(NamedTuple):
     bits: int
     lanes: int | None
 
-    def filling(self, block: Block) -> int:
-        """As many lanes as a register has of the floats that `block` mostly computes in."""
+    def lanes_for(self, block: Block) -> int:
+        """Returns how many of the floats that `block` mostly uses fit in a register."""
         floats = [r.dtype for op in block.walk() for r in op.results if r.dtype.is_float]
         return self.lanes or self.bits // (64 if 2 * floats.count(F64) > len(floats) else 32)
 
 
 class Axes:
+    """Estimates trip counts and costs, and chooses the vector loops."""
+
     def __init__(
         self, dependence: Dependence, contiguities: dict[Value, Contiguity], width: Width
     ) -> None:
@@ -64,17 +75,21 @@ class Axes:
         ranges = self.dependence.ranges
         n = ranges[count]
         if n.constant is not None:
-            return max(0, min(n.constant, LONG))
+            return max(0, min(n.constant, _LONG_TRIPS))
         is_known = all(map(ranges.is_launch_constant, n.atoms()))
-        if is_known and not ranges.nonnegative(-n + _LADDER[-1][0]):
-            return LONG
-        short = (trips for most, trips in _LADDER if ranges.nonnegative(-n + most))
-        return next(short, _UNKNOWN) if is_known else min(next(short, _UNKNOWN), _UNKNOWN)
+        if is_known and not ranges.nonnegative(-n + _TRIP_CLASSES[-1][0]):
+            return _LONG_TRIPS
+        short = (trips for most, trips in _TRIP_CLASSES if ranges.nonnegative(-n + most))
+        return (
+            next(short, _UNKNOWN_TRIPS)
+            if is_known
+            else min(next(short, _UNKNOWN_TRIPS), _UNKNOWN_TRIPS)
+        )
 
     def iterations(self, op: Op) -> int:
         if op.code == "if":
             return 1
-        return _UNKNOWN if op.code == "while" else prod(map(self.trips, extents(op)))
+        return _UNKNOWN_TRIPS if op.code == "while" else prod(map(self.trips, extents(op)))
 
     def _block(self, block: Block) -> Choice:
         total = 0.0
@@ -92,39 +107,46 @@ class Axes:
         if op.code != "parallel" and not (op.code == "for" and is_independent(self.dependence, op)):
             return cost * self.iterations(op), chosen
         # With nothing else to choose, the length of a loop is not worth specialising on.
-        alone = len(counters(op)) == 1 and not chosen and not self.dependence.nest.loops(op)
-        iterations = LONG if alone else self.iterations(op)
+        is_only_choice = (
+            len(counters(op)) == 1 and not chosen and not self.dependence.nest.loops(op)
+        )
+        iterations = _LONG_TRIPS if is_only_choice else self.iterations(op)
         options = [(cost * iterations, chosen)]
         for counter, extent in reversed(list(zip(counters(op), extents(op), strict=True))):
-            trips = LONG if alone else max(1, self.trips(extent))
-            trial = _Trial(self, op, counter)
-            lanes = trial.lanes
-            run = -(-trips // lanes) * trial.cost(op.body) + _REDUCE * (1 + trial.reductions)
-            if trips == LONG and not self.width.lanes:
-                lanes *= trial.registers(extent)
+            trips = _LONG_TRIPS if is_only_choice else max(1, self.trips(extent))
+            candidate = _Candidate(self, op, counter)
+            lanes = candidate.lanes
+            run = -(-trips // lanes) * candidate.cost(op.body) + _REDUCTION_COST * (
+                1 + candidate.reductions
+            )
+            if trips == _LONG_TRIPS and not self.width.lanes:
+                lanes *= candidate.registers(extent)
             options.append((run * iterations / trips, {op: Vector(counter, lanes)}))
         return min(options, key=lambda option: option[0])
 
 
-class _Trial:
-    """A loop as it would be with one of its counters across the lanes."""
+class _Candidate:
+    """The cost model of a loop with one of its counters across the lanes."""
 
     def __init__(self, axes: Axes, loop: Op, counter: Value) -> None:
         self.axes, self.dependence, self.loop, self.counter = axes, axes.dependence, loop, counter
         body = loop.body
-        self.lanes = axes.width.filling(body)
+        self.lanes = axes.width.lanes_for(body)
         carried = body.params[1:] if loop.code == "for" else ()
         self.varying = varying_values(body, (counter, *carried))
         self.reductions = len(carried)
-        self.scattered: set[Op] = set()  # the gathers and scatters that `cost` has met
+        self.scattered: set[Op] = set()  # `cost` has met these gathers and scatters.
 
     def registers(self, extent: Value) -> int:
-        """How many each value gets. More hide latency, unless they run out or lanes diverge."""
+        """Returns how many registers each value gets.
+
+        More of them hide latency, unless registers run out or lanes diverge.
+        """
         nest, ranges = self.dependence.nest, self.dependence.ranges
         ops = list(self.loop.body.walk())
         inner = [op for op in ops if op.code in LOOPS]
         diverges = any(op.code == "while" or op.args[0] in self.varying for op in inner)
-        if diverges and self.axes.width.bits >= _WIDE:
+        if diverges and self.axes.width.bits >= _WIDE_REGISTER:
             return 1
         deepest = max(len(nest.loops(op)) for op in (self.loop, *inner))
         hot = [op for op in ops if len(nest.loops(op)) > deepest]
@@ -160,8 +182,8 @@ class _Trial:
             if op.code != "accumulate" or array in self.varying:
                 return cost
             if any(nest.is_defined_in(i, self.loop) for i in op.indices):
-                return _REDUCE
-            self.reductions += 1  # `hoist` keeps it in a register
+                return _REDUCTION_COST
+            self.reductions += 1  # `hoist` keeps the element in a register.
             return 1
         layout = self.axes.contiguities.get(array, "dense")
         rows = row_axes(op, layout)
@@ -175,7 +197,7 @@ class _Trial:
         return (cost + 1) * self.lanes * (0.5 if is_wide else 1)
 
     def step(self, index: Value) -> int | None:
-        """How much an index grows from lane to lane, borders aside; None if that is irregular."""
+        """Returns an index's growth from lane to lane, away from borders, or None if irregular."""
         step = 0
         for monomial, c in self.dependence.ranges.congruent(index).terms.items():
             if self.varying.isdisjoint(monomial):

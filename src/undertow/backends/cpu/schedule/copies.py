@@ -1,13 +1,8 @@
-"""The private copies that tasks accumulate into, from their clearing to their merging.
-
-`share(array, copies, task)` is `array` itself for task 0, and else `copies[task - 1]`.
-`lane(k)` indexes the last axis of a copy by the lane that runs iteration `k` of a vector loop,
-modulo the length of that axis.
-"""
+"""Allocates, clears and merges the private copies that tasks accumulate into."""
 
 from collections.abc import Sequence
 
-from undertow.backends.cpu.schedule.sharing import GRAIN, Private
+from undertow.backends.cpu.schedule.sharing import GRAIN, TaskCopy
 from undertow.backends.cpu.schedule.tasks import each_row, product_of, split
 from undertow.backends.private_copies import copy_dtype
 from undertow.ir.builder import Builder, Values
@@ -16,10 +11,10 @@ from undertow.ir.scalar import identity
 
 
 class Copies:
-    """Those of one `Private`, whose array and fixed indices are `array` and `fixed` by now."""
+    """The copies for one `TaskCopy`. `array` and `fixed` are its values in the new function."""
 
     def __init__(
-        self, b: Builder, private: Private, array: Value, fixed: Sequence[Value | None], lanes: int
+        self, b: Builder, private: TaskCopy, array: Value, fixed: Sequence[Value | None], lanes: int
     ) -> None:
         self.b, self.private, self.array, self.fixed, self.lanes = b, private, array, fixed, lanes
         self.shape = [n for n, index in zip(b.dims(array), fixed, strict=True) if not index]
@@ -28,27 +23,27 @@ class Copies:
         self.size = product_of(b, [*self.shape, const(lanes if private.per_lane else 1)])
 
     def arranged(self, axes: Values) -> Values:
-        """Extents or indices in the order that a copy has them."""
+        """Returns extents or indices in the order of a copy's axes."""
         cut = len(axes) - self.private.planes
         return [*axes[cut:], *axes[:cut]]
 
     def allocate(self, tasks: Value) -> None:
-        self.count = self.b("sub", tasks, int(self.private.lends))
+        self.count = self.b("sub", tasks, int(self.private.first_task_in_place))
         self.all = self.b.alloc(
             self.neutral.dtype, [self.count, *self.arranged(self.shape)], zeroed=False
         )
 
     def open(self, task: Value) -> None:
-        """Makes `target`, at the indices `leading`, this task's copy."""
+        """Sets `target`, at the indices `leading`, to this task's copy, and clears that copy."""
         b, shape, needs_clearing = self.b, self.arranged(self.shape), TRUE
         self.leading: Values = []
-        if self.private.lends:
+        if self.private.first_task_in_place:
             self.target = b.emit("share", (self.array, self.all, task), [self.array.type]).result
             needs_clearing = b("ne", task, 0)
         elif shape and not self.private.per_lane:
             self.target, self.leading = self.all, [task]
         else:
-            shape = [*shape, *[const(self.lanes)] * self.private.per_lane]
+            shape = [*shape, const(self.lanes)] if self.private.per_lane else shape
             self.target = b.alloc(self.neutral.dtype, shape, zeroed=False)
 
         def clear(row: Sequence[Values]) -> None:
@@ -59,12 +54,14 @@ class Copies:
 
     def accumulate(self, value: Value, index: Values, lane: Value) -> None:
         kept = [i for i, fixed in zip(index, self.fixed, strict=True) if not fixed]
-        place = [*self.leading, *self.arranged(kept), *[lane] * self.private.per_lane]
+        place = [*self.leading, *self.arranged(kept)]
+        if self.private.per_lane:
+            place.append(lane)
         value = self.b.cast(value, self.neutral.dtype)
         self.b.accumulate(self.target, value, place, self.private.kind)
 
     def close(self, task: Value, index: Values = ()) -> None:
-        """Moves a copy that the task kept to itself into `all`."""
+        """Moves a copy that was local to the task into `all`."""
         b, kind = self.b, self.private.kind
         if self.shape and not self.private.per_lane:
             return
@@ -82,6 +79,7 @@ class Copies:
         b.store(self.all, total, [task, *index])
 
     def merge(self, workers: Value) -> None:
+        """Accumulates all copies into the array."""
         b, shape = self.b, self.shape
         if not shape:
             self._merge_row([[]])
@@ -108,15 +106,14 @@ class Copies:
             parts = [b.load(self.all, [task, *self.arranged(kept)]) for kept in row]
             return [b(kind, total, part) for total, part in zip(totals, parts, strict=True)]
 
-        for kept, total in zip(
-            row, b.loop(self.count, [self.neutral] * len(row), step), strict=True
-        ):
+        totals = b.loop(self.count, [self.neutral] * len(row), step)
+        for kept, total in zip(row, totals, strict=True):
             self._add(total, kept)
 
     def _add(self, total: Value, kept: Values) -> None:
         b, rest = self.b, iter(kept)
         index = [fixed or next(rest) for fixed in self.fixed]
-        # An index that was fixed may be one that the loop never came to use.
+        # A fixed index may be out of bounds if the loop never used it.
         changed = b("ne", total, self.neutral) if any(self.fixed) else TRUE
         value = b.cast(total, self.array.dtype)
         b.branch(changed, lambda: b.accumulate(self.array, value, index, self.private.kind))

@@ -23,7 +23,7 @@ from undertow.backends.cpu.schedule.sharing import (
     GRAIN,
     Plan,
     Planner,
-    Private,
+    TaskCopy,
 )
 from undertow.backends.cpu.schedule.tasks import split
 from undertow.backends.interface import Contiguity
@@ -33,7 +33,7 @@ from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import I64
 from undertow.ir.verify import compiler_pass
 
-_TASKS_PER_THREAD = 8  # evens out iterations of unequal length
+_TASKS_PER_THREAD = 8  # Extra tasks even out iterations of unequal length.
 
 
 @compiler_pass
@@ -44,12 +44,11 @@ def schedule(
     width: Width,
     deterministic: bool,
 ) -> Function:
-    """The last parameter of `function` is the number of threads."""
+    """Schedules a function whose last parameter is the number of threads."""
     dependence = Dependence(function.body, shape_facts)
     planner = Planner(dependence, contiguities, function.params[-1], deterministic)
-    return _Scheduler(planner, Axes(dependence, contiguities, width).choose(), width).function(
-        function
-    )
+    vectors = Axes(dependence, contiguities, width).choose()
+    return _Scheduler(planner, vectors, width).function(function)
 
 
 class _Scheduler(Rewriter):
@@ -58,13 +57,13 @@ class _Scheduler(Rewriter):
         self.planner, self.vectors, self.width = planner, vectors, width
         self.workers = const(DETERMINISTIC_WORKERS) if planner.deterministic else planner.threads
         self.plan: Plan | None = None
-        self.copies: dict[Private, Copies] = {}
+        self.copies: dict[TaskCopy, Copies] = {}
         self.lane: Value = ZERO
 
     def visit(self, op: Op) -> Values:
         args, vector = self.all(op.args), self.vectors.get(op)
         if op.code == "parallel":
-            self.plan = self.planner.plan(op, self.width.filling(op.body) if vector else 0)
+            self.plan = self.planner.plan(op, self.width.lanes_for(op.body) if vector else 0)
             self.parallel(op, self.plan, vector)
             return ()
         if vector:
@@ -79,12 +78,13 @@ class _Scheduler(Rewriter):
         return self.copy(op)
 
     def build(self, p: Polynomial) -> Value:
+        """Emits a polynomial in the launch constants."""
         b, total = self.b, const(0)
 
-        def atom(v: Value) -> Value:  # a launch constant can be made anywhere
+        def atom(v: Value) -> Value:  # A launch constant can be computed anywhere.
             return Rewriter(b).copy(v.op)[0] if v.op else v
 
-        def place(v: Value) -> tuple[int, int]:  # so that equal kernels give equal text
+        def place(v: Value) -> tuple[int, int]:  # This order makes equal kernels give equal text.
             source = v.op.args[0] if v.op else v
             return b.root.params.index(source), v.op.attr if v.op and v.op.code == "dim" else 0
 
@@ -93,11 +93,12 @@ class _Scheduler(Rewriter):
         return reduce(partial(b, "add"), terms, total)
 
     def task_limit(self, plan: Plan) -> Value:
+        """Returns the greatest number of tasks that the loop's work and private copies justify."""
         b, work = self.b, self.build(plan.work)
         if plan.serial:
             return ONE
         arrays = [copies for copies in self.copies.values() if copies.shape]
-        even = self.workers
+        workers = self.workers
         most = b("mul", self.workers, _TASKS_PER_THREAD)
         if not self.planner.deterministic:
             most = b("select", b("eq", self.workers, 1), ONE, most)
@@ -105,17 +106,19 @@ class _Scheduler(Rewriter):
             most = const(256)
         for copies in arrays:
             affordable = b("floordiv", work, b("mul", b("max", copies.size, 1), 1024))
-            most = b("min", most, b("max", affordable, even))
+            most = b("min", most, b("max", affordable, workers))
         # A core keeps its data from launch to launch, unless tasks are many and get stolen.
         tasks = b("floordiv", work, GRAIN)
         if not plan.is_uneven:
-            tasks = b("min", tasks, b("max", b("floordiv", tasks, 16), even))
+            tasks = b("min", tasks, b("max", b("floordiv", tasks, 16), workers))
         tasks = b("min", tasks, most)
-        return b("select", b("lt", tasks, even), tasks, b("sub", tasks, b("mod", tasks, even)))
+        return b(
+            "select", b("lt", tasks, workers), tasks, b("sub", tasks, b("mod", tasks, workers))
+        )
 
     def parallel(self, op: Op, plan: Plan, vector: Vector | None) -> None:
         b, extent = self.b, self[op.args[plan.axis]]
-        lanes = self.width.filling(op.body)
+        lanes = self.width.lanes_for(op.body)
         self.copies = {
             p: Copies(b, p, self[p.array], [i and self[i] for i in p.fixed], lanes)
             for p in dict.fromkeys(plan.privates.values())
@@ -126,16 +129,15 @@ class _Scheduler(Rewriter):
         tasks = b("add", b("mul", pieces, 2), -1) if seam else pieces
 
         def bounds(task: Value) -> tuple[Value, Value]:
-            """With seams, each odd task is the end of a piece, which parts it from the next."""
+            """Returns a task's start and count. With seams, each odd task is the end of a piece."""
             start = b("mul", b("shr", task, 1) if seam else task, size)
             count = b("min", size, b("sub", extent, start))
             if not seam:
                 return start, count
             is_seam, body = b("eq", b("and", task, 1), 1), b("sub", size, seam)
             count = b("select", b("eq", b("add", task, 1), tasks), count, body)
-            return b("select", is_seam, b("add", start, body), start), b(
-                "select", is_seam, seam, count
-            )
+            start = b("select", is_seam, b("add", start, body), start)
+            return start, b("select", is_seam, seam, count)
 
         for copies in self.copies.values():
             copies.allocate(tasks)
@@ -147,27 +149,27 @@ class _Scheduler(Rewriter):
             for copies in self.copies.values():
                 copies.close(task)
 
-        def round_of(parity: Value) -> None:
+        def run_every_other(parity: Value) -> None:
             count = b("floordiv", b("sub", b("add", tasks, 1), parity), 2)
             b.parallel([count], lambda t: run(b("add", b("mul", t[0], 2), parity)))
 
         if plan.serial:
             run(ZERO)
         elif plan.reach:
-            b.loop(const(2), (), round_of)
+            b.loop(const(2), (), run_every_other)
         else:
             b.parallel([tasks], lambda t: run(t[0]))
         for copies in self.copies.values():
             copies.merge(self.workers)
 
     def iterate(self, op: Op, axis: int, start: Value, count: Value) -> None:
-        """The loop nest of one task, with the vector axis innermost."""
+        """Emits the loop nest of one task, with the vector axis innermost."""
         b, params, vector = self.b, op.body.params, self.vectors.get(op)
         lanes = [vector.lanes if vector and p is vector.counter else 0 for p in params]
         order = sorted(range(len(params)), key=lanes.__getitem__)
         index: dict[int, Value] = {}
 
-        def level(depth: int, counter: Value | None = None) -> None:
+        def nest_from(depth: int, counter: Value | None = None) -> None:
             if counter:
                 k = order[depth - 1]
                 index[k] = b("add", counter, start) if k == axis else counter
@@ -178,6 +180,8 @@ class _Scheduler(Rewriter):
                 return
             k = order[depth]
             attr = Loop(independent=True, lanes=lanes[k])
-            b.loop(count if k == axis else self[op.args[k]], (), partial(level, depth + 1), attr)
+            b.loop(
+                count if k == axis else self[op.args[k]], (), partial(nest_from, depth + 1), attr
+            )
 
-        level(0)
+        nest_from(0)

@@ -1,12 +1,12 @@
 """Decides how the threads of a parallel loop accumulate into shared arrays.
 
 In order of preference, an accumulate
-1. is left alone, if no other iteration's can reach its element;
+1. is left alone, if no other iteration can reach its element;
 2. goes to a copy private to the task, if its index does not depend on the iteration. The copy has
    only the axes along which the index moves, so a reduction's is a single number;
 3. is left alone, if collisions are between near iterations only, as in a stencil: the tasks then
-   leave seams between them, which run afterwards;
-4. goes to a private copy anyway, if that is small beside the work;
+   leave gaps between them, called seams, which run afterwards;
+4. goes to a private copy anyway, if the copy is small compared with the work;
 5. is atomic, if threads still pay at that price. If they do not, the loop gets one task.
 """
 
@@ -29,37 +29,38 @@ from undertow.ir.scalar import SCALAR
 from undertow.ir.types import BOOL
 
 # Work is counted in operations of vector code, of which a core does about 100 in a nanosecond.
-GRAIN = 400_000  # the least that is worth a task
-_SCALAR = 8  # what an operation counts for if it is done lane by lane
-_ATOMIC = 800
-_COPY = 32  # to clear and merge one element
-_SHARING = 8_000_000  # what it takes to pass a copy's worth of data between distant cores
-_MOST_PER_LANE = 1 << 16  # elements of a private copy that may be repeated for each lane
+GRAIN = 400_000  # Less work than this is not worth a task.
+_SCALAR_COST = 8  # An operation that is done lane by lane counts as this many.
+_ATOMIC_COST = 800
+_COPY_COST = 32  # This is the work of clearing and merging one element.
+_SHARING_COST = 8_000_000  # This is the cost of passing a copy's data between distant cores.
+_MOST_PER_LANE = 1 << 16  # A private copy of more elements is not repeated for each lane.
 _UNKNOWN_TRIPS = 16
-DETERMINISTIC_WORKERS = 4  # stands in for the thread count wherever that could change a sum
+DETERMINISTIC_WORKERS = 4  # This replaces the thread count wherever that could change a sum.
 
 
 @dataclass(eq=False)
-class Private:
+class TaskCopy:
     """A task's own copy of part of `array`. `fixed` has None for the axes that the copy keeps."""
 
     array: Value
     kind: str
     fixed: FixedIndices
     per_lane: bool = False  # It has a last axis for the lanes, which are combined at the end.
-    planes: int = 0  # trailing axes that it puts first, which spares vector loops their shuffles
-    lends: bool = False  # the first task needs no copy: it accumulates into `array` itself
+    planes: int = 0  # This many trailing axes come first, so that vector loops need no shuffles.
+    # The first task needs no copy, and accumulates into `array` itself.
+    first_task_in_place: bool = False
 
 
 @dataclass
 class Plan:
     work: Polynomial
-    axis: int  # the one that is split among tasks
-    privates: dict[Op, Private] = field(default_factory=dict)
+    axis: int  # This axis is split among the tasks.
+    privates: dict[Op, TaskCopy] = field(default_factory=dict)
     atomics: set[Op] = field(default_factory=set)
-    reach: int = 0  # the length of the seams that are needed
+    reach: int = 0  # Iterations this far apart may collide, so seams have this length.
     serial: bool = False
-    is_uneven: bool = False  # iterations may differ in length
+    is_uneven: bool = False  # Iterations may differ in length.
 
 
 class Planner:
@@ -74,9 +75,9 @@ class Planner:
         self.contiguities, self.threads, self.deterministic = contiguities, threads, deterministic
 
     def plan(self, loop: Op, lanes: int) -> Plan:
-        """`lanes` is 0 unless a counter of `loop` itself runs across lanes."""
+        """Plans a parallel loop. `lanes` is 0 unless one of its own counters runs across lanes."""
         scalar = not lanes and not any(op.code == "for" for op in loop.body.walk())
-        work = self._trips(loop) * self._work(loop.body) * (_SCALAR if scalar else 1)
+        work = self._trips(loop) * self._work(loop.body) * (_SCALAR_COST if scalar else 1)
         plan = Plan(work, self._axis(loop))
         inner = (op for op in loop.body.walk() if op.code in ("for", "while"))
         plan.is_uneven = any(
@@ -87,9 +88,9 @@ class Planner:
         contended = []
         for array, ops in updates.items():
             uses = self.nest.uses_in(array, loop)
-            pure = all(use.attr == ops[0].attr and not use.results for use in uses)
+            only_accumulates = all(use.attr == ops[0].attr and not use.results for use in uses)
             moving = [op for op in ops if not dependent.isdisjoint(op.indices)]
-            if pure:
+            if only_accumulates:
                 shared = [op for op in ops if op not in moving]
                 if self._privatise(plan, loop, shared, lanes):
                     ops = moving
@@ -97,11 +98,13 @@ class Planner:
             if reach is not None:
                 plan.reach = max(plan.reach, reach)
             elif not (
-                pure and self._is_threaded(work - _SHARING) and self._privatise(plan, loop, ops, 0)
+                only_accumulates
+                and self._is_threaded(work - _SHARING_COST)
+                and self._privatise(plan, loop, ops, 0)
             ):
                 contended += ops
         if contended:
-            self._contend(plan, loop, contended)
+            self._resolve_contention(plan, loop, contended)
         return plan
 
     def _holds(self, p: Polynomial) -> bool:
@@ -113,7 +116,7 @@ class Planner:
     def _workers(self) -> Polynomial:
         return Polynomial.of(DETERMINISTIC_WORKERS if self.deterministic else self.threads)
 
-    def _known(self, count: Value) -> Polynomial:
+    def _estimate(self, count: Value) -> Polynomial:
         n = self.ranges[count]
         if all(map(self.ranges.is_launch_constant, n.atoms())):
             return n
@@ -122,14 +125,14 @@ class Planner:
     def _trips(self, op: Op) -> Polynomial:
         trips = Polynomial.of(_UNKNOWN_TRIPS if op.code == "while" else 1)
         for count in extents(op) if op.code in ("for", "parallel") else ():
-            trips *= self._known(count)
+            trips *= self._estimate(count)
         return trips
 
     def _work(self, block: Block) -> Polynomial:
         total = Polynomial.of(1)
         for op in block.ops:
             if op.code in ACCESSES:
-                total += 6 if self._is_swept([op]) else 2 * _SCALAR
+                total += 6 if self._is_regular([op]) else 2 * _SCALAR_COST
             else:
                 total += SCALAR[op.code].cost if op.code in SCALAR else 3
             for nested in op.blocks:
@@ -137,13 +140,13 @@ class Planner:
         return total
 
     def _axis(self, loop: Op) -> int:
-        """The first axis that is long enough to give every thread some."""
+        """Returns the first axis that is long enough to give every thread some iterations."""
         last = len(loop.args) - 1
-        long = (k for k in range(last) if self._holds(self._known(loop.args[k]) - 16))
+        long = (k for k in range(last) if self._holds(self._estimate(loop.args[k]) - 16))
         return next(long, last)
 
     def _reach(self, ops: list[Op], loop: Op, counter: Value) -> int | None:
-        """How far apart along `counter` colliding iterations can be; None if any distance."""
+        """Returns how far apart along `counter` iterations can collide, or None if unbounded."""
         reach = 0
         for k, op in enumerate(ops):
             for other in ops[: k + 1]:
@@ -155,45 +158,46 @@ class Planner:
         return reach
 
     def _privatise(self, plan: Plan, loop: Op, ops: list[Op], lanes: int) -> bool:
-        """Gives `ops` private copies, if those are small enough."""
+        """Gives `ops` private copies if those are small enough, and returns whether it did."""
         groups = group_by_fixed_indices(self.nest, loop, ops)
         if len(groups) > 1 and all(None in fixed for fixed in groups):
-            groups = {(None,) * len(ops[0].indices): ops}  # one copy keeps the rows whole
-        privates: dict[Op, Private] = {}
+            groups = {(None,) * len(ops[0].indices): ops}  # A single copy keeps the rows whole.
+        privates: dict[Op, TaskCopy] = {}
         for fixed, group in groups.items():
             array = group[0].args[0]
-            private = Private(array, group[0].attr, fixed)
+            private = TaskCopy(array, group[0].attr, fixed)
             privates |= dict.fromkeys(group, private)
             if None not in fixed:
                 continue
             size = copy_size(self.ranges, array, fixed)
-            if not self._holds(plan.work - size * _COPY):
+            if not self._holds(plan.work - size * _COPY_COST):
                 return False
             if lanes and array.dtype is not BOOL and self._holds(-size + _MOST_PER_LANE):
-                private.per_lane = self._holds(plan.work - size * (lanes * _COPY // 2))
+                private.per_lane = self._holds(plan.work - size * (lanes * _COPY_COST // 2))
             if not private.per_lane and not any(fixed):
                 self._arrange(private, group, plan, loop)
         plan.privates |= privates
         return True
 
-    def _arrange(self, private: Private, ops: list[Op], plan: Plan, loop: Op) -> None:
+    def _arrange(self, private: TaskCopy, ops: list[Op], plan: Plan, loop: Op) -> None:
         array = private.array
         size = copy_size(self.ranges, array, private.fixed)
-        if self._is_swept(ops) and self._holds(plan.work - size * 512):
+        if self._is_regular(ops) and self._holds(plan.work - size * 512):
             private.planes = min(row_axes(op, "dense") for op in ops)
         is_alone = len(ops) == len(self.nest.uses_in(array, loop))
         is_plain = self.contiguities.get(array, "dense") == "dense" and not array.dtype.is_half
-        private.lends = is_alone and is_plain and not private.planes
+        private.first_task_in_place = is_alone and is_plain and not private.planes
 
-    def _is_swept(self, ops: list[Op]) -> bool:
-        """Whether loop counters and launch constants are all that the indices depend on."""
+    def _is_regular(self, ops: list[Op]) -> bool:
+        """Returns whether the indices depend only on loop counters and launch constants."""
         atoms = (atom for op in ops for i in op.indices for atom in self.ranges[i].atoms())
         return all(atom.op is None or self.ranges.is_launch_constant(atom) for atom in atoms)
 
-    def _contend(self, plan: Plan, loop: Op, ops: list[Op]) -> None:
+    def _resolve_contention(self, plan: Plan, loop: Op, ops: list[Op]) -> None:
+        """Makes `ops` atomic if threads still pay at that price, and otherwise the loop serial."""
         price = Polynomial.of(0)
         for op in ops:
-            each = Polynomial.of(_ATOMIC)
+            each = Polynomial.of(_ATOMIC_COST)
             for inner in self.nest.loops(op)[len(self.nest.loops(loop)) :]:
                 each *= self._trips(inner)
             price += each

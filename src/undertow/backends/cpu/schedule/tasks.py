@@ -16,7 +16,7 @@ def product_of(b: Builder, values: Values) -> Value:
 
 
 def split(b: Builder, extent: Value, tasks: Value, least: int, unit: int) -> tuple[Value, Value]:
-    """The number of tasks, at most `tasks`, and their size: a multiple of `unit`."""
+    """Returns the number of tasks, at most `tasks`, and their size, a multiple of `unit`."""
 
     def ceiling(a: Value, divisor: Value | int) -> Value:
         return b("add", b("floordiv", b("add", a, -1), divisor), 1)
@@ -29,9 +29,9 @@ def split(b: Builder, extent: Value, tasks: Value, least: int, unit: int) -> tup
 def each_row(
     b: Builder, shape: Values, lanes: int, body: Callable[[Sequence[Values]], object]
 ) -> None:
-    """Calls `body` with the indices of a row: short trailing axes are unrolled, such as a vec3's.
+    """Loops over an array, and calls `body` with the indices of each small row.
 
-    The axis before those is a vector loop.
+    Short trailing axes, such as a vec3's, form the row. The axis before them is a vector loop.
     """
     looped, row = list(shape), list[int]()
     while len(looped) > 1 and isinstance(last := looped[-1], Const):
@@ -40,12 +40,12 @@ def each_row(
         row.insert(0, last.value)
         looped.pop()
 
-    def level(index: Values) -> None:
+    def nest_from(index: Values) -> None:
         if len(index) == len(looped):
             body([[*index, *map(const, rest)] for rest in product(*map(range, row))])
             return
         is_vector = len(index) + 1 == len(looped) and lanes > 1
         attr = Loop(lanes=lanes if is_vector else 0)
-        b.loop(looped[len(index)], (), lambda k: level([*index, k]), attr)
+        b.loop(looped[len(index)], (), lambda k: nest_from([*index, k]), attr)
 
-    level([])
+    nest_from([])

@@ -4,9 +4,9 @@
         for j in range(m):      ->          for j in range(m):
             y[j] += a[i] * x[j]                 y[j] += a[i] * x[j] + a[i + 1] * x[j]
 
-The copies share the loads and accumulates that do not depend on `i`, and their sums are
-independent chains. Where the inner loops are short, that also fills the wait for each reduction
-across lanes. The iterations that are left over run one by one.
+The copies share the loads and accumulates that do not depend on `i`, and their sums are independent
+chains. Where the inner loops are short, that also hides the latency of each reduction across lanes.
+The iterations that are left over run one by one.
 """
 
 from collections.abc import Sequence
@@ -19,16 +19,16 @@ from undertow.ir.nodes import ACCESSES, LOOPS, Block, Function, Op, Value
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 
-_LEAST_TRIPS = 32  # of the outer loop
-_LEAST_SHARE = 0.15  # of an innermost loop's cost
-_SHORT = 32  # trips of an inner loop
-_COPIES = ((16, 4), (100, 2))  # for innermost loops of up to so many operations
-_MOST_OPS = 500  # in all copies together
+_LEAST_TRIPS = 32  # The outer loop must run this often.
+_LEAST_SHARE = 0.15  # The shared accesses must make up this part of an innermost loop's cost.
+_SHORT_TRIPS = 32  # An inner loop of at most this many trips counts as short.
+_COPIES = ((16, 4), (100, 2))  # Each pair is a limit on operations, and a number of copies.
+_MOST_OPS = 500  # This limits the operations in all copies together.
 
 
 @compiler_pass
-def jam(function: Function, axes: Axes) -> Function:
-    """`axes` describes `function`, which has been scheduled."""
+def unroll_and_jam(function: Function, axes: Axes) -> Function:
+    """Unrolls and jams the loops of a scheduled function, which `axes` describes."""
     chosen: dict[Op, int] = {}
     nest = axes.dependence.nest
     for op in reversed(nest.order):
@@ -40,19 +40,20 @@ def jam(function: Function, axes: Axes) -> Function:
 
 
 def _is_common(axes: Axes, region: Op, loop: Op) -> bool:
-    """Whether all iterations of `loop` go through `region` alike."""
+    """Returns whether all iterations of `loop` take the same path through `region`."""
     nest = axes.dependence.nest
     return region.code in ("for", "if") and not nest.is_defined_in(region.args[0], loop)
 
 
 def _is_a_sum(axes: Axes, loop: Op) -> bool:
-    """One that is worth overlapping with others. The sum over a few tasks' copies is not."""
+    """Returns whether `loop` is a reduction worth overlapping, unlike one over tasks' copies."""
     ranges = axes.dependence.ranges
     is_given = all(map(ranges.is_launch_constant, ranges[loop.args[0]].atoms()))
     return bool(loop.results) and (loop.attr.lanes > 0 or is_given)
 
 
 def _copies(axes: Axes, loop: Op) -> int:
+    """Returns how many iterations of `loop` should run side by side."""
     nest, ops = axes.dependence.nest, list(loop.body.walk())
     inner = [op for op in ops if op.code in LOOPS]
     if not any(op.code == "for" and op.attr.lanes for op in inner):
@@ -68,13 +69,13 @@ def _copies(axes: Axes, loop: Op) -> int:
     if sum(map(scalar_cost, shared)) >= _LEAST_SHARE * sum(map(scalar_cost, hot)):
         options = [n for most, n in _COPIES if len(hot) <= most]
     elif any(_is_a_sum(axes, op) for op in inner) and all(
-        axes.trips(op.args[0]) <= _SHORT for op in inner
+        axes.trips(op.args[0]) <= _SHORT_TRIPS for op in inner
     ):
         options = [n for _, n in _COPIES]
     else:
         return 1
     copies = next((n for n in options if n * len(ops) <= _MOST_OPS), 1)
-    if loop.attr.independent:  # its count is that of a task, which cannot be known here
+    if loop.attr.independent:  # Its count is a task's size, which is not known here.
         return copies
     is_long = axes.trips(loop.args[0]) >= _LEAST_TRIPS
     return copies if is_long and is_independent(axes.dependence, loop) else 1
@@ -97,35 +98,36 @@ class _Jammer(Rewriter):
             first = b("mul", g, len(copies))
             for k, copy in enumerate(copies):
                 copy.env = self.env | {op.body.params[0]: b("add", first, k)}
-            self.together(op.body, copies)
+            self.interleave(op.body, copies)
 
         b.loop(groups, (), group)
         b.loop(b("sub", count, done), (), lambda k: self.inline(op.body, [b("add", done, k)]))
         return ()
 
-    def together(self, block: Block, copies: Sequence[Rewriter]) -> Values:
-        """What the copies yield, one after another."""
+    def interleave(self, block: Block, copies: Sequence[Rewriter]) -> Values:
+        """Emits a block once for each copy, and returns what the copies yield, in order."""
         for op in block.ops:
             if op.blocks and _is_common(self.axes, op, self.loop):
-                _deal(copies, op.results, self.region(op, copies))
+                _bind_in_copies(copies, op.results, self.region(op, copies))
                 continue
-            for copy in copies:  # in step, so that the processor sees independent work close by
+            for copy in copies:  # Interleaving the copies keeps independent work close together.
                 copy.run([op])
         return [value for copy in copies for value in copy.all(block.yields)]
 
     def region(self, op: Op, copies: Sequence[Rewriter]) -> Values:
         def body(k: Value, *state: Value) -> Values:
-            _deal(copies, op.body.params[:1], [k] * len(copies))
-            _deal(copies, op.body.params[1:], state)
-            return self.together(op.body, copies)
+            _bind_in_copies(copies, op.body.params[:1], [k] * len(copies))
+            _bind_in_copies(copies, op.body.params[1:], state)
+            return self.interleave(op.body, copies)
 
         if op.code == "if":
-            then, otherwise = (lambda arm=arm: self.together(arm, copies) for arm in op.blocks)
+            then, otherwise = (lambda arm=arm: self.interleave(arm, copies) for arm in op.blocks)
             return self.b.branch(self[op.args[0]], then, otherwise)
         inits = [value for copy in copies for value in copy.all(op.args[1:])]
         return self.b.loop(self[op.args[0]], inits, body, op.attr)
 
 
-def _deal(copies: Sequence[Rewriter], olds: Values, news: Values) -> None:
+def _bind_in_copies(copies: Sequence[Rewriter], olds: Values, news: Values) -> None:
+    """Binds `olds` in each copy to that copy's part of `news`."""
     for k, copy in enumerate(copies):
         copy.env.update(zip(olds, news[k * len(olds) :], strict=False))

@@ -1,1 +1,1 @@
-"""Scheduled IR to LLVM text, for the host and for the device."""
+"""Turns scheduled IR into LLVM text for the host and for the device."""

@@ -1,38 +1,45 @@
-"""Atomic updates: one instruction where the device has it, else a compare-and-swap loop."""
+"""Emits an atomic update as one instruction if the device has it, or by compare-and-swap."""
 
 from collections.abc import Callable, Sequence
 
-from undertow.backends.llvm.text import Body, V, i32, i64, literal
+from undertow.backends.llvm.text import FunctionBuilder, Operand, i32, i64, literal
 from undertow.ir.types import BF16, F32, DType
 
-# `atom.add.f32` flushes subnormal operands and results to zero. With a term of at least this size
-# neither can matter: a subnormal is lost in the rounding, and the sum is 0 or a normal number.
+# `atom.add.f32` flushes subnormal operands and results to zero. Neither matters for a term of at
+# least this size: a subnormal operand is lost in the rounding, and the sum is 0 or a normal number.
 _LEAST_NATIVE_F32 = 2.0**-100
 
 
 class Atomics:
-    def __init__(self, out: Body, scope: str, has_add: Callable[[DType], bool]) -> None:
+    def __init__(self, out: FunctionBuilder, scope: str, has_add: Callable[[DType], bool]) -> None:
         self.out, self.scope, self.has_add = out, scope, has_add
 
-    def read(self, type: str, pointer: V) -> V:
+    def read(self, type: str, pointer: Operand) -> Operand:
         order = f"{self.scope} monotonic, align {int(type[1:]) // 8}"
         return self.out(type, f"load atomic {type}, {pointer} {order}")
 
-    def exchange(self, pointer: V, expected: V, new: V) -> V:
-        """Compare and swap; returns what was there."""
+    def exchange(self, pointer: Operand, expected: Operand, new: Operand) -> Operand:
+        """Compares and swaps, and returns the old value."""
         operands = f"{pointer}, {expected}, {new} {self.scope} monotonic monotonic"
         pair = self.out(f"{{{new.type}, i1}}", f"cmpxchg {operands}")
         return self.out(new.type, f"extractvalue {pair}, 0")
 
-    def update(self, kind: str, dtype: DType, pointer: V, value: V, updated: Callable[[V], V]) -> V:
-        """`updated(old)` is the new element. Returns the old one, if it is an integer."""
+    def update(
+        self,
+        kind: str,
+        dtype: DType,
+        pointer: Operand,
+        value: Operand,
+        updated: Callable[[Operand], Operand],
+    ) -> Operand:
+        """Replaces an element by `updated(old)`. It returns the old one only for integers."""
         out = self.out
         if dtype.is_integer and dtype.size >= 4 and kind != "mul":
             return self._native(
                 kind if kind == "add" or dtype.kind == "i" else f"u{kind}", pointer, value
             )
         if not (dtype.is_float and kind == "add" and self.has_add(dtype)):
-            return self._loop(dtype, pointer, value.type, updated)
+            return self._swap_loop(dtype, pointer, value.type, updated)
         if dtype.is_half:
             half = "bfloat" if dtype is BF16 else "half"
             return self._native("fadd", pointer, out.convert("bitcast", value, half))
@@ -43,7 +50,7 @@ class Atomics:
             self._native("fadd", pointer, value)
 
         def exact() -> None:
-            self._loop(dtype, pointer, value.type, updated)
+            self._swap_loop(dtype, pointer, value.type, updated)
 
         def tiny() -> None:
             out.branch(out.compare("fcmp oeq", value, literal(0, F32)), tuple, exact, likely=True)
@@ -52,11 +59,16 @@ class Atomics:
         out.branch(out.compare("fcmp uge", size, least), native, tiny, likely=True)
         return value
 
-    def _native(self, opcode: str, pointer: V, value: V) -> V:
+    def _native(self, opcode: str, pointer: Operand, value: Operand) -> Operand:
         return self.out(value.type, f"atomicrmw {opcode} {pointer}, {value} {self.scope} monotonic")
 
-    def _loop(self, dtype: DType, pointer: V, type: str, updated: Callable[[V], V]) -> V:
-        """On the enclosing word, for a narrow type. It compares bits, so a NaN ends it too."""
+    def _swap_loop(
+        self, dtype: DType, pointer: Operand, type: str, updated: Callable[[Operand], Operand]
+    ) -> Operand:
+        """Updates by compare-and-swap, on the enclosing word if the type is narrow.
+
+        It compares bits, so a NaN ends the loop too.
+        """
         out, bits = self.out, f"i{8 * dtype.size}"
         word, shift = "i64" if dtype.size == 8 else "i32", None
         if dtype.size < 4:
@@ -64,10 +76,10 @@ class Atomics:
             pointer = out.offset("i8", pointer, out.binary("sub", i64(0), byte))
             shift = out.binary("shl", out.convert("trunc", byte, "i32"), i32(3))
 
-        def element(seen: V) -> V:
+        def element(seen: Operand) -> Operand:
             return out.convert("trunc", out.binary("lshr", seen, shift), bits) if shift else seen
 
-        def attempt(seen: V) -> Sequence[V]:
+        def attempt(seen: Operand) -> Sequence[Operand]:
             old = element(seen)
             new = out.convert("bitcast", updated(out.convert("bitcast", old, type)), bits)
             change = out.convert("zext", out.binary("xor", old, new), word)
@@ -80,5 +92,5 @@ class Atomics:
             )
             return [out.compare("icmp ne", found, seen), found]
 
-        (last,) = out.loop(V("i1", "true"), [self.read(word, pointer)], attempt)
+        (last,) = out.loop(Operand("i1", "true"), [self.read(word, pointer)], attempt)
         return out.convert("bitcast", element(last), type)

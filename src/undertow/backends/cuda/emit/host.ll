@@ -1,6 +1,7 @@
-; What the host's part of every kernel calls. A status is 0, a CUresult, or one of `device.Status`.
+; Functions that the host's part of every kernel calls. A status is 0, a CUresult, or a value of
+; `device.Status`.
 
-; Mirrors `device.Context`.
+; This mirrors `device.Context`.
 %Context = type {
   ptr,  ; 0: the CUDA context
   ptr,  ; 1: the stream
@@ -9,8 +10,8 @@
   i64,  ; 4: its size
   i64,  ; 5: how much of it the running kernel and its callers have taken
   i64,  ; 6: the size of the last allocation
-  i64,  ; 7: the claim on the failure record
-  i64   ; 8: the record
+  i64,  ; 7: the flag with which a thread claims the failure record
+  i64   ; 8: the failure record
 }
 
 declare i32 @cuMemAllocFromPoolAsync(ptr, i64, ptr, ptr)
@@ -29,7 +30,7 @@ define internal ptr @stream(ptr %ctx) alwaysinline {
   ret ptr %stream
 }
 
-; Gives back the memory at an address, unless that is 0 or in the workspace.
+; Frees the memory at an address, unless the address is 0 or lies in the workspace.
 define internal void @release(ptr %ctx, i64 %address) noinline {
 entry:
   %workspace = call i64 @field(ptr %ctx, i32 3)
@@ -49,7 +50,8 @@ done:
   ret void
 }
 
-; Makes a slot, which is an address and a capacity, hold at least `bytes`, and keeps its contents.
+; Makes room for `bytes` in a slot, which is an address and a capacity. With `keep`, the contents
+; are preserved.
 define internal i32 @grow(ptr %ctx, ptr %slot, i64 %bytes, i1 %keep) noinline {
 entry:
   %new = alloca i64

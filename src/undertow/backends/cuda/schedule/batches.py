@@ -1,7 +1,7 @@
 """Runs a thread's share of the iterations of a loop, several at a time.
 
-Memory answers after hundreds of cycles, so a thread first issues the loads of a whole batch of
-iterations, and only then computes each of them.
+A load takes hundreds of cycles, so a thread first issues the loads of a whole batch of iterations,
+and only then computes each iteration.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,10 +14,10 @@ from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
 
 
-class Sweep(NamedTuple):
-    """Iterations `first`, `first + step` and so on, below `count`, of the body of a loop.
+class Strided(NamedTuple):
+    """The iterations `range(first, count, step)` of a loop's body.
 
-    `bind` gives the body's counters for an iteration and its place in the batch.
+    `bind` returns the body's counters, given an iteration and its place in the batch.
     """
 
     body: Block
@@ -27,7 +27,7 @@ class Sweep(NamedTuple):
     count: Value  # type: ignore[assignment]
 
     def loop(self, rewriter: Rewriter, size: int, state: Values) -> Values:
-        """A `stride(first, count, step, *state)`: a `for` whose counter takes steps."""
+        """Emits a `stride` loop over batches of `size` iterations."""
         b, types = rewriter.b, [v.type for v in state]
         with b.block([Value(t) for t in (self.first.type, *types)], is_loop=True) as block:
             start, *carried = block.params
@@ -36,7 +36,7 @@ class Sweep(NamedTuple):
         return b.emit("stride", args, types, (block,)).results
 
     def batch(self, rewriter: Rewriter, size: int, certain: int, state: Values) -> Values:
-        """`size` iterations as straight-line code. The first `certain` are known to exist."""
+        """Emits `size` iterations as straight-line code. The first `certain` are known to exist."""
         b, body = rewriter.b, self.body
         early = _early_ops(body, len(state)) if size > 1 else []
         late = [op for op in body.ops if op not in early]
@@ -65,12 +65,13 @@ class Sweep(NamedTuple):
 
 
 def _early_ops(body: Block, carried: int) -> Sequence[Op]:
-    """The loads that can come before anything else in an iteration, and their index arithmetic."""
-    late = set(body.params[len(body.params) - carried :])  # values, and arrays that have changed
+    """Returns the loads that can run first in an iteration, with their index arithmetic."""
+    # This holds late values, and written arrays.
+    late = set(body.params[len(body.params) - carried :])
     early = []
     for op in body.ops:
         inner = [op, *(o for block in op.blocks for o in block.walk())]
-        if any(o.code == "check" for o in inner):  # it may be what makes an unchecked load safe
+        if any(o.code == "check" for o in inner):  # It may be what makes an unchecked load safe.
             break
         is_index = op.code in SCALAR and op.result.dtype.is_integer and SCALAR[op.code].cost < 3
         if (op.code == "load" or is_index) and late.isdisjoint(op.args):

@@ -1,21 +1,21 @@
 """Gives every array that a parallel loop allocates or grows a size that the host knows.
 
-A tape's size is bounded from the counts of the loops around it where that is possible. Otherwise
-the host guesses, and the launch is repeated with more room for as long as an iteration runs out:
+Where possible, a tape's size is bounded by the counts of the loops around it. Otherwise the host
+guesses a capacity, and repeats the launch with a larger one whenever an iteration runs out:
 
     for i in parallel(n):               save what the loop updates
         t = tape()                      while True:
         while ...:              ->          for i in parallel(n):
-            reserve(t, k + 1)                   t = empty(room)
+            reserve(t, k + 1)                   t = empty(capacity)
                                                 while ...:
                                                     need = max(need, k + 1)
-                                                    give up unless k + 1 <= room
-                                            if fetch(need) <= room: break
-                                            restore it; room = 4 * fetch(need)
+                                                    give up unless k + 1 <= capacity
+                                            if fetch(need) <= capacity: break
+                                            restore it; capacity = 4 * fetch(need)
 
-Giving up is a `check` that has no failure to report. `recall` and `remember` keep the guess from
-one call to the next. What a loop prints goes to a log that grows in the same way, and that
-`print_log` shows afterwards.
+To give up, a thread runs a `check` that has no failure to report. `recall` and `remember` keep the
+guess from one call to the next. Whatever a loop prints goes to a log that grows in the same way,
+and `print_log` shows it afterwards.
 """
 
 from functools import partial, reduce
@@ -29,14 +29,14 @@ from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import BOOL, F64, I16, I32, I64, ArrayType
 from undertow.ir.verify import compiler_pass
 
-FIRST_GUESS = 256  # elements
-_TOO_MANY = 1 << 50  # more than any device holds, and far from overflow
-_BREAKING_LIMITS = (15, 63, 255, 1023)  # on its counter, for a loop that may end early
+FIRST_GUESS = 256  # A guessed capacity starts at this many elements.
+_TOO_MANY = 1 << 50  # This is more than any device holds, and far from overflow.
+_WHILE_LIMITS = (15, 63, 255, 1023)  # These bounds are tried on the counter of a `while`.
 
 
 @compiler_pass
 def fix_capacities(function: Function, shape_facts: ShapeFacts, deterministic: bool) -> Function:
-    """Afterwards a parallel loop has no `tape`, `reserve` or `print`, and no varying shape."""
+    """Removes `tape`, `reserve`, `print` and arrays of varying shape from parallel loops."""
     return _Host(Ranges(Nest(function.body), shape_facts), deterministic).function(function)
 
 
@@ -44,8 +44,8 @@ def element_count(b: Builder, shape: Values, limit: int = _TOO_MANY) -> Value:
     """Returns the size of an array of this shape, but at most `limit`, without overflowing."""
     shape = [b("max", n, 0) for n in shape]
     count = reduce(partial(b, "mul"), shape, ONE)
-    rough = reduce(partial(b, "mul"), [b.cast(n, F64) for n in shape], const(1, F64))
-    return b("select", b("lt", rough, limit), count, limit)
+    approximate = reduce(partial(b, "mul"), [b.cast(n, F64) for n in shape], const(1, F64))
+    return b("select", b("lt", approximate, limit), count, limit)
 
 
 def flatten(b: Builder, index: Values, shape: Values) -> Value:
@@ -66,15 +66,15 @@ class _Host(Rewriter):
             return self.copy(op)
         loop = _Loop(self, op)
         for reserve in (inner for inner in op.body.walk() if inner.code == "reserve"):
-            loop.bound(reserve.args[0], self.upper(reserve.args[1], op))
+            loop.bound(reserve.args[0], self.upper_bound(reserve.args[1], op))
         if loop.is_open_ended():
             self.retry(loop)
         else:
             loop.launch()
         return ()
 
-    def upper(self, value: Value, loop: Op) -> Value | None:
-        """A value of the host that `value` never exceeds in `loop`."""
+    def upper_bound(self, value: Value, loop: Op) -> Value | None:
+        """Returns a host value that `value` never exceeds in `loop`, or None if none is known."""
         b, op = self.b, value.op
         if not self.nest.is_defined_in(value, loop):
             return self[value]
@@ -82,7 +82,7 @@ class _Host(Rewriter):
             return self.last_count(value, loop)
         if op.code not in ("add", "sub", "mul", "min", "max"):
             return None
-        first, second = (self.upper(arg, loop) for arg in op.args)
+        first, second = (self.upper_bound(arg, loop) for arg in op.args)
         signs = [self.ranges.nonnegative(self.ranges[arg]) for arg in op.args]
         if op.code == "sub":
             return first if signs[1] else None
@@ -93,16 +93,18 @@ class _Host(Rewriter):
         return b(op.code, first, second)
 
     def last_count(self, counter: Value, loop: Op) -> Value | None:
+        """Returns an upper bound on a loop's counter, or None if none is known."""
         owner = self.nest.owner[counter]
         if counter not in counters(owner):
             return None
         if owner.code != "while":
-            count = self.upper(extents(owner)[counters(owner).index(counter)], loop)
+            count = self.upper_bound(extents(owner)[counters(owner).index(counter)], loop)
             return count and self.b("add", self.b("min", count, _TOO_MANY), -1)
-        spare = (n for n in _BREAKING_LIMITS if self.ranges.nonnegative(-self.ranges[counter] + n))
-        return next(map(const, spare), None)
+        limits = (n for n in _WHILE_LIMITS if self.ranges.nonnegative(-self.ranges[counter] + n))
+        return next(map(const, limits), None)
 
     def retry(self, loop: "_Loop") -> None:
+        """Emits the loop that repeats a launch until its capacity suffices."""
         b, guess = self.b, self.guesses
         self.guesses += 1
         updated = [self[array] for array in loop.updated()]
@@ -115,7 +117,7 @@ class _Host(Rewriter):
         # The guess decides how many threads run, and so the order of sums.
         first = None if self.deterministic else b.emit("recall", (), (I64,), attr=guess).result
         with b.block([Value(I64), Value(I64)], is_loop=True) as body:
-            room = loop.room = body.params[1]
+            capacity = loop.capacity = body.params[1]
 
             def reset(_: object) -> None:
                 for counter in filter(None, (need, loop.logged)):
@@ -124,7 +126,7 @@ class _Host(Rewriter):
             b.parallel([ONE], reset)
             loop.launch()
             needed = b.emit("fetch", (need,), (I64,), attr=False).result
-            again = b("lt", room, needed)
+            again = b("lt", capacity, needed)
             b.branch(again, lambda: self.transfer(updated, saved))
             more = b("mul", b("min", needed, _TOO_MANY), b("select", again, const(4), 2))
             body.yields = (again, b("max", more, FIRST_GUESS))
@@ -155,9 +157,9 @@ class _Host(Rewriter):
 
 
 class _Loop(Rewriter):
-    """One parallel loop. `room`, `need` and the log are set only if it is open-ended."""
+    """Rewrites one parallel loop. Only an open-ended one has `capacity`, `need` and a log."""
 
-    room: Value
+    capacity: Value
     need: Value
 
     def __init__(self, host: _Host, loop: Op) -> None:
@@ -165,12 +167,13 @@ class _Loop(Rewriter):
         self.env, self.nest, self.loop = host.env, host.nest, loop
         ops = list(loop.body.walk())
         self.prints = tuple(op for op in ops if op.code == "print")
-        self.uneven = {
+        self.varying_arrays = {
             op.result
             for op in ops
             if op.code == "alloc" and any(self.nest.is_defined_in(n, loop) for n in op.args)
         }
-        self.sizes: dict[Value, Value | None] = {}  # of each tape that it reserves, if known
+        # Each tape has a bound, or None if it is unknown.
+        self.sizes: dict[Value, Value | None] = {}
         self.log: Value | None = None
         self.logged: Value | None = None
 
@@ -179,34 +182,34 @@ class _Loop(Rewriter):
         self.sizes[tape] = size and known and self.b("max", size, known)
 
     def is_open_ended(self) -> bool:
-        return bool(self.prints or self.uneven) or None in self.sizes.values()
+        return bool(self.prints or self.varying_arrays) or None in self.sizes.values()
 
     def updated(self) -> list[Value]:
-        """The arrays from outside on which a second run would not have the effect of one."""
+        """Returns the outside arrays that must be restored before the loop is run again."""
         writes = [op for op in self.loop.body.walk() if op.code in WRITES]
-        repeats = not any(op.results for op in writes)  # tickets come out in a new order
-        return [
-            array
-            for array in dict.fromkeys(op.args[0] for op in writes)
-            if not self.nest.is_defined_in(array, self.loop)
-            and not (array.op and array.op.code == "tape")
-            and not (
-                repeats and all(o.code == "store" for o in self.nest.uses_in(array, self.loop))
-            )
-        ]
+        # Atomics would give other results next time.
+        is_repeatable = not any(op.results for op in writes)
+
+        def needs_restoring(array: Value) -> bool:
+            if self.nest.is_defined_in(array, self.loop) or (array.op and array.op.code == "tape"):
+                return False
+            uses = self.nest.uses_in(array, self.loop)
+            return not (is_repeatable and all(use.code == "store" for use in uses))
+
+        return list(filter(needs_restoring, dict.fromkeys(op.args[0] for op in writes)))
 
     def launch(self) -> None:
         for tape, size in self.sizes.items():
             if not self.nest.is_defined_in(tape, self.loop):
-                self.b.emit("reserve", (self[tape], size or self.room))
+                self.b.emit("reserve", (self[tape], size or self.capacity))
         if self.log:
-            self.b.emit("reserve", (self.log, self.room))
+            self.b.emit("reserve", (self.log, self.capacity))
         self.copy(self.loop)
 
     def visit(self, op: Op) -> Values:
         b, args = self.b, self.all(op.args)
         if op.code == "tape":
-            size = self.sizes.get(op.result, ZERO) or self.room
+            size = self.sizes.get(op.result, ZERO) or self.capacity
             return (b.alloc(op.result.dtype, [size], zeroed=False),)
         if op.code == "reserve":
             if not self.sizes[op.args[0]]:
@@ -215,20 +218,20 @@ class _Loop(Rewriter):
         if op.code == "print":
             self.write_log(op)
             return ()
-        if op.code == "alloc" and op.result in self.uneven:
+        if op.code == "alloc" and op.result in self.varying_arrays:
             self.require(element_count(b, args))
-            return (b.alloc(op.result.dtype, [self.room], zeroed=False),)
-        if op.code in ACCESSES and op.args[0] in self.uneven and op.args[0].op:
+            return (b.alloc(op.result.dtype, [self.capacity], zeroed=False),)
+        if op.code in ACCESSES and op.args[0] in self.varying_arrays and op.args[0].op:
             flat = flatten(b, self.all(op.indices), self.all(op.args[0].op.args))
             return self.copy(op, [*args[: len(args) - len(op.indices)], flat])
         return self.copy(op)
 
     def require(self, size: Value) -> None:
         self.b.accumulate(self.need, size, (), "max")
-        self.b.emit("check", (self.b("le", size, self.room),))
+        self.b.emit("check", (self.b("le", size, self.capacity),))
 
     def write_log(self, op: Op) -> None:
-        """An entry is the number of the print, and then the bits of each value."""
+        """Appends the number of the print to the log, followed by the bits of each value."""
         assert self.log and self.logged
         b, words = self.b, [const(self.prints.index(op))]
         for value in self.all(reported(op)):

@@ -1,4 +1,4 @@
-"""Spells out what scratch arrays and tapes do implicitly, so that later passes see plain accesses.
+"""Makes the zeroing of scratch arrays and the lengths of tapes explicit, as plain accesses.
 
     a = zeros(n)                    a = empty(n); for i in parallel(n): a[i] = 0
     reserve(t, length(t) + n)  ->   reserve(t, used + n); used = max(used, used + n)
@@ -23,8 +23,8 @@ _ARITHMETIC = {*SCALAR, "if", "for", "while"}
 
 @compiler_pass
 def make_explicit(function: Function) -> Function:
-    """Also inlines every helper that does more than compute."""
-    return _Speller().function(function)
+    """Rewrites scratch arrays and tapes, and inlines every helper that has an effect."""
+    return _ScratchRewriter().function(function)
 
 
 def _only_computes(function: Function) -> bool:
@@ -34,7 +34,7 @@ def _only_computes(function: Function) -> bool:
     )
 
 
-class _Speller(Rewriter):
+class _ScratchRewriter(Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.lengths: dict[Value, Value] = {}
@@ -59,7 +59,8 @@ class _Speller(Rewriter):
         b, zero = self.b, const(0, array.dtype)
         static = [n for n in array.shape if n is not None]
         if len(static) == len(shape) and prod(static) <= _MOST_UNROLLED:
-            for index in product(*map(range, static)):  # constant indices can become registers
+            # With constant indices, LLVM can use registers.
+            for index in product(*map(range, static)):
                 b.store(array, zero, [const(i) for i in index])
         else:
             b.parallel(shape, lambda index: b.store(array, zero, index))

@@ -8,9 +8,9 @@
         for j in range(m):          ->          for i in range(n):
             a[j] += f(i, j)                         a[j] += f(i, j)
 
-The first is the adjoint of a stencil, the second that of a sum over pairs or of a matrix product.
-The gather runs ahead of what is left of the loop, so it sees the arrays as the loop would have.
-That works if the terms depend on nothing that the loop has written.
+The first example is the adjoint of a stencil. The second is the adjoint of a sum over pairs, or of
+a matrix product. The gather runs before the rest of the loop, so it sees the arrays as the loop
+would have. That is valid if the terms depend on nothing that the loop writes.
 """
 
 from collections.abc import Sequence
@@ -29,14 +29,14 @@ from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR, identity
 from undertow.ir.verify import compiler_pass
 
-LEAST_ITERATIONS = 1 << 18  # below which atomics cost less than another launch
+LEAST_ITERATIONS = 1 << 18  # In a shorter loop, atomics cost less than another launch.
 _MOST_OFFSETS = 27
-_MOST_RECOMPUTED = 300  # additions, for each element of a gather
+_MOST_RECOMPUTED = 300  # This limits the cost of each element of a gather, in additions.
 
 
 @compiler_pass
 def gather(function: Function, shape_facts: ShapeFacts, always: bool) -> Function:
-    """With `always`, however small the loop: a gather adds in a fixed order."""
+    """Makes gathers where they pay, or `always`, since a gather adds in a fixed order."""
     dependence = Dependence(function.body, shape_facts)
     return _Gatherer(dependence, always).function(function)
 
@@ -44,12 +44,8 @@ def gather(function: Function, shape_facts: ShapeFacts, always: bool) -> Functio
 class _Gatherer(Rewriter):
     def __init__(self, dependence: Dependence, always: bool) -> None:
         super().__init__()
-        self.dependence, self.nest, self.ranges, self.always = (
-            dependence,
-            dependence.nest,
-            dependence.ranges,
-            always,
-        )
+        self.dependence, self.nest, self.ranges = dependence, dependence.nest, dependence.ranges
+        self.always = always
         self.moved: set[Op] = set()
 
     def visit(self, op: Op) -> Values:
@@ -62,7 +58,7 @@ class _Gatherer(Rewriter):
     def split(self, loop: Op) -> None:
         nest, contended = self.nest, sharing(self.dependence, loop).atomics
         stencils: dict[Value, list[Op]] = {}
-        crossings: dict[tuple[tuple[Op, ...], frozenset[Value]], list[Op]] = {}
+        interchanges: dict[tuple[tuple[Op, ...], frozenset[Value]], list[Op]] = {}
         for op in filter(contended.__contains__, loop.body.walk()):
             uses = nest.uses_in(op.args[0], loop)
             if op.args[0].dtype.is_half or any(u.attr != op.attr or u.results for u in uses):
@@ -70,10 +66,10 @@ class _Gatherer(Rewriter):
             loops = tuple(nest.loops(op)[len(nest.loops(loop)) :])
             owners = frozenset(self.owners(op, loops))
             if owners and not owners.issuperset(counters(loop)):
-                crossings.setdefault((loops, owners), []).append(op)
+                interchanges.setdefault((loops, owners), []).append(op)
             elif owners and len(loops) == 1:
                 stencils.setdefault(op.args[0], []).append(op)
-        for (loops, owners), ops in crossings.items():
+        for (loops, owners), ops in interchanges.items():
             if self.is_long(loops) and self.is_affordable([ops], loops):
                 self.interchange(ops, loops, owners)
         for array, ops in stencils.items():
@@ -86,7 +82,7 @@ class _Gatherer(Rewriter):
                     self.stencil(groups, loop)
 
     def owners(self, op: Op, loops: Sequence[Op]) -> list[Value]:
-        """The counters that say which element `op` updates; none if its index is less simple."""
+        """Returns the counters that select the element of `op`, or none if its index is complex."""
         moves = partial(self.nest.is_defined_in, region=loops[0])
         regular = {
             counter
@@ -98,7 +94,7 @@ class _Gatherer(Rewriter):
         return found if regular.issuperset(found) and len(set(found)) == len(found) else []
 
     def counter_in(self, index: Value) -> Value:
-        """The value that `index` is a constant away from, or else `index` itself."""
+        """Returns the value from which `index` differs by a constant, or else `index` itself."""
         form = self.ranges[index]
         atom = next(form.atoms(), None)
         return atom if atom and form - form.offset == Polynomial.of(atom) else index
@@ -114,7 +110,7 @@ class _Gatherer(Rewriter):
         return self.always or self.ranges.nonnegative(iterations - LEAST_ITERATIONS)
 
     def is_affordable(self, groups: list[list[Op]], loops: Sequence[Op]) -> bool:
-        """Whether the terms of each group can be computed apart from the rest of the loop."""
+        """Returns whether each group's terms are cheap to compute apart from the loop."""
         cost = 0
         for ops in groups:
             live = liveness(self.dependence, ops)
@@ -168,7 +164,7 @@ class _Gatherer(Rewriter):
                 terms = _Slice(self, group, source, {op: cells[targets[op]] for op in group})
                 b.branch(reduce(partial(b, "and"), inside), partial(terms.iteration, loop))
             for index, cell in cells.items():
-                total = b.load(cell)  # an element that got no term may not exist
+                total = b.load(cell)  # An element that got no term may not exist.
                 b.branch(b("ne", total, neutral), partial(b.accumulate, array, total, index, kind))
 
         spans = zip(sizes, lows, highs, strict=True)
@@ -177,7 +173,7 @@ class _Gatherer(Rewriter):
 
 
 class _Slice(Rewriter):
-    """Builds only what `roots` need. A loop whose counter is `bound` runs that iteration alone."""
+    """Builds only what `roots` need. A loop whose counter is `bound` runs just that iteration."""
 
     def __init__(
         self, outer: _Gatherer, roots: list[Op], bound: dict[Value, Value], cells: dict[Op, Value]

@@ -1,13 +1,15 @@
 """Turns each parallel loop into a launch, whose body is the program of one thread.
 
-for i in parallel(n):               launch(blocks) as thread:
-    total += x[i]           ->          part = 0
-                                        attempt:
-                                            for i in range(thread, n, threads):
-                                                part += x[i]
-                                        part = combine(part)
-                                        if thread is the first of its block:
-                                            atomically total += part
+    for i in parallel(n):               launch(blocks) as thread:
+        total += x[i]           ->          part = 0
+                                            attempt:
+                                                for i in range(thread, n, threads):
+                                                    part += x[i]
+                                            part = combine(part)
+                                            if thread is the first of its block:
+                                                atomically total += part
+
+A worker is the thread, or the team of threads, that runs one iteration at a time.
 """
 
 from collections.abc import Callable
@@ -16,13 +18,14 @@ from functools import partial, reduce
 from undertow.analysis.dependence import Dependence
 from undertow.analysis.ranges import ShapeFacts
 from undertow.analysis.reductions import reduction_kind
-from undertow.backends.cuda.schedule.batches import Sweep
+from undertow.backends.cuda.schedule.batches import Strided
 from undertow.backends.cuda.schedule.capacity import element_count, flatten
 from undertow.backends.cuda.schedule.mapping import Mapper, batch_size
 from undertow.backends.cuda.schedule.scratch import Scratch
-from undertow.backends.cuda.schedule.sharing import Private, sharing
+from undertow.backends.cuda.schedule.sharing import ThreadCopy, sharing
 from undertow.backends.cuda.schedule.teams import Teamwork
 from undertow.backends.interface import Contiguity
+from undertow.ir.attributes import TeamReduction
 from undertow.ir.builder import Values
 from undertow.ir.nodes import (
     ACCESSES,
@@ -42,11 +45,12 @@ from undertow.ir.scalar import identity
 from undertow.ir.types import F64, I64, U32, U64
 from undertow.ir.verify import compiler_pass
 
-_BLOCK = 128  # threads, unless a team has more
-_RESIDENT = 2048  # threads on a multiprocessor
-_WAVES = 16  # more blocks than fit at once even out iterations of unequal length
-_DETERMINISTIC_MULTIPROCESSORS = 64  # stands in for the device's, wherever that could change a sum
-_SCRATCH_BUDGET = 16 << 20  # bytes for each multiprocessor; fewer threads run if they need more
+_BLOCK = 128  # A block has this many threads, unless a team has more.
+_RESIDENT = 2048  # A multiprocessor holds this many threads at once.
+_WAVES = 16  # Launching more blocks than fit at once evens out iterations of unequal length.
+# This replaces the device's own number wherever that could change a sum.
+_DETERMINISTIC_MULTIPROCESSORS = 64
+_SCRATCH_BUDGET = 16 << 20  # Fewer threads run if a multiprocessor would need more bytes.
 _MOST_ITERATIONS = 1 << 62  # A launch that has more can end only by failing.
 
 
@@ -57,7 +61,7 @@ def schedule(
     contiguities: dict[Value, Contiguity],
     deterministic: bool,
 ) -> Function:
-    """The last parameter of `function` is the number of multiprocessors."""
+    """Schedules a function whose last parameter is the number of multiprocessors."""
     mapper = Mapper(Dependence(function.body, shape_facts), contiguities, deterministic)
     size = const(_DETERMINISTIC_MULTIPROCESSORS) if deterministic else function.params[-1]
     return _Host(mapper, size).function(function)
@@ -71,12 +75,12 @@ class _Host(Rewriter):
     def __init__(self, mapper: Mapper, multiprocessors: Value) -> None:
         super().__init__()
         self.mapper, self.multiprocessors = mapper, multiprocessors
-        self.after_failure = False  # whether an earlier launch of this kernel can have failed
+        self.after_failure = False  # An earlier launch of this kernel may have failed.
 
     def visit(self, op: Op) -> Values:
         fallible = op.blocks and any(_can_fail(o) and o.attr for b in op.blocks for o in b.walk())
         if self.after_failure and (op.code == "external" or is_separate_call(op)):
-            self.b.emit("settle", ())  # A callee would not know that it should give up.
+            self.b.emit("settle", ())  # A callee does not check whether its caller has failed.
         if op.code != "parallel":
             self.after_failure |= bool(fallible) and op.code != "if"
             return self.copy(op)
@@ -92,7 +96,7 @@ class _Host(Rewriter):
 
 class _Launch(Rewriter):
     thread: Value
-    lane: Value  # the thread's place in its team
+    lane: Value  # This is the thread's position in its team.
 
     def __init__(self, host: _Host, loop: Op, extents: Values, count: Value) -> None:
         super().__init__(host.b)
@@ -105,13 +109,13 @@ class _Launch(Rewriter):
         self.privates = shares.privates
         self.teamwork = Teamwork(dependence, loop, mapping, shares)
         self.scratch = Scratch(self, loop, mapping, self.teamwork)
-        self.copies: dict[Private, Value] = {}
+        self.copies: dict[ThreadCopy, Value] = {}
 
     def ceiling(self, a: Value, divisor: int) -> Value:
         return self.b("floordiv", self.b("add", a, divisor - 1), divisor)
 
     def workers(self) -> Value:
-        """How many teams, or lone threads, share the iterations."""
+        """Returns how many workers share the iterations."""
         b, size = self.b, self.host.multiprocessors
         if self.count is ONE:
             return ONE
@@ -128,7 +132,7 @@ class _Launch(Rewriter):
         blocks = self.ceiling(workers, self.block // self.team)
         self.scratch.allocate(workers)
         privates = list(dict.fromkeys(self.privates.values()))
-        # An atomic for each block would leave the order open, and round many times in 16 bits.
+        # One atomic for each block would add in any order, and would round many times in 16 bits.
         staged = {
             p: b.alloc(p.dtype, [const(p.capacity), blocks], zeroed=False)
             for p in privates
@@ -166,7 +170,7 @@ class _Launch(Rewriter):
         return self.b.emit("attempt", (), [v.type for v in block.yields], (block,), team).results
 
     def quotient(self, n: Value, divisor: Value) -> Value:
-        """A GPU has no instruction to divide, so the host finds a multiplier and a shift."""
+        """Divides by a multiplier and a shift that the host finds, as a GPU has no division."""
         b = self.b
         if n.dtype is not U32 or isinstance(divisor, Const):
             return b("floordiv", n, divisor)
@@ -174,7 +178,7 @@ class _Launch(Rewriter):
         exponent = b(
             "shr", b("bitcast", b.cast(b("sub", b("add", wide, wide), 1), F64), attr=U64), 52
         )
-        shift = b("and", b("add", exponent, 31 - 1023), 63)  # 31 + ceil(log2(divisor))
+        shift = b("and", b("add", exponent, 31 - 1023), 63)  # This is 31 + ceil(log2(divisor)).
         multiplier = b.cast(b("add", b("floordiv", b("shl", 1, shift), wide), 1), U32)
         return b.emit("scale", (n, multiplier, b.cast(shift, U32)), (U32,)).result
 
@@ -198,7 +202,7 @@ class _Launch(Rewriter):
             return {loop.body.params[axis]: b.cast(i, I64) for axis, i in index.items()}
 
         limits = (b.cast(v, dtype) for v in (first, workers, self.count))
-        Sweep(loop.body, bind, *limits).loop(self, self.mapping.batch, ())
+        Strided(loop.body, bind, *limits).loop(self, self.mapping.batch, ())
 
     def visit(self, op: Op) -> Values:
         if op in self.mapping.shared:
@@ -208,12 +212,8 @@ class _Launch(Rewriter):
         if op.code not in ACCESSES:
             return self.copy(op)
         is_common = op in self.privates or op.args[0] in self.teamwork.common
-        if (
-            op.code in WRITES
-            and is_common
-            and self.team > 1
-            and op not in self.teamwork.shared_loop
-        ):
+        is_redundant = self.team > 1 and op not in self.teamwork.shared_loop
+        if op.code in WRITES and is_common and is_redundant:
             is_first = self.b("eq", self.lane, 0)
             return self.fenced(op, lambda: self.b.branch(is_first, lambda: self.access(op)))
         return self.access(op)
@@ -244,7 +244,7 @@ class _Launch(Rewriter):
         return b.emit(op.code, args, [r.type for r in op.results], attr=attr).results
 
     def share(self, loop: Op) -> Values:
-        """An inner loop whose iterations the threads of the team take in turn."""
+        """Emits an inner loop whose iterations the threads of the team take in turn."""
         b, team, rounds = self.b, self.team, self.mapping.shared[loop]
         trips, counter = self.ranges[loop.args[0]], loop.body.params[0]
         kinds = [str(reduction_kind(loop, param)) for param in loop.body.params[1:]]
@@ -258,7 +258,7 @@ class _Launch(Rewriter):
             return {counter: index} | self.scratch.round(loop, index, k)
 
         def run() -> Values:
-            sweep = Sweep(loop.body, bind, b.cast(self.lane, dtype), const(team, dtype), count)
+            sweep = Strided(loop.body, bind, b.cast(self.lane, dtype), const(team, dtype), count)
             if not rounds:
                 return sweep.loop(self, batch_size(loop.body), neutral)
             full = (k for k in (rounds, rounds // 2) if self.ranges.nonnegative(trips - k * team))
@@ -268,15 +268,18 @@ class _Launch(Rewriter):
 
         parts = self.attempt(team, run) if any(map(_can_fail, loop.body.walk())) else run()
         return [
-            b(kind, start, b.emit("combine", (part,), (part.type,), attr=(kind, team)).result)
+            b(kind, start, self.combine(part, kind, team))
             for kind, start, part in zip(kinds, starts, parts, strict=True)
         ]
 
-    def kept_shape(self, private: Private) -> list[Value]:
+    def combine(self, part: Value, kind: str, team: int) -> Value:
+        return self.b.emit("combine", (part,), (part.type,), attr=TeamReduction(kind, team)).result
+
+    def kept_shape(self, private: ThreadCopy) -> list[Value]:
         array = self[private.array]
         return [self.b.dim(array, axis) for axis, i in enumerate(private.fixed) if i is None]
 
-    def each_element(self, private: Private, body: Callable[[Value], object]) -> None:
+    def each_element(self, private: ThreadCopy, body: Callable[[Value], object]) -> None:
         shape = self.kept_shape(private)
 
         def step(k: Value) -> None:
@@ -287,22 +290,22 @@ class _Launch(Rewriter):
         else:
             body(ZERO)
 
-    def open(self, private: Private) -> None:
+    def open(self, private: ThreadCopy) -> None:
         b = self.b
         copy = self.copies[private] = b.alloc(private.dtype, [const(private.capacity)], False)
         self.each_element(private, lambda k: b.store(copy, _neutral(private), [k]))
 
     def merge(
         self,
-        private: Private,
+        private: ThreadCopy,
         own: Callable[[Values], Value],
         deliver: Callable[[Value, Value], None],
     ) -> None:
-        """Combines each element over the block, whose first thread hands the total on."""
-        b, attr = self.b, (private.kind, self.block)
+        """Combines each element over the block, whose first thread delivers the total."""
+        b = self.b
 
         def element(k: Value) -> None:
-            total = b.emit("combine", (own([k]),), (private.dtype,), attr=attr).result
+            total = self.combine(own([k]), private.kind, self.block)
             b.branch(b("eq", b("and", self.thread, self.block - 1), 0), lambda: deliver(k, total))
 
         self.each_element(private, element)
@@ -310,7 +313,7 @@ class _Launch(Rewriter):
     def stage(self, parts: Value, k: Value, total: Value) -> None:
         self.b.store(parts, total, [k, self.b("shr", self.thread, self.block.bit_length() - 1)])
 
-    def gather(self, private: Private, parts: Value, blocks: Value, index: Values) -> Value:
+    def gather(self, private: ThreadCopy, parts: Value, blocks: Value, index: Values) -> Value:
         b = self.b
         with b.block([Value(I64), Value(private.dtype)], is_loop=True) as body:
             block, total = body.params
@@ -318,17 +321,17 @@ class _Launch(Rewriter):
         args = (self.thread, blocks, const(self.block), _neutral(private))
         return b.emit("stride", args, (private.dtype,), (body,)).result
 
-    def deliver(self, private: Private, k: Value, total: Value) -> None:
+    def deliver(self, private: ThreadCopy, k: Value, total: Value) -> None:
         b, array = self.b, self[private.array]
         index: list[Value] = []
         for axis, fixed in reversed(list(enumerate(private.fixed))):
             index.insert(0, self[fixed] if fixed else b("mod", k, b.dim(array, axis)))
             k = k if fixed else b("floordiv", k, b.dim(array, axis))
         value = b.cast(total, array.dtype)
-        # An index that was fixed may be one that the loop never came to use.
+        # A fixed index may be out of bounds if the loop never used it.
         changed = b("ne", total, _neutral(private))
         b.branch(changed, lambda: b.accumulate(array, value, index, Atomic(private.kind)))
 
 
-def _neutral(private: Private) -> Value:
+def _neutral(private: ThreadCopy) -> Value:
     return const(identity(private.kind, private.dtype), private.dtype)

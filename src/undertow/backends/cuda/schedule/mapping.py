@@ -1,9 +1,9 @@
 """Chooses how the iterations of a parallel loop map to threads, by a rough count of cycles.
 
-Either each thread takes whole iterations, and neighbouring threads differ along one chosen axis;
-or a team of threads takes each iteration, and shares out the inner loops whose iterations do not
-depend on one another. A team wins where only an inner loop walks along memory, as in the rows of a
-softmax, and where the parallel loop alone is too short to fill the device.
+There are two mappings. In the first, each thread takes whole iterations, and neighbouring threads
+differ along one chosen axis. In the second, a team of threads takes each iteration, and shares out
+the inner loops whose iterations are independent. A team wins where only an inner loop walks along
+memory, as in the rows of a softmax, and where the parallel loop is too short to fill the device.
 """
 
 from functools import cache
@@ -21,34 +21,34 @@ from undertow.ir.types import I64, U32, DType
 
 WARP = 32
 _TEAMS = (4, 8, WARP, 128, 512)
-_SATURATION = 1 << 16  # threads that keep a device busy
+_SATURATION = 1 << 16  # This many threads keep a device busy.
 # Code is specialised on the first of these that a count does not exceed.
-_ITERATIONS = (1, 16, 256, 4096, _SATURATION)
-_TRIPS = (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 1 << 16)
+_ITERATION_CLASSES = (1, 16, 256, 4096, _SATURATION)
+_TRIP_CLASSES = (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 1 << 16)
 _UNKNOWN_TRIPS = 16
-_MOST_ROUNDS, _MOST_UNROLLED = 8, 600  # of a shared loop that becomes straight-line code
-_BATCHED = 1 << 19  # iterations from which a thread loads for several at once
-_ACCESS, _SHUFFLE, _BARRIER = 4, 4, 40  # in additions
+_MOST_ROUNDS, _MOST_UNROLLED = 8, 600  # A shared loop within these limits is unrolled.
+_BATCHED = 1 << 19  # In a loop this long, a thread loads for several iterations at once.
+_ACCESS, _SHUFFLE, _BARRIER = 4, 4, 40  # These are costs, in additions.
 _MOST_IN_32_BITS = 1 << 30  # A longer loop gets a 64-bit counter.
-_TEAM_MARGIN = 1.3  # by which a team must seem to win
+_TEAM_MARGIN = 1.3  # A team must seem to win by this factor.
 _NEARLY_LINEAR = ("index", "mod", "min", "max")
 
 
 class Mapping(NamedTuple):
-    order: tuple[int, ...]  # the axes; neighbouring workers differ along the last
-    team: int  # threads to an iteration
-    shared: dict[Op, int]  # the inner loops that a team shares, and their rounds, if few
-    batch: int = 1  # iterations that a thread takes at once
+    order: tuple[int, ...]  # Neighbouring workers differ along the last of these axes.
+    team: int  # This many threads run each iteration.
+    shared: dict[Op, int]  # The team shares these loops. Each has its rounds if unrolled, or 0.
+    batch: int = 1  # A thread takes this many iterations at once.
 
 
 def arithmetic_cost(block: Block) -> int | None:
-    """None if it has a loop."""
+    """Returns the cost of a block, or None if it has a loop."""
     ops = list(block.walk())
     return None if any(op.code in LOOPS for op in ops) else sum(map(_cost, ops))
 
 
 def batch_size(block: Block) -> int:
-    """How many iterations it takes to have enough loads in flight, within a modest code size."""
+    """Returns how many iterations keep enough loads in flight, within a modest code size."""
     cost, loads = arithmetic_cost(block), sum(op.code == "load" for op in block.ops)
     if cost is None or cost > 400 or not 0 < loads <= 8:
         return 1
@@ -87,7 +87,7 @@ class Mapper:
             last = min(reversed(axes), key=lambda k: self.cost(body, body.params[k], False))
         order = (*(k for k in axes if k != last), last)
         if can_share:
-            count = self._magnitude(self.iterations(loop), _ITERATIONS) or 16 * _SATURATION
+            count = self._magnitude(self.iterations(loop), _ITERATION_CLASSES) or 16 * _SATURATION
             options = [(self.cost(body, body.params[last], True), Mapping(order, 1, {}))]
             for team in _TEAMS:
                 cost, shared = self._share(body, team)
@@ -99,17 +99,17 @@ class Mapper:
         is_long = batch > 1 and self.ranges.nonnegative(self.iterations(loop) - _BATCHED)
         return Mapping(order, 1, {}, batch if is_long else 1)
 
-    def _magnitude(self, count: Polynomial, ladder: tuple[int, ...]) -> int | None:
-        """About how large a count is; None if that depends on data."""
+    def _magnitude(self, count: Polynomial, classes: tuple[int, ...]) -> int | None:
+        """Returns the rough size of a count, or None if that depends on data."""
         if count.constant is not None:
             return max(1, count.constant)
-        limit = next((n for n in ladder if self.ranges.nonnegative(-count + n)), None)
-        return limit or (16 * ladder[-1] if self.ranges.nonnegative(count - ladder[-1]) else None)
+        limit = next((n for n in classes if self.ranges.nonnegative(-count + n)), None)
+        return limit or (16 * classes[-1] if self.ranges.nonnegative(count - classes[-1]) else None)
 
     def _trips(self, op: Op) -> int:
         if op.code != "for":
             return _UNKNOWN_TRIPS if op.code == "while" else 1
-        return self._magnitude(self.ranges[op.args[0]], _TRIPS) or _UNKNOWN_TRIPS
+        return self._magnitude(self.ranges[op.args[0]], _TRIP_CLASSES) or _UNKNOWN_TRIPS
 
     def _is_independent(self, loop: Op) -> bool:
         dependence, nest = self.dependence, self.nest
@@ -117,22 +117,23 @@ class Mapper:
             return False
         for op in loop.body.walk():
             if op.code in WRITES and not nest.is_defined_in(op.args[0], loop):
-                may_meet = op.attr and not (self.deterministic and depends_on_order(op))
+                may_be_atomic = op.attr and not (self.deterministic and depends_on_order(op))
                 for other in nest.uses_in(op.args[0], loop):
-                    if not (may_meet and op.attr == other.attr) and dependence.collide(
-                        op, other, loop
-                    ):
+                    commutes = may_be_atomic and op.attr == other.attr
+                    if not commutes and dependence.collide(op, other, loop):
                         return False
         return True
 
     def _share(self, block: Block, team: int) -> tuple[float, dict[Op, int]]:
-        """The least cost of a block to each thread of a team, and the loops that it then shares."""
+        """Returns the least cost of a block to each thread of a team, and the loops to share."""
         total = 0.0
         chosen: dict[Op, int] = {}
         for op in block.ops:
             if not op.blocks:
                 is_write = op.code in WRITES
-                total += _cost(op) + _ACCESS * (op.code in ACCESSES) + _meeting(team) * is_write
+                total += (
+                    _cost(op) + _ACCESS * (op.code in ACCESSES) + _barrier_cost(team) * is_write
+                )
                 continue
             inner = [self._share(nested, team) for nested in op.blocks]
             cost = self.trips(op) * (2 + sum(cost for cost, _ in inner))
@@ -155,26 +156,26 @@ class Mapper:
             and rounds * size <= _MOST_UNROLLED
             and self.ranges.nonnegative(-self.ranges[loop.args[0]] + rounds * team)
         )
-        combining = len(loop.results) * (_SHUFFLE * team.bit_length() + _meeting(team))
+        combining = len(loop.results) * (_SHUFFLE * team.bit_length() + _barrier_cost(team))
         # Straight-line code keeps a row in registers from one loop to the next.
         return (0.75 * cost + combining, rounds) if unrolled else (cost + combining + 4, 0)
 
-    def cost(self, block: Block, counter: Value, by_size: bool) -> float:
-        """To one thread, if its neighbours have the next values of `counter`."""
+    def cost(self, block: Block, counter: Value, uses_trip_counts: bool) -> float:
+        """Returns the cost to one thread whose neighbours have the next values of `counter`."""
         total = 0.0
         for op in block.ops:
-            inner = sum(self.cost(nested, counter, by_size) + 2 for nested in op.blocks)
-            trips = self.trips(op) if by_size else _UNKNOWN_TRIPS ** (op.code in LOOPS)
+            inner = sum(self.cost(nested, counter, uses_trip_counts) + 2 for nested in op.blocks)
+            trips = self.trips(op) if uses_trip_counts else _UNKNOWN_TRIPS ** (op.code in LOOPS)
             total += inner * trips if op.blocks else _cost(op)
             if op.code in ACCESSES:
                 total += _ACCESS * self._transactions(op, counter)
         return total
 
     def _transactions(self, op: Op, counter: Value) -> int:
-        """Relative to an access of consecutive elements."""
+        """Returns the memory transactions of an access, relative to consecutive elements."""
         array, steps = op.args[0], [self.step(i, counter) for i in op.indices]
         if op in self.private or any(r.code == "parallel" for r, _ in self.nest.home(array)):
-            return 1  # scratch is laid out to suit the threads
+            return 1  # Scratch is laid out to suit the threads.
         if all(step == 0 for step in steps):
             return 8 if op.code == "accumulate" and array.shape else 1
         distance: int | None = 0
@@ -187,7 +188,7 @@ class Mapper:
         return 8 if distance is None or distance > 4 else 1 if distance == 1 else 2
 
     def _step(self, index: Value, counter: Value) -> int | None:
-        """How much an index grows with `counter`, borders aside; None if that is irregular."""
+        """Returns an index's growth with `counter`, away from borders, or None if irregular."""
         step = 0
         for monomial, c in self.ranges.congruent(index).terms.items():
             slopes = [1 if atom is counter else self._slope(atom, counter) for atom in monomial]
@@ -207,5 +208,5 @@ class Mapper:
         return 0 if all(step == 0 for step in steps) else None
 
 
-def _meeting(team: int) -> int:
+def _barrier_cost(team: int) -> int:
     return _BARRIER if team > WARP else 1

@@ -1,10 +1,10 @@
 """Places the arrays that the iterations of a launch allocate.
 
 A small array of fixed size stays with its thread, in registers if its indices are constants. Any
-other lies in an arena that the host allocates. There the arrays of neighbouring threads interleave,
-so that threads at the same row of their tapes make one transaction; an array that a team has in
-common is contiguous instead. If each thread of a team keeps to its own columns of one, it gets just
-those, as an array of its own.
+other array lies in an arena that the host allocates. In an arena, the arrays of neighbouring
+threads interleave, so that threads at the same row of their tapes make one memory transaction. An
+array that a team has in common is contiguous instead. If each thread of a team uses only its own
+columns of such an array, it gets just those columns as an array of its own.
 """
 
 from functools import partial, reduce
@@ -17,12 +17,12 @@ from undertow.ir.nodes import ZERO, Const, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import I64
 
-_MOST_LOCAL = 64  # elements
+_MOST_LOCAL = 64  # An array of more elements goes to an arena.
 _TOO_MANY_BYTES = 1 << 50
 
 
 class Scratch:
-    """Its keys are arrays of the old function."""
+    """The scratch arrays of one launch, keyed by their values in the old function."""
 
     def __init__(self, rewriter: Rewriter, loop: Op, mapping: Mapping, teamwork: Teamwork) -> None:
         self.rewriter, self.b = rewriter, rewriter.b
@@ -34,11 +34,11 @@ class Scratch:
             if not (self.is_own(array) and _is_small(shape))
         }
         self.arenas = dict.fromkeys(self.sizes, ZERO)
-        # For each shared loop, a name for the number of the round that a thread is in.
+        # Each shared loop has a placeholder for the number of the round that a thread is in.
         self.rounds = {shared: Value(I64) for shared in mapping.shared}
 
     def is_own(self, array: Value) -> bool:
-        """Whether each thread has an array to itself."""
+        """Returns whether each thread has its own copy of an array."""
         is_scratch = self.teamwork.nest.is_defined_in(array, self.teamwork.loop)
         return is_scratch and (array not in self.teamwork.common or array in self.teamwork.columns)
 
@@ -75,7 +75,7 @@ class Scratch:
         self.thread, self.worker = thread, worker
 
     def round(self, loop: Op, index: Value, place: int) -> dict[Value, Value]:
-        """What to bind for the iteration `index` of a shared loop, at `place` in its batch."""
+        """Returns the bindings for iteration `index` of a shared loop, at `place` in its batch."""
         counted = self.b("shr", index, self.mapping.team.bit_length() - 1)
         return {self.rounds[loop]: const(place) if self.mapping.shared[loop] else counted}
 
@@ -84,7 +84,7 @@ class Scratch:
         return self.arenas.get(array) or self.b.alloc(array.dtype, self.shapes[array], False)
 
     def locate(self, access: Op) -> tuple[Value, list[Value]]:
-        """The new array and index of a load, store or accumulate."""
+        """Returns the new array and index of a load, store or accumulate."""
         array, index = access.args[0], self.rewriter.all(access.indices)
         if array in self.shapes and (axis := self.teamwork.columns.get(array)) is not None:
             index[axis] = self.rewriter[self.rounds[self.teamwork.shared_loop[access]]]

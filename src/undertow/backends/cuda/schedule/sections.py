@@ -10,8 +10,9 @@ Each run of serial code that touches memory becomes a section: a parallel loop o
             x[i] += g                   for i in parallel(n):
                                             x[i] += cell[()]
 
-A value leaves its section in a cell. `fetch(cell)` brings it to the host, which has to wait for the
-device, so that is done only for conditions, extents, and what a loop of the host carries.
+A value leaves its section in a cell, which is an array of rank 0. `fetch(cell)` brings it to the
+host. That makes the host wait for the device, so it is done only for conditions, extents, and the
+values that a loop on the host carries.
 """
 
 from collections import defaultdict
@@ -29,7 +30,7 @@ _MANAGEMENT = ("alloc", "tape", "reserve", "dim")
 
 @compiler_pass
 def split_sections(function: Function) -> Function:
-    """Afterwards, only parallel loops access arrays."""
+    """Returns a function in which only parallel loops access arrays."""
     return _Splitter(function).function(function)
 
 
@@ -38,7 +39,7 @@ def _is_call(op: Op) -> bool:
 
 
 def _is_host_region(op: Op) -> bool:
-    """Whether `op` is a call that the host makes, or has such a call or a parallel loop inside."""
+    """Returns whether `op` is a call that the host makes, or contains one or a parallel loop."""
     return op.code != "parallel" and any(x.code == "parallel" or _is_call(x) for x in op.walk())
 
 
@@ -56,10 +57,10 @@ class _Splitter(Rewriter):
         self.constant = set(function.params) - {array for op in ops for array in op.writes}
         self.users: dict[Value, set[Op | Block]] = defaultdict(set)
         self.find_users(function.body)
-        self.pending: list[Op] = []  # the open section
-        self.open: set[Value] = set()  # its results
-        self.cells: dict[Value, Value] = {}  # results of closed sections
-        self.lazy: dict[Value, Op] = {}  # values that each user computes for itself
+        self.pending: list[Op] = []  # These operations form the open section.
+        self.open: set[Value] = set()  # These are its results.
+        self.cells: dict[Value, Value] = {}  # These hold the results of closed sections.
+        self.lazy: dict[Value, Op] = {}  # Each user computes these values again for itself.
 
     def find_users(self, block: Block) -> None:
         for op in block.ops:
@@ -120,7 +121,7 @@ class _Splitter(Rewriter):
         return op.code in SCALAR or (op.code == "load" and op.args[0] in self.constant)
 
     def on_device(self, values: Iterable[Value]) -> Rewriter:
-        """A rewriter for the open block that knows `values`: loaded or computed, if remote."""
+        """Returns a rewriter that knows `values`. It loads or recomputes those on the device."""
         rewriter, again = Rewriter(self.b), set()
         work = list(values)
         while work:
@@ -156,6 +157,7 @@ class _Splitter(Rewriter):
         return cells
 
     def fetch(self, values: Iterable[Value]) -> None:
+        """Brings to the host those of `values` that are on the device."""
         remote = [value for value in dict.fromkeys(values) if self.is_remote(value)]
         if remote:
             fresh = self.close([value for value in remote if value in self.lazy])

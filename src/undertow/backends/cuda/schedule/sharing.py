@@ -1,12 +1,12 @@
 """Decides how the threads of a launch accumulate into shared arrays.
 
 In order of preference, an accumulate
-1. is a plain update, if no other thread's can reach its element;
-2. goes to a copy private to the thread, if the part of the array that it moves over is small. A
+1. is a plain update, if no other thread can reach its element;
+2. goes to a copy private to the thread, if the part of the array that it touches is small. A
    reduction's copy is one register. Each block then combines its threads' copies by shuffles;
 3. is atomic.
 
-`gathers` has already turned into gathers those that are worth it.
+By this point, `gathers` has replaced the accumulates for which a gather is better.
 """
 
 from dataclasses import dataclass, field
@@ -22,11 +22,11 @@ from undertow.backends.private_copies import (
 from undertow.ir.nodes import ONE, Op, Value
 from undertow.ir.types import DType
 
-_PRIVATE_SIZES = (1, 4, 16, 32, 64)  # elements
+_PRIVATE_SIZES = (1, 4, 16, 32, 64)  # A copy has room for one of these numbers of elements.
 
 
 @dataclass(eq=False)
-class Private:
+class ThreadCopy:
     """A thread's own copy of part of `array`. `fixed` has None for the axes that the copy keeps."""
 
     array: Value
@@ -41,7 +41,7 @@ class Private:
 
 @dataclass
 class Sharing:
-    privates: dict[Op, Private] = field(default_factory=dict)
+    privates: dict[Op, ThreadCopy] = field(default_factory=dict)
     atomics: set[Op] = field(default_factory=set)
 
 
@@ -50,12 +50,12 @@ def is_section(loop: Op) -> bool:
 
 
 def depends_on_order(update: Op) -> bool:
-    """Whether the order in which threads reach an element can show in a result."""
+    """Returns whether the order in which threads reach an element can affect a result."""
     return bool(update.results) or (update.args[0].dtype.is_float and update.attr in ("add", "mul"))
 
 
 def sharing(dependence: Dependence, loop: Op) -> Sharing:
-    """Among the iterations of a parallel loop."""
+    """Returns how the iterations of a parallel loop share the arrays that they accumulate into."""
     found = Sharing()
     if is_section(loop):
         return found
@@ -71,11 +71,11 @@ def sharing(dependence: Dependence, loop: Op) -> Sharing:
     return found
 
 
-def _privates(dependence: Dependence, loop: Op, ops: list[Op]) -> dict[Op, Private]:
-    ranges, privates = dependence.ranges, dict[Op, Private]()
+def _privates(dependence: Dependence, loop: Op, ops: list[Op]) -> dict[Op, ThreadCopy]:
+    ranges, privates = dependence.ranges, dict[Op, ThreadCopy]()
     for fixed, group in group_by_fixed_indices(dependence.nest, loop, ops).items():
         array = group[0].args[0]
         size = copy_size(ranges, array, fixed)
         if capacity := next((n for n in _PRIVATE_SIZES if ranges.nonnegative(-size + n)), 0):
-            privates |= dict.fromkeys(group, Private(array, group[0].attr, fixed, capacity))
+            privates |= dict.fromkeys(group, ThreadCopy(array, group[0].attr, fixed, capacity))
     return privates

@@ -1,8 +1,8 @@
-"""What the threads of a team must do to run an iteration together.
+"""Works out what the threads of a team must do to run an iteration together.
 
-Outside the shared loops they all compute the same values. There each keeps its own copy of the
-scratch that shared loops do not write, and the first thread alone writes anything else. Barriers
-surround the writes to arrays of which one thread may use an element that another wrote.
+Outside the shared loops, they all compute the same values. Each keeps its own copy of the scratch
+that no shared loop writes, and only the first thread writes any other array. Barriers surround the
+writes to an array if one thread may use an element that another wrote.
 """
 
 from undertow.analysis.dependence import Dependence
@@ -13,7 +13,7 @@ from undertow.ir.nodes import WRITES, Op, Value
 
 
 class Teamwork:
-    """`columns` gives the axis along which each thread keeps to its own part of an array."""
+    """`columns` gives the axis along which each thread uses only its own part of an array."""
 
     def __init__(
         self, dependence: Dependence, loop: Op, mapping: Mapping, sharing: Sharing
@@ -24,7 +24,7 @@ class Teamwork:
         for inner in mapping.shared:
             for ops in outward_updates(self.nest, inner).values():
                 self.atomics.update(op for op in ops if not dependence.is_owned(op, inner))
-        self.common: set[Value] = set()  # arrays that the team writes and has one copy of
+        self.common: set[Value] = set()  # The team writes these arrays, and has one copy of each.
         self.columns: dict[Value, int] = {}
         self.fenced: set[Value] = set()
         writes = (op for op in loop.body.walk() if op.code in WRITES and op not in sharing.privates)
@@ -53,6 +53,6 @@ class Teamwork:
         return op in self.shared_loop and op.indices[axis] is self.shared_loop[op].body.params[0]
 
     def is_fenced(self, op: Op) -> bool:
-        """Whether a write, or a shared loop, needs a barrier on each side."""
+        """Returns whether a write or a shared loop needs a barrier on each side."""
         ops = op.body.walk() if op.blocks else [op]
         return any(inner.code in WRITES and inner.args[0] in self.fenced for inner in ops)

@@ -1,1 +1,1 @@
-"""A device made of the CPU, which runs the GPU lowering where there is no GPU."""
+"""A simulated GPU, which runs the GPU backend's code on the CPU."""

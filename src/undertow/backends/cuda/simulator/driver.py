@@ -1,4 +1,4 @@
-"""A device made of the CPU: the driver's functions in Python, with blocks on real threads."""
+"""The simulator's driver functions, written in Python. Blocks run on real threads."""
 
 import ctypes
 import os
@@ -16,9 +16,9 @@ from undertow.backends.llvm import jit
 
 _MULTIPROCESSORS = 4
 _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-_MOST_POISONED = 1 << 20  # bytes of a new allocation that are set to NaN
+_MOST_POISONED = 1 << 20  # This many bytes of a new allocation are set to NaN.
 _INVALID_VALUE, _LAUNCH_FAILED = 1, 719
-_MEETINGS = ("sim_arrive", "sim_must_wait", "sim_exchange", "sim_shared", "sim_suspended")
+_FOR_THREADS = ("sim_arrive", "sim_must_wait", "sim_exchange", "sim_shared", "sim_suspended")
 _RUN_BLOCK = ctypes.CFUNCTYPE(ctypes.c_uint8, *[ctypes.c_void_p] * 3, *[ctypes.c_uint] * 2)
 
 
@@ -29,11 +29,11 @@ def _runtime() -> jit.Library:
     _, code = next(iter(disk.variants(key)), (None, b""))
     if not code:
         disk.add(key, None, code := jit.compile_object(text, jit.host()))
-    return jit.link(code, [*_MEETINGS, "sim_run_block", "sim_block_size"], {})
+    return jit.link(code, [*_FOR_THREADS, "sim_run_block", "sim_block_size"], {})
 
 
 class Simulator:
-    """Its work is done when a call returns, so streams and events have nothing to do."""
+    """A driver whose work is done when a call returns, so streams and events do nothing."""
 
     architecture: int | None = None
     multiprocessors = _MULTIPROCESSORS
@@ -56,7 +56,7 @@ class Simulator:
         }
 
     def load(self, image: bytes, names: Sequence[str]) -> list[int]:
-        library = jit.link(image, names, {name: _runtime()[name] for name in _MEETINGS})
+        library = jit.link(image, names, {name: _runtime()[name] for name in _FOR_THREADS})
         self._libraries.append(library)
         return [library[name] for name in names]
 

@@ -1,14 +1,14 @@
-; Runs the blocks of a launch on the CPU. Each thread of a block is a coroutine (see simulated.py).
+; Runs the blocks of a launch on the CPU. Each thread of a block is a coroutine (see thread.py).
 ;
-; Threads meet in groups of 2^k neighbours. A group counts its arrivals and never resets the count,
-; so its n-th meeting is complete when the count reaches n * 2^k.
+; Threads wait at barriers in groups of 2^k neighbours. A group counts its arrivals and never resets
+; the count, so its n-th barrier is complete when the count reaches n * 2^k.
 
 %Block = type {
   i64,                          ; 0: whether any thread has got further in this round
   [32 x i64],                   ; 1: shared memory
   [1024 x ptr],                 ; 2: each thread's coroutine, or null once it has ended
   [2048 x i64],                 ; 3: arrivals, by group
-  [11 x [2 x [1024 x i64]]]     ; 4: what shuffles exchange, by k, parity of the meeting, and thread
+  [11 x [2 x [1024 x i64]]]     ; 4: the words of shuffles, by k, parity of the barrier, and thread
 }
 
 @sim_block_size = constant i64 ptrtoint (ptr getelementptr (%Block, ptr null, i32 1) to i64)
@@ -24,7 +24,7 @@ define internal ptr @arrivals(ptr %block, i32 %rank, i32 %width) {
   ret ptr %place
 }
 
-; Returns the count at which the meeting is complete.
+; Counts an arrival, and returns the count at which the barrier is complete.
 define i64 @sim_arrive(ptr %block, i32 %rank, i32 %width) {
   store i64 1, ptr %block
   %place = call ptr @arrivals(ptr %block, i32 %rank, i32 %width)
@@ -45,13 +45,13 @@ define i1 @sim_must_wait(ptr %block, i32 %rank, i32 %width, i64 %ticket) {
   ret i1 %early
 }
 
-; The words for the group's next meeting. A thread can be only one meeting ahead of the others.
+; Returns the words for the group's next shuffle. A thread is at most one barrier ahead of the rest.
 define ptr @sim_exchange(ptr %block, i32 %rank, i32 %width) {
   %place = call ptr @arrivals(ptr %block, i32 %rank, i32 %width)
   %count = load i32, ptr %place
   %k = call i32 @llvm.cttz.i32(i32 %width, i1 true)
-  %meeting = lshr i32 %count, %k
-  %parity = and i32 %meeting, 1
+  %barrier = lshr i32 %count, %k
+  %parity = and i32 %barrier, 1
   %words = getelementptr %Block, ptr %block, i32 0, i32 4, i32 %k, i32 %parity
   ret ptr %words
 }
@@ -68,12 +68,13 @@ define void @sim_suspended(ptr %block, i32 %rank, ptr %handle) {
   ret void
 }
 
-; Returns whether the block ended; if not, its threads wait for one another in a circle.
-; Odd blocks run their threads from last to first, so that a missing barrier shows either way.
+; Returns true if the block ended, and false if its threads are deadlocked. Odd blocks run their
+; threads from last to first, so that a missing barrier shows in either order.
 define i1 @sim_run_block(ptr %kernel, ptr %params, ptr %block, i32 %number, i32 %size) {
 entry:
   %handles = getelementptr %Block, ptr %block, i32 0, i32 2
-  call void @llvm.memset.p0.i64(ptr %handles, i8 0, i64 24576, i1 false) ; and the arrivals
+  ; This clears the arrivals too.
+  call void @llvm.memset.p0.i64(ptr %handles, i8 0, i64 24576, i1 false)
   %odd = trunc i32 %number to i1
   %top = sub i32 %size, 1
   %flip = select i1 %odd, i32 %top, i32 0

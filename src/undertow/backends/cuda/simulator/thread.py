@@ -1,20 +1,24 @@
-"""A thread's program for the simulator, as a coroutine that yields wherever threads meet.
+"""Emits a thread's program for the simulator, as a coroutine that yields at each barrier.
 
-`simulator.ll` has the other half: it runs the threads of a block in turn until all have ended.
+`simulator.ll` runs the threads of a block in turn until all have ended.
 """
 
 from collections.abc import Callable
 
 from undertow.backends.cuda.emit.emitter import Unit
 from undertow.backends.cuda.emit.thread import Thread
-from undertow.backends.llvm.text import V, i32, i64
+from undertow.backends.llvm.text import Operand, i32, i64
 from undertow.ir.types import DType
 
-# Added to the address of device memory, so that the host cannot read it by mistake.
+# This is added to device addresses, so that the host cannot read device memory by mistake.
 DEVICE_OFFSET = 1 << 54
 
-_BLOCK, _RANK, _HANDLE = V("ptr", "%block"), V("i32", "%rank"), V("ptr", "%handle")
-_NULL, _FALSE = V("ptr", "null"), V("i1", "false")
+_BLOCK, _RANK, _HANDLE = (
+    Operand("ptr", "%block"),
+    Operand("i32", "%rank"),
+    Operand("ptr", "%handle"),
+)
+_NULL, _FALSE = Operand("ptr", "null"), Operand("i1", "false")
 
 
 class Simulated(Thread):
@@ -24,29 +28,29 @@ class Simulated(Thread):
     def __init__(self, unit: Unit, name: str, block: int) -> None:
         super().__init__(unit, name, block)
         self.count, self.yields = 0, False
-        self.out.do("br label %prologue")
-        self.out.start("begun")
+        self.out.append("br label %prologue")
+        self.out.start_block("begun")
 
-    def word(self, type: str) -> V:
+    def word(self, type: str) -> Operand:
         out, self.count = self.out, self.count + 1
-        place = out.offset("ptr", V("ptr", "%params"), i64(self.count - 1))
+        place = out.offset("ptr", Operand("ptr", "%params"), i64(self.count - 1))
         return out.load(type, out.load("ptr", place))
 
-    def pointer(self, written: bool) -> V:
+    def pointer(self, written: bool) -> Operand:
         address = self.out.binary("sub", self.word("i64"), i64(DEVICE_OFFSET))
         return self.out.convert("inttoptr", address, "ptr")
 
     def finish(self) -> None:
         out, params = self.out, f"ptr %params, {_BLOCK}, i32 %number, {_RANK}"
         out.header = f"void @{self.name}({params}) {'presplitcoroutine' * self.yields}"
-        out.do("br label %epilogue")
-        out.start("prologue")
+        out.append("br label %epilogue")
+        out.start_block("prologue")
         if self.yields:
             self._begin_and_end()
         else:
-            out.do("br label %begun")
-            out.start("epilogue")
-        out.do("ret void")
+            out.append("br label %begun")
+            out.start_block("epilogue")
+        out.append("ret void")
         out.finish()
 
     def _begin_and_end(self) -> None:
@@ -54,51 +58,55 @@ class Simulated(Thread):
         token = out.call("token", "llvm.coro.id", i32(16), _NULL, _NULL, _NULL)
         frame = out.call("ptr", "malloc", out.call("i64", "llvm.coro.size.i64"))
         self.unit.declarations["llvm.coro.begin"] = "declare ptr @llvm.coro.begin(token, ptr)"
-        out.do(f"{_HANDLE.text} = call ptr @llvm.coro.begin({token}, {frame})")
+        out.append(f"{_HANDLE.text} = call ptr @llvm.coro.begin({token}, {frame})")
         out.call("void", "sim_suspended", _BLOCK, _RANK, _HANDLE)
-        out.do("br label %begun")
-        out.start("epilogue")
+        out.append("br label %begun")
+        out.start_block("epilogue")
         out.call("void", "sim_suspended", _BLOCK, _RANK, _NULL)
         out.call("void", "free", out.call("ptr", "llvm.coro.free", token, _HANDLE))
-        out.do("br label %yield")
-        out.start("yield")
-        out.call("void", "llvm.coro.end", _HANDLE, _FALSE, V("token", "none"))
+        out.append("br label %yield")
+        out.start_block("yield")
+        out.call("void", "llvm.coro.end", _HANDLE, _FALSE, Operand("token", "none"))
 
-    def place(self) -> tuple[V, V]:
-        return V("i32", "%number"), _RANK
+    def coordinates(self) -> tuple[Operand, Operand]:
+        return Operand("i32", "%number"), _RANK
 
     def barrier(self, width: int) -> None:
         out, self.yields = self.out, True
         ticket = out.call("i64", "sim_arrive", _BLOCK, _RANK, i32(width))
 
-        def must_wait() -> V:
+        def must_wait() -> Operand:
             return out.call("i1", "sim_must_wait", _BLOCK, _RANK, i32(width), ticket)
 
-        def wait() -> list[V]:
-            resumed = out.name("resumed")
-            state = out.call("i8", "llvm.coro.suspend", V("token", "none"), _FALSE)
-            out.do(f"switch {state}, label %yield [i8 0, label %{resumed} i8 1, label %epilogue]")
-            out.start(resumed)
+        def wait() -> list[Operand]:
+            resumed = out.new_name("resumed")
+            state = out.call("i8", "llvm.coro.suspend", Operand("token", "none"), _FALSE)
+            out.append(
+                f"switch {state}, label %yield [i8 0, label %{resumed} i8 1, label %epilogue]"
+            )
+            out.start_block(resumed)
             return [must_wait()]
 
         out.loop(must_wait(), [], wait)
 
-    def shuffle(self, bits: V, distance: V, width: int) -> V:
+    def shuffle(self, bits: Operand, distance: Operand, width: int) -> Operand:
         out = self.out
         words = out.call("ptr", "sim_exchange", _BLOCK, _RANK, i32(width))
         out.store(bits, out.offset("i64", words, _RANK))
         self.barrier(width)
         return out.load(bits.type, out.offset("i64", words, out.binary("xor", _RANK, distance)))
 
-    def butterfly(self, width: int, value: V, step: Callable[[V, V], V]) -> V:
-        """As a loop, since each place where a coroutine yields takes long to compile."""
+    def butterfly(
+        self, width: int, value: Operand, step: Callable[[Operand, Operand], Operand]
+    ) -> Operand:
+        """Emits the steps as a loop, since each yield of a coroutine is slow to compile."""
 
-        def each(power: V, total: V) -> list[V]:
+        def each(power: Operand, total: Operand) -> list[Operand]:
             return [step(self.out.binary("shl", i32(1), power), total)]
 
-        return self.out.count(i32(0), i32(width.bit_length() - 1), 1, [value], each)[0]
+        return self.out.counted_loop(i32(0), i32(width.bit_length() - 1), 1, [value], each)[0]
 
-    def shared_words(self) -> V:
+    def shared_words(self) -> Operand:
         return self.out.call("ptr", "sim_shared", _BLOCK)
 
     def has_atomic_add(self, dtype: DType) -> bool:
