@@ -32,8 +32,10 @@ def _value(factor: Factor, args: Sequence[Any]) -> int:
 class Specialiser:
     """The `ShapeFacts` of one launch. Without arguments it assumes nothing, and always says no."""
 
-    def __init__(self, function: Function, args: Sequence[Any] | None, pins: bool = False) -> None:
-        self._pins = pins
+    def __init__(
+        self, function: Function, args: Sequence[Any] | None, exact_extents: bool = False
+    ) -> None:
+        self._exact_extents = exact_extents
         self._positions = {param: k for k, param in enumerate(function.params)}
         self._args = args
         self._offsets: dict[tuple[tuple[int, tuple[Factor, ...]], ...], int] = {}
@@ -68,7 +70,8 @@ class Specialiser:
         margin = spare_bits(bits.__getitem__) // max(1, *map(len, p.terms))
         if margin < 0:
             return False
-        for atom, size in bits.items():
+        for atom in sorted(bits, key=lambda atom: tuple(self._factor(atom))):
+            size = bits[atom]
             if size + margin < 64:
                 self(-Polynomial.of(atom) + 2 ** (size + margin))
                 if self._factor(atom)[1] < 0:
@@ -77,7 +80,7 @@ class Specialiser:
 
     def exactly(self, dim: Value) -> int | None:
         """Returns the value of an extent, if this launch may be specialised that closely."""
-        if self._args is None or not self._pins:
+        if self._args is None or not self._exact_extents:
             return None
         position, axis = self._factor(dim)
         value: int = self._args[position].shape[axis]
