@@ -78,9 +78,9 @@ def test_dictionary():
     return {1: 2}  # here
 
 
-@fails("`raise` is not part.*use `assert`")
-def test_raise():
-    raise ValueError  # here
+@fails("made from one message alone")
+def test_raise_with_two_arguments():
+    raise ValueError("too large", 2)  # here
 
 
 @fails("`try` is not part.*with `if`")
@@ -240,14 +240,9 @@ def test_carried_without_a_first_value(x):
 # Calls
 
 
-@fails("`plain` is not a func.*mark it `@ut.func`")
-def test_plain_function():
-    return plain(1)  # here
-
-
-@fails("`sort` is not (a func|part)", X)
+@fails("`np.unique` is not part", X)
 def test_foreign_function(x):
-    return np.sort(x)  # here
+    return np.unique(x)  # here
 
 
 @fails("`sorted` is not part of the kernel language", X)

@@ -7,7 +7,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, overload
 
 from undertow.caching import cached_property
-from undertow.frontend.definitions.annotations import Annotation, defining_scope, parse_all
+from undertow.frontend.definitions.annotations import (
+    Annotation,
+    NumberOf,
+    defining_scope,
+    parse_all,
+)
 from undertow.frontend.definitions.loading import find_definition, may_have_changed, read_lines
 from undertow.frontend.definitions.pickling import PicklesAsFunction
 from undertow.frontend.definitions.source import Definition
@@ -44,6 +49,7 @@ class Func(HasRules, PicklesAsFunction):
     def __init__(
         self, py_func: Callable[..., Any], checked: bool = True, outline: bool = False
     ) -> None:
+        py_func = without_numba(py_func)
         if not isinstance(py_func, types.FunctionType):
             raise TypeError(f"a kernel or func is made from a Python function, not {py_func!r}")
         functools.update_wrapper(self, py_func, updated=())
@@ -85,6 +91,21 @@ class Func(HasRules, PicklesAsFunction):
 
     def __repr__(self) -> str:
         return f"<func {self.__qualname__}>"
+
+
+class Helper(Func):
+    """An undecorated function that a kernel calls. As in Python, `x: float` is only a comment."""
+
+    @cached_property
+    def annotations(self) -> dict[str, Annotation]:
+        found = parse_all(self.py_func.__annotations__, self.py_func.__globals__, self._scope)
+        return {name: each for name, each in found.items() if not isinstance(each, NumberOf)}
+
+
+def without_numba(function: Any) -> Any:
+    """Returns the Python function behind an `@njit` function, and anything else as it is."""
+    is_numba = type(function).__module__.partition(".")[0] == "numba"
+    return getattr(function, "py_func", function) if is_numba else function
 
 
 class Transformed:

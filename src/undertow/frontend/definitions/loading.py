@@ -11,7 +11,9 @@ import functools
 import inspect
 import linecache
 import os
+import sys
 import time
+import traceback
 import types
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
@@ -27,8 +29,27 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 
 def read_lines(function: types.FunctionType) -> list[str]:
     """Returns the lines that the function's file holds now."""
-    linecache.checkcache(function.__code__.co_filename)
-    return linecache.getlines(function.__code__.co_filename, function.__globals__)
+    code = function.__code__
+    if code.co_filename == "<timed exec>":
+        texts = (text for text in _timed_cells() if _compiles_to(text, code))
+        return next(texts, "").splitlines(keepends=True)
+    linecache.checkcache(code.co_filename)
+    lines = linecache.getlines(code.co_filename, function.__globals__)
+    # Since 3.13, Python keeps what was typed at the prompt in a cache of its own.
+    return lines or getattr(linecache, "_getlines_from_code", lambda code: [])(code)
+
+
+def _timed_cells() -> Iterator[str]:
+    """Yields the text of IPython's `%%time` cells, newest first. `linecache` does not have them."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "IPython.core.magics.execution":
+            if isinstance(running := frame.f_locals.get("expr"), str):
+                yield running
+    if shell := "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
+        for cell in reversed(shell.history_manager.input_hist_raw):
+            first, _, body = cell.lstrip().partition("\n")
+            if first.startswith("%%time"):
+                yield shell.transform_cell(body)
 
 
 def may_have_changed(function: types.FunctionType) -> bool:

@@ -25,6 +25,11 @@ def root_name(node: ast.expr) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
+def imported_name(alias: ast.alias) -> str:
+    """Returns the name that an import binds, such as `scipy` for `import scipy.linalg`."""
+    return alias.asname or alias.name.partition(".")[0]
+
+
 def names_in(node: ast.AST) -> set[str]:
     return {n.id for n in ast.walk(node) if isinstance(n, ast.Name)}
 
@@ -74,6 +79,8 @@ class Facts:
             self.returns.append(node)
         elif isinstance(node, ast.FunctionDef):
             self.bound[node.name] = None
+        elif isinstance(node, ast.alias):
+            self.bound[imported_name(node)] = None
         return list(ast.iter_child_nodes(node))
 
 
@@ -116,6 +123,14 @@ def always_exits(body: Sequence[ast.stmt]) -> bool:
         elif not isinstance(last, ast.Break | ast.Continue | ast.Return):
             return False
     return True
+
+
+def only_raises(body: Sequence[ast.stmt]) -> bool:
+    """Returns whether `body` ends in `raise`, and has no other way out."""
+    if not (body and isinstance(body[-1], ast.Raise)):
+        return False
+    has_return = any(isinstance(node, ast.Return) or facts(node).returns for node in body)
+    return not has_return and not any(jumps(body))
 
 
 def assigned_first(loop: ast.For | ast.While) -> set[str]:

@@ -84,6 +84,14 @@ def bind(
         raise mistyped(f"wrong arguments to `{name}`: {error}") from None
 
 
+def written_name(context: Context, function: Any) -> str:
+    """Returns the name by which the user's code calls `function`, such as `np.fft.fft`."""
+    node = context.path[-1] if context.path else None
+    if isinstance(node, ast.Call) and not context.frame.is_library:
+        return ast.unparse(node.func)
+    return str(function.__name__)
+
+
 def bind_func(
     context: Context, func: Func, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> dict[str, Any]:

@@ -2,24 +2,26 @@
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Sequence
 from typing import Any
 
 from undertow.frontend.arrays import vector_builtins
+from undertow.frontend.control import sequences
 from undertow.frontend.definitions.annotations import ValueOf, is_struct
 from undertow.frontend.definitions.builtin import meaning_of
-from undertow.frontend.definitions.func import Func, Rules, Transformed
+from undertow.frontend.definitions.func import Func, Helper, Rules, Transformed, without_numba
 from undertow.frontend.functions import calls, derivatives, rules, separate
 from undertow.frontend.syntax.builtins import MEANINGS
 from undertow.frontend.syntax.subscripts import Method
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import (
-    describe,
-)
+from undertow.frontend.values.traced import describe
 
 _signature = functools.cache(inspect.signature)
+# The source of these packages is not in the kernel language, so a refusal names the call instead.
+_NEVER_READ = {"numpy", "scipy", "numba", "jax", "torch", "undertow", *sys.stdlib_module_names}
 
 
 def call(
@@ -34,7 +36,9 @@ def call(
         name = getattr(function, "__name__", meaning)
         calls.bind(_signature(MEANINGS[meaning]), name, (context, *args), kwargs)
         return MEANINGS[meaning](context, *args, **kwargs)
-    function = meaning or function
+    function = without_numba(meaning or function)
+    if _is_helper(function):
+        function = _as_func(function, function.__code__)
     if isinstance(function, Func):
         values = calls.bind_func(context, function, args, kwargs)
         custom = context.captures.entry(vars(function), "rules")
@@ -47,7 +51,9 @@ def call(
         return calls.inline(context, function, bound.arguments)
     if isinstance(function, Method):
         return context.call(function.function, (function.owner, *args), kwargs)
-    if isinstance(function, types.MethodType) and isinstance(function.__func__, Func):
+    if isinstance(function, types.MethodType) and (
+        isinstance(function.__func__, Func) or _is_helper(function.__func__)
+    ):
         owner = context.captures.constant(function.__self__, "self")
         return context.call(function.__func__, (owner, *args), kwargs)
     if isinstance(function, functools.partial):
@@ -67,18 +73,33 @@ def call(
     if isinstance(getattr(function, "__self__", None), str) and not (args or kwargs):
         if function.__name__ in ("lower", "upper"):
             return function()
-    raise _not_callable(function)
+    if _package_of(function) == "numba" and getattr(function, "__name__", "") == "prange":
+        return sequences.make_parallel(context, context.call(range, args, kwargs))
+    raise _not_callable(context, function)
 
 
-def _not_callable(function: Any) -> Unsupported:
-    name = getattr(function, "__name__", None)
-    if name is None or not callable(function):
+def _package_of(function: Any) -> str:
+    return str(getattr(function, "__module__", "")).partition(".")[0]
+
+
+def _is_helper(function: Any) -> bool:
+    """Returns whether a function is plain Python whose source a kernel should read."""
+    if not isinstance(function, types.FunctionType):
+        return False
+    module = str(function.__module__)
+    return module.startswith("undertow.language") or _package_of(function) not in _NEVER_READ
+
+
+@functools.lru_cache(maxsize=4096)
+def _as_func(function: types.FunctionType, code: types.CodeType) -> Func:
+    """Wraps a helper once. `code` is part of the key, since reloading may replace it."""
+    return Helper(function)
+
+
+def _not_callable(context: Context, function: Any) -> Unsupported:
+    if not (callable(function) and hasattr(function, "__name__")):
         return mistyped(f"{describe(function)} cannot be called like this in a kernel")
-    if hasattr(function, "py_func") or isinstance(function, types.FunctionType | types.MethodType):
-        return Unsupported(
-            f"`{name}` is not a func, so a kernel cannot call it", "mark it `@ut.func`"
-        )
     return Unsupported(
-        f"`{name}` is not part of the kernel language",
-        "write it as a `@ut.func`, or call it on the host and pass the result",
+        f"`{calls.written_name(context, function)}` is not part of the kernel language",
+        "write it as a function of your own, or call it on the host and pass the result",
     )

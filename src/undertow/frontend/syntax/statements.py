@@ -1,6 +1,8 @@
 """Statements. `break`, `continue` and `return` clear flags, and the code after them tests those."""
 
 import ast
+import importlib
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,12 +16,19 @@ from undertow.frontend.control.merging import give_name
 from undertow.frontend.control.parallel import trace_parallel
 from undertow.frontend.control.sequences import Items, Parallel, items_of, unpack
 from undertow.frontend.definitions.annotations import ArrayOf
-from undertow.frontend.definitions.source import always_exits, facts, jumps
+from undertow.frontend.definitions.source import (
+    always_exits,
+    facts,
+    imported_name,
+    jumps,
+    only_raises,
+)
 from undertow.frontend.functions.calls import Closure, conform
 from undertow.frontend.syntax import expressions, formatting, updates
 from undertow.frontend.syntax.reductions import trace_reduction
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
+from undertow.frontend.values.captures import MISSING
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
     Cell,
@@ -31,15 +40,12 @@ from undertow.frontend.values.traced import (
     describe,
     leaves,
 )
-from undertow.ir.nodes import FALSE, TRUE, Value
+from undertow.ir.nodes import FALSE, TRUE, Const, Value
 
 _HINTS: dict[type, str] = {
-    ast.Raise: "use `assert`",
     ast.Try: "test the condition with `if`",
     ast.Global: "pass an array, and write to that",
     ast.Nonlocal: "pass an array, and write to that",
-    ast.Import: "import it outside the kernel",
-    ast.ImportFrom: "import it outside the kernel",
     ast.Match: "use `if` and `elif`",
 }
 
@@ -97,12 +103,24 @@ def _trace_if(context: Context, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
         return False
     test = expressions.condition(context, node.test)
     then, otherwise = node.body, node.orelse
+    if not isinstance(test, Const) and (only_raises(then) or only_raises(otherwise)):
+        if not only_raises(then):
+            test, then, otherwise = context.b("not", test), otherwise, then
+        context.b.branch(test, partial(_run_and_discard, context, then))
+        run(context, otherwise)
+        return False
     if always_exits(then):
         otherwise = [*otherwise, *rest]
     elif always_exits(otherwise):
         then = [*then, *rest]
     branch(context, test, partial(run, context, then), partial(run, context, otherwise))
     return then is not node.body or otherwise is not node.orelse
+
+
+def _run_and_discard(context: Context, body: Sequence[ast.stmt]) -> None:
+    """Traces an arm that raises. No later code sees what it assigns."""
+    with context.region():
+        run(context, body)
 
 
 def _trace_chain(context: Context, chain: Sequence[ast.If]) -> None:
@@ -228,6 +246,39 @@ def _assertion(context: Context, node: ast.Assert) -> None:
         branch(context, ok, lambda: None, fail)
 
 
+def _raise(context: Context, node: ast.Raise) -> None:
+    hint = 'write `raise ValueError(f"...")`'
+    if node.exc is None or node.cause:
+        raise Unsupported("`raise` in a kernel needs an exception, and takes no `from`", hint)
+    call = node.exc if isinstance(node.exc, ast.Call) else ast.Call(node.exc, [], [])
+    error = context.evaluate(call.func)
+    if not (isinstance(error, type) and issubclass(error, Exception)):
+        raise mistyped(f"`{ast.unparse(call.func)}` is not a class of exceptions", hint)
+    if len(call.args) > 1 or call.keywords or inspect.isfunction(error.__init__):
+        raise Unsupported("an exception in a kernel is made from one message alone", hint)
+    shown = formatting.show(context, context.evaluate(call.args[0]) if call.args else "")
+    numbers.check(context.b, FALSE, error, shown.template, *shown.values)
+    context.write(context.frame.running, False)
+
+
+def _import(context: Context, node: ast.Import | ast.ImportFrom) -> None:
+    """Imports while compiling, so the name is a constant."""
+    namespace = context.frame.func.py_func.__globals__
+    for alias in node.names:
+        try:
+            if isinstance(node, ast.ImportFrom):
+                module = __import__(node.module or "", namespace, None, [alias.name], node.level)
+                value = context.captures.attribute(module, alias.name)
+                if value is MISSING:
+                    raise ImportError(f"cannot import `{alias.name}` from `{module.__name__}`")
+            else:
+                value = (importlib.import_module if alias.asname else __import__)(alias.name)
+        except ImportError as error:
+            raise Unsupported(str(error), error=type(error)) from None
+        name = imported_name(alias)
+        _assign_variable(context, name, context.captures.constant(value, name))
+
+
 def _loop(context: Context, node: ast.For | ast.While) -> None:
     frame, outer = context.frame, context.frame.no_break
     no_break = frame.no_break = Cell(True) if node.orelse else None
@@ -294,6 +345,9 @@ _HANDLERS: dict[type, Callable[[Context, Any], None]] = {
     ast.AugAssign: _augmented,
     ast.Expr: _expression,
     ast.Assert: _assertion,
+    ast.Raise: _raise,
+    ast.Import: _import,
+    ast.ImportFrom: _import,
     ast.For: _loop,
     ast.While: _loop,
     ast.Break: _jump,
