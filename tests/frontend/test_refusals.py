@@ -11,10 +11,6 @@ from tests.frontend.cases import K, M, X, fails
 TABLE, STEPS, UP = np.ones(3), [1, 2], ut.vec(0.0, 1.0)
 
 
-def plain(x):
-    return x
-
-
 @ut.func
 def factorial(n):
     return 1 if n < 2 else n * factorial(n - 1)

@@ -9,7 +9,7 @@ from undertow.errors import Location
 from undertow.frontend.arrays import access, tensors
 from undertow.frontend.definitions.annotations import is_struct, struct_fields
 from undertow.frontend.definitions.func import Func
-from undertow.frontend.functions import calls, dispatch, flattening, separate
+from undertow.frontend.functions import calls, flattening, separate
 from undertow.frontend.functions.signature import (
     Arg,
     ArrayArg,
@@ -23,7 +23,7 @@ from undertow.frontend.functions.signature import (
     Signature,
     Traced,
 )
-from undertow.frontend.syntax import expressions, statements
+from undertow.frontend.syntax import dispatch, expressions, statements
 from undertow.frontend.unsupported import located_errors
 from undertow.frontend.values.captures import Captures
 from undertow.frontend.values.context import Context
