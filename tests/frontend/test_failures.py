@@ -36,14 +36,14 @@ def test_tuple_index(x):
     return x.shape[1]  # here
 
 
-@fails("slice of 3 from index 5 is out of bounds", X, 5, error=IndexError)
+@fails(r"used as a vector of 3, but it is out of bounds.*shape \(2,\)", X, 5, error=IndexError)
 def test_slice_past_the_end(x, i):
-    return x[i : i + 3].sum()  # here
+    return ut.norm(x[i : i + 3])  # here
 
 
-@fails("slice of 3 from index -1", X, -1, error=IndexError)
+@fails(r"only the shape \(0,\)", X, -1, error=IndexError)
 def test_slice_across_zero(x, i):
-    return x[i : i + 3].sum()  # here
+    return 2 * x[i : i + 3]  # here
 
 
 @fails("by zero", K, error=ZeroDivisionError)
@@ -105,7 +105,7 @@ def test_row_of_the_wrong_length(m):
     m[0] = ut.vec(1.0, 2.0)  # here
 
 
-@fails("the extent 30 where the other has 7", WIDE, X, error=ValueError)
+@fails(r"from shape \(7,\) into shape \(30,\)", WIDE, X, error=ValueError)
 def test_rows_of_different_lengths(m, x):
     m[0] = x  # here
 

@@ -324,16 +324,6 @@ def test_vector_as_an_index(m):
     return m[ut.vec(0, 1)]  # here
 
 
-@fails("slice of `x` must have a constant size", X)
-def test_open_slice(x):
-    x[1:] = 0.0  # here
-
-
-@fails("slice of `m` must have a constant size", M)
-def test_column_of_an_array(m):
-    m[:, 0] = 0.0  # here
-
-
 @fails("`x` is an array here.*index it", X)
 def test_array_where_a_vector_is_needed(x):
     return ut.cross(x, x)  # here
@@ -504,19 +494,6 @@ def test_row_of_a_changed_matrix(x):
     return row  # here
 
 
-@fails("`head` may share memory with `x`", X)
-def test_slice_of_a_changed_array(x):
-    head = x[:2]
-    x[0] = 2.0
-    return head  # here
-
-
-@fails("may be a view of an array", X)
-def test_slice_changed_by_name(x):
-    head = x[:2]
-    head[0] = 2.0  # here
-
-
 @fails("passed as an inout argument.*copy", M)
 def test_element_as_inout(a: ut.Array[ut.vec3]):
     clear(a[0])  # here
@@ -629,15 +606,15 @@ def test_atomic_on_an_element(x):
     ut.atomic_add(x[0], 0, 1.0)  # here
 
 
-@fails(r"`m` in place: it may be a view(?!.*copy).*index the array itself", X)
-def test_changing_a_slice_is_not_cured_by_a_copy(x):
-    m = x[1:3]
+@fails(r"`m` in place: it may be a view(?!.*copy).*index the array itself", X, 1)
+def test_changing_one_of_two_slices_is_not_cured_by_a_copy(x, k):
+    m = x[1:3] if k else ut.vec(0.0, 0.0)
     m *= 2  # here
 
 
-@fails(r"`m` may share memory with `x`(?!.*copy).*index the array again", X)
-def test_reading_a_slice_after_its_array_changed(x):
-    m = x[1:3]
+@fails(r"`m` may share memory with `x`(?!.*copy).*index the array again", X, 1)
+def test_reading_one_of_two_slices_after_its_array_changed(x, k):
+    m = x[1:3] if k else ut.vec(0.0, 0.0)
     x[1] = 0
     return m[0]  # here
 

@@ -36,6 +36,7 @@ from undertow.frontend.values.traced import (
     kind_of,
     leaves,
 )
+from undertow.frontend.values.windows import UnitExtents
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Function, Value
 from undertow.ir.types import ArrayType, DType
@@ -90,13 +91,17 @@ def trace(func: Func, signature: Signature) -> Traced:
     sites = separate.CallSites()
     while True:
         tracer = _open(func, [Value(slot) for slot in signature.slots])
-        tracer.sites = separate.CallSites(sites.repeated, builders={tracer.b: None})
+        # A separate callee would not know which of its extents are 1, so those traces have none.
+        builders: dict[Builder, Func | None] = {} if signature.unit_axes else {tracer.b: None}
+        tracer.sites = separate.CallSites(sites.repeated, builders=builders)
         with contextlib.suppress(separate.TraceAgain):
             return _trace(tracer, func, signature)
 
 
 def _trace(tracer: Tracer, func: Func, signature: Signature) -> Traced:
     b, arguments = tracer.b, _Arguments(tracer)
+    units = frozenset((b.root.params[slot], axis) for slot, axis in signature.unit_axes)
+    tracer.unit_extents = UnitExtents(units)
     with located_errors(b):
         args, kwargs = [], {}
         for k, (name, parameter) in enumerate(func.signature.parameters.items()):
@@ -113,7 +118,8 @@ def _trace(tracer: Tracer, func: Func, signature: Signature) -> Traced:
             result, _ = flattening.result_values(b, (result, *assigned.values()), func.__name__)
         arguments.write_back()
         returned = _store_result(tracer, result)
-    return Traced(Function(_name(func), b.root), returned, tracer.captures, tuple(assigned))
+    function, broadcasts = Function(_name(func), b.root), tracer.unit_extents.was_consulted
+    return Traced(function, returned, tracer.captures, tuple(assigned), broadcasts)
 
 
 class _Arguments:

@@ -1,11 +1,13 @@
 """Indexing, reading and writing arrays."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from undertow.frontend.arrays import views
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -20,7 +22,7 @@ from undertow.frontend.values.traced import (
     quoted,
 )
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import ONE, Bounds, Const, Failure, Value, const
+from undertow.ir.nodes import ONE, TRUE, Bounds, Const, Failure, Value, const
 from undertow.ir.types import BOOL
 
 
@@ -37,6 +39,8 @@ def shape_template(first: int, rank: int) -> str:
 
 def dims(b: Builder, view: View) -> list[Value]:
     """Returns the extents of the axes that are not fixed."""
+    if view.window:
+        return [axis.extent for axis in view.window.axes]
     return b.dims(view.array)[len(view.prefix) :]
 
 
@@ -47,37 +51,46 @@ def shape_of(b: Builder, view: View) -> tuple[Scalar, ...]:
 
 def index(context: Context, view: View, keys: Sequence[Any]) -> View:
     """Returns `view[keys]` for integer keys, with nothing loaded."""
-    pairs = enumerate(without_trailing_slices(view, keys), len(view.prefix))
-    return at(view, tuple(position(context, view, axis, key) for axis, key in pairs))
+    pairs = enumerate(without_trailing_slices(view, keys))
+    return at(context.b, view, tuple(position(context, view, axis, key) for axis, key in pairs))
 
 
 def without_trailing_slices(view: View, keys: Sequence[Any]) -> list[Any]:
     """Returns `keys` without the last ones that take a whole axis."""
     keys = list(keys)
-    given = sum(key is not Ellipsis for key in keys)
+    given = sum(key is not Ellipsis and key is not None for key in keys)
     if given > len(view.extents):
         raise Unsupported(
             f"too many indices for {view.label}: it has rank {len(view.extents)}, "
             f"and {given} were given"
         )
-    while keys and (keys[-1] is Ellipsis or keys[-1] == slice(None)):
+    if sum(key is Ellipsis for key in keys) > 1:
+        raise Unsupported("an index can have only one `...`")
+    if Ellipsis in keys:
+        k = keys.index(Ellipsis)
+        keys[k : k + 1] = [slice(None)] * (len(view.extents) - given)
+    while keys and keys[-1] == slice(None):
         keys.pop()
     return keys
 
 
 def position(context: Context, view: View, axis: int, key: Any) -> Value:
-    """Returns `key` wrapped into an axis of the whole array, and tested."""
-    b, array = context.b, view.array
+    """Returns `key` wrapped into an axis of `view`, and tested."""
+    b = context.b
     if isinstance(key, Tensor):
         raise mistyped("a vector cannot index an array", "write `a[v[0], v[1]]` or `a[*v]`")
     key = load(b, key) if isinstance(key, View) and not key.extents else key
     raw = numbers.as_index(b, key, f"an index of {view.label}")
+    if view.window:
+        subject, shape = f"a view of {view.label}", dims(b, view)
+    else:  # A row is reported as part of the whole array.
+        subject, shape, axis = view.label, b.dims(view.array), len(view.prefix) + axis
     template = (
-        f"index {{0}} is out of bounds for axis {axis} of {escape(view.label)}, "
-        f"whose shape is {shape_template(2, len(array.shape))}"
+        f"index {{0}} is out of bounds for axis {axis} of {escape(subject)}, "
+        f"whose shape is {shape_template(2, len(shape))}"
     )
     bounds = Bounds(Failure(IndexError, template) if context.checked else None)
-    return b.index(raw, b.dim(array, axis), b.dims(array), bounds)
+    return b.index(raw, shape[axis], shape, bounds)
 
 
 def linear_terms(value: Value) -> Counter[Value]:
@@ -99,9 +112,65 @@ def linear_terms(value: Value) -> Counter[Value]:
     return Counter({value: factor for value, factor in terms.items() if factor})
 
 
-def at(view: View, indices: tuple[Value, ...]) -> View:
+def at(b: Builder, view: View, indices: Sequence[Value]) -> View:
     """Returns `view[indices]`, for indices that are known to be in bounds."""
-    return replace(view, prefix=view.prefix + indices)
+    if (window := view.window) is None:
+        return replace(view, prefix=(*view.prefix, *indices))
+    origin = window.origin
+    for axis, steps in zip(window.axes, indices, strict=False):
+        origin = views.moved(b, origin, axis, steps)
+    return replace(view, window=replace(window, origin=origin, axes=window.axes[len(indices) :]))
+
+
+def address(b: Builder, view: View, index: Sequence[Value]) -> tuple[Value, ...]:
+    """Returns the index in the whole array of an element of `view`."""
+    element = at(b, view, index)
+    if element.window is None:
+        return element.prefix
+    if not element.window.is_flat:
+        return element.window.origin
+    (rest,), trailing = element.window.origin, list[Value]()
+    for extent in reversed(b.dims(view.array)[1:]):
+        divisor = b("max", extent, 1)  # The division may be hoisted out of a loop that never runs.
+        trailing.append(b("mod", rest, divisor))
+        rest = b("floordiv", rest, divisor)
+    return (rest, *reversed(trailing))
+
+
+def read(b: Builder, view: View, index: Sequence[Value]) -> Number:
+    """Loads an element of `view`, whose index is known to be in bounds."""
+    return Number(b.load(view.array, address(b, view, index)))
+
+
+def is_uncut(b: Builder, view: View) -> Value:
+    """Returns whether a short slice has its `small_shape`."""
+    pairs = zip(dims(b, view), view.small_shape or (), strict=True)
+    return functools.reduce(functools.partial(b, "and"), (b("eq", n, m) for n, m in pairs), TRUE)
+
+
+def assume_uncut(b: Builder, view: View) -> View:
+    """Returns a short slice with its `small_shape` as constant extents."""
+    pairs = zip(views.window_of(b, view).axes, view.small_shape or (), strict=True)
+    return views.with_axes(b, view, [replace(axis, extent=const(n)) for axis, n in pairs])
+
+
+def assume_cut(b: Builder, view: View) -> View:
+    """Returns a short slice as an array of run-time size, which cannot stand for a vector."""
+    axes = views.window_of(b, view).axes
+    return views.with_axes(b, view, [replace(axis, full_extent=None) for axis in axes])
+
+
+def require_uncut(b: Builder, view: View) -> View:
+    """Returns `view`, with constant extents if it is a short slice, which must be whole."""
+    if not view.may_be_cut_short:
+        return view
+    message = (
+        f"a slice of {escape(view.label)} is used as {describe_shape(view.small_shape or ())}, "
+        f"but it is out of bounds and has only the shape {shape_template(0, len(view.extents))}; "
+        "to compute with what is left, bound it by `min`, as in `a[k : min(k + 3, len(a))]`"
+    )
+    numbers.check(b, is_uncut(b, view), IndexError, message, *dims(b, view))
+    return assume_uncut(b, view)
 
 
 def load_if_element(b: Builder, view: View) -> Any:
@@ -143,23 +212,31 @@ def load(b: Builder, view: View, shape: tuple[int, ...] | None = None) -> Scalar
             "where a number, a vector or a matrix is needed",
             "index it down to a number, or annotate it, as in `ut.Array[ut.vec3]`",
         )
+    view = require_uncut(b, view)
     require_shape(b, view, shape)
-    items = [Number(b.load(view.array, view.prefix + rest)) for rest in _positions(shape)]
+    items = [read(b, view, rest) for rest in _positions(shape)]
     return Tensor(shape, tuple(items)) if shape else items[0]
 
 
 def for_each(b: Builder, view: View, visit: Callable[[tuple[Value, ...]], object]) -> None:
     """Calls `visit` on the index, within `view`, of each of its numbers."""
-    if view.small_shape is not None:
+    if view.small_shape is not None and not view.may_be_cut_short:
         for rest in _positions(view.small_shape):
             visit(rest)
-        return
+    else:
+        nest_loops(b, dims(b, view), visit)
+
+
+def nest_loops(
+    b: Builder, extents: Sequence[Value], visit: Callable[[tuple[Value, ...]], object]
+) -> None:
+    """Calls `visit` on each index within `extents`, in serial loops."""
 
     def nest(rest: tuple[Value, ...]) -> None:
-        if len(rest) == len(view.extents):
+        if len(rest) == len(extents):
             visit(rest)
         else:
-            b.loop(dims(b, view)[len(rest)], (), lambda k: nest((*rest, k)))
+            b.loop(extents[len(rest)], (), lambda k: nest((*rest, k)))
 
     nest(())
 
@@ -183,6 +260,7 @@ def write(context: Context, view: View, value: Scalar | Tensor, code: str | None
     b = context.b
     old: Tensor | Number | None = None
     if isinstance(value, Tensor):
+        view = require_uncut(b, view)
         require_shape(b, view, value.shape)
         pairs = zip(_positions(value.shape), value.items, strict=True)
         olds = [_write_one(context, view, rest, item, code) for rest, item in pairs]
@@ -197,6 +275,11 @@ def write(context: Context, view: View, value: Scalar | Tensor, code: str | None
 
 def note_write(context: Context, view: View) -> None:
     """Records that the array was written, which spoils the vectors that were sliced from it."""
+    axes = view.window.axes if view.window else ()
+    if any(axis.source is None and axis.static_extent != 1 for axis in axes):
+        raise Unsupported(
+            f"a broadcast view of {view.label} cannot be written", "write a `.copy()`"
+        )
     view.memory.writes += 1
     if len(view.memory.aliases) > 1:
         context.invalidate_aliases(view.memory, view.label)
@@ -205,7 +288,7 @@ def note_write(context: Context, view: View) -> None:
 def _write_one(
     context: Context, view: View, rest: tuple[Value, ...], x: Scalar, code: str | None
 ) -> Number | None:
-    b, array, where = context.b, view.array, view.prefix + rest
+    b, array, where = context.b, view.array, address(context.b, view, rest)
     dtype, source = array.dtype, kind_of(x).dtype
     if code is None:
         b.store(array, numbers.cast(context, x, dtype), where)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from undertow.frontend.arrays import access, tensors
+from undertow.frontend.arrays import access, tensors, whole_arrays
 from undertow.frontend.definitions.builtin import as_dtype
 from undertow.frontend.unsupported import mistyped
 from undertow.frontend.values import numbers
@@ -46,7 +46,7 @@ def _full(context: Context, shape: Any, fill_value: Any, dtype: Any = None) -> V
 
 def _full_like(context: Context, a: Any, fill_value: Any, dtype: Any = None) -> Any:
     b = context.b
-    if isinstance(a, View):
+    if isinstance(a, View) and not (a.window and a.small_shape):
         own = a.array.dtype if dtype is None else dtype_of(dtype)
         made = _allocate(context, access.dims(b, a), own, fill_value)
         return View(made.memory, "", a.element)
@@ -62,11 +62,7 @@ def copy(context: Context, view: View) -> Any:
     b = context.b
     if view.small_shape is not None:
         return access.load(b, view)
-    array = b.alloc(view.array.dtype, access.dims(b, view), zeroed=False)
-    access.for_each_unordered(
-        context, view, lambda at: b.store(array, b.load(view.array, view.prefix + at), at)
-    )
-    return context.view(array, "", view.element)
+    return whole_arrays.copy(context, view)
 
 
 def _filled(value: float, context: Context, shape: Any, dtype: Any = None) -> View:

@@ -145,15 +145,19 @@ def matmul(b: Builder, left: Any, right: Any) -> Operand:
     return make(b, p[:-1] + q[1:], items)
 
 
-def transpose(x: Tensor) -> Tensor:
-    items = x.items
-    return Tensor(x.shape[::-1], tuple(items[k] for k in _grid(x.shape).T.flat), [x])
+def transpose(x: Tensor, order: Sequence[int] | None = None) -> Tensor:
+    items, grid = x.items, _grid(x.shape).transpose(order)
+    return Tensor(grid.shape, tuple(items[k] for k in grid.flat), [x])
 
 
 def static_slice(key: slice) -> slice:
     parts = key.start, key.stop, key.step
     if any(x is not None and not isinstance(known(x), int) for x in parts) or known(key.step) == 0:
-        raise Unsupported("a slice needs constant integer bounds, and a step that is not 0")
+        raise Unsupported(
+            "a slice needs constant integer bounds, and a step that is not 0, "
+            "unless it is a slice of an array",
+            "store the numbers in an array from `np.zeros`, and slice that",
+        )
     return slice(*map(known, parts))
 
 
@@ -172,14 +176,21 @@ def choices(
     context: Context, shape: Shape, keys: Sequence[Any], name: str
 ) -> tuple[Shape, list[Choice]]:
     """Returns the shape of `x[keys]`, and its items for each value of the run-time indices."""
-    if len(keys) > len(shape):
+    given = sum(key is not None and key is not Ellipsis for key in keys)
+    if given > len(shape) or sum(key is Ellipsis for key in keys) > 1:
         raise Unsupported(f"too many indices for `{name}`, which is {describe_shape(shape)}")
-    b = context.b
+    b, axis = context.b, -1
     axes: list[list[tuple[Value, Any]]] = []
-    for axis, (key, n) in enumerate(zip(keys, shape, strict=False)):
+    for key in keys:
+        if key is None or key is Ellipsis:
+            axes.append([(TRUE, key)])
+            axis += 0 if key is None else len(shape) - given
+            continue
+        axis += 1
         if isinstance(key, slice):
             axes.append([(TRUE, static_slice(key))])
             continue
+        n = shape[axis]
         wrapped, fixed = position(context, shape, axis, key, name), known(key)
         options = [(b("eq", wrapped, k), k) for k in range(n)] if fixed is None else None
         axes.append(options or [(TRUE, fixed % n)])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import access, lengths, scratch, tensors, whole_arrays
+from undertow.frontend.arrays import access, lengths, reshaping, scratch, tensors, whole_arrays
 from undertow.frontend.arrays.tensors import Operand, items_of, shape_of
 from undertow.frontend.unsupported import mistyped
 from undertow.frontend.values import numbers
@@ -148,6 +148,13 @@ def reduction(name: str, context: Context, a: Any, axis: Any = None) -> Operand:
     b = context.b
     if whole_arrays.is_long(a) and axis is None:
         return _reduce_array(name, b, a)
+    if isinstance(a, View) and a.may_be_cut_short and axis is None:
+        (reduced,) = b.branch(
+            access.is_uncut(b, a),
+            lambda: [numbers.value_of(b, _reduce_all(name, context, access.assume_uncut(b, a)))],
+            lambda: [numbers.value_of(b, _reduce_array(name, b, access.assume_cut(b, a)))],
+        )
+        return Number(reduced)
     value = tensors.operand(b, a)
     shape, items = shape_of(value), items_of(value)
     kind = _reduced_kind(name, kind_of(items[0]))
@@ -162,6 +169,10 @@ def reduction(name: str, context: Context, a: Any, axis: Any = None) -> Operand:
         )
         results.append(numbers.binary(b, "div", total, len(line)) if name == "mean" else total)
     return tensors.make(b, grid.shape[:-1], results)
+
+
+def _reduce_all(name: str, context: Context, view: View) -> Scalar:
+    return items_of(reduction(name, context, view))[0]
 
 
 def _reduced_kind(name: str, kind: Kind) -> Kind:
@@ -192,13 +203,14 @@ def _accumulate(
     b.store(total, const(identity(code, dtype), dtype))
 
     def include(index: tuple[Value, ...]) -> None:
-        b.accumulate(total, term(b.cast(b.load(view.array, view.prefix + index), dtype)), (), code)
+        b.accumulate(total, term(b.cast(access.read(b, view, index).value, dtype)), (), code)
 
     access.for_each(b, view, include)
     return b.load(total)
 
 
 MEANINGS: dict[str, Callable[..., Any]] = {
+    **reshaping.METHODS,
     "vec": _vec,
     "mat": _mat,
     "eye": _eye,

@@ -1,66 +1,130 @@
 """Arithmetic on arrays whose extents are not small constants. Each result is a scratch array."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from undertow.frontend.arrays import access, tensors
-from undertow.frontend.unsupported import mistyped
+from undertow.frontend.arrays import access, broadcasting, tensors, views
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import Kind, Number, Scalar, Tensor, View, describe
+from undertow.frontend.values.traced import Kind, Number, Scalar, Tensor, View, kind_of
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Value, const
 from undertow.ir.types import F64
+
+Index = tuple[Value, ...]
 
 
 def is_long(value: Any) -> bool:
     return isinstance(value, View) and value.small_shape is None
 
 
-def each(context: Context, f: Callable[..., Scalar], *values: Any) -> Any:
-    """`f` applied elementwise, to numbers, vectors, matrices or arrays."""
-    b, long = context.b, [x for x in values if is_long(x)]
-    if not long or any(isinstance(x, Tensor | tuple) for x in values):
-        return tensors.each(b, f, *values)
-    widest = max(long, key=lambda view: len(view.extents))
-    operands = [_aligned(b, x, widest) for x in values]
-    depth, extents, made = b.depth, access.dims(b, widest), list[Value]()
+def generate(
+    context: Context, extents: Sequence[Value], element: Callable[[Index], Scalar]
+) -> View:
+    """Returns a new array that holds `element(index)` at each index."""
+    b, made = context.b, list[Value]()
+    depth = b.depth
 
-    def compute(at: tuple[Value, ...]) -> None:
-        value = numbers.value_of(b, f(*(read(at) for read in operands)))
-        with b.at(depth):  # only now is the dtype known
+    def compute(index: Index) -> None:
+        value = numbers.value_of(b, element(index))
+        with b.at(depth):  # Only now is the dtype known.
             made.append(b.alloc(value.dtype, extents, zeroed=False))
-        b.store(made[0], value, at)
+        b.store(made[0], value, index)
 
-    access.for_each_unordered(context, widest, compute)
-    return context.view(made[0], "", widest.element)
-
-
-def _aligned(b: Builder, value: Any, target: View) -> Callable[[tuple[Value, ...]], Scalar]:
-    """Reads `value` at an index of `target`, whose last extents it must have."""
-    if not isinstance(value, View):
-        x = tensors.scalar(b, value, "an operand")
-        return lambda at: x
-    skipped = len(target.extents) - len(value.extents)
-    if skipped < 0:
-        raise mistyped(f"shapes do not match: {describe(target)} and {describe(value)}")
-    message = "arrays differ in shape: one has the extent {} where the other has {}"
-    for n, m in zip(access.dims(b, target)[skipped:], access.dims(b, value), strict=True):
-        numbers.check(b, b("eq", n, m), ValueError, message, n, m)
-    return lambda at: Number(b.load(value.array, value.prefix + at[skipped:]))
+    for_each_index(context, extents, compute)
+    return context.view(made[0], "")
 
 
-def write(context: Context, target: View, source: View, code: str | None) -> None:
-    """`target[...] = source`, or `target op= source`."""
+def for_each_index(
+    context: Context, extents: Sequence[Value], visit: Callable[[Index], object]
+) -> None:
+    """Calls `visit` in a parallel loop, or in serial loops if this is inside a parallel one."""
+    if context.in_parallel:
+        access.nest_loops(context.b, extents, visit)
+    else:
+        context.b.parallel(extents, lambda index: visit(tuple(index)))
+
+
+def as_array(context: Context, value: Any) -> View:
+    """Returns an array as it is, and a scratch copy of a number, a vector, a matrix or a tuple."""
+    if isinstance(value, View):
+        return value
     b = context.b
-    read = _aligned(b, source, target)
-    # Views of equal rank are the same or disjoint. One of lower rank may be a row of the target.
-    if source.memory is target.memory and len(source.extents) < len(target.extents):
-        read = _aligned(b, each(context, lambda x: x, source), target)
-    access.for_each_unordered(
-        context, target, lambda at: access.write(context, access.at(target, at), read(at), code)
-    )
+    value = tensors.operand(b, value)
+    dtype = kind_of(tensors.items_of(value)[0]).dtype
+    view = context.view(b.alloc(dtype, [const(n) for n in tensors.shape_of(value)], False), "")
+    access.write(context, view, value)
+    return view
+
+
+def each(context: Context, f: Callable[..., Scalar], *values: Any) -> Any:
+    """Applies `f` elementwise to numbers, vectors, matrices or arrays, with broadcasting."""
+    b = context.b
+    if not any(map(is_long, values)):
+        return tensors.each(b, f, *values)
+    operands: list[Any] = [_as_operand(b, x) for x in values]
+    if all(_serves_as_tensor(context, x, operands) for x in operands if is_long(x)):
+        return tensors.each(b, f, *operands)
+    arrays = [x if isinstance(x, Scalar) else as_array(context, x) for x in operands]
+    shapes = [access.dims(b, x) for x in arrays if isinstance(x, View)]
+    extents = broadcasting.common_extents(context, shapes)
+
+    def reader(operand: Any, array: Any) -> Callable[[Index], Scalar]:
+        if not isinstance(array, View):
+            return lambda index: operand
+        weak = isinstance(operand, Tensor) and kind_of(operand.items[0]).weak
+        view = broadcasting.stretch(context, array, extents)
+        return lambda index: Number(access.read(b, view, index).value, weak)
+
+    readers = list(map(reader, operands, arrays))
+    result = generate(context, extents, lambda index: f(*(read(index) for read in readers)))
+    widest = max(filter(is_long, operands), key=lambda view: len(view.extents))
+    keeps_element = result.extents[-widest.element :] == widest.extents[-widest.element :]
+    return replace(result, element=widest.element * keeps_element)
+
+
+def _as_operand(b: Builder, value: Any) -> Scalar | Tensor | View:
+    return value if isinstance(value, View) and value.extents else tensors.operand(b, value)
+
+
+def _serves_as_tensor(context: Context, view: View, operands: Sequence[Any]) -> bool:
+    """Returns whether the array must have the shape of a vector or matrix among `operands`."""
+    shapes = {len(x.shape): x.shape for x in operands if isinstance(x, Tensor)}
+    shape = shapes.get(len(view.extents))
+    if shape is None:
+        return False
+    pairs = zip(access.dims(context.b, view), shape, strict=True)
+    return all(n is const(m) or not (m == 1 or n in context.unit_extents) for n, m in pairs)
+
+
+def copy(context: Context, view: View) -> View:
+    """Returns a new array with the contents of `view`."""
+    b = context.b
+    made = generate(context, access.dims(b, view), partial(access.read, b, view))
+    return replace(made, element=view.element)
+
+
+def write(context: Context, target: View, value: Any, code: str | None = None) -> None:
+    """Traces `target[...] = value`, or `target op= value`, as if `value` were read first."""
+    b = context.b
+    value = _as_operand(b, value)
+    if isinstance(value, Scalar):
+        access.write(context, target, value, code)
+        return
+    weak = isinstance(value, Tensor) and kind_of(value.items[0]).weak
+    source = as_array(context, value)
+    if source.memory is target.memory and views.window_of(b, source) != views.window_of(b, target):
+        source = copy(context, source)  # Fusion removes the copy if they turn out not to overlap.
+    source = broadcasting.broadcast_to(context, source, access.dims(b, target))
+
+    def assign(index: Index) -> None:
+        element = Number(access.read(b, source, index).value, weak)
+        access.write(context, access.at(b, target, index), element, code)
+
+    access.for_each_unordered(context, target, assign)
+    access.note_write(context, target)
 
 
 def are_vectors(*values: Any) -> bool:
@@ -70,14 +134,17 @@ def are_vectors(*values: Any) -> bool:
 def inner(b: Builder, x: View, y: View) -> Scalar:
     """The dot product. Like other sums of arrays, it accumulates floats in float64."""
     kind = numbers.promote(Kind(view.array.dtype) for view in (x, y))
-    dtype, reads = F64 if kind.dtype.is_float else kind.dtype, [_aligned(b, v, x) for v in (x, y)]
+    dtype = F64 if kind.dtype.is_float else kind.dtype
+    (n,), (m,) = access.dims(b, x), access.dims(b, y)
+    message = "arrays differ in shape: one has the extent {} where the other has {}"
+    numbers.check(b, b("eq", n, m), ValueError, message, n, m)
 
     def add(k: Value, total: Value) -> list[Value]:
-        p, q = (Number(numbers.convert(b, read((k,)), dtype)) for read in reads)
+        p, q = (Number(numbers.convert(b, access.read(b, view, (k,)), dtype)) for view in (x, y))
         product = numbers.binary(b, "mul", p, q)
         return [numbers.value_of(b, numbers.binary(b, "add", Number(total), product))]
 
-    (total,) = b.loop(access.dims(b, x)[0], [const(0, dtype)], add)
+    (total,) = b.loop(n, [const(0, dtype)], add)
     return Number(b.cast(total, kind.dtype))
 
 

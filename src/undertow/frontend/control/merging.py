@@ -66,7 +66,9 @@ def snapshot(value: Any, changes: Changes) -> Any:
     elif isinstance(value, Mutable):
         parts, sources = tuple(changes.get(cell, cell.value) for cell in value.cells), (value,)
     elif isinstance(value, View):
-        parts = tuple(number(k, weak=True) for k in value.prefix)
+        parts = tuple(
+            number(k, weak=True) for k in (value.window.values if value.window else value.prefix)
+        )
     elif isinstance(value, MaybeAssigned):
         parts = (value.assigned, value.value)
     else:
@@ -111,18 +113,24 @@ def _layout(node: Node) -> Any:
     """Returns a key that is equal for nodes that can be merged part by part."""
     like = node.like
     if isinstance(like, View):
-        return like.memory, like.element, len(node.parts)
+        return like.memory, like.element, len(node.parts), like.window and like.window.layout
     if isinstance(like, Mutable):
         return like.shape if isinstance(like, Tensor) else getattr(like, "kind", None)
     return len(node.parts), tuple if isinstance(like, List) else type(like)
 
 
 def _as_tensor(form: Any, other: Any) -> Any:
-    """Returns a small array that meets a vector or matrix as one."""
-    if _is_a(form, View) and _is_a(other, Tensor) and form.like.small_shape == other.like.shape:
-        holes = (Hole(Kind(form.like.array.dtype)),) * math.prod(other.like.shape)
-        return Node(other.like, (Node((), holes, True),), True, (form.like.memory,))
-    return form
+    """Returns a small array as a vector or matrix, if it meets one or an unlike short slice."""
+    if not (_is_a(form, View) and (shape := form.like.small_shape)):
+        return form
+    if _is_a(other, View):
+        is_unlike = (form.like.window or other.like.window) and _layout(form) != _layout(other)
+        if not (is_unlike and other.like.small_shape == shape):
+            return form
+    elif not (_is_a(other, Tensor) and other.like.shape == shape):
+        return form
+    holes = (Hole(Kind(form.like.array.dtype)),) * math.prod(shape)
+    return Node(Tensor(shape, ()), (Node((), holes, True),), True, (form.like.memory,))
 
 
 def _broadcast(form: Any, other: Any) -> Any:
@@ -274,8 +282,10 @@ def fill(form: Any, values: Iterator[Value], name: str = "") -> Any:
     if isinstance(like, Struct):
         return Struct(like.kind, dict(zip(like.fields, parts, strict=True)), form.sources)
     if isinstance(like, View):
-        prefix = tuple(k.value if isinstance(k, Number) else const(k) for k in parts)
-        return replace(like, prefix=prefix)
+        indices = tuple(k.value if isinstance(k, Number) else const(k) for k in parts)
+        if like.window:
+            return replace(like, window=like.window.with_values(iter(indices)))
+        return replace(like, prefix=indices)
     if isinstance(like, MaybeAssigned):
         return parts[1] if parts[0] is True else MaybeAssigned(*parts)
     return getattr(type(like), "_make", tuple)(parts)

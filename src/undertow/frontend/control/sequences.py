@@ -104,6 +104,8 @@ def items_of(context: Context, value: Any) -> Items:
     if isinstance(value, Tensor):
         return Items(value.shape[0], lambda k: tensors.get(context, value, [k], ""), unrolled=True)
     if isinstance(value, View) and value.extents:
+        if context.frame.is_library:  # Built-ins for vectors need a constant length.
+            value = access.require_uncut(context.b, value)
         count = number(access.dims(context.b, value)[0], weak=True)
         return Items(
             count, lambda k: access.load_if_element(context.b, access.index(context, value, [k]))
@@ -126,6 +128,8 @@ def unpack(context: Context, value: Any) -> tuple[Any, ...]:
     """Returns the items of a sequence whose length is a small constant."""
     if isinstance(value, tuple):
         return tuple(value)
+    if isinstance(value, View):
+        value = access.require_uncut(context.b, value)
     items = items_of(context, value)
     return tuple(items.item(k) for k in range(constant_count(items)))
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from undertow.frontend.arrays import tensors
+from undertow.frontend.arrays import access, tensors
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
+    Memory,
     Number,
     Scalar,
     Scoped,
@@ -31,10 +32,16 @@ def is_float(leaf: Scalar | View) -> bool:
 
 
 def by_value(b: Builder, value: Any) -> Any:
-    """Returns `value` with its small arrays read, as numbers, vectors and matrices."""
+    """Returns `value` with its small arrays read, and its other sliced ones copied."""
 
     def read(x: Any) -> Any:
-        return tensors.operand(b, x) if isinstance(x, View) and x.small_shape is not None else x
+        if isinstance(x, View) and x.small_shape is not None:
+            return tensors.operand(b, x)
+        if not (isinstance(x, View) and x.window):
+            return x
+        array = b.alloc(x.array.dtype, access.dims(b, x), zeroed=False)
+        b.parallel(b.dims(array), lambda at: b.store(array, access.read(b, x, at).value, at))
+        return View(Memory(array, x.name), x.name, x.element)
 
     return map_parts(value, read)
 
@@ -112,6 +119,8 @@ def structure(value: Any) -> Any:
     if isinstance(value, Struct):
         return (value.kind, *(structure(cell.read()) for cell in value.cells))
     if isinstance(value, View):
+        if value.window:
+            raise Unsupported("a slice cannot be passed to a function that is not inlined")
         return value.array.type, value.element, len(value.prefix)
     if isinstance(value, Scoped):
         raise Unsupported(

@@ -95,6 +95,7 @@ class Signature(NamedTuple):
 
     args: tuple[Arg, ...]  # each parameter of the Python function has one, even if defaulted
     slots: tuple[Type, ...]
+    unit_axes: tuple[tuple[int, int], ...] = ()  # Each is a slot and an axis whose extent is 1.
 
 
 class Traced(NamedTuple):
@@ -106,3 +107,4 @@ class Traced(NamedTuple):
     # These are the fields of struct arguments that the kernel assigns. If there are any, `returned`
     # is a tuple of the result and then their new values.
     assigned: tuple[Path, ...] = ()
+    broadcasts: bool = False  # If so, the trace holds only for the signature's `unit_axes`.

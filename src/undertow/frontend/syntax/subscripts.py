@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import access, slices, tensors, whole_arrays
-from undertow.frontend.arrays.slices import ArraySlice
-from undertow.frontend.control.branches import switch
+from undertow.frontend.arrays import access, reshaping, slices, tensors, whole_arrays
+from undertow.frontend.control.branches import branch, switch
 from undertow.frontend.definitions.builtin import Builtin, ScalarType, scalar_type
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.definitions.source import root_name
@@ -36,6 +35,7 @@ from undertow.frontend.values.traced import (
     known,
     quoted,
 )
+from undertow.ir.nodes import TRUE
 
 _METHODS = {"copy", "astype", "sum", "mean", "dot", "any", "all", "trace"}
 _RENAMED = {"min": "amin", "max": "amax"}
@@ -70,12 +70,12 @@ class Field:
 def locate(context: Context, node: ast.expr) -> Any:
     """Evaluates `node`, but returns a place that it names without reading it.
 
-    A place is a `View`, an `ArraySlice`, a `TensorPart` or a `Field`.
+    A place is a `View`, a `TensorPart` or a `Field`.
     """
     if not isinstance(node, ast.Subscript | ast.Attribute):
         return context.evaluate(node)
     base, name = locate(context, node.value), root_name(node) or ast.unparse(node.value)
-    if isinstance(base, Field | ArraySlice):
+    if isinstance(base, Field):
         base = read(context, base, node.value)
     if isinstance(node, ast.Subscript):
         key = context.evaluate(node.slice)
@@ -95,24 +95,27 @@ def read(context: Context, place: Any, node: ast.expr) -> Any:
         return tensors.get(context, place.tensor, place.keys, place.name)
     if isinstance(place, Field):
         return place.cell.read()
-    if isinstance(place, ArraySlice):
-        return place.read(context)
-    if isinstance(place, View) and (place.prefix or isinstance(node, ast.Subscript)):
+    if isinstance(place, View) and (not place.is_whole or isinstance(node, ast.Subscript)):
         return access.load_if_element(context.b, place)
     return place
 
 
 def _rank(base: Any) -> int | None:
     if isinstance(base, TensorPart):
-        return len(base.tensor.shape) - sum(not isinstance(key, slice) for key in base.keys)
+        added = sum(key is None for key in base.keys)
+        return len(base.tensor.shape) + added - sum(map(_is_position, base.keys))
     if isinstance(base, Tensor):
         return len(base.shape)
     return len(base.extents) if isinstance(base, View) else None
 
 
+def _is_position(key: Any) -> bool:
+    return not (key is None or key is Ellipsis or isinstance(key, slice))
+
+
 def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any) -> Any:
     if isinstance(base, TensorPart):
-        if not any(isinstance(k, slice) for k in base.keys):
+        if all(map(_is_position, base.keys)):
             return TensorPart(base.tensor, base.keys + keys, name)
         base = tensors.get(context, base.tensor, base.keys, name)
     if isinstance(base, View):
@@ -150,15 +153,14 @@ def _would_change_integers(items: Sequence[Scalar]) -> bool:
 
 
 def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
-    name, b = node.attr, context.b
+    name = node.attr
     if isinstance(owner, Scalar | Tensor | View):
         if name in ("shape", "ndim", "size", "dtype"):
             return _layout(context, owner, name)
         if name == "T":
-            value = tensors.operand(b, owner)
-            if isinstance(owner, View) and isinstance(value, Tensor):
-                value = Tensor(value.shape, value.items, [owner.memory])
-            return tensors.transpose(value) if isinstance(value, Tensor) else value
+            return reshaping.transpose(context, owner)
+        if name in reshaping.METHODS:
+            return Method(Builtin(name, id), owner)
         if name in _METHODS or name in _RENAMED:
             return Method(Builtin(_RENAMED.get(name, name), id), owner)
     elif isinstance(owner, Struct):
@@ -202,6 +204,8 @@ def _layout(context: Context, owner: Scalar | Tensor | View, name: str) -> Any:
         if isinstance(owner, View):
             return scalar_type(owner.array.dtype)
         return scalar_type(kind_of(tensors.items_of(owner)[0]).dtype)
+    if isinstance(owner, View) and context.frame.is_library:
+        owner = access.require_uncut(b, owner)  # Built-ins for vectors need a constant shape.
     shape = access.shape_of(b, owner) if isinstance(owner, View) else tensors.shape_of(owner)
     if name == "size":
         return tensors.combine(b, "mul", (1, *shape))
@@ -211,12 +215,39 @@ def _layout(context: Context, owner: Scalar | Tensor | View, name: str) -> Any:
 def write_view(context: Context, view: View, value: Any, code: str | None) -> Any:
     """Stores `value` in a part of an array, or combines it with that by the operator `code`."""
     b, shape = context.b, view.small_shape
-    if shape is None and isinstance(value, View) and value.extents:
+    is_array = isinstance(value, View) and bool(value.extents)
+    if view.may_be_cut_short and not isinstance(value, Tensor | tuple):
+        return _write_short_slice(context, view, value, code)
+    if is_array and (shape is None or _needs_broadcasting(context, value, shape)):
         return whole_arrays.write(context, view, value, code)
-    value = tensors.operand(b, value, shape)
+    value = tensors.operand(b, value, shape and shape[-len(value.extents) :] if is_array else shape)
+    if shape is None and isinstance(value, Tensor):
+        if len(value.shape) != len(view.extents) or 1 in value.shape:
+            return whole_arrays.write(context, view, value, code)
     if shape is not None and (isinstance(value, Tensor) or code not in (None, "add", "sub")):
         value = tensors.make(b, shape, tensors.broadcast(value, shape))
     return access.write(context, view, value, code)
+
+
+def _needs_broadcasting(context: Context, value: View, shape: tuple[int, ...]) -> bool:
+    """Returns whether an array of run-time size may differ from the last extents of `shape`."""
+    if value.small_shape is not None:
+        return False
+    extents = access.dims(context.b, value)
+    return len(extents) > len(shape) or any(n in context.unit_extents for n in extents)
+
+
+def _write_short_slice(context: Context, view: View, value: Any, code: str | None) -> None:
+    """Writes a short slice item by item if it is whole, and in a loop if it was cut short."""
+    b = context.b
+    is_short = isinstance(value, View) and value.may_be_cut_short
+    is_whole = b("and", access.is_uncut(b, view), access.is_uncut(b, value) if is_short else TRUE)
+
+    def write_whole() -> None:
+        source = access.assume_uncut(b, value) if is_short else value
+        write_view(context, access.assume_uncut(b, view), source, code)
+
+    branch(context, is_whole, write_whole, lambda: whole_arrays.write(context, view, value, code))
 
 
 def atomic(code: str, context: Context, a: Any, index: Any, v: Any) -> Any:

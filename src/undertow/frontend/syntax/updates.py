@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from undertow.frontend.arrays import tensors
-from undertow.frontend.arrays.slices import ArraySlice
 from undertow.frontend.control.parallel import Shared
 from undertow.frontend.definitions.source import root_name
 from undertow.frontend.definitions.vector import COMPONENTS
@@ -39,8 +38,6 @@ def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -
         context.write(place.cell, value)
     elif isinstance(place, View):
         write_view(context, place, value, None)
-    elif isinstance(place, ArraySlice):
-        place.write(context, value, None)
     else:
         shape, found = tensors.choices(context, place.tensor.shape, place.keys, place.name)
         values = tensors.broadcast(tensors.operand(context.b, value, shape), shape)
@@ -49,10 +46,10 @@ def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -
 
 def _locate_target(
     context: Context, target: ast.Subscript | ast.Attribute
-) -> View | ArraySlice | TensorPart | Field:
+) -> View | TensorPart | Field:
     place = locate(context, target)
     own = isinstance(target, ast.Subscript) or target.attr in COMPONENTS
-    if isinstance(place, Field) or (own and isinstance(place, View | ArraySlice | TensorPart)):
+    if isinstance(place, Field) or (own and isinstance(place, View | TensorPart)):
         return place
     cell = context.frame.find(root_name(target) or "")
     if cell and isinstance(cell.value, List):
@@ -97,10 +94,6 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
             if owner:
                 context.before_mutation(owner, root)
             return context.write(cell, value)
-    if isinstance(place, ArraySlice) and code != "matmul":
-        return place.write(context, operand(), code)
-    if isinstance(place, ArraySlice):
-        return place.write(context, tensors.matmul(context.b, place.read(context), operand()), None)
     if isinstance(place, View):
         return _update_view(context, place, code, operand)
     part = (
@@ -120,7 +113,7 @@ def _update_view(context: Context, view: View, code: str, operand: Callable[[], 
             "assign the right side to a variable first",
         )
     if code == "matmul":
-        write_view(context, view, tensors.matmul(context.b, view, value), None)
+        write_view(context, view, combine(context, code, view, value), None)
     else:
         write_view(context, view, value, code)
 

@@ -24,6 +24,7 @@ from undertow.frontend.values.traced import (
     quoted,
     timestamp,
 )
+from undertow.frontend.values.windows import UnitExtents
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Value
 
@@ -94,6 +95,7 @@ class Context(ABC):
         self.loop_types: dict[Hashable, Any] = {}  # what each loop carried when it was last traced
         self.callees: dict[Hashable, Any] = {}
         self.memories: dict[Value, Memory] = {}
+        self.unit_extents = UnitExtents()
         self._regions: list[Region] = []
 
     @property
@@ -104,6 +106,7 @@ class Context(ABC):
         """Returns a context for another IR function of the same kernel."""
         other = type(self)(builder, self.captures)
         other.site, other.checked, other.callees = site, checked, self.callees
+        other.unit_extents = self.unit_extents
         return other
 
     @abstractmethod

@@ -20,11 +20,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from undertow.frontend.unsupported import Unsupported
+from undertow.frontend.values.windows import Window
 from undertow.ir.nodes import FALSE, Const, Value
 from undertow.ir.types import BOOL, F64, I64, DType
 
 # Timestamps tell whether an object was created before or after a branch or a loop was entered.
 timestamp = itertools.count().__next__
+
+MOST_ITEMS = 64  # A view of a constant size up to this can stand for a vector or matrix.
 
 # `sum` adds up a generator in this variable, which alone may turn from a number into a vector.
 PARTIAL_SUM = "sum(...)"
@@ -191,12 +194,16 @@ class Memory(Mutable):
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """An array with its leading indices fixed. Its last `element` axes make a vector or matrix."""
+    """A part of an array. Its last `element` axes make a vector or matrix.
+
+    A plain view only fixes the leading indices, which are its `prefix`. Any other has a `window`.
+    """
 
     memory: Memory
     name: str
     element: int = 0
     prefix: tuple[Value, ...] = ()
+    window: Window | None = None
 
     @property
     def array(self) -> Value:
@@ -210,7 +217,19 @@ class View:
     @property
     def extents(self) -> tuple[int | None, ...]:
         """The extents of the axes that are not fixed, including those of the element."""
+        if self.window:
+            return tuple(axis.static_extent for axis in self.window.axes)
         return self.array.shape[len(self.prefix) :]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is its IR array, with the same indices."""
+        return not self.prefix and self.window is None
+
+    @property
+    def may_be_cut_short(self) -> bool:
+        """Whether it is a short slice, which has its `small_shape` only if it is in bounds."""
+        return self.small_shape is not None and None in self.extents
 
     @property
     def rank(self) -> int:
@@ -221,7 +240,9 @@ class View:
     def small_shape(self) -> tuple[int, ...] | None:
         """The view's shape if it can stand for a number, a vector or a matrix, and else None."""
         shape = tuple(n or 0 for n in self.extents)
-        fits = 0 < math.prod(shape) <= 64 or (self.element and self.rank <= 0)
+        if self.window and len(shape) <= 2:
+            shape = tuple(x.static_extent or x.full_extent or 0 for x in self.window.axes)
+        fits = 0 < math.prod(shape) <= MOST_ITEMS or (self.element and self.rank <= 0)
         return shape if fits and not (self.element and self.rank > 0) else None
 
 

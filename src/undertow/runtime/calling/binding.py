@@ -162,6 +162,16 @@ class Binding:
         self._names.append(name)
         return len(self.slots) - 1
 
+    def unit_axes(self) -> tuple[tuple[int, int], ...]:
+        """Returns the slot and the axis of each extent that is 1 and is not static."""
+        return tuple(
+            (k, axis)
+            for k, type in enumerate(self._types)
+            if isinstance(type, ArrayType)
+            for axis, n in enumerate(self.slots[k].shape)
+            if n == 1 and type.shape[axis] is None
+        )
+
     def check_writes(self, writes: tuple[int, ...]) -> None:
         """Refuses to write an array that is read-only, or that overlaps itself or another."""
         for k in writes:

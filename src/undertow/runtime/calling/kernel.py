@@ -40,6 +40,7 @@ class _Plan(NamedTuple):
     returned: Returned
     outputs: tuple[Layout, ...]
     assigned: tuple[Path, ...]
+    broadcasts: bool
 
 
 class Launcher:
@@ -139,7 +140,7 @@ class Launcher:
     def _call_bound(self, args: tuple[Any, ...], key: tuple[Any, ...] | None, slots: Slots) -> Any:
         """Calls through a `Binding`, which later calls with `key` skip if `slots` match it."""
         binding = Binding(self._func, args, self._small_vectors)
-        plan = self._plan(binding.signature)
+        plan = self._plan_for(binding)
         binding.check_writes(plan.writes)
         is_simple = binding.is_simple and not plan.assigned
         if key is not None and is_simple and len(slots) == len(binding.slots):
@@ -155,6 +156,12 @@ class Launcher:
             return result
         finally:
             binding.finish(plan.writes)
+
+    def _plan_for(self, binding: Binding) -> _Plan:
+        plan = self._plan(binding.signature)
+        if plan.broadcasts and (unit_axes := binding.unit_axes()):
+            return self._plan(binding.signature._replace(unit_axes=unit_axes))
+        return plan
 
     def _plan(self, signature: Signature) -> _Plan:
         plan = self._plans.get(signature)
@@ -174,7 +181,13 @@ class Launcher:
             writes = tuple(k for k in program.writes if k < count)
             outputs = tuple(_outputs(traced.returned))
             plan = _Plan(
-                program, traced.captures, writes, traced.returned, outputs, traced.assigned
+                program,
+                traced.captures,
+                writes,
+                traced.returned,
+                outputs,
+                traced.assigned,
+                traced.broadcasts,
             )
             self._plans[signature] = plan
             return plan
@@ -183,7 +196,7 @@ class Launcher:
         if stage not in _STAGES:
             raise ValueError(f"`stage` must be one of {list(_STAGES)}, not {stage!r}")
         binding = Binding(self._func, self._in_order(args, kwargs), self._small_vectors)
-        plan = self._plan(binding.signature)
+        plan = self._plan_for(binding)
         program, slots = plan.program, [*binding.slots, *map(allocate, plan.outputs)]
         if grad:
             derivatives = program.derivatives(program.floats)

@@ -1,0 +1,160 @@
+"""The methods that rearrange an array, vector or matrix: `reshape`, `transpose` and their kin."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from undertow.frontend.arrays import access, tensors, views, whole_arrays
+from undertow.frontend.unsupported import Unsupported, mistyped
+from undertow.frontend.values import numbers
+from undertow.frontend.values.context import Context
+from undertow.frontend.values.traced import Scalar, Tensor, View, describe, known
+from undertow.frontend.values.windows import Axis, Window
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import ONE, TRUE, ZERO, Const, Value, const
+from undertow.ir.types import F64
+
+
+def transpose(context: Context, a: Any, *axes: Any) -> Any:
+    a = a if isinstance(a, View) else tensors.operand(context.b, a)
+    rank = a.rank if isinstance(a, View) else len(tensors.shape_of(a))
+    given = [known(k) for k in _listed(axes)] if axes not in ((), (None,)) else range(rank)[::-1]
+    order = [k % rank for k in given if isinstance(k, int) and -rank <= k < rank]
+    if len(given) != rank or sorted(order) != list(range(rank)):
+        raise mistyped(
+            f"the axes of `transpose` must be constants that order those of {describe(a)}"
+        )
+    if isinstance(a, View):
+        return views.transpose(context.b, a, order)
+    return tensors.transpose(a, order) if isinstance(a, Tensor) else a
+
+
+def _listed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Returns the numbers that were passed either one by one or as a tuple."""
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], tuple) else arguments
+
+
+def reshape(context: Context, a: Any, *shape: Any) -> Any:
+    """Returns a view where a dense array's strides would allow one, and otherwise a copy."""
+    b, shape = context.b, _listed(shape)
+    if not isinstance(a, View):
+        return _reshape_tensor(tensors.operand(b, a), shape)
+    if a.element:
+        raise Unsupported(
+            f"{a.label} is an array of vectors or matrices, which cannot be reshaped",
+            "leave out its annotation",
+        )
+    if a.may_be_cut_short and all(known(n) is not None for n in shape):
+        a = access.require_uncut(b, a)
+    extents = _new_extents(b, access.dims(b, a), shape)
+    if window := _reshaped_window(b, a, extents):
+        return views.with_window(a, window)
+    return reshape(context, whole_arrays.copy(context, a), shape)
+
+
+def _reshape_tensor(a: Scalar | Tensor, shape: tuple[Any, ...]) -> Scalar | Tensor:
+    items, extents = tensors.items_of(a), [known(n) for n in shape]
+    if not all(isinstance(n, int) for n in extents):
+        raise mistyped(f"the new shape of {describe(a)} must be constant")
+    if extents.count(-1) == 1 and 0 not in extents:
+        extents[extents.index(-1)] = len(items) // -math.prod(extents)
+    if math.prod(extents) != len(items) or min(extents, default=1) < 1:
+        raise mistyped(f"cannot reshape {describe(a)} into shape {tuple(map(known, shape))}")
+    sources = [a] if isinstance(a, Tensor) else []
+    return Tensor(tuple(extents), items, sources) if extents else items[0]
+
+
+def _product(b: Builder, factors: Sequence[Value], one: Value = ONE) -> Value:
+    return functools.reduce(functools.partial(b, "mul"), factors, one)
+
+
+def _new_extents(b: Builder, old: list[Value], shape: tuple[Any, ...]) -> list[Value]:
+    """Returns `shape` with its -1 worked out, and checks that it keeps the size."""
+    given = [numbers.as_index(b, tensors.scalar(b, n, "an extent"), "an extent") for n in shape]
+    if given.count(const(-1)) > 1:
+        raise mistyped("only one extent of a new shape can be -1")
+    fixed = [n for n in given if n is not const(-1)]
+    old_rest, new_rest = list(old), list[Value]()
+    for n in fixed:  # Extents that both shapes have cancel.
+        if n in old_rest:
+            old_rest.remove(n)
+        else:
+            new_rest.append(n)
+    missing = b("floordiv", _product(b, old_rest), b("max", _product(b, new_rest), 1))
+    extents = [missing if n is const(-1) else n for n in given]
+    # Sizes are multiplied in f64, so that they cannot wrap.
+    sizes = [_product(b, [b.cast(n, F64) for n in each], const(1, F64)) for each in (old, extents)]
+    tests = [b("eq", *sizes), *(b("le", 0, n) for n in fixed)]
+    message = (
+        f"cannot reshape an array of shape {access.shape_template(0, len(old))} "
+        f"into shape {access.shape_template(len(old), len(given))}"
+    )
+    if [n for n in old if n is not ONE] != [n for n in extents if n is not ONE]:
+        valid = functools.reduce(functools.partial(b, "and"), tests, TRUE)
+        numbers.check(b, valid, ValueError, message, *old, *given)
+    return [ZERO if isinstance(n, Const) and n.value < 0 else n for n in extents]
+
+
+def _reshaped_window(b: Builder, view: View, extents: list[Value]) -> Window | None:
+    """Returns a window of these extents on the same elements, if one is known to exist."""
+    window = views.window_of(b, view)
+    old = [k for k, axis in enumerate(window.axes) if axis.extent is not ONE]
+    new = [k for k, n in enumerate(extents) if n is not ONE]
+    kept: dict[int, int] = {}  # For a new axis, this is the old one that it repeats.
+    for end in (0, -1):
+        while old and new and window.axes[old[end]].extent is extents[new[end]]:
+            kept[new.pop(end)] = old.pop(end)
+    if len({window.axes[k].source for k in old}) > 1:
+        window = _flattened(b, view.array, window)
+    merged = [window.axes[k] for k in old] or [Axis(ONE)]
+    for outer, inner in itertools.pairwise(merged):
+        if outer.source != inner.source or outer.step is not b("mul", inner.step, inner.extent):
+            return None
+    axes, step = [Axis(n) for n in extents], merged[-1].step
+    for k in reversed(new):
+        axes[k], step = Axis(extents[k], merged[-1].source, step), b("mul", step, extents[k])
+    for k, same in kept.items():
+        axes[k] = window.axes[same]
+    return replace(window, axes=tuple(axes))
+
+
+def _flattened(b: Builder, array: Value, window: Window) -> Window:
+    """Returns the same window, on the array seen as one axis."""
+    if window.is_flat:
+        return window
+    extents = b.dims(array)
+    strides = [_product(b, extents[:k:-1]) for k in range(len(extents))]
+    offsets = map(functools.partial(b, "mul"), window.origin, strides)
+    axes = tuple(
+        x if x.source is None else replace(x, source=0, step=b("mul", x.step, strides[x.source]))
+        for x in window.axes
+    )
+    return Window((functools.reduce(functools.partial(b, "add"), offsets),), axes, is_flat=True)
+
+
+def ravel(context: Context, a: Any) -> Any:
+    """Returns a view if the elements are consecutive, and otherwise a copy, as NumPy does."""
+    flat = reshape(context, a, -1)
+    if isinstance(flat, View) and flat.window and flat.memory is a.memory:
+        (axis,), last = flat.window.axes, len(flat.window.origin) - 1
+        if axis.extent is not ONE and (axis.step is not ONE or axis.source != last):
+            return whole_arrays.copy(context, flat)
+    return flat
+
+
+def flatten(context: Context, a: Any) -> Any:
+    if isinstance(a, View):
+        return reshape(context, whole_arrays.copy(context, a), -1)
+    items = tensors.items_of(tensors.operand(context.b, a))
+    return Tensor((len(items),), items)
+
+
+METHODS: dict[str, Callable[..., Any]] = {
+    "transpose": transpose,
+    "reshape": reshape,
+    "ravel": ravel,
+    "flatten": flatten,
+}

@@ -1,0 +1,167 @@
+"""Slices, transposes, reshapes and broadcasting, with NumPy as the oracle."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import undertow as ut
+from tests.frontend.cases import M, X, agrees, fails
+
+WIDE = np.sin(np.arange(42.0)).reshape(6, 7)
+CUBE = np.sin(np.arange(210.0)).reshape(5, 6, 7)
+BOUNDS = (-(2**63), -9, -7, -3, -1, 0, 2, 6, 7, 9, 2**63 - 1)
+
+
+def test_slices_with_any_run_time_bounds():
+    def mark(x, start, stop, step):
+        x[0, start:stop:step] += 1
+        x[1, start::step] += 1
+        x[2, :stop:step] += 1
+        x[3, start:stop] += 1
+        x[4, start:stop:-2] += 1
+        return len(x[0][start:stop:step]), (x[5, start:stop:step] * x[5, start:stop:step]).sum()
+
+    kernel = ut.kernel(mark)
+    for bounds in itertools.product(BOUNDS, BOUNDS, (-(2**63), -3, -1, 1, 2)):
+        ours, right = WIDE.copy(), WIDE.copy()
+        np.testing.assert_allclose(kernel(ours, *bounds), mark(right, *bounds))
+        np.testing.assert_array_equal(ours, right)
+
+
+@agrees((X,), (X[:2],), (X[:1],), (X[:0],))
+def test_constant_bounds_are_cut_short(x):
+    x[-3:] += 1
+    x[5:100] = 2
+    x[:4] = x[:4]
+    return len(x[2:]), len(x[1:4]), len(x[::-3]), len(x[-2:1]), x[1:4].sum(), x[3::-2].sum()
+
+
+@agrees((WIDE, np.zeros((6, 7))), (M, np.zeros((4, 3))), (WIDE[:1], np.zeros((1, 7))))
+def test_stencil(u, out):
+    out[1:-1, 1:-1] = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+
+
+@agrees((X, WIDE[:, :6].copy(), 1), (X, M[:3], 2))
+def test_overlapping_assignments(x, m, k):
+    x[k + 1 :] = x[k:-1]
+    x[1:] += x[:-1]
+    x[:] = x[::-1]
+    x[1:4] = x[2:5]
+    m += m.T
+    m[:, 0] = m[::-1, 2]
+    m[1:] *= m[1]
+    m -= m[:, 1:2]
+
+
+@ut.func
+def double(part):
+    part *= 2
+
+
+@agrees((X, WIDE))
+def test_views_in_variables_and_arguments_share_memory(x, m):
+    middle, column = x[1:3], m[:, 2]
+    x[1] = 9
+    middle *= 2
+    double(column[::2])
+    double(m.T[3, 1:])
+    return middle[0], column[-2]
+
+
+@agrees((X, 0), (X, 1), dtypes=True)
+def test_views_that_differ_between_paths(x, k):
+    part = x[k + 1 :] if k else x[k + 3 :]
+    for _ in range(2):
+        part = part[1:]
+        part += 1
+    return part.sum(), x[:2] if k else (2 * x)[3:5]
+
+
+@agrees((CUBE, np.zeros((7, 5, 6))))
+def test_ellipsis_new_axes_and_transposes(a, out):
+    out[...] = a.transpose(2, 0, 1) + a[..., 0][None] * a.T[:, 0, :, None]
+    return a[..., None].shape, a[None, 1, ..., None, 2].shape, a.transpose((0, -1, 1))[1, 2, 3]
+
+
+@agrees((CUBE, 6), (CUBE[:, :2, :3].copy(), 3))
+def test_reshapes_are_views_where_numpy_makes_views(a, n):
+    a.reshape(-1, n)[1] = 1
+    a[1:].reshape(4, -1)[:, 2] += 2
+    a[2].ravel()[::4] = 3
+    a[:, :, 1].reshape(-1)[3] = 4
+    a[:, 0, 0].reshape(5, 1, 1)[2] = 5
+    a.T.reshape(-1)[:] = 6
+    a[:, 0, 0].ravel()[:] = 7
+    a.flatten()[:] = 8
+    return a.T.ravel()[9], a[::2].reshape((3, -1))[2, 4]
+
+
+@agrees(
+    (WIDE, WIDE[0], np.zeros((6, 7))),
+    (WIDE[:, :1], WIDE[0], np.zeros((6, 7))),
+    (WIDE[:1], WIDE[0, :1], np.zeros((6, 7))),
+    (M[:1], M[0, :1], np.zeros((4, 3))),
+)
+def test_extents_of_one_broadcast(m, row, out):
+    out[:] = m * row + 1
+    out[0] += row
+    out[:2] -= m[0]
+
+
+@agrees((M.astype(np.float32), X[:4]), dtypes=True)
+def test_vectors_broadcast_against_arrays(m, x):
+    m += ut.vec(1.0, 2.0, 3.0)
+    m[:] = m * (1.0, 0.5, 2.0) + x[:, None] * ut.vec(1.0, 2.0, 4.0)[None, :]
+
+
+@fails(r"shapes \(7,\) \(6,\)", X, WIDE, error=ValueError)
+def test_shapes_that_do_not_broadcast(x, m):
+    x[0] = (x + m[:, 0]).sum()  # here
+
+
+@fails(r"from shape \(6,\) into shape \(5,\)", X, error=ValueError)
+def test_assignment_of_another_shape(x):
+    x[2:] = x[1:]  # here
+
+
+@fails("index with `None`", X, 1, error=ValueError)
+def test_computed_extent_of_one(x, k):
+    x += x[:k]  # here
+
+
+@fails(r"cannot reshape an array of shape \(7,\) into shape \(2, -1\)", X, error=ValueError)
+def test_reshape_to_another_size(x):
+    return x.reshape(2, -1)[0, 0]  # here
+
+
+@fails("step of a slice must not be zero", X, 0, error=ValueError)
+def test_step_of_zero(x, k):
+    x[::k] = 0  # here
+
+
+@fails(r"index 3 is out of bounds for axis 0 of a view of `x`", X, error=IndexError)
+def test_index_past_a_slice(x):
+    return x[4:][3]  # here
+
+
+def test_a_stencil_is_one_loop_with_no_temporary():
+    @ut.kernel
+    def smooth(u, k, out):
+        across = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]
+        out[1:-1, 1:-1] = u[1:-1, 1:-1] + k[1:-1, 1:-1] * across
+
+    code = smooth.inspect(WIDE, WIDE.copy(), WIDE.copy())
+    assert code.count("parallel") == 1 and "alloc" not in code
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_derivatives_through_views(order):
+    @ut.kernel
+    def energy(m, x):
+        u = m.copy()
+        u[1:] *= ut.sin(u[:-1]) + x
+        u[:, ::2] += u[::-1, :1] * u.reshape(-1)[3::7][:, None]
+        return (u.T[1:] * u.T[:-1]).sum() + x[5:9].sum()
+
+    ut.check_grads(energy, (WIDE, X), order=order)
