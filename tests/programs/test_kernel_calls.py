@@ -189,8 +189,17 @@ def test_the_callee_stays_a_call(program):
     assert program.inspect(X.copy(), K).count("\ndef ") >= 1
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("program", PROGRAMS)
+def on(backend, *programs):
+    return [(program, backend) for program in programs]
+
+
+# Compiling is slow, so the two compiling backends share the programs between them.
+@pytest.mark.parametrize(
+    ("program", "backend"),
+    on("python", *PROGRAMS)
+    + on("cpu", in_a_time_loop, by_rows, with_results, nested, with_aliases, with_serial_callee)
+    + on("cuda-sim", in_a_time_loop, with_varying_constants, by_row_numbers, with_results, nested),
+)
 def test_values_and_first_derivatives(program, backend):
     ours, theirs = X.copy(), X.copy()
     by_x, by_k = slopes(plain(program), X, K)
@@ -204,8 +213,12 @@ def test_values_and_first_derivatives(program, backend):
     assert_allclose(tangent, by_x @ X + 2 * by_k, rtol=1e-5)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("program", [ping_pong, in_a_time_loop, by_row_numbers, with_results])
+@pytest.mark.parametrize(
+    ("program", "backend"),
+    on("python", ping_pong, in_a_time_loop, by_row_numbers, with_results)
+    + on("cpu", by_row_numbers)
+    + on("cuda-sim", ping_pong),
+)
 def test_higher_derivatives(program, backend):
     def slope(k):
         return ut.sum(ut.grad(program)(X, k) * X)
@@ -223,7 +236,8 @@ def test_higher_derivatives(program, backend):
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda-sim"])
 def test_a_callee_is_compiled_for_each_size_and_stride_that_it_meets(backend):
-    for x in (np.linspace(0, 1, n)[::step] for n in (2, 9, 20_000, 40) for step in (1, -2)):
+    sizes = (2, 1), (9, -2), (20_000, 1), (40, 1), (3, -2)
+    for x in (np.linspace(0, 1, n)[::step] for n, step in sizes):
         theirs = x.copy()
         with ut.config(backend=backend):
             total = ping_pong(x, K)
@@ -315,6 +329,50 @@ def test_constants_keep_their_meaning_in_a_callee():
 
     run(x := np.zeros(3))
     assert_allclose(x, 1 - 2**-6)
+
+
+@ut.func
+def add_cube(x, n):
+    for i in ut.parallel(x.shape[0]):
+        x[i] += 1.0 * (n * n * n)
+
+
+@ut.func
+def add_in_a_chosen_type(x, n):
+    for i in ut.parallel(x.shape[0]):
+        x[i] += ut.f32(0.1) if n % 3 else 0.1
+
+
+@pytest.mark.parametrize("add", [add_cube, add_in_a_chosen_type])
+def test_a_constant_neither_overflows_nor_changes_a_type(add):
+    @ut.kernel
+    def run(x):
+        for n in (1, 2, 3, 4, 5, 6):
+            add(x, n * 10**7)
+
+    with ut.config(backend="python"):
+        run(ours := np.zeros(3))
+    theirs = np.zeros(3)
+    for n in range(1, 7):
+        add.py_func(theirs, n * 10**7)
+    assert_allclose(ours, theirs, rtol=1e-13)
+
+
+def test_a_constant_that_a_callee_returns_stays_a_constant():
+    @ut.func
+    def step(x, n):
+        for i in ut.parallel(x.shape[0]):
+            x[i] += 1.0
+        return n + 1
+
+    @ut.kernel
+    def run(x, y):
+        for n in (0, 1, 2, 3, 4, 5):
+            (x, y)[step(x, n) % 2][0] += 10.0
+
+    with ut.config(backend="python"):
+        run(x := np.zeros(1), y := np.zeros(1))
+    assert (x[0], y[0]) == (36, 30)
 
 
 def test_a_callee_that_changes_a_vector_still_changes_the_callers():

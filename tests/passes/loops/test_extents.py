@@ -1,0 +1,45 @@
+"""The passes that use the value of an extent."""
+
+import numpy as np
+import pytest
+
+from tests.ir.building import MATRIX, assert_same, fill, find, ir, numbers
+from undertow.backends.guards import Specialiser
+from undertow.ir.nodes import ONE, ZERO, const
+from undertow.passes.loops.specialise_extents import pin, short_extents
+from undertow.passes.loops.unit_axes import drop_unit_axes
+
+
+@ir(MATRIX)
+def sines(b, m):
+    fill(b, m, lambda i: b("sin", b.load(m, i)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "pinned"),
+    [((100_000, 3), [3]), ((100, 3), []), ((1000, 1000), []), ((3, 100_000), [])],
+)
+def test_only_a_short_inner_extent_of_a_long_launch_is_pinned(shape, pinned):
+    facts = Specialiser(sines, [np.broadcast_to(0.0, shape)], pins=True)
+    assert list(short_extents(sines, facts, facts.exactly).values()) == pinned
+
+
+def test_a_pinned_extent_is_a_constant():
+    after = pin(sines, {(sines.params[0], 1): 3})
+    assert find(after, "parallel")[0].args[1] is const(3)
+    assert_same(sines, after, numbers(2, 3))
+    assert pin(sines, {}) is sines
+
+
+def test_an_axis_of_one_iteration_is_dropped_unless_it_is_the_last():
+    def over(extents):
+        return ir(MATRIX)(
+            lambda b, m: b.parallel(extents, lambda i: b.store(m, const(7, m.dtype), i))
+        )
+
+    after = drop_unit_axes(f := over([ONE, const(3)]))
+    assert find(after, "parallel")[0].args == (const(3),)
+    assert find(after, "store")[0].indices[0] is ZERO
+    assert_same(f, after, numbers(2, 3))
+    for f in (over([ONE, ONE]), sines):
+        assert drop_unit_axes(f) is f
