@@ -6,7 +6,7 @@ from undertow.analysis.nest import Nest, counters, extents
 from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.analysis.touches import Touch, touches
-from undertow.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Op, Value
+from undertow.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Const, Op, Value
 
 Axes = list[tuple[Polynomial, Polynomial]]
 
@@ -21,6 +21,14 @@ def is_read(op: Op, array: Value) -> bool:
 
 def _may_accumulate(op: Op) -> bool:
     return bool(op.reads and op.writes)
+
+
+def _have_different_constants(a: Op, b: Op) -> bool:
+    """Whether two accesses differ in a constant index. It is a quick test that they never meet."""
+    pairs = (
+        zip(a.indices, b.indices, strict=False) if a.code in ACCESSES and b.code in ACCESSES else ()
+    )
+    return any(i is not j and type(i) is type(j) is Const for i, j in pairs)
 
 
 def _known_axes(first: Touch, second: Touch) -> Axes:
@@ -139,7 +147,7 @@ class Dependence:
         for op in reversed(self.nest.uses[array] if seen else []):
             if not self.nest.can_precede(read, op):
                 break
-            if array in op.writes:
+            if array in op.writes and not _have_different_constants(read, op):
                 written = [touch for touch in self._touches(op, array) if touch.writes]
                 if self._any_precedes(read, op, array, seen, written):
                     return True

@@ -11,6 +11,7 @@ The element moves to a scratch cell, which `use_registers` then turns into a car
 
 from collections import defaultdict
 
+from undertow.analysis.aliasing import may_alias
 from undertow.analysis.nest import Nest
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.ir.builder import Builder
@@ -18,7 +19,6 @@ from undertow.ir.nodes import ACCESSES, TRUE, WRITES, Block, Function, Op, Value
 from undertow.ir.scalar import SCALAR, identity
 from undertow.ir.verify import compiler_pass
 from undertow.passes.equal_extents import is_equality_check
-from undertow.passes.memory.forwarding import may_alias
 from undertow.passes.memory.registers import use_registers
 from undertow.passes.simplify import simplify
 

@@ -10,12 +10,11 @@ into an element whose value is known can be an ordinary update.
 
 from dataclasses import dataclass, field
 
+from undertow.analysis.aliasing import Element, ElementMap
 from undertow.ir.builder import Values
 from undertow.ir.nodes import WRITES, Block, Const, Function, Op, Value, carried
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
-
-Element = tuple[Value, tuple[Value, ...]]
 
 
 @compiler_pass
@@ -23,29 +22,13 @@ def forward_values(function: Function) -> Function:
     return _Forwarder().function(function)
 
 
-def base_and_offset(index: Value) -> tuple[Value | None, int]:
-    if isinstance(index, Const):
-        return None, index.value
-    if index.op and index.op.code == "add" and isinstance(index.op.args[1], Const):
-        return index.op.args[0], index.op.args[1].value
-    return index, 0
-
-
-def may_alias(first: Element, second: Element) -> bool:
-    """Whether two elements, named at one point of a program, may be the same."""
-    if first[0] is not second[0]:
-        return False
-    pairs = zip(map(base_and_offset, first[1]), map(base_and_offset, second[1]), strict=True)
-    return not any(i[0] is j[0] and i[1] != j[1] for i, j in pairs)
-
-
 @dataclass
 class _Memory:
     """What is known of memory at one point of a block."""
 
-    known: dict[Element, Value] = field(default_factory=dict)
+    known: ElementMap[Value] = field(default_factory=ElementMap)
     # These writes of the open block may still be removed.
-    unread: dict[Element, Op] = field(default_factory=dict)
+    unread: ElementMap[Op] = field(default_factory=ElementMap)
     # This is the value that each of those replaced, if it is known.
     before: dict[Op, Value | None] = field(default_factory=dict)
 
@@ -70,16 +53,16 @@ class _Forwarder(Rewriter):
 
     def forget(self, written: set[Value]) -> None:
         """Accounts for an operation that may read any element, and may change these arrays."""
-        memory = self.memory
-        memory.unread.clear()
-        memory.known = {e: v for e, v in memory.known.items() if e[0] not in written}
+        self.memory = _Memory(self.memory.known.without(written))
 
     def load(self, element: Element) -> Value:
         memory = self.memory
-        if element not in memory.known:
-            memory.unread = {e: w for e, w in memory.unread.items() if not may_alias(e, element)}
-            memory.known[element] = self.b.load(*element)
-        return memory.known[element]
+        if value := memory.known.get(element):
+            return value
+        for other, _ in memory.unread.aliases(element):
+            del memory.unread[other]
+        value = memory.known[element] = self.b.load(*element)
+        return value
 
     def write(self, op: Op) -> Values:
         b, memory = self.b, self.memory
@@ -101,15 +84,13 @@ class _Forwarder(Rewriter):
             old = memory.before[earlier]
         # An earlier write stays removable only if this one cannot touch its element, or commutes
         # with it.
-        memory.unread = {
-            e: w
-            for e, w in memory.unread.items()
-            if e != element and (not may_alias(e, element) or (w.attr == kind and not op.results))
-        }
-        memory.known = {e: v for e, v in memory.known.items() if not may_alias(e, element)}
-        for other, pending in memory.unread.items():
-            if may_alias(other, element):
+        for other, pending in memory.unread.aliases(element):
+            if other != element and pending.attr == kind and not op.results:
                 memory.before[pending] = None
+            else:
+                del memory.unread[other]
+        for other, _ in memory.known.aliases(element):
+            del memory.known[other]
         if not kind:
             memory.known[element] = value
             if value is old:
@@ -123,7 +104,7 @@ class _Forwarder(Rewriter):
     def region(self, op: Op) -> Values:
         outer = self.memory
         survivors = self.survivors(op, outer)
-        self.memory = _Memory(dict(outer.known) if op.code == "if" else survivors)
+        self.memory = _Memory(outer.known.without() if op.code == "if" else survivors)
         unchanged = [c for c in carried(op) if c[2] is c[1] or c[2] is c[0]]
         self.unchanged.update((param, self[init]) for init, param, _, _ in unchanged)
         results = list(self.copy(op))
@@ -136,14 +117,14 @@ class _Forwarder(Rewriter):
                     results[k] = self[first]
         return results
 
-    def survivors(self, region: Op, memory: _Memory) -> dict[Element, Value]:
+    def survivors(self, region: Op, memory: _Memory) -> ElementMap[Value]:
         """Returns the known elements of the arrays that `region` does not write."""
         ops = (op for block in region.blocks for op in block.walk())
         written = {self[array] for op in ops for array in op.writes} if memory.known else ()
-        return {e: v for e, v in memory.known.items() if e[0] not in written}
+        return memory.known.without(written)
 
     def inline(self, block: Block, args: Values = ()) -> list[Value]:
-        outer, self.memory = self.memory, _Memory(dict(self.memory.known))
+        outer, self.memory = self.memory, _Memory(self.memory.known.without())
         args = [
             self.unchanged.get(param, arg) for param, arg in zip(block.params, args, strict=True)
         ]
