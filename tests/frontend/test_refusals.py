@@ -296,14 +296,6 @@ def test_element_shape_unknown(m):
     of_vectors(m)  # here
 
 
-@fails("cannot return an array", X)
-def test_returned_array(x):
-    return x  # here
-
-
-# Types
-
-
 @fails(r"index of `x` must be an integer, not a float.*int\(...\)", X)
 def test_float_index(x):
     return x[len(x) / 2]  # here

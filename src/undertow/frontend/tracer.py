@@ -6,20 +6,18 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from undertow.errors import Location
-from undertow.frontend.arrays import access, tensors
+from undertow.frontend.arrays import access
 from undertow.frontend.definitions.annotations import is_struct, struct_fields
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.functions import calls, flattening, separate
+from undertow.frontend.functions.results import Results
 from undertow.frontend.functions.signature import (
     Arg,
     ArrayArg,
     ConstantArg,
-    Group,
     GroupArg,
     NumberArg,
-    Output,
     Path,
-    Returned,
     Signature,
     Traced,
 )
@@ -30,16 +28,14 @@ from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
     Cell,
     Number,
-    Struct,
     Tensor,
     View,
-    kind_of,
     leaves,
 )
 from undertow.frontend.values.windows import UnitExtents
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Function, Value
-from undertow.ir.types import ArrayType, DType
+from undertow.ir.types import DType
 
 
 class Tracer(Context):
@@ -112,14 +108,14 @@ def _trace(tracer: Tracer, func: Func, signature: Signature) -> Traced:
                 args += value
             elif parameter.kind is not parameter.VAR_KEYWORD:
                 args.append(value)
-        result = tracer.call(func, args, kwargs)
-        result, _ = flattening.result_values(b, result, func.__name__)
+        results = Results(tracer, func.__name__)
+        result = results.check(tracer.call(func, args, kwargs))
         if assigned := arguments.assigned():
-            result, _ = flattening.result_values(b, (result, *assigned.values()), func.__name__)
+            result = results.check((result, *assigned.values()))
         arguments.write_back()
-        returned = _store_result(tracer, result)
+        returned, arrays = results.store(result), results.finish()
     function, broadcasts = Function(_name(func), b.root), tracer.unit_extents.was_consulted
-    return Traced(function, returned, tracer.captures, tuple(assigned), broadcasts)
+    return Traced(function, returned, tracer.captures, tuple(assigned), arrays, broadcasts)
 
 
 class _Arguments:
@@ -173,18 +169,3 @@ class _Arguments:
         for tensor, before, view in self.tensors.values():
             if tensor.cells[0].value is not before:
                 access.write(self.context, view, tensor)
-
-
-def _store_result(context: Context, value: Any) -> Returned:
-    if value is None:
-        return None
-    if isinstance(value, tuple):
-        kind = type(value) if hasattr(value, "_fields") else tuple
-        return Group(kind, tuple(_store_result(context, item) for item in value))
-    if isinstance(value, Struct):
-        return Group(value.kind, tuple(_store_result(context, cell.value) for cell in value.cells))
-    (dtype, weak), shape = kind_of(tensors.items_of(value)[0]), tensors.shape_of(value)
-    output = Value(ArrayType(dtype, shape), "result")
-    context.b.root.params += (output,)
-    access.write(context, context.view(output, "result"), value)
-    return Output(dtype, shape, weak)

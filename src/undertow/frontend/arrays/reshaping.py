@@ -7,7 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from undertow.frontend.arrays import access, tensors, views, whole_arrays
+import numpy as np
+
+from undertow.frontend.arrays import access, broadcasting, tensors, views, whole_arrays
+from undertow.frontend.definitions.builtin import as_dtype, define
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -152,9 +155,39 @@ def flatten(context: Context, a: Any) -> Any:
     return Tensor((len(items),), items)
 
 
+def _numpy_transpose(context: Context, a: Any, axes: Any = None) -> Any:
+    return transpose(context, a, axes)
+
+
+def _broadcast_to(context: Context, array: Any, shape: Any) -> View:
+    b, view = context.b, whole_arrays.as_array(context, array)
+    extents = [numbers.as_index(b, n, "an extent") for n in _listed((shape,))]
+    if len(extents) < len(view.extents):
+        raise mistyped(f"cannot broadcast {describe(view)} to {len(extents)} axes")
+    for n in extents:
+        numbers.check(b, b("le", 0, n), ValueError, "an array cannot have the extent {}", n)
+    return broadcasting.broadcast_to(context, replace(view, element=0), extents)
+
+
+def _asarray(context: Context, a: Any, dtype: Any = None) -> Any:
+    if isinstance(a, View) and (dtype is None or as_dtype(dtype) is a.array.dtype):
+        return a
+    return context.call(np.array, (a, dtype), {})
+
+
 METHODS: dict[str, Callable[..., Any]] = {
     "transpose": transpose,
     "reshape": reshape,
     "ravel": ravel,
     "flatten": flatten,
 }
+MEANINGS: dict[str, Callable[..., Any]] = {
+    **METHODS,
+    "numpy_transpose": _numpy_transpose,
+    "numpy_reshape": lambda context, a, shape: reshape(context, a, shape),
+    "numpy_broadcast_to": _broadcast_to,
+    "numpy_asarray": _asarray,
+}
+
+for _name in ("transpose", "reshape", "broadcast_to", "asarray"):
+    define(getattr(np, _name), f"numpy_{_name}")

@@ -210,7 +210,7 @@ def _accumulate(
 
 
 MEANINGS: dict[str, Callable[..., Any]] = {
-    **reshaping.METHODS,
+    **reshaping.MEANINGS,
     "vec": _vec,
     "mat": _mat,
     "eye": _eye,

@@ -1,8 +1,8 @@
 """Describes the arguments of a launch to the frontend, and the traced kernel to the launch.
 
 A slot is one scalar or array that the launch passes, and an array that is passed twice has one
-slot. The parameters of a traced kernel are its slots, in order, and then one array for each
-`Output`.
+slot. The parameters of a traced kernel are its slots, in order, then one array for each
+`Output`, and then its `ArrayOutputs`.
 """
 
 import struct
@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from undertow.frontend.functions.sizes import Sizes
 from undertow.frontend.values.captures import Captures
 from undertow.ir.nodes import Function
 from undertow.ir.types import DType, Type
@@ -83,7 +84,36 @@ class Group(NamedTuple):
     items: tuple["Returned", ...]
 
 
-Returned = Output | Group | None
+class ReturnedView(NamedTuple):
+    """A returned array, which is all or part of an argument or of a `NewArray`.
+
+    `origin` and `axes` are those of a `Window`. Each integer is given by its position in the list
+    of the evaluated sizes followed by the measured ones.
+    """
+
+    array: int  # This counts the slots, and then the new arrays.
+    vector_shape: tuple[int, ...] | None  # With this shape it is returned as a vector or matrix.
+    origin: tuple[int, ...] | None = None  # None stands for the whole array.
+    axes: tuple[tuple[int, int | None, int], ...] = ()  # Each is an extent, a source and a step.
+    is_flat: bool = False
+
+
+class NewArray(NamedTuple):
+    """An array that the kernel makes and returns. Its extents are positions among the sizes."""
+
+    dtype: DType
+    extents: tuple[int, ...]
+
+
+class ArrayOutputs(NamedTuple):
+    """What the launch needs in order to return arrays."""
+
+    sizes: Sizes
+    new_arrays: tuple[NewArray, ...]
+    measured: int  # The kernel stores this many integers that depend on data in a last output.
+
+
+Returned = Output | ReturnedView | Group | None
 
 
 # A path is the position of an argument, then an index or a field's name for each step into it.
@@ -107,4 +137,5 @@ class Traced(NamedTuple):
     # These are the fields of struct arguments that the kernel assigns. If there are any, `returned`
     # is a tuple of the result and then their new values.
     assigned: tuple[Path, ...] = ()
+    arrays: ArrayOutputs | None = None  # It is None if no array is returned.
     broadcasts: bool = False  # If so, the trace holds only for the signature's `unit_axes`.

@@ -327,9 +327,7 @@ def _jump(context: Context, node: ast.Break | ast.Continue | ast.Return) -> None
 def _result(context: Context, node: ast.expr) -> Any:
     """Evaluates a returned value. All of it is read now, so that an error names this line."""
     value = context.evaluate(node)
-    for leaf in leaves(value):
-        if context.frame.call_site is None and isinstance(leaf, View) and leaf.small_shape is None:
-            raise mistyped("a kernel cannot return an array", "pass one in, and write to that")
+    list(leaves(value))
     return value
 
 

@@ -163,6 +163,8 @@ def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
             return Method(Builtin(name, id), owner)
         if name in _METHODS or name in _RENAMED:
             return Method(Builtin(_RENAMED.get(name, name), id), owner)
+        if callable(method := getattr(np.ndarray, name, None)):
+            return Method(method, owner)
     elif isinstance(owner, Struct):
         if (member := _member(context, owner, node)) is not MISSING:
             return member
@@ -190,10 +192,10 @@ def _member(context: Context, owner: Struct, node: ast.Attribute) -> Any:
     declared = inspect.getattr_static(owner.kind, node.attr, None)
     if isinstance(declared, property):
         return Cell(context.call(declared.fget, (owner,), {}), ast.unparse(node)).read()
-    if isinstance(declared, Func):
-        return Method(member, owner)
-    if node.attr == "copy":
+    if node.attr == "copy" and not isinstance(declared, Func):
         return Method(Builtin("copy", id), owner)
+    if isinstance(declared, Func | types.FunctionType):
+        return Method(member, owner)
     return context.captures.constant(member, ast.unparse(node))
 
 
@@ -268,6 +270,8 @@ def combine(context: Context, code: str, x: Any, y: Any) -> Any:
         if code == "mul" and isinstance(known(times), int) and known(times) <= 1024:
             return (List if isinstance(items, List) else tuple)(items * known(times))
         raise mistyped("tuples have no arithmetic", "make a vector with `ut.vec(*numbers)`")
+    if code == "matmul":
+        return context.call(Builtin("matmul", id), (x, y), {})
     return whole_arrays.binary(context, code, x, y)
 
 

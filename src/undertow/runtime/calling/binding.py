@@ -1,6 +1,7 @@
 """Turns the arguments of a Python call into a signature and the slots of a launch."""
 
 import enum
+import types
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,7 @@ class Binding:
             return self._number(x, name)
         if type(x) is Array or foreign.kind_of(x):
             return self._array(x, name, annotation)
-        if isinstance(x, _CONSTANTS) or meaning_of(x) or isinstance(x, np.ufunc):
+        if isinstance(x, _CONSTANTS) or meaning_of(x) or _is_function(x):
             return ConstantArg(x, type(x))
         if is_struct(type(x)):
             fields = struct_fields(type(x)).items()
@@ -77,7 +78,7 @@ class Binding:
         if isinstance(x, tuple):
             items = [self._bind(item, f"{name}[{k}]", None) for k, item in enumerate(x)]
             return GroupArg(type(x) if hasattr(x, "_fields") else tuple, tuple(items))
-        remedy = "mark it @ut.func" if callable(x) else "pass an array, number, tuple or struct"
+        remedy = "pass a function" if callable(x) else "pass an array, number, tuple or struct"
         raise TypeError(f"{self._label(name)} is a {type(x).__name__}; {remedy}")
 
     def _constant(self, x: Any, name: str, annotation: ConstOf) -> Arg:
@@ -207,6 +208,12 @@ class Binding:
         for k, kind, x in self._foreign:
             if k in writes:
                 kind.was_written(x)
+
+
+def _is_function(x: Any) -> bool:
+    """Whether `x` is a function written in Python, one of Numba's, or one of NumPy's."""
+    is_numpy = isinstance(x, np.ufunc | type(np.sum))
+    return is_numpy or isinstance(getattr(x, "py_func", x), types.FunctionType)
 
 
 def _is_small(shape: tuple[int, ...]) -> bool:

@@ -3,26 +3,25 @@
 import importlib
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from undertow import frontend
 from undertow.errors import CompileError, is_library_file, users_line
-from undertow.frontend.definitions.annotations import ConstOf, struct_fields
+from undertow.frontend.definitions.annotations import ConstOf
 from undertow.frontend.definitions.func import Func
-from undertow.frontend.functions.signature import Group, Output, Path, Returned, Signature
+from undertow.frontend.functions.signature import ArrayOutputs, Path, Returned, Signature
 from undertow.frontend.hooks import hooks
 from undertow.frontend.values.captures import Captures
 from undertow.ir.printer import show
-from undertow.runtime.array.host_array import deliver
-from undertow.runtime.calling import fields
+from undertow.runtime.calling import fields, results
 from undertow.runtime.calling.binding import Binding
 from undertow.runtime.calling.keys import are_apart, flatten, flatten_constant, merge_aliases
+from undertow.runtime.calling.results import make_struct as make_struct
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch.dispatch import Call, Slots, launch, live, running
 from undertow.runtime.launch.program import Program, compiler, prepare
-from undertow.runtime.memory import foreign
-from undertow.runtime.memory.layout import Layout, dense
+from undertow.runtime.memory.layout import Layout
 from undertow.runtime.memory.storage import Span, allocate
 from undertow.runtime.options import BACKENDS, settings
 
@@ -40,6 +39,7 @@ class _Plan(NamedTuple):
     returned: Returned
     outputs: tuple[Layout, ...]
     assigned: tuple[Path, ...]
+    arrays: ArrayOutputs | None
     broadcasts: bool
 
 
@@ -179,7 +179,7 @@ class Launcher:
             fills = range(count, len(traced.function.params))
             program = prepare(traced.function, self._func.__name__, fills)
             writes = tuple(k for k in program.writes if k < count)
-            outputs = tuple(_outputs(traced.returned))
+            outputs = tuple(results.value_layouts(traced.returned))
             plan = _Plan(
                 program,
                 traced.captures,
@@ -187,6 +187,7 @@ class Launcher:
                 traced.returned,
                 outputs,
                 traced.assigned,
+                traced.arrays,
                 traced.broadcasts,
             )
             self._plans[signature] = plan
@@ -197,7 +198,8 @@ class Launcher:
             raise ValueError(f"`stage` must be one of {list(_STAGES)}, not {stage!r}")
         binding = Binding(self._func, self._in_order(args, kwargs), self._small_vectors)
         plan = self._plan_for(binding)
-        program, slots = plan.program, [*binding.slots, *map(allocate, plan.outputs)]
+        layouts = [*plan.outputs, *results.array_layouts(plan.arrays, binding.slots)]
+        program, slots = plan.program, [*binding.slots, *map(allocate, layouts)]
         if grad:
             derivatives = program.derivatives(program.floats)
             program = derivatives.reverse
@@ -225,36 +227,16 @@ def _point_at_the_call(error: CompileError) -> None:
         error.args = (f"{message[: frames[0].start()]}{users_line()}{message[frames[-1].end() :]}",)
 
 
-def _outputs(returned: Returned) -> Iterator[Layout]:
-    if isinstance(returned, Output):
-        kind = "weak" if returned.weak else "value" if returned.shape else "array"
-        yield dense(returned.dtype, returned.shape, kind)
-    elif isinstance(returned, Group):
-        for item in returned.items:
-            yield from _outputs(item)
-
-
 def _run(plan: _Plan, slots: list[Any]) -> Any:
-    outputs = [allocate(layout, device_among(slots)) for layout in plan.outputs]
-    launch(plan.program, slots + outputs)
-    return _results(plan.returned, iter(outputs))
-
-
-def _results(returned: Returned, outputs: Iterator[Span]) -> Any:
-    if not isinstance(returned, Group):
-        return returned and deliver(next(outputs), foreign.NUMPY)
-    items = [_results(item, outputs) for item in returned.items]
-    if issubclass(returned.kind, tuple):
-        return getattr(returned.kind, "_make", tuple)(items)
-    return make_struct(returned.kind, items)
-
-
-def make_struct(kind: type, values: list[Any]) -> Any:
-    """Returns a struct with these fields, without running its initialiser again."""
-    instance: Any = object.__new__(kind)
-    for field, value in zip(struct_fields(kind), values, strict=True):
-        object.__setattr__(instance, field, value)
-    return instance
+    device = device_among(slots)
+    values = [allocate(layout, device) for layout in plan.outputs]
+    if plan.arrays is None:
+        launch(plan.program, slots + values)
+        return results.build(plan.returned, iter(values), None)
+    outputs = [allocate(layout, device) for layout in results.array_layouts(plan.arrays, slots)]
+    launch(plan.program, slots + values + outputs)
+    arrays = results.ReturnedArrays(plan.arrays, slots, outputs)
+    return results.build(plan.returned, iter(values), arrays)
 
 
 class Kernel(Func):

@@ -1,0 +1,119 @@
+"""Stores what a kernel returns in arrays that the launch allocates, and describes it."""
+
+from functools import partial
+from typing import Any
+
+from undertow.frontend.arrays import access, tensors, views, whole_arrays
+from undertow.frontend.functions import flattening
+from undertow.frontend.functions.signature import (
+    ArrayOutputs,
+    Group,
+    NewArray,
+    Output,
+    Returned,
+    ReturnedView,
+)
+from undertow.frontend.functions.sizes import Sizes
+from undertow.frontend.unsupported import Unsupported
+from undertow.frontend.values.context import Context
+from undertow.frontend.values.traced import Memory, Struct, View, kind_of, map_parts
+from undertow.ir.nodes import Value, const
+from undertow.ir.types import I64, ArrayType
+
+
+class Results:
+    """The results of one kernel. Call `check`, then `store`, and then `finish`."""
+
+    def __init__(self, context: Context, name: str) -> None:
+        self.context, self.name = context, name
+        self.arguments = context.b.root.params
+        self.sizes = Sizes(self.arguments)
+        self.new_arrays: dict[Memory, NewArray] = {}
+        self.measured: list[Value] = []
+        self.has_arrays = False
+
+    def check(self, result: Any) -> Any:
+        """Returns `result` with small scratch arrays read as vectors, or refuses it."""
+
+        def part(x: Any) -> Any:
+            if isinstance(x, View) and x.extents:
+                if x.array in self.arguments or x.small_shape is None or x.may_be_cut_short:
+                    return x
+            return flattening.result_values(self.context.b, x, self.name)[0]
+
+        return map_parts(result, part)
+
+    def store(self, value: Any) -> Returned:
+        if value is None:
+            return None
+        if isinstance(value, tuple):
+            kind = type(value) if hasattr(value, "_fields") else tuple
+            return Group(kind, tuple(map(self.store, value)))
+        if isinstance(value, Struct):
+            return Group(value.kind, tuple(self.store(cell.value) for cell in value.cells))
+        if isinstance(value, View):
+            return self._describe(value)
+        (dtype, weak), shape = kind_of(tensors.items_of(value)[0]), tensors.shape_of(value)
+        access.write(self.context, self._add_output(ArrayType(dtype, shape)), value)
+        return Output(dtype, shape, weak)
+
+    def _add_output(self, type: ArrayType) -> View:
+        output = Value(type, "result")
+        self.context.b.root.params += (output,)
+        return self.context.view(output, "result")
+
+    def _describe(self, view: View) -> ReturnedView:
+        self.has_arrays = True
+        if view.array in self.arguments:
+            array = self.arguments.index(view.array)
+        else:
+            self.new_arrays[view.memory] = self._new_array(view)
+            array = len(self.arguments) + list(self.new_arrays).index(view.memory)
+        if view.is_whole:
+            return ReturnedView(array, view.small_shape)
+        window = views.window_of(self.context.b, view)
+        origin = tuple(map(self._position, window.origin))
+        axes = tuple(
+            (self._position(x.extent), x.source, self._position(x.step)) for x in window.axes
+        )
+        return ReturnedView(array, view.small_shape, origin, axes, window.is_flat)
+
+    def _new_array(self, view: View) -> NewArray:
+        found = [self.sizes.add(n) for n in self.context.b.dims(view.array)]
+        extents = tuple(k for k in found if k is not None)
+        if len(extents) < len(found):
+            self.context.b.loc = view.array.op.loc if view.array.op else None
+            raise Unsupported(
+                f"`{self.name}` returns {view.label}, whose size depends on more than the shapes "
+                "and numbers that are passed",
+                "make an array of the greatest size, and return a slice of it",
+            )
+        return NewArray(view.array.dtype, extents)
+
+    def _position(self, value: Value) -> int:
+        """Returns where the host finds an integer. See `ReturnedView`."""
+        position = self.sizes.add(value)
+        if position is None:
+            self.measured.append(value)
+            return -len(self.measured)
+        return position
+
+    def finish(self) -> ArrayOutputs | None:
+        """Copies the new arrays to outputs. Fusion usually merges that with the loop before it."""
+        if not self.has_arrays:
+            return None
+        context, b = self.context, self.context.b
+        for memory in self.new_arrays:
+            source = context.view(memory.array, memory.name)
+            output = self._add_output(ArrayType(source.array.dtype, source.extents))
+            copy = partial(self._copy_element, output, source)
+            whole_arrays.for_each_index(context, access.dims(b, source), copy)
+        if self.measured:
+            output = self._add_output(ArrayType(I64, (len(self.measured),)))
+            for k, value in enumerate(reversed(self.measured)):
+                b.store(output.array, value, [const(k)])
+        return ArrayOutputs(self.sizes, tuple(self.new_arrays.values()), len(self.measured))
+
+    def _copy_element(self, output: View, source: View, index: tuple[Value, ...]) -> None:
+        b = self.context.b
+        b.store(output.array, access.read(b, source, index).value, index)

@@ -1,0 +1,108 @@
+"""Allocates the outputs of a launch, and builds from them what the kernel returns."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.definitions.annotations import struct_fields
+from undertow.frontend.definitions.vector import Vector
+from undertow.frontend.functions.signature import (
+    ArrayOutputs,
+    Group,
+    Output,
+    Returned,
+    ReturnedView,
+)
+from undertow.ir.types import I64
+from undertow.runtime.array import copying
+from undertow.runtime.array.host_array import deliver, wrap
+from undertow.runtime.launch.dispatch import running
+from undertow.runtime.memory import foreign, host_memory
+from undertow.runtime.memory.layout import Layout, dense, numpy_at, strided
+from undertow.runtime.memory.storage import Span
+
+
+def value_layouts(returned: Returned) -> Iterator[Layout]:
+    """Yields the layout of the output for each returned number, vector or matrix."""
+    if isinstance(returned, Output):
+        kind = "weak" if returned.weak else "value" if returned.shape else "array"
+        yield dense(returned.dtype, returned.shape, kind)
+    elif isinstance(returned, Group):
+        for item in returned.items:
+            yield from value_layouts(item)
+
+
+def array_layouts(arrays: ArrayOutputs | None, slots: Sequence[Any]) -> list[Layout]:
+    """Returns the layouts of the outputs that follow the `value_layouts`."""
+    if arrays is None:
+        return []
+    sizes = arrays.sizes.evaluate(slots)
+    # The kernel itself raises the error for a negative extent.
+    layouts = [
+        dense(dtype, tuple([max(sizes[k], 0) for k in extents]))
+        for dtype, extents in arrays.new_arrays
+    ]
+    return layouts + [dense(I64, (arrays.measured,))] * bool(arrays.measured)
+
+
+class ReturnedArrays:
+    """The arrays that one launch returns. `outputs` have the `array_layouts`."""
+
+    def __init__(self, arrays: ArrayOutputs, slots: Sequence[Any], outputs: Sequence[Span]) -> None:
+        self._spans, self._slot_count = [*slots, *outputs], len(slots)
+        self._sizes = arrays.sizes.evaluate(slots)
+        if arrays.measured:
+            self._sizes = self._sizes + host_memory.peek(outputs[-1]).tolist()
+
+    def deliver(self, view: ReturnedView) -> Any:
+        whole = self._spans[view.array]
+        span = whole if view.origin is None else self._part(whole, view)
+        layout = span.layout
+        is_vector = layout.shape == view.vector_shape
+        if span.source is not None:
+            array = span.source if span is whole else _numpy_view(span)
+            return array.view(Vector) if is_vector else array
+        if is_vector:
+            as_value = strided(layout.dtype, layout.shape, layout.strides, "value")
+            return deliver(span.seen_as(as_value), foreign.NUMPY)
+        if view.array < self._slot_count and span.storage is whole.storage:
+            return wrap(span)
+        is_plain = running.transform is None and span.storage.device == "cpu"
+        return deliver(span, foreign.NUMPY if is_plain else None)
+
+    def _part(self, span: Span, view: ReturnedView) -> Span:
+        if view.is_flat and not span.layout.dense:  # NumPy would copy it too.
+            span = copying.copy(span)
+        sizes, strides = self._sizes, (1,) if view.is_flat else span.layout.strides
+        shape = tuple([sizes[extent] for extent, _, _ in view.axes])
+        steps = tuple([0 if k is None else strides[k] * sizes[step] for _, k, step in view.axes])
+        shift = sum(sizes[k] * stride for k, stride in zip(view.origin or (), strides, strict=True))
+        return span.seen_as(strided(span.layout.dtype, shape, steps), 0 if 0 in shape else shift)
+
+
+def _numpy_view(span: Span) -> np.ndarray:
+    """Returns the part of the NumPy array `span.source` that the span shows."""
+    array = numpy_at(span.view[0], span.layout, span.source)
+    array.flags.writeable = span.writeable
+    return array
+
+
+def build(returned: Returned, values: Iterator[Span], arrays: ReturnedArrays | None) -> Any:
+    """Returns the kernel's result. `values` are the outputs that have the `value_layouts`."""
+    if isinstance(returned, Output):
+        return deliver(next(values), foreign.NUMPY)
+    if not isinstance(returned, Group):
+        return returned and arrays and arrays.deliver(returned)
+    items = [build(item, values, arrays) for item in returned.items]
+    if issubclass(returned.kind, tuple):
+        return getattr(returned.kind, "_make", tuple)(items)
+    return make_struct(returned.kind, items)
+
+
+def make_struct(kind: type, values: list[Any]) -> Any:
+    """Returns a struct with these fields, without running its initialiser again."""
+    instance: Any = object.__new__(kind)
+    for field, value in zip(struct_fields(kind), values, strict=True):
+        object.__setattr__(instance, field, value)
+    return instance
