@@ -20,7 +20,7 @@ def sines(b, m):
     [((100_000, 3), [3]), ((100, 3), []), ((1000, 1000), []), ((3, 100_000), [])],
 )
 def test_only_a_short_inner_extent_of_a_long_launch_is_pinned(shape, pinned):
-    facts = Specialiser(sines, [np.broadcast_to(0.0, shape)], pins=True)
+    facts = Specialiser(sines, [np.broadcast_to(0.0, shape)], exact_extents=True)
     assert list(short_extents(sines, facts, facts.exactly).values()) == pinned
 
 
