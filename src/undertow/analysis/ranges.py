@@ -22,7 +22,7 @@ from undertow.analysis.nest import Nest, counters, extents
 from undertow.analysis.polynomial import Interval, Polynomial
 from undertow.caching import cached_property
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import ACCESSES, TRUE, Const, Op, Value
+from undertow.ir.nodes import ACCESSES, TRUE, ZERO, Const, Op, Value
 from undertow.ir.types import I64, DType
 
 # A function that says whether a polynomial in launch constants is at least 0.
@@ -97,6 +97,13 @@ class Ranges:
         gap = p - q
         return self.nonnegative(gap) and self.nonnegative(-gap)
 
+    def is_never_negative_case(self, op: Op) -> bool:
+        """Returns whether `op` is `select(k < 0, a, b)` with `k >= 0`, as in a slice's bound."""
+        test = op.args[0].op if op.code == "select" and op.result.dtype is I64 else None
+        if test is None or test.code != "lt" or test.args[1] is not ZERO:
+            return False
+        return self.nonnegative(self[test.args[0]])
+
     def _cached(
         self,
         cache: dict[Value, _T],
@@ -119,6 +126,8 @@ class Ranges:
             return Polynomial.of(self._dims.setdefault((op.args[0], op.attr), value))
         if op and op.code == "index" and self.nonnegative(self[op.args[0]]):
             return self[op.args[0]]
+        if op and self.is_never_negative_case(op):
+            return self[op.args[2]]
         if op and op.code == "sub_saturated":
             expanded: Polynomial | None = self[op.args[0]] - self[op.args[1]]
         else:

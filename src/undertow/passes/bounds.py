@@ -25,6 +25,18 @@ def remove_bounds_checks(function: Function, shape_facts: ShapeFacts) -> Functio
     return _Remover(Ranges(Nest(function.body), shape_facts)).function(function)
 
 
+def _tests_a_slice(test: Value) -> bool:
+    """Returns whether `test` compares an extent that a slice has clipped at 0.
+
+    Other branches are left alone, since each question about sizes may add a variant.
+    """
+    op = test.op
+    if op and op.code == "and":
+        return all(map(_tests_a_slice, op.args))
+    clipped = op.args[0].op if op and op.code == "eq" else None
+    return clipped is not None and clipped.code == "max"
+
+
 class _Remover(Rewriter):
     def __init__(self, ranges: Ranges) -> None:
         super().__init__()
@@ -36,6 +48,10 @@ class _Remover(Rewriter):
             return ()
         if op.code == "sub_saturated" and self.ranges[op.result] != Polynomial.of(op.result):
             return (self.b("sub", *self.all(op.args)),)
+        if self.ranges.is_never_negative_case(op):
+            return (self[op.args[2]],)
+        if op.code == "if" and _tests_a_slice(op.args[0]) and self._holds(op.args[0], op):
+            return self.inline(op.body)
         if op.code == "parallel":
             return self.copy(op, [self._capped(extent) for extent in op.args])
         return self._index(op) if op.code == "index" else self.copy(op)
