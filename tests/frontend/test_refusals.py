@@ -266,11 +266,6 @@ def test_wrong_operand_count():
     return ut.sin(1, 2)  # here
 
 
-@fails("does not take `out`", X)
-def test_numpy_keyword(x):
-    return np.sin(1.0, out=x)  # here
-
-
 @fails(r"cannot take `\*\*options`")
 def test_func_with_double_star():
     takes_options()  # here
@@ -430,11 +425,6 @@ def test_vector_of_a_tuple():
 @fails("a vector of 3 has 3 numbers, not 2")
 def test_component_count():
     return ut.vec3(1, 2)  # here
-
-
-@fails("size of `eye` must be a constant", 3)
-def test_run_time_eye(n):
-    return ut.eye(n)  # here
 
 
 @fails("cannot be empty")

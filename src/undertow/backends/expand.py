@@ -21,9 +21,12 @@ _FOR_AUTODIFF = ("detach", "graft", "singular")  # Each has the value of its fir
 
 
 @compiler_pass
-def inline_calls(function: Function) -> Function:
-    """Removes what only differentiation needs: custom rules, `detach`, `graft` and clones."""
-    return _Inliner().function(function)
+def inline_calls(function: Function, portable: bool = False) -> Function:
+    """Removes what only differentiation needs: custom rules, `detach`, `graft` and clones.
+
+    With `portable`, a callee that has a form without external calls is inlined in that form.
+    """
+    return (_PortableInliner if portable else _Inliner)().function(function)
 
 
 @compiler_pass
@@ -59,6 +62,14 @@ class _Inliner(Rewriter):
             b.copy(copy := b.alloc(op.result.dtype, b.dims(args[0]), zeroed=False), args[0])
             return (copy,)
         return self.copy(op)
+
+
+class _PortableInliner(_Inliner):
+    def visit(self, op: Op) -> Values:
+        if op.code != "call" or op.attr.outline or op.attr.separate:
+            return super().visit(op)
+        function = op.attr.portable() if op.attr.portable else op.attr.function
+        return _PortableInliner(self.b).inline(function.body, self.all(op.args))
 
 
 @per_function

@@ -1,4 +1,4 @@
-"""The functions that the frontend needs from the runtime, which lies above it and sets them."""
+"""The functions that the frontend needs from the layers above it, which set them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,8 @@ class Hooks:
     call_func: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
     # `call_builtin(builtin, args)` runs a builtin from Python, on arrays other than NumPy's.
     call_builtin: Callable[[Any, tuple[Any, ...]], Any]
+    # `find_definition(function)` gives the kernel-language form of a NumPy function, or None.
+    find_definition: Callable[[Any], Any]
 
 
 hooks = Hooks()

@@ -230,6 +230,7 @@ class Callee(DeclaresEffects):
     outline: bool = False  # Backends keep it as a helper function. It takes only numbers.
     separate: bool = False  # It is differentiated, compiled and cached apart from its callers.
     is_replay: bool = False  # It has run already on the same arguments, so it cannot fail.
+    portable: Callable[[], Function] | None = None  # It is `function` without external calls.
     takes_adjoints: bool = False  # Its `vjp` gives adjoints to the arrays that it only reads.
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 """The functions and types that kernels can use. All of them work in plain Python too."""
 
+import undertow.language.numpy  # noqa: F401  (lets the frontend find NumPy's functions)
 from undertow.frontend.definitions.annotations import Const, Mat, Vec, struct
 from undertow.frontend.definitions.func import func, jvp_of, vjp_of
 from undertow.language.dtypes import bf16, bool, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64

@@ -46,7 +46,7 @@ def lower(
     params = (*function.params, Value(I64, "multiprocessors"))
     function = Function(function.name, Block(params, function.body.ops))
     shape_facts, callees = Specialiser(function, args), separate_callees(function)
-    function = make_operands_dense(inline_calls(function), contiguities)
+    function = make_operands_dense(inline_calls(function, portable=True), contiguities)
     function = remove_bounds_checks(function, shape_facts)
     if fuse_loops(function, shape_facts):
         function = simplify(function)

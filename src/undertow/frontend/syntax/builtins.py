@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import scratch, tensors, vector_builtins
+from undertow.frontend.arrays import primitives, scratch, tensors, vector_builtins
 from undertow.frontend.control import sequences
-from undertow.frontend.functions import derivatives
+from undertow.frontend.functions import derivatives, routines
 from undertow.frontend.syntax import elementwise, formatting, standard_names, subscripts
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
@@ -96,7 +96,9 @@ MEANINGS: dict[str, Meaning] = {
     **elementwise.MEANINGS,
     **standard_names.MEANINGS,
     **vector_builtins.MEANINGS,
+    **primitives.MEANINGS,
     **scratch.MEANINGS,
+    "fortran": routines.call_fortran,
     "jvp": derivatives.jvp,
     "vjp": derivatives.vjp,
     "hvp": derivatives.hvp,

@@ -12,7 +12,9 @@ from undertow.frontend.control import sequences
 from undertow.frontend.definitions.annotations import ValueOf, is_struct
 from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.func import Func, Helper, Rules, Transformed, without_numba
-from undertow.frontend.functions import calls, derivatives, rules, separate
+from undertow.frontend.definitions.routine import CompileTime, Routine
+from undertow.frontend.functions import calls, derivatives, routines, rules, separate
+from undertow.frontend.syntax import library
 from undertow.frontend.syntax.builtins import MEANINGS
 from undertow.frontend.syntax.subscripts import Method
 from undertow.frontend.unsupported import Unsupported, mistyped
@@ -33,9 +35,12 @@ def call(
 ) -> Any:
     meaning = meaning_of(function)
     if isinstance(meaning, str):
-        name = getattr(function, "__name__", meaning)
-        calls.bind(_signature(MEANINGS[meaning]), name, (context, *args), kwargs)
-        return MEANINGS[meaning](context, *args, **kwargs)
+        builtin = functools.partial(_call_builtin, context, function, meaning)
+        return library.call_builtin(context, function, meaning, builtin, args, kwargs)
+    if isinstance(function, CompileTime):
+        return library.run_now(context, function, args)
+    if isinstance(function, Routine):
+        return routines.call(context, function, args, kwargs)
     function = without_numba(meaning or function)
     if _is_helper(function):
         function = _as_func(function, function.__code__)
@@ -75,7 +80,17 @@ def call(
             return function()
     if _package_of(function) == "numba" and getattr(function, "__name__", "") == "prange":
         return sequences.make_parallel(context, context.call(range, args, kwargs))
+    if library.has_definition(function):
+        return library.call(context, function, args, kwargs)
     raise _not_callable(context, function)
+
+
+def _call_builtin(
+    context: Context, function: Any, meaning: str, /, *args: Any, **kwargs: Any
+) -> Any:
+    name = getattr(function, "__name__", meaning)
+    calls.bind(_signature(MEANINGS[meaning]), name, (context, *args), kwargs)
+    return MEANINGS[meaning](context, *args, **kwargs)
 
 
 def _package_of(function: Any) -> str:

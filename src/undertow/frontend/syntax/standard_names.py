@@ -29,8 +29,6 @@ from undertow.ir.types import BOOL, F64, I64, DType
 
 def _numpy(name: str, context: Context, *args: Any, **kwargs: Any) -> Any:
     """Traces a function of NumPy's, whose result is never weak."""
-    if kwargs.keys() - {"axis"} or (kwargs and name not in vector_builtins.REDUCTIONS):
-        raise mistyped(f"NumPy's `{name}` does not take `{next(iter(kwargs))}` in a kernel")
     result = context.call(Builtin(name, id), args, kwargs)
     return (
         result

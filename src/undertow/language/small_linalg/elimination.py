@@ -14,7 +14,7 @@ from undertow.language.small_linalg.operands import (
 )
 from undertow.language.vectors import cross, dot, eye, mat, outer
 
-_MOST_ROWS = 12  # the code is unrolled, so it grows as the cube of the number of rows
+MOST_ROWS = 12  # the code is unrolled, so it grows as the cube of the number of rows
 _PAIRS = tuple(itertools.combinations(range(4), 2))
 
 
@@ -62,7 +62,7 @@ def _determinant(m: Any) -> Any:
 @func
 def det(m: Any) -> Any:
     """Returns the determinant of a square matrix."""
-    return cast_like(_determinant(square_matrix(m, "ut.det", _MOST_ROWS)), m)
+    return cast_like(_determinant(square_matrix(m, "ut.det", MOST_ROWS)), m)
 
 
 @func
@@ -110,13 +110,13 @@ def _(m: Any, dm: Any) -> Any:
 @func
 def inverse(m: Any) -> Any:
     """Returns the inverse of a square matrix. That of a singular one holds infinities or NaNs."""
-    return cast_like(_invert(square_matrix(m, "ut.inverse", _MOST_ROWS)), m)
+    return cast_like(_invert(square_matrix(m, "ut.inverse", MOST_ROWS)), m)
 
 
 @func
 def solve(a: Any, b: Any) -> Any:
     """Returns the `x` for which `a @ x` is `b`, which is a vector or a matrix."""
-    matrix, side = square_matrix(a, "ut.solve", _MOST_ROWS), to_working_dtype(b)
+    matrix, side = square_matrix(a, "ut.solve", MOST_ROWS), to_working_dtype(b)
     fits = side.ndim in (1, 2) and len(side) == len(matrix)
     require(fits, TypeError, f"ut.solve needs a vector or matrix of {len(matrix)} rows as `b`")
     mixed = a[0][0] * b[0]

@@ -1,0 +1,140 @@
+"""Functions that make arrays. `np.zeros`, `np.array` and their kin are builtins of the frontend."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from undertow.language.elementwise import where
+from undertow.language.intrinsics import require, rounded_product
+from undertow.language.numpy import implements
+from undertow.language.numpy.primitives import (
+    Shape,
+    as_array,
+    common_dtype,
+    constant,
+    for_each,
+    generate,
+    item,
+    named_dtype,
+    put,
+    stretch,
+)
+
+
+def _filled(shape: Shape, dtype: Any, element: Any) -> Any:
+    """Does what `generate` does, for a shape that comes from the user and so needs checking."""
+    result = np.empty(shape, dtype)
+    for_each(result.shape, lambda index: put(result, index, element(index)))
+    return result
+
+
+@implements("np.ndarray")
+def ndarray(shape: Any, dtype: Any = None) -> Any:
+    return np.empty(shape, dtype)
+
+
+@implements("np.copy")
+def copy(a: Any) -> Any:
+    return a.copy()
+
+
+@implements("np.arange")
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
+    if stop is None:
+        start, stop = 0, start
+    require(step != 0, ZeroDivisionError, "the step of `np.arange` must not be zero")
+    if common_dtype(np.int64(0), start, stop, step).kind == "f":
+        dtype = named_dtype(dtype, np.float64)
+        count = max(math.ceil(np.float64(stop - start) / step), 0)
+    else:
+        dtype = named_dtype(dtype, np.int64)
+        count = len(range(start, stop, step))
+    first = dtype(start)
+    stride = dtype(start + step) - first
+    return _filled((count,), dtype, lambda k: first + _unfused_product(dtype(k[0]), stride))
+
+
+def _unfused_product(x: Any, y: Any) -> Any:
+    """Returns `x * y`, which is not fused into a sum, so that a grid has NumPy's very points."""
+    return rounded_product(x, y) if y.dtype.kind == "f" else x * y
+
+
+@implements("np.linspace")
+def linspace(
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: Any = True,
+    retstep: Any = False,
+    dtype: Any = None,
+) -> Any:
+    require(start.ndim + stop.ndim == 0, TypeError, "`np.linspace` in a kernel takes numbers")
+    working = ((start + stop) * 1.0).dtype
+    dtype = named_dtype(dtype, working)
+    first, last = working(start), working(stop)
+    intervals = num - 1 if endpoint else num
+    step = (last - first) / max(intervals, 1)
+
+    def point(index: Shape) -> Any:
+        is_last = (index[0] == intervals) & (intervals > 0)
+        x = where(is_last, last, _unfused_product(working(index[0]), step) + first)
+        return x if dtype.kind == "f" else np.floor(x)
+
+    points = _filled((num,), dtype, point)
+    return (points, where(intervals > 0, step, math.nan)) if constant(retstep) else points
+
+
+@implements("np.eye")
+def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Any:
+    return _filled((N, N if M is None else M), dtype, lambda index: index[1] - index[0] == k)
+
+
+@implements("np.identity")
+def identity(n: Any, dtype: Any = None) -> Any:
+    return np.eye(n, dtype=dtype)
+
+
+@implements("np.diag")
+def diag(v: Any, k: Any = 0) -> Any:
+    """The diagonal of a matrix is a copy, where NumPy gives a view that cannot be written."""
+    v = as_array(v)
+    require(v.ndim in (1, 2), ValueError, "`np.diag` takes a vector or a matrix")
+    row, column = max(-k, 0), max(k, 0)
+    if v.ndim == 2:
+        count = max(min(v.shape[0] - row, v.shape[1] - column), 0)
+        return generate((count,), lambda i: item(v, (i[0] + row, i[0] + column)))
+    result = np.zeros((len(v) + abs(k),) * 2, v.dtype)
+    for_each(v.shape, lambda i: put(result, (i[0] + row, i[0] + column), item(v, i)))
+    return result
+
+
+def _triangle(m: Any, is_kept: Any) -> Any:
+    m = as_array(m)
+    m = stretch(m, m.shape * 2) if m.ndim == 1 else m
+    zero = m.dtype(0)
+    return generate(m.shape, lambda i: where(is_kept(i[-1] - i[-2]), item(m, i), zero))
+
+
+@implements("np.tril")
+def tril(m: Any, k: Any = 0) -> Any:
+    return _triangle(m, lambda diagonal: diagonal <= k)
+
+
+@implements("np.triu")
+def triu(m: Any, k: Any = 0) -> Any:
+    return _triangle(m, lambda diagonal: diagonal >= k)
+
+
+@implements("np.meshgrid")
+def meshgrid(*xi: Any, indexing: Any = "xy") -> Any:
+    require(indexing in ("xy", "ij"), ValueError, '`indexing` must be "xy" or "ij"')
+    lines = [as_array(as_array(x).reshape(-1)) for x in xi]
+    swaps = indexing == "xy" and len(lines) > 1
+    axes = [1 - k if swaps and k < 2 else k for k in range(len(lines))]
+    shape = tuple([len(lines[k]) for k in axes])
+
+    def grid(line: Any, axis: int) -> Any:
+        return generate(shape, lambda index: item(line, (index[axis],)))
+
+    return tuple([grid(line, axis) for line, axis in zip(lines, axes, strict=True)])

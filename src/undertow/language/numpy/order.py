@@ -1,0 +1,232 @@
+"""Sorting, searching and counting."""
+
+from typing import Any
+
+import numpy as np
+
+from undertow.language.elementwise import where
+from undertow.language.intrinsics import require
+from undertow.language.numpy import implements
+from undertow.language.numpy.primitives import (
+    Shape,
+    as_array,
+    copied,
+    flat_unless,
+    float_dtype,
+    fold,
+    for_each,
+    generate,
+    inserted,
+    item,
+    one_axis,
+    put,
+    removed,
+    replaced,
+    require_equal,
+    require_rank,
+)
+
+
+def _precedes(x: Any, y: Any) -> Any:
+    """Compares as NumPy's sort does, which puts NaN last."""
+    return (x < y) | ((y != y) & (x == x))
+
+
+def _merge_sort(n: Any, key: Any, store: Any) -> None:
+    """Calls `store(rank, k)` for each position `k` below `n`. Equal keys keep their order."""
+    runs = np.empty((2, n), np.int64)  # Each round merges from one row into the other.
+    for k in range(n):
+        put(runs, (0, k), k)
+    width, row = 1, 0
+    while width < n:
+        for start in range(0, n, 2 * width):
+            middle, stop = min(start + width, n), min(start + 2 * width, n)
+            i, j = start, middle
+            for k in range(start, stop):
+                left, right = item(runs, (row, min(i, n - 1))), item(runs, (row, min(j, n - 1)))
+                takes_right = (i >= middle) | ((j < stop) & _precedes(key(right), key(left)))
+                put(runs, (1 - row, k), where(takes_right, right, left))
+                i, j = where(takes_right, i, i + 1), where(takes_right, j + 1, j)
+        width, row = 2 * width, 1 - row
+    for k in range(n):
+        store(k, item(runs, (row, k)))
+
+
+@implements("np.argsort")
+def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    a, axis = flat_unless(a, axis)
+    result = np.empty(a.shape, np.int64)
+
+    def sort_line(others: Shape) -> None:
+        _merge_sort(
+            a.shape[axis],
+            lambda k: item(a, inserted(others, axis, k)),
+            lambda rank, k: put(result, inserted(others, axis, rank), k),
+        )
+
+    for_each(removed(a.shape, axis), sort_line)
+    return result
+
+
+@implements("np.sort")
+def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    a, axis = flat_unless(a, axis)
+    order = argsort(a, axis)
+    return generate(a.shape, lambda index: item(a, replaced(index, axis, item(order, index))))
+
+
+@implements("ndarray.sort")
+def sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> None:
+    a[...] = sort(a, one_axis(axis, a.ndim))
+
+
+@implements("np.median")
+def median(a: Any, axis: Any = None) -> Any:
+    a, axis = flat_unless(a, axis)
+    n, dtype, ordered = a.shape[axis], float_dtype(a.dtype), sort(a, axis)
+    require(n > 0, ValueError, "an empty array has no median")
+
+    def element(others: Shape) -> Any:
+        positions = (n - 1) // 2, n // 2, n - 1
+        low, high, last = [dtype(item(ordered, inserted(others, axis, k))) for k in positions]
+        return where(last != last, last, where(n % 2 == 1, low, (low + high) / 2))
+
+    return generate(removed(a.shape, axis), element)
+
+
+def _insertion_point(a: Any, x: Any, side: str) -> Any:
+    low, high = 0, len(a)
+    while low < high:
+        middle = (low + high) >> 1
+        y = item(a, (middle,))
+        is_below = _precedes(y, x) if side == "left" else not _precedes(x, y)
+        low, high = where(is_below, middle + 1, low), where(is_below, high, middle)
+    return np.int64(low)
+
+
+@implements("np.searchsorted")
+def searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
+    a, v = as_array(a), as_array(v)
+    require_rank(a, 1, "np.searchsorted")
+    require(side in ("left", "right"), ValueError, '`side` must be "left" or "right"')
+    return generate(v.shape, lambda index: _insertion_point(a, item(v, index), side))
+
+
+@implements("np.interp")
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    x, xp, fp = as_array(x), as_array(xp), as_array(fp)
+    require_rank(xp, 1, "np.interp")
+    require_equal(xp.shape, fp.shape, "`xp` and `fp` differ in length")
+    require(len(xp) > 0, ValueError, "`np.interp` needs at least one point")
+    last = len(xp) - 1
+
+    def point(k: Any) -> Any:
+        return np.float64(item(xp, (k,))), np.float64(item(fp, (k,)))
+
+    def element(index: Shape) -> Any:
+        at = np.float64(item(x, index))
+        k = _insertion_point(xp, at, "right") - 1
+        (x0, y0), (x1, y1) = point(max(k, 0)), point(min(k + 1, last))
+        if at != at:
+            return at
+        if k < 0:
+            return y0 if left is None else np.float64(left)
+        if k == last:
+            return y0 if right is None or at == x0 else np.float64(right)
+        y = (y1 - y0) / (x1 - x0) * (at - x0) + y0
+        if y != y:  # An infinite value lies at one end.
+            return y0 if at == x0 or y0 == y1 else (y1 - y0) / (x1 - x0) * (at - x1) + y1
+        return y
+
+    return generate(x.shape, element)
+
+
+@implements("np.flatnonzero")
+def flatnonzero(a: Any) -> Any:
+    a, _ = flat_unless(a, None)
+    result, count = np.empty(np.count_nonzero(a), np.int64), 0
+    for k in range(len(a)):
+        if item(a, (k,)) != 0:
+            put(result, (count,), k)
+            count += 1
+    return result
+
+
+@implements("np.nonzero")
+def nonzero(a: Any) -> Any:
+    a = as_array(a)
+    require(a.ndim > 0, ValueError, "`nonzero` takes an array, not a number")
+    rest = flatnonzero(a)
+    later: Any = ()
+    for n in reversed(a.shape[1:]):
+        rest, later = rest // max(n, 1), (rest % max(n, 1), *later)
+    return (rest, *later)
+
+
+def _bin_totals(count: Any, n: Any, weights: Any, dtype: Any, bin_of: Any) -> Any:
+    """Adds the weight of each position below `n` to its bin, unless that is negative."""
+    totals = np.zeros(count, np.float64 if dtype.kind == "f" else dtype)
+
+    def include(index: Shape) -> None:
+        k = bin_of(index)
+        if k >= 0:
+            put(totals, (k,), 1 if weights is None else item(weights, index), "add")
+
+    for_each((n,), include)
+    return totals if totals.dtype == dtype else copied(totals, dtype)
+
+
+@implements("np.bincount")
+def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
+    x = as_array(x)
+    require_rank(x, 1, "np.bincount")
+    require(x.dtype.kind != "f", TypeError, "`np.bincount` counts integers")
+    if weights is not None:
+        weights = as_array(weights)
+        require_equal(x.shape, weights.shape, "the weights and the values differ in length")
+    lowest = fold("min", x.shape, lambda index: item(x, index), np.int64)
+    highest = fold("max", x.shape, lambda index: item(x, index), np.int64)
+    require(min(lowest, minlength) >= 0, ValueError, "`np.bincount` takes no negative number")
+    require(highest < 2**48, MemoryError, "`np.bincount` would need too many bins")
+    dtype = np.int64 if weights is None else np.float64
+    count = max(highest + 1, minlength)
+    return _bin_totals(count, len(x), weights, dtype, lambda index: np.int64(item(x, index)))
+
+
+def _even_edges(a: Any, count: Any, bounds: Any) -> Any:
+    require(count > 0, ValueError, "`bins` must be positive")
+    dtype = float_dtype(a.dtype)
+    if bounds is not None:
+        low, high = [x * 1.0 for x in bounds]
+    elif len(a) > 0:
+        low, high = dtype(np.min(a)), dtype(np.max(a))
+    else:
+        low, high = dtype(0), dtype(1)
+    is_valid = np.isfinite(low) & np.isfinite(high) & (low <= high)
+    require(is_valid, ValueError, f"a histogram cannot range from {low} to {high}")
+    margin = where(low == high, 0.5, 0.0)
+    return np.linspace(low - margin, high + margin, count + 1, dtype=dtype)
+
+
+@implements("np.histogram")
+def histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None) -> Any:
+    if weights is not None:
+        require_equal(np.shape(a), np.shape(weights), "the weights and the values differ in shape")
+        weights, _ = flat_unless(weights, None)
+    a, _ = flat_unless(a, None)
+    if as_array(bins).ndim:
+        edges = as_array(bins)
+        require_rank(edges, 1, "bins")
+        is_valid = len(edges) > 0 and not np.any(np.diff(edges) < 0)
+        require(is_valid, ValueError, "the edges of the bins must rise")
+    else:
+        edges = _even_edges(a, bins, range)
+    count = len(edges) - 1
+
+    def bin_of(index: Shape) -> Any:
+        x = item(a, index)
+        k = min(_insertion_point(edges, x, "right"), count) - 1
+        return where(x <= item(edges, (count,)), k, -1)
+
+    dtype = np.int64 if weights is None else weights.dtype
+    return _bin_totals(count, len(a), weights, dtype, bin_of), edges

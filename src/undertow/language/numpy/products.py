@@ -1,0 +1,319 @@
+"""Products of arrays. Those of two float matrices go to BLAS, and the rest are loops."""
+
+import math
+import string
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.definitions.routine import CompileTime, Routine
+from undertow.language.intrinsics import require
+from undertow.language.numpy import implements
+from undertow.language.numpy.primitives import (
+    Shape,
+    as_array,
+    broadcast_shapes,
+    common_dtype,
+    copied,
+    delivered,
+    fold,
+    for_each,
+    fortran,
+    generate,
+    in_parallel,
+    inserted,
+    item,
+    put,
+    removed,
+    require_equal,
+    require_rank,
+    share_array,
+    some_axes,
+    stretch,
+    whole_array,
+)
+
+# In a stack of matrices, a product with fewer multiplications is not worth a call of BLAS.
+_LEAST_STACKED_WORK = 2048
+
+
+@Routine
+def _add_product(a: Any, b: Any, c: Any, *, flip_a: bool, flip_b: bool) -> None:
+    """Adds `a @ b` to `c`. A flipped operand is transposed first."""
+    rows, columns = c.shape
+    inner = a.shape[0 if flip_a else 1]
+    # Fortran sees each matrix transposed, so it is asked for `b.T @ a.T`.
+    letters = "T" if flip_b else "N", "T" if flip_a else "N"
+    operands = b, max(b.shape[1], 1), a, max(a.shape[1], 1)
+    result = c, max(columns, 1)
+    fortran("blas.gemm", *letters, columns, rows, inner, 1.0, *operands, 1.0, *result, writes=(c,))
+
+
+@_add_product.portable_form
+def _(a: Any, b: Any, c: Any, *, flip_a: bool, flip_b: bool) -> None:
+    left, right = a.T if flip_a else a, b.T if flip_b else b
+
+    def add_element(index: Shape) -> None:
+        total = item(c, index)
+        for k in range(left.shape[1]):
+            total += item(left, (index[0], k)) * item(right, (k, index[1]))
+        put(c, index, total)
+
+    for_each(c.shape, add_element)
+
+
+@_add_product.forward_rule
+def _(
+    a: Any, b: Any, c: Any, a_tan: Any, b_tan: Any, c_tan: Any, *, flip_a: bool, flip_b: bool
+) -> None:
+    _add_product(a, b, c, flip_a=flip_a, flip_b=flip_b)
+    _add_product(a_tan, b, c_tan, flip_a=flip_a, flip_b=flip_b)
+    _add_product(a, b_tan, c_tan, flip_a=flip_a, flip_b=flip_b)
+
+
+@_add_product.reverse_rule
+def _(
+    a: Any, b: Any, c: Any, a_adj: Any, b_adj: Any, c_adj: Any, *, flip_a: bool, flip_b: bool
+) -> None:
+    if flip_a:
+        _add_product(b, c_adj, a_adj, flip_a=flip_b, flip_b=True)
+    else:
+        _add_product(c_adj, b, a_adj, flip_a=False, flip_b=not flip_b)
+    if flip_b:
+        _add_product(c_adj, a, b_adj, flip_a=True, flip_b=flip_a)
+    else:
+        _add_product(a, c_adj, b_adj, flip_a=not flip_a, flip_b=False)
+
+
+def _for_blas(a: Any, dtype: Any) -> Any:
+    """Returns a whole array, and whether it is the transpose of the matrix `a`."""
+    if a.dtype == dtype and whole_array(a) is not None:
+        return whole_array(a), False
+    if a.dtype == dtype and whole_array(a.T) is not None:
+        return whole_array(a.T), True
+    return copied(a, dtype), False
+
+
+def _product_by_blas(a: Any, b: Any, dtype: Any) -> Any:
+    (left, flip_a), (right, flip_b) = _for_blas(a, dtype), _for_blas(b, dtype)
+    if share_array(left, right):  # The arrays of a call must be distinct.
+        right = copied(right, dtype)
+    result = np.zeros((a.shape[0], b.shape[1]), dtype)
+    _add_product(left, right, result, flip_a=flip_a, flip_b=flip_b)
+    return result
+
+
+def _sum_of_products(count: Any, dtype: Any, left: Any, right: Any) -> Any:
+    """Sums `left(k) * right(k)`, in float64 if they are floats."""
+    wide = np.float64 if dtype.kind == "f" else dtype
+    return fold("add", (count,), lambda k: wide(left(k[0])) * wide(right(k[0])), dtype)
+
+
+def _product_by_loops(a: Any, b: Any, dtype: Any) -> Any:
+    """Multiplies stacks of matrices whose leading extents are equal."""
+
+    def element(index: Shape) -> Any:
+        *stack, i, j = index
+        return _sum_of_products(
+            a.shape[-1], dtype, lambda k: item(a, (*stack, i, k)), lambda k: item(b, (*stack, k, j))
+        )
+
+    return generate((*a.shape[:-1], b.shape[-1]), element)
+
+
+def _store_stacked_products(a: Any, b: Any, result: Any) -> None:
+    if a.ndim == 2:
+        result[...] = _product_by_blas(a, b, result.dtype)
+    else:
+        for k in range(len(a)):
+            _store_stacked_products(a[k], b[k], result[k])
+
+
+def _matrix_product(a: Any, b: Any, dtype: Any) -> Any:
+    uses_blas = dtype in (np.float32, np.float64) and not in_parallel()
+    if uses_blas and b.ndim == 2:
+        if a.ndim == 2:
+            return _product_by_blas(a, b, dtype)
+        rows = as_array(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]))
+        return _product_by_blas(rows, b, dtype).reshape(*a.shape[:-1], b.shape[1])
+    stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = stretch(a, stack + a.shape[-2:]), stretch(b, stack + b.shape[-2:])
+    if not uses_blas:
+        return _product_by_loops(a, b, dtype)
+    result = np.empty((*a.shape[:-1], b.shape[-1]), dtype)
+    if a.shape[-2] * a.shape[-1] * b.shape[-1] < _LEAST_STACKED_WORK:
+        result[...] = _product_by_loops(a, b, dtype)
+    else:
+        _store_stacked_products(a, b, result)
+    return result
+
+
+def _vector_times_matrix(x: Any, b: Any, dtype: Any) -> Any:
+    def element(index: Shape) -> Any:
+        column = lambda k: item(b, inserted(index, b.ndim - 2, k))  # noqa: E731
+        return _sum_of_products(len(x), dtype, lambda k: item(x, (k,)), column)
+
+    return generate(removed(b.shape, b.ndim - 2), element)
+
+
+def _matrix_times_vector(a: Any, x: Any, dtype: Any) -> Any:
+    def element(index: Shape) -> Any:
+        row = lambda k: item(a, (*index, k))  # noqa: E731
+        return _sum_of_products(len(x), dtype, row, lambda k: item(x, (k,)))
+
+    return generate(a.shape[:-1], element)
+
+
+@implements("np.matmul")
+def matmul(x1: Any, x2: Any, out: Any = None) -> Any:
+    a, b = as_array(x1), as_array(x2)
+    message = f"cannot multiply shapes {a.shape} and {b.shape} with @"
+    require(a.ndim > 0 and b.ndim > 0, ValueError, message)
+    require(a.shape[-1] == b.shape[max(b.ndim - 2, 0)], ValueError, message)
+    multiply = (
+        _matrix_times_vector
+        if b.ndim == 1
+        else _vector_times_matrix
+        if a.ndim == 1
+        else _matrix_product
+    )
+    return delivered(multiply(a, b, common_dtype(a, b)), out)
+
+
+@implements("np.dot")
+def dot(a: Any, b: Any, out: Any = None) -> Any:
+    left, right = as_array(a), as_array(b)
+    if left.ndim == 0 or right.ndim == 0:
+        return delivered(left * right, out)
+    if left.ndim == 1 or right.ndim <= 2:
+        return matmul(left, right, out)
+    return delivered(tensordot(left, right, (-1, -2)), out)
+
+
+@implements("np.vdot")
+def vdot(a: Any, b: Any) -> Any:
+    return matmul(as_array(a).reshape(-1), as_array(b).reshape(-1))
+
+
+@implements("np.inner")
+def inner(a: Any, b: Any) -> Any:
+    a, b = as_array(a), as_array(b)
+    return dot(a, b) if a.ndim == 0 or b.ndim <= 1 else tensordot(a, b, (-1, -1))
+
+
+@implements("np.outer")
+def outer(a: Any, b: Any, out: Any = None) -> Any:
+    x, y = as_array(as_array(a).reshape(-1)), as_array(as_array(b).reshape(-1))
+    result = generate(x.shape + y.shape, lambda index: item(x, index[:1]) * item(y, index[1:]))
+    return delivered(result, out)
+
+
+@implements("np.cross")
+def cross(a: Any, b: Any) -> Any:
+    a, b = as_array(a), as_array(b)
+    require_equal((a.shape[-1], b.shape[-1]), (3, 3), "`np.cross` of arrays takes vectors of 3")
+    parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return np.stack(parts, axis=-1)
+
+
+@implements("np.trace")
+def trace(a: Any, offset: Any = 0) -> Any:
+    a = as_array(a)
+    require_rank(a, 2, "np.trace")
+    return np.sum(np.diag(a, offset))
+
+
+@CompileTime
+def _contracted_axes(axes: Any, rank_a: int, rank_b: int) -> Any:
+    if isinstance(axes, int):
+        axes = tuple(range(-axes, 0)), tuple(range(axes))
+    return some_axes(axes[0], rank_a), some_axes(axes[1], rank_b)
+
+
+@implements("np.tensordot")
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    a, b = as_array(a), as_array(b)
+    axes_a, axes_b = _contracted_axes(axes, a.ndim, b.ndim)
+    free_a = [k for k in range(a.ndim) if k not in axes_a]
+    free_b = [k for k in range(b.ndim) if k not in axes_b]
+    left, right = a.transpose((*free_a, *axes_a)), b.transpose((*axes_b, *free_b))
+    rows, columns = left.shape[: len(free_a)], right.shape[len(axes_b) :]
+    summed = left.shape[len(free_a) :]
+    message = f"cannot contract shapes {a.shape} and {b.shape} over these axes"
+    require_equal(summed, right.shape[: len(axes_b)], message)
+    left = copied(left, a.dtype).reshape(math.prod(rows), math.prod(summed))
+    right = copied(right, b.dtype).reshape(math.prod(summed), math.prod(columns))
+    result = matmul(left, right)
+    return result.reshape(rows + columns) if rows + columns else result[0, 0]
+
+
+@CompileTime
+def _plan_einsum(subscripts: Any, ranks: tuple[int, ...]) -> Any:
+    """Numbers the letters, with those of the result first.
+
+    Returns the numbers of each operand's axes, the rank of the result, and for each number an
+    operand and an axis that have it.
+    """
+    if not isinstance(subscripts, str):
+        raise TypeError("`np.einsum` in a kernel takes its subscripts as a string")
+    text, arrow, result = subscripts.replace(" ", "").partition("->")
+    terms = text.split(",")
+    if len(terms) != len(ranks) or set(text + result) - set(string.ascii_letters + ".,"):
+        raise ValueError(f"the subscripts {subscripts!r} do not suit {len(ranks)} operands")
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in text if c.isalpha() and text.count(c) == 1))
+    # Digits stand for the axes of an ellipsis, which are aligned at their end.
+    spare = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    digits = string.digits[: max(0, *spare)]
+    terms = [t.replace("...", digits[len(digits) - n :]) for t, n in zip(terms, spare, strict=True)]
+    result, given = result.replace("...", digits), "".join(terms)
+    fits = tuple(map(len, terms)) == ranks and "." not in given
+    if not fits or len(set(result)) < len(result) or not set(digits) <= set(result) <= set(given):
+        raise ValueError(f"the subscripts {subscripts!r} do not suit operands of ranks {ranks}")
+    letters = list(dict.fromkeys(result + given))
+    sources = [next((k, t.index(c)) for k, t in enumerate(terms) if c in t) for c in letters]
+    return tuple(tuple(map(letters.index, term)) for term in terms), len(result), tuple(sources)
+
+
+@implements("np.einsum")
+def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
+    arrays = [as_array(x) for x in operands]
+    terms, rank, sources = _plan_einsum(subscripts, tuple([a.ndim for a in arrays]))
+    extents = tuple([arrays[k].shape[axis] for k, axis in sources])
+    for a, term in zip(arrays, terms, strict=True):
+        message = f"an operand of shape {a.shape} does not suit the others in `np.einsum`"
+        require_equal(a.shape, tuple([extents[k] for k in term]), message)
+    dtype = common_dtype(*arrays)
+
+    def product(index: Shape) -> Any:
+        pairs = tuple(zip(arrays, terms, strict=True))
+        factors = [dtype(item(a, tuple([index[k] for k in term]))) for a, term in pairs]
+        return math.prod(factors[1:], start=factors[0])
+
+    def element(kept: Shape) -> Any:
+        return fold("add", extents[rank:], lambda summed: product(kept + summed), dtype)
+
+    return generate(extents[:rank], element)
+
+
+@implements("np.convolve")
+def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
+    a, v = as_array(a), as_array(v)
+    require(a.ndim == 1 and v.ndim == 1, ValueError, "`np.convolve` takes two vectors")
+    require(mode in ("full", "same", "valid"), ValueError, f"`np.convolve` has no mode {mode}")
+    n, m, dtype = len(a), len(v), common_dtype(a, v)
+    require(min(n, m) > 0, ValueError, "`np.convolve` cannot take an empty vector")
+    skipped = 0 if mode == "full" else (min(n, m) - 1) // (2 if mode == "same" else 1)
+    count = max(n, m) if mode == "same" else n + m - 1 - 2 * skipped
+
+    def element(index: Shape) -> Any:
+        position = index[0] + skipped
+        first, last = max(position - n + 1, 0), min(position, m - 1)
+        return _sum_of_products(
+            last - first + 1,
+            dtype,
+            lambda k: item(v, (first + k,)),
+            lambda k: item(a, (position - first - k,)),
+        )
+
+    return generate((count,), element)

@@ -1,0 +1,128 @@
+"""Expressions of NumPy's, each with the arguments that it names."""
+
+import math
+
+import numpy as np
+import scipy.linalg
+import scipy.special
+
+_rng = np.random.default_rng(0)
+_root = _rng.normal(size=(5, 5))
+
+ARGUMENTS = {
+    "x": _rng.uniform(0.1, 0.9, 7),
+    "y": _rng.normal(size=7),
+    "v": _rng.normal(size=5),
+    "a": _rng.normal(size=(5, 7)),
+    "b": _rng.normal(size=(7, 6)),
+    "t": _rng.normal(size=(6, 5, 7)),
+    "s": _root @ _root.T + 5 * np.eye(5) + 0.1 * _rng.normal(size=(5, 5)),
+    "big": _rng.normal(size=(2, 14, 14)),
+    "i": np.array([3, 0, 6, 3, 1, 1, 5], np.int32),
+    "n": 6,
+    "c": 0.7,
+}
+sp = scipy.special
+
+CREATION = [
+    lambda n, c: (
+        np.arange(n),
+        np.arange(1, n, 2),
+        np.arange(c, 3, 0.3)[-1],
+        np.arange(n, 0, -2, float),
+    ),
+    lambda n, c: (np.linspace(c, 2, n), np.linspace(0, c, n, False), np.linspace(c, 2, 1)),
+    lambda n, c: (*np.linspace(c, 2, n, retstep=True), np.linspace(-9, 2, n, dtype=int)),
+    lambda n: (np.eye(n), np.eye(n, 3, -1, int), np.identity(n), np.ndarray((n, 2)).shape[1]),
+    lambda a, v: (np.diag(a), np.diag(a, 3), np.diag(v, -1), np.tril(a, 1), np.triu(a), np.tril(v)),
+    lambda x, v: (*np.meshgrid(x, v), *np.meshgrid(x, v, x, indexing="ij"), np.copy(x)),
+]
+ELEMENTWISE = [
+    lambda x, y: (np.less(x, y), np.less_equal(x, y), np.greater(x, y), np.greater_equal(x, y)),
+    lambda i: (np.equal(i, 3), np.not_equal(i, 3), np.bitwise_and(i, 3), np.bitwise_or(i, 3)),
+    lambda i: (np.bitwise_xor(i, 3), np.left_shift(i, 2), np.right_shift(i, 1), np.invert(i)),
+    lambda x, y: (np.positive(y), np.conjugate(y), y.conj(), np.reciprocal(x), np.real(y)),
+    lambda x, y: (np.float_power(x, y), np.signbit(y), np.fmin(x, y), np.fmax(x, y)),
+    lambda x, y: (np.arcsinh(y), np.arccosh(x + 1), np.arctanh(x), np.logaddexp(x, y)),
+    lambda x, y: (sp.erf(y), sp.erfc(3 * y), sp.expit(y), sp.logit(x), sp.gammaln(x)),
+    lambda c: (math.asinh(c), math.acosh(c + 1), math.atanh(c), math.erfc(9 * c)),
+    lambda x, y, c: (math.dist(x, y), math.isclose(c, 0.7), np.isclose(x, y, 2), np.allclose(x, y)),
+    lambda y: (np.clip(y, None, 0.2), y.clip(-0.2, 0.3), np.round(y, 1), np.nan_to_num(y)),
+    lambda x, y, i: (np.add(x, y, np.empty_like(x)), np.sin(y, out=x.copy()), np.heaviside(y, x)),
+    lambda x, i: (np.add(i, i, dtype=float), np.add.outer(x, i), np.maximum.outer(i, x)),
+    lambda a: (np.add.reduce(a), np.maximum.reduce(a, 1), np.subtract.reduce(a, keepdims=True)),
+    lambda a: (np.logical_or.reduce(a > 1), np.maximum.accumulate(a, 1), np.add.accumulate(a > 0)),
+    lambda x, y, i: (z := x.copy(), np.add.at(z, i, y), np.multiply.at(z, i, 2))[:1],
+]
+SHAPES = [
+    lambda t: (np.swapaxes(t, 0, -1), np.moveaxis(t, 0, -1), np.expand_dims(t, (0, 2))),
+    lambda t: (np.flip(t), np.flip(t, 1), np.flipud(t), np.fliplr(t), np.shape(t)[1], np.size(t)),
+    lambda a, c: (np.squeeze(a[None]), a[:, :1].squeeze(1), np.atleast_2d(c), np.atleast_1d(a)),
+    lambda a, b, i: (np.concatenate((a, b.T)), np.concatenate(([0.5], i, a), None), np.ndim(a)),
+    lambda x, y: (np.stack((x, y), 1), np.hstack([x, y]), np.vstack((x, y)), np.append(x, 1)),
+    lambda x, b: (np.column_stack((x, b)), *np.split(b, 2, axis=1), *np.split(x, [2, 3])),
+    lambda a, n: (np.roll(a, n), np.roll(a, -n, 0), np.roll(a, (1, 2), (0, 1)), a[0, :1].item()),
+    lambda a, i: (np.repeat(a, 2, 1), a.repeat(2), np.tile(a, (2, 1, 2)), np.take(a, -i, 1)),
+    lambda a, c: (np.pad(a, 1), np.pad(a, ((1, 0), (2, 3)), constant_values=(c, 2))),
+    lambda v: [np.pad(v, (2, 11), mode) for mode in ("edge", "wrap", "reflect", "symmetric")],
+    lambda a: (np.diff(a), np.diff(a, 2, 0), np.diff(a > 0)),
+    lambda a, v, c: (z := a.copy(), np.fill_diagonal(z, v), z[1].fill(c))[:1],
+]
+REDUCTIONS = [
+    lambda t: (np.sum(t), t.sum(1), np.sum(t, (0, -1), keepdims=True), t.sum(keepdims=True)),
+    lambda a, i: (np.prod(a, 0), i.sum(), i.sum(dtype=np.int8), (a > 0).sum(1), i.mean()),
+    lambda t: (np.min(t, 1), np.max(t), t.max(axis=-1, keepdims=True), np.ptp(t, 0)),
+    lambda a: (np.any(a > 1, 0), (a > -1).all(1), np.all(a), np.count_nonzero(a > 0, 1)),
+    lambda t: (np.mean(t, 0), np.var(t, (1, 2)), t.std(), np.std(t, 1, ddof=1, keepdims=True)),
+    lambda a, x: (np.average(a, 1, x), np.average(a), np.cov(a), np.cov(x), np.cov(x, a)),
+    lambda a: (np.argmin(a), a.argmax(0), np.argmax(a, keepdims=True), np.cov(a, rowvar=False)),
+    lambda a, i: (np.cumsum(a), a.cumsum(0), np.cumprod(a, 1), np.cumsum(i)),
+    lambda a, x: (sp.logsumexp(a), sp.logsumexp(a, 0), sp.softmax(a, 1), a.sum(0, out=x.copy())),
+    lambda x, n: (x[n - 1 : n + 2].sum(), np.max(x[n - 3 : n]), x[:0].sum()),
+]
+ORDER = [
+    lambda a, i: (np.sort(a), np.sort(a, 0), np.sort(a, None), np.argsort(i, kind="stable")),
+    lambda a, b: (z := a.copy(), np.median(a), np.median(b, 1), z.sort(0))[:3],
+    lambda i, x: (np.searchsorted(np.sort(i), i), np.searchsorted(np.sort(i), i, "right")),
+    lambda x, y, a: (np.interp(a, np.sort(x), y), np.interp(a, np.sort(x), y, -1, 2)),
+    lambda a, i, x: (np.flatnonzero(a > 0).sum(), np.nonzero(a > 0)[1].sum(), np.bincount(i, x)[3]),
+    lambda x, y: (*np.histogram(x, 3), *np.histogram(x, 2, (0.2, 0.8), weights=y)),
+    lambda x: np.histogram(x, np.array([0, 0.5, 0.6, 2]))[:1],
+]
+PRODUCTS = [
+    lambda a, b: (a @ b, b.T @ a.T, a @ a.T, a.T @ a, a[1:, ::2] @ b[::2]),
+    lambda a, x, v, i: (a @ x, v @ a, x @ x, i @ i, np.dot(a, i), x.dot(2)),
+    lambda t, b, x, v: (t @ b, t @ x, v @ t, t @ t.swapaxes(1, 2), np.matmul(b.T, t[0].T)),
+    lambda big, i: (big @ big, np.outer(i, i) @ np.outer(i, i)),
+    lambda a, t, x: (np.vdot(a, a), np.inner(a, a), np.outer(a, x), np.dot(a.T, t)),
+    lambda a, t: (np.trace(a), a.trace(1), np.tensordot(t, a), np.tensordot(a, t, (0, 1))),
+    lambda a, b, s: (np.einsum("ij,jk", a, b), np.einsum("ii", s), np.einsum("ii->i", s)),
+    lambda t, x, v: (np.einsum("...j,j->...", t, x), np.einsum("i,nij,j", v, t, x)),
+    lambda a: (np.cross(a[:, :3], a[:, 4:]),),
+    lambda x, v: [np.convolve(v[:4], x, mode) for mode in ("full", "same", "valid")],
+]
+LINALG = [
+    lambda s, a, v: (np.linalg.solve(s, a), np.linalg.solve(s, v)),
+    lambda s: (np.linalg.inv(s), np.linalg.det(s), *np.linalg.slogdet(-s)),
+    lambda s: (np.linalg.cholesky(s), np.linalg.cholesky(s, upper=True)),
+    lambda s: (np.linalg.eigvalsh(s), np.linalg.eigh(s).eigenvectors ** 2),
+    lambda s, v: (scipy.linalg.solve_triangular(s, v, "T"), scipy.linalg.cho_solve((s, True), v)),
+    lambda a: (np.linalg.norm(a), np.linalg.norm(a, axis=0), np.linalg.norm(a, 1, 1, True)),
+    lambda y: (np.linalg.norm(y, np.inf), np.linalg.norm(y, 3), np.linalg.norm(y, 0)),
+]
+
+_GROUPS = {
+    "creation": CREATION,
+    "elementwise": ELEMENTWISE,
+    "shapes": SHAPES,
+    "reductions": REDUCTIONS,
+    "order": ORDER,
+    "products": PRODUCTS,
+    "linalg": LINALG,
+}
+CASES = {f"{name}{k}": f for name, group in _GROUPS.items() for k, f in enumerate(group)}
+
+
+def arguments_of(f, dtype=np.float64):
+    values = [ARGUMENTS[name] for name in f.__code__.co_varnames[: f.__code__.co_argcount]]
+    return [x.astype(dtype) if getattr(x, "dtype", None) == np.float64 else x for x in values]

@@ -1,0 +1,82 @@
+"""Every function of the table, against NumPy's own values and finite differences of them."""
+
+import functools
+import os
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import undertow as ut
+from tests.numpy.cases import CASES, arguments_of
+
+# Compiling is slow, so by default the interpreter runs every case, and the compilers a sample.
+IS_THOROUGH = bool(os.environ.get("UNDERTOW_TEST_ALL_NUMPY"))
+SAMPLE = "reductions0 order0 products0 linalg2".split()
+RUNS = [
+    (name, backend)
+    for backend in ("python", "cpu", "cuda-sim")
+    for name in (CASES if IS_THOROUGH or backend == "python" else SAMPLE)
+]
+STEP = 1e-6
+
+
+@functools.cache
+def compiled(name):
+    return ut.kernel(CASES[name])
+
+
+def assert_same(name, args, tolerance):
+    for ours, right in zip(compiled(name)(*args), CASES[name](*args), strict=True):
+        assert_allclose(np.asarray(ours), np.asarray(right), tolerance, tolerance, strict=True)
+
+
+@pytest.mark.parametrize(("name", "backend"), RUNS)
+def test_values(name, backend):
+    with ut.config(backend=backend):
+        assert_same(name, arguments_of(CASES[name]), 1e-12)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_in_float32(name):
+    with ut.config(backend="python"):
+        assert_same(name, arguments_of(CASES[name], np.float32), 2e-5)
+
+
+@pytest.mark.parametrize(("name", "backend"), RUNS)
+def test_derivatives(name, backend):
+    args, rng = arguments_of(CASES[name]), np.random.default_rng(1)
+    varied = [k for k, x in enumerate(args) if np.asarray(x).dtype.kind == "f"]
+    results = CASES[name](*args)
+    weights = [rng.normal(size=np.shape(y)) for y in results]
+    floats = [k for k, y in enumerate(results) if np.asarray(y).dtype.kind == "f"]
+    if not (varied and floats):
+        return
+    point = [args[k] for k in varied]
+    direction = [rng.normal(size=np.shape(x) or None) for x in point]
+
+    def loss(f, *point):
+        changed = dict(zip(varied, point, strict=True))
+        results = f(*[changed.get(k, x) for k, x in enumerate(args)])
+        return sum(ut.sum(results[k] * weights[k]) for k in floats)
+
+    def difference(f):
+        ahead, behind = (
+            f(*[x + h * d for x, d in zip(point, direction, strict=True)]) for h in (STEP, -STEP)
+        )
+        return (ahead - behind) / (2 * STEP)
+
+    def along(gradients):
+        return sum(np.sum(g * d) for g, d in zip(gradients, direction, strict=True))
+
+    ours = functools.partial(loss, compiled(name))
+    gradient = ut.grad(ours, argnums=tuple(range(len(point))))
+    with ut.config(backend=backend):
+        slope = difference(functools.partial(loss, CASES[name]))
+        assert_allclose(along(gradient(*point)), slope, 1e-6, 1e-6)
+        assert_allclose(ut.jvp(ours, tuple(point), tuple(direction))[1], slope, 1e-6, 1e-6)
+        if backend == "python" or IS_THOROUGH:
+            curvature = difference(lambda *point: along(gradient(*point)))
+            assert_allclose(
+                along(ut.hvp(ours, tuple(point), tuple(direction))), curvature, 1e-5, 1e-5
+            )
