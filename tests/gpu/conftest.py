@@ -58,8 +58,9 @@ class Assembler:
         return sum(map(int, re.findall(r"(\d+) bytes spill", result.stderr)))
 
     def assemble_all(self):
-        texts = [inspect_ptx(*kernel) for kernel in self.kernels]
-        return sum(self.assemble(ptx, sm) for ptx in texts if ".entry" in ptx for sm in (80, 90))
+        """Returns the bytes that they spill, with PTX that is generated for each architecture."""
+        texts = [(inspect_ptx(*kernel, sm), sm) for kernel in self.kernels for sm in (75, 80, 90)]
+        return sum(self.assemble(ptx, sm) for ptx, sm in texts if ".entry" in ptx)
 
 
 @pytest.fixture

@@ -51,15 +51,14 @@ def synchronize() -> None:
 class DeviceLease:
     """At least `nbytes` of uninitialised device memory, which is freed with this object."""
 
-    __slots__ = ("address", "device", "lent", "size")
+    __slots__ = ("address", "device", "size")
 
     def __init__(self, nbytes: int, device: str) -> None:
         step = 1 << max(8, nbytes.bit_length() - 4)  # Each power of two has eight sizes.
         self.address, self.size = 0, nbytes + -nbytes % step or step
-        self.lent = False  # True if a library with a stream of its own has been given the memory.
         self.device = gpu(device)
         self.address = self.device.allocate(self.size)
 
     def __del__(self) -> None:
         if self.address:
-            self.device.free(self.address, self.size, self.lent)
+            self.device.free(self.address, self.size)

@@ -36,7 +36,7 @@ class _Compiled:
         self._guards: list[list[Guard]] = []
         self.entries: list[Any] = []  # Native shortcuts read this one.
         self._saving: dict[tuple[int, ...], _Compiled] = {}
-        self._table = CallTable(self._add_for_caller, block_size(function.params))
+        self.call_table = CallTable(self._add_for_caller, block_size(function.params))
 
     def run(self, args: Sequence[Argument], threads: int) -> None:
         block = self._pack(args, threads)
@@ -100,7 +100,7 @@ class _Compiled:
         self._calls.append(entry.call)
         self._guards.append(variant.metadata["guards"])
         self.entries.append(entry.fields)
-        self._table.append(entry, Sites(variant.metadata["sites"]))
+        self.call_table.append(entry, Sites(variant.metadata["sites"]))
         return entry
 
     def _add_for_caller(self, block: int) -> None:
@@ -112,7 +112,7 @@ class _Compiled:
         metadata, imports = variant.metadata, native.symbols()
         callees = [_callee(*each) for each in self._source.callees(metadata["calls"])]
         for number, callee in enumerate(callees):
-            imports[f"callee{number}"] = callee._table.address
+            imports[f"callee{number}"] = callee.call_table.address
         for number, symbol in enumerate(metadata["externals"]):
             imports[f"external{number}"] = external_calls(self._source.function)[symbol].attr.find()
         library, sites = jit.link(variant.code, ["kernel"], imports), Sites(metadata["sites"])

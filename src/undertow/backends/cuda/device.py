@@ -1,29 +1,28 @@
 """A GPU as this process uses it: its stream, its memory, and failures that are yet to be raised.
 
 All work goes on the caller's current stream. When that changes, the new stream first waits for the
-old one. So everything that undertow does on a device happens in the order of the calls, and memory
-can be used again as soon as it is freed.
+old one. So everything that undertow does on a device happens in the order of the calls.
 """
 
 import atexit
 import ctypes
 import enum
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from undertow.backends.cuda import streams
+from undertow.backends.cuda.allocator import Allocator
 from undertow.backends.cuda.driver import OUT_OF_MEMORY, SIGNATURES, Driver, Nvidia
 from undertow.backends.llvm.sites import Sites
 from undertow.backends.locks import ResetOnFork
 
 _WORKSPACE = 32 << 20  # This many bytes serve as scratch for one kernel after another.
-# This many freed bytes are kept in lists, which are faster than the driver's pool.
-_MOST_IDLE = 512 << 20
 _RECORD_WORDS = 8192
 _MOST_SITES = 1 << 24  # A module has at most this many sites.
 _SMALL_UPLOAD = 64 << 10
+_UNSPECIFIED_STREAM = -1  # With this, a DLPack consumer takes care of the order itself.
 
 
 class Status(enum.IntEnum):
@@ -54,12 +53,11 @@ class Device(ResetOnFork):
         self.context = context = Context(cuda=driver.context, pool=driver.pool)
         self.api = SimpleNamespace(**{n: SIGNATURES[n](f) for n, f in driver.functions.items()})
         self._popped = ctypes.byref(ctypes.c_void_p())
-        self._idle: dict[int, list[int]] = {}
-        self._idle_bytes = 0
+        self.allocator = Allocator(self)
         self._modules: list[Sites] = []
         # These run the calls at each site, given a block's address.
         self.calls: dict[int, Callable[[int], None]] = {}
-        self._stream_owner: object = None
+        self._stream = streams.Stream()
         self._caller = threading.current_thread()
         self._unreported: dict[threading.Thread, Exception] = {}
         record, context.record = driver.map_host_memory(8 * _RECORD_WORDS)
@@ -87,10 +85,12 @@ class Device(ResetOnFork):
 
     def begin(self) -> None:
         """Moves to the caller's stream, and raises any known failure. The lock must be held."""
-        stream, owner = _current_stream(self.index) if self.driver.architecture else (0, None)
-        if stream != self.context.stream:
-            self.make_wait(stream)
-            self.context.stream, self._stream_owner = stream, owner
+        if self.driver.architecture:
+            stream = streams.current_stream(self.index)
+            self.order(first=self.context.stream, then=stream.handle)
+            self.context.stream, self._stream = stream.handle, stream
+            if stream.follows_default:
+                self.order(first=streams.DEFAULT, then=stream.handle)
         caller = threading.current_thread()
         if caller is not self._caller:
             if self.may_fail and (failure := self._take_failure()):
@@ -103,6 +103,11 @@ class Device(ResetOnFork):
         if self._record[0]:
             self.wait()
 
+    def end(self) -> None:
+        """Follows the work that came after `begin`. The lock must still be held."""
+        if self._stream.follows_default:
+            self.order(first=self._stream.handle, then=streams.DEFAULT)
+
     def __enter__(self) -> None:
         self.lock.acquire()
         try:
@@ -113,10 +118,14 @@ class Device(ResetOnFork):
             raise
 
     def __exit__(self, *error: object) -> None:
-        self.api.cuCtxPopCurrent(self._popped)
-        self.lock.release()
+        try:
+            self.api.cuCtxPopCurrent(self._popped)
+            self.end()
+        finally:
+            self.lock.release()
 
-    def _in_context(self, function: Callable[..., int], *args: Any) -> int:
+    def call(self, function: Callable[..., int], *args: Any) -> int:
+        """Calls a driver function with the context current, and returns its status."""
         self.api.cuCtxPushCurrent(self.context.cuda)
         status = function(*args)
         self.api.cuCtxPopCurrent(self._popped)
@@ -127,23 +136,22 @@ class Device(ResetOnFork):
             error, self.raised = self.raised, None
             raise error
         if status == OUT_OF_MEMORY:
-            self._release_idle()
+            self.allocator.release_unused()
             size = self.context.asked
             amount = f"{size:,} bytes" if size < 1 << 48 else "an array of that size"
             raise MemoryError(f"{self.name} is out of memory: it could not allocate {amount}")
         if status:
             raise RuntimeError(f"{self.name} failed: {self.driver.describe(status)}")
 
-    def make_wait(self, stream: int) -> None:
-        """Makes the later work of `stream` wait for all that has been launched so far."""
-        with self.lock:
-            event = self.driver.event
-            self.require(self._in_context(self.api.cuEventRecord, event, self.context.stream))
-            self.require(self._in_context(self.api.cuStreamWaitEvent, stream, event, 0))
+    def order(self, first: int, then: int) -> None:
+        """Makes the later work of one stream wait for another's. The lock must be held."""
+        if first != then:
+            self.require(self.call(self.api.cuEventRecord, self.driver.event, first))
+            self.require(self.call(self.api.cuStreamWaitEvent, then, self.driver.event, 0))
 
     def drain(self) -> None:
         """Waits for all that has been launched, without raising a kernel's failure."""
-        self.require(self._in_context(self.api.cuStreamSynchronize, self.context.stream))
+        self.require(self.call(self.api.cuStreamSynchronize, self.context.stream))
 
     def _take_failure(self) -> Exception | None:
         self.drain()
@@ -157,7 +165,7 @@ class Device(ResetOnFork):
 
     def _clear_failure(self) -> None:
         self._record[0] = 0
-        self._in_context(self.api.cuMemsetD8Async, self.context.claim, 0, 4, self.context.stream)
+        self.call(self.api.cuMemsetD8Async, self.context.claim, 0, 4, self.context.stream)
 
     def wait(self) -> None:
         """Waits for all that has been launched, and raises its failure. The lock must be held."""
@@ -184,43 +192,22 @@ class Device(ResetOnFork):
         return sites, site, len(sites.table[site][-1])
 
     def allocate(self, nbytes: int) -> int:
-        if blocks := self._idle.get(nbytes):
-            try:
-                address = blocks.pop()
-            except IndexError:  # Another thread took the last block.
-                return self.allocate(nbytes)
-            self._idle_bytes -= nbytes
-            return address
+        return self.allocator.allocate(nbytes)
+
+    def free(self, address: int, nbytes: int) -> None:
+        self.allocator.free(address, nbytes)
+
+    def lend(self, address: int | None, stream: int | None) -> None:
+        """Prepares for another library to use memory on `stream`, which is named as in DLPack.
+
+        `address` is that of the block if `allocate` gave it, and otherwise None.
+        """
+        handle = streams.canonical(stream)
         with self:
-            result, context = ctypes.c_uint64(), self.context
-            args = ctypes.byref(result), nbytes, context.pool, context.stream
-            # These blocks have sizes that are no longer asked for.
-            if self._idle_bytes > _MOST_IDLE // 2:
-                self._release_idle()
-            status = self.api.cuMemAllocFromPoolAsync(*args)
-            if status == OUT_OF_MEMORY:
-                self._release_idle()
-                self.drain()
-                status, context.asked = self.api.cuMemAllocFromPoolAsync(*args), nbytes
-            self.require(status)
-            return result.value
-
-    def free(self, address: int, nbytes: int, lent: bool) -> None:
-        """May run at any moment, in a finaliser. Other streams use memory that was `lent`."""
-        if lent:
-            self._in_context(self.api.cuCtxSynchronize)
-        if self._idle_bytes + nbytes > _MOST_IDLE and self.lock.acquire(blocking=False):
-            self._in_context(self.api.cuMemFreeAsync, address, self.context.stream)
-            self.lock.release()
-        else:
-            self._idle_bytes += nbytes
-            self._idle.setdefault(nbytes, []).append(address)
-
-    def _release_idle(self) -> None:
-        self._idle_bytes = 0
-        for blocks in list(self._idle.values()):
-            while blocks:
-                self._in_context(self.api.cuMemFreeAsync, blocks.pop(), self.context.stream)
+            if handle != _UNSPECIFIED_STREAM:
+                self.order(first=self.context.stream, then=handle)
+            if address is not None:
+                self.allocator.record_loan(address, handle, streams.lasting(handle, self._stream))
 
     def clear(self, address: int, nbytes: int) -> None:
         with self:
@@ -244,15 +231,6 @@ class Device(ResetOnFork):
         if nbytes:
             self.require(self.api.cuMemcpyDtoHAsync(target, source, nbytes, self.context.stream))
         (self.wait if raises else self.drain)()
-
-
-def _current_stream(index: int) -> tuple[int, object]:
-    """PyTorch's, unless that is the default stream, else CuPy's; and what keeps it alive."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and torch.cuda.is_initialized() and (raw := torch._C._cuda_getCurrentRawStream(index)):
-        return raw, None
-    stream = cupy and cupy.cuda.get_current_stream(index)
-    return (stream.ptr, stream) if stream else (0, None)
 
 
 def _callbacks(device: Device) -> dict[str, Any]:
@@ -291,6 +269,7 @@ def _callbacks(device: Device) -> dict[str, Any]:
         "ut_report": as_c_function(report, 2),
         "ut_print_log": as_c_function(print_log, 3),
         "ut_call": as_c_function(lambda site, block: device.calls[site](block), 2),
+        "ut_release_unused": as_c_function(device.allocator.release_unused, 0),
         "ut_fetch": as_c_function(device.download, 4),
     }
 

@@ -7,7 +7,7 @@ compiled code or through ctypes. The simulator has functions with the same signa
 import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from ctypes import c_char_p, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from typing import Any, Protocol
 
 _ADDRESS = c_uint64  # This is a CUdeviceptr.
@@ -25,6 +25,8 @@ SIGNATURES = {
         "cuMemcpyHtoDAsync": [_ADDRESS, c_void_p, c_size_t, _HANDLE],
         "cuMemcpyDtoHAsync": [c_void_p, _ADDRESS, c_size_t, _HANDLE],
         "cuMemsetD8Async": [_ADDRESS, c_ubyte, c_size_t, _HANDLE],
+        "cuModuleGetFunction": [c_void_p, _HANDLE, c_char_p],
+        "cuModuleLoadDataEx": [c_void_p, c_char_p, c_uint, c_void_p, c_void_p],
         "cuStreamSynchronize": [_HANDLE],
         "cuEventRecord": [_HANDLE, _HANDLE],
         "cuStreamWaitEvent": [_HANDLE, _HANDLE, c_uint],
@@ -33,6 +35,8 @@ SIGNATURES = {
 OUT_OF_MEMORY = 2
 _API_VERSION = 12010  # The signatures are this version's, and it is the first to load our PTX.
 _LEAST_ARCHITECTURE = 75
+_ERROR_LOG_OPTIONS = (5, 6)  # These are CU_JIT_ERROR_LOG_BUFFER, and the option for its size.
+_ERROR_LOG_BYTES = 16 << 10
 
 
 class Driver(Protocol):
@@ -114,10 +118,8 @@ class Nvidia:
         return int(pool)
 
     def load(self, image: bytes, names: Sequence[str]) -> list[int]:
-        api = self._api
         with self._current():
-            module = self._call(api.cuModuleLoadData, image + b"\0")
-            return [int(self._call(api.cuModuleGetFunction, module, n.encode())) for n in names]
+            return load_ptx(self, image, names)
 
     def map_host_memory(self, nbytes: int) -> tuple[int, int]:
         api = self._api
@@ -128,6 +130,25 @@ class Nvidia:
     def describe(self, status: int) -> str:
         result = self._api.CUresult(status)
         return f"{result.name} ({(self._api.cuGetErrorString(result)[1] or b'').decode()})"
+
+
+def load_ptx(driver: Driver, ptx: bytes, names: Sequence[str]) -> list[int]:
+    """Has the driver compile PTX, and returns the kernels' handles. The context must be current."""
+    log, module = ctypes.create_string_buffer(_ERROR_LOG_BYTES), c_void_p()
+
+    def call(name: str, *args: Any) -> None:
+        if status := SIGNATURES[name](driver.functions[name])(*args):
+            error = MemoryError if status == OUT_OF_MEMORY else RuntimeError
+            details = log.value.decode(errors="replace")
+            raise error(f"{name} failed: {driver.describe(status)}\n{details}".rstrip())
+
+    options = (ctypes.c_int * 2)(*_ERROR_LOG_OPTIONS)
+    values = (c_size_t * 2)(ctypes.addressof(log), _ERROR_LOG_BYTES - 1)
+    call("cuModuleLoadDataEx", ctypes.byref(module), ptx, len(options), options, values)
+    kernels = [c_size_t() for _ in names]
+    for name, kernel in zip(names, kernels, strict=True):
+        call("cuModuleGetFunction", ctypes.byref(kernel), module, name.encode())
+    return [kernel.value for kernel in kernels]
 
 
 def _open_driver() -> Any:

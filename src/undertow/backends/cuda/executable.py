@@ -117,6 +117,7 @@ class Compiled:
                 status = variant.call(block)
                 if status != _DECLINED:
                     device.may_fail |= variant.can_fail
+                    device.end()
                     if status:
                         device.require(status)
                     return True

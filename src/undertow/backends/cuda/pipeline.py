@@ -14,6 +14,7 @@ from undertow.backends.cuda.schedule.capacity import fix_capacities
 from undertow.backends.cuda.schedule.explicit_scratch import make_explicit
 from undertow.backends.cuda.schedule.gathers import gather
 from undertow.backends.cuda.schedule.launches import schedule
+from undertow.backends.cuda.schedule.long_loops import spread_long_loops
 from undertow.backends.cuda.schedule.sections import split_sections
 from undertow.backends.cuda.schedule.sharing import depends_on_order, sharing
 from undertow.backends.expand import inline_calls
@@ -55,6 +56,7 @@ def lower(
     sink_fills(function, shape_facts)
     function = hoist(serialise_nested(function), shape_facts)
     merge_writes(function)
+    function = spread_long_loops(function, shape_facts, contiguities, target.deterministic)
     if target.deterministic:
         function = _serialise_ordered_atomics(function, shape_facts)
     function = verify(split_sections(function), "splitting")

@@ -13,7 +13,7 @@ from undertow.runtime.memory.storage import Span, Storage, registry
 _CPU = 1
 _DEVICE_TYPES = {"cuda": 2, "cuda-sim": 12}  # These are kDLCUDA and kDLExtDev.
 _KINDS = {2: "cuda", 13: "cuda", 12: "cuda-sim"}  # 13 is kDLCUDAManaged.
-_LEGACY_STREAM, _NO_STREAM = 1, -1
+_LEGACY_STREAM = 1
 _READ_ONLY = 1
 # A capsule points at its name without owning it, so these must stay alive.
 _USED = {False: b"used_dltensor", True: b"used_dltensor_versioned"}
@@ -95,13 +95,8 @@ def export(span: Span, stream: int | None = None, max_version: Any = None) -> An
     tensor.device_type, tensor.device_id = device_code(device.name)
     tensor.code = _type_code(layout.dtype)
     device.settle()
-    with device:
-        own = device.context.stream or _LEGACY_STREAM
-        if (stream := stream or _LEGACY_STREAM) != own:
-            if stream != _NO_STREAM:
-                device.make_wait(stream)
-            if isinstance(span.storage.owner, DeviceLease):
-                span.storage.owner.lent = True
+    owner = span.storage.owner
+    device.lend(owner.address if isinstance(owner, DeviceLease) else None, stream)
     return capsule
 
 

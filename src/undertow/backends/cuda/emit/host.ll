@@ -15,6 +15,7 @@
 }
 
 declare i32 @cuMemAllocFromPoolAsync(ptr, i64, ptr, ptr)
+declare i32 @ut_release_unused()
 declare i32 @cuMemFreeAsync(i64, ptr)
 declare i32 @cuMemcpyDtoDAsync(i64, i64, i64, ptr)
 
@@ -48,6 +49,31 @@ free:
 
 done:
   ret void
+}
+
+; Stores the address of new memory at `result`. If the device is full, it releases the blocks that
+; Python keeps for reuse and tries once more.
+define internal i32 @allocate(ptr %ctx, ptr %result, i64 %size) noinline {
+entry:
+  %pool.place = getelementptr %Context, ptr %ctx, i32 0, i32 2
+  %pool = load ptr, ptr %pool.place
+  %stream = call ptr @stream(ptr %ctx)
+  %first = call i32 @cuMemAllocFromPoolAsync(ptr %result, i64 %size, ptr %pool, ptr %stream)
+  %is_full = icmp eq i32 %first, 2  ; This is CUDA_ERROR_OUT_OF_MEMORY.
+  br i1 %is_full, label %make_room, label %done
+
+make_room:
+  %released = call i32 @ut_release_unused()
+  %succeeded = icmp eq i32 %released, 0
+  br i1 %succeeded, label %retry, label %done
+
+retry:
+  %second = call i32 @cuMemAllocFromPoolAsync(ptr %result, i64 %size, ptr %pool, ptr %stream)
+  br label %done
+
+done:
+  %status = phi i32 [%first, %entry], [%released, %make_room], [%second, %retry]
+  ret i32 %status
 }
 
 ; Makes room for `bytes` in a slot, which is an address and a capacity. With `keep`, the contents
@@ -85,9 +111,7 @@ borrow:
   br label %move
 
 allocate:
-  %pool.place = getelementptr %Context, ptr %ctx, i32 0, i32 2
-  %pool = load ptr, ptr %pool.place
-  %refusal = call i32 @cuMemAllocFromPoolAsync(ptr %new, i64 %size, ptr %pool, ptr %stream)
+  %refusal = call i32 @allocate(ptr %ctx, ptr %new, i64 %size)
   %got = icmp eq i32 %refusal, 0
   br i1 %got, label %move, label %refused
 

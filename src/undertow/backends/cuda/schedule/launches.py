@@ -110,6 +110,11 @@ class _Launch(Rewriter):
         self.teamwork = Teamwork(dependence, loop, mapping, shares)
         self.scratch = Scratch(self, loop, mapping, self.teamwork)
         self.copies: dict[ThreadCopy, Value] = {}
+        self.counter_type = host.mapper.counter_type(host.mapper.iterations(loop))
+        self.dividers = {
+            axis: self.divider(self.b.cast(extents[axis], self.counter_type))
+            for axis in mapping.order[1:]
+        }
 
     def ceiling(self, a: Value, divisor: int) -> Value:
         return self.b("floordiv", self.b("add", a, divisor - 1), divisor)
@@ -169,18 +174,21 @@ class _Launch(Rewriter):
             block.yields = tuple(body() or ())
         return self.b.emit("attempt", (), [v.type for v in block.yields], (block,), team).results
 
-    def quotient(self, n: Value, divisor: Value) -> Value:
-        """Divides by a multiplier and a shift that the host finds, as a GPU has no division."""
+    def divider(self, divisor: Value) -> Callable[[Value], Value]:
+        """Returns a function that emits a division by `divisor`, for use in the launch.
+
+        A GPU has no instruction to divide, so this has the host find a multiplier and a shift.
+        """
         b = self.b
-        if n.dtype is not U32 or isinstance(divisor, Const):
-            return b("floordiv", n, divisor)
+        if divisor.dtype is not U32 or isinstance(divisor, Const):
+            return lambda n: b("floordiv", n, divisor)
         wide = b.cast(divisor, U64)
-        exponent = b(
-            "shr", b("bitcast", b.cast(b("sub", b("add", wide, wide), 1), F64), attr=U64), 52
-        )
+        rounded_up = b.cast(b("sub", b("add", wide, wide), 1), F64)
+        exponent = b("shr", b("bitcast", rounded_up, attr=U64), 52)
         shift = b("and", b("add", exponent, 31 - 1023), 63)  # This is 31 + ceil(log2(divisor)).
         multiplier = b.cast(b("add", b("floordiv", b("shl", 1, shift), wide), 1), U32)
-        return b.emit("scale", (n, multiplier, b.cast(shift, U32)), (U32,)).result
+        factors = multiplier, b.cast(shift, U32)
+        return lambda n: b.emit("scale", (n, *factors), (U32,)).result
 
     def iterate(self, workers: Value) -> None:
         b, loop = self.b, self.loop
@@ -189,14 +197,14 @@ class _Launch(Rewriter):
             self.attempt(self.team, lambda: b.emit("healthy", ()).results)
         worker = b("shr", self.thread, self.team.bit_length() - 1)
         self.scratch.enter(self.thread, worker)
-        dtype = self.host.mapper.counter_type(self.host.mapper.iterations(loop))
+        dtype = self.counter_type
         first = b("select", b("lt", worker, workers), worker, self.count)
 
         def bind(position: Value, _: int) -> dict[Value, Value]:
             index = {}
             for axis in self.mapping.order[:0:-1]:
                 extent = b.cast(self.extents[axis], dtype)
-                outer = self.quotient(position, extent)
+                outer = self.dividers[axis](position)
                 index[axis], position = b("sub", position, b("mul", outer, extent)), outer
             index[self.mapping.order[0]] = position
             return {loop.body.params[axis]: b.cast(i, I64) for axis, i in index.items()}
