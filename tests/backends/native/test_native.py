@@ -2,11 +2,13 @@
 
 import ctypes
 import gc
+import re
 import struct
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -181,3 +183,11 @@ def test_an_impossible_size_is_a_memory_error(size):
 def test_the_runtime_compiles_for_other_machines(triple):
     machine = jit.Machine(triple, "generic" if "x86" not in triple else "x86-64", "")
     assert "ut_run_tasks:" in jit.assembly(source(machine), machine)
+
+
+def test_only_their_own_parts_call_the_system_and_the_interpreter():
+    for path in Path(native.__file__).parent.glob("*/*.ll"):
+        text = path.read_text()
+        outside = re.findall(r"^declare .*?@(\w+)|^@(\w+) = external", text, re.MULTILINE)
+        for name in map("".join, outside):
+            assert path.parent.name == ("cpython" if name.lstrip("_")[:2] == "Py" else "posix")

@@ -15,7 +15,7 @@ _VERSION = "+ptx81"  # This is the first version with over 4 kB of parameters. I
 _ALWAYS_FITS = 256  # In a block of this size, every thread can have the most registers.
 _SELECTABLE = re.compile(
     r"llvm\.(nvvm\.|(fabs|sqrt|fma|floor|ceil|trunc|roundeven|copysign|minimum|maximum)\.f(32|64)$"
-    r"|(abs|smin|smax|umin|umax)\.i(1|8|16|32|64)$)"
+    r"|(abs|smin|smax|umin|umax|ssub\.sat)\.i(1|8|16|32|64)$)"
 )
 
 
