@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from undertow.errors import Location, is_library_file
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import Function, Op
+from undertow.ir.nodes import Function, Op, Value
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 
@@ -14,7 +14,10 @@ def relocate(function: Function, call_site: Location) -> Function:
     """Puts one of undertow's own kernels at the user's call. It leaves a user's kernel alone."""
     if any(op.loc and _has_users_line(op.loc) for op in function.body.walk()):
         return function
-    return Relocator(Builder(), lambda _: call_site).function(function)
+    # The user has never seen its variables, and reports leave out those that start with "_".
+    b = Builder([Value(param.type, f"_{param.name}") for param in function.params])
+    b.root.yields = tuple(Relocator(b, lambda _: call_site).inline(function.body, b.root.params))
+    return Function(function.name, b.root)
 
 
 def _has_users_line(loc: Location) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 from undertow.backends.interpreter.evaluate import Memory
 from undertow.backends.interpreter.races import Index, describe_element
 from undertow.errors import DifferentiationError, Location
-from undertow.ir.nodes import Function, Op
+from undertow.ir.nodes import Function, Op, Value
 
 _MOST_RECORDS = 1 << 16  # Beyond this number, a new record replaces the oldest.
 _TAG = 0b1101011  # This is the quiet bit, and then a pattern that other NaNs are unlikely to have.
@@ -62,7 +62,7 @@ class NanTracker:
         value = array.data[index]
         if value == value:
             return value
-        cause = f"{describe_element(op.args[0], index)} is NaN when read"
+        cause = f"{_describe(op.args[0], index) or 'an input'} is NaN when read"
         return with_origin(value, [value], cause, op.loc)
 
     def store(self, op: Op, array: Memory, index: Index, value: Any) -> None:
@@ -76,12 +76,18 @@ class NanTracker:
         """Raises `DifferentiationError` for the oldest NaN that is left in a shadow array."""
         names = {param.name for param in function.params}
         found = [
-            (origin, describe_element(param, index))
+            (origin, _describe(param, index))
             for param, array in zip(function.params, args, strict=True)
             if param.is_array and param.name.endswith(("_tan", "_adj")) and param.name[:-4] in names
             for index, origin in self._stored[array].items()
         ]
         if found:
             origin, element = min(found, key=lambda pair: pair[0].order)
-            message = f"the derivative {element} in `{function.name}` is NaN, as {origin.cause}"
+            subject = f"{element} in `{function.name}`" if element else "of an array operation"
+            message = f"the derivative {subject} is NaN, as {origin.cause}"
             raise DifferentiationError(message, origin.loc)
+
+
+def _describe(array: Value, index: Index) -> str | None:
+    """Names an element, unless its array is one of undertow's own. See `passes.relocate`."""
+    return None if array.name.startswith("_") else describe_element(array, index)
