@@ -13,6 +13,7 @@ nav:
       - math.md
       - arrays.md
       - differentiation.md
+      - jit.md
       - operators.md
       - frameworks.md
       - gpu.md

@@ -90,6 +90,8 @@ NOT_LINEAR = {
     "detached": lambda g: g * ut.detach(g),
     "branch": lambda g: g if g[0] > 0 else 0 * g,
     "custom": positive_part,
+    "narrow branch": lambda g: 0 * g if 0.5 < g[0] and g[0] < 2 else g,
+    "narrow detached": lambda g: g + ut.where(abs(ut.detach(g) - 1) < 0.5, 1.0, 0.0),
 }
 
 
@@ -133,3 +135,13 @@ def test_a_linear_rule_serves_both_modes(name):
     f = sine(**LINEAR[name])
     assert_allclose(ut.jvp(f, (X,), (X,))[1], X * np.cos(X))
     assert_allclose(ut.vjp(f, X)[1](X)[0], X * np.cos(X))
+
+
+def test_a_nan_in_host_arithmetic_names_no_variable_of_ours():
+    def f(x):
+        return ut.sum(x * np.array([1.0, np.nan, 2.0]))
+
+    with ut.config(debug=True), pytest.raises(ut.DifferentiationError, match="NaN") as caught:
+        ut.grad(f)(X)
+    assert "test_custom.py" in str(caught.value)
+    assert not any(word in str(caught.value) for word in ("operand", "_adj", "_vjp"))

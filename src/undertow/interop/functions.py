@@ -5,16 +5,15 @@ The copies of float arrays are dense.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from undertow.runtime.array import copying
 from undertow.runtime.array.host_array import Array, wrap
-from undertow.runtime.launch.dispatch import running
+from undertow.runtime.launch.dispatch import without_transforms as without_transforms
 from undertow.runtime.memory.storage import Span
 from undertow.transforms import trees
 from undertow.transforms.arguments import Outputs, name_of
 
-T = TypeVar("T")
 SpanFunction = Callable[[Sequence[Span]], list[Span]]
 
 # A template is a call's `(args, kwargs)` with this in place of each array.
@@ -99,16 +98,6 @@ class Call:
     def unflatten(self, arrays: Sequence[Any]) -> Any:
         """Returns `arrays` in the structure of the result of `f`."""
         return arrays[0] if type(self.structure) is int else trees.rebuild(self.structure, arrays)
-
-
-def without_transforms(f: Callable[..., T], /, *args: Any) -> T:
-    """Calls `f` so that the transforms running on this thread do not see its launches."""
-    outer = running.transform
-    try:
-        running.transform = None
-        return f(*args)
-    finally:
-        running.transform = outer
 
 
 def unaliased(spans: Sequence[Span]) -> list[Span]:

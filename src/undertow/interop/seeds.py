@@ -7,6 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from undertow.ir.types import I64
+from undertow.runtime.array.host_array import as_span, wrap
+from undertow.runtime.memory.layout import dense
+from undertow.transforms.tracing.recorder import current_recorder
+
 LIMIT = (1 << 63) - 1
 
 
@@ -23,6 +28,8 @@ def current_stream() -> "Stream | None":
 
 def draw() -> Any:
     """Returns an int, or an integer `ut.Array` of rank 0 if the seed is being traced."""
+    if recorder := current_recorder():
+        return wrap(recorder.add_source(dense(I64, (), "weak"), lambda: as_span(draw())))
     if _current.stream:
         return _current.stream.next()
     if jax_is_staging():

@@ -2,13 +2,15 @@
 
 Read `forward` and `reverse` first, which are the two kinds of transform. `tape` has what reverse
 mode records and its backward sweep, and `checkpoint` keeps that within a memory budget. The public
-functions are in `derivatives`, `jacobians`, `checking` and `custom`.
+functions are in `derivatives`, `jacobians`, `checking` and `custom`. `jitting` has `ut.jit`,
+which is built from `tracing`.
 """
 
 from undertow.transforms.checking import check_grads
 from undertow.transforms.custom import custom
 from undertow.transforms.derivatives import grad, hvp, jvp, value_and_grad, vjp
 from undertow.transforms.jacobians import hessian, jacobian
+from undertow.transforms.jitting import jit
 
 __all__ = [
     "check_grads",
@@ -17,6 +19,7 @@ __all__ = [
     "hessian",
     "hvp",
     "jacobian",
+    "jit",
     "jvp",
     "value_and_grad",
     "vjp",

@@ -11,7 +11,7 @@ from undertow.frontend.definitions.func import Transformed
 from undertow.runtime.array import copying
 from undertow.runtime.array.host_array import Array, as_operand, as_span, deliver, kind_among, wrap
 from undertow.runtime.devices import device_among
-from undertow.runtime.launch.dispatch import Transform, require_reach
+from undertow.runtime.launch.dispatch import Transform, is_recording, require_reach
 from undertow.runtime.memory import foreign
 from undertow.runtime.memory.layout import Layout
 from undertow.runtime.memory.storage import Span, allocate
@@ -41,14 +41,18 @@ def is_numeric(x: object) -> bool:
     return isinstance(x, Array | int | float | np.number | np.bool_) or bool(foreign.kind_of(x))
 
 
+def _needs_launch(span: Span) -> bool:
+    return bool(span.storage.shadows) or is_recording()
+
+
 def independent(span: Span) -> Span:
     """Returns a dense copy in a storage of its own, which is active wherever `span` is."""
-    return copying.copy(span) if span.storage.shadows else copying.snapshot(span)
+    return copying.copy(span) if _needs_launch(span) else copying.snapshot(span)
 
 
 def for_one_call(span: Span) -> Span:
     """As `independent`, but promised memory may be borrowed. See `copying.lazy_copy`."""
-    return copying.copy(span) if span.storage.shadows else copying.lazy_copy(span)
+    return copying.copy(span) if _needs_launch(span) else copying.lazy_copy(span)
 
 
 def conform(x: Any, like: Layout, name: str) -> Span:

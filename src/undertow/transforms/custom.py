@@ -23,6 +23,8 @@ from undertow.runtime.array import copying
 from undertow.runtime.array.host_array import Array, as_span, deliver, wrap
 from undertow.runtime.launch.dispatch import (
     Transform,
+    in_force,
+    is_recording,
     live,
     outside,
     require_reach,
@@ -41,6 +43,8 @@ from undertow.transforms.arguments import (
 from undertow.transforms.forward import Forward
 from undertow.transforms.reverse import Reverse
 from undertow.transforms.tape.sweep import Place, Sweep
+from undertow.transforms.tracing.callbacks import call_back, is_kernel_array
+from undertow.transforms.tracing.recorder import Recorder, current_recorder
 from undertow.transforms.transposing import NotLinearError, Spans, transpose
 
 
@@ -68,6 +72,8 @@ class custom(HasRules, PicklesAsFunction):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         spans = [span for _, x in trees.leaves((args, kwargs)) if (span := _span_of(x))]
         transform = running.transform
+        if (recorder := current_recorder()) and not _is_differentiated(spans, recorder):
+            return call_back(recorder, self._call_with, (args, kwargs), self.__name__)
         if not any(span.is_active for span in spans):
             result = self.py_func(*_for_numpy(args), **_for_numpy(kwargs))
             return _map_numeric(result, _copy_result) if spans else result
@@ -78,6 +84,9 @@ class custom(HasRules, PicklesAsFunction):
                 return self(*args, **kwargs)
         call = _Call(self, self._positional(args, kwargs), transform)
         return call.forward(transform) if isinstance(transform, Forward) else call.record(transform)
+
+    def _call_with(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self(*args, **kwargs)
 
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Returns every argument by position, defaults included, as rules take them."""
@@ -108,10 +117,16 @@ class custom(HasRules, PicklesAsFunction):
         return f"<custom {self.__qualname__}>"
 
 
+def _is_differentiated(spans: Sequence[Span], recorder: Recorder) -> bool:
+    """Whether one of the spans is active in a transform that runs inside the recorder."""
+    inner = set(in_force()) - {recorder}
+    return any(span.is_active and not inner.isdisjoint(span.storage.shadows) for span in spans)
+
+
 def _span_of(x: Any) -> Span | None:
     """Returns the span of a `ut.Array`, or of another library's view of active memory."""
     if type(x) is Array:
-        return x._span.known()
+        return x._span if is_recording() else x._span.known()
     if not (live and (kind := foreign.kind_of(x))):
         return None
     try:
@@ -123,6 +138,8 @@ def _span_of(x: Any) -> Span | None:
 
 def _snapshot(x: Any) -> Any:
     """Copies an argument that is not a `ut.Array`, if it holds numbers that could change."""
+    if is_recording() and is_kernel_array(x):
+        return wrap(copying.copy(as_span(x)))
     if kind := foreign.kind_of(x):
         return kind.snapshot(x)
     if isinstance(x, np.generic | type):
@@ -145,7 +162,7 @@ def _for_numpy(tree: Any) -> Any:
     """Replaces each `ut.Array` that is not active by a number or a read-only NumPy array."""
 
     def convert(x: Any) -> Any:
-        if type(x) is not Array or x._span.is_active:
+        if type(x) is not Array or x._span.is_active or is_recording():
             return x
         if not x.shape:
             return x.item() if x._span.layout.role == "weak" else deliver(x._span, foreign.NUMPY)
@@ -269,7 +286,7 @@ class _Call:
             inspect.signature(rule).bind(*args)
         except TypeError:
             raise TypeError(self._rule_error(rule, f"must take {len(args)} arguments")) from None
-        return rule(*_for_numpy(args))
+        return _call_rule(rule, args)
 
     def _conform(
         self, rule: Any, like: Any, layouts: Sequence[Layout | None], given: Any, name: str
@@ -312,6 +329,14 @@ class _Call:
             self._at,
             f"add one with @ut.{mode}_of, or {cure}",
         ) from cause
+
+
+def _call_rule(rule: Any, args: Sequence[Any]) -> Any:
+    """Calls a rule. Under `ut.jit` it is a callback, unless it is being differentiated itself."""
+    spans = [x._span for _, x in trees.leaves(args) if type(x) is Array]
+    if (recorder := current_recorder()) and not _is_differentiated(spans, recorder):
+        return call_back(recorder, lambda *given: _call_rule(rule, given), args, "a custom rule")
+    return rule(*_for_numpy(args))
 
 
 def _as_rule_argument(

@@ -13,28 +13,63 @@ from undertow.errors import DifferentiationError, users_line
 from undertow.interop.mpi.routes import Route
 from undertow.runtime.array import copying
 from undertow.runtime.array.host_array import as_span, wrap
-from undertow.runtime.launch.dispatch import in_force, outside, require_reach
+from undertow.runtime.launch.dispatch import in_force, outside, require_reach, running
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.storage import Span, allocate
 from undertow.transforms.forward import Forward
 from undertow.transforms.reverse import Reverse
 from undertow.transforms.tape.sweep import Place, Sweep
+from undertow.transforms.tracing.recorder import current_recorder
 
 
 def communicate(route: Route, span: Span) -> Span:
     """Sends `span` along `route`, and returns what arrives. See Note [Active messages]."""
+    out, unexpected = _communicate(route, span, 0)
+    if unexpected:
+        raise _unmatched_error()
+    return out
+
+
+def _unmatched_error() -> DifferentiationError:
+    return DifferentiationError(
+        "another rank sent a value that it is differentiating, and this rank is not",
+        users_line(),
+        "run the same transforms on every rank, or send ut.detach of the value",
+    )
+
+
+def _exchange(route: Route, span: Span, mask: int) -> tuple[Span, int]:
+    """Returns what arrives, and its mask. Under `ut.jit` the exchange is a callback."""
+    if recorder := current_recorder():
+        masks: list[int] = []
+
+        def replay(spans: list[Span]) -> list[Span]:
+            out, received = _communicate(route, spans[0], mask)
+            if not masks:
+                masks.append(received)
+            elif received != masks[0]:
+                raise _unmatched_error()
+            return [out]
+
+        return recorder.call_back(replay, [span], "undertow.mpi")[0], masks[0]
+    # Recording sends each message once more, so the two lowest bits say which kind this one is.
+    own = 2 if running.is_rehearsing else 1
+    data, received = route.exchange(host_memory.peek(span), mask << 2 | own)
+    if received & 3 & ~own:
+        raise RuntimeError(
+            "ut.jit is recording on some ranks and not on others; all that communicate must jit "
+            "the same function, and give it a new kind of call at the same time"
+        )
+    return _received_span(data, span), received >> 2
+
+
+def _communicate(route: Route, span: Span, inner: int) -> tuple[Span, int]:
+    """Also carries the mask `inner`, of transforms that ran inside a recording, and returns it."""
     require_reach([span])
-    transforms = in_force()[::-1]
+    transforms = [transform for transform in in_force()[::-1] if not transform.is_recorder]
     shadows = span.storage.shadows if span.is_active and route.is_sending else {}
     sent = sum(1 << n for n, transform in enumerate(transforms) if transform in shadows)
-    data, received = route.exchange(host_memory.peek(span), sent)
-    if received >> len(transforms):
-        raise DifferentiationError(
-            "another rank sent a value that it is differentiating, and this rank is not",
-            users_line(),
-            "run the same transforms on every rank, or send ut.detach of the value",
-        )
-    out = _received_span(data, span)
+    out, received = _exchange(route, span, sent | inner << len(transforms))
     for n, transform in enumerate(transforms):
         is_sent, is_received = bool(sent >> n & 1), bool(received >> n & 1)
         if not (is_sent or is_received):
@@ -56,7 +91,7 @@ def communicate(route: Route, span: Span) -> Span:
                 _Message(derivative_route, transform.place(span) if is_sent else None, output)
             )
             transform.runs_host_code = True
-    return out
+    return out, received >> len(transforms)
 
 
 def _device(span: Span) -> str:

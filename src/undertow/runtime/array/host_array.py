@@ -15,7 +15,7 @@ from undertow.ir.types import BOOL, FROM_NUMPY, DType
 from undertow.language import elementwise as math
 from undertow.runtime.array import copying, indexing, kernels, operations
 from undertow.runtime.devices import device_among, require_device
-from undertow.runtime.launch.dispatch import inspect_values
+from undertow.runtime.launch.dispatch import inspect_values, is_recording
 from undertow.runtime.memory import dlpack, foreign, host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Borrowed, Span, allocate
@@ -50,7 +50,8 @@ def _comparison(f: Any, python: Callable[[Any, Any], Any]) -> Callable[["Array",
     whole = _operator(f)
 
     def method(self: "Array", other: Any) -> Any:
-        if not self.shape and isinstance(other, int | float | np.generic):
+        is_number = not (self.shape or self._span.storage.is_traced)
+        if is_number and isinstance(other, int | float | np.generic):
             return python(host_memory.read_number(inspect_values(self._span)), other)
         return whole(self, other)
 
@@ -315,7 +316,14 @@ def _extents(given: Sequence[Any]) -> tuple[int, ...]:
 
 def _key(key: Any) -> indexing.Key:
     items = key if type(key) is tuple else (key,)
-    return tuple([host_memory.peek(x._span)[()] if type(x) is Array else x for x in items])
+    return tuple([_key_item(x) if type(x) in (Array, np.ndarray) else x for x in items])
+
+
+def _key_item(x: Any) -> Any:
+    """Under `ut.jit` an array of integers stays a span, since each call must read it afresh."""
+    if x.shape and x.dtype.kind in "iu" and is_recording():
+        return as_span(x)
+    return host_memory.peek(x._span)[()] if type(x) is Array else x
 
 
 def require_dtype(dtype: Any) -> DType:

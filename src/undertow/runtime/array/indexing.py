@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from undertow.frontend.definitions.func import Func
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import Function, Value
 from undertow.ir.types import I64, ArrayType, DType
 from undertow.runtime.array import copying
+from undertow.runtime.array.kernels import elementwise
 from undertow.runtime.launch.dispatch import launch
 from undertow.runtime.launch.program import Program, prepare
 from undertow.runtime.memory import host_memory
@@ -124,7 +126,8 @@ def _row(span: Span) -> Span:
 
 def _flat_offsets(span: Span, key: Key) -> tuple[Span, Span]:
     """Returns the memory under `span` as one row, and the index there of each of `span[key]`."""
-    layout = span.layout
+    layout, given = span.layout, key
+    key = tuple([np.zeros(x.shape, int) if type(x) is Span else x for x in given])
     first, stop = layout.low // layout.dtype.size, layout.high // layout.dtype.size
     found = np.broadcast_to(np.int64(-first), layout.shape)[key]
     for axis, (n, stride) in enumerate(zip(layout.shape, layout.strides, strict=True)):
@@ -133,7 +136,44 @@ def _flat_offsets(span: Span, key: Key) -> tuple[Span, Span]:
     offsets = allocate(dense(I64, found.shape))
     host_memory.peek(offsets)[...] = found
     offsets = copying.moved(offsets, span.storage.device)
+    for position, item in enumerate(given):
+        if type(item) is Span and offsets.layout.size:
+            _add_offsets(offsets, layout, key, position, copying.moved(item, span.storage.device))
     return span.seen_as(dense(layout.dtype, (stop - first,)), first), offsets
+
+
+@Func
+def _offset_of(index: Any, extent: Any, stride: Any) -> Any:
+    if int(index) < -extent or int(index) >= extent:
+        raise IndexError("an index array has an entry that is out of range")
+    return int(index) % extent * stride
+
+
+@Func
+def _plus(a: Any, b: Any) -> Any:
+    return a + b
+
+
+def _add_offsets(offsets: Span, layout: Layout, key: Key, position: int, indices: Span) -> None:
+    """Adds by launches the offsets that `indices` give, whose place in `key` has zeros."""
+    counts = [_axes_taken(item) for item in key]
+    has_ellipsis_before = any(item is ... for item in key[:position])
+    rank, size = len(layout.shape), indices.layout.size
+    axis = rank - sum(counts[position:]) if has_ellipsis_before else sum(counts[:position])
+    # NumPy says which of the indices applies to each element of the result.
+    numbers = np.arange(size)
+    along_axis = numbers.reshape(size, *[1] * (rank - axis - 1))
+    shape = (*layout.shape[:axis], size, *layout.shape[axis + 1 :])
+    numbered = (*key[:position], numbers.reshape(indices.shape), *key[position + 1 :])
+    which = np.broadcast_to(along_axis, shape)[numbered]
+    steps = elementwise(_offset_of, [indices, layout.shape[axis], layout.strides[axis]])
+    elementwise(_plus, [offsets, gather(reshape(steps, (size,)), (which,))], offsets)
+
+
+def _axes_taken(item: Any) -> int:
+    if item is None or item is ...:
+        return 0
+    return np.ndim(item) if np.asarray(item).dtype == bool else 1
 
 
 @functools.cache

@@ -153,6 +153,8 @@ def _through_numpy(f: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any
     """Calls NumPy's own function, unless that would lose a derivative."""
 
     def to_numpy(x: Array) -> Any:
+        if f in _METADATA and x._span.storage.is_traced:
+            return np.broadcast_to(x.dtype.type(0), x.shape)
         if f in _DISCRETE and x._span.is_active and "out" not in kwargs:
             contents = host_memory.peek(x._span if f in _METADATA else inspect_values(x._span))
             contents.flags.writeable = False

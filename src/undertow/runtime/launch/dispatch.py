@@ -44,6 +44,7 @@ class Call(NamedTuple):
 
 class _Running(threading.local):
     transform: "Transform | None" = None  # This is the thread's innermost transform.
+    is_rehearsing = False  # True while a recorder runs a callback to learn what it returns.
 
 
 running = _Running()
@@ -57,6 +58,9 @@ class Transform(ABC):
 
     wants_call = False  # True asks for `offer_shortcut` after the present launch.
     promises: PromiseCheck | None = None
+    is_recorder = False  # True if it lists launches for `ut.jit`, and runs none. It is outermost.
+    is_final = False  # True for a recorder whose launches no transform will ever see.
+    hidden: tuple["Transform", ...] = ()  # These were running when a recorder began.
 
     def __init__(self) -> None:
         self.outer = outer = running.transform
@@ -161,6 +165,27 @@ def in_force() -> tuple[Transform, ...]:
     return (transform, *transform.outers) if transform else ()
 
 
+def outermost() -> Transform | None:
+    transform = running.transform
+    return transform.outers[-1] if transform and transform.outers else transform
+
+
+def is_recording() -> bool:
+    """Whether this thread's launches end at a recorder, and so do not run now."""
+    transform = outermost()
+    return transform is not None and transform.is_recorder
+
+
+def without_transforms(f: Callable[..., T], /, *args: Any) -> T:
+    """Calls `f` so that the transforms running on this thread do not see its launches."""
+    outer = running.transform
+    try:
+        running.transform = None
+        return f(*args)
+    finally:
+        running.transform = outer
+
+
 def _stop_other_threads() -> None:
     """Ends, in a forked child, the transforms of the threads that were left in the parent."""
     for transform in live.union(replaying).difference(in_force()):
@@ -189,7 +214,7 @@ class outside:
 def launch(program: Program, slots: Slots) -> None:
     """Runs a program through the running transforms."""
     transform = running.transform
-    if live and (transform is None or len(live) > len(transform.outers) + 1):
+    if live and len(live) > _count_reached(transform):
         require_reach(slots[k] for k in program.floats)
     if transform is None:
         execute(program, slots)
@@ -197,6 +222,14 @@ def launch(program: Program, slots: Slots) -> None:
         _launch_debugging(transform, program, slots)
     else:
         transform.launch(program, slots)
+
+
+def _count_reached(transform: Transform | None) -> int:
+    """Returns how many transforms will see a launch that goes to this one."""
+    if transform is None:
+        return 0
+    outers = transform.outers
+    return 1 + len(outers) + len((outers[-1] if outers else transform).hidden)
 
 
 def _launch_debugging(transform: Transform, program: Program, slots: Slots) -> None:
@@ -226,7 +259,8 @@ def inspect_values(span: Span) -> Span:
 
 def require_reach(spans: Iterable[Span]) -> None:
     """Refuses values that are active in a transform which does not see this thread's launches."""
-    reached = set(in_force())
+    first = outermost()
+    reached = {*in_force(), *(first.hidden if first else ())}
     if any(span.is_active and not reached.issuperset(span.storage.shadows) for span in spans):
         raise DifferentiationError(
             "a value that is being differentiated is used where its transform cannot see it: "

@@ -20,7 +20,7 @@ from undertow.autodiff.linearity import is_linear
 from undertow.backends.interface import Contiguity, Executable, Target
 from undertow.backends.locks import Order, hold_across_fork
 from undertow.errors import Location
-from undertow.ir.nodes import Function, Op
+from undertow.ir.nodes import Function, Op, is_separate_call
 from undertow.passes.assume_zero_or_dead import assume
 from undertow.passes.loops import stages
 from undertow.passes.relocate import relocate
@@ -28,6 +28,8 @@ from undertow.runtime.options import BACKENDS, Options
 
 Slots = Sequence[Any]  # A launch has a span for each array, and a Python number for each scalar.
 T = TypeVar("T")
+
+_MOST_CHEAP_OPS = 1000
 
 
 class _Compiler:
@@ -168,6 +170,23 @@ class Program:
                 program = Program(function, self.name, self.phase, (*self.fills, *zeroed))
                 self._assuming.setdefault((zeroed, discarded), program)
         return self._assuming[zeroed, discarded]
+
+    @_compiled
+    def is_copy(self) -> bool:
+        """Whether it is the array operation that copies its first row of numbers to its second."""
+        params = self.function.params
+        if not (self.is_builtin and len(params) == len(self.arrays) == 2 and self.writes == (1,)):
+            return False
+        codes = [op.code for op in self.function.body.walk() if op.code not in ("dim", "parallel")]
+        stored = [op.args[1].op for op in self.function.body.walk() if op.code == "store"]
+        is_alike = params[0].type == params[1].type and len(params[0].shape) <= 1
+        return is_alike and codes == ["load", "store"] and stored[0] is not None
+
+    @_compiled
+    def is_cheap_to_compile(self) -> bool:
+        """Whether it is short, and calls no separate function."""
+        ops = list(self.function.body.walk())
+        return len(ops) <= _MOST_CHEAP_OPS and not any(map(is_separate_call, ops))
 
     @_compiled
     def has_time_loop(self) -> bool:

@@ -275,6 +275,15 @@ def claim(array: np.ndarray) -> Storage:
     return registry.claim(low, high, array, is_whole)
 
 
+def claimed(span: Span) -> Span:
+    """Returns a span of another library's array as a promised one, in a registered storage."""
+    storage = span.storage
+    if storage is UNCLAIMED:
+        address = span.view[0]
+        storage = claim(span.source) if span.layout.size else Storage(address, address, None)
+    return Span(storage, span.view[0], span.layout, span.writeable, is_promised=True)
+
+
 def is_held_elsewhere(storage: Storage) -> bool:
     """Whether the user may still have an array of another library over this memory.
 

@@ -38,6 +38,12 @@ watcher_tokens: set[object] = set()
 class ValueNeeded(Exception):
     """Host code asked for the contents of an array that is only being traced."""
 
+    def __str__(self) -> str:
+        return (
+            "this array has no value, because ut.jit or wrap only recorded the launch that writes "
+            "it; return it from the function, or store it with `a[...] = value`"
+        )
+
 
 class Watcher(Protocol):
     """Something that relies on the present contents of a storage."""

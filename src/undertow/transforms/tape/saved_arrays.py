@@ -14,7 +14,7 @@ from undertow.runtime import profiling
 from undertow.runtime.array import copying
 from undertow.runtime.launch.dispatch import Transform, live, replaying
 from undertow.runtime.launch.program import Program
-from undertow.runtime.memory import host_memory
+from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.layout import Layout, strided
 from undertow.runtime.memory.storage import Span, Storage, next_serial, watcher_tokens
 from undertow.transforms.forward import Forward
@@ -165,7 +165,8 @@ class SavedArrays:
 
     def __init__(self, copy: Callable[[Span], Span], outers: Sequence[Transform]) -> None:
         self._serial = next_serial()
-        self.copy, self.is_nested = copy, bool(outers)
+        self.copy, self.is_nested = copy, not all(outer.is_final for outer in outers)
+        self.is_recorded = any(outer.is_recorder for outer in outers)
         # Under one forward transform, as in `hvp`, a tangent's changes can be saved like a value's.
         only = outers[0] if len(outers) == 1 else None
         self.forward = only if isinstance(only, Forward) else None
@@ -204,9 +205,12 @@ class SavedArrays:
         is_sparse: bool = False,
     ) -> SavedArray:
         """Keeps the present contents of `span`, which `program` is about to read."""
+        if span.source is not None or (span.storage.exports and not span.is_promised):
+            if not self.is_recorded:
+                return self._snapshot(span, program, box, is_sparse)
+            span = foreign.claimed(span)  # A recorder refuses writes that are not launches.
         storage = span.storage
-        if span.source is not None or (storage.exports and not span.is_promised):
-            return self._snapshot(span, program, box, is_sparse)
+        is_sparse = is_sparse and not self.is_recorded  # Finding the changes takes values.
         watch: Any = storage.watchers.get(self)
         if watch is None:
             if box is None and position in program.writes:  # It would be saved in a moment anyway.

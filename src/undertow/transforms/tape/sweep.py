@@ -137,7 +137,7 @@ class Sweep:
                 return None
             keys.add(key)
             is_large |= layout.nbytes >= _WORTH_SPECIALISING
-        if is_large and running.transform is None and derivatives not in self.frequent:
+        if is_large and _is_final() and derivatives not in self.frequent:
             program = self._specialise(program, len(slots), places, created)
         shadows = list(map(self.adjoint, places))
         launch(program, slots + shadows)
@@ -147,6 +147,8 @@ class Sweep:
         self, program: Program, first: int, places: list[Place], created: Sequence[AdjointKey]
     ) -> Program:
         """Returns a variant that clears new adjoints itself, and skips those that die with it."""
+        if not program.is_cheap_to_compile:
+            return program
         zeroed, discarded = [], []
         for k, (key, _, layout) in enumerate(places, first):
             if layout.nbytes < _WORTH_SPECIALISING:
@@ -173,6 +175,11 @@ class Sweep:
         launch(program, slots + shadows)
         for n, span in separate.items():
             self.add(places[n], span)
+
+
+def _is_final() -> bool:
+    """Whether no transform will see the launches that are made now."""
+    return running.transform is None or running.transform.is_final
 
 
 def keep_slots(saved_arrays: SavedArrays, derivatives: Derivatives, slots: Slots) -> list[Any]:

@@ -1,0 +1,6 @@
+"""What `ut.jit` is made of.
+
+`recorder` watches a run and makes a `trace`, which lists its launches. `pruning` and `fusing`
+shorten that list. `replaying` runs it through the running transforms, and `native` runs it as one
+table, in the memory that `planning` lays out.
+"""

@@ -1,0 +1,137 @@
+"""Runs a trace on the CPU as tables of launches, with Python only at its callbacks."""
+
+import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from undertow.backends import interface
+from undertow.backends.llvm.arguments import packer
+from undertow.backends.native.table import Address, Table
+from undertow.ir.types import U8
+from undertow.runtime import profiling
+from undertow.runtime.array import copying
+from undertow.runtime.launch.program import Program
+from undertow.runtime.memory import host_memory
+from undertow.runtime.memory.layout import dense
+from undertow.runtime.memory.pool import Lease
+from undertow.runtime.memory.storage import Span, Storage, allocate
+from undertow.runtime.options import Options
+from undertow.transforms.tracing.planning import Arena
+from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Trace, View
+
+_ABSOLUTE, _ARENA = 0, 1  # These number the first two base addresses. Buffers have the others.
+
+
+class NativeReplay:
+    """The tables of a trace. A run is given the addresses of the `external` buffers."""
+
+    def __init__(self, trace: Trace, external: Sequence[Buffer], options: Options) -> None:
+        self._trace, self._options = trace, options
+        self._results = list(dict.fromkeys(view.buffer for view in trace.outputs))
+        self._places: dict[Buffer, Address] = {
+            buffer: (number, 0) for number, buffer in enumerate([*external, *self._results], 2)
+        }
+        self._packers: dict[Program, Callable[..., bytes]] = {}
+        self._arena = Arena()
+        # Each part has a table, the kernel and phase of each row, and the callback that follows.
+        self._parts: list[tuple[Table, list[tuple[str, str]], Callback | None]] = []
+        self._table, self._names = Table(options.threads), list[tuple[str, str]]()
+        self._build()
+
+    def _build(self) -> None:
+        trace, started = self._trace, set[Buffer]()
+        written, last_uses = trace.written(), trace.last_uses()
+        for position, step in enumerate(trace.steps):
+            buffers = dict.fromkeys(view.buffer for view in step.views())
+            for buffer in buffers:
+                if buffer.kind == "local" and buffer not in started:
+                    started.add(buffer)
+                    self._start(buffer, buffer in written)
+            if isinstance(step, Callback):
+                self._end_part(step)
+            else:
+                self._add_launch(step)
+            for buffer in buffers:
+                base, offset = self._places[buffer]
+                if base == _ARENA and last_uses[buffer] == position:
+                    self._arena.give_back(offset, buffer.nbytes)
+        for buffer in self._results:
+            if buffer not in started:
+                self._start(buffer, is_written=True)
+        self._end_part(None)
+
+    def _end_part(self, callback: Callback | None) -> None:
+        self._parts.append((self._table, self._names, callback))
+        self._table, self._names = Table(self._options.threads), []
+
+    def _start(self, buffer: Buffer, is_written: bool) -> None:
+        """Finds a place for a local buffer, and gives it its first contents."""
+        contents = (_ABSOLUTE, buffer.contents.view[0]) if buffer.contents else None
+        if contents and not is_written:
+            self._places[buffer] = contents
+            return
+        if buffer not in self._places:
+            self._places[buffer] = _ARENA, self._arena.take(buffer.nbytes)
+        if contents or buffer.is_zeroed:
+            self._add_copy(self._places[buffer], contents, buffer.nbytes)
+
+    def _address(self, view: View) -> Address:
+        base, offset = self._places[view.buffer]
+        return base, offset + view.offset
+
+    def _add_copy(self, target: Address, source: Address | None, nbytes: int) -> None:
+        if nbytes:
+            self._table.add_copy(target, source, nbytes, copying.snapshot_options(nbytes)[0])
+            self._names.append(("copy" if source else "zeros", "forward"))
+
+    def _add_launch(self, step: Launch) -> None:
+        program, slots = step
+        if step.is_copy:
+            self._add_copy(self._address(slots[1]), self._address(slots[0]), slots[0].layout.nbytes)
+            return
+        args, relocations, word = list(slots), list[int](), 0
+        for k, slot in enumerate(slots):
+            if type(slot) is View:
+                base, offset = self._address(slot)
+                args[k] = interface.View(offset, slot.layout.shape, slot.layout.strides)
+                relocations += word, base
+            elif type(slot) is Span:
+                args[k] = slot.view
+            word += 1 + 2 * len(program.function.params[k].shape)
+        contiguities = [slots[k].layout.contiguity for k in program.arrays]
+        executable: Any = program.executables.get((self._options, *contiguities))
+        executable = executable or program.executable(self._options, contiguities)
+        if program not in self._packers:
+            self._packers[program] = packer(program.function.params)
+        self._table.add(executable._table, self._packers[program](args, 0), relocations)
+        self._names.append((program.name, program.phase))
+
+    def __call__(self, addresses: Sequence[int]) -> list[Span]:
+        """Returns the outputs."""
+        arena = Lease(self._arena.size)
+        results = {buffer: allocate(dense(U8, (buffer.nbytes,))) for buffer in self._results}
+        bases = array.array("Q", [0, arena.address, *addresses])
+        bases.extend([span.view[0] for span in results.values()])
+        for table, names, callback in self._parts:
+            if profiling.active:
+                for (name, phase), seconds in zip(names, table.run_timed(bases), strict=True):
+                    profiling.count(name, phase, 1, seconds)
+            else:
+                table.run(bases)
+            if callback:
+                self._call_back(callback, bases)
+        return [
+            Span(results[buffer].storage, results[buffer].view[0] + offset, layout)
+            for buffer, offset, layout in self._trace.outputs
+        ]
+
+    def _call_back(self, callback: Callback, bases: Sequence[int]) -> None:
+        def span_of(view: View) -> Span:
+            (base, offset), layout = self._address(view), view.layout
+            address = bases[base] + offset
+            return Span(Storage(address + layout.low, address + layout.high, None), address, layout)
+
+        # The function gets copies, because it may keep what it is given.
+        results = callback.call([copying.copy(span_of(view)) for view in callback.slots])
+        for view, span in zip(callback.results, results, strict=True):
+            host_memory.copy(span_of(view), span)

@@ -1,0 +1,87 @@
+"""Removes from a trace the launches that nothing needs, and the copies that change nothing."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+from undertow.analysis.effects import codes_run, may_stop_or_print
+from undertow.backends.guards import Specialiser
+from undertow.passes.bounds import remove_bounds_checks
+from undertow.runtime.launch.program import Program, compiler
+from undertow.runtime.memory.storage import Span
+from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Step, Trace, View
+
+
+def without_dead_launches(trace: Trace) -> Trace:
+    """Keeps each launch that a result or the caller's memory needs, or that may raise or print."""
+    needed, kept = {view.buffer for view in trace.outputs}, list[Step]()
+    for step in reversed(trace.steps):
+        if isinstance(step, Launch):
+            written = [view.buffer for view in step.written()]
+            is_needed = any(buffer in needed or buffer.kind != "local" for buffer in written)
+            if not (is_needed or _may_raise_or_print(step)):
+                continue
+            slots = step.slots
+            for k in step.program.writes:
+                if k in step.program.fills and slots[k].is_whole:
+                    needed.discard(slots[k].buffer)
+            needed.update([slots[k].buffer for k in step.program.reads])
+        else:
+            needed.update([view.buffer for view in step.slots])
+        kept.append(step)
+    return replace(trace, steps=kept[::-1])
+
+
+def _may_raise_or_print(step: Launch) -> bool:
+    sizes = [
+        x.layout if type(x) in (View, Span) else 0.0 if type(x) is float else x for x in step.slots
+    ]
+    return _may_raise_or_print_at(step.program, tuple(sizes))
+
+
+@functools.lru_cache(256)
+def _may_raise_or_print_at(program: Program, sizes: tuple[Any, ...]) -> bool:
+    with compiler.lock:
+        if "external" in codes_run(program.function):
+            return True
+        function = remove_bounds_checks(program.function, Specialiser(program.function, sizes))
+        return any(op.code != "while" and may_stop_or_print(op) for op in function.body.walk())
+
+
+def without_needless_copies(trace: Trace) -> Trace:
+    """Lets a copy share its source's memory if neither changes again, or if the source is dead."""
+    steps, last_uses = trace.steps, trace.last_uses()
+    last_writes = {view.buffer: n for n, step in enumerate(steps) for view in step.written()}
+    has_callbacks = any(isinstance(step, Callback) for step in steps)
+    moved: dict[Buffer, View] = {}
+    seen: set[Buffer] = set()
+
+    def relocated(slot: Any) -> Any:
+        if type(slot) is not View or (source := moved.get(slot.buffer)) is None:
+            return slot
+        return View(source.buffer, source.offset + slot.offset, slot.layout)
+
+    def can_share(source: View, target: View, position: int) -> bool:
+        old, new = source.buffer, target.buffer
+        if new.kind != "local" or new in seen or not target.is_whole or old.device != new.device:
+            return False
+        if old.kind == "local" and source.is_whole and last_uses[old] == position:
+            return old in last_writes
+        if last_uses[new] == len(steps) or (has_callbacks and old.kind != "local"):
+            return False  # A result must be a copy, and a callback may write the caller's arrays.
+        return last_writes[new] == position and last_writes.get(old, -1) < position
+
+    kept: list[Step] = []
+    for position, step in enumerate(steps):
+        step = step._replace(slots=[*map(relocated, step.slots)]) if moved else step
+        if isinstance(step, Launch) and step.is_copy and can_share(*step.slots[:2], position):  # type: ignore[call-arg]
+            source, target = step.slots
+            old, new = source.buffer, target.buffer
+            moved[new] = source
+            last_uses[old] = max(last_uses[old], last_uses[new])
+            if last_writes[new] > position:
+                last_writes[old] = last_writes[new]
+        else:
+            seen.update([view.buffer for view in step.views()])
+            kept.append(step)
+    return replace(trace, steps=kept, outputs=[*map(relocated, trace.outputs)])

@@ -1,0 +1,353 @@
+"""Lists the launches that a function makes, and runs none of them.
+
+A storage is traced once its contents depend on the run: it is an input, or a recorded launch has
+written it. Host code that asks for a value from it then gets `ValueNeeded`. A storage from before
+the recording is captured, and so is another library's array that outlives the recording.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from undertow.ir.types import U8
+from undertow.runtime.array import copying
+from undertow.runtime.launch.dispatch import (
+    Slots,
+    Transform,
+    in_force,
+    outermost,
+    replaying,
+    running,
+    tell_watchers,
+    without_transforms,
+)
+from undertow.runtime.launch.program import Program
+from undertow.runtime.memory import foreign, host_memory
+from undertow.runtime.memory.layout import Layout, dense
+from undertow.runtime.memory.storage import (
+    Borrowed,
+    Span,
+    Storage,
+    Untouched,
+    allocate,
+    next_serial,
+    shape_only,
+)
+from undertow.transforms.shadow import covers
+from undertow.transforms.tracing.replaying import Memory
+from undertow.transforms.tracing.shared_memory import SharedMemory, is_abandoned, require_unmarked
+from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Step, Trace, View
+
+_NOWHERE = 1 << 12  # An input has no memory, and its storage starts at this address.
+
+
+def current_recorder() -> "Recorder | None":
+    """Returns the recorder that this thread's launches end at, if there is one."""
+    transform = outermost()
+    return transform if isinstance(transform, Recorder) else None
+
+
+class Recorder(Transform):
+    """Records one run. The shadow of a traced storage is the `Buffer` that stands for it.
+
+    The transforms that were running before it see none of the launches until they are replayed.
+    """
+
+    is_recorder = True
+
+    def __init__(self, is_final: bool = False) -> None:
+        self._enclosing = current_recorder()
+        hidden = (*in_force(), *(first.hidden if (first := outermost()) else ()))
+        without_transforms(super().__init__)
+        self.hidden, self.is_final = hidden, is_final
+        self.steps: list[Step] = []
+        self._serial = next_serial()
+        self._new = object()  # A new storage has an `Untouched` watcher under this key.
+        self._inputs: list[Buffer] = []
+        self._sources: dict[Buffer, Callable[[], Span]] = {}
+        self._kept: dict[Storage, Buffer] = {}  # These had contents when they were first used.
+        self._was_traced: dict[Storage, bool] = {}  # Those of them that are written are here.
+        self._shared: dict[Storage, SharedMemory] = {}
+        self._volatile: set[Storage] = set()
+        self._has_marks = False
+        # The rest serves only callbacks, which must be run to learn what they return.
+        self._storages: dict[Buffer, weakref.ref[Storage]] = {}
+        self._given: dict[Buffer, Span] = {}
+        self._values, self._evaluated = Memory(set()), 0
+
+    def record(self, body: Callable[[], Sequence[Span]]) -> Trace:
+        """Calls `body`, which returns the outputs."""
+
+        def run() -> list[View]:
+            return [self._output(span) for span in body()]
+
+        try:
+            outputs = without_transforms(self.run, run)
+            self._values.clear()
+            self._find_captures()
+        finally:
+            for shared in self._shared.values():
+                shared.restore()
+        trace = Trace(
+            [*self._inputs, *self._sources], [*self._sources.values()], self.steps, outputs
+        )
+        vars(self).clear()  # An array that the function has kept still refers to this object.
+        return trace
+
+    def _start(self) -> None:
+        super()._start()
+        replaying.add(self)
+
+    def _stop(self) -> None:
+        for storage, was_traced in self._was_traced.items():
+            storage.is_traced = was_traced
+            storage.shadows.pop(self, None)
+        for storage in self._kept:
+            storage.watchers.pop(self, None)
+        super()._stop()
+
+    def _find_captures(self) -> None:
+        for storage, buffer in self._kept.items():
+            is_written = storage in self._was_traced
+            if buffer.kind == "local" and storage.is_foreign:
+                if storage.device != "cpu" or not is_abandoned(storage, must_be_sure=is_written):
+                    buffer.kind = "captured"
+            if buffer.kind == "captured":
+                if shared := self._shared.get(storage):
+                    shared.verify()
+                buffer.contents = _whole(storage)
+                if storage in self._volatile:
+                    buffer.contents.source = storage.owner
+                else:
+                    buffer.contents.is_promised = storage.is_foreign
+            elif is_written:
+                storage.is_traced = True  # The function may have kept it, and it has no value.
+
+    # Inputs and outputs
+
+    def add_input(self, given: Span) -> Storage:
+        """Returns the storage that stands for the bytes of `given`."""
+        storage = self._placeholder(given)
+        self._inputs.append(storage.shadows[self])
+        return storage
+
+    def add_source(self, layout: Layout, source: Callable[[], Span]) -> Span:
+        """Returns a span that stands for what `source` returns, which is called at each run."""
+        host_memory.clear(sample := allocate(layout))
+        storage = self._placeholder(sample)
+        self._sources[storage.shadows[self]] = source
+        return Span(storage, storage.start, layout, writeable=False)
+
+    def _placeholder(self, given: Span) -> Storage:
+        start, nbytes = _NOWHERE + given.view[0] % 8, given.layout.nbytes
+        storage = Storage(start, start + nbytes, None, given.storage.device)
+        self._given[buffer := Buffer("input", nbytes, storage.device)] = given
+        self._trace(storage, buffer)
+        return storage
+
+    def _output(self, span: Span) -> View:
+        storage = span.storage
+        buffer = storage.shadows.get(self)
+        if buffer is None or buffer.kind != "local" or storage in self._kept:
+            span = copying.copy(span)
+        return self._view(span)
+
+    def require_constant(self, number: Any) -> None:
+        """Raises `ValueNeeded` if NumPy computed this float from what a launch would write."""
+        if self._has_marks and number != number:
+            require_unmarked(number)
+
+    # Launches
+
+    def allocated(self, span: Span, zeroed: bool) -> None:
+        Untouched(span.storage, self._new, zeroed)
+
+    def launch(self, program: Program, slots: Slots) -> None:
+        if program.is_idle:
+            return
+        slots = list(slots)
+        for k in program.arrays:
+            if k in program.reads or k in program.writes:
+                slots[k] = self._ready(slots[k], program, slots, k)
+            else:
+                slots[k] = shape_only(slots[k].layout)
+        for k in program.writes:
+            self._tell_watchers(program, slots, k)
+        self.append(program, slots)
+
+    def _ready(self, span: Span, program: Program, slots: Slots, position: int) -> Span:
+        """Returns the span with a storage of its own, once nothing else is due to write it."""
+        if span.source is not None:
+            span = foreign.claimed(span)
+            self._volatile.add(span.storage)
+        if pending_launch := span.storage.pending_launch:
+            pending_launch()
+        if self._shared and (shared := self._shared.get(span.storage)):
+            for footprint in program.read_footprint, program.write_footprint:
+                box = footprint.box(position, slots) if program.takes_integers else None
+                shared.verify(span.within(box))
+                if box is None:
+                    break
+        return span
+
+    def _tell_watchers(self, program: Program, slots: Slots, position: int) -> None:
+        """Nothing runs yet, but a launch tape must still save what is to be overwritten."""
+        watchers = slots[position].storage.watchers
+        if watchers:
+            own = {key: watchers.pop(key) for key in (self._new, self) if key in watchers}
+            if watchers:
+                tell_watchers(program, slots, position)
+            watchers.update(own)
+
+    def append(self, program: Program, slots: Slots) -> None:
+        """Records a launch whose watchers have been told."""
+        views = list(slots)
+        for k in program.reads:
+            views[k] = self._view(slots[k])
+        for k in program.writes:
+            views[k] = self._written_view(slots[k], is_filled=k in program.fills)
+        for slot in slots if self._has_marks else ():
+            if type(slot) is float:
+                self.require_constant(slot)
+        self.steps.append(Launch(program, views))
+
+    def _view(self, span: Span) -> View:
+        storage = span.storage
+        buffer = storage.shadows.get(self) or self._kept.get(storage) or self._keep(span)
+        return View(buffer, span.view[0] - storage.start, span.layout)
+
+    def _written_view(self, span: Span, is_filled: bool) -> View:
+        storage = span.storage
+        if self not in storage.shadows:
+            untouched: Any = storage.watchers.pop(self._new, None)
+            is_blank = untouched or (is_filled and covers(span.layout, storage.nbytes))
+            is_new = storage.serial > self._serial and not storage.is_shared
+            if is_blank and is_new and storage not in self._kept:
+                is_zeroed = bool(untouched and untouched.zeroed)
+                buffer = Buffer("local", storage.nbytes, storage.device, None, is_zeroed)
+            else:
+                buffer = self._kept.get(storage) or self._keep(span)
+                self._was_traced[storage] = storage.is_traced
+            storage.watchers.pop(self, None)
+            self._trace(storage, buffer)
+        if self._shared and (shared := self._shared.get(storage)):
+            shared.mark(span)
+            self._has_marks = True
+        return self._view(span)
+
+    def _trace(self, storage: Storage, buffer: Buffer) -> None:
+        storage.shadows[self], storage.is_traced = buffer, True
+        self._storages[buffer] = weakref.ref(storage)
+
+    def _keep(self, span: Span) -> Buffer:
+        """Makes the buffer of a storage whose present contents matter."""
+        storage = span.storage
+        buffer = Buffer("local", storage.nbytes, storage.device)
+        if untouched := storage.watchers.pop(self._new, None):
+            buffer.is_zeroed = untouched.zeroed  # type: ignore[attr-defined]
+            self._trace(storage, buffer)
+            return buffer
+        self._kept[storage] = buffer
+        is_lazy_copy = isinstance(storage, Borrowed) and storage.lender
+        if storage.is_shared and storage.device == "cpu" and not is_lazy_copy:
+            self._shared[storage] = SharedMemory(storage)
+        else:
+            storage.watchers[self] = _Exposure(self, storage)
+        if storage.serial < self._serial:
+            buffer.kind = "captured"
+            return buffer
+        if shared := self._shared.get(storage):
+            buffer.contents = shared.original
+        else:
+            buffer.contents = allocate(dense(U8, (storage.nbytes,)), storage.device)
+            host_memory.copy(buffer.contents, _whole(storage))
+        if self._has_marks and span.layout.dtype.is_float:
+            require_unmarked(host_memory.peek(span))
+        return buffer
+
+    def exposed(self, storage: Storage) -> None:
+        """Called when a storage that launches have only read may change without a launch."""
+        del storage.watchers[self]
+        if self._kept[storage].kind == "local":
+            del self._kept[storage]  # Its next use will take the contents that it has then.
+        elif storage.device == "cpu" and not (isinstance(storage, Borrowed) and storage.lender):
+            self._shared[storage] = SharedMemory(storage)
+
+    # Callbacks
+
+    def call_back(
+        self, function: Callable[[list[Span]], list[Span]], spans: Sequence[Span], name: str
+    ) -> list[Span]:
+        """Records a call of `function`, and returns traced spans for its results."""
+        spans = [copying.copy(span, self.launch) for span in spans]
+        views = [self._view(span) for span in spans]
+        was_rehearsing, running.is_rehearsing = running.is_rehearsing, True
+        try:
+            found = without_transforms(lambda: function([*map(self._evaluate, spans)]))
+            values = [without_transforms(copying.copy, span) for span in found]
+        finally:
+            running.is_rehearsing = was_rehearsing
+        results = [allocate(value.layout, value.storage.device) for value in values]
+        outputs = [self._written_view(span, is_filled=True) for span in results]
+        self._values.update((view.buffer, x) for view, x in zip(outputs, values, strict=True))
+        self.steps.append(Callback(function, views, outputs, name))
+        return results
+
+    def _evaluate(self, span: Span) -> Span:
+        """Returns a copy of what a traced span holds in this call. Nothing else is changed."""
+        values, steps = self._values, self.steps[self._evaluated :]
+        self._evaluated = len(self.steps)
+        last_uses = {view.buffer: step for step in steps for view in step.views()}
+        given = self._given | {buffer: _whole(storage) for storage, buffer in self._kept.items()}
+        for step in steps:
+            buffers = {view.buffer for view in step.views()}
+            for buffer in buffers.difference(values):
+                if buffer.contents:
+                    values[buffer] = copying.copy(buffer.contents)
+                elif buffer.kind != "local":
+                    values[buffer] = self._first_contents(given[buffer])
+            if isinstance(step, Launch):
+                values.run(Launch(step.program.without_prints, step.slots))
+            for buffer in buffers:
+                if last_uses[buffer] is step and self._is_dead(buffer):
+                    del values[buffer]
+        for buffer in [buffer for buffer in values if self._is_dead(buffer)]:
+            if buffer not in last_uses:
+                del values[buffer]
+        return copying.copy(values.span(self._view(span)))
+
+    def _is_dead(self, buffer: Buffer) -> bool:
+        return buffer in self._storages and self._storages[buffer]() is None
+
+    def _first_contents(self, span: Span) -> Span:
+        """Returns a copy of the bytes that `span` had when the recording began."""
+        storage = span.storage
+        outer = self._enclosing
+        while outer and outer not in storage.shadows:
+            outer = outer._enclosing
+        if outer:
+            return outer._evaluate(span)
+        if shared := self._shared.get(storage):
+            span = shared.original.seen_as(span.layout, span.offset)
+        elif self._was_traced.get(storage) is False:  # Its memory has not changed yet.
+            twin = Storage(storage.start, storage.end, storage, storage.device)
+            span = Span(twin, span.view[0], span.layout)
+        host_memory.copy(copy := allocate(span.layout, storage.device), span)
+        return copy
+
+
+class _Exposure:
+    """The watcher on a private storage that launches have read, and not written."""
+
+    def __init__(self, recorder: Recorder, storage: Storage) -> None:
+        self._recorder, self._storage = recorder, storage
+
+    def before_write(self, low: int, high: int) -> None:
+        self.let_go()
+
+    def let_go(self) -> None:
+        self._recorder.exposed(self._storage)
+
+
+def _whole(storage: Storage) -> Span:
+    return Span(storage, storage.start, dense(U8, (storage.nbytes,)))

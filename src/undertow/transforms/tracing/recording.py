@@ -1,0 +1,143 @@
+"""One kind of call of a jitted function: its trace, and how to run that on new arguments."""
+
+from collections.abc import Callable, Collection, Hashable
+from typing import Any
+
+from undertow.analysis.effects import codes_run
+from undertow.caching import cached_property
+from undertow.ir.types import U8
+from undertow.runtime.array.host_array import as_span, deliver, kind_among, wrap
+from undertow.runtime.launch.dispatch import live, require_reach, running
+from undertow.runtime.memory import foreign
+from undertow.runtime.memory.layout import dense
+from undertow.runtime.memory.storage import Span
+from undertow.runtime.options import settings
+from undertow.transforms.tracing.calls import Call, is_array, is_variable
+from undertow.transforms.tracing.pruning import without_dead_launches, without_needless_copies
+from undertow.transforms.tracing.recorder import Recorder
+from undertow.transforms.tracing.replaying import Replay
+from undertow.transforms.tracing.shared_memory import tensor_under
+from undertow.transforms.tracing.templates import Template
+from undertow.transforms.tracing.trace import Buffer, Launch, Trace
+
+
+class Recording:
+    """A run of `f`. The groups of arguments at `pinned` are taken for captured arrays."""
+
+    def __init__(
+        self, f: Callable[..., Any], call: Call, recorder: Recorder, pinned: Collection[int] = ()
+    ) -> None:
+        self._options = settings.options
+        self._groups = [n for n in range(len(call.groups)) if n not in pinned]
+        trace = recorder.record(lambda: self._run_python(f, call, recorder))
+        self._trace = trace = self._optimised(trace)
+        self._written = trace.written()
+        self._captured = _captured_ranges(trace)
+        buffers = trace.last_uses()
+        self._is_native = self._options.is_native and all(x.device == "cpu" for x in buffers)
+
+    def _run_python(self, f: Callable[..., Any], call: Call, recorder: Recorder) -> list[Span]:
+        spans = list(call.spans)
+        for group in (call.groups[n] for n in self._groups):
+            storage = recorder.add_input(call.bytes_of(group))
+            for k, offset in zip(group.members, call.offsets(group), strict=True):
+                spans[k] = Span(
+                    storage, storage.start + offset, spans[k].layout, spans[k].writeable
+                )
+        args, kwargs = call.template.fill(map(wrap, spans))
+        arrays: list[Any] = []
+        self._result = Template(f(*args, **kwargs), is_array, arrays)
+        for number in filter(is_variable, self._result.constants):
+            recorder.require_constant(number)
+        return [as_span(x, "a result") for x in arrays]
+
+    def _optimised(self, trace: Trace) -> Trace:
+        if self._options.debug:  # Its reports are about the launches as they were written.
+            return trace
+        return without_needless_copies(without_dead_launches(trace))
+
+    @property
+    def captures_traced_arrays(self) -> bool:
+        """Whether it belongs to the one run of an enclosing recording."""
+        return any(span.storage.is_traced for span in self._captured.values())
+
+    @cached_property
+    def is_repeatable(self) -> bool:
+        """Whether a run has no effect but its results."""
+        steps = self._trace.steps
+        if self._trace.sources or any(buffer.kind != "local" for buffer in self._written):
+            return False
+        programs = {step.program if isinstance(step, Launch) else None for step in steps}
+        return all(p and codes_run(p.function).isdisjoint(("print", "external")) for p in programs)
+
+    def aliases(self, call: Call) -> dict[int, Hashable]:
+        """Returns where each group of arguments lies that shares written memory with a capture."""
+        found: dict[int, Hashable] = {}
+        for buffer, used in self._captured.items():
+            for n, argument in zip(self._groups, self._trace.inputs, strict=False):
+                group = call.groups[n]
+                is_written = buffer in self._written or argument in self._written
+                if is_written and call.spans[group.members[0]].storage is used.storage:
+                    if (given := call.bytes_of(group)).overlaps(used):
+                        found[n] = given.storage, given.offset
+        return found
+
+    def __call__(self, call: Call) -> Any:
+        inputs = [call.bytes_of(call.groups[n]) for n in self._groups]
+        inputs += [source() for source in self._trace.sources]
+        try:
+            if self._is_native and running.transform is None:
+                outputs = self._run_natively(call, inputs)
+            else:
+                outputs = self._replay(inputs)
+        finally:
+            self._report_writes(call)
+        kind = kind_among(call.variables)
+        return self._result.fill([deliver(span, kind) for span in outputs])
+
+    def _run_natively(self, call: Call, inputs: list[Span]) -> list[Span]:
+        used = [*zip(self._trace.inputs, inputs, strict=True), *self._captured.items()]
+        if live:
+            require_reach([*call.spans, *self._captured.values()])
+        for buffer, span in used:
+            if span.known().storage.watchers and buffer in self._written:
+                span.before_write()
+        # The addresses are read last, because a lazy copy moves when it is about to be written.
+        starts = [*inputs, *(buffer.contents for buffer in self._captured if buffer.contents)]
+        outputs: list[Span] = self._native([span.view[0] for span in starts])
+        return outputs
+
+    def _report_writes(self, call: Call) -> None:
+        """Tells other libraries of the writes to their arrays."""
+        for n, buffer in zip(self._groups, self._trace.inputs, strict=False):
+            for k in call.groups[n].members if buffer in self._written else ():
+                if kind := foreign.kind_of(call.variables[k]):
+                    kind.was_written(call.variables[k])
+        for buffer, span in self._captured.items():
+            if buffer in self._written and (tensor := tensor_under(span.storage)) is not None:
+                foreign.KINDS["torch", "Tensor"].was_written(tensor)
+
+    @cached_property
+    def _replay(self) -> Replay:
+        return Replay(self._trace)
+
+    @cached_property
+    def _native(self) -> Any:
+        from undertow.transforms.tracing.native import NativeReplay  # It loads LLVM.
+
+        return NativeReplay(self._trace, [*self._trace.inputs, *self._captured], self._options)
+
+
+def _captured_ranges(trace: Trace) -> dict[Buffer, Span]:
+    """Returns the bytes of each captured buffer, from the first to the last that a step uses."""
+    bounds: dict[Buffer, tuple[int, int]] = {}
+    for step in trace.steps:
+        for buffer, offset, layout in step.views():
+            if buffer.kind == "captured":
+                low, high = bounds.get(buffer, (buffer.nbytes, 0))
+                bounds[buffer] = min(low, offset + layout.low), max(high, offset + layout.high)
+    return {
+        buffer: buffer.contents.seen_as(dense(U8, (max(0, high - low),)), low)
+        for buffer, (low, high) in bounds.items()
+        if buffer.contents
+    }

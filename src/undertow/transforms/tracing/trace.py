@@ -1,0 +1,106 @@
+"""A run of a function, as a list of steps that can be repeated on other memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from undertow.runtime.launch.program import Program
+from undertow.runtime.memory.layout import Layout
+from undertow.runtime.memory.storage import Span
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """A block of memory in a trace.
+
+    Each run is given its "input" buffers, and uses a "captured" one in place, at `contents`. It
+    makes a "local" one afresh, as a copy of `contents`, as zeros, or uninitialised.
+    """
+
+    kind: Literal["input", "captured", "local"]
+    nbytes: int
+    device: str
+    contents: Span | None = None
+    is_zeroed: bool = False
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    offset: int
+    layout: Layout
+
+    @property
+    def is_whole(self) -> bool:
+        return self.layout.dense and self.layout.nbytes == self.buffer.nbytes and not self.offset
+
+
+class Launch(NamedTuple):
+    """A launch, with a `View` for each array whose contents it uses. Other slots are constants."""
+
+    program: Program
+    slots: list[Any]
+
+    def views(self) -> list[View]:
+        return [slot for slot in self.slots if type(slot) is View]
+
+    def written(self) -> list[View]:
+        return [self.slots[k] for k in self.program.writes]
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it only copies adjacent bytes, from its first slot to its second."""
+        slots = self.slots
+        return self.program.is_copy and slots[0].layout.dense and slots[1].layout.dense
+
+
+class Callback(NamedTuple):
+    """A call of Python. `function` takes the spans of `slots`, and returns those of `results`."""
+
+    function: Callable[[list[Span]], list[Span]]
+    slots: list[View]
+    results: list[View]
+    name: str
+
+    def views(self) -> list[View]:
+        return self.slots + self.results
+
+    def written(self) -> list[View]:
+        return self.results
+
+    def call(self, spans: list[Span]) -> list[Span]:
+        results = self.function(spans)
+        found, recorded = _describe(results), _describe(self.results)
+        if found != recorded:
+            raise ValueError(
+                f"`{self.name}` returned {found}, but {recorded} when ut.jit recorded it; "
+                "sizes cannot depend on data under ut.jit"
+            )
+        return results
+
+
+def _describe(arrays: Sequence[Span | View]) -> list[str]:
+    return [f"{each.layout.dtype.numpy_name} of shape {each.layout.shape}" for each in arrays]
+
+
+Step = Launch | Callback
+
+
+@dataclass(eq=False)
+class Trace:
+    """The steps of a run. Its `outputs` are views of local buffers.
+
+    Its inputs are the arguments, and then one for each of `sources`, which are called at each run.
+    """
+
+    inputs: list[Buffer]
+    sources: list[Callable[[], Span]]
+    steps: list[Step]
+    outputs: list[View]
+
+    def written(self) -> set[Buffer]:
+        return {view.buffer for step in self.steps for view in step.written()}
+
+    def last_uses(self) -> dict[Buffer, int]:
+        """Maps each buffer to the position of its last step. Outputs are used after them all."""
+        last = {view.buffer: n for n, step in enumerate(self.steps) for view in step.views()}
+        return last | {view.buffer: len(self.steps) for view in self.outputs}

@@ -1,0 +1,412 @@
+"""`ut.jit`, judged by the same function run eagerly, or by NumPy."""
+
+import dataclasses
+import pickle
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import undertow as ut
+
+X = np.linspace(0.2, 7.0, 9)
+
+
+@ut.kernel
+def fold(x, k):
+    for i in ut.parallel(len(x)):
+        while x[i] > 1.0:
+            x[i] *= 0.5
+        x[i] = ut.cos(x[i]) * k
+
+
+@ut.kernel
+def add_into(x, out):
+    for i in ut.parallel(len(x)):
+        out[i] += x[i]
+
+
+@ut.kernel
+def pick(x, index):
+    return x[index]
+
+
+def simulate(x, k, steps=4):
+    for _ in range(steps):
+        fold(x, k)
+        x = x + 0.3 * x * x
+    return ut.sum(ut.sin(x))
+
+
+def counted(f):
+    def run(*args, **kwargs):
+        run.count += 1
+        return f(*args, **kwargs)
+
+    run.count = 0
+    return run
+
+
+def launches(f, *args):
+    with ut.profile() as profile:
+        f(*args)
+    return {row.kernel: row.launches for row in profile.rows}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "python", "cuda-sim"])
+def test_a_gradient_follows_its_arguments(backend):
+    with ut.config(backend=backend):
+        fast = ut.jit(ut.value_and_grad(f := counted(simulate), argnums=(0, 1)))
+        found = [fast(X * scale, scale) for scale in (0.7, 1.3)]
+    assert f.count == 1
+    for scale, (value, (dx, dk)) in zip((0.7, 1.3), found, strict=True):
+        right, (right_dx, right_dk) = ut.value_and_grad(simulate, (0, 1))(X * scale, scale)
+        assert_allclose([value, dk, *dx], [right, right_dk, *right_dx])
+        assert type(dx) is np.ndarray
+
+
+def test_arrays_on_a_device_stay_there():
+    x = ut.asarray(X, device="cuda-sim")
+    fast = ut.jit(ut.grad(simulate))
+    for k in 0.5, 0.8:
+        found = fast(x, k)
+        assert found.device == x.device
+        assert_allclose(np.asarray(found), ut.grad(simulate)(X, k))
+
+
+TRANSFORMS = {
+    "grad": lambda f: ut.grad(f),
+    "jvp": lambda f: lambda x, k: ut.jvp(f, (x, k), (x * x, 2.0))[1],
+    "vjp": lambda f: lambda x, k: ut.vjp(f, x, k)[1](k)[0],
+    "hvp": lambda f: lambda x, k: ut.hvp(f, (x, k), (x * x, 2.0))[0],
+    "hessian": lambda f: ut.hessian(f),
+    "budget": lambda f: ut.grad(lambda x, k: f(x, k, 30), memory=12_000),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_it_nests_with_a_transform_in_either_order(name):
+    transform = TRANSFORMS[name]
+    inside = transform(ut.jit(simulate))
+    for fast in ut.jit(transform(simulate)), inside, ut.jit(inside):
+        for x, k in (X, 0.9), (X[::-1].copy(), 0.6):
+            assert_allclose(fast(x, k), transform(simulate)(x, k), atol=1e-13)
+
+
+def test_a_jitted_gradient_can_be_differentiated():
+    def second(first):
+        return ut.grad(lambda x: ut.sum(first(x, 0.8) ** 2))(X)
+
+    assert_allclose(second(ut.jit(ut.grad(simulate))), second(ut.grad(simulate)))
+
+
+def test_a_captured_value_passes_on_its_derivative():
+    def f(x):
+        square = x * x
+        return ut.sum(ut.jit(lambda y: y * square)(x))
+
+    assert_allclose(ut.grad(f)(X), 3 * X**2)
+    fast = ut.jit(ut.grad(f))
+    assert_allclose([fast(X), fast(2 * X)], [3 * X**2, 12 * X**2])
+
+
+def test_each_kind_of_call_is_recorded_once():
+    fast = ut.jit(f := counted(lambda a, b, n=1: a["x"] * n + b))
+    wide = np.arange(8.0)
+    calls = [
+        (wide[:4], wide[4:]),
+        (wide[:4], wide[:4]),
+        (wide[:4], wide[1:5]),
+        (wide[::2], wide[4:].copy()),
+        (wide[:4].astype(np.float32), wide[4:]),
+        (wide[:3], 2.0),
+        (wide[:3], 2.0, 3),
+        (wide[:3], 2.0, True),
+    ]
+    for _ in range(2):
+        wide += 1
+        for x, *rest in calls:
+            assert_array_equal(fast({"x": x}, *rest), x * [*rest, 1][1] + rest[0])
+    assert f.count == len(calls)
+    with ut.config(deterministic=True):
+        fast({"x": wide[:3]}, 2.0)
+    assert f.count == len(calls) + 1
+
+
+def test_dataclasses_are_flattened_and_floats_stay_weak():
+    @dataclasses.dataclass
+    class State:
+        x: object
+        rate: float
+        name: str = "a"
+
+    fast = ut.jit(f := counted(lambda s: State(s.x * s.rate, s.rate + 1, s.name)))
+    for rate in 2.0, 3.0:
+        found = fast(State(np.ones(2, np.float32), rate))
+        assert (found.x.dtype, list(found.x), found.rate) == (np.float32, [rate] * 2, rate + 1)
+    assert f.count == 1
+
+
+def test_an_unhashable_argument_is_named():
+    with pytest.raises(TypeError, match=r"`options\['skip'\]`.*set.*hashable"):
+        ut.jit(lambda x, options: x)(X, {"skip": set()})
+
+
+def test_overlapping_arguments_see_each_others_writes():
+    @ut.jit
+    def f(a, b):
+        a += 1
+        return b * 1
+
+    for _ in range(2):
+        x = np.zeros(4)
+        assert_array_equal(f(x[:3], x[1:]), [1, 1, 0])
+        assert_array_equal(f(x[:3], np.zeros(3)), [0, 0, 0])
+        assert_array_equal(x, [2, 2, 2, 0])
+
+
+@pytest.mark.parametrize("make", [np.zeros, ut.zeros, lambda n: ut.asarray(np.zeros(n))])
+def test_a_captured_array_is_used_in_place_even_as_an_argument(make):
+    state = make(3)
+
+    @ut.jit
+    def advance(x):
+        before = x.copy()
+        add_into(np.ones(3), state)
+        return 10 * before + x
+
+    assert_array_equal(advance(state), [1] * 3)
+    assert_array_equal(advance(np.ones(3)), [11] * 3)
+    state[:] = 5
+    assert_array_equal(advance(state), [56] * 3)
+    assert_array_equal(state, [6] * 3)
+
+
+def test_a_gradient_reads_captured_arrays_at_each_call():
+    weight, bias = np.ones(9), ut.ones(9)
+    fast = ut.jit(lambda x: ut.grad(lambda x: ut.sum(x * weight * x * bias + x * weight))(x))
+    fast(X)
+    weight[:], bias[:] = 2, 3
+    assert_allclose(fast(X), 12 * X + 2)
+
+
+def test_results_share_no_memory():
+    captured = np.ones(3)
+    fast = ut.jit(lambda x: (x, x[1:], captured, np.ones(3), ut.zeros(3), x * 2, x.copy()))
+    x = np.ones(3)
+    for _ in range(3):
+        results = fast(x)
+        assert [r.sum() for r in results] == [3, 2, 3, 3, 0, 6, 3]
+        for result in results:
+            result += 7
+
+
+@pytest.mark.parametrize("backend", ["cpu", "python"])
+def test_a_plain_array_starts_each_call_afresh(backend):
+    @ut.jit
+    def f(x):
+        total = np.arange(9.0)
+        cycle = [total]
+        cycle.append(cycle)
+        add_into(x, total)
+        add_into(x[:2], total[3:5])
+        return total
+
+    right = np.arange(9.0) + X
+    right[3:5] += X[:2]
+    with ut.config(backend=backend):
+        assert_allclose([f(X), f(X)], [right, right])
+
+
+def test_tensors_are_written_in_place_or_made_afresh():
+    torch = pytest.importorskip("torch")
+    state = torch.zeros(2, dtype=torch.float64)
+
+    @ut.jit
+    def f(x):
+        add_into(x, state)
+        add_into(x, made := torch.zeros(2, dtype=torch.float64))
+        x *= 2
+        return made
+
+    x = torch.ones(2, dtype=torch.float64)
+    f(x)
+    versions = x._version, state._version
+    assert (f(x).tolist(), state.tolist(), x.tolist()) == ([2, 2], [3, 3], [4, 4])
+    assert x._version > versions[0] and state._version > versions[1]
+
+
+@pytest.mark.parametrize("change", [lambda a: a.fill(0), lambda a: a.__imul__(2)])
+def test_numpy_may_not_change_an_array_between_launches(change):
+    captured = np.zeros(9)
+
+    def f(x, total):
+        add_into(x, total)
+        with np.errstate(invalid="ignore"):
+            change(total)
+        add_into(x, total)
+
+    for g in lambda x: f(x, np.zeros(9)), lambda x: f(x, captured):
+        with pytest.raises(ValueError, match="NumPy changed"):
+            ut.jit(g)(X)
+    assert not captured.any()
+
+
+def through_numpy(x):
+    add_into(x, total := np.zeros(9))
+    with np.errstate(invalid="ignore"):
+        return x * total.sum()
+
+
+NEEDS_A_VALUE = {
+    "branch": lambda x: x if ut.sum(x) > 0 else -x,
+    "float": lambda x: float(x[0]),
+    "numpy": lambda x: np.sort(x),
+    "element": lambda x: np.zeros(2).__setitem__(0, x[0]),
+    "mask": lambda x: x[x > 1],
+    "plain": through_numpy,
+}
+
+
+@pytest.mark.parametrize("name", NEEDS_A_VALUE)
+def test_host_code_cannot_have_a_computed_value(name):
+    with pytest.raises(TypeError, match=r"(?s)test_jit\.py.*ut\.kernel"):
+        ut.jit(NEEDS_A_VALUE[name])(X)
+
+
+def test_an_array_that_is_kept_has_no_value():
+    kept = []
+    ut.jit(lambda x: kept.extend([x, x * 2]))(X)
+    for array in kept:
+        for use in np.asarray, ut.sum, ut.jit(ut.sum):
+            with pytest.raises(Exception, match=r"ut\.jit"):
+                use(array)
+
+
+def test_random_numbers_are_those_of_eager_calls():
+    def f(x):
+        return ut.grad(lambda x: ut.sum(ut.ops.dropout(x) + 3 * ut.ops.dropout(x)))(x)
+
+    results = []
+    for g in f, ut.jit(f), ut.jit(lambda x: ut.jit(f)(x)):
+        np.random.seed(3)
+        results.append([g(np.ones(64)), g(np.ones(64))])
+    assert_array_equal(results[1:], results[:1] * 2)
+    assert not np.array_equal(*results[0])
+
+
+def test_dead_launches_are_dropped_unless_they_may_raise():
+    @ut.jit
+    def f(x, index):
+        add_into(x, ut.zeros(9))
+        pick(x, index[0])
+        return -x
+
+    assert set(launches(f, X, np.array([1]))) <= {"pick", "negative", "copy"}
+    with pytest.raises(IndexError, match=r"(?s)12.*x\[index\]"):
+        f(X, np.array([12]))
+    assert_array_equal(f(X, np.array([0])), -X)
+
+
+def test_python_does_not_grow_with_the_launches():
+    def count_calls(steps):
+        fast, events = ut.jit(ut.grad(simulate)), []
+        fast(X, 0.5, steps)
+        sys.setprofile(lambda frame, event, _: events.append(event))
+        try:
+            fast(X, 0.5, steps)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert count_calls(300) < count_calls(3) + 100
+
+
+@ut.custom
+def solve(a, b):
+    return np.linalg.solve(a, b)
+
+
+@ut.vjp_of(solve, output=True)
+def _(a, b, x, g):
+    db = solve(a.T, g)
+    return -db[:, None] * x, db
+
+
+@pytest.mark.parametrize("backend", ["cpu", "python"])
+def test_custom_functions_and_their_rules_are_called_back(backend):
+    shift = np.eye(3) * 9
+
+    def f(a, b):
+        return ut.sum(solve(shift, solve(a + shift, b * b)) ** 2)
+
+    def g(a, b):
+        return ut.grad(f)(a, b)
+
+    def second(f):
+        return lambda a, b: ut.hvp(f, (a, b), (a, b))[0]
+
+    pairs = [(ut.jit(h), h) for h in (f, g, ut.grad(f), second(f))]
+    pairs += [(ut.grad(ut.jit(f)), g), (second(ut.jit(f)), second(f))]
+    with ut.config(backend=backend):
+        for scale in 1.0, 0.5:
+            shift[0, 1] += 1
+            for fast, plain in pairs:
+                a, b = X.reshape(3, 3) * scale, X[:3] + scale
+                assert_allclose(fast(a, b), plain(a, b))
+
+
+def test_a_callback_must_keep_its_shapes():
+    fast = ut.jit(ut.custom(np.unique))
+    assert_array_equal(fast(np.array([2.0, 1.0])), [1, 2])
+    with pytest.raises(ValueError, match=r"shape \(1,\).*shape \(2,\)"):
+        fast(np.ones(2))
+
+
+class Scaler:
+    def __init__(self, factor):
+        self.factor = np.array(factor)
+
+    @ut.jit
+    def apply(self, x):
+        return x * self.factor
+
+
+def test_methods_and_pickles():
+    assert [Scaler(k).apply(2.0) for k in (2.0, 3.0)] == [4, 6]
+    fast = pickle.loads(pickle.dumps(ut.jit(ut.grad(ut.sum))))
+    assert_array_equal(fast(X), np.ones(9))
+
+
+KEYS = {
+    "first": lambda i, j: i,
+    "pair": lambda i, j: (i[:, None], j),
+    "apart": lambda i, j: (i, slice(1, 3), j),
+    "last": lambda i, j: (..., None, j),
+    "mask": lambda i, j: (np.eye(3, 4, dtype=bool), j),
+}
+
+
+@pytest.mark.parametrize("name", KEYS)
+def test_index_arrays_are_read_at_each_call(name):
+    key, captured = KEYS[name], np.array([0, 1, 2], np.int32)
+
+    def f(x, i):
+        x[key(i, captured)] *= 2
+        return x[key(i, captured)]
+
+    fast = ut.jit(f)
+    for i in np.array([2, 0, 1]), np.array([-1, 1, 0]):
+        x, y = np.arange(120.0).reshape(2, 3, 4, 5) % 60
+        assert_array_equal(fast(x, i), f(y, i))
+        assert_array_equal(x, y)
+        captured[:] = 3, -3, 0
+    i[0] = captured[0] = 5
+    with pytest.raises(IndexError):
+        fast(x, i)
+
+
+def test_a_float_argument_can_be_compared():
+    fast = ut.jit(lambda x, k: ut.where(k > 0, x, -x))
+    assert_array_equal([fast(X, 1.0), fast(X, -1.0)], [X, -X])
