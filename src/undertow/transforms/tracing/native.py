@@ -103,7 +103,7 @@ class NativeReplay:
         executable = executable or program.executable(self._options, contiguities)
         if program not in self._packers:
             self._packers[program] = packer(program.function.params)
-        self._table.add(executable._table, self._packers[program](args, 0), relocations)
+        self._table.add(executable.call_table, self._packers[program](args, 0), relocations)
         self._names.append((program.name, program.phase))
 
     def __call__(self, addresses: Sequence[int]) -> list[Span]:
