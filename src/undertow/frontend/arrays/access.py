@@ -12,9 +12,11 @@ from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
+    Memory,
     Number,
     Scalar,
     Tensor,
+    Unusable,
     View,
     describe_shape,
     kind_of,
@@ -41,7 +43,7 @@ def dims(b: Builder, view: View) -> list[Value]:
     """Returns the extents of the axes that are not fixed."""
     if view.window:
         return [axis.extent for axis in view.window.axes]
-    return b.dims(view.array)[len(view.prefix) :]
+    return b.dims(view.memory.array)[len(view.prefix) :]
 
 
 def shape_of(b: Builder, view: View) -> tuple[Scalar, ...]:
@@ -274,7 +276,7 @@ def write(context: Context, view: View, value: Scalar | Tensor, code: str | None
 
 
 def note_write(context: Context, view: View) -> None:
-    """Records that the array was written, which spoils the vectors that were sliced from it."""
+    """Records that the array was written, which spoils the copies that stand for it."""
     axes = view.window.axes if view.window else ()
     if any(axis.source is None and axis.static_extent != 1 for axis in axes):
         raise Unsupported(
@@ -283,6 +285,27 @@ def note_write(context: Context, view: View) -> None:
     view.memory.writes += 1
     if len(view.memory.aliases) > 1:
         context.invalidate_aliases(view.memory, view.label)
+    if view.memory.partners:
+        _invalidate_partners(context, view)
+
+
+def _invalidate_partners(context: Context, view: View) -> None:
+    stale = Unusable(
+        f"may be the same array as {view.label}, which line {getattr(context.b.loc, 'line', 0)} "
+        "changes in place, since a branch or a loop rebinds one of them",
+        "start the variable that is rebound from a `.copy()`",
+    )
+    is_buffer = view.memory.array.op is not None
+    for partner in view.memory.partners:
+        if is_buffer and isinstance(partner, Memory) and partner.array.op is None:
+            raise Unsupported(
+                f"cannot change {view.label} in place: a branch or a loop rebinds it, so it may or "
+                f"may not be the argument {partner.label}",
+                "start from a `.copy()` of the argument, or assign with `a[:] = ...`",
+            )
+        for alias in partner.aliases:
+            for cell in alias.cells if alias is not view.memory else ():
+                context.write(cell, stale)
 
 
 def _write_one(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from undertow.frontend.control import rebinding
 from undertow.frontend.control.merging import fill, join_in, snapshot, supply
 from undertow.frontend.values.context import Changes, Context
 from undertow.frontend.values.traced import DEAD, Cell, Number
@@ -35,8 +36,12 @@ def branch(context: Context, condition: Value, then: Arm, otherwise: Arm) -> Any
     cells = list(changes[0] | changes[1])
     paths = [[snapshot(c.get(cell, cell.value), c) for cell in cells] for c in changes]
     forms = [join_in(c, p, q, regions[0].start) for c, p, q in zip(cells, *paths, strict=True)]
-    for block, path in zip(blocks, paths, strict=True):
+    first, second = arrays = [rebinding.sources_of(forms, path) for path in paths]
+    rebinding.allocate(context, condition, first, second, blocks)
+    for block, path, sources in zip(blocks, paths, arrays, strict=True):
+        rebinding.link(sources, regions[0].start)
         with b.block() as tail:
+            rebinding.fill_buffers(context, sources)
             pairs = zip(forms, path, strict=True)
             block.yields = tuple(v for form, part in pairs for v in supply(b, form, part))
         block.ops += tail.ops

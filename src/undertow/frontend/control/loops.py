@@ -7,11 +7,12 @@ again. The final types are remembered, in case an enclosing loop is traced again
 
 import ast
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from undertow.frontend.control import merging
+from undertow.frontend.control import merging, rebinding
 from undertow.frontend.control.branches import branch
 from undertow.frontend.control.merging import fill, holes, join, join_in, snapshot, supply
 from undertow.frontend.control.retracing import (
@@ -40,6 +41,7 @@ from undertow.frontend.values.traced import (
     Tensor,
     Unassigned,
     Unusable,
+    View,
     known,
     number,
     timestamp,
@@ -49,6 +51,7 @@ from undertow.ir.types import I64
 
 Forms = dict[Cell, Any]
 _INITIALISE_HINT = "give it a value before the loop"
+_LONGEST_PERIOD = 4  # A loop is unrolled at most this often to undo its swaps.
 
 
 def resume(context: Context) -> None:
@@ -89,7 +92,63 @@ def trace_for(context: Context, node: ast.For, items: Items) -> None:
         return b("lt", b("add", k, 1), count)
 
     stops = breaks(node) or facts(node).returns
-    _SerialLoop(context, node, b("lt", 0, count), enter, test, None if stops else count).trace()
+    loop = _SerialLoop(context, node, b("lt", 0, count), enter, test, None if stops else count)
+    if period := loop.trace(finds_swaps=not (stops or any(jumps(node.body)))):
+        _trace_in_periods(context, node, count, period, enter)
+
+
+def _trace_in_periods(
+    context: Context, node: ast.For, count: Value, period: int, enter: Callable[[Value], None]
+) -> None:
+    """Traces a loop that swaps arrays, `period` iterations at a time.
+
+    After that many, each variable has its own array again, so none has to be copied.
+    """
+    b = context.b
+    rounds = b("floordiv", b("max", count, 0), period)
+
+    def iteration(first: Value, offset: int, step: str) -> None:
+        enter(b("add", first, offset))
+        with context.within((step, offset)):
+            context.run(node.body)
+
+    def enter_last(k: Value) -> None:
+        for offset in range(period - 1):
+            iteration(b("mul", k, period), offset, "period")
+        enter(b("add", b("mul", k, period), period - 1))
+
+    def remainder(offset: int) -> None:
+        def rest() -> None:
+            iteration(done, offset, "remainder")
+            remainder(offset + 1)
+
+        if offset < period - 1:
+            branch(context, b("lt", b("add", done, offset), count), rest, lambda: None)
+
+    _SerialLoop(context, node, b("lt", 0, rounds), enter_last, lambda k: TRUE, rounds).trace()
+    done = b("mul", rounds, period)
+    remainder(0)
+
+
+def _swap_period(before: Changes, after: Changes) -> int:
+    """Returns after how many iterations variables that swap arrays have their own again, or 0."""
+
+    def key(view: View) -> Any:
+        return view.memory, view.prefix, view.window
+
+    moves = {
+        key(old): key(new)
+        for cell, new in after.items()
+        if isinstance(old := before.get(cell, cell.value), View) and isinstance(new, View)
+        if old.memory is not new.memory
+    }
+    periods = []
+    for start in moves:
+        chain = list(
+            itertools.accumulate(range(_LONGEST_PERIOD), lambda x, _: moves.get(x), initial=start)
+        )
+        periods += [chain.index(start, 1)] if start in chain[1:] else []
+    return period if periods and (period := math.lcm(*periods)) <= _LONGEST_PERIOD else 0
 
 
 def _is_worth_unrolling(context: Context, node: ast.For, items: Items) -> bool:
@@ -184,8 +243,11 @@ class _SerialLoop:
         self.outputs: list[Cell] = []  # variables that only flow out of the loop
         self.cells = reachable_cells(self.frame)
         self.key = (context.path, node)
+        self.depth = context.b.depth
+        self.tops: Changes = {}  # what each carried cell holds at the top of the body
 
-    def trace(self) -> None:
+    def trace(self, finds_swaps: bool = False) -> int:
+        """Emits the loop and returns 0, unless it `finds_swaps`. It then returns their period."""
         context, b, loc = self.context, self.context.b, self.context.b.loc
         self._guess_carried()
         for _ in traces(loc):
@@ -195,7 +257,11 @@ class _SerialLoop:
                 loop, mutations = OpenLoop(unset=self.unset), context.mutations
                 changes, repeats = self._trace_body(block, loop)
                 b.loc = loc
-                if self._widen_carried(loop, changes, context.mutations > mutations):
+                if finds_swaps and (period := _swap_period(self.tops, changes)):
+                    return period
+                finds_swaps = False
+                is_settled = self._widen_carried(loop, changes, context.mutations > mutations)
+                if not self._prepare_buffers(block, changes) and is_settled:
                     entries, forms = self._finish_body(block, loop, changes, repeats)
                     break
         context.loop_types[self.key] = {
@@ -203,6 +269,7 @@ class _SerialLoop:
             for label, cell in self.cells.items()
             if cell in self.carried
         }
+        self._fill_buffers_on_entry(forms, entries)
         inits = [v for cell, form in forms.items() for v in supply(b, form, entries[cell])]
         types = [v.type for v in inits]
         if self.count is None:
@@ -213,6 +280,34 @@ class _SerialLoop:
         for cell, form in forms.items():
             context.write(cell, fill(form, finals, cell.name))
         _after_loop(context)
+        return 0
+
+    def _prepare_buffers(self, block: Block, changes: Changes) -> bool:
+        """Allocates and links the buffers of rebound arrays. Returns whether anything is new."""
+        entry, last = (
+            rebinding.sources_of(
+                self.carried.values(), (snapshot(c.get(x, x.value), c) for x in self.carried)
+            )
+            for c in (Changes(), changes)
+        )
+        is_new = any(buffer.view is None for buffer in entry | last)
+        with self.context.b.at(self.depth):
+            rebinding.allocate(self.context, TRUE, entry, last, [block])
+        return rebinding.link(entry, self.start) | rebinding.link(last, self.start) | is_new
+
+    def _fill_buffers_on_entry(self, forms: Forms, entries: Forms) -> None:
+        context, b = self.context, self.context.b
+        carried, outputs = self._sources(forms, entries)
+        rebinding.fill_buffers(context, carried)
+        if outputs:
+            b.branch(b("not", self.starts), partial(rebinding.fill_buffers, context, outputs))
+
+    def _sources(self, forms: Forms, path: Forms) -> list[rebinding.Sources]:
+        """Returns what `path` has for the buffers that are carried, and for the others."""
+        groups = self.carried, [cell for cell in forms if cell not in self.carried]
+        return [
+            rebinding.sources_of(map(forms.get, cells), map(path.get, cells)) for cells in groups
+        ]
 
     def _guess_carried(self) -> None:
         """Finds the variables that the syntax, or an earlier trace, shows the loop to change."""
@@ -246,6 +341,7 @@ class _SerialLoop:
             values = iter(params)
             for cell, form in self.carried.items():
                 context.write(cell, fill(form, values, cell.name))
+                self.tops[cell] = cell.value
             for cell in self.outputs:
                 context.write(cell, self.unset)
             self.enter(k)
@@ -258,13 +354,15 @@ class _SerialLoop:
                 again = branch(context, continues, lambda: Number(self.test(k)), lambda: False)
                 repeats = numbers.truth(b, again)
         frame.loop = outer
-        return outer_changes(region, self.start, frame), repeats
+        # A buffer is newer than the loop, and `snapshot` must see whether it has become stale.
+        newer = {cell: x for cell, x in region.changes.items() if cell.created > self.start}
+        return outer_changes(region, self.start, frame) | newer, repeats
 
     def _widen_carried(self, loop: OpenLoop, changes: Changes, mutated: bool) -> bool:
         """Widens what is carried to cover `changes`. Returns True if the trace is still valid."""
         before = self._summary(mutated)
         for cell in changes:
-            if cell not in (self.frame.returned, self.frame.result):
+            if cell.created < self.start and cell not in (self.frame.returned, self.frame.result):
                 self._add(cell)
         for cell in [cell for cell in self.outputs if self._must_be_carried(cell, loop, changes)]:
             self.outputs.remove(cell)
@@ -320,6 +418,20 @@ class _SerialLoop:
                 entries[cell] = UNASSIGNED
             forms[cell] = join(entries[cell], lasts[cell], self.start)
             block.params += _params([forms[cell]])
+        self._fill_buffers_at_end(block, forms, entries, lasts)
         nexts = [v for cell, form in forms.items() for v in supply(b, form, lasts[cell])]
         block.yields = (repeats, *nexts) if self.count is None else tuple(nexts)
         return entries, forms
+
+    def _fill_buffers_at_end(
+        self, block: Block, forms: Forms, entries: Forms, lasts: Forms
+    ) -> None:
+        context = self.context
+        carried, outputs = self._sources(forms, lasts)
+        carried_on_entry, outputs_on_entry = self._sources(forms, entries)
+        with context.b.at(self.depth):
+            rebinding.allocate(context, self.starts, outputs, outputs_on_entry, [block])
+        rebinding.link(carried | outputs, self.start)
+        rebinding.link(carried_on_entry | outputs_on_entry, self.start)
+        rebinding.fill_buffers(context, outputs)
+        rebinding.fill_buffers(context, carried, check_shapes=True)

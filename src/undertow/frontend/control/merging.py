@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from undertow.frontend.arrays import access
+from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Changes
 from undertow.frontend.values.holes import Hole
 from undertow.frontend.values.traced import (
@@ -37,6 +38,7 @@ from undertow.frontend.values.traced import (
 )
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Value, const
+from undertow.ir.types import DType
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,21 @@ class Node:
     sources: tuple[Mutable, ...] = ()
 
 
+@dataclass(eq=False)
+class Buffer:
+    """The form of an array that each path copies into one place. See `rebinding.py`."""
+
+    name: str
+    dtype: DType
+    rank: int
+    element: int
+    view: View | Unusable | None = None
+
+    @staticmethod
+    def like(view: View) -> "Buffer":
+        return Buffer(view.name, view.memory.array.dtype, len(view.extents), view.element)
+
+
 _ESCAPES = Unusable(
     "was made inside a branch or a loop, and cannot be used outside it",
     "make it beforehand, and change it in place",
@@ -66,6 +83,9 @@ def snapshot(value: Any, changes: Changes) -> Any:
     elif isinstance(value, Mutable):
         parts, sources = tuple(changes.get(cell, cell.value) for cell in value.cells), (value,)
     elif isinstance(value, View):
+        staleness = value.memory.staleness
+        if isinstance(stale := changes.get(staleness, staleness.value), Unusable):
+            return stale
         parts = tuple(
             number(k, weak=True) for k in (value.window.values if value.window else value.prefix)
         )
@@ -85,7 +105,7 @@ def with_holes(form: Any, start: int, constants: bool = False) -> Any:
     if not isinstance(form, Node):
         return form
     if isinstance(form.like, View) and form.like.memory.created > start:
-        return _ESCAPES
+        return Buffer.like(form.like)
     parts = tuple(with_holes(part, start, constants) for part in form.parts)
     return Node(form.like, parts, True, form.sources)
 
@@ -129,7 +149,7 @@ def _as_tensor(form: Any, other: Any) -> Any:
             return form
     elif not (_is_a(other, Tensor) and other.like.shape == shape):
         return form
-    holes = (Hole(Kind(form.like.array.dtype)),) * math.prod(shape)
+    holes = (Hole(Kind(form.like.memory.array.dtype)),) * math.prod(shape)
     return Node(Tensor(shape, ()), (Node((), holes, True),), True, (form.like.memory,))
 
 
@@ -171,7 +191,7 @@ def join(a: Any, b: Any, start: int, own: frozenset[Value] = frozenset()) -> Any
     a, b = _as_tensor(a, b), _as_tensor(b, a)
     if isinstance(a, Node) and isinstance(b, Node) and _layout(a) == _layout(b):
         if isinstance(a.like, View) and a.like.memory.created > start:
-            return _ESCAPES
+            return Buffer.like(a.like)
         parts = tuple(join(p, q, start, own) for p, q in zip(a.parts, b.parts, strict=True))
         if isinstance(a.like, Tensor):
             parts = (_of_one_kind(parts[0]),)
@@ -179,15 +199,34 @@ def join(a: Any, b: Any, start: int, own: frozenset[Value] = frozenset()) -> Any
         if unusable and isinstance(a.like, tuple | MaybeAssigned):
             return unusable[0]
         return Node(a.like, parts, True, tuple(dict.fromkeys(a.sources + b.sources)))
-    if _is_a(a, View) and _is_a(b, View):
-        return Unusable(
-            f"is {_array(a.like)} on one path to here and {b.like.label} on another",
-            "choose between arrays on the host, or index one array that holds both",
-        )
+    if buffer := _join_arrays(a, b) or _join_arrays(b, a):
+        return buffer
     return Unusable(
         f"is {_describe(a)} on one path to here and {_describe(b)} on another",
         "give it one type and shape on every path",
     )
+
+
+def _join_arrays(a: Any, b: Any) -> Buffer | Unusable | None:
+    """Returns the form of the array `a`, joined with another array, a vector or a matrix."""
+    if not (isinstance(a, Buffer) or _is_a(a, View)):
+        return None
+    buffer = a if isinstance(a, Buffer) else Buffer.like(a.like)
+    if _is_a(b, View):
+        other = Buffer.like(b.like)
+        if (other.rank, other.element) != (buffer.rank, buffer.element):
+            return None
+        kind = Kind(other.dtype)
+    elif _is_a(b, Tensor) and len(b.like.shape) == buffer.rank:
+        if isinstance(items := b.parts[0], Unusable):
+            return items
+        if buffer is not a and a.like.small_shape:
+            return None
+        kind = Hole.of(items.parts[0]).kind
+    else:
+        return None
+    dtype = numbers.promote((Kind(buffer.dtype), kind)).dtype
+    return buffer if dtype is buffer.dtype else replace(buffer, dtype=dtype, view=None)
 
 
 def _of_one_kind(items: Any) -> Any:
@@ -198,11 +237,9 @@ def _of_one_kind(items: Any) -> Any:
     return replace(items, parts=(common,) * len(items.parts))
 
 
-def _array(view: View) -> str:
-    return f"the array {view.label}" if view.name else view.label
-
-
 def _describe(form: Any) -> str:
+    if isinstance(form, Buffer):
+        return f"an array of {form.dtype} and rank {form.rank}"
     return "a number" if isinstance(form, Hole) else describe(getattr(form, "like", form))
 
 
@@ -229,6 +266,8 @@ def fingerprint(form: Any) -> Any:
         )
     if isinstance(form, Hole):
         return form.kind, form.is_mixed
+    if isinstance(form, Buffer):
+        return form
     return Unusable if isinstance(form, Unusable) else id(form)
 
 
@@ -264,6 +303,23 @@ def supply(b: Builder, form: Any, path: Any) -> Iterator[Value]:
             yield from supply(b, part, supplied)
 
 
+def buffer_sources(form: Any, path: Any) -> Iterator[tuple[Buffer, View | Tensor]]:
+    """Yields each buffer in `form` for which the snapshot `path` has contents, and those."""
+    if _is_a(form, MaybeAssigned) and path is not DEAD:
+        path = _as_maybe(path)
+    if not isinstance(path, Node):
+        return
+    if isinstance(form, Buffer):
+        like = path.like
+        yield (
+            form,
+            like if isinstance(like, View) else Tensor(like.shape, path.parts[0].like, [like]),
+        )
+    elif isinstance(form, Node) and form.merged and not isinstance(form.like, Tensor | View):
+        for part, supplied in zip(form.parts, path.parts, strict=True):
+            yield from buffer_sources(part, supplied)
+
+
 def fill(form: Any, values: Iterator[Value], name: str = "") -> Any:
     """Returns the value of `form`, with the next of `values` in each hole."""
     if isinstance(form, Hole):
@@ -271,6 +327,10 @@ def fill(form: Any, values: Iterator[Value], name: str = "") -> Any:
         if isinstance(filled, Number):
             give_name(filled.value, name)
         return filled
+    if isinstance(form, Buffer):
+        if not isinstance(form.view, View):
+            return form.view or _ESCAPES
+        return replace(form.view, name=name if name.isidentifier() else "")
     if not isinstance(form, Node):
         return form
     like = form.like
@@ -286,6 +346,8 @@ def fill(form: Any, values: Iterator[Value], name: str = "") -> Any:
         if like.window:
             return replace(like, window=like.window.with_values(iter(indices)))
         return replace(like, prefix=indices)
+    if unusable := [part for part in parts if isinstance(part, Unusable) and part is not DEAD]:
+        return unusable[0]
     if isinstance(like, MaybeAssigned):
         return parts[1] if parts[0] is True else MaybeAssigned(*parts)
     return getattr(type(like), "_make", tuple)(parts)

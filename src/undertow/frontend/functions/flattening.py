@@ -31,13 +31,18 @@ def is_float(leaf: Scalar | View) -> bool:
     return (leaf.array.dtype if isinstance(leaf, View) else kind_of(leaf).dtype).is_float
 
 
+def _can_be_passed(view: View) -> bool:
+    """Returns whether an array and a prefix say all that a callee must know of `view`."""
+    return not (view.window or view.memory.partners)
+
+
 def by_value(b: Builder, value: Any) -> Any:
-    """Returns `value` with its small arrays read, and its other sliced ones copied."""
+    """Returns `value` with its small arrays read, and a copy of each that cannot be passed."""
 
     def read(x: Any) -> Any:
         if isinstance(x, View) and x.small_shape is not None:
             return tensors.operand(b, x)
-        if not (isinstance(x, View) and x.window):
+        if not (isinstance(x, View) and not _can_be_passed(x)):
             return x
         array = b.alloc(x.array.dtype, access.dims(b, x), zeroed=False)
         b.parallel(b.dims(array), lambda at: b.store(array, access.read(b, x, at).value, at))
@@ -119,8 +124,8 @@ def structure(value: Any) -> Any:
     if isinstance(value, Struct):
         return (value.kind, *(structure(cell.read()) for cell in value.cells))
     if isinstance(value, View):
-        if value.window:
-            raise Unsupported("a slice cannot be passed to a function that is not inlined")
+        if not _can_be_passed(value):
+            raise Unsupported("this view cannot be passed to a function that is not inlined")
         return value.array.type, value.element, len(value.prefix)
     if isinstance(value, Scoped):
         raise Unsupported(

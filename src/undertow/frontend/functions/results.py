@@ -28,7 +28,7 @@ class Results:
         self.context, self.name = context, name
         self.arguments = context.b.root.params
         self.sizes = Sizes(self.arguments)
-        self.new_arrays: dict[Memory, NewArray] = {}
+        self.new_arrays: dict[Memory, list[Value]] = {}  # Each has the extents of its output.
         self.measured: list[Value] = []
         self.has_arrays = False
 
@@ -64,12 +64,14 @@ class Results:
 
     def _describe(self, view: View) -> ReturnedView:
         self.has_arrays = True
+        if view.window and view.window.is_flat and not self._has_known_shape(view):
+            view = whole_arrays.copy(self.context, view)  # Its output would have other strides.
         if view.array in self.arguments:
             array = self.arguments.index(view.array)
         else:
-            self.new_arrays[view.memory] = self._new_array(view)
+            self.new_arrays[view.memory] = self._output_extents(view)
             array = len(self.arguments) + list(self.new_arrays).index(view.memory)
-        if view.is_whole:
+        if view.is_whole and self._has_known_shape(view):
             return ReturnedView(array, view.small_shape)
         window = views.window_of(self.context.b, view)
         origin = tuple(map(self._position, window.origin))
@@ -78,9 +80,12 @@ class Results:
         )
         return ReturnedView(array, view.small_shape, origin, axes, window.is_flat)
 
-    def _new_array(self, view: View) -> NewArray:
-        found = [self.sizes.add(n) for n in self.context.b.dims(view.array)]
-        extents = tuple(k for k in found if k is not None)
+    def _has_known_shape(self, view: View) -> bool:
+        return all(self.sizes.add(n) is not None for n in self.context.b.dims(view.array))
+
+    def _output_extents(self, view: View) -> list[Value]:
+        found = [self._upper_bound(n) for n in self.context.b.dims(view.array)]
+        extents = [n for n in found if n is not None]
         if len(extents) < len(found):
             self.context.b.loc = view.array.op.loc if view.array.op else None
             raise Unsupported(
@@ -88,7 +93,19 @@ class Results:
                 "and numbers that are passed",
                 "make an array of the greatest size, and return a slice of it",
             )
-        return NewArray(view.array.dtype, extents)
+        return extents
+
+    def _upper_bound(self, extent: Value) -> Value | None:
+        """Returns the extent if the host can work it out, and otherwise perhaps a bound on it."""
+        b, op = self.context.b, extent.op
+        if self.sizes.add(extent) is not None:
+            return extent
+        if op is None or op.code not in ("select", "max", "min"):
+            return None
+        bounds = [n for n in map(self._upper_bound, op.args[-2:]) if n is not None]
+        if op.code == "min":
+            return bounds[0] if bounds else None
+        return b("max", *bounds) if len(bounds) == 2 else None
 
     def _position(self, value: Value) -> int:
         """Returns where the host finds an integer. See `ReturnedView`."""
@@ -103,16 +120,20 @@ class Results:
         if not self.has_arrays:
             return None
         context, b = self.context, self.context.b
-        for memory in self.new_arrays:
+        described = []
+        for memory, extents in self.new_arrays.items():
             source = context.view(memory.array, memory.name)
             output = self._add_output(ArrayType(source.array.dtype, source.extents))
+            if extents != access.dims(b, source):  # A launch must write all of an output.
+                access.write(context, output, 0)
             copy = partial(self._copy_element, output, source)
             whole_arrays.for_each_index(context, access.dims(b, source), copy)
+            described.append(NewArray(source.array.dtype, tuple(map(self._position, extents))))
         if self.measured:
             output = self._add_output(ArrayType(I64, (len(self.measured),)))
             for k, value in enumerate(reversed(self.measured)):
                 b.store(output.array, value, [const(k)])
-        return ArrayOutputs(self.sizes, tuple(self.new_arrays.values()), len(self.measured))
+        return ArrayOutputs(self.sizes, tuple(described), len(self.measured))
 
     def _copy_element(self, output: View, source: View, index: tuple[Value, ...]) -> None:
         b = self.context.b

@@ -177,11 +177,16 @@ class Struct(Mutable):
 
 
 class Memory(Mutable):
-    """An IR array. Its aliases are vectors that were copied from it but in Python are views."""
+    """An IR array. Its aliases are vectors that were copied from it but in Python are views.
+
+    Its `partners` have other storage but may be the same object in Python: see `rebinding.py`.
+    """
 
     def __init__(self, array: Value, name: str) -> None:
-        super().__init__()
+        self.staleness = Cell(None, name)  # It is `Unusable` once a partner has been changed.
+        super().__init__([self.staleness])
         self.array, self.name = array, name
+        self.partners: dict[Mutable, None] = {}
         self.writes = 0
         self.frozen = Unusable(
             "may be a view of an array", "index the array itself, as in `a[1:3] *= 2`"
@@ -190,6 +195,17 @@ class Memory(Mutable):
     @property
     def label(self) -> str:
         return quoted(self.name, "a temporary array")
+
+    def may_stand_for(self, other: Mutable) -> bool:
+        """Makes `other` a partner, and returns whether it was not one before."""
+        if other in self.partners:
+            return False
+        self.partners[other] = None
+        if isinstance(other, Memory):
+            other.partners[self] = None
+        else:
+            other.aliases.append(self)
+        return True
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,6 +223,9 @@ class View:
 
     @property
     def array(self) -> Value:
+        """The IR array, for reading or writing."""
+        if isinstance(stale := self.memory.staleness.value, Unusable):
+            raise stale.error(self.label)
         return self.memory.array
 
     @property
@@ -219,7 +238,7 @@ class View:
         """The extents of the axes that are not fixed, including those of the element."""
         if self.window:
             return tuple(axis.static_extent for axis in self.window.axes)
-        return self.array.shape[len(self.prefix) :]
+        return self.memory.array.shape[len(self.prefix) :]
 
     @property
     def is_whole(self) -> bool:
@@ -323,7 +342,7 @@ def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return describe_shape(value.shape)
     if isinstance(value, View):
-        return f"an array of {value.array.dtype} and rank {len(value.extents)}"
+        return f"an array of {value.memory.array.dtype} and rank {len(value.extents)}"
     if isinstance(value, Struct):
         return f"a {value.kind.__name__}"
     if isinstance(value, tuple):

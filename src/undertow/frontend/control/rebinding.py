@@ -1,0 +1,163 @@
+"""Variables that hold different arrays on different paths.
+
+    for _ in range(steps):                  buffer[:] = u
+        u = u + f(u)                ->      for _ in range(steps):
+                                                buffer[:] = buffer + f(buffer)
+
+Arrays do not flow through the IR's branches and loops, so each path copies its array into a buffer
+that was allocated beforehand. A copy that nothing reads is dead code, and fusion removes many more.
+
+In Python the variable would be one of those arrays, and not a copy. The buffer and the arrays that
+it may stand for are therefore `Memory.partners`, and writing one makes the others unusable. A
+program is refused if it then reads one of them, or if the caller could.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from undertow.frontend.arrays import access, whole_arrays
+from undertow.frontend.control.merging import Buffer, buffer_sources
+from undertow.frontend.values.context import Context
+from undertow.frontend.values.traced import Memory, Mutable, Tensor, Unusable, View
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import TRUE, Block, Bounds, Const, Failure, Value, const
+from undertow.ir.scalar import SCALAR
+
+Source = View | Tensor
+Sources = dict[Buffer, Source]  # what one path copies into each buffer
+
+_UNKNOWN_SIZE = Unusable(
+    "is an array whose size is only known inside a branch or a loop, and cannot be used outside it",
+    "make it beforehand, and change it in place",
+)
+
+
+def sources_of(forms: Iterable[Any], path: Iterable[Any]) -> Sources:
+    """Returns the arrays that the snapshots in `path` have for the buffers in `forms`."""
+    return dict(pair for both in zip(forms, path, strict=True) for pair in buffer_sources(*both))
+
+
+def allocate(
+    context: Context, condition: Value, first: Sources, second: Sources, blocks: Sequence[Block]
+) -> None:
+    """Gives an array to each buffer that lacks one, ahead of `blocks`.
+
+    It has the shape of the source in `first` if `condition` holds, and else of that in `second`.
+    """
+    buffers = [buffer for buffer in first | second if buffer.view is None]
+    b, inner = context.b, _defined_in(blocks) if buffers else set()
+    for buffer in buffers:
+        sources = [path[buffer] for path in (first, second) if buffer in path]
+        shapes = [_extents(b, x) for x in sources[: 1 if condition is TRUE else 2]]
+        try:
+            shapes = [[_hoisted(b, n, inner) for n in shape] for shape in shapes]
+        except _DependsOnBlock:
+            buffer.view = _UNKNOWN_SIZE
+            continue
+        pairs = zip(shapes[0], shapes[-1], strict=True)
+        extents = [_nonnegative(b, b("select", condition, n, m)) for n, m in pairs]
+        buffer.view = context.view(b.alloc(buffer.dtype, extents), buffer.name, buffer.element)
+
+
+class _DependsOnBlock(Exception):
+    """A value cannot be computed ahead of the block that defines it."""
+
+
+def _defined_in(blocks: Sequence[Block]) -> set[Value]:
+    ops = [op for block in blocks for op in block.walk()]
+    params = (v for block in (*blocks, *(x for op in ops for x in op.blocks)) for v in block.params)
+    return {*params, *(v for op in ops for v in op.results)}
+
+
+def _hoisted(b: Builder, value: Value, inner: set[Value]) -> Value:
+    """Returns `value` computed again in the open block, if it is one of the `inner` values."""
+    if value not in inner:
+        return value
+    if value.op and value.op.code == "dim" and value.op.args[0] not in inner:
+        return b.dim(value.op.args[0], value.op.attr)
+    if value.op and value.op.code in SCALAR:
+        return b(value.op.code, *(_hoisted(b, x, inner) for x in value.op.args), attr=value.op.attr)
+    raise _DependsOnBlock
+
+
+def _nonnegative(b: Builder, extent: Value) -> Value:
+    """Clips an extent, which may have been moved ahead of its check."""
+    op = extent.op
+    is_clipped = op and (op.code == "dim" or (op.code == "max" and op.args[1] is const(0)))
+    return extent if is_clipped or isinstance(extent, Const) else b("max", extent, 0)
+
+
+def _extents(b: Builder, source: Source) -> list[Value]:
+    return access.dims(b, source) if isinstance(source, View) else list(map(const, source.shape))
+
+
+def _allocated(sources: Sources) -> list[tuple[View, Source]]:
+    return [(x.view, source) for x, source in sources.items() if isinstance(x.view, View)]
+
+
+def link(sources: Sources, start: int) -> bool:
+    """Records what the buffers may stand for, among what is older than `start` and each other.
+
+    Returns whether any of that is new.
+    """
+    pairs, is_new = [(view.memory, _shared_by(x)) for view, x in _allocated(sources)], False
+    holders = [_holder(source) for _, source in _allocated(sources)]
+    for memory, shared in pairs:
+        for other in shared:
+            is_new |= other.created < start and memory.may_stand_for(other)
+    for j, k in itertools.combinations(range(len(pairs)), 2):
+        if not pairs[j][1].isdisjoint(holders[k].roots):
+            is_new |= pairs[j][0].may_stand_for(pairs[k][0])
+    return is_new
+
+
+def _holder(source: Source) -> Mutable:
+    return source.memory if isinstance(source, View) else source
+
+
+def _shared_by(source: Source) -> set[Mutable]:
+    """Returns all that a source may be in Python, including itself."""
+    roots = _holder(source).roots
+    return {*roots, *(x for root in roots if isinstance(root, Memory) for x in root.partners)}
+
+
+def fill_buffers(context: Context, sources: Sources, check_shapes: bool = False) -> None:
+    """Copies each source into its buffer. A source may itself be one of the buffers."""
+    b, copies = context.b, []
+    targets = {view.memory for view, _ in _allocated(sources)}
+    for target, source in _allocated(sources):
+        array = whole_arrays.as_array(context, source)
+        if array.memory is target.memory and array.is_whole:
+            continue
+        copies.append(
+            (target, whole_arrays.copy(context, array) if array.memory in targets else array)
+        )
+    for target, array in copies:
+        extents = _checked_extents(b, target, array) if check_shapes else access.dims(b, array)
+        whole_arrays.for_each_index(
+            context, extents, functools.partial(_copy_one, b, target, array)
+        )
+
+
+def _copy_one(b: Builder, target: View, source: View, index: tuple[Value, ...]) -> None:
+    b.store(target.array, b.cast(access.read(b, source, index).value, target.array.dtype), index)
+
+
+def _checked_extents(b: Builder, target: View, source: View) -> list[Value]:
+    """Returns the extents of a loop's buffer, and tests that `source` has them.
+
+    The test is an optional `index` that the extents depend on, so that it disappears with a copy
+    that nothing reads. A variable may thus be reused for arrays of several shapes.
+    """
+    old, new = access.dims(b, target), access.dims(b, source)
+    equal = functools.reduce(functools.partial(b, "and"), map(functools.partial(b, "eq"), old, new))
+    message = (
+        f"{access.escape(target.label)} has the shape {access.shape_template(2, len(old))} before "
+        f"an iteration of this loop and {access.shape_template(2 + len(old), len(new))} after it; "
+        "a kernel needs one shape, so make an array of the greatest size and use slices of it"
+    )
+    bounds = Bounds(Failure(ValueError, message), required=False)
+    zero = b.index(b("select", equal, 0, 1), const(1), (*old, *new), bounds)
+    return [b("add", n, zero) for n in old]

@@ -1,0 +1,166 @@
+"""Variables that branches and loops bind to different arrays."""
+
+import numpy as np
+import pytest
+
+import undertow as ut
+from tests.frontend.cases import M, X, agrees, fails
+
+Y = np.cos(np.arange(7.0))
+STEPS = [(X, Y, steps) for steps in range(-1, 6)]
+
+
+@agrees(*STEPS)
+def test_rebinding_in_a_loop(u, v, steps):
+    before = u
+    for _ in range(steps):
+        before, u = u, v * u[::-1] + before
+        u[0] = 1
+    return u, before
+
+
+@agrees(*STEPS)
+def test_swapping_arguments(u, v, steps):
+    for t in range(steps):
+        v[1:] = u[:-1] + t
+        u, v = v, u
+    return u, v[2]
+
+
+@agrees(*STEPS)
+def test_rotating_three_arrays(old, now, steps):
+    new = np.zeros_like(now)
+    for _ in range(steps):
+        new[1:-1] = now[2:] + now[:-2] - old[1:-1]
+        spare = old
+        old, now = now, new
+        new = spare
+    return now
+
+
+@agrees(*STEPS)
+def test_swaps_in_nested_and_conditional_loops(u, v, steps):
+    u, v = u.copy(), v.copy()
+    for t in range(steps):
+        for _ in range(t):
+            v[1:] = u[:-1] + 1
+            u, v = v, u
+        while u[3] < t:
+            v[:] = u + 1
+            if v[0] > 4:
+                break
+            u, v = v, u
+        u[0] = -1
+    return u, v
+
+
+@agrees(*STEPS, dtypes=True)
+def test_arrays_that_are_made_in_branches(x, y, k):
+    if k > 3:
+        return 2 * x[1:], y
+    part = x[:, None] * y if k > 1 else np.ones((3, len(x) + k))
+    if k == 2:
+        x = x + y
+    return part[1], x
+
+
+@agrees(*STEPS)
+def test_arrays_that_leave_a_loop(x, y, steps):
+    last = np.zeros(len(x) + 1)
+    for t in range(steps):
+        last = x * t
+        if t == 3:
+            return last + y
+    return last
+
+
+@agrees(*STEPS)
+def test_a_name_that_is_reused_for_other_shapes(x, y, steps):
+    total, part = 0.0, 2 * x
+    for t in range(steps):
+        if t % 2:
+            part = y[:t] * 2
+            total += part.sum()
+    for t in range(steps):
+        part = x[t:] * 2
+        total += part.sum()
+    return total
+
+
+@agrees((M[0], 0), (M[0], 3))
+def test_an_array_that_becomes_a_vector(y, steps):
+    for _ in range(steps):
+        y = y + np.array([y[1], -y[0], 1.0])
+    return y
+
+
+@agrees((M, M[::-1].copy(), np.zeros(4)))
+def test_rebinding_inside_a_parallel_loop(a, b, out):
+    for i in ut.parallel(len(a)):
+        row = a[:, 0] if i % 2 else b[:, 1]
+        for _ in range(i):
+            row = row * row[::-1]
+        out[i] = row.sum()
+
+
+@fails("cannot change `u` in place.*may not be the argument `u`.*copy", X, 2)
+def test_changing_what_may_be_an_argument(u, steps):
+    for _ in range(steps):
+        u[0] = 0  # here
+        u = u + 1
+
+
+@fails("`first` may be the same array as `u`", X, 2)
+def test_reading_the_original_after_a_change(x, steps):
+    u = first = x.copy()
+    for _ in range(steps):
+        u[0] += first[1]  # here
+        u = u + 1
+
+
+@fails("`chosen` may be the same array as `x`", X, Y, 1)
+def test_reading_the_copy_after_a_change(x, y, k):
+    chosen = x if k else y
+    x[0] = 1
+    return chosen[0]  # here
+
+
+@fails("`other` may be the same array as `u`", X, 2)
+def test_two_variables_that_may_hold_one_array(x, steps):
+    u, other = x.copy(), x.copy()
+    for _ in range(steps):
+        u = other = u + 1
+    u[0] = 0
+    return other[0]  # here
+
+
+@fails(r"`u` has the shape \(7,\) before.*\(6,\) after", X, 2, error=ValueError)
+def test_a_shape_that_changes(u, steps):
+    for _ in range(steps):  # here
+        u = u[1:] + u[:-1]
+    return u
+
+
+def test_a_swap_copies_nothing_in_its_loop():
+    @ut.kernel
+    def relax(u, v, steps):
+        for _ in range(steps):
+            v[1:-1] = 0.5 * (u[2:] + u[:-2])
+            u, v = v, u
+
+    assert "alloc" not in relax.inspect(X, Y, 5)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_derivatives_through_rebinding(steps):
+    @ut.kernel
+    def evolve(u, k, steps):
+        for t in range(steps):
+            u = u + 0.1 * ut.sin(k * u[::-1]) if t % 2 else u * k
+        u, new = u.copy(), k.copy()
+        for _ in range(steps):
+            new[1:] = ut.cos(u[:-1]) * u[1:]
+            u, new = new, u
+        return u
+
+    ut.check_grads(lambda u, k: evolve(u, k, steps), (X, Y), order=2)
