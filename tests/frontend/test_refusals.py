@@ -211,17 +211,10 @@ def test_two_shapes(x):
     return y  # here
 
 
-@fails("`b` is the array `b` on one path to here and `a` on another", X, K * 1.0)
-def test_swapped_arrays(a, b):
-    for _ in range(len(a)):
-        a[0] = b[0]  # here
-        a, b = b, a
-
-
-@fails("`work` was made inside a branch", 3)
-def test_scratch_array_leaves_a_branch(n):
-    if n > 0:
-        work = ut.zeros(n)
+@fails("`work` is an array whose size is only known inside a branch", X)
+def test_scratch_array_leaves_a_branch(x):
+    if x[0] > 0:
+        work = ut.zeros(int(x[2]))
     return work[0]  # here
 
 

@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
+from tests.fuzz.arrays import array_programs
 from tests.fuzz.integers import integer_programs
 from tests.fuzz.programs import program, programs
 from tests.fuzz.shrinking import shrink
@@ -20,6 +21,7 @@ def _arguments():
     parser.add_argument("--seed", type=int, default=0, help="the series to draw them from")
     parser.add_argument("--start", type=int, default=0, help="the number of the first")
     parser.add_argument("--integers", action="store_true", help="draw integer kernels instead")
+    parser.add_argument("--arrays", action="store_true", help="draw NumPy programs instead")
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--shrink", type=int, default=1, help="failures of each kind to shrink")
     parser.add_argument("--replay", type=Path, nargs="+", help="check these printed programs")
@@ -30,7 +32,9 @@ def _programs(options):
     if options.replay:
         return ((path, path.read_text()) for path in options.replay)
     numbers = range(options.start, options.start + options.count)
-    strategy = integer_programs if options.integers else programs
+    strategy = (
+        integer_programs if options.integers else array_programs if options.arrays else programs
+    )
     return (
         (f"--seed {options.seed} --start {k}", program(options.seed, k, strategy)) for k in numbers
     )

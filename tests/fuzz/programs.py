@@ -191,8 +191,8 @@ def _inputs(choose, arguments):
     return ["", f"def inputs(rng, n, m, steps={choose.pick([3, 2, 4])}):", *indented(lines)]
 
 
-def _trial(choose, arguments):
-    floats = [argument.name for argument in arguments if argument.window.element != "int"]
+def trial_options(choose, floats):
+    """How a program is checked. `floats` are the names of the arguments that may be active."""
     sizes = [
         (choose.pick([19, 37, 16, 33, 8, 5, 21, 2, 67]), choose.pick([5, 3, 4, 9, 2, 1, 8, 17]))
     ]
@@ -225,7 +225,8 @@ def programs(draw):
         statements.has_queue = choose.chance(8)
         extras += ["queue", "length"] * statements.has_queue
         code = _kernel(statements, arguments, extras) + _host(choose, arguments, extras)
-    lines = [f"TRIAL = {_trial(choose, arguments) | {'is_loss': is_loss}}"]
+    floats = [argument.name for argument in arguments if argument.window.element != "int"]
+    lines = [f"TRIAL = {trial_options(choose, floats) | {'is_loss': is_loss}}"]
     lines += (
         _NUDGE.splitlines() * statements.has_inout + helpers + code + _inputs(choose, arguments)
     )

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.fuzz.arrays import array_programs
 from tests.fuzz.integers import integer_programs
 from tests.fuzz.programs import program
 from tests.fuzz.worker import attempt
@@ -21,6 +22,13 @@ def test_random_kernels(first):
 @pytest.mark.parametrize("first", range(0, 20, 10))
 def test_random_integer_kernels(first):
     outcomes = [attempt(program(0, first + k, integer_programs), "cpu") for k in range(10)]
+    assert not [found.detail for found in outcomes if found.verdict == "failed"]
+    assert sum(found.verdict == "passed" for found in outcomes) >= 7
+
+
+@pytest.mark.parametrize("first", range(0, 20, 10))
+def test_random_numpy_programs(first):
+    outcomes = [attempt(program(0, first + k, array_programs), "cpu") for k in range(10)]
     assert not [found.detail for found in outcomes if found.verdict == "failed"]
     assert sum(found.verdict == "passed" for found in outcomes) >= 7
 
