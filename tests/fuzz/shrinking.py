@@ -77,7 +77,7 @@ def _shrink_values(function, keeps):
         if isinstance(node, ast.BinOp):
             simplify(vars(node), "left")
             simplify(vars(node), "right")
-        elif isinstance(node, ast.Call):
+        elif isinstance(node, ast.Call) and node.args:
             simplify(node.args, -1)
 
     for node in list(ast.walk(function)):

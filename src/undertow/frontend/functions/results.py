@@ -17,8 +17,12 @@ from undertow.frontend.functions.sizes import Sizes
 from undertow.frontend.unsupported import Unsupported
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import Memory, Struct, View, kind_of, map_parts
-from undertow.ir.nodes import Value, const
+from undertow.ir.nodes import Const, Value, const
 from undertow.ir.types import I64, ArrayType
+
+
+def _is_positive(value: Value) -> bool:
+    return isinstance(value, Const) and value.value > 0
 
 
 class Results:
@@ -100,12 +104,16 @@ class Results:
         b, op = self.context.b, extent.op
         if self.sizes.add(extent) is not None:
             return extent
-        if op is None or op.code not in ("select", "max", "min"):
+        if op is None or op.code not in ("select", "max", "min", "add", "sub", "shr", "floordiv"):
             return None
+        if op.code in ("sub", "shr", "floordiv"):  # These rise with their first operand.
+            first, second = self._upper_bound(op.args[0]), op.args[1]
+            rises = self.sizes.add(second) is not None if op.code == "sub" else _is_positive(second)
+            return b(op.code, first, second) if first and rises else None
         bounds = [n for n in map(self._upper_bound, op.args[-2:]) if n is not None]
         if op.code == "min":
             return bounds[0] if bounds else None
-        return b("max", *bounds) if len(bounds) == 2 else None
+        return b("add" if op.code == "add" else "max", *bounds) if len(bounds) == 2 else None
 
     def _position(self, value: Value) -> int:
         """Returns where the host finds an integer. See `ReturnedView`."""
