@@ -193,6 +193,7 @@ def test_scratch_takes_the_place_of_unused_blocks(driver, is_lent):
         ((10_000, 1000), lambda x: ut.amax(x, axis=0), 1),
         ((5, 2_000_000), lambda x: ut.sum(x, axis=1), 1),
         ((3000, 3000, 2), lambda x: ut.sum(x, axis=(0, 1)), 1),
+        ((100, 100, 1000), lambda x: ut.sum(x, axis=(0, 2)), 1),
         ((4, 625_000, 4), lambda x: ut.mean(x, axis=1), 1),
     ],
 )

@@ -64,6 +64,15 @@ def by_columns(x, out):
         out[0, j] = product * count
 
 
+def nested(x, out):
+    for i in ut.parallel(2):
+        total = 0.0
+        for j in range(x.shape[0]):
+            for k in range(x.shape[1]):
+                total += x[j, k] * x[i, k]
+        out[i, 0] = total
+
+
 def into_shared_elements(x, out):
     for i in ut.parallel(x.shape[0]):
         for j in range(x.shape[1]):
@@ -77,6 +86,7 @@ def into_shared_elements(x, out):
         (standardise, True),
         (through_scratch, False),
         (by_columns, False),
+        (nested, False),
         (into_shared_elements, False),
     ],
 )

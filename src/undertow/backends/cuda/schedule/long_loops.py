@@ -15,12 +15,13 @@ The parts interleave, so that neighbouring threads read neighbouring elements. T
 only on the sizes, so the order of a sum stays fixed.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
 from undertow.analysis.dependence import Dependence
 from undertow.analysis.nest import Nest
+from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import ShapeFacts
 from undertow.analysis.reductions import reduction_kind
 from undertow.backends.cuda.schedule.mapping import Mapper
@@ -42,8 +43,7 @@ _MOST_SCRATCH = 1 << 28  # All iterations' copies of a scratch array may have th
 
 
 class _Plan(NamedTuple):
-    long_loops: set[Op]
-    part_count: int
+    long_loops: dict[Op, int]  # Each has the number of parts into which its reductions split.
     shapes: dict[Value, Values]  # The body's own arrays and tapes have these shapes.
 
 
@@ -75,7 +75,7 @@ def _plan(mapper: Mapper, loop: Op) -> _Plan | None:
     has_order = (op.code == "print" or (op.code in WRITES and op.results) for op in loop.walk())
     if shapes is None or any(has_order):
         return None
-    long_loops = {op for op in loop.body.ops if _is_worth_spreading(mapper, op, loop)}
+    long_loops = [op for op in loop.body.ops if _is_worth_spreading(mapper, op, loop)]
     if not long_loops:
         return None
     for shape in shapes.values():
@@ -83,7 +83,7 @@ def _plan(mapper: Mapper, loop: Op) -> _Plan | None:
         if not ranges.nonnegative(-size + _MOST_SCRATCH):
             return None
     part_count = next(n for most, n in PARTS.items() if ranges.nonnegative(-iterations + most))
-    return _Plan(long_loops, part_count, shapes)
+    return _Plan({op: min(part_count, mapper.trips(op)) for op in long_loops}, shapes)
 
 
 def _scratch_shapes(nest: Nest, loop: Op) -> dict[Value, Values] | None:
@@ -118,7 +118,18 @@ def _is_worth_spreading(mapper: Mapper, inner: Op, loop: Op) -> bool:
     else:
         most_iterations, trips = ALONG_MEMORY
     is_short = ranges.nonnegative(-iterations + most_iterations)
-    return is_short and ranges.nonnegative(ranges[inner.args[0]] - trips - 1)
+    if not (is_short and ranges.nonnegative(ranges[inner.args[0]] - 2)):
+        return False
+    return any(ranges.nonnegative(n - trips - 1) for n in _nest_sizes(mapper, inner, loop))
+
+
+def _nest_sizes(mapper: Mapper, inner: Op, loop: Op) -> Iterator[Polynomial]:
+    """Yields the trips of `inner`, and their product with those of each `for` nested in it."""
+    trips = mapper.ranges[inner.args[0]]
+    yield trips
+    for op in inner.body.ops:
+        if op.code == "for" and not mapper.nest.is_defined_in(op.args[0], loop):
+            yield from (trips * size for size in _nest_sizes(mapper, op, loop))
 
 
 def _inputs(ops: Iterable[Op]) -> list[Value]:
@@ -182,7 +193,7 @@ class _Stages:
         self.passed |= leaving
 
     def _spread_stage(self, inner: Op) -> None:
-        b, count, part_count = self.b, self.outer[inner.args[0]], const(self.plan.part_count)
+        b, count, part_count = self.b, self.outer[inner.args[0]], const(self.plan.long_loops[inner])
 
         def element(index: Values) -> None:
             _Stage(self, index[1:], [inner]).inline(inner.body, index[:1])
@@ -257,4 +268,4 @@ class _Stage(Rewriter):
             columns = zip(_kinds(inner), totals, parts, strict=True)
             return [b(kind, total, b.load(a, [*self.index, part])) for kind, total, a in columns]
 
-        return b.loop(const(self.stages.plan.part_count), self.all(inner.args[1:]), step)
+        return b.loop(const(self.stages.plan.long_loops[inner]), self.all(inner.args[1:]), step)
