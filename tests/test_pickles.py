@@ -4,6 +4,7 @@
 """
 
 import base64
+import copyreg
 import io
 import json
 import pickle
@@ -112,10 +113,12 @@ def test_a_vector_of_python_numbers_stays_weak():
     assert halve(x, round_trip(ut.vec(*np.ones(2)))).dtype == np.float64
 
 
-def test_an_error_keeps_its_classes_and_text():
+def test_an_error_keeps_its_classes_and_text(monkeypatch):
     with pytest.raises(TypeError) as caught:
         halve(np.ones(1), 0.5)
     caught.value.add_note("a note")
+    # Dask, which other tests import, makes errors pickle together with those that caused them.
+    monkeypatch.delitem(copyreg.dispatch_table, type(caught.value), raising=False)
     copy = round_trip(caught.value)
     assert type(copy) is type(caught.value) and isinstance(copy, ut.CompileError)
     assert str(copy) == str(caught.value) and copy.__notes__ == ["a note"]
