@@ -178,11 +178,6 @@ def test_read_before_assignment():
     y += 1  # noqa: F821, F841  # here
 
 
-@fails("`TABLE` is an array captured.*pass it as an argument")
-def test_captured_array():
-    return TABLE[0]  # here
-
-
 @fails("`STEPS` is a captured list.*use a tuple")
 def test_captured_list():
     return STEPS[0]  # here
@@ -292,16 +287,6 @@ def test_float_index(x):
 @fails("too many indices for `x`: it has rank 1", X)
 def test_too_many_indices(x):
     return x[0, 0]  # here
-
-
-@fails("list cannot be an index", M)
-def test_list_as_an_index(m):
-    return m[[0, 1]]  # here
-
-
-@fails("vector cannot index an array", M)
-def test_vector_as_an_index(m):
-    return m[ut.vec(0, 1)]  # here
 
 
 @fails("`x` is an array here.*index it", X)

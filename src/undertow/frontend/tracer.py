@@ -16,19 +16,24 @@ from undertow.frontend.functions.signature import (
     ArrayArg,
     ConstantArg,
     GroupArg,
+    NamedArg,
     NumberArg,
     Path,
     Signature,
     Traced,
 )
 from undertow.frontend.syntax import dispatch, expressions, statements
-from undertow.frontend.unsupported import located_errors
+from undertow.frontend.unsupported import Unsupported, located_errors
 from undertow.frontend.values.captures import Captures
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
     Cell,
+    Dict,
+    List,
     Number,
+    Struct,
     Tensor,
+    Unusable,
     View,
     leaves,
 )
@@ -40,14 +45,30 @@ from undertow.ir.types import DType
 
 class Tracer(Context):
     sites: separate.CallSites
+    is_callee = False
 
     def spawn(self, builder: Builder, site: Location | None, checked: bool) -> "Tracer":
         other = cast(Tracer, super().spawn(builder, site, checked))
-        other.sites = self.sites
+        other.sites, other.is_callee = self.sites, True
         return other
 
     def evaluate(self, node: ast.expr) -> Any:
-        return expressions.evaluate(self, node)
+        value = expressions.evaluate(self, node)
+        if self.is_callee and self.captures.arrays:
+            self._refuse_captured_arrays(value)
+        return value
+
+    def _refuse_captured_arrays(self, value: Any) -> None:
+        """A callee cannot reach the kernel's parameters. A separate one is then inlined instead."""
+        captured = (self.captures.arrays or {}).values()
+        if isinstance(value, View | Number) and any(value is x for x in captured):
+            raise Unsupported(
+                "a func with a custom rule cannot read an array that is captured from outside it",
+                "pass it as an argument",
+            )
+        parts = [cell.value for cell in value.cells] if isinstance(value, Struct) else value
+        for part in parts if isinstance(parts, list | tuple) else ():
+            self._refuse_captured_arrays(part)
 
     def run(self, body: Sequence[ast.stmt]) -> None:
         statements.run(self, body)
@@ -82,8 +103,11 @@ def trace_scalars(func: Func, dtypes: Sequence[DType]) -> Function:
     return Function(_name(func), tracer.b.root)
 
 
-def trace(func: Func, signature: Signature) -> Traced:
-    """Traces `func` as a kernel, for the arguments that `signature` describes."""
+def trace(func: Func, signature: Signature, captured: Sequence[Any] | None = None) -> Traced:
+    """Traces `func` as a kernel, for the arguments that `signature` describes.
+
+    `captured` are the arrays that `signature.captured` describes. With None, none may be captured.
+    """
     sites = separate.CallSites()
     while True:
         tracer = _open(func, [Value(slot) for slot in signature.slots])
@@ -91,10 +115,12 @@ def trace(func: Func, signature: Signature) -> Traced:
         builders: dict[Builder, Func | None] = {} if signature.unit_axes else {tracer.b: None}
         tracer.sites = separate.CallSites(sites.repeated, builders=builders)
         with contextlib.suppress(separate.TraceAgain):
-            return _trace(tracer, func, signature)
+            return _trace(tracer, func, signature, captured)
 
 
-def _trace(tracer: Tracer, func: Func, signature: Signature) -> Traced:
+def _trace(
+    tracer: Tracer, func: Func, signature: Signature, captured: Sequence[Any] | None
+) -> Traced:
     b, arguments = tracer.b, _Arguments(tracer)
     units = frozenset((b.root.params[slot], axis) for slot, axis in signature.unit_axes)
     tracer.unit_extents = UnitExtents(units)
@@ -108,12 +134,18 @@ def _trace(tracer: Tracer, func: Func, signature: Signature) -> Traced:
                 args += value
             elif parameter.kind is not parameter.VAR_KEYWORD:
                 args.append(value)
+        if captured is not None:
+            pairs = zip(captured, signature.captured, strict=True)
+            tracer.captures.arrays = {
+                id(x): arguments.read(arg, name, ()) for x, (name, arg) in pairs
+            }
         results = Results(tracer, func.__name__)
         result = results.check(tracer.call(func, args, kwargs))
         if assigned := arguments.assigned():
             result = results.check((result, *assigned.values()))
         arguments.write_back()
         returned, arrays = results.store(result), results.finish()
+    tracer.captures.arrays = None  # Rules are traced later, when nothing more can be passed.
     function, broadcasts = Function(_name(func), b.root), tracer.unit_extents.was_consulted
     return Traced(function, returned, tracer.captures, tuple(assigned), arrays, broadcasts)
 
@@ -134,6 +166,8 @@ class _Arguments:
             return context.captures.constant(arg.value, name)
         if isinstance(arg, GroupArg):
             return self._read_group(arg, name, path)
+        if isinstance(arg, NamedArg):
+            return self._read_named(arg, name, path)
         slot = b.root.params[arg.slot]
         slot.name = slot.name or "".join(c if c.isalnum() else "_" for c in name).rstrip("_") or "_"
         if isinstance(arg, NumberArg):
@@ -152,10 +186,22 @@ class _Arguments:
             items = [
                 self.read(item, f"{name}[{k}]", (*path, k)) for k, item in enumerate(arg.items)
             ]
-            return getattr(arg.kind, "_make", tuple)(items)
+            return List(items) if arg.kind is list else getattr(arg.kind, "_make", tuple)(items)
         pairs = zip(struct_fields(arg.kind), arg.items, strict=True)
         values = {key: self.read(item, f"{name}.{key}", (*path, key)) for key, item in pairs}
-        struct = calls.make_struct(self.context, arg.kind, values)
+        return self._watched(calls.make_struct(self.context, arg.kind, values), path)
+
+    def _read_named(self, arg: NamedArg, name: str, path: Path) -> Dict | Struct:
+        if arg.kind is dict:
+            return Dict({k: self.read(item, f"{name}[{k!r}]", (*path, k)) for k, item in arg.items})
+        values = {str(k): self.read(item, f"{name}.{k}", (*path, k)) for k, item in arg.items}
+        self.context.captures.unbound.update((arg.kind, key) for key in arg.unbound)
+        struct = Struct(arg.kind, values)
+        if getattr(getattr(arg.kind, "__dataclass_params__", None), "frozen", False):
+            struct.frozen = Unusable("is a frozen dataclass", "make a new one")
+        return self._watched(struct, path)
+
+    def _watched(self, struct: Struct, path: Path) -> Struct:
         self.fields |= {(*path, key): (cell, cell.value) for key, cell in struct.fields.items()}
         return struct
 

@@ -19,7 +19,9 @@ Extents = Sequence[Value]
 _COMPUTED_ONE = " (an extent of 1 that the kernel computes does not broadcast; index with `None`)"
 
 
-def common_extents(context: Context, shapes: Sequence[Extents]) -> list[Value]:
+def common_extents(
+    context: Context, shapes: Sequence[Extents], error: type[Exception] = ValueError
+) -> list[Value]:
     """Returns the shape to which all of `shapes` broadcast."""
     message = f"operands could not be broadcast together with shapes {' '.join(_templates(shapes))}"
     units, common = context.unit_extents, []
@@ -31,7 +33,7 @@ def common_extents(context: Context, shapes: Sequence[Extents]) -> list[Value]:
         extents = list(dict.fromkeys(shape[axis] for shape in shapes if len(shape) >= -axis))
         first, *others = sorted(extents, key=precedence) if len(extents) > 1 else extents
         for n in others:
-            _require_fit(context, n, first, message, shapes)
+            _require_fit(context, n, first, message, shapes, error)
         common.append(first)
     return common
 
@@ -66,7 +68,12 @@ def _templates(shapes: Sequence[Extents]) -> list[str]:
 
 
 def _require_fit(
-    context: Context, n: Value, wanted: Value, message: str, shapes: Sequence[Extents]
+    context: Context,
+    n: Value,
+    wanted: Value,
+    message: str,
+    shapes: Sequence[Extents],
+    error: type[Exception] = ValueError,
 ) -> None:
     """Checks that the extent `n` broadcasts to `wanted`."""
     b, shown = context.b, [extent for shape in shapes for extent in shape]
@@ -76,4 +83,4 @@ def _require_fit(
         return
     elif not all(isinstance(x, Const) or (x.op and x.op.code == "dim") for x in (n, wanted)):
         message += _COMPUTED_ONE
-    numbers.check(b, b("eq", wanted, n), ValueError, message, *shown)
+    numbers.check(b, b("eq", wanted, n), error, message, *shown)

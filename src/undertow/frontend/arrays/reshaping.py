@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import access, broadcasting, tensors, views, whole_arrays
+from undertow.frontend.arrays import access, broadcasting, selections, tensors, views, whole_arrays
 from undertow.frontend.definitions.builtin import as_dtype, define
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
@@ -183,6 +183,7 @@ METHODS: dict[str, Callable[..., Any]] = {
 }
 MEANINGS: dict[str, Callable[..., Any]] = {
     **METHODS,
+    **selections.MEANINGS,
     "numpy_transpose": _numpy_transpose,
     "numpy_reshape": lambda context, a, shape: reshape(context, a, shape),
     "numpy_broadcast_to": _broadcast_to,

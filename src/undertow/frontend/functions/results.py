@@ -1,5 +1,6 @@
 """Stores what a kernel returns in arrays that the launch allocates, and describes it."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,9 @@ from undertow.frontend.functions.signature import (
     ReturnedView,
 )
 from undertow.frontend.functions.sizes import Sizes
-from undertow.frontend.unsupported import Unsupported
+from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import Memory, Struct, View, kind_of, map_parts
+from undertow.frontend.values.traced import Memory, Struct, View, describe, kind_of, map_parts
 from undertow.ir.nodes import Const, Value, const
 from undertow.ir.types import I64, ArrayType
 
@@ -54,6 +55,10 @@ class Results:
             kind = type(value) if hasattr(value, "_fields") else tuple
             return Group(kind, tuple(map(self.store, value)))
         if isinstance(value, Struct):
+            if not dataclasses.is_dataclass(value.kind):
+                raise mistyped(
+                    f"`{self.name}` cannot return {describe(value)}", "return its attributes"
+                )
             return Group(value.kind, tuple(self.store(cell.value) for cell in value.cells))
         if isinstance(value, View):
             return self._describe(value)

@@ -60,13 +60,22 @@ class ConstantArg:
 
 @dataclass(frozen=True)
 class GroupArg:
-    """The items of a tuple or a named tuple, or the fields of a struct. `kind` is its class."""
+    """The items of a tuple or a list, or the fields of a struct. `kind` is its class."""
 
     kind: type
     items: tuple["Arg", ...]
 
 
-Arg = NumberArg | ArrayArg | ValueArg | ConstantArg | GroupArg
+@dataclass(frozen=True)
+class NamedArg:
+    """The entries of a dict, or the attributes of a dataclass or of any other object."""
+
+    kind: type
+    items: tuple[tuple[str | int, "Arg"], ...]
+    unbound: frozenset[str] = frozenset()  # No trace has read these attributes so far.
+
+
+Arg = NumberArg | ArrayArg | ValueArg | ConstantArg | GroupArg | NamedArg
 
 
 class Output(NamedTuple):
@@ -126,6 +135,7 @@ class Signature(NamedTuple):
     args: tuple[Arg, ...]  # each parameter of the Python function has one, even if defaulted
     slots: tuple[Type, ...]
     unit_axes: tuple[tuple[int, int], ...] = ()  # Each is a slot and an axis whose extent is 1.
+    captured: tuple[tuple[str, Arg], ...] = ()  # These arrays are passed after the arguments.
 
 
 class Traced(NamedTuple):

@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import access, reshaping, slices, tensors, whole_arrays
+from undertow.frontend.arrays import access, reshaping, selections, slices, tensors, whole_arrays
+from undertow.frontend.arrays.selections import Selection
 from undertow.frontend.control.branches import branch, switch
+from undertow.frontend.definitions.annotations import is_struct
 from undertow.frontend.definitions.builtin import Builtin, ScalarType, scalar_type
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.definitions.source import root_name
@@ -23,6 +25,7 @@ from undertow.frontend.values.context import Context
 from undertow.frontend.values.holes import Hole
 from undertow.frontend.values.traced import (
     Cell,
+    Dict,
     List,
     MaybeAssigned,
     Scalar,
@@ -58,6 +61,10 @@ class TensorPart:
     keys: list[Any]
     name: str
 
+    @property
+    def has_arrays(self) -> bool:
+        return any(map(selections.is_array_key, self.keys))
+
 
 @dataclass
 class Field:
@@ -67,21 +74,29 @@ class Field:
     cell: Cell
 
 
+@dataclass
+class Entry:
+    """An item of a list or a dict, as a place. It cannot be assigned."""
+
+    value: Any
+    container: List | Dict
+
+
 def locate(context: Context, node: ast.expr) -> Any:
     """Evaluates `node`, but returns a place that it names without reading it.
 
-    A place is a `View`, a `TensorPart` or a `Field`.
+    A place is a `View`, a `Selection`, a `TensorPart`, a `Field` or an `Entry`.
     """
     if not isinstance(node, ast.Subscript | ast.Attribute):
         return context.evaluate(node)
     base, name = locate(context, node.value), root_name(node) or ast.unparse(node.value)
-    if isinstance(base, Field):
+    base = base.value if isinstance(base, Entry) else base
+    if isinstance(base, Field | Selection) or (isinstance(base, TensorPart) and base.has_arrays):
         base = read(context, base, node.value)
     if isinstance(node, ast.Subscript):
         key = context.evaluate(node.slice)
-        if isinstance(key, List):
-            raise mistyped("a list cannot be an index in a kernel", "index one item at a time")
-        return _subscript(context, base, list(key) if isinstance(key, tuple) else [key], name, key)
+        is_several = isinstance(key, tuple) and not isinstance(key, List)
+        return _subscript(context, base, list(key) if is_several else [key], name, key)
     if node.attr in COMPONENTS and _rank(base) == 1:
         return _subscript(context, base, [COMPONENTS[node.attr]], name, None)
     if isinstance(base, Struct) and node.attr in base.fields:
@@ -91,6 +106,11 @@ def locate(context: Context, node: ast.expr) -> Any:
 
 def read(context: Context, place: Any, node: ast.expr) -> Any:
     """Returns the value of what `locate` found for `node`."""
+    place = place.value if isinstance(place, Entry) else place
+    if isinstance(place, TensorPart) and place.has_arrays:
+        place = selections.select(context, whole_arrays.as_array(context, place.tensor), place.keys)
+    if isinstance(place, Selection):
+        return selections.read(context, place)
     if isinstance(place, TensorPart):
         return tensors.get(context, place.tensor, place.keys, place.name)
     if isinstance(place, Field):
@@ -115,18 +135,29 @@ def _is_position(key: Any) -> bool:
 
 def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any) -> Any:
     if isinstance(base, TensorPart):
-        if all(map(_is_position, base.keys)):
+        if all(map(_is_position, base.keys)) and not any(map(selections.is_array_key, keys)):
             return TensorPart(base.tensor, base.keys + keys, name)
         base = tensors.get(context, base.tensor, base.keys, name)
+    if isinstance(base, View) and any(map(selections.is_array_key, keys)):
+        return selections.select(context, base, keys)
+    if isinstance(base, Dict):
+        return Entry(_entry(base, key, name), base)
     if isinstance(base, View):
         return slices.subscript(context, base, keys)
     if isinstance(base, Tensor):
         return TensorPart(base, keys, name)
     if isinstance(base, tuple):
-        return _tuple_item(context, base, key, name)
+        item = _tuple_item(context, base, key, name)
+        return Entry(item, base) if isinstance(base, List) else item
     if hasattr(base, "__class_getitem__") and base.__module__.startswith("undertow"):
         return base[key]
     raise mistyped(f"`{name}` is {describe(base)} here, which cannot be indexed")
+
+
+def _entry(mapping: Dict, key: Any, name: str) -> Any:
+    if not isinstance(key, str | int) or key not in mapping.entries:
+        raise Unsupported(f"`{name}` can only be indexed by a constant among {[*mapping.entries]}")
+    return mapping.entries[key]
 
 
 def _tuple_item(context: Context, items: tuple[Any, ...], key: Any, name: str) -> Any:
@@ -168,6 +199,9 @@ def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
     elif isinstance(owner, Struct):
         if (member := _member(context, owner, node)) is not MISSING:
             return member
+    elif isinstance(owner, Dict):
+        if name in ("keys", "values", "items"):
+            return Method(Builtin("python_tuple", id), tuple(getattr(owner.entries, name)()))
     elif isinstance(owner, tuple):
         if name in getattr(owner, "_fields", ()):
             return getattr(owner, name)
@@ -188,11 +222,12 @@ def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
 
 def _member(context: Context, owner: Struct, node: ast.Attribute) -> Any:
     """Returns an attribute that a struct has from its class, or MISSING."""
+    context.captures.require_bound(owner.kind, node.attr)
     member = context.captures.attribute(owner.kind, node.attr)
     declared = inspect.getattr_static(owner.kind, node.attr, None)
     if isinstance(declared, property):
         return Cell(context.call(declared.fget, (owner,), {}), ast.unparse(node)).read()
-    if node.attr == "copy" and not isinstance(declared, Func):
+    if node.attr == "copy" and is_struct(owner.kind) and not isinstance(declared, Func):
         return Method(Builtin("copy", id), owner)
     if isinstance(declared, Func | types.FunctionType):
         return Method(member, owner)

@@ -4,11 +4,13 @@ import ast
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from undertow.frontend.arrays import tensors
+from undertow.frontend.arrays import access, selections, tensors, whole_arrays
+from undertow.frontend.arrays.selections import Selection
 from undertow.frontend.control.parallel import Shared
 from undertow.frontend.definitions.source import root_name
 from undertow.frontend.definitions.vector import COMPONENTS
 from undertow.frontend.syntax.subscripts import (
+    Entry,
     Field,
     TensorPart,
     combine,
@@ -38,6 +40,8 @@ def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -
         context.write(place.cell, value)
     elif isinstance(place, View):
         write_view(context, place, value, None)
+    elif isinstance(place, Selection) or place.has_arrays:
+        _write_selection(context, place, value, None, root)
     else:
         shape, found = tensors.choices(context, place.tensor.shape, place.keys, place.name)
         values = tensors.broadcast(tensors.operand(context.b, value, shape), shape)
@@ -45,11 +49,19 @@ def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -
 
 
 def _locate_target(
-    context: Context, target: ast.Subscript | ast.Attribute
-) -> View | TensorPart | Field:
+    context: Context, target: ast.Subscript | ast.Attribute, is_update: bool = False
+) -> View | Selection | TensorPart | Field:
     place = locate(context, target)
+    if isinstance(place, Entry):
+        if is_update and isinstance(place.value, View):  # The item stays the same array.
+            return place.value
+        if isinstance(place.container, List):
+            raise list_change_refusal()
+        raise Unsupported(
+            "a dict cannot be changed in a kernel", "write into its arrays with `[:]`"
+        )
     own = isinstance(target, ast.Subscript) or target.attr in COMPONENTS
-    if isinstance(place, Field) or (own and isinstance(place, View | TensorPart)):
+    if isinstance(place, Field) or (own and isinstance(place, View | Selection | TensorPart)):
         return place
     cell = context.frame.find(root_name(target) or "")
     if cell and isinstance(cell.value, List):
@@ -58,6 +70,20 @@ def _locate_target(
         f"cannot assign to `{ast.unparse(target)}`",
         "only arrays, vectors, matrices and structs can be changed in place",
     )
+
+
+def _write_selection(
+    context: Context, place: Selection | TensorPart, value: Any, code: str | None, root: str | None
+) -> None:
+    """Writes through masks or integer arrays. A vector or matrix goes by way of a scratch array."""
+    if code == "matmul":
+        raise Unsupported("`@=` cannot follow an array of indices", "write `a[k] = a[k] @ b`")
+    if isinstance(place, Selection):
+        return selections.write(context, place, value, code)
+    array = whole_arrays.as_array(context, place.tensor)
+    selections.write(context, selections.select(context, array, place.keys), value, code)
+    items = tensors.items_of(access.load(context.b, array, place.tensor.shape))
+    _replace(context, place.tensor, [(TRUE, list(range(len(items))))], items, root)
 
 
 def _replace(
@@ -77,7 +103,7 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
     """Traces `target op= operand()`, where `code` is the IR's name for the operator."""
     root, owner = root_name(target), None
     if isinstance(target, ast.Subscript | ast.Attribute):
-        place: Any = _locate_target(context, target)
+        place: Any = _locate_target(context, target, is_update=True)
     else:
         place = context.frame.variables[str(root)]
     if isinstance(place, Field):
@@ -94,6 +120,8 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
             if owner:
                 context.before_mutation(owner, root)
             return context.write(cell, value)
+    if isinstance(place, Selection) or (isinstance(place, TensorPart) and place.has_arrays):
+        return _write_selection(context, place, operand(), code, root)
     if isinstance(place, View):
         return _update_view(context, place, code, operand)
     part = (

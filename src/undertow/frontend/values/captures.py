@@ -19,6 +19,18 @@ _COMPARABLE = (int, float, str, tuple, np.generic, types.MethodType, types.Built
 _TO_CHANGE = "pass it as an argument, or change a `.copy()` if the original is meant to stay"
 
 
+class NeedsBinding(Exception):
+    """The kernel reads something that the launch has not passed, and must be traced again with it.
+
+    It is a captured `array`, or the `attribute` of an argument, given as its class and a name.
+    """
+
+    def __init__(
+        self, name: str, array: Any = None, attribute: tuple[type, str] | None = None
+    ) -> None:
+        self.name, self.array, self.attribute = name, array, attribute
+
+
 class Captures:
     """Reads Python's namespaces for the tracer, and remembers what it saw."""
 
@@ -27,6 +39,9 @@ class Captures:
         self.entries: list[tuple[dict[str, Any], str, object]] = []
         self.attributes: list[tuple[object, str, object]] = []
         self.tests: list[Callable[[], bool]] = []  # for objects that compare by value
+        # These are the values of captured arrays, by `id`. With None, no array may be captured.
+        self.arrays: dict[int, Any] | None = None
+        self.unbound: set[tuple[type, str]] = set()  # Arguments have these attributes too.
         self._seen: set[tuple[int, str]] = set()
 
     def is_current(self) -> bool:
@@ -41,6 +56,14 @@ class Captures:
             if not test():
                 return False
         return True
+
+    def require_bound(self, kind: type, name: str) -> None:
+        if (kind, name) in self.unbound and self.arrays is None:
+            raise Unsupported(
+                f"a custom rule reads `.{name}`, but its func does not", "pass its value"
+            )
+        if (kind, name) in self.unbound:
+            raise NeedsBinding(name, attribute=(kind, name))
 
     def _watch(self, owner: object, name: str, watched: list[Any], record: Any) -> None:
         if (id(owner), name) not in self._seen:
@@ -109,6 +132,10 @@ class Captures:
             return scalar_type(dtype)
         if isinstance(value, type) and issubclass(value, np.generic) and (dtype := as_dtype(value)):
             return scalar_type(dtype)
+        if hasattr(type(value), "__dlpack__") and self.arrays is not None:
+            if id(value) not in self.arrays:
+                raise NeedsBinding(name, array=value)
+            return self.arrays[id(value)]
         if hasattr(type(value), "__dlpack__"):
             raise Unsupported(
                 f"`{name}` is an array captured from outside the kernel",

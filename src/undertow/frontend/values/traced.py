@@ -168,7 +168,7 @@ class Tensor(Mutable):
 
 
 class Struct(Mutable):
-    """An instance of the `@ut.struct` class `kind`."""
+    """An instance of `kind`, which is a struct class, a dataclass or the class of an argument."""
 
     def __init__(self, kind: type, fields: dict[str, Any], sources: Iterable[Mutable] = ()) -> None:
         self.fields = {name: Cell(value, name) for name, value in fields.items()}
@@ -269,6 +269,14 @@ class Scoped:
     """An object that holds IR values in a way that cannot flow out of a branch or a loop."""
 
     description = "a value"
+
+
+@dataclass(eq=False)
+class Dict(Scoped):
+    """A dict that was passed to the kernel, which cannot change it."""
+
+    entries: dict[str | int, Any]
+    description = "a dict"
 
 
 def leaves(value: Any) -> Iterator[Scalar | View]:

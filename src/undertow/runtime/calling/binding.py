@@ -1,8 +1,11 @@
 """Turns the arguments of a Python call into a signature and the slots of a launch."""
 
+import dataclasses
 import enum
+import functools
 import types
-from typing import Any
+from collections import Counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +24,7 @@ from undertow.frontend.functions.signature import (
     ArrayArg,
     ConstantArg,
     GroupArg,
+    NamedArg,
     NumberArg,
     Signature,
     ValueArg,
@@ -36,10 +40,22 @@ from undertow.runtime.memory.storage import Span
 _CONSTANTS = (Func, Transformed, Builtin, ValueOf, type, np.dtype, str, type(None), enum.Enum)
 
 
+class Extras(NamedTuple):
+    """What traces have found that a kernel reads, beyond what its arguments plainly hold."""
+
+    arrays: tuple[tuple[str, Any], ...] = ()  # Each captured array has its name.
+    attributes: frozenset[tuple[type, str]] = frozenset()  # Each has the class of its owner.
+
+
 class Binding:
     """The arguments of one call. With `small_vectors`, a small array is compiled for its shape."""
 
-    def __init__(self, func: Func, values: tuple[Any, ...], small_vectors: bool) -> None:
+    def __init__(
+        self, func: Func, values: tuple[Any, ...], small_vectors: bool, extras: Extras
+    ) -> None:
+        self.extras = extras
+        self.owners = Counter[int]()  # This counts how often each object with fields is passed.
+        self._open: list[int] = []  # These objects hold the one that is being bound.
         self._kernel, self._small_vectors = func.__name__, small_vectors
         self.slots: list[Any] = []
         self._types: list[Type] = []
@@ -49,7 +65,7 @@ class Binding:
         self._foreign: list[tuple[int, foreign.Kind, Any]] = []
         # Kernels cannot use these arrays directly, so their slots hold copies.
         self._staged: dict[int, np.ndarray] = {}
-        # True if nothing has to be copied before or after the launch.
+        # True if the slots are just the arguments, with nothing to copy before or after the launch.
         self.is_simple = True
         annotations = func.annotations
         names = func.signature.parameters
@@ -57,7 +73,9 @@ class Binding:
             self._bind(x, name, annotations.get(name))
             for name, x in zip(names, values, strict=True)
         ]
-        self.signature = Signature(tuple(args), tuple(self._types))
+        captured = tuple((name, self._array(x, name, None)) for name, x in extras.arrays)
+        self.is_simple &= not captured
+        self.signature = Signature(tuple(args), tuple(self._types), captured=captured)
 
     def _label(self, name: str) -> str:
         return f"argument `{name}` of `{self._kernel}`"
@@ -72,14 +90,43 @@ class Binding:
         if isinstance(x, _CONSTANTS) or meaning_of(x) or _is_function(x):
             return ConstantArg(x, type(x))
         if is_struct(type(x)):
+            self.owners[id(x)] += 1
             fields = struct_fields(type(x)).items()
             items = [self._bind(getattr(x, f), f"{name}.{f}", each) for f, each in fields]
             return GroupArg(type(x), tuple(items))
+        if isinstance(x, list | dict) or _has_attributes(x):
+            if id(x) in self._open:
+                raise TypeError(f"{self._label(name)} is a {type(x).__name__} that holds itself")
+            self._open.append(id(x))
+            arg = self._container(x, name)
+            self._open.pop()
+            return arg
         if isinstance(x, tuple):
             items = [self._bind(item, f"{name}[{k}]", None) for k, item in enumerate(x)]
             return GroupArg(type(x) if hasattr(x, "_fields") else tuple, tuple(items))
-        remedy = "pass a function" if callable(x) else "pass an array, number, tuple or struct"
+        remedy = (
+            "pass a function" if callable(x) else "pass arrays, numbers, or objects that hold them"
+        )
         raise TypeError(f"{self._label(name)} is a {type(x).__name__}; {remedy}")
+
+    def _container(self, x: Any, name: str) -> Arg:
+        """Binds a list, a dict, or an object with attributes."""
+        kind = type(x)
+        if isinstance(x, list):
+            return GroupArg(
+                list, tuple(self._bind(y, f"{name}[{k}]", None) for k, y in enumerate(x))
+            )
+        if isinstance(x, dict):
+            if not all(type(key) in (str, int) for key in x):
+                raise TypeError(f"{self._label(name)} is a dict whose keys are not strings or ints")
+            return NamedArg(dict, tuple((k, self._bind(x[k], f"{name}[{k!r}]", None)) for k in x))
+        self.owners[id(x)] += 1
+        declared = [f.name for f in dataclasses.fields(x)] if dataclasses.is_dataclass(x) else []
+        others = set(getattr(x, "__dict__", ())).difference(declared)
+        # Other attributes are bound only once a trace reads them, since they may hold anything.
+        read = sorted(key for key in others if (kind, key) in self.extras.attributes)
+        items = tuple((k, self._bind(getattr(x, k), f"{name}.{k}", None)) for k in declared + read)
+        return NamedArg(kind, items, frozenset(others.difference(read)))
 
     def _constant(self, x: Any, name: str, annotation: ConstOf) -> Arg:
         if isinstance(x, np.generic) or (type(x) is Array and not x.shape):
@@ -208,6 +255,13 @@ class Binding:
         for k, kind, x in self._foreign:
             if k in writes:
                 kind.was_written(x)
+
+
+def _has_attributes(x: Any) -> bool:
+    """Whether `x` is an instance of a dataclass, or of an ordinary class written in Python."""
+    if isinstance(x, tuple | types.ModuleType | types.MethodType | functools.partial):
+        return False
+    return dataclasses.is_dataclass(x) or hasattr(x, "__dict__")
 
 
 def _is_function(x: Any) -> bool:

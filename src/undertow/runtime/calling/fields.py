@@ -1,22 +1,30 @@
 """Hands a kernel's assignments to the fields of struct arguments on to its caller."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
-from undertow.frontend.definitions.annotations import is_struct, struct_fields
 from undertow.frontend.functions.signature import Path
 
 
-def owners(args: tuple[Any, ...], paths: Sequence[Path]) -> list[tuple[Any, str]]:
-    """Returns the struct and the name of the field at each path."""
-    found, everything = [], [id(struct) for struct in _structs(args)]
+def owners(
+    args: tuple[Any, ...], paths: Sequence[Path], counts: Mapping[int, int]
+) -> list[tuple[Any, str]]:
+    """Returns the struct and the name of the field at each path.
+
+    `counts` says how often each struct is passed, by its `id`.
+    """
+    found = []
     for *steps, field in paths:
         owner: Any = args
         for step in steps:
-            owner = owner[step] if isinstance(step, int) else getattr(owner, step)
-        if everything.count(id(owner)) > 1:
+            owner = (
+                owner[cast(Any, step)]
+                if isinstance(owner, tuple | list | dict)
+                else getattr(owner, str(step))
+            )
+        if counts[id(owner)] > 1:
             raise ValueError(
                 f"the same {type(owner).__name__} is passed twice, and its field `{field}` is "
                 "assigned; make the kernel take it once"
@@ -31,11 +39,3 @@ def assign(fields: Sequence[tuple[Any, str]], values: Sequence[Any]) -> None:
         is_weak = type(getattr(owner, name)) in (bool, int, float)
         wide = isinstance(value, np.float64 | np.int64 | np.bool_)
         setattr(owner, name, value.item() if is_weak and wide else value)
-
-
-def _structs(value: Any) -> Iterator[Any]:
-    if is_struct(type(value)):
-        yield value
-        value = tuple(getattr(value, name) for name in struct_fields(type(value)))
-    for item in value if isinstance(value, tuple) else ():
-        yield from _structs(item)

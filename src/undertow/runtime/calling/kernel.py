@@ -12,10 +12,10 @@ from undertow.frontend.definitions.annotations import ConstOf
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.functions.signature import ArrayOutputs, Path, Returned, Signature
 from undertow.frontend.hooks import hooks
-from undertow.frontend.values.captures import Captures
+from undertow.frontend.values.captures import Captures, NeedsBinding
 from undertow.ir.printer import show
 from undertow.runtime.calling import fields, results
-from undertow.runtime.calling.binding import Binding
+from undertow.runtime.calling.binding import Binding, Extras
 from undertow.runtime.calling.keys import are_apart, flatten, flatten_constant, merge_aliases
 from undertow.runtime.calling.results import make_struct as make_struct
 from undertow.runtime.devices import device_among
@@ -27,6 +27,7 @@ from undertow.runtime.options import BACKENDS, settings
 
 _STAGES = ("ir", "llvm", "asm", "ptx")
 _MOST_KEYS = 1024
+_MOST_ARRAYS_OF_ONE_NAME = 64  # A captured tuple may hold this many.
 _FRAME = re.compile(r'  File "(?P<file>.*)", line \d+(\n    .*)?')  # A `Location` prints so.
 
 
@@ -41,6 +42,7 @@ class _Plan(NamedTuple):
     assigned: tuple[Path, ...]
     arrays: ArrayOutputs | None
     broadcasts: bool
+    captured: tuple[Any, ...]  # These arrays are passed after the arguments.
 
 
 class Launcher:
@@ -59,6 +61,7 @@ class Launcher:
         self._plans_by_key: dict[tuple[Any, ...], _Plan] = {}
         self._call_counts: dict[tuple[Any, ...], int] = {}
         self._shortcuts: Any = None
+        self._extras = Extras()
         self._constants: frozenset[int] | None = None  # Annotations are resolved at the first call.
         self.call: Callable[..., Any] = self._call  # Native code replaces it once a call repeats.
 
@@ -139,8 +142,7 @@ class Launcher:
 
     def _call_bound(self, args: tuple[Any, ...], key: tuple[Any, ...] | None, slots: Slots) -> Any:
         """Calls through a `Binding`, which later calls with `key` skip if `slots` match it."""
-        binding = Binding(self._func, args, self._small_vectors)
-        plan = self._plan_for(binding)
+        binding, plan = self._bind(args)
         binding.check_writes(plan.writes)
         is_simple = binding.is_simple and not plan.assigned
         if key is not None and is_simple and len(slots) == len(binding.slots):
@@ -150,28 +152,44 @@ class Launcher:
         try:
             if not plan.assigned:
                 return _run(plan, binding.slots)
-            targets = fields.owners(args, plan.assigned)
+            targets = fields.owners(args, plan.assigned, binding.owners)
             result, *values = _run(plan, binding.slots)
             fields.assign(targets, values)
             return result
         finally:
             binding.finish(plan.writes)
 
-    def _plan_for(self, binding: Binding) -> _Plan:
-        plan = self._plan(binding.signature)
-        if plan.broadcasts and (unit_axes := binding.unit_axes()):
-            return self._plan(binding.signature._replace(unit_axes=unit_axes))
-        return plan
+    def _bind(self, args: tuple[Any, ...]) -> tuple[Binding, _Plan]:
+        """Binds the arguments, with the captured arrays and attributes that tracing asks for."""
+        extras = self._extras
+        while True:
+            binding = Binding(self._func, args, self._small_vectors, extras)
+            signature, captured = binding.signature, tuple([x for _, x in extras.arrays])
+            known = self._plans.get(signature)
+            if captured and known and extras is self._extras and not known.captures.is_current():
+                extras = extras._replace(arrays=())  # Their names may now hold other arrays.
+                continue
+            try:
+                plan = self._plan(signature, captured)
+                if plan.broadcasts and (unit_axes := binding.unit_axes()):
+                    plan = self._plan(signature._replace(unit_axes=unit_axes), captured)
+            except NeedsBinding as missing:
+                extras = _extended(extras, missing)
+            else:
+                self._extras = extras
+                return binding, plan
 
-    def _plan(self, signature: Signature) -> _Plan:
-        plan = self._plans.get(signature)
-        if plan and plan.captures.is_current():
+    def _plan(self, signature: Signature, captured: tuple[Any, ...]) -> _Plan:
+        def suits(plan: _Plan) -> bool:
+            return plan.captures.is_current() and all(map(operator.is_, plan.captured, captured))
+
+        if (plan := self._plans.get(signature)) and suits(plan):
             return plan
         with compiler.lock:
-            if (newer := self._plans.get(signature)) and newer is not plan:
+            if (newer := self._plans.get(signature)) and newer is not plan and suits(newer):
                 return newer
             try:
-                traced = frontend.trace(self._func, signature)
+                traced = frontend.trace(self._func, signature, captured)
             except CompileError as error:
                 _point_at_the_call(error)
                 raise
@@ -189,6 +207,7 @@ class Launcher:
                 traced.assigned,
                 traced.arrays,
                 traced.broadcasts,
+                captured,
             )
             self._plans[signature] = plan
             return plan
@@ -196,8 +215,7 @@ class Launcher:
     def inspect(self, args: tuple[Any, ...], kwargs: dict[str, Any], stage: str, grad: bool) -> str:
         if stage not in _STAGES:
             raise ValueError(f"`stage` must be one of {list(_STAGES)}, not {stage!r}")
-        binding = Binding(self._func, self._in_order(args, kwargs), self._small_vectors)
-        plan = self._plan_for(binding)
+        binding, plan = self._bind(self._in_order(args, kwargs))
         layouts = [*plan.outputs, *results.array_layouts(plan.arrays, binding.slots)]
         program, slots = plan.program, [*binding.slots, *map(allocate, layouts)]
         if grad:
@@ -217,6 +235,16 @@ class Launcher:
             executable = importlib.import_module(BACKENDS["cpu"]).load(program.function, target)
             text: str = executable.text(stage, views, options.threads)
         return text
+
+
+def _extended(extras: Extras, missing: NeedsBinding) -> Extras:
+    if missing.attribute:
+        return extras._replace(attributes=extras.attributes | {missing.attribute})
+    if sum(name == missing.name for name, _ in extras.arrays) >= _MOST_ARRAYS_OF_ONE_NAME:
+        raise CompileError(
+            f"`{missing.name}` gives a new array each time that it is read; pass it as an argument"
+        )
+    return extras._replace(arrays=(*extras.arrays, (missing.name, missing.array)))
 
 
 def _point_at_the_call(error: CompileError) -> None:

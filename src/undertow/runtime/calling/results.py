@@ -1,11 +1,12 @@
 """Allocates the outputs of a launch, and builds from them what the kernel returns."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from undertow.frontend.definitions.annotations import struct_fields
+from undertow.frontend.definitions.annotations import is_struct, struct_fields
 from undertow.frontend.definitions.vector import Vector
 from undertow.frontend.functions.signature import (
     ArrayOutputs,
@@ -17,10 +18,10 @@ from undertow.frontend.functions.signature import (
 from undertow.ir.types import I64
 from undertow.runtime.array import copying
 from undertow.runtime.array.host_array import deliver, wrap
-from undertow.runtime.launch.dispatch import running
+from undertow.runtime.launch.dispatch import is_recording, running
 from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.layout import Layout, dense, numpy_at, strided
-from undertow.runtime.memory.storage import Span
+from undertow.runtime.memory.storage import Span, ValueNeeded
 
 
 def value_layouts(returned: Returned) -> Iterator[Layout]:
@@ -53,6 +54,8 @@ class ReturnedArrays:
         self._spans, self._slot_count = [*slots, *outputs], len(slots)
         self._sizes = arrays.sizes.evaluate(slots)
         if arrays.measured:
+            if is_recording():
+                raise ValueNeeded
             self._sizes = self._sizes + host_memory.peek(outputs[-1]).tolist()
 
     def deliver(self, view: ReturnedView) -> Any:
@@ -103,6 +106,7 @@ def build(returned: Returned, values: Iterator[Span], arrays: ReturnedArrays | N
 def make_struct(kind: type, values: list[Any]) -> Any:
     """Returns a struct with these fields, without running its initialiser again."""
     instance: Any = object.__new__(kind)
-    for field, value in zip(struct_fields(kind), values, strict=True):
+    names = struct_fields(kind) if is_struct(kind) else [f.name for f in dataclasses.fields(kind)]
+    for field, value in zip(names, values, strict=True):
         object.__setattr__(instance, field, value)
     return instance
