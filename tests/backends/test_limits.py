@@ -39,3 +39,22 @@ def test_a_grid_with_more_iterations_than_an_integer_holds(backend, extent):
 
     with ut.config(backend=backend), pytest.raises(IndexError):
         fill(np.zeros((4, 4)), extent)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_many_functions_outside_loops_share_their_code(dtype, tmp_path):
+    def chain(count):
+        step = "    v = ut.sin(v) * x[1] + ut.atan2(ut.exp(-v), x[1])\n"
+        source = tmp_path / f"chain{count}.py"
+        header = "import undertow as ut\ndef chain(x):\n    v = x[0]\n"
+        source.write_text(f"{header}{step * count}    return v\n")
+        return ut.kernel(runpy.run_path(str(source))["chain"])
+
+    x, kernel = np.array([1e7, 0.9], dtype), chain(40)
+    with ut.config(backend="cpu"):
+        value, gradient = ut.value_and_grad(kernel)(x)
+        assert len(kernel.inspect(x, stage="llvm")) < 2 * len(chain(10).inspect(x, stage="llvm"))
+    with ut.config(backend="python"):
+        expected = ut.value_and_grad(kernel)(x)
+    np.testing.assert_allclose(value, expected[0], rtol=1e-5)
+    np.testing.assert_allclose(gradient, expected[1], rtol=1e-4, atol=1e-12)

@@ -4,12 +4,12 @@ Calls are inlined, and transcendental functions become their definitions in `lan
 float remains only as a storage format: its arithmetic is done in f32 and rounded back.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cache
 
 from undertow.backends.calls import passed_to_callees
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import Callee, Function, Op, Value, per_function
+from undertow.ir.nodes import Block, Callee, Function, Op, Value, per_function
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F32, F64, U16, DType
@@ -17,6 +17,7 @@ from undertow.ir.verify import compiler_pass
 from undertow.language.math import expansion, narrowing, scaling, widening
 from undertow.passes.dead_code import remove_dead_code
 
+_MOST_INLINED_OUTSIDE_LOOPS = 32  # This counts transcendental functions.
 _FOR_AUTODIFF = ("detach", "graft", "singular")  # Each has the value of its first operand.
 
 
@@ -35,6 +36,39 @@ def expand(function: Function, keeps_ldexp: bool = False) -> Function:
     function = (_ExceptLdexp if keeps_ldexp else _Expander)().function(function)
     remove_dead_code(function.body)
     return function
+
+
+@compiler_pass
+def outline_transcendentals(function: Function) -> Function:
+    """Turns the transcendental functions outside loops into calls, if there are many.
+
+    Each runs only once, so inlining them all would cost far more time to compile than it saves.
+    """
+    chosen = {
+        op
+        for op in _outside_loops(function.body)
+        if op.code in TRANSCENDENTAL and not op.result.dtype.is_half
+    }
+
+    class Outliner(Rewriter):
+        def visit(self, op: Op) -> Values:
+            if op not in chosen:
+                return self.copy(op)
+            return self.b.call(_helper(op.code, op.result.dtype), self.all(op.args))
+
+    return Outliner().function(function) if len(chosen) > _MOST_INLINED_OUTSIDE_LOOPS else function
+
+
+def _outside_loops(block: Block) -> Iterator[Op]:
+    for op in block.ops:
+        yield op
+        for arm in op.blocks if op.code == "if" else ():
+            yield from _outside_loops(arm)
+
+
+@cache
+def _helper(code: str, dtype: DType) -> Callee:
+    return Callee(expansion(code, dtype), outline=True)
 
 
 @cache

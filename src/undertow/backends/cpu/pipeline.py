@@ -19,7 +19,7 @@ from undertow.backends.cpu.schedule.axes import Axes, Width
 from undertow.backends.cpu.schedule.parallel_loops import schedule
 from undertow.backends.cpu.schedule.saving import save_inputs
 from undertow.backends.cpu.schedule.unroll_and_jam import unroll_and_jam
-from undertow.backends.expand import expand, inline_calls
+from undertow.backends.expand import expand, inline_calls, outline_transcendentals
 from undertow.backends.external import make_operands_dense
 from undertow.backends.guards import Guard, Specialiser
 from undertow.backends.interface import Argument, Target
@@ -31,6 +31,7 @@ from undertow.passes.bounds import remove_bounds_checks
 from undertow.passes.loops.fuse import fuse_loops
 from undertow.passes.loops.hoist import hoist
 from undertow.passes.loops.specialise_extents import pin, short_extents
+from undertow.passes.loops.speculate import speculate_loads
 from undertow.passes.loops.unit_axes import drop_unit_axes
 from undertow.passes.memory.merge_writes import merge_writes
 from undertow.passes.memory.sink_fills import sink_fills
@@ -67,6 +68,7 @@ def lower(
     fuse_loops(function, shape_facts)
     sink_fills(function, shape_facts)
     function = hoist(serialise_nested(drop_unit_axes(function)), shape_facts)
+    function = speculate_loads(function, shape_facts)
     merge_writes(function)
     split_planes(function, contiguities, shape_facts)
     width = Width(machine.vector_bits, target.lanes)
@@ -77,7 +79,8 @@ def lower(
         function, Axes(Dependence(function.body, shape_facts), contiguities, width)
     )
     scheduled = verify(hoist(pin(function, short), shape_facts), "scheduling")
-    function = expand(use_estimates(scheduled, machine), keeps_ldexp=has_avx512(machine))
+    function = outline_transcendentals(use_estimates(scheduled, machine))
+    function = expand(function, keeps_ldexp=has_avx512(machine))
     join_windows(function, contiguities)
     if not target.deterministic:
         align_loops(function, contiguities, shape_facts, machine.vector_bits)
