@@ -6,7 +6,7 @@ import pytest
 from tests.ir.building import MATRIX, assert_same, fill, find, ir, numbers
 from undertow.backends.guards import Specialiser
 from undertow.ir.nodes import ONE, ZERO, const
-from undertow.passes.loops.specialise_extents import pin, short_extents
+from undertow.passes.loops.specialise_extents import short_extents, specialise_extents
 from undertow.passes.loops.unit_axes import drop_unit_axes
 
 
@@ -25,10 +25,10 @@ def test_only_a_short_inner_extent_of_a_long_launch_is_pinned(shape, pinned):
 
 
 def test_a_pinned_extent_is_a_constant():
-    after = pin(sines, {(sines.params[0], 1): 3})
+    after = specialise_extents(sines, {(sines.params[0], 1): 3})
     assert find(after, "parallel")[0].args[1] is const(3)
     assert_same(sines, after, numbers(2, 3))
-    assert pin(sines, {}) is sines
+    assert specialise_extents(sines, {}) is sines
 
 
 def test_an_axis_of_one_iteration_is_dropped_unless_it_is_the_last():

@@ -7,9 +7,9 @@ from undertow.analysis.dependence import Dependence
 from undertow.backends.calls import only_calls, separate_callees
 from undertow.backends.cpu.emit.avx512 import has_avx512, use_estimates
 from undertow.backends.cpu.emit.entry import emit_kernel
-from undertow.backends.cpu.emit.indices import mark_short_extents
+from undertow.backends.cpu.emit.memory.indices import mark_short_extents
+from undertow.backends.cpu.emit.memory.windows import join_windows
 from undertow.backends.cpu.emit.unit import KernelUnit
-from undertow.backends.cpu.emit.windows import join_windows
 from undertow.backends.cpu.layout.alignment import align_loops
 from undertow.backends.cpu.layout.aos_to_soa import split_planes
 from undertow.backends.cpu.layout.caches import add_cache_hints
@@ -30,7 +30,7 @@ from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks
 from undertow.passes.loops.fuse import fuse_loops
 from undertow.passes.loops.hoist import hoist
-from undertow.passes.loops.specialise_extents import pin, short_extents
+from undertow.passes.loops.specialise_extents import short_extents, specialise_extents
 from undertow.passes.loops.speculate import speculate_loads
 from undertow.passes.loops.unit_axes import drop_unit_axes
 from undertow.passes.memory.merge_writes import merge_writes
@@ -78,7 +78,7 @@ def lower(
     function = unroll_and_jam(
         function, Axes(Dependence(function.body, shape_facts), contiguities, width)
     )
-    scheduled = verify(hoist(pin(function, short), shape_facts), "scheduling")
+    scheduled = verify(hoist(specialise_extents(function, short), shape_facts), "scheduling")
     function = outline_transcendentals(use_estimates(scheduled, machine))
     function = expand(function, keeps_ldexp=has_avx512(machine))
     join_windows(function, contiguities)

@@ -49,7 +49,7 @@ def short_extents(
 
 
 @compiler_pass
-def pin(function: Function, known_extents: KnownExtents) -> Function:
+def specialise_extents(function: Function, known_extents: KnownExtents) -> Function:
     return _Specialiser(known_extents).function(function) if known_extents else function
 
 

@@ -7,11 +7,11 @@ from undertow.backends.cpu.emit.blocks import BlockEmitter
 from undertow.backends.cpu.emit.descriptors import (
     allocate_described,
 )
-from undertow.backends.cpu.emit.indices import detect_consecutive
-from undertow.backends.cpu.emit.memory import RowAccess
+from undertow.backends.cpu.emit.memory.access import RowAccess
+from undertow.backends.cpu.emit.memory.indices import detect_consecutive
+from undertow.backends.cpu.emit.memory.windows import WindowEmitter
 from undertow.backends.cpu.emit.scratch import Tape, allocate
 from undertow.backends.cpu.emit.simd import Register, Varying
-from undertow.backends.cpu.emit.windows import WindowEmitter
 from undertow.backends.llvm.text import Operand, i32, i64, stored_type
 from undertow.ir.attributes import Access
 from undertow.ir.nodes import Atomic, Op

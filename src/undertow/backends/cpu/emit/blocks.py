@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from undertow.backends.cpu.emit.masks import frame_for
-from undertow.backends.cpu.emit.memory import Array
+from undertow.backends.cpu.emit.memory.access import Array
+from undertow.backends.cpu.emit.memory.windows import WindowEmitter
 from undertow.backends.cpu.emit.scratch import Tape
 from undertow.backends.cpu.emit.simd import Combine, Register, Simd
 from undertow.backends.cpu.emit.unit import KernelUnit
-from undertow.backends.cpu.emit.windows import WindowEmitter
 from undertow.backends.llvm.text import Operand, literal
 from undertow.ir.nodes import Block, Const, Op, Value
 from undertow.ir.types import DType

@@ -8,7 +8,7 @@ array is passed by its descriptor, which is its address, shape and strides as wo
 from collections.abc import Sequence
 
 from undertow.backends.cpu.emit.frame import CONTEXT, Frame
-from undertow.backends.cpu.emit.memory import Array
+from undertow.backends.cpu.emit.memory.access import Array
 from undertow.backends.cpu.emit.scratch import size_in_bytes
 from undertow.backends.llvm.arguments import block_size
 from undertow.backends.llvm.prologue import dense_strides

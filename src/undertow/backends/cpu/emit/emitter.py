@@ -9,8 +9,8 @@ from undertow.backends.cpu.emit.avx512 import estimate, ldexp
 from undertow.backends.cpu.emit.calls import CallEmitter
 from undertow.backends.cpu.emit.control import ControlEmitter
 from undertow.backends.cpu.emit.descriptors import clone
-from undertow.backends.cpu.emit.indices import checked_index
-from undertow.backends.cpu.emit.memory import prefetch
+from undertow.backends.cpu.emit.memory.access import prefetch
+from undertow.backends.cpu.emit.memory.indices import checked_index
 from undertow.backends.cpu.emit.simd import Combine, Register, as_register
 from undertow.backends.cpu.layout.caches import LINE
 from undertow.backends.cpu.layout.rows import access_of

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from undertow.backends.calls import passed_to_callees
 from undertow.backends.cpu.emit.emitter import Emitter
-from undertow.backends.cpu.emit.indices import loaded_indices
-from undertow.backends.cpu.emit.memory import Array
+from undertow.backends.cpu.emit.memory.access import Array
+from undertow.backends.cpu.emit.memory.indices import loaded_indices
 from undertow.backends.cpu.emit.unit import KernelUnit
 from undertow.backends.guards import Guard
 from undertow.backends.interface import Contiguity

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from undertow.backends.cpu.emit.frame import Frame
-from undertow.backends.cpu.emit.memory import Array
+from undertow.backends.cpu.emit.memory.access import Array
 from undertow.backends.llvm.prologue import dense_strides
 from undertow.backends.llvm.text import Operand, i64
 from undertow.ir.types import DType

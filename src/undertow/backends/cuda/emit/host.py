@@ -22,6 +22,7 @@ from undertow.ir.types import BOOL, F64
 
 _CONTEXT, _MODULE, _NULL = Operand("ptr", "%ctx"), Operand("ptr", "%module"), Operand("ptr", "null")
 _USED, _CLAIM, _RECORD = 5, 7, 8  # These number fields of the context.
+_LONGEST_TAPE = 1 << 40  # A callee is told this extent, so that it takes offsets of 64 bits.
 _DECLINED = -1
 _TOO_MANY_BYTES = 1 << 60
 
@@ -181,7 +182,7 @@ class _HostEmitter(ScalarEmitter):
         self.slots[op.result] = self.out.alloca(
             "[2 x i64]", Operand("[2 x i64]", "zeroinitializer")
         )
-        shape = self.all(op.args) if op.code == "alloc" else [i64(0)]
+        shape = self.all(op.args) if op.code == "alloc" else [i64(_LONGEST_TAPE)]
         self.arrays[op.result] = DeviceArray(_NULL, shape, dense_strides(self.out, shape))
 
     def on_alloc(self, op: Op) -> None:

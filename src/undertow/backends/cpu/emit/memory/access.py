@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from undertow.backends.cpu.emit.frame import Frame
-from undertow.backends.cpu.emit.gather_scatter import gather, scatter, spilled
-from undertow.backends.cpu.emit.shuffles import components, interleaved
+from undertow.backends.cpu.emit.memory.gather_scatter import gather, scatter, spilled
+from undertow.backends.cpu.emit.memory.shuffles import components, interleaved
 from undertow.backends.cpu.emit.simd import Combine, Register, Simd, Varying, as_register
 from undertow.backends.cpu.layout.caches import LINE, PREFETCH_DISTANCE
 from undertow.backends.llvm.arithmetic import arithmetic

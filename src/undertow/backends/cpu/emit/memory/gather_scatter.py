@@ -6,7 +6,7 @@ Values go from vectors to scalars by way of memory, since a load is cheaper than
 from collections.abc import Iterable, Iterator, Sequence
 
 from undertow.backends.cpu.emit.frame import Frame
-from undertow.backends.cpu.emit.shuffles import from_blocks, permuted
+from undertow.backends.cpu.emit.memory.shuffles import from_blocks, permuted
 from undertow.backends.cpu.emit.simd import Combine, Simd
 from undertow.backends.llvm.text import Operand, i64, vector
 from undertow.ir.types import DType

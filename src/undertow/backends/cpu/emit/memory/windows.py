@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from undertow.analysis.nest import Nest
 from undertow.analysis.ranges import Ranges
-from undertow.backends.cpu.emit.memory import Array, RowAccess
+from undertow.backends.cpu.emit.memory.access import Array, RowAccess
 from undertow.backends.cpu.emit.simd import Combine, Register, Simd, Varying, as_register
 from undertow.backends.interface import Contiguity
 from undertow.backends.llvm.text import Operand, i32, i64, type_of, zero

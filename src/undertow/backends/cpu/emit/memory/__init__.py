@@ -1,0 +1,1 @@
+"""Loads, stores, accumulates and their indices, across SIMD lanes."""
