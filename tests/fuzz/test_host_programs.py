@@ -11,8 +11,17 @@ import pytest
 from numpy.testing import assert_allclose
 
 import undertow as ut
+from undertow.transforms.tape import loss_fusion, sweep, tallies
 
 SIZE = 12
+# Setting these to 0 lets small arrays take the paths of large ones.
+THRESHOLDS = [
+    (loss_fusion, "_LEAST_SIZE"),
+    (loss_fusion, "_WORTH_POSTPONING"),
+    (sweep, "_WORTH_SPECIALISING"),
+    (tallies, "_WORTH_OMITTING_TESTS"),
+    (tallies, "_SEARCH_COST"),
+]
 
 
 @ut.kernel
@@ -65,27 +74,34 @@ STATEMENTS = [
     "new = ut.empty(SIZE); smooth({a}, new); {t} = new",
     "nudge({t}, k, {n})",
     "add_into({a} * 1.0, {t})",
-    "add_into(ut.detach({a}), plain); {t} = {t} * ut.sin(ut.asarray(plain) * 0.1)",
     "made = np.ones(SIZE); add_into(ut.detach({a}), made); {t} = {t} * made * 0.5",
-    "state[...] = ut.detach(ut.tanh({a}))",
     "k = ut.tanh(ut.sum({a}) * k)",
-    "{t} = running_sum({u})",
+    "{t} = ut.sqrt(ut.where({a} > 0.0, {a}, 0.0) * 0.0 + {b} * {b} + 1.0)",
+    "{t} = ut.where({a} > 0.5, ut.log({a}), {b})",
     "{t} = ut.jit(lambda a, b: ut.sin(a) * b)({u}, {a})",
 ]
+# A program that has none of these can be run again, so it may be recorded for usual values.
+WITH_EFFECTS = [
+    "add_into(ut.detach({a}), plain); {t} = {t} * ut.sin(ut.asarray(plain) * 0.1)",
+    "state[...] = ut.detach(ut.tanh({a}))",
+    "{t} = running_sum({u})",
+]
+LOSSES = ["ut.sum(x * z) + ut.sum(y) * k", "ut.sum(ut.sin(x) * z)", "ut.log(ut.sum(z * z + 1) * 2)"]
 VARIABLES = ["x", "y", "z"]
 
 
 def generate(seed):
     """Returns the source of a function `f`."""
     rng = random.Random(seed)
+    statements = STATEMENTS + WITH_EFFECTS * rng.choice([0, 2])
     lines = ["def f(x, y, k):", "    z = x * y"]
     for _ in range(rng.randint(1, 4)):
-        lines.append(f"    for _ in range({rng.choice([1, 1, 2, 5])}):")
-        for template in rng.choices(STATEMENTS, k=rng.randint(1, 6)):
+        lines.append(f"    for _ in range({rng.choice([1, 1, 2, 5, 20])}):")
+        for template in rng.choices(statements, k=rng.randint(1, 6)):
             names = {name: rng.choice(VARIABLES) for name in "tu"}
             names |= {name: rng.choice([*VARIABLES, *VARIABLES, "state"]) for name in "ab"}
             lines.append("        " + template.format(**names, n=rng.randrange(SIZE)))
-    lines.append(f"    return ut.sum(x * z) + ut.sum(y) * k, {rng.choice(VARIABLES)}")
+    lines.append(f"    return {rng.choice(LOSSES)}, {rng.choice(VARIABLES)}")
     return "\n".join(lines)
 
 
@@ -115,8 +131,10 @@ def hidden(f):
     return lambda *args: f(*args)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("UNDERTOW_FUZZ_PROGRAMS", 8))))
-def test_jit_changes_nothing(seed):
+@pytest.mark.parametrize("seed", range(int(os.environ.get("UNDERTOW_FUZZ_PROGRAMS", 6))))
+def test_jit_changes_nothing(seed, monkeypatch):
+    for module, name in THRESHOLDS if seed % 3 else ():
+        monkeypatch.setattr(module, name, 0)
     print(source := generate(seed))
     plain = observe(source, hidden, seed)
     assert_allclose(observe(source, ut.jit, seed), plain, rtol=1e-6, atol=1e-6)

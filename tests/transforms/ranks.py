@@ -107,6 +107,20 @@ def plain_values():
     np.testing.assert_raises(ValueError, mpi.exchange_halo, np.ones(2))
 
 
+def jitted():
+    def f(x):
+        total = mpi.allreduce(x * x)
+        shifted = mpi.sendrecv(total * x, (RANK + 1) % SIZE, (RANK - 1) % SIZE)
+        mpi.exchange_halo(shifted, periodic=True)
+        return ut.sum(mpi.bcast(shifted) * x * shifted)
+
+    for fast in ut.jit(ut.grad(f)), ut.grad(ut.jit(f)):
+        for x in X[RANK], DIRECTION[RANK]:
+            assert_allclose(fast(x), ut.grad(f)(x))
+    lone = ut.jit(mpi.allreduce) if RANK else mpi.allreduce
+    np.testing.assert_raises(RuntimeError, lone, X[RANK])
+
+
 def threads():
     counts = WORLD.allgather(settings.options.threads)
     assert sum(counts) <= max(SIZE, os.cpu_count())

@@ -3,12 +3,15 @@
 import dataclasses
 import pickle
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import undertow as ut
+from undertow.runtime.memory.pool import pool
+from undertow.transforms.tracing import fusing
 
 X = np.linspace(0.2, 7.0, 9)
 
@@ -410,3 +413,98 @@ def test_index_arrays_are_read_at_each_call(name):
 def test_a_float_argument_can_be_compared():
     fast = ut.jit(lambda x, k: ut.where(k > 0, x, -x))
     assert_array_equal([fast(X, 1.0), fast(X, -1.0)], [X, -X])
+
+
+def relax(v, steps):
+    for _ in range(steps):
+        v = v + 0.1 * (ut.tanh(v * 2.0) - v) / 3.0
+    return ut.sum(v)
+
+
+def test_a_long_loop_of_arithmetic_shares_a_few_kernels():
+    fusing._program.cache_clear()
+    fast = ut.jit(ut.grad(relax))
+    assert_allclose(fast(X, 300), ut.grad(relax)(X, 300), atol=1e-14)
+    assert sum(launches(fast, X, 300).values()) < 200
+    assert fusing._program.cache_info().currsize < 8
+
+
+def test_fusion_keeps_the_order_of_shifted_views():
+    def f(x):
+        y = x * 2
+        y[1:] += x[:-1]
+        z = y[:-1] * 3
+        x[1:] = z + x[:-1]
+        return z * x[:-1] + y[:-1]
+
+    assert_allclose(ut.jit(f)(X.copy()), f(X.copy()))
+
+
+def test_temporaries_reuse_memory():
+    def f(x):
+        for _ in range(200):
+            x = x[::-1] * 0.5 + 1
+        return x
+
+    fast, x = ut.jit(f), np.ones(1 << 16)
+    fast(x)
+    tracemalloc.start()
+    pool._shrink_to(0)
+    fast(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6 * x.nbytes
+
+
+@ut.kernel
+def masked_roots(x, out):
+    for i in ut.parallel(len(x)):
+        total = 0.0
+        for k in range(24):
+            total += ut.where(x[i] > 0, ut.log(x[i] * (k + 1)) * ut.sqrt(x[i]), 0.0)
+        out[i] = total
+
+
+@pytest.mark.parametrize(
+    "last", [ut.sum, ut.amax, lambda y: ut.sum(y) * 3, lambda y: ut.sum(y) ** 2]
+)
+def test_unusual_values_are_right_after_usual_ones(last):
+    def loss(x):
+        masked_roots(x, out := ut.empty_like(x))
+        return last(out)
+
+    fast = ut.jit(ut.value_and_grad(f := counted(loss)))
+    usual = np.linspace(1, 2, 40_000)
+    inputs = [usual, usual - 1.5, -usual, usual]
+    found = [fast(x) for x in inputs]
+    assert f.count == 1
+    for x, (value, gradient) in zip(inputs, found, strict=True):
+        with ut.config(deterministic=True):
+            right, pullback = ut.vjp(loss, x)
+            assert_allclose([value, *gradient], [right, *pullback(1.0)[0]])
+
+
+def test_products_with_a_zero_factor_after_ones_without():
+    index = np.array([0, 0, 1])
+    fast = ut.jit(ut.grad(lambda x: ut.sum(ut.ops.scatter_mul(x, index, dim_size=2))))
+    for x in [2.0, 3.0, 4.0], [0.0, 5.0, 0.0]:
+        assert_allclose(fast(np.array(x)), [x[1], x[0], 1])
+
+
+@ut.kernel
+def many_steps(x, steps):
+    for _ in range(steps):
+        for i in ut.parallel(len(x)):
+            x[i] = ut.sin(x[i]) + 0.01
+
+
+def test_a_budget_splits_a_time_loop_inside_a_kernel():
+    def loss(x):
+        many_steps(x, 100)
+        return ut.sum(x)
+
+    fast, x = ut.jit(ut.grad(loss, memory=100_000)), np.linspace(0, 1, 500)
+    assert_allclose(fast(x), ut.grad(loss)(x))
+    assert sum(launches(fast, x).values()) > 100
+    with pytest.raises(MemoryError, match="least budget"):
+        ut.jit(ut.grad(loss, memory=100))(x)

@@ -17,7 +17,7 @@ def mpiexec(count, *checks):
 
 
 def test_three_ranks_agree_with_one_process():
-    done = mpiexec(3, "plain_values", "collectives", "lopsided", "halos", "threads")
+    done = mpiexec(3, "plain_values", "collectives", "lopsided", "halos", "jitted", "threads")
     assert done.returncode == 0, done.stderr
 
 

@@ -99,7 +99,7 @@ class Derived(Transformed):
         functools.update_wrapper(self, f, ("__name__", "__doc__"), ())  # type: ignore[arg-type]
 
     def record(self, f: Function, inputs: Inputs, kwargs: dict[str, Any]) -> Recording:
-        transform = Reverse(self.memory, self.progress, fuses=isinstance(self, _Gradient))
+        transform = Reverse(self.memory, self.progress, fuses=isinstance(self, Gradient))
         return Recording(transform, f, inputs, kwargs, self.has_aux)
 
     def _key(self) -> tuple[Any, ...]:
@@ -116,7 +116,7 @@ class Derived(Transformed):
         return f"<{name_of(self)}>"
 
 
-class _Gradient(Derived):
+class Gradient(Derived):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = Inputs(self.function, args, self.argnums)
         recording = self.record(self.function, inputs, kwargs)
@@ -135,6 +135,10 @@ class _Gradient(Derived):
     def __reduce__(self) -> Any:
         make = grad if self.transform == "grad" else value_and_grad
         return make, (self.function, self.argnums, self.has_aux, self.memory, self.progress)
+
+    def of(self, f: Function) -> "Gradient":
+        """Returns the same transform of another function."""
+        return Gradient(self.transform, f, self.argnums, self.has_aux, self.memory, self.progress)
 
     def _scalar(self, recording: Recording) -> Span:
         result = recording.result
@@ -163,7 +167,7 @@ def grad(
     budget in bytes for what is saved for the backward sweep, past which states are recomputed; the
     default is half of the memory that the process can use. `progress` shows a bar over that sweep.
     """
-    return _Gradient("grad", f, argnums, has_aux, memory, progress)
+    return Gradient("grad", f, argnums, has_aux, memory, progress)
 
 
 def value_and_grad(
@@ -174,7 +178,7 @@ def value_and_grad(
     progress: bool = False,
 ) -> Function:
     """As `grad`, but the result is `(value, gradient)`, or `((value, aux), gradient)`."""
-    return _Gradient("value_and_grad", f, argnums, has_aux, memory, progress)
+    return Gradient("value_and_grad", f, argnums, has_aux, memory, progress)
 
 
 def vjp(
@@ -242,7 +246,7 @@ def hvp(
     """Returns the Hessian of a scalar function times `tangents`, with one entry for each primal."""
     count = len(primals) if isinstance(primals, tuple | list) else 0
     require_callable(f, "hvp")
-    gradient = _Gradient("grad", f, tuple(range(count)), memory=memory, progress=progress)
+    gradient = Gradient("grad", f, tuple(range(count)), memory=memory, progress=progress)
     gradient.public_name = "hvp"
     product: tuple[Any, ...] = jvp(gradient, primals, tangents)[1]
     return product

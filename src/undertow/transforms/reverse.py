@@ -71,7 +71,7 @@ class Reverse(Transform):
         self._records: list[Record] = []
         self._tallies = Tallies()
         self._progress, self._launches = progress, 0
-        may_fuse = fuses and memory is None and not self.outers
+        may_fuse = fuses and memory is None and all(outer.speculates for outer in self.outers)
         self._fusion = Fusion(self.saved_arrays) if may_fuse else None
         self._repeats: Repeats | None = None
         # Each forward transform around this one keeps a tangent beside all that is saved.
@@ -242,7 +242,12 @@ class Reverse(Transform):
             size += OVERHEAD * len(program.arrays) if size else 0
             is_over = 8 * size > self._memory
         is_traced = any(slots[k].storage.is_traced for k in program.arrays)
-        return is_over and not is_traced and program.sections is not None
+        # Stepping needs values. A final recorder's caller can do without it, and supply them.
+        return (
+            is_over
+            and not (is_traced and self.saved_arrays.is_nested)
+            and program.sections is not None
+        )
 
     # Faster records, for losses and for launches that repeat
 

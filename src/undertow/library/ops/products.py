@@ -22,6 +22,9 @@ from undertow.language.intrinsics import bitcast, graft
 from undertow.library.ops.arrays import elementwise, widen
 from undertow.library.ops.buckets import Buckets, bucket, scatter_specs
 from undertow.library.ops.calling import operator
+from undertow.runtime.launch.dispatch import running
+from undertow.transforms.tracing.callbacks import call_back
+from undertow.transforms.tracing.recorder import current_recorder
 
 _ROOT_2 = math.sqrt(2)
 # A factor of zero gets this exponent. The other exponents cannot cancel it, and their sum with it
@@ -53,7 +56,11 @@ def _count_extreme(product: Any, least: Any) -> Any:
 
 def _is_moderate(product: ut.Array) -> bool:
     """Returns whether the products use at most half of the exponent's range."""
-    return not _count_extreme(product.reshape(product.size), np.finfo(product.dtype).tiny ** 0.5)
+    count = _count_extreme(product.reshape(product.size), np.finfo(product.dtype).tiny ** 0.5)
+    if recorder := current_recorder():
+        recorder.expect(count._span, lambda found: not found)
+        return True
+    return not count
 
 
 @ut.func
@@ -177,7 +184,10 @@ def _in_parallel(buckets: Buckets, masked: bool) -> ut.Array | None:
     transforms = {
         transform for span in spans if span.is_active for transform in span.storage.shadows
     }
-    if not transforms or any(span.storage.is_traced for span in spans):
+    if recorder := current_recorder():
+        transforms.discard(recorder)
+    has_values = recorder.speculates if recorder else not any(x.storage.is_traced for x in spans)
+    if not (transforms and has_values):
         return None
     product = buckets.start(1)
     if product._span.is_active:
@@ -203,7 +213,18 @@ def scatter_mul(
     Buckets start from `out`, or from 1. The derivative is the product of the other factors, even if
     some are zero. With `masked_grad` it is 0 wherever `src` is 0, as in pyg-lib.
     """
-    buckets, masked = Buckets(src, index, dim, out, dim_size), bool(masked_grad)
+    return _scatter_mul(src, index, dim, out, dim_size, bool(masked_grad))
+
+
+def _scatter_mul(src: Any, index: Any, dim: int, out: Any, dim_size: Any, masked: bool) -> Any:
+    recorder = current_recorder()
+    if recorder and recorder.is_first_stage and running.transform is recorder:
+        # The best kernels depend on the derivative, which only the second stage knows.
+        if out is None and dim_size is None:
+            Buckets(src, index, dim, out, dim_size)  # It refuses a size that depends on data.
+        arguments = src, index, dim, out, dim_size, masked
+        return call_back(recorder, _scatter_mul, arguments, "scatter_mul")
+    buckets = Buckets(src, index, dim, out, dim_size)
     product = _in_parallel(buckets, masked)
     if product is None:
         product = buckets.start(1)

@@ -60,6 +60,7 @@ class Transform(ABC):
     promises: PromiseCheck | None = None
     is_recorder = False  # True if it lists launches for `ut.jit`, and runs none. It is outermost.
     is_final = False  # True for a recorder whose launches no transform will ever see.
+    speculates = False  # True for a recorder that can test values afterwards, and start again.
     hidden: tuple["Transform", ...] = ()  # These were running when a recorder began.
 
     def __init__(self) -> None:

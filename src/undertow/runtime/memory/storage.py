@@ -168,10 +168,10 @@ class Span:
 
     def known(self) -> Self:
         """Returns the span once its contents are in memory. Call it before touching its bytes."""
-        if self.storage.is_traced:
-            raise ValueNeeded
         if pending_launch := self.storage.pending_launch:
             pending_launch()
+        if self.storage.is_traced:
+            raise ValueNeeded
         return self
 
     def seen_as(self, layout: Layout, shift: int = 0) -> "Span":

@@ -150,12 +150,13 @@ class Fusion:
             # A promise is relied on only for what the launch tape would keep by reference anyway.
             unneeded = program.reads.difference(derivatives.needs)
             for k in (k for k in unneeded if slots[k].is_promised and not slots[k].is_active):
-                steady[k] = copying.snapshot(slots[k])
+                steady[k] = slots[k] if saved_arrays.is_recorded else copying.snapshot(slots[k])
             for k in (k for k in program.reads if slots[k].is_volatile):
                 is_kept = k in derivatives.needs and not (kept[k].box or kept[k].is_sparse)
                 steady[k] = (kept[k] if is_kept else saved_arrays.keep(slots[k], program, k)).span
             for k in program.reads - plan.handed.keys():
-                slots[k].known()  # Otherwise a whole time loop would be postponed.
+                if pending_launch := slots[k].storage.pending_launch:
+                    pending_launch()  # Otherwise a whole time loop would be postponed.
             storage = slots[plan.part.output].storage
             storage.watchers.pop(Fusion, None)
             self._members = self._members or weakref.WeakKeyDictionary()
@@ -176,7 +177,8 @@ class Fusion:
         else:
             return None
         options, out = settings.options, slots[program.writes[0]]
-        if not options.is_native or replaying or program.is_idle:
+        is_journalled = len(replaying) > self._saved_arrays.is_recorded
+        if not options.is_native or is_journalled or program.is_idle:
             return None
         if not _is_new(out, program.writes[0] in program.fills):
             return None
@@ -276,7 +278,8 @@ def _is_new(out: Span, is_filled: bool) -> bool:
         return False
     if not covers(out.layout, storage.nbytes):
         return False
-    return list(storage.watchers) == [Fusion] or (is_filled and not storage.watchers)
+    is_unwatched = all(type(watcher) is Untouched for watcher in storage.watchers.values())
+    return is_unwatched and (is_filled or Fusion in storage.watchers)
 
 
 def _joined(part: Composable, slots: Slots, handed: dict[int, _Member]) -> Plan | None:

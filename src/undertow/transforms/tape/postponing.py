@@ -12,6 +12,7 @@ from undertow.backends.locks import Order, hold_across_fork
 from undertow.runtime.launch.dispatch import Slots, execute
 from undertow.runtime.launch.program import Program
 from undertow.runtime.memory.storage import Span, Storage, shape_only
+from undertow.transforms.tracing.recorder import current_recorder
 
 _lock = threading.RLock()
 hold_across_fork(Order.POSTPONED_LAUNCH, _lock)
@@ -26,6 +27,7 @@ class Postponed:
         self.program, self.slots, self.is_pending = program, list(slots), True
         self.slots[self._position] = shape_only(out.layout)
         self._output = weakref.ref(out.storage, self._end)
+        self._recorder = current_recorder()
         self._watched = {slots[k].storage for k in program.reads} - {out.storage}
         for storage in self._watched:
             storage.watchers[self] = self
@@ -39,9 +41,14 @@ class Postponed:
             slots = self.slots.copy()
             # The output's watchers expect it to be written already, so they must not be told.
             twin = Storage(storage.start, storage.end, storage)
-            slots[self._position] = Span(twin, storage.start, slots[self._position].layout)
+            layout = slots[self._position].layout
+            slots[self._position] = Span(storage if self._recorder else twin, storage.start, layout)
             try:
-                execute(self.program, slots)
+                if self._recorder:
+                    storage.pending_launch = None
+                    self._recorder.launch(self.program, slots, tells_watchers=False)
+                else:
+                    execute(self.program, slots)
             finally:  # If it is interrupted it is left half done, as any launch would be.
                 storage.pending_launch = None
                 self._end()

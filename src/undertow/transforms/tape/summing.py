@@ -6,15 +6,17 @@ finite.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from undertow.frontend.definitions.builtin import scalar_type
 from undertow.frontend.definitions.func import Func
 from undertow.ir.types import F64, I32, DType
 from undertow.passes.assume_zero_or_dead import watch_for_extremes
-from undertow.runtime.array import kernels
+from undertow.runtime.array import kernels, operations
 from undertow.runtime.launch.dispatch import execute
 from undertow.runtime.launch.program import Derivatives, Program, compiler
 from undertow.runtime.memory import host_memory
@@ -22,6 +24,7 @@ from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span, allocate
 from undertow.runtime.options import settings
 from undertow.transforms.tape.sweep import AdjointKey, Place, Sweep
+from undertow.transforms.tracing.recorder import current_recorder
 
 _WORTH_WATCHING = 256 << 10  # The kernel itself tests that a gradient of this size is finite.
 
@@ -45,13 +48,22 @@ class Sum:
             return None
         shadows = {k: allocate(slots[k].layout.packed()) for k in derivatives.shadows}
         omits_tests = settings.options.deterministic or not derivatives.needs_zero_tests
+        least = max(np.finfo(span.layout.dtype.numpy).tiny for span in shadows.values()) ** (1 / 3)
+
+        def is_moderate(value: float) -> bool:
+            return bool(least < abs(value) < 1 / least)
+
+        if recorder := current_recorder():
+            self._launch(derivatives, slots, shadows, not omits_tests)
+            recorder.expect(total := shadows[len(slots) - 1], is_moderate)
+            kernels.elementwise(scalar_type(out.layout.dtype), [total], out, recorder.launch)
+            return self, [(slots[k], shadows[k]) for k in active]
         is_finite = omits_tests and self._launch(derivatives, slots, shadows, False)
         if not is_finite:
             derivatives.needs_zero_tests = True
             is_finite = self._launch(derivatives, slots, shadows, True)
         value = host_memory.read_number(shadows[len(slots) - 1])
-        least = max(np.finfo(span.layout.dtype.numpy).tiny for span in shadows.values()) ** (1 / 3)
-        if not (is_finite and least < abs(value) < 1 / least):
+        if not (is_finite and is_moderate(value)):
             self.is_wasteful = True
             return None
         host_memory.write_number(out, value)
@@ -64,7 +76,7 @@ class Sum:
         shadows: dict[int, Span],
         has_zero_tests: bool,
     ) -> bool:
-        """Runs the derivative, and returns whether the gradient is finite."""
+        """Runs the derivative, and returns whether the gradient is finite, or is expected to be."""
         (result,) = self._program.writes
         host_memory.write_number(shadows[result], 1)
         gradients = {
@@ -84,6 +96,12 @@ class Sum:
                 )
                 self._variants[key] = program.assuming(tuple(gradients), ())
         flag = _number(0, I32)
+        if recorder := current_recorder():
+            recorder.launch(self._variants[key], [*slots, *shadows.values(), flag])
+            recorder.expect(flag, operator.not_)
+            for span in (span for n, span in gradients.items() if n not in large):
+                recorder.expect(operations.reduce("add", span, None, False), math.isfinite)
+            return True
         execute(self._variants[key], [*slots, *shadows.values(), flag])
         small = (span for n, span in gradients.items() if n not in large and span.shape)
         numbers = (host_memory.read_number(span) for span in gradients.values() if not span.shape)
@@ -123,7 +141,17 @@ class Presummed:
         if self._output[0] not in sweep.adjoints:
             self._whole.is_wasteful = True
             return
-        factor = float(host_memory.read_number(sweep.adjoint(self._output)))
+        adjoint, recorder = sweep.adjoint(self._output), current_recorder()
+        if recorder and sweep.has_begun:
+            for place, gradient in self._gradients:
+                sweep.adopt(
+                    place,
+                    kernels.elementwise(scaled, [gradient, adjoint], allocate(gradient.layout)),
+                )
+            return
+        if recorder:  # The sum is the last thing on the launch tape, so it is the loss itself.
+            recorder.expect(adjoint, lambda factor: factor == 1)
+        factor = 1.0 if recorder else float(host_memory.read_number(adjoint))
         for place, gradient in self._gradients if factor else ():
             if factor != 1:
                 out = gradient if sweep.is_last else None

@@ -62,6 +62,7 @@ class Sweep:
         # These are launched so often that specialising one of their launches would not pay.
         self.frequent: Collection[Derivatives] = ()
         self.ready: dict[object, Ready] = {}  # Records that repeat reuse their entry here.
+        self.has_begun = False  # True once the last record is done.
         self.restore = Restorer().restore
 
     def run(self, records: list[Record]) -> None:
@@ -69,6 +70,7 @@ class Sweep:
         while records:
             record = records.pop()
             record.backward(self)
+            self.has_begun = True
             for key in record.created:
                 self.adjoints.pop(key, None)
 
@@ -100,7 +102,7 @@ class Sweep:
         """Whether the storage of `value` can itself become the adjoint."""
         key, _, layout = place
         is_whole = covers(layout, key.nbytes) and key.device == value.storage.device
-        return is_whole and not (key in self.adjoints or key.origin or running.transform)
+        return is_whole and _is_final() and not (key in self.adjoints or key.origin)
 
     def add(self, place: Place, value: Span) -> None:
         """Adds `value` to the adjoint at `place`."""

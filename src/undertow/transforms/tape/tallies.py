@@ -12,6 +12,7 @@ from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
 from undertow.transforms.forward import Forward
+from undertow.transforms.tracing.recorder import current_recorder
 
 _WORTH_OMITTING_TESTS = 512  # A launch needs an array with this many elements.
 _SEARCH_COST = 6  # Searching one element for NaN costs as much as this many zero tests.
@@ -43,7 +44,7 @@ class Tallies(dict[Derivatives, Tally]):
         options = settings.options
         if options.deterministic or not options.is_compiled:
             return frozenset()
-        if not all(isinstance(transform, Forward) for transform in in_force()):
+        if not all(isinstance(each, Forward) or each.speculates for each in in_force()):
             return frozenset()
         saved = {
             d: n.launches * n.zero_tests
@@ -59,6 +60,10 @@ class Tallies(dict[Derivatives, Tally]):
 
 def shows_nan(adjoints: list[Span]) -> bool:
     """Whether there is a NaN in these adjoints or in their tangents."""
+    if recorder := current_recorder():
+        for span in adjoints:
+            recorder.expect(operations.reduce("add", span, None, False), lambda x: x == x)
+        return False
     for transform in in_force():
         assert isinstance(transform, Forward)
         adjoints = [*adjoints, *filter(None, map(transform.tangent, adjoints))]

@@ -51,15 +51,22 @@ class Recorder(Transform):
     """Records one run. The shadow of a traced storage is the `Buffer` that stands for it.
 
     The transforms that were running before it see none of the launches until they are replayed.
+    If it `speculates`, a transform may record a faster way that is right only for usual values,
+    provided that it calls `expect` to have them tested. If it `is_first_stage`, its trace will be
+    replayed only under a gradient.
     """
 
     is_recorder = True
 
-    def __init__(self, is_final: bool = False) -> None:
+    def __init__(
+        self, is_final: bool = False, speculates: bool = False, is_first_stage: bool = False
+    ) -> None:
         self._enclosing = current_recorder()
         hidden = (*in_force(), *(first.hidden if (first := outermost()) else ()))
         without_transforms(super().__init__)
-        self.hidden, self.is_final = hidden, is_final
+        self.hidden, self.is_final, self.speculates = hidden, is_final, speculates
+        self.is_first_stage = is_first_stage
+        self.expectations: list[tuple[Span, Callable[[float], bool]]] = []
         self.steps: list[Step] = []
         self._serial = next_serial()
         self._new = object()  # A new storage has an `Untouched` watcher under this key.
@@ -152,6 +159,10 @@ class Recorder(Transform):
             span = copying.copy(span)
         return self._view(span)
 
+    def expect(self, number: Span, test: Callable[[float], bool]) -> None:
+        """Makes each run valid only if this span of rank 0, as it now is, passes the test."""
+        self.expectations.append((copying.copy(number, self.launch), test))
+
     def require_constant(self, number: Any) -> None:
         """Raises `ValueNeeded` if NumPy computed this float from what a launch would write."""
         if self._has_marks and number != number:
@@ -162,33 +173,38 @@ class Recorder(Transform):
     def allocated(self, span: Span, zeroed: bool) -> None:
         Untouched(span.storage, self._new, zeroed)
 
-    def launch(self, program: Program, slots: Slots) -> None:
+    def launch(self, program: Program, slots: Slots, tells_watchers: bool = True) -> None:
         if program.is_idle:
             return
         slots = list(slots)
         for k in program.arrays:
             if k in program.reads or k in program.writes:
-                slots[k] = self._ready(slots[k], program, slots, k)
+                slots[k] = self._ready(slots[k])
+                if self._shared:
+                    self._verify(program, slots, k)
             else:
                 slots[k] = shape_only(slots[k].layout)
-        for k in program.writes:
+        for k in program.writes if tells_watchers else ():
             self._tell_watchers(program, slots, k)
-        self.append(program, slots)
+        self._append(program, slots)
 
-    def _ready(self, span: Span, program: Program, slots: Slots, position: int) -> Span:
+    def _ready(self, span: Span) -> Span:
         """Returns the span with a storage of its own, once nothing else is due to write it."""
         if span.source is not None:
             span = foreign.claimed(span)
             self._volatile.add(span.storage)
         if pending_launch := span.storage.pending_launch:
             pending_launch()
-        if self._shared and (shared := self._shared.get(span.storage)):
+        return span
+
+    def _verify(self, program: Program, slots: Slots, position: int) -> None:
+        span = slots[position]
+        if shared := self._shared.get(span.storage):
             for footprint in program.read_footprint, program.write_footprint:
                 box = footprint.box(position, slots) if program.takes_integers else None
                 shared.verify(span.within(box))
                 if box is None:
                     break
-        return span
 
     def _tell_watchers(self, program: Program, slots: Slots, position: int) -> None:
         """Nothing runs yet, but a launch tape must still save what is to be overwritten."""
@@ -199,13 +215,12 @@ class Recorder(Transform):
                 tell_watchers(program, slots, position)
             watchers.update(own)
 
-    def append(self, program: Program, slots: Slots) -> None:
-        """Records a launch whose watchers have been told."""
+    def _append(self, program: Program, slots: Slots) -> None:
         views = list(slots)
-        for k in program.reads:
-            views[k] = self._view(slots[k])
         for k in program.writes:
             views[k] = self._written_view(slots[k], is_filled=k in program.fills)
+        for k in program.reads.difference(program.writes):
+            views[k] = self._view(slots[k])
         for slot in slots if self._has_marks else ():
             if type(slot) is float:
                 self.require_constant(slot)
@@ -279,7 +294,10 @@ class Recorder(Transform):
         self, function: Callable[[list[Span]], list[Span]], spans: Sequence[Span], name: str
     ) -> list[Span]:
         """Records a call of `function`, and returns traced spans for its results."""
-        spans = [copying.copy(span, self.launch) for span in spans]
+        spans = [self._ready(span) for span in spans]
+        for span in spans:
+            if shared := self._shared.get(span.storage):
+                shared.verify(span)
         views = [self._view(span) for span in spans]
         was_rehearsing, running.is_rehearsing = running.is_rehearsing, True
         try:
@@ -295,17 +313,21 @@ class Recorder(Transform):
 
     def _evaluate(self, span: Span) -> Span:
         """Returns a copy of what a traced span holds in this call. Nothing else is changed."""
+        view = self._view(span)
         values, steps = self._values, self.steps[self._evaluated :]
         self._evaluated = len(self.steps)
-        last_uses = {view.buffer: step for step in steps for view in step.views()}
+        last_uses = {each.buffer: step for step in steps for each in step.views()}
         given = self._given | {buffer: _whole(storage) for storage, buffer in self._kept.items()}
-        for step in steps:
-            buffers = {view.buffer for view in step.views()}
+
+        def load(buffers: set[Buffer]) -> None:
             for buffer in buffers.difference(values):
                 if buffer.contents:
                     values[buffer] = copying.copy(buffer.contents)
                 elif buffer.kind != "local":
                     values[buffer] = self._first_contents(given[buffer])
+
+        for step in steps:
+            load(buffers := {each.buffer for each in step.views()})
             if isinstance(step, Launch):
                 values.run(Launch(step.program.without_prints, step.slots))
             for buffer in buffers:
@@ -314,7 +336,8 @@ class Recorder(Transform):
         for buffer in [buffer for buffer in values if self._is_dead(buffer)]:
             if buffer not in last_uses:
                 del values[buffer]
-        return copying.copy(values.span(self._view(span)))
+        load({view.buffer})
+        return copying.copy(values.span(view))
 
     def _is_dead(self, buffer: Buffer) -> bool:
         return buffer in self._storages and self._storages[buffer]() is None

@@ -8,17 +8,22 @@ from undertow.caching import cached_property
 from undertow.ir.types import U8
 from undertow.runtime.array.host_array import as_span, deliver, kind_among, wrap
 from undertow.runtime.launch.dispatch import live, require_reach, running
-from undertow.runtime.memory import foreign
+from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
 from undertow.transforms.tracing.calls import Call, is_array, is_variable
+from undertow.transforms.tracing.fusing import fuse_launches
 from undertow.transforms.tracing.pruning import without_dead_launches, without_needless_copies
 from undertow.transforms.tracing.recorder import Recorder
 from undertow.transforms.tracing.replaying import Replay
 from undertow.transforms.tracing.shared_memory import tensor_under
 from undertow.transforms.tracing.templates import Template
 from undertow.transforms.tracing.trace import Buffer, Launch, Trace
+
+
+class WrongExpectation(Exception):
+    """A run did not go as its recording expected, so its results are of no use."""
 
 
 class Recording:
@@ -49,17 +54,23 @@ class Recording:
         self._result = Template(f(*args, **kwargs), is_array, arrays)
         for number in filter(is_variable, self._result.constants):
             recorder.require_constant(number)
-        return [as_span(x, "a result") for x in arrays]
+        self._tests = [test for _, test in recorder.expectations]
+        return [as_span(x, "a result") for x in arrays] + [x for x, _ in recorder.expectations]
 
     def _optimised(self, trace: Trace) -> Trace:
         if self._options.debug:  # Its reports are about the launches as they were written.
             return trace
-        return without_needless_copies(without_dead_launches(trace))
+        return fuse_launches(without_needless_copies(without_dead_launches(trace)))
 
     @property
     def captures_traced_arrays(self) -> bool:
         """Whether it belongs to the one run of an enclosing recording."""
         return any(span.storage.is_traced for span in self._captured.values())
+
+    @property
+    def expects_values(self) -> bool:
+        """Whether a run may raise `WrongExpectation`."""
+        return bool(self._tests)
 
     @cached_property
     def is_repeatable(self) -> bool:
@@ -92,6 +103,9 @@ class Recording:
                 outputs = self._replay(inputs)
         finally:
             self._report_writes(call)
+        for test in reversed(self._tests):
+            if not test(float(host_memory.read_number(outputs.pop()))):
+                raise WrongExpectation
         kind = kind_among(call.variables)
         return self._result.fill([deliver(span, kind) for span in outputs])
 
