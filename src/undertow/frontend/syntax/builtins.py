@@ -9,7 +9,7 @@ import numpy as np
 from undertow.frontend.arrays import primitives, scratch, tensors, vector_builtins
 from undertow.frontend.control import sequences
 from undertow.frontend.functions import derivatives, routines
-from undertow.frontend.syntax import elementwise, formatting, standard_names, subscripts
+from undertow.frontend.syntax import elementwise, formatting, library, standard_names, subscripts
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -98,6 +98,7 @@ MEANINGS: dict[str, Meaning] = {
     **vector_builtins.MEANINGS,
     **primitives.MEANINGS,
     **scratch.MEANINGS,
+    "call_by_name": library.call_by_name,
     "fortran": routines.call_fortran,
     "jvp": derivatives.jvp,
     "vjp": derivatives.vjp,

@@ -7,6 +7,7 @@ is used where its operands are small and no option needs the full definition.
 import functools
 import inspect
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -42,6 +43,8 @@ _GENERAL_FORMS: dict[str, Any] = {
 }
 _MOST_UNROLLED_PRODUCTS = 512  # A product of matrices that needs more becomes loops.
 _MOST_EYE_ROWS = 32
+
+_signature = functools.cache(inspect.signature)
 
 
 def call_builtin(
@@ -128,7 +131,10 @@ def call(
     return _in_registers(context, result) if _are_in_registers(args) else result
 
 
-_signature = functools.cache(inspect.signature)
+def call_by_name(context: Context, definition: Any, arguments: Sequence[tuple[str, Any]]) -> Any:
+    """Traces a definition on the value of each parameter, whatever its kind."""
+    bound = inspect.BoundArguments(_signature(definition), OrderedDict(arguments))
+    return context.call(definition, bound.args, bound.kwargs)
 
 
 def _are_in_registers(args: Sequence[Any]) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.language.elementwise import where
+from undertow.language.elementwise import detach, where
 from undertow.language.intrinsics import require
 from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
@@ -32,24 +32,27 @@ def _precedes(x: Any, y: Any) -> Any:
     return (x < y) | ((y != y) & (x == x))
 
 
-def _merge_sort(n: Any, key: Any, store: Any) -> None:
+def _merge_sort(n: Any, dtype: Any, key: Any, store: Any) -> None:
     """Calls `store(rank, k)` for each position `k` below `n`. Equal keys keep their order."""
-    runs = np.empty((2, n), np.int64)  # Each round merges from one row into the other.
+    # Each round merges from one row of these into the other.
+    keys, positions = np.empty((2, n), dtype), np.empty((2, n), np.int64)
     for k in range(n):
-        put(runs, (0, k), k)
+        put(keys, (0, k), detach(key(k)))
+        put(positions, (0, k), k)
     width, row = 1, 0
     while width < n:
         for start in range(0, n, 2 * width):
             middle, stop = min(start + width, n), min(start + 2 * width, n)
             i, j = start, middle
             for k in range(start, stop):
-                left, right = item(runs, (row, min(i, n - 1))), item(runs, (row, min(j, n - 1)))
-                takes_right = (i >= middle) | ((j < stop) & _precedes(key(right), key(left)))
-                put(runs, (1 - row, k), where(takes_right, right, left))
+                left, right = item(keys, (row, min(i, n - 1))), item(keys, (row, min(j, n - 1)))
+                takes_right = (i >= middle) | ((j < stop) & _precedes(right, left))
+                put(keys, (1 - row, k), where(takes_right, right, left))
+                put(positions, (1 - row, k), item(positions, (row, where(takes_right, j, i))))
                 i, j = where(takes_right, i, i + 1), where(takes_right, j + 1, j)
         width, row = 2 * width, 1 - row
     for k in range(n):
-        store(k, item(runs, (row, k)))
+        store(k, item(positions, (row, k)))
 
 
 @implements("np.argsort")
@@ -60,6 +63,7 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
     def sort_line(others: Shape) -> None:
         _merge_sort(
             a.shape[axis],
+            a.dtype,
             lambda k: item(a, inserted(others, axis, k)),
             lambda rank, k: put(result, inserted(others, axis, rank), k),
         )
@@ -214,7 +218,8 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None)
         require_equal(np.shape(a), np.shape(weights), "the weights and the values differ in shape")
         weights, _ = flat_unless(weights, None)
     a, _ = flat_unless(a, None)
-    if as_array(bins).ndim:
+    is_even = as_array(bins).ndim == 0
+    if not is_even:
         edges = as_array(bins)
         require_rank(edges, 1, "bins")
         is_valid = len(edges) > 0 and not np.any(np.diff(edges) < 0)
@@ -225,7 +230,13 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None)
 
     def bin_of(index: Shape) -> Any:
         x = item(a, index)
-        k = min(_insertion_point(edges, x, "right"), count) - 1
+        if is_even:  # A division usually finds the right one.
+            low, high = item(edges, (0,)), item(edges, (count,))
+            guess = (x - low) * (count / (high - low))
+            k = int(where((guess > 0) & (guess < count), guess, 0))
+            if item(edges, (k,)) <= x < item(edges, (k + 1,)):
+                return k
+        k = min(int(_insertion_point(edges, x, "right")), count) - 1
         return where(x <= item(edges, (count,)), k, -1)
 
     dtype = np.int64 if weights is None else weights.dtype

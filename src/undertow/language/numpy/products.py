@@ -21,10 +21,8 @@ from undertow.language.numpy.primitives import (
     fortran,
     generate,
     in_parallel,
-    inserted,
     item,
     put,
-    removed,
     require_equal,
     require_rank,
     share_array,
@@ -32,13 +30,14 @@ from undertow.language.numpy.primitives import (
     stretch,
     whole_array,
 )
+from undertow.language.numpy.reductions import float_sums
 
 # In a stack of matrices, a product with fewer multiplications is not worth a call of BLAS.
 _LEAST_STACKED_WORK = 2048
 
 
 @Routine
-def _add_product(a: Any, b: Any, c: Any, *, flip_a: bool, flip_b: bool) -> None:
+def _gemm(a: Any, b: Any, c: Any, *, flip_a: bool, flip_b: bool) -> None:
     """Adds `a @ b` to `c`. A flipped operand is transposed first."""
     rows, columns = c.shape
     inner = a.shape[0 if flip_a else 1]
@@ -49,7 +48,7 @@ def _add_product(a: Any, b: Any, c: Any, *, flip_a: bool, flip_b: bool) -> None:
     fortran("blas.gemm", *letters, columns, rows, inner, 1.0, *operands, 1.0, *result, writes=(c,))
 
 
-@_add_product.portable_form
+@_gemm.portable_form
 def _(a: Any, b: Any, c: Any, *, flip_a: bool, flip_b: bool) -> None:
     left, right = a.T if flip_a else a, b.T if flip_b else b
 
@@ -62,27 +61,27 @@ def _(a: Any, b: Any, c: Any, *, flip_a: bool, flip_b: bool) -> None:
     for_each(c.shape, add_element)
 
 
-@_add_product.forward_rule
+@_gemm.forward_rule
 def _(
     a: Any, b: Any, c: Any, a_tan: Any, b_tan: Any, c_tan: Any, *, flip_a: bool, flip_b: bool
 ) -> None:
-    _add_product(a, b, c, flip_a=flip_a, flip_b=flip_b)
-    _add_product(a_tan, b, c_tan, flip_a=flip_a, flip_b=flip_b)
-    _add_product(a, b_tan, c_tan, flip_a=flip_a, flip_b=flip_b)
+    _gemm(a, b, c, flip_a=flip_a, flip_b=flip_b)
+    _gemm(a_tan, b, c_tan, flip_a=flip_a, flip_b=flip_b)
+    _gemm(a, b_tan, c_tan, flip_a=flip_a, flip_b=flip_b)
 
 
-@_add_product.reverse_rule
+@_gemm.reverse_rule
 def _(
     a: Any, b: Any, c: Any, a_adj: Any, b_adj: Any, c_adj: Any, *, flip_a: bool, flip_b: bool
 ) -> None:
     if flip_a:
-        _add_product(b, c_adj, a_adj, flip_a=flip_b, flip_b=True)
+        _gemm(b, c_adj, a_adj, flip_a=flip_b, flip_b=True)
     else:
-        _add_product(c_adj, b, a_adj, flip_a=False, flip_b=not flip_b)
+        _gemm(c_adj, b, a_adj, flip_a=False, flip_b=not flip_b)
     if flip_b:
-        _add_product(c_adj, a, b_adj, flip_a=True, flip_b=flip_a)
+        _gemm(c_adj, a, b_adj, flip_a=True, flip_b=flip_a)
     else:
-        _add_product(a, c_adj, b_adj, flip_a=not flip_a, flip_b=False)
+        _gemm(a, c_adj, b_adj, flip_a=not flip_a, flip_b=False)
 
 
 def _for_blas(a: Any, dtype: Any) -> Any:
@@ -94,12 +93,17 @@ def _for_blas(a: Any, dtype: Any) -> Any:
     return copied(a, dtype), False
 
 
-def _product_by_blas(a: Any, b: Any, dtype: Any) -> Any:
-    (left, flip_a), (right, flip_b) = _for_blas(a, dtype), _for_blas(b, dtype)
+def add_product(a: Any, b: Any, result: Any) -> None:
+    """Adds the product of two matrices to a whole array of float32 or float64."""
+    (left, flip_a), (right, flip_b) = _for_blas(a, result.dtype), _for_blas(b, result.dtype)
     if share_array(left, right):  # The arrays of a call must be distinct.
-        right = copied(right, dtype)
+        right = copied(right, result.dtype)
+    _gemm(left, right, result, flip_a=flip_a, flip_b=flip_b)
+
+
+def _product_by_blas(a: Any, b: Any, dtype: Any) -> Any:
     result = np.zeros((a.shape[0], b.shape[1]), dtype)
-    _add_product(left, right, result, flip_a=flip_a, flip_b=flip_b)
+    add_product(a, b, result)
     return result
 
 
@@ -149,17 +153,23 @@ def _matrix_product(a: Any, b: Any, dtype: Any) -> Any:
 
 
 def _vector_times_matrix(x: Any, b: Any, dtype: Any) -> Any:
-    def element(index: Shape) -> Any:
-        column = lambda k: item(b, inserted(index, b.ndim - 2, k))  # noqa: E731
-        return _sum_of_products(len(x), dtype, lambda k: item(x, (k,)), column)
+    if dtype.kind != "f":
+        return _matrix_times_vector(np.swapaxes(b, -1, -2), x, dtype)
 
-    return generate(removed(b.shape, b.ndim - 2), element)
+    def term(index: Shape) -> Any:
+        return np.float64(item(x, (index[-2],))) * item(b, index)
+
+    return float_sums(b.shape, (b.ndim - 2,), term, dtype)
 
 
 def _matrix_times_vector(a: Any, x: Any, dtype: Any) -> Any:
-    def element(index: Shape) -> Any:
-        row = lambda k: item(a, (*index, k))  # noqa: E731
-        return _sum_of_products(len(x), dtype, row, lambda k: item(x, (k,)))
+    if a.ndim == 2 and dtype.kind == "f" and whole_array(a.T) is not None:
+        return _vector_times_matrix(x, a.T, dtype)
+
+    def element(row: Shape) -> Any:
+        return _sum_of_products(
+            len(x), dtype, lambda k: item(a, (*row, k)), lambda k: item(x, (k,))
+        )
 
     return generate(a.shape[:-1], element)
 

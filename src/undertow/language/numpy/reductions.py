@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from undertow.frontend.definitions.routine import CompileTime
 from undertow.language.elementwise import detach, isfinite, sqrt, where
 from undertow.language.intrinsics import require
 from undertow.language.numpy import implements
@@ -13,13 +14,13 @@ from undertow.language.numpy.primitives import (
     as_array,
     common_dtype,
     constant,
-    copied,
     delivered,
     flat_unless,
     float_dtype,
     fold,
     for_each,
     generate,
+    in_parallel,
     inserted,
     item,
     named_dtype,
@@ -31,13 +32,21 @@ from undertow.language.numpy.primitives import (
     stretch,
 )
 
+_ALL = slice(None)
+
+
+def _with_kept_axes(result: Any, axes: Shape, rank: int, keepdims: Any) -> Any:
+    if constant(keepdims) and rank:
+        return as_array(result)[tuple([None if k in axes else _ALL for k in range(rank)])]
+    return result
+
 
 def reduce(a: Any, axis: Any, keepdims: Any, combine: Any) -> Any:
     """Returns `combine(shape, element)` of each part of `a` that lies along the axes.
 
     `shape` is that of the part, and `element` reads it.
     """
-    named, keepdims = some_axes(axis, a.ndim), constant(keepdims)
+    named = some_axes(axis, a.ndim)
     axes = [k for k in range(a.ndim) if k in named]
     kept = [k for k in range(a.ndim) if k not in named]
     moved = a.transpose((*kept, *axes))
@@ -45,12 +54,36 @@ def reduce(a: Any, axis: Any, keepdims: Any, combine: Any) -> Any:
     result = generate(
         outer_shape, lambda outer: combine(inner_shape, lambda inner: item(moved, outer + inner))
     )
-    if keepdims and a.ndim:
-        return as_array(result)[tuple([None if k in named else _ALL for k in range(a.ndim)])]
-    return result
+    return _with_kept_axes(result, named, a.ndim, keepdims)
 
 
-_ALL = slice(None)
+def _without(items: Shape, axes: Shape) -> Shape:
+    return tuple([x for k, x in enumerate(items) if k not in axes])
+
+
+def float_sums(shape: Shape, axes: Shape, term: Any, finish: Any) -> Any:
+    """Sums `term(index)` over the axes in float64, and returns `finish` of each sum."""
+    kept = _without(tuple(range(len(shape))), axes)
+    if 0 in axes and len(shape) - 1 in kept and not in_parallel():
+        # Summing one column after another would read memory out of order.
+        totals = np.zeros(_without(shape, axes))
+        for_each(shape, lambda index: put(totals, _without(index, axes), term(index), "add"))
+        return generate(totals.shape, lambda index: finish(item(totals, index)))
+
+    def element(outer: Shape) -> Any:
+        def reordered(inner: Shape) -> Any:
+            return term(tuple([(outer + inner)[k] for k in _places(kept, len(shape))]))
+
+        return finish(fold("add", _without(shape, kept), reordered, np.float64))
+
+    return generate(_without(shape, axes), element)
+
+
+@CompileTime
+def _places(kept: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    """Returns where each axis stands when the kept ones are put first."""
+    order = [*kept, *(k for k in range(rank) if k not in kept)]
+    return tuple(map(order.index, range(rank)))
 
 
 def _total_dtype(a: Any, dtype: Any) -> Any:
@@ -60,6 +93,11 @@ def _total_dtype(a: Any, dtype: Any) -> Any:
 
 
 def folded(code: str, a: Any, axis: Any, dtype: Any, keepdims: Any) -> Any:
+    if code == "add" and dtype.kind == "f":
+        axes = some_axes(axis, a.ndim)
+        sums = float_sums(a.shape, axes, lambda index: dtype(item(a, index)), dtype)
+        return _with_kept_axes(sums, axes, a.ndim, keepdims)
+
     def combine(shape: Shape, element: Any) -> Any:
         return fold(code, shape, lambda index: dtype(element(index)), dtype)
 
@@ -121,8 +159,9 @@ def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any
     return delivered(amax(a, axis, keepdims=keepdims) - amin(a, axis, keepdims=keepdims), out)
 
 
-def _mean_of(shape: Shape, element: Any) -> Any:
-    return fold("add", shape, element, np.float64) / math.prod(shape)
+def _means(a: Any, axes: Shape, dtype: Any) -> Any:
+    count = math.prod([a.shape[k] for k in axes])
+    return float_sums(a.shape, axes, lambda index: item(a, index), lambda s: dtype(s / count))
 
 
 @implements("np.mean")
@@ -132,21 +171,24 @@ def mean(
     a = as_array(a)
     dtype = named_dtype(dtype, float_dtype(a.dtype))
     require(dtype.kind == "f", TypeError, "the `dtype` of a mean must be a float in a kernel")
-    result = reduce(a, axis, keepdims, lambda shape, element: dtype(_mean_of(shape, element)))
-    return delivered(result, out)
+    axes = some_axes(axis, a.ndim)
+    return delivered(_with_kept_axes(_means(a, axes, dtype), axes, a.ndim, keepdims), out)
 
 
 def _spread(a: Any, axis: Any, dtype: Any, ddof: Any, keepdims: Any, finish: Any) -> Any:
     """Returns `finish` of the variance."""
     dtype = named_dtype(dtype, float_dtype(a.dtype))
     require(dtype.kind == "f", TypeError, "the `dtype` of a variance must be a float in a kernel")
+    axes = some_axes(axis, a.ndim)
+    centres = _means(a, axes, np.float64)
+    count = max(math.prod([a.shape[k] for k in axes]) - ddof, 0)
 
-    def combine(shape: Shape, element: Any) -> Any:
-        centre = _mean_of(shape, element)
-        squares = fold("add", shape, lambda index: (element(index) - centre) ** 2, np.float64)
-        return dtype(finish(squares / max(math.prod(shape) - ddof, 0)))
+    def square(index: Shape) -> Any:
+        centre = item(centres, _without(index, axes)) if centres.ndim else centres
+        return (item(a, index) - centre) ** 2
 
-    return reduce(a, axis, keepdims, combine)
+    result = float_sums(a.shape, axes, square, lambda s: dtype(finish(s / count)))
+    return _with_kept_axes(result, axes, a.ndim, keepdims)
 
 
 @implements("np.var")
@@ -197,7 +239,7 @@ def cov(m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any 
     rows = _variables(m, rowvar)
     if y is not None:
         rows = np.concatenate((rows, _variables(y, rowvar)))
-    centred = as_array(rows - mean(rows, 1, keepdims=True))
+    centred = as_array(rows - mean(rows, 1, np.float64, keepdims=True))
     lost = ddof if ddof is not None else 0 if bias else 1
     result = centred @ centred.T / max(rows.shape[1] - lost, 0)
     if y is None and as_array(m).ndim == 1:
@@ -207,11 +249,10 @@ def cov(m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any 
 
 
 def _variables(m: Any, rowvar: Any) -> Any:
-    """Returns a float64 matrix with a row for each variable."""
+    """Returns a matrix with a row for each variable."""
     m = as_array(m)
     require(m.ndim in (1, 2), ValueError, "`np.cov` takes vectors and matrices")
-    rows = m[None] if m.ndim == 1 else m if constant(rowvar) else m.T
-    return copied(rows, np.float64)
+    return m[None] if m.ndim == 1 else m if constant(rowvar) else m.T
 
 
 def _position_of_best(a: Any, axis: Any, keepdims: Any, is_better: Any) -> Any:

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from undertow.errors import DifferentiationError, users_line
-from undertow.frontend.definitions.annotations import ArrayOf, array_of
+from undertow.frontend.definitions.annotations import ArrayOf, Const, array_of
 from undertow.frontend.definitions.builtin import as_dtype
+from undertow.frontend.definitions.func import Func
 from undertow.frontend.definitions.vector import vector
-from undertow.ir.types import BOOL, FROM_NUMPY, DType
+from undertow.ir.types import BOOL, F32, F64, FROM_NUMPY, DType
 from undertow.language import elementwise as math
 from undertow.runtime.array import copying, indexing, kernels, operations
 from undertow.runtime.devices import device_among, require_device
@@ -19,6 +20,8 @@ from undertow.runtime.launch.dispatch import inspect_values, is_recording
 from undertow.runtime.memory import dlpack, foreign, host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Borrowed, Span, allocate
+
+_LEAST_BLAS_WORK = 1 << 16  # A product with fewer multiplications is not worth loading SciPy for.
 
 
 def _operator(f: Any, reflected: bool = False) -> Callable[["Array", Any], Any]:
@@ -122,6 +125,9 @@ class Array:
     def ravel(self) -> "Array":
         return self.reshape(-1)
 
+    def flatten(self) -> "Array":
+        return self.copy().reshape(-1)
+
     def copy(self) -> "Array":
         return wrap(copying.copy(self._span))
 
@@ -204,10 +210,10 @@ class Array:
         return wrap(kernels.elementwise(operations.invert, [self._span]))
 
     def __matmul__(self, other: Any) -> "Array":
-        return wrap(operations.matmul(self._span, as_span(other)))
+        return wrap(_matmul(self._span, as_span(other)))
 
     def __rmatmul__(self, other: Any) -> "Array":
-        return wrap(operations.matmul(as_span(other), self._span))
+        return wrap(_matmul(as_span(other), self._span))
 
     def __imatmul__(self, other: Any) -> "Array":
         self[...] = self @ other
@@ -305,6 +311,36 @@ def wrap(span: Span) -> Array:
     if type(storage := span.storage) is Borrowed:
         storage.arrays[id(array)] = array
     return array
+
+
+def _matmul(a: Span, b: Span) -> Span:
+    """Gives large products of float matrices to BLAS, and the rest to a kernel of plain loops."""
+    if len(a.shape) > 1 and len(b.shape) == 2 and a.shape[-1] == b.shape[0]:
+        is_large = a.layout.size * b.shape[1] >= _LEAST_BLAS_WORK
+        if is_large and device_among([a, b]) == "cpu":
+            if (dtype := operations.promote([a, b])) in (F32, F64):
+                return _matmul_by_blas(a, b, dtype)
+    return operations.matmul(a, b)
+
+
+@Func
+def _matrix_product(a: Any, b: Any, out: Any, flip_a: Const[bool], flip_b: Const[bool]) -> None:
+    from undertow.language.numpy.products import add_product
+
+    add_product(a.T if flip_a else a, b.T if flip_b else b, out)
+
+
+def _matmul_by_blas(a: Span, b: Span, dtype: DType) -> Span:
+    rows = indexing.reshape(a, (-1, a.shape[-1]))
+    out = copying.zeros(dense(dtype, (rows.shape[0], b.shape[1])), "cpu")
+    # An operand that is stored by columns is passed as its transpose, which needs no copy.
+    flips = [x.layout.strides[0] == 1 and x.layout.strides[1] != 1 for x in (rows, b)]
+    left, right = (
+        indexing.transpose(x, (1, 0)) if flip else x
+        for x, flip in zip((rows, b), flips, strict=True)
+    )
+    _matrix_product(wrap(left), wrap(right), wrap(out), *flips)
+    return indexing.reshape(out, (*a.shape[:-1], b.shape[1]))
 
 
 def _extents(given: Sequence[Any]) -> tuple[int, ...]:

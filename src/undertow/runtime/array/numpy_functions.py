@@ -1,7 +1,8 @@
 """NumPy's functions on `ut.Array`s.
 
-If an argument is active, a function that is listed here is differentiated, and any other is
-refused. If none is active, the function is NumPy's own and gives NumPy's result.
+If an argument is active, a function that is listed here or defined in `language/numpy` is
+differentiated, and any other is refused. If none is active, the function is NumPy's own and gives
+NumPy's result.
 """
 
 import inspect
@@ -13,7 +14,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from undertow.ir.types import FROM_NUMPY
 from undertow.language import elementwise, vectors
-from undertow.runtime.array import functions, indexing, operations
+from undertow.language.numpy import METHODS
+from undertow.runtime.array import definitions, functions, indexing, operations
 from undertow.runtime.array.host_array import Array, as_operand, as_span, is_operand, stack, wrap
 from undertow.runtime.launch.dispatch import inspect_values
 from undertow.runtime.memory import host_memory
@@ -62,9 +64,9 @@ _DISCRETE = {
 _METADATA = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
 
 
-def _concatenate(arrays: Sequence[Any], axis: int = 0) -> Array:
-    parts = [_array(x) for x in arrays]
-    axis = normalize_axis_index(axis, parts[0].ndim)
+def _concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Array:
+    parts = [_array(x).ravel() if axis is None else _array(x) for x in arrays]
+    axis = normalize_axis_index(axis or 0, parts[0].ndim)
     others = {(*part.shape[:axis], *part.shape[axis + 1 :], part.ndim) for part in parts}
     if len(others) > 1:
         raise ValueError(f"cannot join shapes {[part.shape for part in parts]} along axis {axis}")
@@ -110,7 +112,9 @@ _FUNCTIONS: Table = {
     np.amax: _reducing(functions.amax),
     np.where: lambda condition, x, y: elementwise.where(condition, x, y),
     np.clip: _clip,
-    np.dot: lambda a, b: vectors.dot(a, b),
+    np.dot: lambda a, b: (
+        vectors.dot(a, b) if np.ndim(b) <= 2 else definitions.call(np.dot, (a, b), {})
+    ),
     np.outer: lambda a, b: vectors.outer(a, b),
     np.trace: lambda a: vectors.trace(a),
     np.linalg.norm: lambda x: vectors.norm(x),
@@ -149,6 +153,15 @@ def _convert(x: Any, to_numpy: Callable[[Array], Any]) -> Any:
     return type(x)(_convert(item, to_numpy) for item in x) if type(x) in (list, tuple) else x
 
 
+def _by_definition(f: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Launches the function's definition if a derivative needs it, and otherwise calls NumPy."""
+    if f not in _DISCRETE and _any_active(args, kwargs):
+        result = definitions.call(f, args, kwargs)
+        if result is not NotImplemented:
+            return result
+    return _through_numpy(f, name, args, kwargs)
+
+
 def _through_numpy(f: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls NumPy's own function, unless that would lose a derivative."""
 
@@ -174,7 +187,7 @@ def _suits_kernels(x: Any) -> bool:
 
 def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
     if method != "__call__":
-        return _through_numpy(getattr(ufunc, method), f"{ufunc.__name__}.{method}", args, kwargs)
+        return _by_definition(getattr(ufunc, method), f"{ufunc.__name__}.{method}", args, kwargs)
     f = _OPERATORS.get(ufunc) or (_UFUNCS.get(ufunc) if _any_active(args, kwargs) else None)
     if f and all(map(_suits_kernels, args)):
         if not kwargs:
@@ -182,7 +195,7 @@ def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *args: Any, **kwargs
         if list(kwargs) == ["out"] and type(out := kwargs["out"][0]) is Array:
             out[...] = f(*args)
             return out
-    return _through_numpy(ufunc, ufunc.__name__, args, kwargs)
+    return _by_definition(ufunc, ufunc.__name__, args, kwargs)
 
 
 def _array_function(
@@ -195,8 +208,15 @@ def _array_function(
             pass  # The call has an option that cannot be differentiated.
         else:
             return f(*args, **kwargs)
-    return _through_numpy(function, function.__name__, args, kwargs)
+    return _by_definition(function, function.__name__, args, kwargs)
 
 
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: function(self, *args, **kwargs)
+
+
+for _name in METHODS:
+    if not hasattr(Array, _name):
+        setattr(Array, _name, _as_method(getattr(np, _name)))
 Array.__array_ufunc__ = _array_ufunc
 Array.__array_function__ = _array_function
