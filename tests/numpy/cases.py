@@ -6,6 +6,8 @@ import numpy as np
 import scipy.linalg
 import scipy.special
 
+import undertow as ut
+
 _rng = np.random.default_rng(0)
 _root = _rng.normal(size=(5, 5))
 
@@ -36,6 +38,7 @@ CREATION = [
     lambda n: (np.eye(n), np.eye(n, 3, -1, int), np.identity(n), np.ndarray((n, 2)).shape[1]),
     lambda a, v: (np.diag(a), np.diag(a, 3), np.diag(v, -1), np.tril(a, 1), np.triu(a), np.tril(v)),
     lambda x, v: (*np.meshgrid(x, v), *np.meshgrid(x, v, x, indexing="ij"), np.copy(x)),
+    lambda n: (np.mgrid[0:n, 1:7:2], np.mgrid[:n:0.5]),
 ]
 ELEMENTWISE = [
     lambda x, y: (np.less(x, y), np.less_equal(x, y), np.greater(x, y), np.greater_equal(x, y)),
@@ -88,6 +91,7 @@ ORDER = [
     lambda a, i, x: (np.flatnonzero(a > 0).sum(), np.nonzero(a > 0)[1].sum(), np.bincount(i, x)[3]),
     lambda x, y: (*np.histogram(x, 3), *np.histogram(x, 2, (0.2, 0.8), weights=y)),
     lambda x: np.histogram(x, np.array([0, 0.5, 0.6, 2]))[:1],
+    lambda a: (np.where(a > 0)[0].sum(), sum(i * a[i, j] for i, j in np.ndindex(a.shape))),
 ]
 PRODUCTS = [
     lambda a, b: (a @ b, b.T @ a.T, a @ a.T, a.T @ a, a[1:, ::2] @ b[::2]),
@@ -109,6 +113,10 @@ LINALG = [
     lambda s, v: (scipy.linalg.solve_triangular(s, v, "T"), scipy.linalg.cho_solve((s, True), v)),
     lambda a: (np.linalg.norm(a), np.linalg.norm(a, axis=0), np.linalg.norm(a, 1, 1, True)),
     lambda y: (np.linalg.norm(y, np.inf), np.linalg.norm(y, 3), np.linalg.norm(y, 0)),
+    lambda a: (ut.norm(a, 0), ut.normalize(a, axis=1), np.linalg.svd(a, compute_uv=False)),
+    lambda a: [x * x for x in np.linalg.svd(a, full_matrices=False)],
+    lambda b: [x * x for x in np.linalg.svd(b, full_matrices=False)],
+    lambda b: np.linalg.qr(b),
 ]
 
 _GROUPS = {

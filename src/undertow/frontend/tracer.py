@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -175,8 +176,10 @@ class _Arguments:
         view = context.view(slot, name)
         if isinstance(arg, ArrayArg):
             return view
+        shape = tuple(n or 0 for n in slot.shape)
+        if math.prod(shape) > calls.MOST_IN_REGISTERS and not arg.weak:
+            return view
         if arg.slot not in self.tensors:
-            shape = tuple(n or 0 for n in slot.shape)
             items = tuple(Number(x.value, arg.weak) for x in leaves(access.load(b, view, shape)))  # type: ignore[union-attr]
             self.tensors[arg.slot] = Tensor(shape, items), items, view
         return self.tensors[arg.slot][0]

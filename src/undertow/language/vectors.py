@@ -1,6 +1,5 @@
 """The functions of vectors and matrices as plain Python runs them."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,12 +54,20 @@ def _cross(a: Any, b: Any) -> Any:
     return _as_vector_like(np.cross(a, b), a, b)
 
 
-def _scaled(v: Any) -> tuple[Any, Any, int]:
+class _AlongAxis(Builtin):
+    """A builtin of one array and an optional `axis`."""
+
+    def __call__(self, v: Any, axis: Any = None) -> Any:
+        return super().__call__(v) if axis is None else super().__call__(v, axis)
+
+
+def _scaled(v: Any, axis: Any) -> tuple[Any, Any, Any]:
     """Returns `v / 2**exponent` in float64, its length, and an exponent that brings it near 1."""
     wide = np.asanyarray(v).astype(np.float64, casting="same_kind")
-    exponent = math.frexp(np.abs(wide).max(initial=0))[1]
+    keeps = axis is not None
+    exponent = np.frexp(np.abs(np.asarray(wide)).max(axis, initial=0, keepdims=keeps))[1]
     scaled = np.ldexp(wide, -exponent)
-    return scaled, np.sqrt(np.sum(scaled * scaled)), exponent
+    return scaled, np.sqrt(np.sum(scaled * scaled, axis, keepdims=keeps)), exponent
 
 
 def _float_dtype(v: Any) -> Any:
@@ -69,17 +76,18 @@ def _float_dtype(v: Any) -> Any:
 
 
 @np.errstate(all="ignore")
-def _norm(v: Any) -> Any:
+def _norm(v: Any, axis: Any = None) -> Any:
     """Returns the Euclidean length of a vector, or the Frobenius norm of a matrix."""
-    _, length, exponent = _scaled(v)
-    return np.ldexp(length, exponent).astype(_float_dtype(v))
+    _, length, exponent = _scaled(v, axis)
+    result = np.ldexp(length, exponent).astype(_float_dtype(v))
+    return result if axis is None else np.squeeze(result, axis)[()]
 
 
 @np.errstate(all="ignore")
-def _normalize(v: Any) -> Any:
+def _normalize(v: Any, axis: Any = None) -> Any:
     """Returns `v` divided by its length, or zeros if that is zero."""
-    scaled, length, _ = _scaled(v)
-    return (scaled / (length or 1.0)).astype(_float_dtype(v))
+    scaled, length, _ = _scaled(v, axis)
+    return (scaled / np.where(length == 0, 1.0, length)).astype(_float_dtype(v))
 
 
 vec = Builtin("vec", _vec)
@@ -88,6 +96,6 @@ eye = Builtin("eye", _eye)
 dot = Builtin("dot", lambda a, b: _as_vector_like(np.dot(a, b), a, b))
 cross = Builtin("cross", _cross)
 outer = Builtin("outer", lambda a, b: _as_vector_like(np.outer(a, b), a, b))
-norm = Builtin("norm", _norm)
-normalize = Builtin("normalize", _normalize)
+norm = _AlongAxis("norm", _norm)
+normalize = _AlongAxis("normalize", _normalize)
 trace = Builtin("trace", lambda m: np.trace(np.asarray(m)))

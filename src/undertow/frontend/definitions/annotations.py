@@ -236,6 +236,8 @@ def is_struct(kind: object) -> bool:
 
 
 def struct_fields(kind: type) -> dict[str, Annotation | None]:
-    """Returns the annotation of each field of a struct class, in order."""
+    """Returns the annotation of each field of a struct class or a plain dataclass, in order."""
+    if not is_struct(kind):
+        return dict.fromkeys(field.name for field in dataclasses.fields(kind))
     fields: dict[str, Annotation | None] = vars(kind)["__struct_fields__"]
     return fields

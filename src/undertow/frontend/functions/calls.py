@@ -6,6 +6,7 @@ Arguments are bound and checked against their annotations, and the body of a fun
 import ast
 import dataclasses
 import inspect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,6 +46,8 @@ from undertow.frontend.values.traced import (
 )
 
 Parameter = inspect.Parameter
+# A matrix argument with more items stays in memory, so that its arithmetic becomes loops.
+MOST_IN_REGISTERS = 144
 
 
 @dataclass(eq=False)
@@ -89,7 +92,7 @@ def written_name(context: Context, function: Any) -> str:
     node = context.path[-1] if context.path else None
     if isinstance(node, ast.Call) and not context.frame.is_library:
         return ast.unparse(node.func)
-    return str(function.__name__)
+    return str(getattr(function, "__name__", function))
 
 
 def bind_func(
@@ -126,6 +129,9 @@ def conform(context: Context, value: Any, annotation: Annotation | None, subject
         if isinstance(value, View) and annotation.accepts(value.array.dtype, value.extents):
             return _with_element(context, value, annotation.element)
     elif isinstance(annotation, ValueOf):
+        if isinstance(value, View) and math.prod(annotation.shape) > MOST_IN_REGISTERS:
+            access.require_shape(b, value, annotation.shape)
+            return value
         if isinstance(value, View) and value.small_shape is None and value.extents:
             loaded = tensors.operand(b, value, annotation.shape)
             return Tensor(annotation.shape, tensors.items_of(loaded), [value.memory])
@@ -185,7 +191,7 @@ def named_tuple(context: Context, kind: Any, args: Sequence[Any], kwargs: dict[s
 
 def replace_fields(context: Context, struct: Any, /, **changes: Any) -> Struct:
     """Traces `dataclasses.replace`."""
-    if not isinstance(struct, Struct):
+    if not (isinstance(struct, Struct) and dataclasses.is_dataclass(struct.kind)):
         raise mistyped(f"`replace` takes a struct, not {describe(struct)}")
     kept = {name: cell.read() for name, cell in struct.fields.items()}
     return construct(context, struct.kind, (), kept | changes)

@@ -1,5 +1,6 @@
 """What a call means, for each kind of callable."""
 
+import dataclasses
 import functools
 import inspect
 import sys
@@ -9,7 +10,7 @@ from typing import Any
 
 from undertow.frontend.arrays import vector_builtins
 from undertow.frontend.control import sequences
-from undertow.frontend.definitions.annotations import ValueOf, is_struct
+from undertow.frontend.definitions.annotations import ValueOf
 from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.func import Func, Helper, Rules, Transformed, without_numba
 from undertow.frontend.definitions.routine import CompileTime, Routine
@@ -71,7 +72,7 @@ def call(
         return function.apply(context, args[0])
     if isinstance(function, ValueOf) and not kwargs:
         return vector_builtins.make_value(context, function.shape, *args)
-    if is_struct(function):
+    if isinstance(function, type) and dataclasses.is_dataclass(function):
         return calls.construct(context, function, args, kwargs)
     if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_make"):
         return calls.named_tuple(context, function, args, kwargs)

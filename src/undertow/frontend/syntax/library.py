@@ -40,9 +40,11 @@ _GENERAL_FORMS: dict[str, Any] = {
     **{name: getattr(np, name) for name in ("matmul", "dot", "outer", "trace", "cross")},
     "clamp": np.clip,
     "norm": np.linalg.norm,
+    "normalize": None,  # NumPy has no such function.
+    "where": np.where,
 }
 _MOST_UNROLLED_PRODUCTS = 512  # A product of matrices that needs more becomes loops.
-_MOST_EYE_ROWS = 32
+_MOST_EYE_ROWS = {"eye": 32, "numpy_eye": 12}  # `ut.eye` is weak, which an array cannot be.
 
 _signature = functools.cache(inspect.signature)
 
@@ -60,12 +62,14 @@ def call_builtin(
     if isinstance(function, np.ufunc) and name != "matmul":
         if kwargs or len(args) > function.nin:
             return call(context, function, args, kwargs)
-    elif general := _GENERAL_FORMS.get(name):
+    elif name in _GENERAL_FORMS:
+        general = _GENERAL_FORMS[name]
         if name in _REDUCTIONS and len(args) == 1 and not kwargs and _may_be_cut_short(args[0]):
             whole = partial(builtin, access.assume_uncut(context.b, args[0]))
             cut = partial(call, context, general, args, kwargs)
             return branch(context, access.is_uncut(context.b, args[0]), whole, cut)
-        if not _suits_builtin(name, args, kwargs):
+        if not _suits_builtin(meaning, args, kwargs):
+            general = function if has_definition(function) else general
             return call(context, general, args, kwargs, function)
     return builtin(*args, **kwargs)
 
@@ -74,7 +78,8 @@ def _may_be_cut_short(value: Any) -> bool:
     return isinstance(value, View) and value.may_be_cut_short
 
 
-def _suits_builtin(name: str, args: Sequence[Any], kwargs: Keywords) -> bool:
+def _suits_builtin(meaning: str, args: Sequence[Any], kwargs: Keywords) -> bool:
+    name = meaning.removeprefix("numpy_")
     is_long = any(map(whole_arrays.is_long, leaves(tuple(args))))
     if name in _REDUCTIONS:
         axes = (*args[1:], *kwargs.values())
@@ -82,7 +87,7 @@ def _suits_builtin(name: str, args: Sequence[Any], kwargs: Keywords) -> bool:
         return is_plain and not is_long and not any(isinstance(x, tuple) for x in axes)
     if name == "eye":
         has_one_size = kwargs.keys() <= {"dtype"} and not list(leaves(tuple(args[1:])))
-        return bool(args) and has_one_size and 0 < (known(args[0]) or 0) <= _MOST_EYE_ROWS
+        return bool(args) and has_one_size and 0 < (known(args[0]) or 0) <= _MOST_EYE_ROWS[meaning]
     if kwargs or any(x is None for x in args):
         return False
     if name in ("matmul", "dot"):
@@ -91,9 +96,9 @@ def _suits_builtin(name: str, args: Sequence[Any], kwargs: Keywords) -> bool:
         return all(len(_shape(x)) <= 1 for x in args)
     if name == "outer":
         return len(args) == 2 and not is_long
-    if name == "clamp":
+    if name in ("clamp", "where"):
         return len(args) == 3
-    return len(args) == 1 and (name in ("norm", "round") or not is_long)
+    return len(args) == 1 and (name in ("norm", "normalize", "round") or not is_long)
 
 
 def _shape(value: Any) -> tuple[int | None, ...]:

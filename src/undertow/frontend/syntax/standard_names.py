@@ -105,6 +105,24 @@ def _divmod(context: Context, x: Any, y: Any) -> Any:
     return tuple(tensors.binary(context.b, code, x, y) for code in ("floordiv", "mod"))
 
 
+def _ndindex(context: Context, *shape: Any) -> sequences.Items:
+    b = context.b
+    extents = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
+    counts = [numbers.as_index(b, n, "an extent of `np.ndindex`") for n in extents]
+    for n in counts:
+        numbers.check(b, b("le", 0, n), ValueError, "an array cannot have the extent {}", n)
+
+    def item(position: Scalar) -> tuple[Scalar, ...]:
+        rest, index = numbers.value_of(b, position), list[Scalar]()
+        for n in reversed(counts):
+            index.insert(0, number(b("mod", rest, b("max", n, 1)), weak=True))
+            rest = b("floordiv", rest, b("max", n, 1))
+        return tuple(index)
+
+    total = tensors.combine(b, "mul", [1, *(number(n, weak=True) for n in counts)])
+    return sequences.Items(total, item, is_iterator=True)
+
+
 _PYTHON: dict[Any, Callable[..., Any]] = {
     range: sequences.make_range,
     len: sequences.length,
@@ -127,6 +145,7 @@ _PYTHON: dict[Any, Callable[..., Any]] = {
     divmod: _divmod,
     print: formatting.print_values,
     math.prod: _product,
+    np.ndindex: _ndindex,
     dataclasses.replace: calls.replace_fields,
 }
 

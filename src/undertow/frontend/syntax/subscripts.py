@@ -149,6 +149,9 @@ def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any
     if isinstance(base, tuple):
         item = _tuple_item(context, base, key, name)
         return Entry(item, base) if isinstance(base, List) else item
+    if base is np.mgrid and all(isinstance(k, slice) for k in keys):
+        ranges = tuple((k.start, k.stop, k.step) for k in keys)
+        return context.call(base, (ranges, isinstance(key, tuple)), {})
     if hasattr(base, "__class_getitem__") and base.__module__.startswith("undertow"):
         return base[key]
     raise mistyped(f"`{name}` is {describe(base)} here, which cannot be indexed")

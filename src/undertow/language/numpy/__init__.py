@@ -8,13 +8,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from undertow.frontend.definitions.builtin import meaning_of
+from undertow.frontend.definitions.builtin import Builtin, meaning_of
 from undertow.frontend.hooks import hooks
 
 Definition = Callable[..., Any]
 Defined = TypeVar("Defined", bound=Definition)
 
-_SOURCES = "creation elementwise linalg order products reductions shapes".split()
+_SOURCES = (
+    "creation decompositions elementwise norms order products reductions shapes solvers".split()
+)
 _NAMESPACES = {
     "numpy": "np",
     "numpy.linalg": "np.linalg",
@@ -48,6 +50,10 @@ def definitions() -> dict[str, Definition]:
 
 def name_of(function: Any) -> str | None:
     """Returns the name under which a function of NumPy, SciPy or `math` would be defined."""
+    if function is np.mgrid:
+        return "np.mgrid"
+    if isinstance(function, Builtin):
+        return f"ut.{function.name}"
     name = getattr(function, "__name__", None)
     if not isinstance(name, str):
         return None

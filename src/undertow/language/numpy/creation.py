@@ -90,7 +90,7 @@ def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Any:
     return _filled((N, N if M is None else M), dtype, lambda index: index[1] - index[0] == k)
 
 
-@implements("np.identity")
+@implements("np.identity", "ut.eye")
 def identity(n: Any, dtype: Any = None) -> Any:
     return np.eye(n, dtype=dtype)
 
@@ -138,3 +138,13 @@ def meshgrid(*xi: Any, indexing: Any = "xy") -> Any:
         return generate(shape, lambda index: item(line, (index[axis],)))
 
     return tuple([grid(line, axis) for line, axis in zip(lines, axes, strict=True)])
+
+
+@implements("np.mgrid")
+def mgrid(ranges: Any, is_stacked: bool) -> Any:
+    """The frontend passes the start, stop and step of each slice."""
+    lines = [
+        np.arange(0 if start is None else start, stop, 1 if step is None else step)
+        for start, stop, step in ranges
+    ]
+    return np.stack(meshgrid(*lines, indexing="ij")) if is_stacked else lines[0]

@@ -156,7 +156,7 @@ def flatnonzero(a: Any) -> Any:
     return result
 
 
-@implements("np.nonzero")
+@implements("np.nonzero", "np.where")
 def nonzero(a: Any) -> Any:
     a = as_array(a)
     require(a.ndim > 0, ValueError, "`nonzero` takes an array, not a number")

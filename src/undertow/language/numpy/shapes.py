@@ -31,7 +31,6 @@ from undertow.language.numpy.primitives import (
     require_equal,
     require_rank,
     some_axes,
-    stretch,
     unroll_if_short,
 )
 
@@ -63,21 +62,6 @@ def only_item(a: Any) -> Any:
     a = as_array(a)
     require(a.size == 1, ValueError, "only an array of one element has an `item()`")
     return weak(item(a, (0,) * a.ndim))
-
-
-@implements("np.reshape")
-def reshape(a: Any, shape: Any) -> Any:
-    return _viewable(a).reshape(shape)
-
-
-@implements("np.ravel")
-def ravel(a: Any) -> Any:
-    return _viewable(a).ravel()
-
-
-@implements("np.transpose")
-def transpose(a: Any, axes: Any = None) -> Any:
-    return _viewable(a).transpose(axes)
 
 
 @implements("np.swapaxes")
@@ -132,15 +116,6 @@ def atleast_1d(a: Any) -> Any:
 def atleast_2d(a: Any) -> Any:
     a = atleast_1d(a)
     return a if a.ndim > 1 else a[None]
-
-
-@implements("np.broadcast_to")
-def broadcast_to(array: Any, shape: Any) -> Any:
-    a, shape = as_array(array), as_tuple(shape)
-    require(a.ndim <= len(shape), ValueError, f"cannot broadcast shape {a.shape} to {shape}")
-    for n in shape:
-        require(n >= 0, ValueError, f"an array cannot have the extent {n}")
-    return stretch(a, shape)
 
 
 @implements("np.flip")

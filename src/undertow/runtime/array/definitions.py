@@ -13,8 +13,8 @@ from undertow.runtime.array.host_array import as_span, wrap
 
 # A kernel is compiled for the values of these parameters.
 _OPTIONS = frozenset(
-    """axes axis axis1 axis2 destination indices_or_sections keepdims lower n ord retstep rowvar
-    source trans upper""".split()
+    """axes axis axis1 axis2 compute_uv destination full_matrices indices_or_sections keepdims
+    lower n ord retstep rowvar source trans upper""".split()
 )
 # A list that is given for one of these is a sequence of separate values, and not an array.
 _SEQUENCES = _OPTIONS | {"arrays", "constant_values", "pad_width", "reps", "shift", "tup"}

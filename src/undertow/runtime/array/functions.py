@@ -11,7 +11,7 @@ from undertow.frontend.definitions.builtin import Builtin, ScalarType, define
 from undertow.frontend.hooks import hooks
 from undertow.language import elementwise
 from undertow.language.intrinsics import array_scale
-from undertow.runtime.array import copying, indexing, kernels, operations
+from undertow.runtime.array import copying, definitions, indexing, kernels, operations
 from undertow.runtime.array.host_array import (
     Array,
     as_operand,
@@ -139,6 +139,11 @@ def _call_builtin(builtin: Builtin, args: tuple[Any, ...]) -> Any:
 
 def _call_on_vectors(builtin: Builtin, args: tuple[Any, ...]) -> Any:
     """Calls a builtin on vectors and matrices. A few, such as `dot`, take arrays of any size."""
+    if builtin.name in ("norm", "normalize") and len(args) == 2:
+        result = definitions.call(builtin, (wrap(as_span(args[0])), args[1]), {})
+        if result is NotImplemented:
+            raise TypeError(f"{builtin!r} cannot take the axis {args[1]!r}")
+        return deliver(as_span(result), kind_among(args))
     whole = _ON_WHOLE_ARRAYS.get((builtin.name, len(args)))
     if whole:
         arrays = [wrap(as_span(x, f"an operand of {builtin!r}")) for x in args]

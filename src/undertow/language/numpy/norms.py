@@ -1,0 +1,63 @@
+"""Norms, along any axes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from undertow.language.elementwise import detach, where
+from undertow.language.intrinsics import array_scale, require
+from undertow.language.numpy import implements
+from undertow.language.numpy.primitives import (
+    Shape,
+    as_array,
+    constant,
+    float_dtype,
+    fold,
+    map_elements,
+    some_axes,
+)
+from undertow.language.numpy.reductions import folded, reduce
+
+
+@implements("np.linalg.norm")
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
+    x, ord = as_array(x), constant(ord)
+    dtype, rank = float_dtype(x.dtype), len(some_axes(axis, x.ndim))
+    is_euclidean = ord is None or (rank, ord) in ((1, 2), (2, "fro"))
+    is_known = is_euclidean or (rank == 1 and ord != "fro" and ord != "nuc")
+    require(is_known, TypeError, f"`norm` has no `ord={ord}` for {rank} axes in a kernel")
+
+    def combine(shape: Shape, element: Any) -> Any:
+        def over_sizes(code: str, f: Any) -> Any:
+            return fold(code, shape, lambda index: f(np.float64(element(index))), np.float64)
+
+        if is_euclidean:
+            # The squares of all other dtypes are within the range of float64.
+            scale = array_scale(detach(over_sizes("max", abs))) if dtype == np.float64 else 1.0
+            return dtype(np.sqrt(over_sizes("add", lambda x: (x * scale) ** 2)) / scale)
+        if abs(ord) == math.inf:
+            return dtype(over_sizes("max" if ord > 0 else "min", abs) if shape[0] else 0)
+        if ord == 0:
+            return dtype(over_sizes("add", lambda x: x != 0))
+        return dtype(over_sizes("add", lambda x: abs(x) ** ord) ** (1 / ord))
+
+    return reduce(x, axis, keepdims, combine)
+
+
+@implements("ut.norm")
+def length(v: Any, axis: Any = None) -> Any:
+    return norm(v, axis=axis)
+
+
+@implements("ut.normalize")
+def normalize(v: Any, axis: Any = None) -> Any:
+    """Scales `v` first, so that a length beyond the range of its dtype does no harm."""
+    v = as_array(v)
+    wide = as_array(np.float64(v))
+    scale = map_elements(
+        array_scale, folded("max", as_array(abs(detach(wide))), axis, np.float64, True)
+    )
+    scaled = wide * scale
+    lengths = np.sqrt(np.sum(scaled * scaled, axis, keepdims=True))
+    return float_dtype(v.dtype)(scaled * where(lengths == 0, lengths, 1 / lengths))
