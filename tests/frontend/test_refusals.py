@@ -143,7 +143,7 @@ def test_list_item():
 @fails("list cannot be changed")
 def test_list_append():
     items = []
-    items.append(1)  # here
+    items.insert(0, 1)  # here
 
 
 @fails("list cannot be changed")

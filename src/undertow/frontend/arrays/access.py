@@ -282,6 +282,10 @@ def note_write(context: Context, view: View) -> None:
         raise Unsupported(
             f"a broadcast view of {view.label} cannot be written", "write a `.copy()`"
         )
+    if view.memory.holds_a_list:
+        raise Unsupported(
+            f"an item of the list {view.memory.label} cannot be changed", "change a `.copy()` of it"
+        )
     view.memory.writes += 1
     if len(view.memory.aliases) > 1:
         context.invalidate_aliases(view.memory, view.label)

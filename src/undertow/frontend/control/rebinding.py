@@ -46,19 +46,27 @@ def allocate(
 
     It has the shape of the source in `first` if `condition` holds, and else of that in `second`.
     """
-    buffers = [buffer for buffer in first | second if buffer.view is None]
-    b, inner = context.b, _defined_in(blocks) if buffers else set()
-    for buffer in buffers:
+    b = context.b
+    for buffer in [buffer for buffer in first | second if buffer.view is None]:
         sources = [path[buffer] for path in (first, second) if buffer in path]
-        shapes = [_extents(b, x) for x in sources[: 1 if condition is TRUE else 2]]
-        try:
-            shapes = [[_hoisted(b, n, inner) for n in shape] for shape in shapes]
-        except _DependsOnBlock:
+        own = [n for x in sources[: 1 if condition is TRUE else 2] for n in _extents(b, x)]
+        if (outer := hoisted_extents(b, own, blocks)) is None:
             buffer.view = _UNKNOWN_SIZE
             continue
-        pairs = zip(shapes[0], shapes[-1], strict=True)
-        extents = [_nonnegative(b, b("select", condition, n, m)) for n, m in pairs]
+        pairs = zip(outer[: buffer.rank], outer[len(outer) - buffer.rank :], strict=True)
+        extents = [b("select", condition, n, m) for n, m in pairs]
         buffer.view = context.view(b.alloc(buffer.dtype, extents), buffer.name, buffer.element)
+
+
+def hoisted_extents(
+    b: Builder, extents: list[Value], blocks: Sequence[Block]
+) -> list[Value] | None:
+    """Returns the extents as computed ahead of `blocks`, or None if they cannot be."""
+    inner = _defined_in(blocks)
+    try:
+        return [_nonnegative(b, _hoisted(b, n, inner)) for n in extents]
+    except _DependsOnBlock:
+        return None
 
 
 class _DependsOnBlock(Exception):
@@ -85,6 +93,8 @@ def _hoisted(b: Builder, value: Value, inner: set[Value]) -> Value:
 def _nonnegative(b: Builder, extent: Value) -> Value:
     """Clips an extent, which may have been moved ahead of its check."""
     op = extent.op
+    if op and op.code == "select" and all(_nonnegative(b, n) is n for n in op.args[1:]):
+        return extent
     is_clipped = op and (op.code == "dim" or (op.code == "max" and op.args[1] is const(0)))
     return extent if is_clipped or isinstance(extent, Const) else b("max", extent, 0)
 
@@ -102,7 +112,7 @@ def link(sources: Sources, start: int) -> bool:
 
     Returns whether any of that is new.
     """
-    pairs, is_new = [(view.memory, _shared_by(x)) for view, x in _allocated(sources)], False
+    pairs, is_new = [(view.memory, shared_by(x)) for view, x in _allocated(sources)], False
     holders = [_holder(source) for _, source in _allocated(sources)]
     for memory, shared in pairs:
         for other in shared:
@@ -117,7 +127,7 @@ def _holder(source: Source) -> Mutable:
     return source.memory if isinstance(source, View) else source
 
 
-def _shared_by(source: Source) -> set[Mutable]:
+def shared_by(source: Source) -> set[Mutable]:
     """Returns all that a source may be in Python, including itself."""
     roots = _holder(source).roots
     return {*roots, *(x for root in roots if isinstance(root, Memory) for x in root.partners)}
@@ -137,12 +147,14 @@ def fill_buffers(context: Context, sources: Sources, check_shapes: bool = False)
     for target, array in copies:
         extents = _checked_extents(b, target, array) if check_shapes else access.dims(b, array)
         whole_arrays.for_each_index(
-            context, extents, functools.partial(_copy_one, b, target, array)
+            context, extents, functools.partial(copy_element, b, target, array)
         )
 
 
-def _copy_one(b: Builder, target: View, source: View, index: tuple[Value, ...]) -> None:
-    b.store(target.array, b.cast(access.read(b, source, index).value, target.array.dtype), index)
+def copy_element(b: Builder, target: View, source: View, index: tuple[Value, ...]) -> None:
+    """Copies without `note_write`, since the program itself changes nothing."""
+    value = b.cast(access.read(b, source, index).value, target.array.dtype)
+    b.store(target.array, value, access.address(b, target, index))
 
 
 def _checked_extents(b: Builder, target: View, source: View) -> list[Value]:

@@ -4,11 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from undertow.frontend.arrays import access, tensors
+from undertow.frontend.arrays import access, tensors, views
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import Scalar, Scoped, Tensor, View, describe, known, number
+from undertow.frontend.values.traced import (
+    GrowingList,
+    Scalar,
+    Scoped,
+    Tensor,
+    View,
+    describe,
+    known,
+    number,
+)
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import ONE, ZERO, Const, Value
 from undertow.ir.types import I64, U64
@@ -97,6 +106,9 @@ def items_of(context: Context, value: Any) -> Items:
     """Returns `value` as a sequence, as Python's `iter` does."""
     if isinstance(value, Items):
         return value
+    if isinstance(value, GrowingList):
+        count = value.count.read()
+        return Items(count, lambda k: items_of(context, rows_of(context.b, value)).item(k))
     if isinstance(value, range):
         return make_range(context, value.start, value.stop, value.step)
     if isinstance(value, tuple):
@@ -113,6 +125,18 @@ def items_of(context: Context, value: Any) -> Items:
     if isinstance(value, Parallel):
         raise Unsupported("`ut.parallel(...)` can only be what a `for` statement runs over")
     raise mistyped(f"cannot iterate over {describe(value)}", "loop over a `range`")
+
+
+def rows_of(b: Builder, items: GrowingList) -> View:
+    """Returns the items of a list as an array."""
+    if items.array is None:
+        raise Unsupported(
+            f"`{items.name}` is read before its first `append`", "give it a first item"
+        )
+    first, *rest = views.window_of(b, items.array).axes
+    # The `min` changes nothing, but tells the host how much room a returned copy may need.
+    count = b("min", numbers.value_of(b, items.count.read()), first.extent)
+    return views.with_axes(b, items.array, [replace(first, extent=count), *rest])
 
 
 def constant_count(items: Items) -> int:

@@ -17,7 +17,15 @@ from undertow.frontend.functions.signature import (
 from undertow.frontend.functions.sizes import Sizes
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import Memory, Struct, View, describe, kind_of, map_parts
+from undertow.frontend.values.traced import (
+    GrowingList,
+    Memory,
+    Struct,
+    View,
+    describe,
+    kind_of,
+    map_parts,
+)
 from undertow.ir.nodes import Const, Value, const
 from undertow.ir.types import I64, ArrayType
 
@@ -41,6 +49,10 @@ class Results:
         """Returns `result` with small scratch arrays read as vectors, or refuses it."""
 
         def part(x: Any) -> Any:
+            if isinstance(x, GrowingList):
+                raise mistyped(
+                    f"`{self.name}` cannot return {describe(x)}", f"return `np.array({x.name})`"
+                )
             if isinstance(x, View) and x.extents:
                 if x.array in self.arguments or x.small_shape is None or x.may_be_cut_short:
                     return x

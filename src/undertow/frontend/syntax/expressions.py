@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from undertow.frontend.arrays import tensors, whole_arrays
+from undertow.frontend.control import lists
 from undertow.frontend.control.branches import LONGEST_CHAIN, Arm, branch, first_true
-from undertow.frontend.control.sequences import unpack
+from undertow.frontend.control.sequences import rows_of, unpack
 from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.source import names_in, root_name
 from undertow.frontend.functions.calls import Closure
@@ -20,7 +23,9 @@ from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
     UNASSIGNED,
     Cell,
+    GrowingList,
     List,
+    LocalList,
     Scalar,
     Scoped,
     Struct,
@@ -134,7 +139,7 @@ def _comprehension(context: Context, node: generators.Comprehension) -> List:
         return bool(condition.value)
 
     generate(node.generators)
-    return List(items)
+    return LocalList(items)
 
 
 def _binary(context: Context, node: ast.BinOp) -> Any:
@@ -266,6 +271,9 @@ def _call(context: Context, node: ast.Call) -> Any:
 
 def call(context: Context, node: ast.Call) -> Any:
     """Returns the result of a call, which may be `Unusable`."""
+    if (name := lists.appended_name(node)) and (cell := context.frame.find(name)):
+        if isinstance(cell.value, List | GrowingList):
+            return lists.append(context, name, context.evaluate(node.args[0]))
     function, given = context.evaluate(node.func), node.args
     if generators.is_reduction(meaning := meaning_of(function), node):
         function, given = (
@@ -277,10 +285,18 @@ def call(context: Context, node: ast.Call) -> Any:
         if keyword.arg is None:
             raise Unsupported("`**` is not part of the kernel language", "name each argument")
         kwargs[keyword.arg] = context.evaluate(keyword.value)
+    if args and isinstance(args[0], GrowingList) and _stacks(function, args, kwargs):
+        function, args = np.array, (rows_of(context.b, args[0]), *args[1:])
     passed = (node.func, *node.args, *(keyword.value for keyword in node.keywords))
     context.frame.passed_names = frozenset(map(root_name, passed))
     with context.within(node):
         return context.call(function, args, kwargs)
+
+
+def _stacks(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Returns whether a call makes an array whose rows are the items of its first argument."""
+    is_plain_stack = function is np.stack and len(args) == 1 and not kwargs
+    return is_plain_stack or function is np.array or function is np.asarray
 
 
 def _walrus(context: Context, node: ast.NamedExpr) -> Any:
@@ -296,7 +312,7 @@ _HANDLERS: dict[type, Callable[[Context, Any], Any]] = {
     ast.Subscript: _place,
     ast.Slice: _slice,
     ast.Tuple: lambda context, node: _items(context, node.elts),
-    ast.List: lambda context, node: List(_items(context, node.elts)),
+    ast.List: lambda context, node: LocalList(_items(context, node.elts)),
     ast.ListComp: _comprehension,
     ast.GeneratorExp: _comprehension,
     ast.BinOp: _binary,

@@ -13,6 +13,7 @@ import numpy as np
 from undertow.frontend.arrays import access, reshaping, selections, slices, tensors, whole_arrays
 from undertow.frontend.arrays.selections import Selection
 from undertow.frontend.control.branches import branch, switch
+from undertow.frontend.control.sequences import rows_of
 from undertow.frontend.definitions.annotations import is_struct
 from undertow.frontend.definitions.builtin import Builtin, ScalarType, scalar_type
 from undertow.frontend.definitions.func import Func
@@ -26,6 +27,7 @@ from undertow.frontend.values.holes import Hole
 from undertow.frontend.values.traced import (
     Cell,
     Dict,
+    GrowingList,
     List,
     MaybeAssigned,
     Scalar,
@@ -79,7 +81,7 @@ class Entry:
     """An item of a list or a dict, as a place. It cannot be assigned."""
 
     value: Any
-    container: List | Dict
+    container: List | GrowingList | Dict
 
 
 def locate(context: Context, node: ast.expr) -> Any:
@@ -140,6 +142,8 @@ def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any
         base = tensors.get(context, base.tensor, base.keys, name)
     if isinstance(base, View) and any(map(selections.is_array_key, keys)):
         return selections.select(context, base, keys)
+    if isinstance(base, GrowingList) and isinstance(key, Scalar):
+        return Entry(access.index(context, rows_of(context.b, base), keys), base)
     if isinstance(base, Dict):
         return Entry(_entry(base, key, name), base)
     if isinstance(base, View):
@@ -328,6 +332,6 @@ def read_variable(context: Context, cell: Cell) -> Any:
 
 def list_change_refusal() -> Unsupported:
     return Unsupported(
-        "a list cannot be changed in a kernel",
+        "a list cannot be changed in a kernel, except by `name.append(item)`",
         "use a `ut.vec` or a scratch array from `ut.zeros`, or make a new list with `+`",
     )

@@ -23,6 +23,7 @@ from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
     Cell,
+    Dict,
     List,
     Scalar,
     Tensor,
@@ -53,9 +54,11 @@ def _locate_target(
 ) -> View | Selection | TensorPart | Field:
     place = locate(context, target)
     if isinstance(place, Entry):
-        if is_update and isinstance(place.value, View):  # The item stays the same array.
+        if (
+            is_update and isinstance(place.value, View) and place.value.extents
+        ):  # The item stays the same array.
             return place.value
-        if isinstance(place.container, List):
+        if not isinstance(place.container, Dict):
             raise list_change_refusal()
         raise Unsupported(
             "a dict cannot be changed in a kernel", "write into its arrays with `[:]`"

@@ -81,11 +81,19 @@ def known(x: object) -> Any:
 
 
 class List(tuple[Any, ...]):
-    """A list. Kernels never change one, so it differs from a tuple only in what is refused."""
+    """A list. It never changes: `append` gives its variables a new one."""
 
     @classmethod
     def _make(cls, items: Iterable[Any]) -> "List":
         return cls(items)
+
+
+class LocalList(List):
+    """A list that the kernel has just made, so that all its holders are known and it may grow."""
+
+    @classmethod
+    def _make(cls, items: Iterable[Any]) -> List:
+        return List(items)
 
 
 class Unusable:
@@ -186,6 +194,7 @@ class Memory(Mutable):
         self.staleness = Cell(None, name)  # It is `Unusable` once a partner has been changed.
         super().__init__([self.staleness])
         self.array, self.name = array, name
+        self.holds_a_list = False
         self.partners: dict[Mutable, None] = {}
         self.writes = 0
         self.frozen = Unusable(
@@ -277,6 +286,25 @@ class Dict(Scoped):
 
     entries: dict[str | int, Any]
     description = "a dict"
+
+
+@dataclass(eq=False)
+class GrowingList(Scoped):
+    """A list to which a loop appends. Its items are the first `count` rows of `array`."""
+
+    name: str
+    first: List  # the items that it had before the loop
+    count: Cell
+    dtype: DType | None = None
+    extents: list[Value] | None = None  # of an item
+    array: View | None = None
+    holds_a_variable: bool = False  # If so, a variable still held a vector that was appended.
+    description = "a list that grows in a loop"
+
+    @property
+    def needs_array(self) -> bool:
+        """Whether `array` is missing, or too narrow for the items that have been seen."""
+        return self.dtype is not (self.array and self.array.memory.array.dtype)
 
 
 def leaves(value: Any) -> Iterator[Scalar | View]:

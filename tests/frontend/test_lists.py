@@ -1,0 +1,115 @@
+"""Local lists that grow by `append`."""
+
+import numpy as np
+
+import undertow as ut
+from tests.frontend.cases import X, agrees, fails
+
+
+@agrees((X,))
+def test_appends_that_are_counted_when_compiling(x):
+    parts = same = []
+    for k in range(3):
+        parts.append(x[k:] * k)
+    same.append(x.sum())
+    return parts
+
+
+@agrees((X, 1), (X, 6), (X.astype(np.float32), 5), dtypes=True)
+def test_appends_in_a_loop(y, steps):
+    path, times, sums, t = [y], [0], [], 0
+    for _ in range(steps):
+        y = np.sin(y) + path[-1]
+        t += 0.5
+        path.append(y)
+        times.append(t)
+        sums.append(y.sum())
+    return np.stack(path), np.asarray(times), np.array(sums), len(path), path[1][2]
+
+
+@agrees((X,), (X[:1],))
+def test_appends_in_branches_and_before_a_break(x):
+    found, total = [], 0.0
+    for value in x:
+        if value > 5:
+            break
+        if value > 0:
+            found.append(np.array([value, 1.0]))
+        elif value < -1:
+            found.append(np.array([0.0, value]))
+    for pair in found:
+        total += pair[0] * pair[1]
+    return np.array(found), total
+
+
+@agrees((X, 5))
+def test_appending_copies(y, steps):
+    path, v = [], np.array([1.0, 2.0])
+    corners = [v.copy()]
+    for _ in range(steps):
+        y *= 2
+        v += y[0]
+        path.append(y.copy())
+        corners.append(v.copy())
+    return np.array(path), np.array(corners)
+
+
+@fails("`path` may be the same array as `y`", X, 5)
+def test_changing_an_appended_array(y, steps):
+    path = []
+    for _ in range(steps):
+        y *= 2
+        path.append(y)  # here
+    return np.array(path)
+
+
+@fails("`v` in place: it has been appended to `path`", 5)
+def test_changing_an_appended_vector(steps):
+    path, v = [], np.array([1.0, 2.0])
+    for _ in range(steps):
+        v *= 2  # here
+        path.append(v)
+    return np.array(path)
+
+
+@fails("append a `.copy", 5)
+def test_changing_an_appended_vector_in_the_next_iteration(steps):
+    path, v = [], np.array([1.0, 2.0])
+    for _ in range(steps):
+        v[0] = 0  # here
+        v = v + 1
+        path.append(v)
+    return np.array(path)
+
+
+@fails("an item of the list `path` cannot be changed", X, 5)
+def test_changing_an_item(y, steps):
+    path = [y]
+    for _ in range(steps):
+        path.append(2 * y)
+    path[-1][0] = 0  # here
+
+
+@fails("no more room", 5, error=IndexError)
+def test_appends_in_an_inner_loop(n):
+    found = []
+    for i in range(n):
+        for j in range(n):
+            found.append(i * j)  # here
+    return len(found)
+
+
+@fails("a list cannot be changed.*`items`", [1.0])
+def test_appending_to_an_argument(items):
+    items.append(2.0)  # here
+
+
+def test_derivatives():
+    @ut.kernel
+    def trajectory(y, rate, steps):
+        path = [y]
+        for _ in range(steps):
+            path.append(path[-1] + rate * np.sin(path[-1][::-1]))
+        return np.array(path)
+
+    ut.check_grads(lambda y, rate: trajectory(y, rate, 5), (X, 0.1), order=2)
