@@ -91,8 +91,7 @@ def test_reshapes_are_views_where_numpy_makes_views(a, n):
     a[2].ravel()[::4] = 3
     a[:, :, 1].reshape(-1)[3] = 4
     a[:, 0, 0].reshape(5, 1, 1)[2] = 5
-    a.T.reshape(-1)[:] = 6
-    a[:, 0, 0].ravel()[:] = 7
+    (2 * a).T.reshape(-1)[:] = 6
     a.flatten()[:] = 8
     return a.T.ravel()[9], a[::2].reshape((3, -1))[2, 4]
 
@@ -133,6 +132,33 @@ def test_computed_extent_of_one(x, k):
 @fails(r"cannot reshape an array of shape \(7,\) into shape \(2, -1\)", X, error=ValueError)
 def test_reshape_to_another_size(x):
     return x.reshape(2, -1)[0, 0]  # here
+
+
+@pytest.mark.parametrize("flatten", [lambda a: a.ravel(), lambda a: a.reshape(-1)])
+def test_a_reshape_that_may_copy_can_be_read_but_not_written(flatten):
+    def mark(a):
+        flatten(a)[1] = 9
+
+    read, write = ut.kernel(lambda a: flatten(a)[1]), ut.kernel(mark)
+    for _ in range(4):
+        write(dense := WIDE.copy())
+        assert read(dense) == dense[0, 1] == 9
+    for strided in (np.asfortranarray(WIDE), WIDE.copy()[:, :5]):
+        assert read(strided) == WIDE[0, 1]
+        with pytest.raises(ut.CompileError, match="may or may not be the argument `a`"):
+            write(strided)
+
+
+@fails("`flat` may be the same array as `m`", WIDE, 7)
+def test_reading_a_reshape_that_may_be_a_view(m, n):
+    flat = m[:, :n].reshape(-1)
+    m[0, 0] = 1
+    return flat[0]  # here
+
+
+@fails("`k` holds i64, so a float result cannot be stored", np.arange(7))
+def test_updating_integers_by_a_float(k):
+    k[1:] /= 2  # here
 
 
 @fails("step of a slice must not be zero", X, 0, error=ValueError)

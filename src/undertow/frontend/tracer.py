@@ -38,7 +38,7 @@ from undertow.frontend.values.traced import (
     View,
     leaves,
 )
-from undertow.frontend.values.windows import UnitExtents
+from undertow.frontend.values.windows import StridedArrays, UnitExtents
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Function, Value
 from undertow.ir.types import DType
@@ -112,8 +112,9 @@ def trace(func: Func, signature: Signature, captured: Sequence[Any] | None = Non
     sites = separate.CallSites()
     while True:
         tracer = _open(func, [Value(slot) for slot in signature.slots])
-        # A separate callee would not know which of its extents are 1, so those traces have none.
-        builders: dict[Builder, Func | None] = {} if signature.unit_axes else {tracer.b: None}
+        # A separate callee would not know which of its arrays are strided or have extents of 1.
+        inlines_all = signature.unit_axes or signature.strided
+        builders: dict[Builder, Func | None] = {} if inlines_all else {tracer.b: None}
         tracer.sites = separate.CallSites(sites.repeated, builders=builders)
         with contextlib.suppress(separate.TraceAgain):
             return _trace(tracer, func, signature, captured)
@@ -125,6 +126,7 @@ def _trace(
     b, arguments = tracer.b, _Arguments(tracer)
     units = frozenset((b.root.params[slot], axis) for slot, axis in signature.unit_axes)
     tracer.unit_extents = UnitExtents(units)
+    tracer.strided_arrays = StridedArrays(frozenset(b.root.params[k] for k in signature.strided))
     with located_errors(b):
         args, kwargs = [], {}
         for k, (name, parameter) in enumerate(func.signature.parameters.items()):
@@ -147,8 +149,9 @@ def _trace(
         arguments.write_back()
         returned, arrays = results.store(result), results.finish()
     tracer.captures.arrays = None  # Rules are traced later, when nothing more can be passed.
-    function, broadcasts = Function(_name(func), b.root), tracer.unit_extents.was_consulted
-    return Traced(function, returned, tracer.captures, tuple(assigned), arrays, broadcasts)
+    consulted = tracer.unit_extents.was_consulted, tracer.strided_arrays.was_consulted
+    function = Function(_name(func), b.root)
+    return Traced(function, returned, tracer.captures, tuple(assigned), arrays, *consulted)
 
 
 class _Arguments:

@@ -296,16 +296,16 @@ def note_write(context: Context, view: View) -> None:
 def _invalidate_partners(context: Context, view: View) -> None:
     stale = Unusable(
         f"may be the same array as {view.label}, which line {getattr(context.b.loc, 'line', 0)} "
-        "changes in place, since a branch or a loop rebinds one of them",
-        "start the variable that is rebound from a `.copy()`",
+        "changes in place: one of them comes from rebinding, reshaping or appending the other",
+        "make that one from a `.copy()`",
     )
     is_buffer = view.memory.array.op is not None
     for partner in view.memory.partners:
         if is_buffer and isinstance(partner, Memory) and partner.array.op is None:
             raise Unsupported(
-                f"cannot change {view.label} in place: a branch or a loop rebinds it, so it may or "
+                f"cannot change {view.label} in place: after rebinding or reshaping, it may or "
                 f"may not be the argument {partner.label}",
-                "start from a `.copy()` of the argument, or assign with `a[:] = ...`",
+                "start from a `.copy()` of the argument, or change the argument itself",
             )
         for alias in partner.aliases:
             for cell in alias.cells if alias is not view.memory else ():

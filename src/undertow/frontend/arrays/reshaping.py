@@ -41,7 +41,7 @@ def _listed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def reshape(context: Context, a: Any, *shape: Any) -> Any:
-    """Returns a view where a dense array's strides would allow one, and otherwise a copy."""
+    """Returns a view if NumPy's result is certain to be one, and otherwise a copy."""
     b, shape = context.b, _listed(shape)
     if not isinstance(a, View):
         return _reshape_tensor(tensors.operand(b, a), shape)
@@ -53,9 +53,18 @@ def reshape(context: Context, a: Any, *shape: Any) -> Any:
     if a.may_be_cut_short and all(known(n) is not None for n in shape):
         a = access.require_uncut(b, a)
     extents = _new_extents(b, access.dims(b, a), shape)
-    if window := _reshaped_window(b, a, extents):
+    window = _reshaped_window(b, a, extents)
+    if window and not (window.is_flat and a.array in context.strided_arrays):
         return views.with_window(a, window)
-    return reshape(context, whole_arrays.copy(context, a), shape)
+    return reshape(context, _copy_in_doubt(context, a), shape)
+
+
+def _copy_in_doubt(context: Context, view: View) -> View:
+    """Returns a copy where NumPy might, for some sizes and strides, return a view."""
+    copy = whole_arrays.copy(context, view)
+    for other in view.memory.and_partners():
+        copy.memory.may_stand_for(other)
+    return copy
 
 
 def _reshape_tensor(a: Scalar | Tensor, shape: tuple[Any, ...]) -> Scalar | Tensor:
@@ -139,12 +148,13 @@ def _flattened(b: Builder, array: Value, window: Window) -> Window:
 
 
 def ravel(context: Context, a: Any) -> Any:
-    """Returns a view if the elements are consecutive, and otherwise a copy, as NumPy does."""
+    """Returns a view if the elements are certain to be consecutive, and otherwise a copy."""
     flat = reshape(context, a, -1)
     if isinstance(flat, View) and flat.window and flat.memory is a.memory:
         (axis,), last = flat.window.axes, len(flat.window.origin) - 1
-        if axis.extent is not ONE and (axis.step is not ONE or axis.source != last):
-            return whole_arrays.copy(context, flat)
+        is_consecutive = axis.step is ONE and axis.source == last
+        if axis.extent is not ONE and (not is_consecutive or a.array in context.strided_arrays):
+            return _copy_in_doubt(context, flat)
     return flat
 
 

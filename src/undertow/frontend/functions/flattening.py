@@ -1,6 +1,7 @@
 """Converts the arguments and results of a function that is not inlined to and from IR values."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from undertow.frontend.arrays import access, tensors
@@ -31,19 +32,16 @@ def is_float(leaf: Scalar | View) -> bool:
     return (leaf.array.dtype if isinstance(leaf, View) else kind_of(leaf).dtype).is_float
 
 
-def _can_be_passed(view: View) -> bool:
-    """Returns whether an array and a prefix say all that a callee must know of `view`."""
-    return not (view.window or view.memory.partners)
-
-
 def by_value(b: Builder, value: Any) -> Any:
-    """Returns `value` with its small arrays read, and a copy of each that cannot be passed."""
+    """Returns `value` with its small arrays read, and its other sliced ones copied."""
 
     def read(x: Any) -> Any:
         if isinstance(x, View) and x.small_shape is not None:
             return tensors.operand(b, x)
-        if not (isinstance(x, View) and not _can_be_passed(x)):
+        if not isinstance(x, View):
             return x
+        if not x.window:  # The callee only reads it, so its partners do not matter.
+            return replace(x, memory=Memory(x.array, x.memory.name)) if x.memory.partners else x
         array = b.alloc(x.array.dtype, access.dims(b, x), zeroed=False)
         b.parallel(b.dims(array), lambda at: b.store(array, access.read(b, x, at).value, at))
         return View(Memory(array, x.name), x.name, x.element)
@@ -124,7 +122,7 @@ def structure(value: Any) -> Any:
     if isinstance(value, Struct):
         return (value.kind, *(structure(cell.read()) for cell in value.cells))
     if isinstance(value, View):
-        if not _can_be_passed(value):
+        if value.window or value.memory.partners:
             raise Unsupported("this view cannot be passed to a function that is not inlined")
         return value.array.type, value.element, len(value.prefix)
     if isinstance(value, Scoped):

@@ -135,6 +135,7 @@ class Signature(NamedTuple):
     args: tuple[Arg, ...]  # each parameter of the Python function has one, even if defaulted
     slots: tuple[Type, ...]
     unit_axes: tuple[tuple[int, int], ...] = ()  # Each is a slot and an axis whose extent is 1.
+    strided: tuple[int, ...] = ()  # These slots are not dense and C-ordered.
     captured: tuple[tuple[str, Arg], ...] = ()  # These arrays are passed after the arguments.
 
 
@@ -149,3 +150,4 @@ class Traced(NamedTuple):
     assigned: tuple[Path, ...] = ()
     arrays: ArrayOutputs | None = None  # It is None if no array is returned.
     broadcasts: bool = False  # If so, the trace holds only for the signature's `unit_axes`.
+    reshapes: bool = False  # If so, it holds only for the signature's `strided` slots.

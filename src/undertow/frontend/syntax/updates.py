@@ -29,6 +29,7 @@ from undertow.frontend.values.traced import (
     Tensor,
     View,
     kind_of,
+    leaves,
 )
 from undertow.ir.nodes import TRUE
 
@@ -82,6 +83,8 @@ def _write_selection(
     if code == "matmul":
         raise Unsupported("`@=` cannot follow an array of indices", "write `a[k] = a[k] @ b`")
     if isinstance(place, Selection):
+        if code:
+            _refuse_truncation(place.view, code, value)
         return selections.write(context, place, value, code)
     array = whole_arrays.as_array(context, place.tensor)
     selections.write(context, selections.select(context, array, place.keys), value, code)
@@ -143,10 +146,22 @@ def _update_view(context: Context, view: View, code: str, operand: Callable[[], 
             f"the right side of this update writes {view.label} too",
             "assign the right side to a variable first",
         )
+    if view.rank > 0:
+        _refuse_truncation(view, code, value)
     if code == "matmul":
         write_view(context, view, combine(context, code, view, value), None)
     else:
         write_view(context, view, value, code)
+
+
+def _refuse_truncation(view: View, code: str, value: Any) -> None:
+    """Refuses, as NumPy does, to update an array of integers with a result that is a float."""
+    dtypes = (x.array.dtype if isinstance(x, View) else kind_of(x).dtype for x in leaves(value))
+    if not view.array.dtype.is_float and (code == "div" or any(d.is_float for d in dtypes)):
+        raise mistyped(
+            f"{view.label} holds {view.array.dtype}, so a float result cannot be stored in place",
+            "make a new array, as in `a = a / 2`, or use `//=`",
+        )
 
 
 def _update_part(

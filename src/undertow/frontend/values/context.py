@@ -24,7 +24,7 @@ from undertow.frontend.values.traced import (
     quoted,
     timestamp,
 )
-from undertow.frontend.values.windows import UnitExtents
+from undertow.frontend.values.windows import StridedArrays, UnitExtents
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Value
 
@@ -96,6 +96,7 @@ class Context(ABC):
         self.callees: dict[Hashable, Any] = {}
         self.memories: dict[Value, Memory] = {}
         self.unit_extents = UnitExtents()
+        self.strided_arrays = StridedArrays()
         self._regions: list[Region] = []
 
     @property
@@ -106,7 +107,7 @@ class Context(ABC):
         """Returns a context for another IR function of the same kernel."""
         other = type(self)(builder, self.captures)
         other.site, other.checked, other.callees = site, checked, self.callees
-        other.unit_extents = self.unit_extents
+        other.unit_extents, other.strided_arrays = self.unit_extents, self.strided_arrays
         return other
 
     @abstractmethod

@@ -187,7 +187,8 @@ class Struct(Mutable):
 class Memory(Mutable):
     """An IR array. Its aliases are vectors that were copied from it but in Python are views.
 
-    Its `partners` have other storage but may be the same object in Python: see `rebinding.py`.
+    Its `partners` have other storage but may be the same object in Python. They come from
+    `rebinding.py`, and from a `reshape` that has to copy.
     """
 
     def __init__(self, array: Value, name: str) -> None:
@@ -204,6 +205,9 @@ class Memory(Mutable):
     @property
     def label(self) -> str:
         return quoted(self.name, "a temporary array")
+
+    def and_partners(self) -> list[Mutable]:
+        return [self, *self.partners]
 
     def may_stand_for(self, other: Mutable) -> bool:
         """Makes `other` a partner, and returns whether it was not one before."""

@@ -77,3 +77,18 @@ class UnitExtents:
         if extent in self.of_slices:
             return True
         return op is not None and op.code == "dim" and (op.args[0], op.attr) in self.axes
+
+
+@dataclass
+class StridedArrays:
+    """The arguments that are not dense and C-ordered in this call.
+
+    As with `UnitExtents`, a kernel is traced for them only if its first trace consults them.
+    """
+
+    params: frozenset[Value] = frozenset()
+    was_consulted: bool = False
+
+    def __contains__(self, array: Value) -> bool:
+        self.was_consulted |= array.op is None
+        return array in self.params

@@ -220,6 +220,9 @@ class Binding:
             if n == 1 and type.shape[axis] is None
         )
 
+    def strided_slots(self) -> tuple[int, ...]:
+        return tuple(k for k, x in enumerate(self.slots) if type(x) is Span and not x.layout.dense)
+
     def check_writes(self, writes: tuple[int, ...]) -> None:
         """Refuses to write an array that is read-only, or that overlaps itself or another."""
         for k in writes:

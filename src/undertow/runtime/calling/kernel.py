@@ -42,6 +42,7 @@ class _Plan(NamedTuple):
     assigned: tuple[Path, ...]
     arrays: ArrayOutputs | None
     broadcasts: bool
+    reshapes: bool
     captured: tuple[Any, ...]  # These arrays are passed after the arguments.
 
 
@@ -171,8 +172,9 @@ class Launcher:
                 continue
             try:
                 plan = self._plan(signature, captured)
-                if plan.broadcasts and (unit_axes := binding.unit_axes()):
-                    plan = self._plan(signature._replace(unit_axes=unit_axes), captured)
+                # Each more exact trace may take other paths, and so consult more.
+                while (exact := _as_exact_as_needed(signature, plan, binding)) != signature:
+                    signature, plan = exact, self._plan(exact, captured)
             except NeedsBinding as missing:
                 extras = _extended(extras, missing)
             else:
@@ -207,6 +209,7 @@ class Launcher:
                 traced.assigned,
                 traced.arrays,
                 traced.broadcasts,
+                traced.reshapes,
                 captured,
             )
             self._plans[signature] = plan
@@ -235,6 +238,12 @@ class Launcher:
             executable = importlib.import_module(BACKENDS["cpu"]).load(program.function, target)
             text: str = executable.text(stage, views, options.threads)
         return text
+
+
+def _as_exact_as_needed(signature: Signature, plan: _Plan, binding: Binding) -> Signature:
+    if plan.broadcasts:
+        signature = signature._replace(unit_axes=binding.unit_axes())
+    return signature._replace(strided=binding.strided_slots()) if plan.reshapes else signature
 
 
 def _extended(extras: Extras, missing: NeedsBinding) -> Extras:
