@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 import sys
+import time
 import tracemalloc
 
 import numpy as np
@@ -508,3 +509,23 @@ def test_a_budget_splits_a_time_loop_inside_a_kernel():
     assert sum(launches(fast, x).values()) > 100
     with pytest.raises(MemoryError, match="least budget"):
         ut.jit(ut.grad(loss, memory=100))(x)
+
+
+def test_a_wrapped_function_gives_a_captured_parameter_its_gradient():
+    torch = pytest.importorskip("torch")
+    weight = torch.nn.Parameter(torch.ones(3, dtype=torch.float64))
+    x = torch.arange(3.0, dtype=torch.float64)
+    for is_recorded_outside in False, True:
+        fast = ut.jit(lambda x: ut.sum(x * weight))
+        with torch.no_grad():
+            assert not is_recorded_outside or fast(ut.asarray(x).copy()) == 3
+        for scale in 1, 2:
+            (gradient,) = torch.autograd.grad(ut.torch.wrap(fast)(scale * x), weight)
+            assert gradient.tolist() == (scale * x).tolist()
+
+
+def test_a_profile_shows_the_time_outside_kernels():
+    with ut.profile() as profile:
+        time.sleep(0.01)
+    assert profile.python_seconds >= 0.01
+    assert str(profile).splitlines()[-1].startswith("Python")

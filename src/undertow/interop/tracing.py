@@ -2,22 +2,23 @@
 
 Memory that depends on the inputs is marked `is_traced`, so host code that asks for a value from it
 raises `ValueNeeded`. Whatever does not depend on them is computed at once, and becomes a constant.
+That is how this differs from the recorder of `ut.jit`, whose traces and passes it shares.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
+from undertow.caching import cached_property
 from undertow.frontend.definitions.builtin import scalar_type
 from undertow.interop.functions import SpanFunction, without_transforms
 from undertow.interop.specs import ArraySpec
 from undertow.ir.types import FROM_NUMPY, U8, U64
-from undertow.runtime.array import copying, kernels
+from undertow.runtime.array import kernels
 from undertow.runtime.launch.dispatch import (
     Slots,
     Transform,
     execute,
-    launch,
     replaying,
     tell_watchers,
 )
@@ -31,112 +32,69 @@ from undertow.runtime.memory.storage import (
     Untouched,
     ValueNeeded,
     allocate,
+    shape_only,
 )
+from undertow.runtime.options import settings
 from undertow.transforms.shadow import covers
+from undertow.transforms.tracing.fusing import fuse_launches
+from undertow.transforms.tracing.replaying import Replay
+from undertow.transforms.tracing.trace import Buffer, Launch, Step, Trace, View
 
 # Adds an input to the trace that is being made, and returns the span that stands for it.
 AddInput = Callable[[ArraySpec], Span]
 
 
 @dataclass(eq=False)
-class Buffer:
-    """A block of memory in a trace. Launches never write one that is an input or a constant."""
+class TracedFunction:
+    """A span function as a trace, in which each output fills a buffer that launches write.
 
-    nbytes: int
-    constant: Span | None = None  # A constant's bytes are kept here.
-
-
-class BufferView(NamedTuple):
-    buffer: Buffer
-    offset: int
-    layout: Layout
-
-
-class Launch(NamedTuple):
-    """A traced launch, whose slots hold a `BufferView` for each array."""
-
-    program: Program
-    slots: list[Any]
-
-    def buffers(self) -> list[Buffer]:
-        return [self.slots[k].buffer for k in self.program.arrays]
-
-
-@dataclass(eq=False)
-class Trace:
-    """A span function as a list of launches. Each output fills a buffer that launches write.
-
-    A trace is not replayable if the function writes memory that outlives the call, or that host
-    code can read unnoticed. Only its `output_specs` are of use then.
+    Launches never write an input, or a buffer that has `contents`. The function is not replayable
+    if it writes memory that outlives the call, or that host code can read unnoticed. Only its
+    `output_specs` are of use then.
     """
 
-    inputs: list[Buffer]
-    launches: list[Launch]
-    outputs: list[BufferView]
+    trace: Trace
     is_replayable: bool
 
     @property
     def output_specs(self) -> list[ArraySpec]:
-        return [ArraySpec(view.layout.shape, view.layout.dtype.numpy) for view in self.outputs]
+        layouts = [view.layout for view in self.trace.outputs]
+        return [ArraySpec(layout.shape, layout.dtype.numpy) for layout in layouts]
 
-    def without_dead_launches(self) -> "Trace":
-        """Drops the launches that no result depends on, and with them their errors."""
-        needed, kept = {view.buffer for view in self.outputs}, []
-        for step in reversed(self.launches):
-            if any(step.slots[k].buffer in needed for k in step.program.writes):
-                needed.update(step.slots[k].buffer for k in step.program.reads)
-                kept.append(step)
-        return Trace(self.inputs, kept[::-1], self.outputs, self.is_replayable)
+    @cached_property
+    def fused(self) -> Trace:
+        return self.trace if settings.options.debug else fuse_launches(self.trace)
 
-    def last_uses(self) -> dict[int, list[Buffer]]:
-        """Maps the position of a launch to the buffers that nothing needs after it."""
-        last = {buffer: n for n, step in enumerate(self.launches) for buffer in step.buffers()}
-        for view in self.outputs:
-            last.pop(view.buffer, None)
-        by_launch: dict[int, list[Buffer]] = {}
-        for buffer, n in last.items():
-            by_launch.setdefault(n, []).append(buffer)
-        return by_launch
+    @cached_property
+    def _replay(self) -> Replay:
+        return Replay(self.fused)
 
     def __call__(self, spans: Sequence[Span]) -> list[Span]:
         """Replays the launches under the running transforms. The arguments must be dense."""
-        memory = dict(zip(self.inputs, spans, strict=True))
-
-        def span_of(view: BufferView) -> Span:
-            buffer = view.buffer
-            if buffer not in memory:
-                memory[buffer] = buffer.constant or copying.empty(dense(U8, (buffer.nbytes,)))
-            whole = memory[buffer]
-            return Span(whole.storage, whole.view[0] + view.offset, view.layout)
-
-        last_uses = self.last_uses()
-        for n, (program, slots) in enumerate(self.launches):
-            launch(program, [span_of(x) if type(x) is BufferView else x for x in slots])
-            for buffer in last_uses.get(n, ()):
-                del memory[buffer]
-        return [span_of(view) for view in self.outputs]
+        return self._replay(spans)
 
 
 class ShapesUnknown(TypeError):
     """A function cannot be traced for the shapes of its results."""
 
 
-def trace(f: SpanFunction, specs: Sequence[ArraySpec], name: str) -> Trace:
+def trace(f: SpanFunction, specs: Sequence[ArraySpec], name: str) -> TracedFunction:
     """Traces `f`, which errors call `name`, on arguments with these specs."""
     return trace_with_captures(lambda spans, _: f(spans), specs, name)
 
 
 def trace_with_captures(
     f: Callable[[Sequence[Span], AddInput], list[Span]], specs: Sequence[ArraySpec], name: str
-) -> Trace:
+) -> TracedFunction:
     """Traces a function that may add inputs as it runs. They follow those given by `specs`."""
 
     tracer = without_transforms(_Tracer)
 
-    def body() -> Trace:
+    def body() -> TracedFunction:
         results = f([tracer.add_input(spec) for spec in specs], tracer.add_input)
         outputs = [tracer.add_output(span) for span in results]
-        return Trace(list(tracer.inputs), tracer.launches, outputs, tracer.is_replayable)
+        recorded = Trace(list(tracer.inputs), [], tracer.launches, outputs)
+        return TracedFunction(recorded, tracer.is_replayable)
 
     try:
         return without_transforms(lambda: tracer.run(body))
@@ -153,7 +111,7 @@ class _Tracer(Transform):
 
     def __init__(self) -> None:
         super().__init__()
-        self.launches: list[Launch] = []
+        self.launches: list[Step] = []
         self.is_replayable = True
         self.inputs: dict[Buffer, Layout] = {}
         self._outputs: set[Buffer] = set()
@@ -177,10 +135,10 @@ class _Tracer(Transform):
 
     def add_input(self, spec: ArraySpec) -> Span:
         span = allocate(dense(FROM_NUMPY[spec.dtype], spec.shape))
-        self.inputs[self._new_buffer(span.storage)] = span.layout
+        self.inputs[self._new_buffer(span.storage, "input")] = span.layout
         return span
 
-    def add_output(self, span: Span) -> BufferView:
+    def add_output(self, span: Span) -> View:
         """Returns a view of a buffer that holds this result and nothing else."""
         buffer: Any = span.storage.shadows.get(self)
         is_unused = buffer and buffer not in self.inputs and buffer not in self._outputs
@@ -213,7 +171,10 @@ class _Tracer(Transform):
         self._record(program.with_serial_atomics, slots)
 
     def _record(self, program: Program, slots: Slots) -> None:
-        views = [self._view_of(x) if type(x) is Span else x for x in slots]
+        views = list(slots)
+        for k in program.arrays:
+            is_used = k in program.reads or k in program.writes
+            views[k] = self._view_of(slots[k]) if is_used else shape_only(slots[k].layout)
         self.launches.append(Launch(program, views))
 
     def _record_fill(self, target: Span, value: Any) -> None:
@@ -223,9 +184,9 @@ class _Tracer(Transform):
         storage = span.storage
         return storage in self._local and not (storage.is_foreign or span.is_volatile)
 
-    def _new_buffer(self, storage: Storage) -> Buffer:
+    def _new_buffer(self, storage: Storage, kind: Literal["input", "local"] = "local") -> Buffer:
         self._local.discard(storage)
-        self.activate(storage, buffer := Buffer(storage.nbytes))
+        self.activate(storage, buffer := Buffer(kind, storage.nbytes, "cpu"))
         storage.is_traced = True
         return buffer
 
@@ -254,19 +215,19 @@ class _Tracer(Transform):
             self._record_fill(whole, Span(before, 0, whole.layout))
         return span
 
-    def _view_of(self, span: Span) -> BufferView:
+    def _view_of(self, span: Span) -> View:
         layout, address = span.layout, span.view[0]
         if buffer := span.storage.shadows.get(self):
-            return BufferView(buffer, span.offset, layout)
-        if not address:  # The launch reads only the shape of this array.
-            return BufferView(Buffer(0), 0, layout)
+            return View(buffer, span.offset, layout)
+        if not address:  # The array is empty.
+            return View(Buffer("local", 0, "cpu"), 0, layout)
         extent = dense(U8, (layout.high - layout.low,))
         contents = Span(span.storage, address + layout.low, extent)
         buffer = self._constants.get(key := (address + layout.low, extent.size))
-        if not (buffer and buffer.constant and host_memory.same_bytes(buffer.constant, contents)):
+        if not (buffer and buffer.contents and host_memory.same_bytes(buffer.contents, contents)):
             host_memory.copy(constant := allocate(extent), contents)
-            buffer = self._constants[key] = Buffer(extent.size, constant)
-        return BufferView(buffer, -layout.low, layout)
+            buffer = self._constants[key] = Buffer("local", extent.size, "cpu", constant)
+        return View(buffer, -layout.low, layout)
 
 
 def _integers(nbytes: int) -> Layout:

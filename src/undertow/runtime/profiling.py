@@ -1,5 +1,6 @@
 """`ut.profile`, which counts the time, launches and saved bytes of each kernel."""
 
+import time
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,22 +17,35 @@ class Row:
 
 
 class profile:
-    """Times each kernel that any thread launches inside the `with`. Print it for a table."""
+    """Times each kernel that any thread launches inside the `with`. Print it for a table.
+
+    The last line of the table is the time that went to anything but kernels: Python between the
+    launches, and compiling. If that is most of a warm call, use `ut.jit`.
+    """
 
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str], Row] = {}
+        self._seconds = self._start = 0.0
 
     @property
     def rows(self) -> list[Row]:
         """The row of each kernel and phase, slowest first."""
         return sorted(self._rows.values(), key=lambda row: -row.seconds)
 
+    @property
+    def python_seconds(self) -> float:
+        """The time of the `with` block that was not spent in kernels."""
+        seconds = self._seconds + (time.perf_counter() - self._start if self in active else 0)
+        return max(0.0, seconds - sum(row.seconds for row in self.rows))
+
     def __enter__(self) -> Self:
+        self._start = time.perf_counter()
         active.append(self)
         return self
 
     def __exit__(self, *error: object) -> None:
         active.remove(self)
+        self._seconds += time.perf_counter() - self._start
 
     def __repr__(self) -> str:
         width = max([len("kernel"), *(len(row.kernel) for row in self.rows)])
@@ -41,6 +55,7 @@ class profile:
             f"  {row.saved_bytes:13}"
             for row in self.rows
         ]
+        lines.append(f"{'Python':{width}}  {'':8}  {'':8}  {1e3 * self.python_seconds:10.3f}")
         return "\n".join(lines)
 
 

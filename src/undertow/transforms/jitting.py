@@ -10,14 +10,14 @@ from typing import Any
 
 from undertow.errors import Location, is_library_file, located, users_line
 from undertow.frontend.definitions.pickling import PicklesAsFunction
-from undertow.runtime.launch.dispatch import running
+from undertow.runtime.launch.dispatch import is_recording, running
 from undertow.runtime.memory.storage import ValueNeeded
 from undertow.runtime.options import settings
 from undertow.transforms.arguments import name_of, require_callable
 from undertow.transforms.derivatives import Gradient
 from undertow.transforms.tracing.calls import Call
 from undertow.transforms.tracing.recorder import Recorder
-from undertow.transforms.tracing.recording import Recording
+from undertow.transforms.tracing.recording import FrameworkCapture, Recording, is_wrapped
 
 MakeRecorder = Callable[[], Recorder]
 
@@ -32,10 +32,17 @@ class Jitted(PicklesAsFunction):
         functools.update_wrapper(self, f, updated=())
         self._f = f
         self._make_recorder = make_recorder
+        self._framework_kinds: set[Hashable] = set()  # These capture a framework's arrays.
         self._recordings: dict[Hashable, Recording] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(Call(self._f, args, kwargs))
+        call = Call(self._f, args, kwargs)
+        if not (is_wrapped() and call.key in self._framework_kinds):
+            try:
+                return self._run(call)
+            except FrameworkCapture:
+                self._framework_kinds.add(call.key)
+        return self._f(*args, **kwargs)
 
     def _record(self, call: Call, recorder: Recorder, pinned: Collection[int]) -> Recording:
         try:
@@ -44,6 +51,8 @@ class Jitted(PicklesAsFunction):
             # NumPy hides what `__float__` raises, when it is assigning an element of an array.
             if not any(isinstance(each, ValueNeeded) for each in (error, error.__cause__)):
                 raise
+            if not is_recording() and any(span.storage.is_traced for span in call.spans):
+                raise  # `wrap` is tracing, and may be able to run the function instead.
             raise _value_needed(self._f, error) from None
 
     def _run(self, call: Call) -> Any:
@@ -57,6 +66,8 @@ class Jitted(PicklesAsFunction):
             if (recording := self._recordings.get(key)) is None:
                 recording = self._record(call, make_recorder(), pinned)
                 call.find_storages()
+                if recording.captures_framework_arrays:
+                    self._framework_kinds.add(call.key)
                 if not recording.captures_traced_arrays:
                     self._remember(key, recording)
             if not (aliases := recording.aliases(call)):

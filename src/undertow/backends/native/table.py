@@ -30,7 +30,7 @@ _pack_arguments = struct.Struct("4Q").pack
 
 class Table:
     def __init__(self, threads: int) -> None:
-        self._threads, self._count = threads, 0
+        self._threads, self.count = threads, 0
         self._words = array.array("q")
         self._callees: set[CallTable] = set()
 
@@ -40,7 +40,7 @@ class Table:
         self._words.frombytes(block)
         self._words.extend(relocations)
         self._callees.add(callee)
-        self._count += 1
+        self.count += 1
 
     def add_copy(self, target: Address, source: Address | None, nbytes: int, threads: int) -> None:
         """Appends a copy of at least one byte, on this many threads. None stands for zeros."""
@@ -50,14 +50,14 @@ class Table:
 
     def run(self, bases: "array.array[int]", times: int = 0) -> None:
         rows = self._words.buffer_info()[0]
-        block = _pack_arguments(rows, self._count, bases.buffer_info()[0], times)
+        block = _pack_arguments(rows, self.count, bases.buffer_info()[0], times)
         _entry().call(block, self._threads)
 
-    def run_timed(self, bases: "array.array[int]") -> list[float]:
+    def run_timed(self, bases: "array.array[int]") -> np.ndarray:
         """Runs the table, and returns the seconds that each row took."""
-        times = np.zeros((self._count + 1, 2), np.int64)
+        times = np.zeros((self.count + 1, 2), np.int64)
         self.run(bases, times.ctypes.data)
-        return list(np.diff(times, axis=0) @ [1, 1e-9])
+        return np.asarray(np.diff(times, axis=0) @ [1, 1e-9])
 
 
 @cache

@@ -20,6 +20,9 @@ from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span
 from undertow.transforms.arguments import name_of
+from undertow.transforms.tracing.fusing import fuse_launches
+from undertow.transforms.tracing.pruning import without_dead_launches
+from undertow.transforms.tracing.trace import Trace
 
 
 def is_tracer(x: Any) -> bool:
@@ -58,7 +61,7 @@ class Primal:
         self.input_specs = [spec_of(x) for x in arrays]
         self.output_specs: list[ArraySpec] = []
         self.seed = CallSeed()
-        self.trace: tracing.Trace | None = None
+        self.trace: tracing.TracedFunction | None = None
         self._is_weak = [_is_weak(x) for x in arrays]
 
     def run_python(self, spans: Sequence[Span], on_capture: Hook | None = None) -> list[Span]:
@@ -155,7 +158,8 @@ class Computation:
             return differentiate(self.primal.rerun, self.derivatives, self.primal.memory)
         return self.primal.run
 
-    def trace(self, inputs: Sequence[ArraySpec]) -> tracing.Trace | None:
+    def trace(self, inputs: Sequence[ArraySpec]) -> Trace | None:
         if self.primal.trace and self.derivatives:
-            return tracing.trace(self.function(), inputs, repr(self)).without_dead_launches()
-        return self.primal.trace
+            trace = tracing.trace(self.function(), inputs, repr(self)).trace
+            return fuse_launches(without_dead_launches(trace, keeps_errors=False))
+        return self.primal.trace.fused if self.primal.trace else None

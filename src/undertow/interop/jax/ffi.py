@@ -7,7 +7,6 @@ are passed as operands, and the temporaries lie in one extra result.
 import ctypes
 import functools
 import struct
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,14 @@ from undertow.backends.interface import View
 from undertow.backends.llvm import jit
 from undertow.backends.native import library as runtime
 from undertow.interop.specs import ArraySpec
-from undertow.interop.tracing import Buffer, Launch, Trace
 from undertow.runtime.launch.program import compiler
 from undertow.runtime.memory import host_memory
+from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
+from undertow.transforms.tracing.planning import Arena
+from undertow.transforms.tracing.trace import Buffer, Launch, Trace
 
 _TARGET = "undertow_launches"
-_CACHE_LINE_BYTES = 64
 
 # For each buffer, this gives the number of the XLA operand or result that holds it, and its offset.
 Locations = dict[Buffer, tuple[int, int]]
@@ -53,24 +53,18 @@ def _register() -> jit.Library:
 
 
 def _place_temporaries(trace: Trace, locations: Locations, scratch: int) -> int:
-    """Locates the temporaries in the result numbered `scratch`, and returns its size in bytes.
-
-    A temporary reuses the space of a dead one of the same size.
-    """
-    free: dict[int, list[int]] = defaultdict(list)
-    size, last_uses = 0, trace.last_uses()
-    for n, launch in enumerate(trace.launches):
-        for buffer in launch.buffers():
+    """Locates the temporaries in the result numbered `scratch`, and returns its size in bytes."""
+    arena, last_uses = Arena(), trace.last_uses()
+    for position, step in enumerate(trace.steps):
+        buffers = dict.fromkeys(view.buffer for view in step.views())
+        for buffer in buffers:
             if buffer not in locations:
-                if not free[buffer.nbytes]:
-                    free[buffer.nbytes].append(size)
-                    size += -(-buffer.nbytes // _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES
-                locations[buffer] = scratch, free[buffer.nbytes].pop()
-        for buffer in last_uses.get(n, ()):
+                locations[buffer] = scratch, arena.take(buffer.nbytes)
+        for buffer in buffers:
             number, offset = locations[buffer]
-            if number == scratch:
-                free[buffer.nbytes].append(offset)
-    return size
+            if number == scratch and last_uses[buffer] == position:
+                arena.give_back(offset, buffer.nbytes)
+    return arena.size
 
 
 def _table_row(launch: Launch, locations: Locations, prepared: dict[Any, Any]) -> bytes:
@@ -78,7 +72,9 @@ def _table_row(launch: Launch, locations: Locations, prepared: dict[Any, Any]) -
     program, options = launch.program, settings.options
     args, relocations, word = list(launch.slots), [], 0
     for k, param in enumerate(program.function.params):
-        if param.is_array:
+        if type(args[k]) is Span:
+            args[k] = args[k].view
+        elif param.is_array:
             buffer, offset, layout = args[k]
             number, start = locations[buffer]
             args[k] = View(start + offset, layout.shape, layout.strides)
@@ -99,13 +95,14 @@ def _table_row(launch: Launch, locations: Locations, prepared: dict[Any, Any]) -
 def call(trace: Trace, specs: list[ArraySpec], *args: Any) -> list[Any]:
     """Returns an array for each of `specs`. Any beyond the trace's outputs are left unwritten."""
     _register()
-    used = dict.fromkeys(buffer for launch in trace.launches for buffer in launch.buffers())
-    constants = {x: host_memory.peek(x.constant).copy() for x in used if x.constant}
+    used = dict.fromkeys(view.buffer for step in trace.steps for view in step.views())
+    constants = {x: host_memory.peek(x.contents).copy() for x in used if x.contents}
     buffers = [*trace.inputs, *constants, *(view.buffer for view in trace.outputs)]
     locations = {buffer: (number, 0) for number, buffer in enumerate(buffers, 1)}  # 0 is the table.
     size = _place_temporaries(trace, locations, 1 + len(args) + len(constants) + len(specs))
     prepared: dict[Any, Any] = {}
-    rows = [_table_row(launch, locations, prepared) for launch in trace.launches]
+    launches = [step for step in trace.steps if isinstance(step, Launch)]
+    rows = [_table_row(launch, locations, prepared) for launch in launches]
     table = np.frombuffer(struct.pack("=q", len(rows)) + b"".join(rows), np.uint8)
     results = [jax.ShapeDtypeStruct(*spec) for spec in (*specs, ArraySpec((size,), np.uint8))]
     return list(jax.ffi.ffi_call(_TARGET, results)(table, *args, *constants.values()))[:-1]

@@ -116,7 +116,7 @@ def _recover(
 
 def _trace(
     computation: Computation, tensors: Sequence[Tensor]
-) -> tuple[tracing.Trace, list[Tensor]]:
+) -> tuple[tracing.TracedFunction, list[Tensor]]:
     """Traces a call under the caller's transforms. Returns the trace and its added inputs."""
     captured: list[Tensor] = []
 

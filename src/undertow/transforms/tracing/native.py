@@ -20,6 +20,7 @@ from undertow.transforms.tracing.planning import Arena
 from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Trace, View
 
 _ABSOLUTE, _ARENA = 0, 1  # These number the first two base addresses. Buffers have the others.
+_Rows = dict[tuple[str, str], list[int]]
 
 
 class NativeReplay:
@@ -33,9 +34,9 @@ class NativeReplay:
         }
         self._packers: dict[Program, Callable[..., bytes]] = {}
         self._arena = Arena()
-        # Each part has a table, the kernel and phase of each row, and the callback that follows.
-        self._parts: list[tuple[Table, list[tuple[str, str]], Callback | None]] = []
-        self._table, self._names = Table(options.threads), list[tuple[str, str]]()
+        # Each part has a table, the rows of each kernel and phase, and the callback that follows.
+        self._parts: list[tuple[Table, _Rows, Callback | None]] = []
+        self._table, self._names = Table(options.threads), _Rows()
         self._build()
 
     def _build(self) -> None:
@@ -62,7 +63,7 @@ class NativeReplay:
 
     def _end_part(self, callback: Callback | None) -> None:
         self._parts.append((self._table, self._names, callback))
-        self._table, self._names = Table(self._options.threads), []
+        self._table, self._names = Table(self._options.threads), _Rows()
 
     def _start(self, buffer: Buffer, is_written: bool) -> None:
         """Finds a place for a local buffer, and gives it its first contents."""
@@ -82,7 +83,7 @@ class NativeReplay:
     def _add_copy(self, target: Address, source: Address | None, nbytes: int) -> None:
         if nbytes:
             self._table.add_copy(target, source, nbytes, copying.snapshot_options(nbytes)[0])
-            self._names.append(("copy" if source else "zeros", "forward"))
+            self._name_row("copy" if source else "zeros", "forward")
 
     def _add_launch(self, step: Launch) -> None:
         program, slots = step
@@ -104,7 +105,10 @@ class NativeReplay:
         if program not in self._packers:
             self._packers[program] = packer(program.function.params)
         self._table.add(executable.call_table, self._packers[program](args, 0), relocations)
-        self._names.append((program.name, program.phase))
+        self._name_row(program.name, program.phase)
+
+    def _name_row(self, kernel: str, phase: str) -> None:
+        self._names.setdefault((kernel, phase), []).append(self._table.count - 1)
 
     def __call__(self, addresses: Sequence[int]) -> list[Span]:
         """Returns the outputs."""
@@ -114,8 +118,7 @@ class NativeReplay:
         bases.extend([span.view[0] for span in results.values()])
         for table, names, callback in self._parts:
             if profiling.active:
-                for (name, phase), seconds in zip(names, table.run_timed(bases), strict=True):
-                    profiling.count(name, phase, 1, seconds)
+                _profile(table, names, bases)
             else:
                 table.run(bases)
             if callback:
@@ -135,3 +138,9 @@ class NativeReplay:
         results = callback.call([copying.copy(span_of(view)) for view in callback.slots])
         for view, span in zip(callback.results, results, strict=True):
             host_memory.copy(span_of(view), span)
+
+
+def _profile(table: Table, names: _Rows, bases: Any) -> None:
+    seconds = table.run_timed(bases)
+    for (name, phase), rows in names.items():
+        profiling.count(name, phase, len(rows), float(seconds[rows].sum()))

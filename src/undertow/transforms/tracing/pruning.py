@@ -12,14 +12,17 @@ from undertow.runtime.memory.storage import Span
 from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Step, Trace, View
 
 
-def without_dead_launches(trace: Trace) -> Trace:
-    """Keeps each launch that a result or the caller's memory needs, or that may raise or print."""
+def without_dead_launches(trace: Trace, keeps_errors: bool = True) -> Trace:
+    """Keeps each launch that a result or the caller's memory needs, or that may raise or print.
+
+    A trace that repeats launches which have run already can do without `keeps_errors`.
+    """
     needed, kept = {view.buffer for view in trace.outputs}, list[Step]()
     for step in reversed(trace.steps):
         if isinstance(step, Launch):
             written = [view.buffer for view in step.written()]
             is_needed = any(buffer in needed or buffer.kind != "local" for buffer in written)
-            if not (is_needed or _may_raise_or_print(step)):
+            if not (is_needed or (keeps_errors and _may_raise_or_print(step))):
                 continue
             slots = step.slots
             for k in step.program.writes:

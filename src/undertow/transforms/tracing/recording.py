@@ -26,6 +26,15 @@ class WrongExpectation(Exception):
     """A run did not go as its recording expected, so its results are of no use."""
 
 
+class FrameworkCapture(Exception):
+    """A function captured a framework's array, and the `wrap` around it must see that each time."""
+
+
+def is_wrapped() -> bool:
+    """Whether `wrap`, or another recording, is watching for the arrays of frameworks."""
+    return foreign.interception.hook is not None
+
+
 class Recording:
     """A run of `f`. The groups of arguments at `pinned` are taken for captured arrays."""
 
@@ -34,12 +43,23 @@ class Recording:
     ) -> None:
         self._options = settings.options
         self._groups = [n for n in range(len(call.groups)) if n not in pinned]
-        trace = recorder.record(lambda: self._run_python(f, call, recorder))
+        self.captures_framework_arrays = False
+        self._is_wrapped, hook = is_wrapped(), foreign.interception.hook
+        try:
+            foreign.interception.hook = self._note_framework_array
+            trace = recorder.record(lambda: self._run_python(f, call, recorder))
+        finally:
+            foreign.interception.hook = hook
         self._trace = trace = self._optimised(trace)
         self._written = trace.written()
         self._captured = _captured_ranges(trace)
         buffers = trace.last_uses()
         self._is_native = self._options.is_native and all(x.device == "cpu" for x in buffers)
+
+    def _note_framework_array(self, _: Any) -> None:
+        self.captures_framework_arrays = True
+        if self._is_wrapped:
+            raise FrameworkCapture
 
     def _run_python(self, f: Callable[..., Any], call: Call, recorder: Recorder) -> list[Span]:
         spans = list(call.spans)
