@@ -10,6 +10,7 @@ nav:
   - gallery.md
   - Guide:
       - language.md
+      - numpy.md
       - math.md
       - arrays.md
       - differentiation.md

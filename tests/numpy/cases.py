@@ -36,7 +36,15 @@ CREATION = [
     lambda n, c: (np.linspace(c, 2, n), np.linspace(0, c, n, False), np.linspace(c, 2, 1)),
     lambda n, c: (*np.linspace(c, 2, n, retstep=True), np.linspace(-9, 2, n, dtype=int)),
     lambda n: (np.eye(n), np.eye(n, 3, -1, int), np.identity(n), np.ndarray((n, 2)).shape[1]),
-    lambda a, v: (np.diag(a), np.diag(a, 3), np.diag(v, -1), np.tril(a, 1), np.triu(a), np.tril(v)),
+    lambda a, v: (
+        np.diag(a),
+        np.diag(a, 3),
+        a.T[::-1].diagonal(-1) * 2,
+        np.diag(v, -1),
+        np.tril(a, 1),
+        np.triu(a),
+        np.tril(v),
+    ),
     lambda x, v: (*np.meshgrid(x, v), *np.meshgrid(x, v, x, indexing="ij"), np.copy(x)),
     lambda n: (np.mgrid[0:n, 1:7:2], np.mgrid[:n:0.5]),
 ]
@@ -59,7 +67,7 @@ ELEMENTWISE = [
 ]
 SHAPES = [
     lambda t: (np.swapaxes(t, 0, -1), np.moveaxis(t, 0, -1), np.expand_dims(t, (0, 2))),
-    lambda t: (np.flip(t), np.flip(t, 1), np.flipud(t), np.fliplr(t), np.shape(t)[1], np.size(t)),
+    lambda t: (np.flip(t), np.flip(t, 1), np.flipud(t), np.fliplr(t), np.shape(t)[1], np.ravel(t)),
     lambda a, c: (np.squeeze(a[None]), a[:, :1].squeeze(1), np.atleast_2d(c), np.atleast_1d(a)),
     lambda a, b, i: (np.concatenate((a, b.T)), np.concatenate(([0.5], i, a), None), np.ndim(a)),
     lambda x, y: (np.stack((x, y), 1), np.hstack([x, y]), np.vstack((x, y)), np.append(x, 1)),
@@ -104,6 +112,7 @@ PRODUCTS = [
     lambda t, x, v: (np.einsum("...j,j->...", t, x), np.einsum("i,nij,j", v, t, x)),
     lambda a: (np.cross(a[:, :3], a[:, 4:]),),
     lambda x, v: [np.convolve(v[:4], x, mode) for mode in ("full", "same", "valid")],
+    lambda t, x, y: (np.trace(t, 1, 2, 0), np.mean((x, y), axis=0), np.ascontiguousarray(t.T)),
 ]
 LINALG = [
     lambda s, a, v: (np.linalg.solve(s, a), np.linalg.solve(s, v)),
@@ -117,6 +126,7 @@ LINALG = [
     lambda a: [x * x for x in np.linalg.svd(a, full_matrices=False)],
     lambda b: [x * x for x in np.linalg.svd(b, full_matrices=False)],
     lambda b: np.linalg.qr(b),
+    lambda a: [np.linalg.norm(a, order) for order in (1, -np.inf, 2, "nuc")],
 ]
 
 _GROUPS = {

@@ -1,18 +1,38 @@
 """The builtins in which `language/numpy` is written. Its `primitives.py` describes them."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from undertow.frontend.arrays import access, broadcasting, scratch, tensors, views, whole_arrays
+import numpy as np
+
+from undertow.frontend.arrays import (
+    access,
+    broadcasting,
+    reshaping,
+    scratch,
+    tensors,
+    views,
+    whole_arrays,
+)
 from undertow.frontend.arrays.whole_arrays import Index
-from undertow.frontend.definitions.builtin import Builtin
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import List, Number, Scalar, Tensor, View, known, number
-from undertow.ir.nodes import Const, Value, const
+from undertow.frontend.values.traced import (
+    List,
+    Number,
+    Scalar,
+    Tensor,
+    View,
+    known,
+    leaves,
+    number,
+)
+from undertow.frontend.values.windows import Axis
+from undertow.ir.nodes import ZERO, Const, Value, const
 from undertow.ir.scalar import identity
 from undertow.ir.types import BOOL, F32, F64
 
@@ -21,7 +41,8 @@ _MOST_UNROLLED = 9
 
 def _as_array(context: Context, value: Any) -> View:
     if isinstance(value, tuple):
-        value = context.call(Builtin("array", id), (value,), {})
+        has_arrays = any(map(whole_arrays.is_long, leaves(value)))
+        value = context.call(np.stack if has_arrays else np.array, (value,), {})
     view = whole_arrays.as_array(context, value)
     if view.may_be_cut_short:
         view = access.assume_cut(context.b, view)
@@ -106,6 +127,20 @@ def _broadcast_to(context: Context, a: View, shape: Sequence[Scalar]) -> View:
     return broadcasting.broadcast_to(context, a, _indices(context, shape))
 
 
+def _merge_axes(context: Context, view: View, places: tuple[int, ...]) -> View:
+    """Moves each axis `k` to `places[k]`. Axes that get the same place become their diagonal."""
+    b = context.b
+    if len(set(places)) == len(places):
+        return views.transpose(b, view, [places.index(k) for k in range(len(places))])
+    window, axes = reshaping._flattened(b, view.array, views.window_of(b, view)), []
+    for place in range(max(places) + 1):
+        merged = [axis for axis, k in zip(window.axes, places, strict=True) if k == place]
+        extent = functools.reduce(functools.partial(b, "min"), [axis.extent for axis in merged])
+        steps = [axis.step for axis in merged if axis.source is not None]
+        axes.append(Axis(extent, 0, functools.reduce(functools.partial(b, "add"), steps, ZERO)))
+    return views.with_window(view, replace(window, axes=tuple(axes)))
+
+
 def _whole_array(context: Context, a: View) -> View | None:
     whole = context.view(a.array, a.name)
     return whole if views.window_of(context.b, a) == views.window_of(context.b, whole) else None
@@ -126,11 +161,12 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "map_elements": _map_elements,
     "broadcast_shapes": _broadcast_shapes,
     "stretch": _broadcast_to,
+    "merge_axes": _merge_axes,
     "whole_array": _whole_array,
     "share_array": lambda context, a, b: a.array is b.array,
     "is_small": _is_small,
     "is_tuple": lambda context, value: isinstance(value, tuple),
-    "is_array": lambda context, value: isinstance(value, View | Tensor),
+    "is_in_registers": lambda context, value: isinstance(value, Tensor),
     "is_list": lambda context, value: isinstance(value, List),
     "in_parallel": lambda context: context.in_parallel,
     "is_one": lambda context, extent: known(extent) == 1,

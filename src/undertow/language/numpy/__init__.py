@@ -25,8 +25,8 @@ _NAMESPACES = {
     "scipy.linalg": "scipy.linalg",
 }
 # These methods of arrays take the same arguments as the functions of the same name.
-METHODS = """all any argmax argmin argsort clip cumprod cumsum dot max mean min
-nonzero prod repeat round searchsorted squeeze std sum swapaxes take trace var""".split()
+METHODS = """all any argmax argmin argsort clip cumprod cumsum diagonal dot max mean
+min nonzero prod repeat round searchsorted squeeze std sum swapaxes take trace var""".split()
 
 _definitions: dict[str, Definition] = {}
 

@@ -13,12 +13,15 @@ from undertow.language.numpy.primitives import (
     as_array,
     common_dtype,
     constant,
+    copied,
     for_each,
     generate,
     item,
+    merge_axes,
     named_dtype,
     put,
     stretch,
+    whole_array,
 )
 
 
@@ -37,6 +40,13 @@ def ndarray(shape: Any, dtype: Any = None) -> Any:
 @implements("np.copy")
 def copy(a: Any) -> Any:
     return a.copy()
+
+
+@implements("np.ascontiguousarray")
+def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
+    a = as_array(np.atleast_1d(a))
+    dtype = named_dtype(dtype, a.dtype)
+    return a if dtype == a.dtype and whole_array(a) is not None else copied(a, dtype)
 
 
 @implements("np.arange")
@@ -95,15 +105,20 @@ def identity(n: Any, dtype: Any = None) -> Any:
     return np.eye(n, dtype=dtype)
 
 
+@implements("np.diagonal")
+def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
+    a = np.moveaxis(as_array(a), (axis1, axis2), (-2, -1))
+    shifted = as_array(a[..., max(-offset, 0) :, max(offset, 0) :])
+    return merge_axes(shifted, (*range(a.ndim - 1), a.ndim - 2))
+
+
 @implements("np.diag")
 def diag(v: Any, k: Any = 0) -> Any:
-    """The diagonal of a matrix is a copy, where NumPy gives a view that cannot be written."""
     v = as_array(v)
     require(v.ndim in (1, 2), ValueError, "`np.diag` takes a vector or a matrix")
-    row, column = max(-k, 0), max(k, 0)
     if v.ndim == 2:
-        count = max(min(v.shape[0] - row, v.shape[1] - column), 0)
-        return generate((count,), lambda i: item(v, (i[0] + row, i[0] + column)))
+        return diagonal(v, k)
+    row, column = max(-k, 0), max(k, 0)
     result = np.zeros((len(v) + abs(k),) * 2, v.dtype)
     for_each(v.shape, lambda i: put(result, (i[0] + row, i[0] + column), item(v, i)))
     return result

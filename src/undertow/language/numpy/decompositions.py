@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from undertow.frontend.definitions.routine import Routine
-from undertow.language.elementwise import where
-from undertow.language.intrinsics import require
+from undertow.language.elementwise import detach, where
+from undertow.language.intrinsics import require, singular
 from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
     Shape,
     as_array,
     constant,
     copied,
+    fold,
     fortran,
     generate,
     item,
@@ -26,6 +27,9 @@ from undertow.language.numpy.solvers import (
     substitute,
     working_dtype,
 )
+
+_ROUNDING = 32  # Values that are this many units in the last place apart count as equal.
+_REPEATED = "a decomposition with repeated eigenvalues or singular values"
 
 
 def _symmetric(a: Any) -> Any:
@@ -86,12 +90,21 @@ def _eigh(a: Any, values: Any, vectors: Any) -> None:
     add_to(vectors, work.T)
 
 
-def _over_gaps(m: Any, values: Any) -> Any:
-    """Divides `m[i, j]` by `values[j] - values[i]`. Where that is 0, so is the result."""
-    m = as_array(m)
+def _over_gaps(m: Any, values: Any, sign: int = -1) -> Any:
+    """Divides `m[i, j]` by `values[j] + sign * values[i]`, and clears the diagonal.
+
+    Where the divisor is within rounding error of 0, the result is 0 by convention.
+    """
+    m, limits = as_array(m), np.finfo(values.dtype)
+    largest = fold("max", values.shape, lambda k: abs(detach(item(values, k))), values.dtype)
 
     def element(index: Shape) -> Any:
-        return _over(item(m, index), item(values, index[1:]) - item(values, index[:1]))
+        if index[0] == index[1]:
+            return values.dtype(0)
+        gap = item(values, index[1:]) + sign * item(values, index[:1])
+        is_zero = abs(gap) <= largest * (_ROUNDING * limits.eps) + limits.tiny
+        reciprocal = where(is_zero, 0, 1 / where(is_zero, 1, gap))
+        return item(m, index) * singular(reciprocal, not is_zero, _REPEATED)
 
     return generate(m.shape, element)
 
@@ -160,7 +173,7 @@ def _(a: Any, u: Any, s: Any, v: Any, a_tan: Any, u_tan: Any, s_tan: Any, v_tan:
     rotated = left.T @ a_tan @ right
     # Both factors turn alike by the first, and in opposite ways by the second.
     alike = _over_gaps(rotated + rotated.T, values) / 2
-    opposite = _over(rotated - rotated.T, values[:, None] + values) / 2
+    opposite = _over_gaps(rotated - rotated.T, values, 1) / 2
     add_to(u, left)
     add_to(s, values)
     add_to(v, right)
@@ -174,7 +187,7 @@ def _(a: Any, u: Any, s: Any, v: Any, a_adj: Any, u_adj: Any, s_adj: Any, v_adj:
     left, values, right = _thin_svd(a)
     by_left, by_right = left.T @ u_adj, right.T @ v_adj
     alike = _over_gaps(by_left + by_right, values)
-    opposite = _over(by_left - by_right, values[:, None] + values)
+    opposite = _over_gaps(by_left - by_right, values, 1)
     rotated = np.diag(s_adj) + (alike + alike.T + opposite - opposite.T) / 2
     add_to(a_adj, (left @ rotated + _over(u_adj - left @ by_left, values)) @ right.T)
     add_to(a_adj, left @ _over(v_adj - right @ by_right, values).T)

@@ -73,6 +73,7 @@ def at(ufunc: Any, a: Any, indices: Any, b: Any, /) -> None:
         as_array(key)
         for key in (indices if is_tuple(indices) and not is_list(indices) else (indices,))
     ]
+    keys = [as_array(copied(key, key.dtype)) for key in keys]  # They may be part of `a`.
     shape = broadcast_shapes(*[key.shape for key in keys])
     values = as_array(b)
     values = stretch(as_array(copied(values, values.dtype)), shape + a.shape[len(keys) :])
@@ -179,7 +180,7 @@ _UFUNCS: dict[str, Any] = {
     "scipy.special.erfc": _in_float64(_erfc),
     "scipy.special.expit": _in_float64(sigmoid),
     "scipy.special.logit": _in_float64(_logit),
-    "scipy.special.gammaln": _in_float64(lgamma),
+    "scipy.special.gammaln": _in_float64(lambda x: where(np.isinf(x), x, lgamma(x))),
 }
 
 

@@ -20,11 +20,23 @@ from undertow.language.numpy.primitives import (
 from undertow.language.numpy.reductions import folded, reduce
 
 
+def _matrix_norm(x: Any, ord: Any) -> Any:
+    is_known = ord in ("nuc", 1, -1, 2, -2, math.inf, -math.inf)
+    require(is_known, ValueError, f"a matrix has no norm of order {ord}")
+    if ord in ("nuc", 2, -2):
+        sizes = np.linalg.svd(x, compute_uv=False)
+    else:
+        sizes = np.sum(abs(x), 0 if abs(ord) == 1 else 1)
+    return np.sum(sizes) if ord == "nuc" else np.max(sizes) if ord > 0 else np.min(sizes)
+
+
 @implements("np.linalg.norm")
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
     x, ord = as_array(x), constant(ord)
     dtype, rank = float_dtype(x.dtype), len(some_axes(axis, x.ndim))
     is_euclidean = ord is None or (rank, ord) in ((1, 2), (2, "fro"))
+    if rank == x.ndim == 2 and not is_euclidean and axis is None and not keepdims:
+        return _matrix_norm(as_array(dtype(x)), ord)
     is_known = is_euclidean or (rank == 1 and ord != "fro" and ord != "nuc")
     require(is_known, TypeError, f"`norm` has no `ord={ord}` for {rank} axes in a kernel")
 

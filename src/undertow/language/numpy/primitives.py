@@ -36,6 +36,8 @@ map_elements = _primitive("map_elements")
 broadcast_shapes = _primitive("broadcast_shapes")
 # `stretch(a, shape)` returns a broadcast view.
 stretch = _primitive("stretch")
+# `merge_axes(a, places)` returns a view with axis `k` at `places[k]`. Axes may share a place.
+merge_axes = _primitive("merge_axes")
 # `fortran("blas.gemm", *arguments, writes=arrays)` calls BLAS or LAPACK, inside a `Routine`.
 fortran = _primitive("fortran")
 
@@ -47,7 +49,7 @@ share_array = _primitive("share_array")
 is_small = _primitive("is_small")
 is_tuple = _primitive("is_tuple")
 is_list = _primitive("is_list")
-is_array = _primitive("is_array")
+is_in_registers = _primitive("is_in_registers")
 in_parallel = _primitive("in_parallel")
 is_one = _primitive("is_one")
 # A loop over `unroll_if_short(range(n))` is unrolled if `n` is a small constant.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from undertow.frontend.definitions.routine import CompileTime, Routine
-from undertow.language.intrinsics import require
+from undertow.language.intrinsics import fma, require
 from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
     Shape,
@@ -22,9 +22,9 @@ from undertow.language.numpy.primitives import (
     generate,
     in_parallel,
     item,
+    merge_axes,
     put,
     require_equal,
-    require_rank,
     share_array,
     some_axes,
     stretch,
@@ -55,7 +55,7 @@ def _(a: Any, b: Any, c: Any, *, flip_a: bool, flip_b: bool) -> None:
     def add_element(index: Shape) -> None:
         total = item(c, index)
         for k in range(left.shape[1]):
-            total += item(left, (index[0], k)) * item(right, (k, index[1]))
+            total = fma(item(left, (index[0], k)), item(right, (k, index[1])), total)
         put(c, index, total)
 
     for_each(c.shape, add_element)
@@ -227,10 +227,8 @@ def cross(a: Any, b: Any) -> Any:
 
 
 @implements("np.trace")
-def trace(a: Any, offset: Any = 0) -> Any:
-    a = as_array(a)
-    require_rank(a, 2, "np.trace")
-    return np.sum(np.diag(a, offset))
+def trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
+    return np.sum(np.diagonal(as_array(a), offset, axis1, axis2), -1)
 
 
 @CompileTime
@@ -293,6 +291,8 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     for a, term in zip(arrays, terms, strict=True):
         message = f"an operand of shape {a.shape} does not suit the others in `np.einsum`"
         require_equal(a.shape, tuple([extents[k] for k in term]), message)
+    if len(arrays) == 1 and len(extents) == rank > 0:
+        return merge_axes(arrays[0], terms[0])
     dtype = common_dtype(*arrays)
 
     def product(index: Shape) -> Any:

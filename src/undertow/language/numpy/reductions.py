@@ -348,21 +348,17 @@ def reduce_by(
     return delivered(reduce(a, axis, keepdims, combine), out)
 
 
-def _shifted_exponentials(a: Any, axis: Any) -> Any:
-    """Returns `exp(a - shift)` and a shift, with the reduced axes kept, that avoids overflow."""
+@implements("scipy.special.logsumexp")
+def logsumexp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     a = as_array(a)
     largest = folded("max", as_array(detach(a)), axis, float_dtype(a.dtype), True)
     shift = where(isfinite(largest), largest, 0)
-    return np.exp(a - shift), shift
-
-
-@implements("scipy.special.logsumexp")
-def logsumexp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    terms, shift = _shifted_exponentials(a, axis)
+    terms = np.exp(a - shift)
     return np.log(sum_(terms, axis, keepdims=keepdims)) + sum_(shift, axis, keepdims=keepdims)
 
 
 @implements("scipy.special.softmax")
 def softmax(x: Any, axis: Any = None) -> Any:
-    terms, _ = _shifted_exponentials(x, axis)
+    x = as_array(x)
+    terms = np.exp(x - folded("max", x, axis, float_dtype(x.dtype), True))
     return terms / sum_(terms, axis, keepdims=True)

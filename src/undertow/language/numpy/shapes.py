@@ -19,9 +19,8 @@ from undertow.language.numpy.primitives import (
     flat_unless,
     for_each,
     generate,
-    is_array,
+    is_in_registers,
     is_one,
-    is_small,
     is_tuple,
     item,
     one_axis,
@@ -39,7 +38,7 @@ _ALL, _REVERSED = slice(None), slice(None, None, -1)
 
 def _viewable(a: Any) -> Any:
     """A vector or matrix stays itself, so that a view of it is known to be one."""
-    return a if is_small(a, 64) and is_array(a) and a.ndim else as_array(a)
+    return a if is_in_registers(a) else as_array(a)
 
 
 @implements("np.shape")
@@ -62,6 +61,11 @@ def only_item(a: Any) -> Any:
     a = as_array(a)
     require(a.size == 1, ValueError, "only an array of one element has an `item()`")
     return weak(item(a, (0,) * a.ndim))
+
+
+@implements("np.ravel")
+def ravel(a: Any) -> Any:
+    return _viewable(a).ravel()
 
 
 @implements("np.swapaxes")

@@ -122,7 +122,7 @@ def _log_determinant(a: Any, result: Any) -> None:
     fortran("lapack.getrf", n, n, factors, stride, pivots, status, writes=(factors, pivots, status))
     sign, total = 1.0, np.float64(0)
     for k in range(n):
-        sign *= np.sign(factors[k, k]) * where(pivots[k] == k + 1, 1, -1)
+        sign *= where((factors[k, k] < 0) == (pivots[k] == k + 1), -1, 1)
         total += np.log(abs(factors[k, k]))
     result[0] += where(status == 0, sign, 0)
     result[1] += where(status == 0, total, -math.inf)

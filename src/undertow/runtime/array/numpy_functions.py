@@ -154,8 +154,9 @@ def _convert(x: Any, to_numpy: Callable[[Array], Any]) -> Any:
 
 
 def _by_definition(f: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Launches the function's definition if a derivative needs it, and otherwise calls NumPy."""
-    if f not in _DISCRETE and _any_active(args, kwargs):
+    """Launches the function's definition if NumPy's would lose a derivative or a recording."""
+    is_traced = any(x._span.storage.is_traced for x in _arrays_in((args, kwargs)))
+    if (is_traced and f not in _METADATA) or (f not in _DISCRETE and _any_active(args, kwargs)):
         result = definitions.call(f, args, kwargs)
         if result is not NotImplemented:
             return result

@@ -1,0 +1,182 @@
+"""Errors, odd values, aliasing, and NumPy's functions inside other constructs."""
+
+import dataclasses
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.special
+from numpy.testing import assert_allclose, assert_array_equal
+
+import undertow as ut
+from tests.numpy import cases
+from undertow.frontend.arrays import reshaping
+from undertow.frontend.definitions.builtin import meaning_of
+from undertow.language.numpy import definitions, find_definition
+
+A, B, S, X = (cases.ARGUMENTS[name] for name in "absx")
+
+FAILURES = [
+    (lambda a: a @ a, A),
+    (lambda a: a.sum(2), A),
+    (lambda a: a[:0].max(0), A),
+    (lambda a: np.argmin(a[:0]), A),
+    (lambda a: np.concatenate((a, a.T)), A),
+    (lambda a: np.take(a, 35), A),
+    (lambda a: np.einsum("ij,ij", a, a.T), A),
+    (lambda a: np.sum(a, 0, out=a[:, 0]), A.copy()),
+    (lambda a: np.linalg.inv(a), A),
+    (lambda a: np.linalg.inv(0 * a), S),
+    (lambda a: np.linalg.cholesky(-a), S),
+    (lambda a: np.bincount(a).sum(), np.array([1, -1])),
+]
+
+
+@pytest.mark.parametrize(("f", "a"), FAILURES)
+def test_errors_have_numpys_class_and_the_users_line(f, a):
+    with pytest.raises(Exception) as expected:
+        f(a)
+    with pytest.raises(expected.type, match=f'corners.py", line {f.__code__.co_firstlineno}'):
+        ut.kernel(f)(a)
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda a, k: np.fft.fft(a), "`np.fft.fft` is not part"),
+        (lambda a, k: np.sum(a, where=a > 0), "`np.sum` does not take `where`"),
+        (lambda a, k: a.sum(k), r"(?s)`axis` must be known.*ut\.Const"),
+        (lambda a, k: np.linalg.inv(a[None]), "loop over the stack"),
+    ],
+)
+def test_refusals(f, message):
+    with pytest.raises(ut.CompileError, match=message):
+        ut.kernel(f)(S, 0)
+
+
+@pytest.mark.parametrize("values", [[2, np.nan, -np.inf, 2, np.nan, 0], [1, 1, 0, 0, 1, 0], [4]])
+def test_nans_and_ties(values):
+    def f(x):
+        order = np.sort(x), np.argsort(x, kind="stable"), np.searchsorted(np.sort(x), x)
+        return *order, x.argmax(), x.argmin(), x.max(), np.median(x), np.fmin(x, 1)
+
+    x = np.array(values, float)
+    with ut.config(backend="python"):
+        for ours, right in zip(ut.kernel(f)(x), f(x), strict=True):
+            assert_array_equal(ours, right)
+
+
+def test_empty_operands():
+    def f(a, b):
+        return a @ b, b @ a, a.sum(1), np.cumsum(a, 1), np.linalg.inv(b @ a), np.roll(a, 1)
+
+    a, b = np.ones((3, 0)), np.ones((0, 3))
+    for ours, right in zip(ut.kernel(f)(a, b), f(a, b), strict=True):
+        assert_array_equal(ours, right, strict=True)
+
+
+def test_views_see_later_writes():
+    def f(a):
+        diagonal, flipped, (left, _) = np.diag(a), np.flip(a, 0), np.split(a, [2], 1)
+        flipped[0] = 0
+        left *= 2
+        np.einsum("ii->i", a[:, 2:])[1:] += 1
+        np.einsum("ij->ji", a)[2, 3] = 5
+        return diagonal + 0
+
+    ours, right = A.copy(), A.copy()
+    assert_array_equal(ut.kernel(f)(ours), f(right))
+    assert_array_equal(ours, right)
+
+
+def test_functions_inside_a_parallel_loop():
+    def f(t, b, s):
+        out = np.zeros(len(t))
+        for i in ut.parallel(len(t)):
+            product = t[i] @ b
+            out[i] = np.linalg.solve(s, product.std(axis=1)).max() + np.sort(product[0])[1]
+        return out.sum()
+
+    args, kernel = (cases.ARGUMENTS["t"], B, S), ut.kernel(f)
+    assert_allclose(kernel(*args), f(*args))
+    with ut.config(backend="python"):
+        ut.check_grads(kernel, args)
+
+
+def test_a_gpu_multiplies_matrices_itself():
+    product = ut.kernel(lambda a, b: a @ b)
+    assert "gemm" in product.inspect(A, B)
+    assert "fma.rn.f64" in product.inspect(A, B, stage="ptx")
+
+
+def test_a_sum_fuses_with_its_producer():
+    assert ut.kernel(lambda x: np.sum(x * x + 1)).inspect(X).count("parallel") == 1
+
+
+def test_large_matrices_take_no_more_code():
+    def lines(n):
+        @ut.kernel
+        def f(m: ut.Mat[n, n]):
+            return np.sum(m @ m.T + np.eye(n))
+
+        m = np.arange(n * n, dtype=float).reshape(n, n)
+        with ut.config(backend="python"):
+            assert_allclose(f(m), f.py_func(m))
+        return f.inspect(m).count("\n")
+
+    assert lines(14) == lines(30)
+
+
+def test_a_plain_dataclass_is_made_in_a_kernel():
+    @dataclasses.dataclass
+    class Spring:
+        stiffness: float
+        rest: float = 1.0
+
+        def energy(self, x):
+            return self.stiffness * (x - self.rest) ** 2
+
+    assert ut.value_and_grad(ut.kernel(lambda k: Spring(k).energy(3.0)))(2.0) == (8, 4)
+
+
+def test_under_jit():
+    def loss(s, a):
+        return np.linalg.norm(np.linalg.solve(s, a), axis=0).std()
+
+    gradient = ut.grad(loss)
+    jitted = ut.jit(gradient)
+    for s in (S, 2 * S):
+        assert_allclose(jitted(s, A), gradient(s, A))
+    running = ut.jit(lambda a: np.cumsum(a, 0) + np.argsort(a))
+    for a in (A, -A):
+        assert_allclose(running(a), np.cumsum(a, 0) + np.argsort(a))
+
+
+def test_the_manuals_table_is_what_is_defined():
+    page = (Path(__file__).parents[2] / "docs/numpy.md").read_text("utf-8")
+    table = page.partition("## Functions")[2].partition("\n## ")[0]
+    listed = {
+        f"{prefix}.{name}"
+        for prefix, names in re.findall(r"^\| [^|]+ \| `([\w.]+)` \| `([^`]+)` \|$", table, re.M)
+        for name in names.split()
+    }
+    owners = {"np": np, "np.linalg": np.linalg, "math": math, "ndarray": np.ndarray}
+    owners |= {"scipy.special": scipy.special, "scipy.linalg": scipy.linalg, "ufunc": np.add}
+    frontend_methods = {f"ndarray.{name}" for name in (*reshaping.METHODS, "astype", "copy")}
+    for full in listed - frontend_methods:
+        prefix, _, name = full.rpartition(".")
+        function = getattr(owners[prefix], name)
+        assert meaning_of(function) or find_definition(function), full
+    internal = ("ut.", "ufunc.call")
+    assert not {name for name in definitions() if not name.startswith(internal)} - listed
+    for prefix in ("np", "math"):
+        builtins = [x for x in vars(owners[prefix]).values() if meaning_of(x)]
+        named = [
+            getattr(owners[prefix], name.rpartition(".")[2])
+            for name in listed
+            if name.rpartition(".")[0] == prefix
+        ]
+        assert not [x for x in builtins if not any(x is y for y in named)]
