@@ -411,8 +411,8 @@ def test_empty_vector():
 
 
 @fails("slice needs constant integer bounds", 1)
-def test_run_time_slice_of_a_vector(n):
-    return UP[:n]  # here
+def test_run_time_slice_of_a_tuple(n):
+    return (1, 2, 3)[:n]  # here
 
 
 @fails("`axis` must be a constant axis")

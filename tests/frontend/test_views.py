@@ -114,6 +114,34 @@ def test_vectors_broadcast_against_arrays(m, x):
     m[:] = m * (1.0, 0.5, 2.0) + x[:, None] * ut.vec(1.0, 2.0, 4.0)[None, :]
 
 
+@agrees((X, 2), (X, 9))
+def test_run_time_slices_of_vectors(x, k):
+    v = 2 * x[:5]
+    v[:k] += 1
+    v[k::-1] = v[: k + 1]
+    return v[1:k].sum(), v
+
+
+@fails("may share memory with `v`", X, 2)
+def test_reading_a_slice_of_a_vector_that_has_changed(x, k):
+    v = 2 * x[:5]
+    head = v[:k]
+    v[0] = 1
+    return head[0]  # here
+
+
+@agrees((WIDE, 4))
+def test_slice_objects_and_unpacking_rows(m, k):
+    inner, (first, second) = slice(1, k), m[k:]
+    first[inner] = second[inner]
+
+
+@fails("cannot unpack 6 rows into 2 values", WIDE, error=ValueError)
+def test_unpacking_too_many_rows(m):
+    first, second = m  # here
+    first += second
+
+
 @fails(r"shapes \(7,\) \(6,\)", X, WIDE, error=ValueError)
 def test_shapes_that_do_not_broadcast(x, m):
     x[0] = (x + m[:, 0]).sum()  # here

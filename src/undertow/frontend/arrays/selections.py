@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import access, broadcasting, slices, views, whole_arrays
+from undertow.frontend.arrays import access, broadcasting, slices, tensors, views, whole_arrays
 from undertow.frontend.arrays.whole_arrays import Index
 from undertow.frontend.definitions.builtin import define
 from undertow.frontend.unsupported import Unsupported, mistyped
@@ -91,7 +91,7 @@ def _true_positions(context: Context, mask: View) -> list[View]:
     extents = access.dims(b, mask)
     for n in extents:
         size = b("mul", size, n)
-    found = [b.alloc(I64, [size]) for _ in extents]
+    found = [b.alloc(I64, [size], zeroed=False) for _ in extents]
 
     def scan(index: Index, count: Value) -> Sequence[Value]:
         if len(index) < len(extents):
@@ -123,7 +123,11 @@ def _resolve(context: Context, selection: Selection) -> tuple[list[Value], Calla
 
     def element(index: Index) -> View:
         keys = [access.read(b, column, index[first:last]) for column in columns]
-        return access.at(b, access.index(context, view, keys), (*index[:first], *index[last:]))
+        if selection.is_one_mask:  # Its positions are in bounds.
+            row = access.at(b, view, [key.value for key in keys])
+        else:
+            row = access.index(context, view, keys)
+        return access.at(b, row, (*index[:first], *index[last:]))
 
     return [*others[:first], *picked, *others[first:]], element
 
@@ -200,5 +204,12 @@ def _open_mesh(context: Context, *sequences: Any) -> tuple[View, ...]:
     return tuple(mesh)
 
 
-MEANINGS: dict[str, Callable[..., Any]] = {"numpy_ix_": _open_mesh}
+def _make_slice(context: Context, *bounds: Any) -> slice:
+    if not 1 <= len(bounds) <= 3:
+        raise mistyped(f"`slice` takes 1 to 3 arguments, not {len(bounds)}")
+    return slice(*(x if x is None else tensors.scalar(context.b, x, "a bound") for x in bounds))
+
+
+MEANINGS: dict[str, Callable[..., Any]] = {"numpy_ix_": _open_mesh, "python_slice": _make_slice}
+define(slice, "python_slice")
 define(np.ix_, "numpy_ix_")

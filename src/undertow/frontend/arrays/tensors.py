@@ -153,11 +153,7 @@ def transpose(x: Tensor, order: Sequence[int] | None = None) -> Tensor:
 def static_slice(key: slice) -> slice:
     parts = key.start, key.stop, key.step
     if any(x is not None and not isinstance(known(x), int) for x in parts) or known(key.step) == 0:
-        raise Unsupported(
-            "a slice needs constant integer bounds, and a step that is not 0, "
-            "unless it is a slice of an array",
-            "store the numbers in an array from `np.zeros`, and slice that",
-        )
+        raise Unsupported("a slice needs constant integer bounds, and a step that is not 0")
     return slice(*map(known, parts))
 
 

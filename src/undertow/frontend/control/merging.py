@@ -100,7 +100,7 @@ def with_holes(form: Any, start: int, constants: bool = False) -> Any:
     """Returns `form` with holes for its numbers, so that it can leave the region from `start`."""
     if isinstance(form, Scalar):
         return Hole.of(form) if constants or known(form) is None else form
-    if isinstance(form, Scoped):
+    if isinstance(form, Scoped | slice):
         return _ESCAPES
     if not isinstance(form, Node):
         return form

@@ -125,6 +125,8 @@ def structure(value: Any) -> Any:
         if value.window or value.memory.partners:
             raise Unsupported("this view cannot be passed to a function that is not inlined")
         return value.array.type, value.element, len(value.prefix)
+    if isinstance(value, slice):
+        raise Unsupported("a func with a custom rule cannot be given a `slice`", "pass its bounds")
     if isinstance(value, Scoped):
         raise Unsupported(
             f"a func with a custom rule cannot be given {value.description} made here"

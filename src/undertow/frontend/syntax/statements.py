@@ -175,6 +175,12 @@ def _split(context: Context, targets: Sequence[ast.expr], value: Any) -> Sequenc
     stars = [k for k, target in enumerate(targets) if isinstance(target, ast.Starred)]
     if isinstance(value, View) and value.extents == (None,) and not stars:
         value = access.load(context.b, value, (len(targets),))
+    elif isinstance(value, View) and value.extents[:1] == (None,) and not stars:
+        rows, b = items_of(context, value), context.b
+        count, message = numbers.value_of(b, rows.count), "cannot unpack {} rows into {} values"
+        wanted = numbers.value_of(b, len(targets))
+        numbers.check(b, b("eq", count, wanted), ValueError, message, count, wanted)
+        value = tuple(map(rows.item, range(len(targets))))
     items = () if isinstance(value, Scalar) else unpack(context, value)
     extra = len(items) - len(targets) + 1
     if stars and extra >= 0:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import types
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from undertow.frontend.values.traced import (
     GrowingList,
     List,
     MaybeAssigned,
+    Memory,
     Scalar,
     Scoped,
     Struct,
@@ -64,8 +65,20 @@ class TensorPart:
     name: str
 
     @property
-    def has_arrays(self) -> bool:
-        return any(map(selections.is_array_key, self.keys))
+    def needs_array(self) -> bool:
+        """Whether the keys can only be applied to a copy of the tensor in a scratch array."""
+        return any(selections.is_array_key(key) or _is_run_time_slice(key) for key in self.keys)
+
+
+def _is_run_time_slice(key: Any) -> bool:
+    bounds = (key.start, key.stop, key.step) if isinstance(key, slice) else ()
+    return any(x is not None and known(x) is None for x in bounds)
+
+
+def array_place(context: Context, view: View, keys: list[Any]) -> View | Selection:
+    if any(map(selections.is_array_key, keys)):
+        return selections.select(context, view, keys)
+    return slices.subscript(context, view, keys)
 
 
 @dataclass
@@ -93,7 +106,7 @@ def locate(context: Context, node: ast.expr) -> Any:
         return context.evaluate(node)
     base, name = locate(context, node.value), root_name(node) or ast.unparse(node.value)
     base = base.value if isinstance(base, Entry) else base
-    if isinstance(base, Field | Selection) or (isinstance(base, TensorPart) and base.has_arrays):
+    if isinstance(base, Field | Selection) or (isinstance(base, TensorPart) and base.needs_array):
         base = read(context, base, node.value)
     if isinstance(node, ast.Subscript):
         key = context.evaluate(node.slice)
@@ -109,8 +122,12 @@ def locate(context: Context, node: ast.expr) -> Any:
 def read(context: Context, place: Any, node: ast.expr) -> Any:
     """Returns the value of what `locate` found for `node`."""
     place = place.value if isinstance(place, Entry) else place
-    if isinstance(place, TensorPart) and place.has_arrays:
-        place = selections.select(context, whole_arrays.as_array(context, place.tensor), place.keys)
+    if isinstance(place, TensorPart) and place.needs_array:
+        copy = whole_arrays.as_array(context, place.tensor)
+        for root in place.tensor.roots:  # In Python, a slice of the copy is a view of the tensor.
+            for other in root.and_partners() if isinstance(root, Memory) else [root]:
+                copy.memory.may_stand_for(other)
+        place = array_place(context, replace(copy, name=place.name), place.keys)
     if isinstance(place, Selection):
         return selections.read(context, place)
     if isinstance(place, TensorPart):
@@ -140,14 +157,12 @@ def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any
         if all(map(_is_position, base.keys)) and not any(map(selections.is_array_key, keys)):
             return TensorPart(base.tensor, base.keys + keys, name)
         base = tensors.get(context, base.tensor, base.keys, name)
-    if isinstance(base, View) and any(map(selections.is_array_key, keys)):
-        return selections.select(context, base, keys)
     if isinstance(base, GrowingList) and isinstance(key, Scalar):
         return Entry(access.index(context, rows_of(context.b, base), keys), base)
     if isinstance(base, Dict):
         return Entry(_entry(base, key, name), base)
     if isinstance(base, View):
-        return slices.subscript(context, base, keys)
+        return array_place(context, base, keys)
     if isinstance(base, Tensor):
         return TensorPart(base, keys, name)
     if isinstance(base, tuple):

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from undertow.frontend.arrays import access, selections, tensors, whole_arrays
@@ -13,6 +14,7 @@ from undertow.frontend.syntax.subscripts import (
     Entry,
     Field,
     TensorPart,
+    array_place,
     combine,
     list_change_refusal,
     locate,
@@ -42,8 +44,8 @@ def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -
         context.write(place.cell, value)
     elif isinstance(place, View):
         write_view(context, place, value, None)
-    elif isinstance(place, Selection) or place.has_arrays:
-        _write_selection(context, place, value, None, root)
+    elif isinstance(place, Selection) or place.needs_array:
+        _write_through_arrays(context, place, value, None, root)
     else:
         shape, found = tensors.choices(context, place.tensor.shape, place.keys, place.name)
         values = tensors.broadcast(tensors.operand(context.b, value, shape), shape)
@@ -76,10 +78,10 @@ def _locate_target(
     )
 
 
-def _write_selection(
+def _write_through_arrays(
     context: Context, place: Selection | TensorPart, value: Any, code: str | None, root: str | None
 ) -> None:
-    """Writes through masks or integer arrays. A vector or matrix goes by way of a scratch array."""
+    """Writes a selection, or a part of a vector or matrix by way of a scratch array."""
     if code == "matmul":
         raise Unsupported("`@=` cannot follow an array of indices", "write `a[k] = a[k] @ b`")
     if isinstance(place, Selection):
@@ -87,7 +89,13 @@ def _write_selection(
             _refuse_truncation(place.view, code, value)
         return selections.write(context, place, value, code)
     array = whole_arrays.as_array(context, place.tensor)
-    selections.write(context, selections.select(context, array, place.keys), value, code)
+    part = array_place(context, array, place.keys)
+    if code:
+        _refuse_truncation(replace(array, name=place.name), code, value)
+    if isinstance(part, Selection):
+        selections.write(context, part, value, code)
+    else:
+        write_view(context, part, value, code)
     items = tensors.items_of(access.load(context.b, array, place.tensor.shape))
     _replace(context, place.tensor, [(TRUE, list(range(len(items))))], items, root)
 
@@ -126,8 +134,8 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
             if owner:
                 context.before_mutation(owner, root)
             return context.write(cell, value)
-    if isinstance(place, Selection) or (isinstance(place, TensorPart) and place.has_arrays):
-        return _write_selection(context, place, operand(), code, root)
+    if isinstance(place, Selection) or (isinstance(place, TensorPart) and place.needs_array):
+        return _write_through_arrays(context, place, operand(), code, root)
     if isinstance(place, View):
         return _update_view(context, place, code, operand)
     part = (
