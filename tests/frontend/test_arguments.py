@@ -86,6 +86,19 @@ def test_a_method_changes_its_object():
         assert ours.time == right.time and type(ours.time) is float
 
 
+def test_an_object_that_is_both_passed_and_captured():
+    wave = Wave()
+
+    @ut.kernel
+    def tick(other):
+        other.time += 1
+        return wave.time
+
+    assert tick(Wave()) == 0
+    with pytest.raises(ValueError, match="both passed and captured"):
+        tick(wave)
+
+
 def test_an_attribute_that_cannot_be_passed():
     with pytest.raises(TypeError, match=r"`wave.lock`.* is a lock"):
         ut.kernel(lambda wave: wave.lock)(Wave())

@@ -141,6 +141,27 @@ def test_a_shape_that_changes(u, steps):
     return u
 
 
+@fails("`a` is an array of u8 on one path to here and of f64.*astype", np.ones(7, np.uint8), 2)
+def test_integers_that_become_floats(a, steps):
+    for _ in range(steps):
+        a = (a + a) * 0.5  # here
+    return a
+
+
+@pytest.mark.parametrize("steps", range(4))
+def test_rotated_arguments_are_returned_themselves(steps):
+    def rotate(a, b, c, steps):
+        for _ in range(steps):
+            a[1:] = b[:-1]
+            a, b, c = b, c, a
+        return a, b, c, c[1:]
+
+    arrays = X.copy(), Y.copy(), 2 * X
+    *ours, part = ut.kernel(rotate)(*arrays, steps)
+    assert list(map(id, ours)) == list(map(id, rotate(*arrays, steps)[:3]))
+    assert np.shares_memory(part, ours[2])
+
+
 def test_a_swap_copies_nothing_in_its_loop():
     @ut.kernel
     def relax(u, v, steps):

@@ -42,6 +42,11 @@ def test_a_negative_extent(n):
     return np.zeros(n)  # here
 
 
+def test_a_result_that_is_too_large():
+    with pytest.raises(MemoryError, match="too large"):
+        ut.kernel(lambda n: np.zeros((n, n)))(2**40)
+
+
 @pytest.mark.parametrize("convert", [np.array, lambda x: ut.asarray(x.copy())])
 def test_views_share_memory(convert):
     @ut.kernel

@@ -199,6 +199,20 @@ def test_index_past_a_slice(x):
     return x[4:][3]  # here
 
 
+@fails("this is a race", X, X.copy())
+def test_every_iteration_updating_one_array(y, x):
+    for i in ut.parallel(len(x)):
+        y[1:] = y[1:] / x[i]  # here
+
+
+@agrees((WIDE, X[:6]), (WIDE, X[:1]))
+def test_every_iteration_updating_its_own_part(m, x):
+    for i in ut.parallel(len(x)):
+        m[i, 1:] = m[i, 1:] * x[i]
+    for i in ut.parallel(len(x[:1])):
+        m[:] = m * x[i]
+
+
 def test_a_stencil_is_one_loop_with_no_temporary():
     @ut.kernel
     def smooth(u, k, out):

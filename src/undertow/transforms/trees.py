@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from undertow.frontend.definitions.annotations import is_struct, struct_fields
-from undertow.runtime.calling.kernel import make_struct
+from undertow.runtime.calling.results import make_struct
 
 
 def _children(tree: Any) -> dict[Any, Any] | None:

@@ -38,6 +38,7 @@ def branch(context: Context, condition: Value, then: Arm, otherwise: Arm) -> Any
     forms = [join_in(c, p, q, regions[0].start) for c, p, q in zip(cells, *paths, strict=True)]
     first, second = arrays = [rebinding.sources_of(forms, path) for path in paths]
     rebinding.allocate(context, condition, first, second, blocks)
+    rebinding.note_choices(context, condition, first, second, blocks)
     for block, path, sources in zip(blocks, paths, arrays, strict=True):
         rebinding.link(sources, regions[0].start)
         with b.block() as tail:

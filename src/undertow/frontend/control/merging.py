@@ -226,6 +226,13 @@ def _join_arrays(a: Any, b: Any) -> Buffer | Unusable | None:
     else:
         return None
     dtype = numbers.promote((Kind(buffer.dtype), kind)).dtype
+    # Integers would no longer wrap, round or truncate as they do on their own path.
+    strong = {buffer.dtype} | (set() if kind.weak else {kind.dtype})
+    if any(own is not dtype and not own.is_float for own in strong):
+        return Unusable(
+            f"is an array of {buffer.dtype} on one path to here and of {kind.dtype} on another",
+            "give it one dtype from the start, with `.astype(...)`",
+        )
     return buffer if dtype is buffer.dtype else replace(buffer, dtype=dtype, view=None)
 
 

@@ -105,6 +105,7 @@ class _Checker:
         return write.kind in ("add", "mul") and not write.op.results
 
     def check_array(self, accesses: list[_Access]) -> None:
+        self._check_array_updates(accesses)
         by_terms: dict[object, list[_Access]] = defaultdict(list)
         for access in accesses:
             if (key := self._fixed_terms(access)) is not None:
@@ -116,6 +117,30 @@ class _Checker:
                 by_element[tuple(terms[ONE] for terms in access.axes)].append(access)
             for same in by_element.values():
                 self._check_by_recording(same)
+
+    def _check_array_updates(self, accesses: list[_Access]) -> None:
+        """Checks for `y[:] = f(y)` in every iteration, whose load and store are in two loops."""
+        swept = [
+            access
+            for access in accesses
+            if len(access.path) > 1 and self._is_reached_by_all(access)
+            if all(region.code == "for" for region, _ in access.path[1:])
+        ]
+        earlier: dict[object, _Access] = {}
+        for access in swept:
+            counters = {block.params[0] for _, block in access.path[1:]}
+            first = [{v: n for v, n in terms.items() if v not in counters} for terms in access.axes]
+            if any(not self.varying.isdisjoint(terms) for terms in first):
+                continue
+            counts = frozenset(region.args[0] for region, _ in access.path[1:])
+            key = counts, tuple(frozenset(terms.items()) for terms in first)
+            if access.kind == "load":
+                earlier.setdefault(key, access)
+            elif (load := earlier.get(key)) and self._conflict(access, load):
+                several = self._any(self.b("lt", 1, n) for n in self.extents.values())
+                check = Op("check", [self.b("not", several)], attr=self._failure(access, load))
+                check.loc, ops = access.op.loc, access.path[-1][1].ops
+                ops.insert(ops.index(access.op), check)
 
     def _fixed_terms(self, access: _Access) -> object:
         """Returns the index without its constants and counters, or None if the rest varies."""

@@ -58,6 +58,26 @@ def allocate(
         buffer.view = context.view(b.alloc(buffer.dtype, extents), buffer.name, buffer.element)
 
 
+def note_choices(
+    context: Context, condition: Value, first: Sources, second: Sources, blocks: Sequence[Block]
+) -> None:
+    """Records which buffers of a branch copy a parameter, which can then be returned itself."""
+    b = context.b
+
+    def position(source: Source | None, buffer: Buffer) -> Value | None:
+        if not (isinstance(source, View) and source.is_whole):
+            return None
+        if source.array.dtype is buffer.dtype and source.array in b.root.params:
+            return const(b.root.params.index(source.array))
+        return source.memory.chosen_param if source.array.dtype is buffer.dtype else None
+
+    for buffer in first:
+        p, q = (position(path.get(buffer), buffer) for path in (first, second))
+        if p and q and isinstance(buffer.view, View):
+            if outer := hoisted_extents(b, [p, q], blocks):
+                buffer.view.memory.chosen_param = b("select", condition, *outer)
+
+
 def hoisted_extents(
     b: Builder, extents: list[Value], blocks: Sequence[Block]
 ) -> list[Value] | None:

@@ -85,14 +85,19 @@ class Results:
 
     def _describe(self, view: View) -> ReturnedView:
         self.has_arrays = True
-        if view.window and view.window.is_flat and not self._has_known_shape(view):
+        chosen = view.memory.chosen_param
+        if view.window and view.window.is_flat and not (chosen or self._has_known_shape(view)):
             view = whole_arrays.copy(self.context, view)  # Its output would have other strides.
         if view.array in self.arguments:
-            array = self.arguments.index(view.array)
+            array = self._position(const(self.arguments.index(view.array)))
+        elif chosen:
+            array = self._position(chosen)
         else:
             self.new_arrays[view.memory] = self._output_extents(view)
-            array = len(self.arguments) + list(self.new_arrays).index(view.memory)
-        if view.is_whole and self._has_known_shape(view):
+            array = self._position(
+                const(len(self.arguments) + [*self.new_arrays].index(view.memory))
+            )
+        if view.is_whole and (chosen or self._has_known_shape(view)):
             return ReturnedView(array, view.small_shape)
         window = views.window_of(self.context.b, view)
         origin = tuple(map(self._position, window.origin))

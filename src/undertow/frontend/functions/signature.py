@@ -100,7 +100,7 @@ class ReturnedView(NamedTuple):
     of the evaluated sizes followed by the measured ones.
     """
 
-    array: int  # This counts the slots, and then the new arrays.
+    array: int  # The integer at this position counts the slots, and then the new arrays.
     vector_shape: tuple[int, ...] | None  # With this shape it is returned as a vector or matrix.
     origin: tuple[int, ...] | None = None  # None stands for the whole array.
     axes: tuple[tuple[int, int | None, int], ...] = ()  # Each is an extent, a source and a step.

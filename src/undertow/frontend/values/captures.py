@@ -65,6 +65,9 @@ class Captures:
         if (kind, name) in self.unbound:
             raise NeedsBinding(name, attribute=(kind, name))
 
+    def has_read(self, owner: object, name: str) -> bool:
+        return (id(owner), name) in self._seen
+
     def _watch(self, owner: object, name: str, watched: list[Any], record: Any) -> None:
         if (id(owner), name) not in self._seen:
             self._seen.add((id(owner), name))

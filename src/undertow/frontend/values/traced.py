@@ -196,6 +196,8 @@ class Memory(Mutable):
         super().__init__([self.staleness])
         self.array, self.name = array, name
         self.holds_a_list = False
+        # If this is a copy of one of several parameters, `chosen_param` is that one's position.
+        self.chosen_param: Value | None = None
         self.partners: dict[Mutable, None] = {}
         self.writes = 0
         self.frozen = Unusable(

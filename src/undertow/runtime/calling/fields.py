@@ -6,10 +6,11 @@ from typing import Any, cast
 import numpy as np
 
 from undertow.frontend.functions.signature import Path
+from undertow.frontend.values.captures import Captures
 
 
 def owners(
-    args: tuple[Any, ...], paths: Sequence[Path], counts: Mapping[int, int]
+    args: tuple[Any, ...], paths: Sequence[Path], counts: Mapping[int, int], captures: Captures
 ) -> list[tuple[Any, str]]:
     """Returns the struct and the name of the field at each path.
 
@@ -28,6 +29,11 @@ def owners(
             raise ValueError(
                 f"the same {type(owner).__name__} is passed twice, and its field `{field}` is "
                 "assigned; make the kernel take it once"
+            )
+        if captures.has_read(owner, str(field)):
+            raise ValueError(
+                f"the same {type(owner).__name__} is both passed and captured, and its field "
+                f"`{field}` is assigned; make the kernel read it through the argument"
             )
         found.append((owner, str(field)))
     return found

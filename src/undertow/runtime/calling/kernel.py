@@ -17,7 +17,6 @@ from undertow.ir.printer import show
 from undertow.runtime.calling import fields, results
 from undertow.runtime.calling.binding import Binding, Extras
 from undertow.runtime.calling.keys import are_apart, flatten, flatten_constant, merge_aliases
-from undertow.runtime.calling.results import make_struct as make_struct
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch.dispatch import Call, Slots, launch, live, running
 from undertow.runtime.launch.program import Program, compiler, prepare
@@ -153,7 +152,7 @@ class Launcher:
         try:
             if not plan.assigned:
                 return _run(plan, binding.slots)
-            targets = fields.owners(args, plan.assigned, binding.owners)
+            targets = fields.owners(args, plan.assigned, binding.owners, plan.captures)
             result, *values = _run(plan, binding.slots)
             fields.assign(targets, values)
             return result

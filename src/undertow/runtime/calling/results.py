@@ -1,6 +1,7 @@
 """Allocates the outputs of a launch, and builds from them what the kernel returns."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.layout import Layout, dense, numpy_at, strided
 from undertow.runtime.memory.storage import Span, ValueNeeded
 
+_MOST_ELEMENTS = 2**48
+
 
 def value_layouts(returned: Returned) -> Iterator[Layout]:
     """Yields the layout of the output for each returned number, vector or matrix."""
@@ -39,6 +42,9 @@ def array_layouts(arrays: ArrayOutputs | None, slots: Sequence[Any]) -> list[Lay
     if arrays is None:
         return []
     sizes = arrays.sizes.evaluate(slots)
+    for _, extents in arrays.new_arrays:
+        if (size := math.prod(max(sizes[k], 1) for k in extents)) > _MOST_ELEMENTS:
+            raise MemoryError(f"a returned array of {size} elements is too large")
     # The kernel itself raises the error for a negative extent.
     layouts = [
         dense(dtype, tuple([max(sizes[k], 0) for k in extents]))
@@ -59,7 +65,8 @@ class ReturnedArrays:
             self._sizes = self._sizes + host_memory.peek(outputs[-1]).tolist()
 
     def deliver(self, view: ReturnedView) -> Any:
-        whole = self._spans[view.array]
+        position = self._sizes[view.array]
+        whole = self._spans[position]
         span = whole if view.origin is None else self._part(whole, view)
         layout = span.layout
         is_vector = layout.shape == view.vector_shape
@@ -69,7 +76,7 @@ class ReturnedArrays:
         if is_vector:
             as_value = strided(layout.dtype, layout.shape, layout.strides, "value")
             return deliver(span.seen_as(as_value), foreign.NUMPY)
-        if view.array < self._slot_count and span.storage is whole.storage:
+        if position < self._slot_count and span.storage is whole.storage:
             return wrap(span)
         is_plain = running.transform is None and span.storage.device == "cpu"
         return deliver(span, foreign.NUMPY if is_plain else None)
