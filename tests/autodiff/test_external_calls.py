@@ -184,6 +184,12 @@ def test_compiled_gradients(name, backend, step):
         assert_allclose(ut.value_and_grad(f)(1.0), expected[:2], rtol=1e-8)
 
 
+def test_debug_passes_arrays_as_pointers_too():
+    f, expected = along_a_line("axpy", -2)
+    with ut.config(debug=True):
+        assert_allclose(ut.value_and_grad(f)(1.0), expected[:2], rtol=1e-8)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_strided_operand_is_written_back_and_its_gaps_are_kept(backend):
     x, y = numbers(3), numbers(7, seed=1)

@@ -255,7 +255,7 @@ class Interpreter:
 
     def visit_external(self, op: Op) -> Step:
         def call(registers: Registers, *args: Any) -> list[Any]:
-            return call_from_python(op, [x.data if type(x) is Memory else x for x in args])
+            return call_from_python(op, [x.data if isinstance(x, Memory) else x for x in args])
 
         return self.effect(op, call)
 

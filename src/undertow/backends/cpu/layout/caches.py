@@ -65,7 +65,9 @@ def _is_indirect(ranges: Ranges, use: Op) -> bool:
     if use.code == "share":
         return any(_is_indirect(ranges, op) for op in ranges.nest.uses[use.result])
     for index in use.indices[:-1] if use.code in ACCESSES else ():
-        atoms = [atom for atom in ranges[index].atoms() if not ranges.is_launch_constant(atom)]
+        atoms = [
+            atom for atom in ranges.congruent(index).atoms() if not ranges.is_launch_constant(atom)
+        ]
         if atoms and all(atom.op and atom.op.code in ("index", "cast", "load") for atom in atoms):
             return True
     return False
