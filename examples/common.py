@@ -13,7 +13,7 @@ def minimise(loss, start, steps, rate):
 
     `rate` is a number, or one for each name. It falls to zero along a quarter of a cosine.
     """
-    gradient = ut.value_and_grad(lambda arrays: loss(**arrays))
+    gradient = ut.jit(ut.value_and_grad(lambda arrays: loss(**arrays)))
     rates = rate if isinstance(rate, dict) else dict.fromkeys(start, rate)
     arrays = {name: np.array(x) for name, x in start.items()}
     mean, square, losses = dict.fromkeys(start, 0), dict.fromkeys(start, 0), []

@@ -266,7 +266,7 @@ def through_numpy(x):
 NEEDS_A_VALUE = {
     "branch": lambda x: x if ut.sum(x) > 0 else -x,
     "float": lambda x: float(x[0]),
-    "numpy": lambda x: np.sort(x),
+    "numpy": lambda x: np.asarray(x),
     "element": lambda x: np.zeros(2).__setitem__(0, x[0]),
     "mask": lambda x: x[x > 1],
     "plain": through_numpy,
@@ -529,3 +529,66 @@ def test_a_profile_shows_the_time_outside_kernels():
         time.sleep(0.01)
     assert profile.python_seconds >= 0.01
     assert str(profile).splitlines()[-1].startswith("Python")
+
+
+def test_a_plain_array_that_is_made_and_kept_still_starts_afresh():
+    kept = []
+
+    @ut.jit
+    def f(x):
+        kept.append(total := np.ones(9))
+        add_into(x, total)
+        return x * total
+
+    for x in X, 2 * X:
+        assert_allclose([f(x), kept[0]], [x * (x + 1), x + 1])
+    assert len(kept) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int32, np.int64])
+def test_an_element_of_a_written_plain_array_is_no_constant(dtype):
+    def f(x):
+        add_into(x, total := np.zeros(9, dtype))
+        return x * total[0]
+
+    with pytest.raises(TypeError, match=r"ut\.kernel"):
+        ut.jit(f)(X.astype(dtype))
+
+
+def test_attributes_that_a_dataclass_derives_are_arguments_too():
+    @dataclasses.dataclass
+    class Body:
+        mass: float
+
+        def __post_init__(self):
+            self.inverse = 1 / self.mass
+
+    fast = ut.jit(lambda body: body.inverse * 2)
+    assert [fast(Body(1.0)), fast(Body(4.0))] == [2, 0.5]
+
+
+def test_a_swap_inside_an_argument_must_be_returned():
+    with pytest.raises(TypeError, match="swaps"):
+        ut.jit(lambda pair: pair.reverse())([X, X + 1])
+    assert_array_equal(ut.jit(lambda pair: pair.reverse() or pair)([X, X + 1]), [X + 1, X])
+
+
+def test_a_value_of_an_earlier_transform_is_not_captured_for_good():
+    model = {}
+    scale = ut.jit(lambda x: x * model["weight"])
+
+    def loss(weight):
+        model["weight"] = weight
+        return ut.sum(scale(X) * weight)
+
+    for weight in X, 3 * X:
+        assert_allclose(ut.grad(loss)(weight), 2 * X * weight)
+
+
+@pytest.mark.parametrize("make", [np.array, ut.asarray])
+def test_captured_arrays_stay_live_in_functions_and_indices(make):
+    data, step = np.ones(9), make(np.array(1))
+    fast = ut.jit(lambda x: x[step] * ut.sin(data) + ut.detach(data))
+    fast(X)
+    data[:], step[...] = 2, 4
+    assert_allclose(fast(X), X[4] * np.sin(data) + 2)

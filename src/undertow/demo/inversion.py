@@ -32,7 +32,7 @@ def invert(truth: Map, iterations: int) -> Inversion:
         error = survey.record(guess) - recorded
         return ut.sum(error * error)
 
-    return fit(ut.value_and_grad(misfit), truth, iterations)
+    return fit(ut.jit(ut.value_and_grad(misfit)), truth, iterations)
 
 
 def fit(

@@ -9,6 +9,8 @@ class Hooks:
     call_func: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
     # `call_builtin(builtin, args)` runs a builtin from Python, on arrays other than NumPy's.
     call_builtin: Callable[[Any, tuple[Any, ...]], Any]
+    # `is_recording()` says whether `ut.jit` is recording the launches of this thread.
+    is_recording: Callable[[], bool]
     # `find_definition(function)` gives the kernel-language form of a NumPy function, or None.
     find_definition: Callable[[Any], Any]
 

@@ -63,7 +63,7 @@ class Jitted(PicklesAsFunction):
         pinned: dict[int, Hashable] = {}
         while True:
             key = call.key, make_recorder, *pinned.items()
-            if (recording := self._recordings.get(key)) is None:
+            if (recording := self._recordings.get(key)) is None or recording.is_stale:
                 recording = self._record(call, make_recorder(), pinned)
                 call.find_storages()
                 if recording.captures_framework_arrays:

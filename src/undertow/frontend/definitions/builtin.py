@@ -26,7 +26,9 @@ class Builtin:
         self.__doc__ = python.__doc__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and _has_foreign_array(args):
+        # Under `ut.jit`, a launch reads a captured NumPy array afresh at each call.
+        is_recorded = np.ndarray in map(type, args) and hooks.is_recording()
+        if not kwargs and (is_recorded or _has_foreign_array(args)):
             return hooks.call_builtin(self, args)
         return self.python(*args, **kwargs)
 

@@ -22,7 +22,7 @@ from undertow.runtime.array.host_array import (
     wrap,
 )
 from undertow.runtime.devices import require_device
-from undertow.runtime.launch.dispatch import inspect_values, replaying
+from undertow.runtime.launch.dispatch import inspect_values, is_recording, replaying
 from undertow.runtime.memory.layout import MOST_STATIC, Layout, dense, strided
 from undertow.runtime.memory.storage import Span
 
@@ -216,6 +216,7 @@ _ON_WHOLE_ARRAYS: dict[tuple[str, int], Any] = {
     ("normalize", 1): _normalize,
 }
 
+hooks.is_recording = is_recording
 hooks.call_builtin = _call_builtin
 for _function in (empty, zeros, ones, full, empty_like, zeros_like, ones_like, full_like):
     define(_function, _function.__name__)

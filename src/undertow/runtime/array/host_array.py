@@ -19,7 +19,7 @@ from undertow.runtime.devices import device_among, require_device
 from undertow.runtime.launch.dispatch import inspect_values, is_recording
 from undertow.runtime.memory import dlpack, foreign, host_memory
 from undertow.runtime.memory.layout import dense
-from undertow.runtime.memory.storage import Borrowed, Span, allocate
+from undertow.runtime.memory.storage import Borrowed, Span, ValueNeeded, allocate
 
 _LEAST_BLAS_WORK = 1 << 16  # A product with fewer multiplications is not worth loading SciPy for.
 
@@ -161,7 +161,10 @@ class Array:
     def __getitem__(self, key: Any) -> "Array":
         key = _key(key)
         if not indexing.is_basic(key):
-            return wrap(indexing.gather(self._span, key))
+            gathered = indexing.gather(self._span, key)
+            if gathered.shape and indexing.is_basic(tuple(map(_zero_if_number, key))):
+                raise ValueNeeded  # Eager code gets a view, whose address only a value can give.
+            return wrap(gathered)
         part = indexing.view(self._span, key)
         return wrap(part if part.shape or ... in key else copying.copy(part))
 
@@ -355,9 +358,13 @@ def _key(key: Any) -> indexing.Key:
     return tuple([_key_item(x) if type(x) in (Array, np.ndarray) else x for x in items])
 
 
+def _zero_if_number(x: Any) -> Any:
+    return 0 if type(x) is Span and not x.shape and x.source is None else x
+
+
 def _key_item(x: Any) -> Any:
     """Under `ut.jit` an array of integers stays a span, since each call must read it afresh."""
-    if x.shape and x.dtype.kind in "iu" and is_recording():
+    if x.dtype.kind in "iu" and is_recording():
         return as_span(x)
     return host_memory.peek(x._span)[()] if type(x) is Array else x
 

@@ -9,8 +9,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from undertow.frontend.definitions.builtin import scalar_type
 from undertow.ir.types import U8
-from undertow.runtime.array import copying
+from undertow.runtime.array import copying, kernels
 from undertow.runtime.launch.dispatch import (
     Slots,
     Transform,
@@ -34,6 +35,7 @@ from undertow.runtime.memory.storage import (
     shape_only,
 )
 from undertow.transforms.shadow import covers
+from undertow.transforms.tracing.births import is_born_since, noting_births
 from undertow.transforms.tracing.replaying import Memory
 from undertow.transforms.tracing.shared_memory import SharedMemory, is_abandoned, require_unmarked
 from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Step, Trace, View
@@ -89,7 +91,8 @@ class Recorder(Transform):
             return [self._output(span) for span in body()]
 
         try:
-            outputs = without_transforms(self.run, run)
+            with noting_births(self._serial):
+                outputs = without_transforms(self.run, run)
             self._values.clear()
             self._find_captures()
         finally:
@@ -119,6 +122,8 @@ class Recorder(Transform):
             if buffer.kind == "local" and storage.is_foreign:
                 if storage.device != "cpu" or not is_abandoned(storage, must_be_sure=is_written):
                     buffer.kind = "captured"
+                    if is_written and is_born_since(storage.owner, self._serial):
+                        self._reset_at_start(buffer)
             if buffer.kind == "captured":
                 if shared := self._shared.get(storage):
                     shared.verify()
@@ -129,6 +134,17 @@ class Recorder(Transform):
                     buffer.contents.is_promised = storage.is_foreign
             elif is_written:
                 storage.is_traced = True  # The function may have kept it, and it has no value.
+
+    def _reset_at_start(self, buffer: Buffer) -> None:
+        """Makes each run restore the contents of an array that the function made, and has kept."""
+        assert buffer.contents
+        first = Buffer("local", buffer.nbytes, buffer.device, buffer.contents)
+
+        def prepend(program: Program, slots: Slots) -> None:
+            views = [View(first, 0, slots[0].layout), View(buffer, 0, slots[1].layout)]
+            self.steps.insert(0, Launch(program, views))
+
+        kernels.elementwise(scalar_type(U8), [buffer.contents], send=prepend)
 
     # Inputs and outputs
 
@@ -164,8 +180,8 @@ class Recorder(Transform):
         self.expectations.append((copying.copy(number, self.launch), test))
 
     def require_constant(self, number: Any) -> None:
-        """Raises `ValueNeeded` if NumPy computed this float from what a launch would write."""
-        if self._has_marks and number != number:
+        """Raises `ValueNeeded` if NumPy took this number from what a launch would write."""
+        if self._has_marks:
             require_unmarked(number)
 
     # Launches
@@ -222,7 +238,7 @@ class Recorder(Transform):
         for k in program.reads.difference(program.writes):
             views[k] = self._view(slots[k])
         for slot in slots if self._has_marks else ():
-            if type(slot) is float:
+            if type(slot) in (int, float):
                 self.require_constant(slot)
         self.steps.append(Launch(program, views))
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
+import numpy as np
+
 from undertow.analysis.effects import codes_run
 from undertow.caching import cached_property
 from undertow.ir.types import U8
@@ -12,6 +14,7 @@ from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
+from undertow.transforms.arguments import name_of
 from undertow.transforms.tracing.calls import Call, is_array, is_variable
 from undertow.transforms.tracing.fusing import fuse_launches
 from undertow.transforms.tracing.pruning import without_dead_launches, without_needless_copies
@@ -53,6 +56,7 @@ class Recording:
         self._trace = trace = self._optimised(trace)
         self._written = trace.written()
         self._captured = _captured_ranges(trace)
+        self._active = [span.storage for span in self._captured.values() if span.storage.shadows]
         buffers = trace.last_uses()
         self._is_native = self._options.is_native and all(x.device == "cpu" for x in buffers)
 
@@ -69,11 +73,13 @@ class Recording:
                 spans[k] = Span(
                     storage, storage.start + offset, spans[k].layout, spans[k].writeable
                 )
-        args, kwargs = call.template.fill(map(wrap, spans))
+        args, kwargs = call.template.fill(given := [wrap(span) for span in spans])
         arrays: list[Any] = []
         self._result = Template(f(*args, **kwargs), is_array, arrays)
-        for number in filter(is_variable, self._result.constants):
-            recorder.require_constant(number)
+        _require_unswapped(f, (args, kwargs), given, arrays)
+        for constant in self._result.constants:
+            if isinstance(constant, int | float | np.number):
+                recorder.require_constant(constant)
         self._tests = [test for _, test in recorder.expectations]
         return [as_span(x, "a result") for x in arrays] + [x for x, _ in recorder.expectations]
 
@@ -86,6 +92,11 @@ class Recording:
     def captures_traced_arrays(self) -> bool:
         """Whether it belongs to the one run of an enclosing recording."""
         return any(span.storage.is_traced for span in self._captured.values())
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it captured a value of a transform that has since ended."""
+        return not all(storage.shadows for storage in self._active)
 
     @property
     def expects_values(self) -> bool:
@@ -160,6 +171,19 @@ class Recording:
         from undertow.transforms.tracing.native import NativeReplay  # It loads LLVM.
 
         return NativeReplay(self._trace, [*self._trace.inputs, *self._captured], self._options)
+
+
+def _require_unswapped(f: Any, arguments: Any, given: list[Any], results: list[Any]) -> None:
+    """Refuses a swap of arrays inside an argument, which only the function's own copy has seen."""
+    now: list[Any] = []
+    Template(arguments, is_variable, now)
+    lost = {id(x) for x in given}.difference(map(id, results))
+    pairs = zip(now, given, strict=False)
+    if len(now) == len(given) and any(new is not old and id(new) in lost for new, old in pairs):
+        raise TypeError(
+            f"`{name_of(f)}` swaps arrays inside an argument, but under ut.jit it has only a copy "
+            "of that container; return the container, or swap the arrays in the caller"
+        )
 
 
 def _captured_ranges(trace: Trace) -> dict[Buffer, Span]:

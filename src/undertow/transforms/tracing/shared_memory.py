@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 
 from undertow.errors import located, users_line
-from undertow.ir.types import U8
+from undertow.ir.types import BF16, U8
 from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.layout import Layout, dense, numpy_at, strided
 from undertow.runtime.memory.storage import Span, Storage, ValueNeeded, allocate
 
-# The marks of each size. The low byte tells neighbours apart, and both floats have one payload.
-_MARKS = {1: 0, 2: 0x7D00, 4: 0x7FAD2D00, 8: 0x7FF5A5A0 << 32}
-_PAYLOAD = 0x7FBFFF00  # This leaves out the sign, the quiet bit and the low byte.
+# These are the marks of each size. All floats have one payload in their highest bits.
+_MARKS = {1: 0, 2: 0x7D68, 4: 0x7FAD2D00, 8: 0x7FF5A5A0 << 32}
+_BF16_MARK = 0x7FAD
+_PAYLOAD = 0x7FBF0000  # This selects that payload in a float32, without the sign and quiet bit.
 
 
 class SharedMemory:
@@ -64,8 +65,12 @@ class SharedMemory:
             self._expected = self._copy()
         self._marked.add((offset, layout))
         bits = _bits(self._memory, offset, layout)
-        counts = np.resize(np.arange(2, 253, dtype=bits.dtype), layout.shape)
-        bits[...] = _bits(self._expected, offset, layout)[...] = counts | _MARKS[bits.itemsize]
+        # The lowest bits tell neighbours apart, so that a permutation is noticed too.
+        counts = np.resize(
+            np.arange(2, 7 if bits.itemsize == 2 else 253, dtype=bits.dtype), layout.shape
+        )
+        marks = _BF16_MARK if layout.dtype is BF16 else counts | _MARKS[bits.itemsize]
+        bits[...] = _bits(self._expected, offset, layout)[...] = marks
 
     def restore(self) -> None:
         """Removes the marks."""
@@ -79,11 +84,17 @@ def _bits(whole: Span, offset: int, layout: Layout) -> np.ndarray:
 
 
 def require_unmarked(values: Any) -> None:
-    """Raises `ValueNeeded` if one of these floats was computed from a mark."""
+    """Raises `ValueNeeded` if one of these numbers is a mark, or a float computed from one."""
     values = np.asarray(values)
-    with np.errstate(all="ignore"):
-        nans = values[np.isnan(values)].astype(np.float32)
-    if (nans.view(np.uint32) & _PAYLOAD == _MARKS[4]).any():
+    if values.dtype.kind in "iu":
+        is_marked = np.isin(values.astype(np.int64) >> 8, [_MARKS[4] >> 8, _MARKS[8] >> 8])
+    elif values.dtype.kind in "fV":
+        with np.errstate(all="ignore"):
+            nans = values[np.isnan(values)].astype(np.float32)
+        is_marked = nans.view(np.uint32) & _PAYLOAD == _MARKS[4] & _PAYLOAD
+    else:
+        return
+    if is_marked.any():
         raise ValueNeeded
 
 

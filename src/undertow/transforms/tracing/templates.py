@@ -41,7 +41,7 @@ class Template:
             return _HOLE
         elif isinstance(tree, dict):
             label, make, items = tuple(tree), _dict_maker(tree), list(tree.values())
-        elif label := _fields(kind):
+        elif label := _fields(tree):
             make, items = _instance_maker(tree, label), [getattr(tree, name) for name in label]
         else:
             self.key += kind, tree
@@ -60,10 +60,15 @@ def _fill(node: Any, values: Iterator[Any]) -> Any:
     return next(values) if node is _HOLE else node
 
 
-def _fields(kind: type) -> tuple[str, ...]:
-    if is_struct(kind):
-        return tuple(struct_fields(kind))
-    return tuple(x.name for x in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else ()
+def _fields(x: Any) -> tuple[str, ...]:
+    """Returns the fields of a struct or dataclass, and any other attributes that it has set."""
+    if is_struct(kind := type(x)):
+        names = list(struct_fields(kind))
+    elif dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind)]
+    else:
+        return ()
+    return tuple(dict.fromkeys([*names, *getattr(x, "__dict__", ())]))
 
 
 def _dict_maker(like: dict[Any, Any]) -> Callable[[list[Any]], Any]:
