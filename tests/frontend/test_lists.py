@@ -54,6 +54,23 @@ def test_appending_copies(y, steps):
     return np.array(path), np.array(corners)
 
 
+@agrees((X,), (X[:0],))
+def test_reductions_and_a_last_append(x):
+    found = [0.5]
+    for value in x:
+        found.append(value)
+    found.append(1.0)
+    return np.sum(found), np.mean(found), np.diff(found), sum(found), max(found)
+
+
+@fails("appends to `queue`, which it runs over")
+def test_appending_to_the_sequence_of_a_loop():
+    queue = [1, 2]
+    for item in queue:  # here
+        if item < 2:
+            queue.append(item + 1)
+
+
 @fails("`path` may be the same array as `y`", X, 5)
 def test_changing_an_appended_array(y, steps):
     path = []

@@ -189,6 +189,21 @@ def test_updating_integers_by_a_float(k):
     k[1:] /= 2  # here
 
 
+@fails("`v` may share memory", X)
+def test_asarray_does_not_copy_a_vector(x):
+    v = 2 * x[:3]
+    np.asarray(v)[0] = 0
+    return v  # here
+
+
+@fails("`rows` may share memory with `v`", X)
+def test_reading_a_broadcast_vector_that_has_changed(x):
+    v = 2 * x[:3]
+    rows = np.broadcast_to(v, (2, 3))
+    v[0] = 0
+    return rows[0, 0]  # here
+
+
 @fails("step of a slice must not be zero", X, 0, error=ValueError)
 def test_step_of_zero(x, k):
     x[::k] = 0  # here

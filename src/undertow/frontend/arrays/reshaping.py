@@ -14,7 +14,7 @@ from undertow.frontend.definitions.builtin import as_dtype, define
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import Scalar, Tensor, View, describe, known
+from undertow.frontend.values.traced import Scalar, Tensor, View, describe, kind_of, known
 from undertow.frontend.values.windows import Axis, Window
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import ONE, TRUE, ZERO, Const, Value, const
@@ -170,7 +170,7 @@ def _numpy_transpose(context: Context, a: Any, axes: Any = None) -> Any:
 
 
 def _broadcast_to(context: Context, array: Any, shape: Any) -> View:
-    b, view = context.b, whole_arrays.as_array(context, array)
+    b, view = context.b, whole_arrays.as_alias(context, array)
     extents = [numbers.as_index(b, n, "an extent") for n in _listed((shape,))]
     if len(extents) < len(view.extents):
         raise mistyped(f"cannot broadcast {describe(view)} to {len(extents)} axes")
@@ -182,7 +182,12 @@ def _broadcast_to(context: Context, array: Any, shape: Any) -> View:
 def _asarray(context: Context, a: Any, dtype: Any = None) -> Any:
     if isinstance(a, View) and (dtype is None or as_dtype(dtype) is a.array.dtype):
         return a
-    return context.call(np.array, (a, dtype), {})
+    made = context.call(np.array, (a, dtype), {})
+    if isinstance(a, Tensor) and isinstance(made, Tensor):
+        before, after = kind_of(a.items[0]), kind_of(made.items[0])
+        if before.dtype is after.dtype:  # NumPy does not copy then.
+            return a if before == after else Tensor(made.shape, made.items, [a])
+    return made
 
 
 METHODS: dict[str, Callable[..., Any]] = {

@@ -8,7 +8,7 @@ from typing import Any
 from undertow.frontend.arrays import access, broadcasting, tensors, views
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import Kind, Number, Scalar, Tensor, View, kind_of
+from undertow.frontend.values.traced import Kind, Memory, Number, Scalar, Tensor, View, kind_of
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Value, const
 from undertow.ir.types import F64
@@ -56,6 +56,15 @@ def as_array(context: Context, value: Any) -> View:
     dtype = kind_of(tensors.items_of(value)[0]).dtype
     view = context.view(b.alloc(dtype, [const(n) for n in tensors.shape_of(value)], False), "")
     access.write(context, view, value)
+    return view
+
+
+def as_alias(context: Context, value: Any) -> View:
+    """Does what `as_array` does, for a result that in Python would share memory with `value`."""
+    view = as_array(context, value)
+    for root in value.roots if isinstance(value, Tensor) else ():
+        for other in root.and_partners() if isinstance(root, Memory) else [root]:
+            view.memory.may_stand_for(other)
     return view
 
 

@@ -80,6 +80,19 @@ def _inside(value: Any) -> Iterator[Any]:
         yield from _inside(part)
 
 
+def refuse_appends_to_sequence(context: Context, node: ast.For) -> None:
+    """Refuses a loop that appends to what it runs over, since its length is read only once."""
+    given = node.iter.args if isinstance(node.iter, ast.Call) else [node.iter]
+    sequences = [context.frame.find(x.id) for x in given if isinstance(x, ast.Name)]
+    held = [cell.value for cell in sequences if cell and isinstance(cell.value, List | GrowingList)]
+    for part in ast.walk(node) if held else ():
+        cell = context.frame.find(appended_name(part) or "")
+        if cell and any(cell.value is x for x in held):
+            raise Unsupported(
+                f"this loop appends to `{cell.name}`, which it runs over", _PREALLOCATE
+            )
+
+
 def trace_appending(
     context: Context, node: ast.For, count: Value, trace: Callable[[], None]
 ) -> None:
@@ -95,7 +108,8 @@ def trace_appending(
     capacities = []
     for rows in lists:
         sites = sum(cell.value is rows for cell in cells)
-        capacities.append(b("add", b("mul", b("max", count, 0), sites), len(rows.first)))
+        spare = sum(appended_name(x) == rows.name for x in ast.walk(context.frame.node))
+        capacities.append(b("add", b("mul", b("max", count, 0), sites), len(rows.first) + spare))
         for item in rows.first:
             _note_item(context, rows, item)
     # The dtype and shape of the rows are found by tracing the loop and discarding the result.

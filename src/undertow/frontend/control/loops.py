@@ -80,6 +80,7 @@ def trace_while(context: Context, node: ast.While, condition: Callable[[], Value
 
 
 def trace_for(context: Context, node: ast.For, items: Items) -> None:
+    lists.refuse_appends_to_sequence(context, node)
     if items.unrolled or _is_worth_unrolling(context, node, items):
         return _unroll(context, node, items)
     count = numbers.value_of(context.b, items.count)

@@ -55,6 +55,10 @@ OPERATORS: dict[type, str] = {
 _UNARY: dict[type, str] = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 _COMPARISONS: dict[type, str] = {ast.Lt: "lt", ast.LtE: "le", ast.Eq: "eq", ast.NotEq: "ne"}
 _MIRRORED: dict[type, type] = {ast.Gt: ast.Lt, ast.GtE: ast.LtE}
+_READ_LISTS_AS_ARRAYS = (
+    *(np.array, np.sum, np.mean, np.std, np.var, np.min, np.max, np.argmin, np.argmax),
+    *(np.cumsum, np.diff, sum, min, max),
+)
 _TRACED = Scalar | Tensor | View | Struct | Scoped
 
 
@@ -285,8 +289,11 @@ def call(context: Context, node: ast.Call) -> Any:
         if keyword.arg is None:
             raise Unsupported("`**` is not part of the kernel language", "name each argument")
         kwargs[keyword.arg] = context.evaluate(keyword.value)
-    if args and isinstance(args[0], GrowingList) and _stacks(function, args, kwargs):
-        function, args = np.array, (rows_of(context.b, args[0]), *args[1:])
+    if args and isinstance(args[0], GrowingList):
+        if _stacks(function, args, kwargs):
+            function = np.array
+        if any(function is reader for reader in _READ_LISTS_AS_ARRAYS):
+            args = (rows_of(context.b, args[0]), *args[1:])
     passed = (node.func, *node.args, *(keyword.value for keyword in node.keywords))
     context.frame.passed_names = frozenset(map(root_name, passed))
     with context.within(node):

@@ -30,7 +30,6 @@ from undertow.frontend.values.traced import (
     GrowingList,
     List,
     MaybeAssigned,
-    Memory,
     Scalar,
     Scoped,
     Struct,
@@ -123,10 +122,7 @@ def read(context: Context, place: Any, node: ast.expr) -> Any:
     """Returns the value of what `locate` found for `node`."""
     place = place.value if isinstance(place, Entry) else place
     if isinstance(place, TensorPart) and place.needs_array:
-        copy = whole_arrays.as_array(context, place.tensor)
-        for root in place.tensor.roots:  # In Python, a slice of the copy is a view of the tensor.
-            for other in root.and_partners() if isinstance(root, Memory) else [root]:
-                copy.memory.may_stand_for(other)
+        copy = whole_arrays.as_alias(context, place.tensor)
         place = array_place(context, replace(copy, name=place.name), place.keys)
     if isinstance(place, Selection):
         return selections.read(context, place)

@@ -154,7 +154,7 @@ def _update_view(context: Context, view: View, code: str, operand: Callable[[], 
             f"the right side of this update writes {view.label} too",
             "assign the right side to a variable first",
         )
-    if view.rank > 0:
+    if view.window and view.small_shape is None:
         _refuse_truncation(view, code, value)
     if code == "matmul":
         write_view(context, view, combine(context, code, view, value), None)
