@@ -78,6 +78,7 @@ SHAPES = [
     lambda v: [np.pad(v, (2, 11), mode) for mode in ("edge", "wrap", "reflect", "symmetric")],
     lambda a: (np.diff(a), np.diff(a, 2, 0), np.diff(a > 0)),
     lambda a, v, c: (z := a.copy(), np.fill_diagonal(z, v), z[1].fill(c))[:1],
+    lambda x, y: (np.array([x, y]), np.array([[x, y], [y, x]], float)),
 ]
 REDUCTIONS = [
     lambda t: (np.sum(t), t.sum(1), np.sum(t, (0, -1), keepdims=True), t.sum(keepdims=True)),

@@ -143,6 +143,31 @@ def test_raise_in_loops(backend):
             f(np.ones(3), 2)
 
 
+def test_messages_in_older_styles():
+    @ut.kernel
+    def f(x):
+        if x > 5:
+            raise ValueError("{} is over {limit:.1f}".format(x, limit=5))  # noqa: UP032
+        raise ValueError("%.2f is near %d, %s" % (x, x, "sadly"))  # noqa: UP031
+
+    with pytest.raises(ValueError, match=r"6\.5 is over 5\.0"):
+        f(6.5)
+    with pytest.raises(ValueError, match=r"1\.50 is near 1, sadly"):
+        f(1.5)
+
+
+def test_the_result_of_a_helper_that_always_raises():
+    def transposed(a):
+        if a.ndim != 2:
+            raise ValueError("not a matrix")
+        return a.T
+
+    with pytest.raises(
+        ut.CompileError, match="`transposed` does not exist, since it always raises"
+    ):
+        ut.kernel(lambda a: transposed(a) + 1)(np.ones(3))
+
+
 def test_kernels_and_helpers_in_timed_cells():
     pytest.importorskip("IPython")
     cells = [

@@ -250,4 +250,6 @@ def inline(context: Context, function: Func | Closure, values: dict[str, Any]) -
     context.b.loc, context.checked = loc, checked
     for element in elements:
         element.frozen = None
+    if frame.returned.value is False and context.frames:
+        return Unusable("does not exist, since it always raises for arguments such as these")
     return None if frame.result.value is DEAD else frame.result.value

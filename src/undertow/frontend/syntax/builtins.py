@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import primitives, scratch, tensors, vector_builtins
+from undertow.frontend.arrays import primitives, scratch, tensors, vector_builtins, whole_arrays
 from undertow.frontend.control import sequences
 from undertow.frontend.functions import derivatives, routines
 from undertow.frontend.syntax import elementwise, formatting, library, standard_names, subscripts
@@ -19,7 +19,9 @@ from undertow.frontend.values.traced import (
     View,
     kind_of,
     known,
+    leaves,
     map_leaves,
+    mutables,
 )
 from undertow.ir.nodes import FALSE
 from undertow.ir.types import BOOL
@@ -38,6 +40,9 @@ def _astype(context: Context, value: Any, dtype: Any) -> Any:
 
 
 def _array(context: Context, object: Any, dtype: Any = None) -> Any:
+    if isinstance(object, tuple) and not any(mutables(object)):
+        if any(map(whole_arrays.is_long, leaves(object))):
+            object = context.call(np.stack, (object,), {})
     if dtype is not None:
         return _astype(context, object, dtype)
     if isinstance(object, View):

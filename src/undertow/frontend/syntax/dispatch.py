@@ -15,7 +15,7 @@ from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.func import Func, Helper, Rules, Transformed, without_numba
 from undertow.frontend.definitions.routine import CompileTime, Routine
 from undertow.frontend.functions import calls, derivatives, routines, rules, separate
-from undertow.frontend.syntax import library
+from undertow.frontend.syntax import formatting, library
 from undertow.frontend.syntax.builtins import MEANINGS
 from undertow.frontend.syntax.subscripts import Method
 from undertow.frontend.unsupported import Unsupported, mistyped
@@ -76,8 +76,10 @@ def call(
         return calls.construct(context, function, args, kwargs)
     if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_make"):
         return calls.named_tuple(context, function, args, kwargs)
-    if isinstance(getattr(function, "__self__", None), str) and not (args or kwargs):
-        if function.__name__ in ("lower", "upper"):
+    if isinstance(getattr(function, "__self__", None), str):
+        if function.__name__ == "format":
+            return formatting.format_method(context, function.__self__, args, kwargs)
+        if function.__name__ in ("lower", "upper") and not (args or kwargs):
             return function()
     if _package_of(function) == "numba" and getattr(function, "__name__", "") == "prange":
         return sequences.make_parallel(context, context.call(range, args, kwargs))

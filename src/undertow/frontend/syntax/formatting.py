@@ -1,6 +1,9 @@
-"""Text with run-time values in it, for `print` and `assert`."""
+"""Text with run-time values in it, for `print`, `assert` and `raise`."""
 
 import ast
+import itertools
+import re
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +14,8 @@ from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import Scalar, Scoped, Struct, Tensor, View, describe, kind_of
 from undertow.ir.nodes import Value
+
+_PERCENT_FIELD = re.compile(r"%([dirs]|\d*(?:\.\d+)?[efg])")
 
 
 @dataclass(eq=False)
@@ -66,6 +71,35 @@ def formatted(context: Context, node: ast.JoinedStr) -> Text:
             parts.append(show(context, value, spec.template))
         else:
             parts.append(show(context, context.evaluate(part)))
+    return _joined(parts, "")
+
+
+def format_method(
+    context: Context, template: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Text:
+    """Returns the text of `template.format(*args, **kwargs)`."""
+    values = {str(k): x for k, x in enumerate(args)} | kwargs
+    parts, positions = [], map(str, itertools.count())
+    for literal, field, spec, _ in string.Formatter().parse(template):
+        parts.append(show(context, literal))
+        if field is not None:
+            if (name := field or next(positions)) not in values:
+                raise Unsupported(f"`format` was given no `{name}`", "use an f-string")
+            parts.append(show(context, values[name], spec or ""))
+    return _joined(parts, "")
+
+
+def percent_formatted(context: Context, template: str, values: Any) -> Text:
+    """Returns the text of `template % values`."""
+    given = values if isinstance(values, tuple) else (values,)
+    literals, fields = _PERCENT_FIELD.split(template)[::2], _PERCENT_FIELD.findall(template)
+    if len(fields) != len(given) or any("%" in literal for literal in literals):
+        raise Unsupported("a kernel cannot format this string with `%`", "use an f-string")
+    parts = [show(context, literals[0])]
+    for field, value, literal in zip(fields, given, literals[1:], strict=True):
+        if field in ("d", "i"):
+            value = context.call(int, (value,), {})
+        parts += [show(context, value, field if field[-1] in "efg" else ""), show(context, literal)]
     return _joined(parts, "")
 
 

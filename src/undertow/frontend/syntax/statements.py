@@ -262,9 +262,16 @@ def _raise(context: Context, node: ast.Raise) -> None:
         raise mistyped(f"`{ast.unparse(call.func)}` is not a class of exceptions", hint)
     if len(call.args) > 1 or call.keywords or inspect.isfunction(error.__init__):
         raise Unsupported("an exception in a kernel is made from one message alone", hint)
-    shown = formatting.show(context, context.evaluate(call.args[0]) if call.args else "")
+    shown = formatting.show(context, _message(context, call.args[0]) if call.args else "")
     numbers.check(context.b, FALSE, error, shown.template, *shown.values)
     context.write(context.frame.running, False)
+
+
+def _message(context: Context, node: ast.expr) -> Any:
+    match node:
+        case ast.BinOp(ast.Constant(str(template)), ast.Mod(), values):
+            return formatting.percent_formatted(context, template, context.evaluate(values))
+    return context.evaluate(node)
 
 
 def _import(context: Context, node: ast.Import | ast.ImportFrom) -> None:
