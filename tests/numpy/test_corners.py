@@ -1,5 +1,6 @@
 """Errors, odd values, aliasing, and NumPy's functions inside other constructs."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -90,6 +91,32 @@ def test_views_see_later_writes():
     ours, right = A.copy(), A.copy()
     assert_array_equal(ut.kernel(f)(ours), f(right))
     assert_array_equal(ours, right)
+
+
+def test_the_diagonal_of_a_small_matrix_is_never_stale():
+    @ut.kernel
+    def f(m: ut.mat22, writes: ut.Const[bool]):
+        diagonal = np.diag(m)
+        if writes:
+            m[0, 0] = 7
+        return diagonal * 2
+
+    assert_array_equal(f(np.eye(2), False), [2, 2])
+    with pytest.raises((ut.CompileError, ValueError), match="share memory"):
+        f(np.eye(2), True)
+
+
+def test_a_contiguous_copy_leaves_a_strided_argument_alone():
+    @ut.kernel
+    def f(x):
+        np.ascontiguousarray(x)[0] = 1
+
+    x = np.zeros(6)
+    with contextlib.suppress(ut.CompileError):
+        f(x[::2])
+    assert x[0] == 0
+    f(x)
+    assert x[0] == 1
 
 
 def test_functions_inside_a_parallel_loop():

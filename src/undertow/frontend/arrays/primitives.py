@@ -153,6 +153,9 @@ def _is_small(context: Context, value: Any, most_rows: int) -> bool:
 
 MEANINGS: dict[str, Callable[..., Any]] = {
     "as_array": _as_array,
+    "as_view": lambda context, a: _as_array(
+        context, whole_arrays.as_alias(context, a) if isinstance(a, Tensor) else a
+    ),
     "generate": _generate,
     "for_each": _for_each,
     "fold": _fold,

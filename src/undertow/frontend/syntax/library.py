@@ -150,7 +150,7 @@ def _are_in_registers(args: Sequence[Any]) -> bool:
 
 def _in_registers(context: Context, result: Any) -> Any:
     """Loads a result that is small, so that a function of vectors gives a vector."""
-    if isinstance(result, View) and result.small_shape is not None:
+    if isinstance(result, View) and result.small_shape and not result.memory.partners:
         return access.load(context.b, result)
     return result
 

@@ -11,9 +11,9 @@ from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
     Shape,
     as_array,
+    as_view,
     common_dtype,
     constant,
-    copied,
     for_each,
     generate,
     item,
@@ -21,7 +21,6 @@ from undertow.language.numpy.primitives import (
     named_dtype,
     put,
     stretch,
-    whole_array,
 )
 
 
@@ -44,9 +43,9 @@ def copy(a: Any) -> Any:
 
 @implements("np.ascontiguousarray")
 def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
-    a = as_array(np.atleast_1d(a))
+    a = np.atleast_1d(a)
     dtype = named_dtype(dtype, a.dtype)
-    return a if dtype == a.dtype and whole_array(a) is not None else copied(a, dtype)
+    return a.ravel().reshape(a.shape) if dtype == a.dtype else a.astype(dtype)
 
 
 @implements("np.arange")
@@ -107,17 +106,17 @@ def identity(n: Any, dtype: Any = None) -> Any:
 
 @implements("np.diagonal")
 def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
-    a = np.moveaxis(as_array(a), (axis1, axis2), (-2, -1))
+    a = np.moveaxis(as_view(a), (axis1, axis2), (-2, -1))
     shifted = as_array(a[..., max(-offset, 0) :, max(offset, 0) :])
     return merge_axes(shifted, (*range(a.ndim - 1), a.ndim - 2))
 
 
 @implements("np.diag")
 def diag(v: Any, k: Any = 0) -> Any:
-    v = as_array(v)
-    require(v.ndim in (1, 2), ValueError, "`np.diag` takes a vector or a matrix")
-    if v.ndim == 2:
+    if np.ndim(v) == 2:
         return diagonal(v, k)
+    v = as_array(v)
+    require(v.ndim == 1, ValueError, "`np.diag` takes a vector or a matrix")
     row, column = max(-k, 0), max(k, 0)
     result = np.zeros((len(v) + abs(k),) * 2, v.dtype)
     for_each(v.shape, lambda i: put(result, (i[0] + row, i[0] + column), item(v, i)))

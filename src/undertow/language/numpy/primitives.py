@@ -21,6 +21,8 @@ def _primitive(name: str) -> Builtin:
 
 # `as_array(x)` returns an array as it is, and a copy in memory of a number, vector or tuple.
 as_array = _primitive("as_array")
+# `as_view(x)` does too, but a write to a vector or to its copy then makes the other unusable.
+as_view = _primitive("as_view")
 # `generate(shape, f)` returns an array of `f(index)`, or that number if the shape is empty.
 generate = _primitive("generate")
 # `for_each(shape, f)` calls `f(index)` in any order.

@@ -12,6 +12,7 @@ from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
     Shape,
     as_array,
+    as_view,
     broadcast_shapes,
     common_dtype,
     copied,
@@ -292,7 +293,7 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
         message = f"an operand of shape {a.shape} does not suit the others in `np.einsum`"
         require_equal(a.shape, tuple([extents[k] for k in term]), message)
     if len(arrays) == 1 and len(extents) == rank > 0:
-        return merge_axes(arrays[0], terms[0])
+        return merge_axes(as_view(operands[0]), terms[0])
     dtype = common_dtype(*arrays)
 
     def product(index: Shape) -> Any:
