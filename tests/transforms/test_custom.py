@@ -90,6 +90,7 @@ NOT_LINEAR = {
     "detached": lambda g: g * ut.detach(g),
     "branch": lambda g: g if g[0] > 0 else 0 * g,
     "custom": positive_part,
+    "all detached": lambda g: 2 * np.asarray(ut.detach(g)),
     "narrow branch": lambda g: 0 * g if 0.5 < g[0] and g[0] < 2 else g,
     "narrow detached": lambda g: g + ut.where(abs(ut.detach(g) - 1) < 0.5, 1.0, 0.0),
 }

@@ -241,7 +241,7 @@ def test_tensors_are_written_in_place_or_made_afresh():
     assert x._version > versions[0] and state._version > versions[1]
 
 
-@pytest.mark.parametrize("change", [lambda a: a.fill(0), lambda a: a.__imul__(2)])
+@pytest.mark.parametrize("change", [lambda a: a.fill(0), lambda a: np.minimum(a, 2, out=a)])
 def test_numpy_may_not_change_an_array_between_launches(change):
     captured = np.zeros(9)
 
@@ -252,9 +252,20 @@ def test_numpy_may_not_change_an_array_between_launches(change):
         add_into(x, total)
 
     for g in lambda x: f(x, np.zeros(9)), lambda x: f(x, captured):
-        with pytest.raises(ValueError, match="NumPy changed"):
+        with pytest.raises(ValueError, match="read-only"):
             ut.jit(g)(X)
-    assert not captured.any()
+    assert not captured.any() and captured.flags.writeable
+
+
+def test_numpy_may_not_change_an_array_through_an_older_view():
+    def f(x):
+        view = (total := np.zeros(9))[:]
+        add_into(x, total)
+        view[:] = 0
+        add_into(x, total)
+
+    with pytest.raises(ValueError, match="NumPy changed"):
+        ut.jit(f)(X)
 
 
 def through_numpy(x):
@@ -592,3 +603,31 @@ def test_captured_arrays_stay_live_in_functions_and_indices(make):
     fast(X)
     data[:], step[...] = 2, 4
     assert_allclose(fast(X), X[4] * np.sin(data) + 2)
+
+
+def test_a_captured_tensor_may_move():
+    torch = pytest.importorskip("torch")
+    weight = torch.ones(9, dtype=torch.float64)
+    for fast in ut.jit(lambda x: x * weight), ut.jit(ut.grad(lambda x: ut.sum(x * x * weight) / 2)):
+        weight.data = torch.ones(9, dtype=torch.float64)
+        assert_allclose(fast(X), X)
+        weight.share_memory_().add_(1)
+        assert_allclose(fast(X), 2 * X)
+        weight.data = weight.data * 2
+        assert_allclose(fast(X), 4 * X)
+
+
+def test_options_may_not_change_inside():
+    def f(x):
+        with ut.config(deterministic=True):
+            return ut.sum(x)
+
+    with pytest.raises(ValueError, match=r"ut\.config"):
+        ut.jit(f)(X)
+
+
+def test_a_captured_seed_is_read_at_each_call():
+    seed, x = np.array(1), np.ones(64)
+    fast = ut.jit(lambda x: ut.ops.dropout(x, seed=seed))
+    for seed[...] in 1, 2:
+        assert_array_equal(fast(x), ut.ops.dropout(x, seed=int(seed)))

@@ -10,7 +10,7 @@ import numpy as np
 from undertow.ir.types import I64
 from undertow.runtime.array.host_array import as_span, wrap
 from undertow.runtime.memory.layout import dense
-from undertow.transforms.tracing.recorder import current_recorder
+from undertow.transforms.tracing.current import current_recorder
 
 LIMIT = (1 << 63) - 1
 

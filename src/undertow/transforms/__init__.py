@@ -3,7 +3,7 @@
 Read `forward` and `reverse` first, which are the two kinds of transform. `tape` has what reverse
 mode records and its backward sweep, and `checkpoint` keeps that within a memory budget. The public
 functions are in `derivatives`, `jacobians`, `checking` and `custom`. `jitting` has `ut.jit`,
-which is built from `tracing`.
+which is built from `jitted` and `tracing`.
 """
 
 from undertow.transforms.checking import check_grads

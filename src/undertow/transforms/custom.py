@@ -44,7 +44,7 @@ from undertow.transforms.forward import Forward
 from undertow.transforms.reverse import Reverse
 from undertow.transforms.tape.sweep import Place, Sweep
 from undertow.transforms.tracing.callbacks import call_back, is_kernel_array
-from undertow.transforms.tracing.recorder import Recorder, current_recorder
+from undertow.transforms.tracing.current import current_recorder
 from undertow.transforms.transposing import NotLinearError, Spans, transpose
 
 
@@ -117,7 +117,7 @@ class custom(HasRules, PicklesAsFunction):
         return f"<custom {self.__qualname__}>"
 
 
-def _is_differentiated(spans: Sequence[Span], recorder: Recorder) -> bool:
+def _is_differentiated(spans: Sequence[Span], recorder: Transform) -> bool:
     """Whether one of the spans is active in a transform that runs inside the recorder."""
     inner = set(in_force()) - {recorder}
     return any(span.is_active and not inner.isdisjoint(span.storage.shadows) for span in spans)

@@ -1,156 +1,10 @@
-"""`ut.jit`, which records a function's launches once for each kind of call, and replays them."""
+"""`ut.jit`. The rest of it is imported on first use, so that `import undertow` stays quick."""
 
-import contextlib
-import functools
-import traceback
-import types
-from collections.abc import Callable, Collection, Hashable
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-from undertow.errors import Location, is_library_file, located, users_line
-from undertow.frontend.definitions.pickling import PicklesAsFunction
-from undertow.runtime.launch.dispatch import is_recording, running
-from undertow.runtime.memory.storage import ValueNeeded
-from undertow.runtime.options import settings
-from undertow.transforms.arguments import name_of, require_callable
+from undertow.transforms.arguments import require_callable
 from undertow.transforms.derivatives import Gradient
-from undertow.transforms.tracing.calls import Call
-from undertow.transforms.tracing.recorder import Recorder
-from undertow.transforms.tracing.recording import FrameworkCapture, Recording, is_wrapped
-
-MakeRecorder = Callable[[], Recorder]
-
-_MOST_KINDS = 256  # Past this number, the oldest recording is forgotten.
-
-
-class Jitted(PicklesAsFunction):
-    """What `jit` returns."""
-
-    def __init__(self, f: Callable[..., Any], make_recorder: MakeRecorder = Recorder) -> None:
-        self.__name__ = self.__qualname__ = name_of(f)
-        functools.update_wrapper(self, f, updated=())
-        self._f = f
-        self._make_recorder = make_recorder
-        self._framework_kinds: set[Hashable] = set()  # These capture a framework's arrays.
-        self._recordings: dict[Hashable, Recording] = {}
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call(self._f, args, kwargs)
-        if not (is_wrapped() and call.key in self._framework_kinds):
-            try:
-                return self._run(call)
-            except FrameworkCapture:
-                self._framework_kinds.add(call.key)
-        return self._f(*args, **kwargs)
-
-    def _record(self, call: Call, recorder: Recorder, pinned: Collection[int]) -> Recording:
-        try:
-            return Recording(self._f, call, recorder, pinned)
-        except (ValueNeeded, ValueError) as error:
-            # NumPy hides what `__float__` raises, when it is assigning an element of an array.
-            if not any(isinstance(each, ValueNeeded) for each in (error, error.__cause__)):
-                raise
-            if not is_recording() and any(span.storage.is_traced for span in call.spans):
-                raise  # `wrap` is tracing, and may be able to run the function instead.
-            raise _value_needed(self._f, error) from None
-
-    def _run(self, call: Call) -> Any:
-        return self.recording(call, self._make_recorder)(call)
-
-    def recording(self, call: Call, make_recorder: MakeRecorder) -> Recording:
-        """Returns the recording that suits this call, and makes it if need be."""
-        pinned: dict[int, Hashable] = {}
-        while True:
-            key = call.key, make_recorder, *pinned.items()
-            if (recording := self._recordings.get(key)) is None or recording.is_stale:
-                recording = self._record(call, make_recorder(), pinned)
-                call.find_storages()
-                if recording.captures_framework_arrays:
-                    self._framework_kinds.add(call.key)
-                if not recording.captures_traced_arrays:
-                    self._remember(key, recording)
-            if not (aliases := recording.aliases(call)):
-                return recording
-            pinned |= aliases
-
-    def _remember(self, key: Hashable, recording: Recording) -> None:
-        self._recordings[key] = recording
-        if len(self._recordings) > _MOST_KINDS:
-            self._recordings.pop(next(iter(self._recordings.copy())), None)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def _state(self) -> dict[str, Any]:
-        return {"f": self._f}
-
-    def _restore(self, **state: Any) -> None:
-        type(self).__init__(self, **state)
-
-    def __reduce__(self) -> Any:
-        """Pickles `f` by its own name, unless `jit` was its decorator and so took that name."""
-        return super().__reduce__() if self._is_found_by_name() else (jit, (self._f,))
-
-    def __repr__(self) -> str:
-        return f"<jit of {name_of(self._f)}>"
-
-
-_FIRST_STAGE = functools.partial(Recorder, is_first_stage=True)
-_CAREFUL = functools.partial(Recorder, is_final=True)
-_SPECULATING = functools.partial(Recorder, is_final=True, speculates=True)
-
-
-class _JittedGradient(Jitted):
-    """A jitted `grad` or `value_and_grad`, which is recorded in two stages.
-
-    The function itself is recorded first, so its launches are fused before they are differentiated,
-    and the launch tape saves less. Its gradient can then be recorded more than once, and in more
-    than one way, without running the user's Python again.
-    """
-
-    def __init__(self, f: Gradient) -> None:
-        super().__init__(f)
-        self._staged = f.of(Jitted(f.function, _FIRST_STAGE))
-        # Each kind of call that cannot take the fastest way has the next best here.
-        self._fallbacks: dict[Hashable, MakeRecorder | None] = {}
-
-    def _record(self, call: Call, recorder: Recorder, pinned: Collection[int]) -> Recording:
-        return Recording(self._staged, call, recorder, pinned)
-
-    def _run(self, call: Call) -> Any:
-        make_recorder = self._fallbacks.get(call.key, _SPECULATING)
-        if make_recorder is None or running.transform:
-            args, kwargs = call.template.fill(call.variables)
-            return self._staged(*args, **kwargs)
-        try:
-            recording = self.recording(call, make_recorder)
-        except ValueNeeded:  # The gradient itself needs values, so Python has to take it.
-            self._fallbacks[call.key] = None
-            return self._run(call)
-        if not recording.expects_values:
-            return recording(call)
-        if recording.is_repeatable:
-            with contextlib.suppress(Exception):  # An error that is real will come again.
-                return recording(call)
-        if not settings.options.deterministic:  # There the bits may not depend on earlier calls.
-            self._fallbacks[call.key] = _CAREFUL
-        return self.recording(call, _CAREFUL)(call)
-
-
-def _value_needed(f: Any, cause: Exception) -> TypeError:
-    frames = traceback.extract_tb(cause.__traceback__)
-    own = [
-        x for x in frames if not (is_library_file(x.filename) or "numpy" in Path(x.filename).parts)
-    ]
-    message = located(
-        f"`{name_of(f)}` needs the value of an array in Python, but ut.jit only records launches, "
-        "and has not computed it",
-        Location(own[-1].filename, own[-1].lineno or 0) if own else users_line(),
-        "move the branch or loop into a @ut.kernel, use ut.where, pass a size or a flag as an int, "
-        "or call the library from a @ut.custom function",
-    )
-    return TypeError(message).with_traceback(cause.__traceback__)
 
 
 def jit(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -160,7 +14,9 @@ def jit(f: Callable[..., Any]) -> Callable[..., Any]:
     arguments as `ut.Array`s, whose values its host code cannot read. Other arguments must be
     hashable. Arrays that it captures or writes are used in place.
     """
+    from undertow.transforms.jitted import Jitted, JittedGradient
+
     require_callable(f, "jit")
     if isinstance(f, Jitted):
         return f
-    return _JittedGradient(f) if isinstance(f, Gradient) else Jitted(f)
+    return JittedGradient(f) if isinstance(f, Gradient) else Jitted(f)

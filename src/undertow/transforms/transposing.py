@@ -4,8 +4,8 @@ The transpose of a linear function is its pullback, at any point. A rule that is
 transpose, so each launch that it makes must be linear by inspection of its IR. Custom functions and
 Python's own branches cannot be inspected. If a rule uses them on its tangents, each result `r` of
 transposing it on a seed `s` is checked: at `r` and `-r` the rule must have the pullback `r` again,
-and must satisfy `<rule(r), s> = <r, r>`. A result of zero passes that trivially, so the pullback
-must also be the same far to either side of zero.
+and must satisfy `<rule(r), s> = <r, r>`. A result of zero passes that trivially, so the checks
+are repeated far to either side of zero.
 """
 
 from collections.abc import Callable, Sequence
@@ -55,47 +55,52 @@ def transpose(
     linear: Callable[[Spans], Spans], layouts: Sequence[Layout | None], seeds: Spans
 ) -> Spans:
     """Applies to `seeds` the transpose of `linear`, which takes spans with these layouts."""
-    values, found, is_proved = _pull_back(linear, layouts, seeds, [0.0] * len(layouts))
+    values, found, tape = _pull_back(linear, _everywhere(0.0, layouts), seeds)
     for value in filter(None, values):
         if is_recording() or not value.storage.is_traced:
             check_values(_require_zero, [value])
-    if not is_proved:
-        _check_result(linear, layouts, seeds, found)
+    for sign in (1.0, -1.0) if tape.was_inspected or tape.runs_host_code else ():
+        near = [span and operations.combine(operations.multiply, [span, sign]) for span in found]
+        _check_at(near, linear, seeds, found, tests_value=True)
+        # A solver may fail on a constant, so its value there is not held against it.
+        _check_at(_everywhere(sign * _FAR, layouts), linear, seeds, found, tape.was_inspected)
     return found
 
 
-def _check_result(
-    linear: Callable[[Spans], Spans], layouts: Sequence[Layout | None], seeds: Spans, found: Spans
+def _everywhere(number: float, layouts: Sequence[Layout | None]) -> Spans:
+    spans = [zeros_like(layout) if layout else None for layout in layouts]
+    for span in filter(None, spans) if number else ():
+        copying.assign(span, number)
+    return spans
+
+
+def _check_at(
+    point: Spans, linear: Callable[[Spans], Spans], seeds: Spans, found: Spans, tests_value: bool
 ) -> None:
-    results = [span for span in found if span]
-    for sign in (1.0, -1.0):
-        point = [span and operations.combine(operations.multiply, [span, sign]) for span in found]
-        values, near, _ = _pull_back(linear, layouts, seeds, point)
-        _, far, _ = _pull_back(linear, layouts, seeds, [sign * _FAR] * len(layouts))
-        for spans in zip(results, filter(None, near), filter(None, far), strict=True):
-            check_values(_require_agreement, spans)
-        pairs = [x for pair in zip(values, seeds, strict=True) if all(pair) for x in pair if x]
-        check_values(_dot_product_test(sign, len(results)), [*results, *pairs])
+    """Requires that the pullback at `point` is `found` too, and that the value there suits it."""
+    values, again, _ = _pull_back(linear, point, seeds)
+    for pair in _pairs(found, again):
+        check_values(_require_agreement, pair)
+    if tests_value:
+        left, right = _pairs(point, found), _pairs(values, seeds)
+        check_values(_dot_product_test(len(left)), [x for pair in left + right for x in pair])
+
+
+def _pairs(first: Spans, second: Spans) -> list[tuple[Span, Span]]:
+    return [(a, b) for a, b in zip(first, second, strict=True) if a and b]
 
 
 def _pull_back(
-    linear: Callable[[Spans], Spans],
-    layouts: Sequence[Layout | None],
-    seeds: Spans,
-    point: Sequence[Span | float | None],
-) -> tuple[Spans, Spans, bool]:
-    """Returns the value and the pullback at `point`, and whether linearity was proved."""
+    linear: Callable[[Spans], Spans], point: Spans, seeds: Spans
+) -> tuple[Spans, Spans, _LinearTape]:
+    """Returns the value and the pullback at `point`, and the launch tape that gave them."""
     values: list[Span | None] = []
 
     def f(*arrays: Any) -> Any:
         values.extend(linear([x if x is None else x._span for x in arrays]))
         return [wrap(value) for value in values if value]
 
-    spans = [zeros_like(layout) if layout else None for layout in layouts]
-    for span, contents in zip(spans, point, strict=True):
-        if span and contents:
-            copying.assign(span, contents)
-    inputs = Inputs(f, [span and wrap(span) for span in spans], tuple(range(len(spans))))
+    inputs = Inputs(f, [span and wrap(span) for span in point], tuple(range(len(point))))
     tape = _LinearTape()
     recording = Recording(tape, f, inputs, {})
     try:
@@ -103,8 +108,7 @@ def _pull_back(
         found = iter(recording.pull(wanted, last=True))
     finally:
         recording.release()
-    is_proved = not (tape.was_inspected or tape.runs_host_code)
-    return values, [next(found) if layout else None for layout in layouts], is_proved
+    return values, [next(found) if span else None for span in point], tape
 
 
 def _require_zero(value: np.ndarray) -> None:
@@ -117,25 +121,25 @@ def _rounding(array: np.ndarray) -> float:
     return float(float(np.spacing(array.dtype.type(1))) ** 0.5)
 
 
-def _require_agreement(first: np.ndarray, *others: np.ndarray) -> None:
+def _require_agreement(first: np.ndarray, second: np.ndarray) -> None:
     expected, tolerance = first.astype(float), _rounding(first)
     if not np.isfinite(expected).all():  # The result already shows that something is wrong.
         return
     floor = tolerance * np.abs(expected).max(initial=0)
-    if not all(np.allclose(x.astype(float), expected, tolerance, floor) for x in others):
+    if not np.allclose(second.astype(float), expected, tolerance, floor):
         raise NotLinearError
 
 
-def _dot_product_test(sign: float, count: int) -> Callable[..., None]:
-    """Returns a check that takes `count` results, and then pairs of the rule's value and a seed."""
+def _dot_product_test(count: int) -> Callable[..., None]:
+    """Returns a check that the first `count` pairs of arrays have the dot product of the others."""
 
     def check(*arrays: np.ndarray) -> None:
         wide = [x.astype(float) for x in arrays]
-        pairs = list(zip(wide[count::2], wide[count + 1 :: 2], strict=True))
+        pairs = list(zip(wide[::2], wide[1::2], strict=True))
         with np.errstate(all="ignore"):
-            squares = sum(np.vdot(x, x) for x in wide[:count])
-            error = abs(sign * sum(np.vdot(*pair) for pair in pairs) - squares)
-            scale = squares + sum(np.linalg.norm(a) * np.linalg.norm(b) for a, b in pairs)
+            products = [np.vdot(a, b) for a, b in pairs]
+            error = abs(sum(products[:count]) - sum(products[count:]))
+            scale = sum(np.linalg.norm(a) * np.linalg.norm(b) for a, b in pairs)
         if error > max([_SOLVER_ERROR, *map(_rounding, arrays)]) * scale:
             raise NotLinearError
 

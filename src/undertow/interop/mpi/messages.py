@@ -19,7 +19,7 @@ from undertow.runtime.memory.storage import Span, allocate
 from undertow.transforms.forward import Forward
 from undertow.transforms.reverse import Reverse
 from undertow.transforms.tape.sweep import Place, Sweep
-from undertow.transforms.tracing.recorder import current_recorder
+from undertow.transforms.tracing.current import current_recorder
 
 
 def communicate(route: Route, span: Span) -> Span:

@@ -100,7 +100,7 @@ def _with_role(span: Span, role: Role) -> Span:
 def _require_writeable(out: Any, span: Span) -> None:
     if type(out) is not ut.Array and not foreign.kind_of(out):
         raise TypeError(f"`out` must be an array, not a {type(out).__name__}")
-    if not (out.flags.writeable if isinstance(out, np.ndarray) else span.writeable):
+    if not (span.writeable or (isinstance(out, np.ndarray) and out.flags.writeable)):
         raise ValueError("`out` is read-only")
     if span.layout.overlaps_itself:
         raise ValueError("the elements of `out` overlap, as those of a broadcast view do")

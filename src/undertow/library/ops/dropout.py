@@ -11,6 +11,8 @@ from undertow.interop.specs import ArraySpec
 from undertow.library.ops.arguments import require_choice, require_integer
 from undertow.library.ops.arrays import elementwise, is_float
 from undertow.library.ops.calling import operator
+from undertow.runtime.array.host_array import as_span, wrap
+from undertow.runtime.launch.dispatch import is_recording
 
 _MODES = ("upscale_in_train", "downscale_in_infer")
 
@@ -40,6 +42,8 @@ def kernel_seed(seed: Any) -> Any:
     """Returns a seed as kernels take it: a 64-bit integer, or an integer array of rank 0."""
     if seed is None:
         return seeds.draw()
+    if type(seed) is np.ndarray and is_recording():  # Each call must read it afresh.
+        seed = wrap(as_span(seed))
     if type(seed) is ut.Array and not seed.shape and seed.dtype.kind in "iu":
         return seed
     return (require_integer(seed, "seed") + (1 << 63)) % (1 << 64) - (1 << 63)

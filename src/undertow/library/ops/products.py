@@ -24,7 +24,7 @@ from undertow.library.ops.buckets import Buckets, bucket, scatter_specs
 from undertow.library.ops.calling import operator
 from undertow.runtime.launch.dispatch import running
 from undertow.transforms.tracing.callbacks import call_back
-from undertow.transforms.tracing.recorder import current_recorder
+from undertow.transforms.tracing.current import current_recorder
 
 _ROOT_2 = math.sqrt(2)
 # A factor of zero gets this exponent. The other exponents cannot cancel it, and their sum with it

@@ -172,7 +172,7 @@ class Binding:
         elif is_value or (self._small_vectors and _is_small(layout.shape)):
             shape = layout.shape
         slot = self._slot_for(span, staged, ArrayType(layout.dtype, shape), name, is_value)
-        if not (span.writeable if array is None else array.flags.writeable):
+        if not (span.writeable if staged is None else staged.flags.writeable):
             self._read_only[slot] = name
         if kind and kind is not foreign.NUMPY:
             self._foreign.append((slot, kind, x))

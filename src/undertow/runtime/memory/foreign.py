@@ -28,6 +28,9 @@ class _Interception(threading.local):
 
 interception = _Interception()
 
+# While `ut.jit` records writes to these, their NumPy arrays are read-only to all but kernels.
+locked: set[Storage] = set()
+
 
 class Kind:
     """How to exchange arrays with one library. This base class serves any DLPack producer."""
@@ -245,7 +248,7 @@ def direct_span(array: np.ndarray, role: Role = "array") -> Span | None:
     storage = UNCLAIMED
     if layout.size:
         storage = registry.find(address + layout.low, address + layout.high) or claim(array)
-    return Span(storage, address, layout, flags.writeable, array)
+    return Span(storage, address, layout, flags.writeable or storage in locked, array)
 
 
 def plain_span(array: np.ndarray, name: str) -> Span:

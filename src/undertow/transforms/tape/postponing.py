@@ -12,7 +12,7 @@ from undertow.backends.locks import Order, hold_across_fork
 from undertow.runtime.launch.dispatch import Slots, execute
 from undertow.runtime.launch.program import Program
 from undertow.runtime.memory.storage import Span, Storage, shape_only
-from undertow.transforms.tracing.recorder import current_recorder
+from undertow.transforms.tracing.current import current_recorder
 
 _lock = threading.RLock()
 hold_across_fork(Order.POSTPONED_LAUNCH, _lock)

@@ -24,7 +24,7 @@ from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span, allocate
 from undertow.runtime.options import settings
 from undertow.transforms.tape.sweep import AdjointKey, Place, Sweep
-from undertow.transforms.tracing.recorder import current_recorder
+from undertow.transforms.tracing.current import current_recorder
 
 _WORTH_WATCHING = 256 << 10  # The kernel itself tests that a gradient of this size is finite.
 

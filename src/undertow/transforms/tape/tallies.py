@@ -12,7 +12,7 @@ from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
 from undertow.transforms.forward import Forward
-from undertow.transforms.tracing.recorder import current_recorder
+from undertow.transforms.tracing.current import current_recorder
 
 _WORTH_OMITTING_TESTS = 512  # A launch needs an array with this many elements.
 _SEARCH_COST = 6  # Searching one element for NaN costs as much as this many zero tests.

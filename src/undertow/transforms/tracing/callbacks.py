@@ -1,7 +1,7 @@
 """Records calls of Python functions that need values, such as custom functions and their rules."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,11 +10,14 @@ from undertow.runtime.array.host_array import Array, as_span, wrap
 from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.storage import Span
 from undertow.transforms.arguments import is_numeric
-from undertow.transforms.tracing.recorder import Recorder, current_recorder
+from undertow.transforms.tracing.current import current_recorder
 from undertow.transforms.tracing.templates import Template
 
+if TYPE_CHECKING:
+    from undertow.transforms.tracing.recorder import Recorder
 
-def call_back(recorder: Recorder, f: Callable[..., Any], args: Any, name: str) -> Any:
+
+def call_back(recorder: "Recorder", f: Callable[..., Any], args: Any, name: str) -> Any:
     """Records `f(*args)`. Each replay calls `f` with `ut.Array`s in place of the arrays."""
     arrays: list[Any] = []
     template = Template(args, is_kernel_array, arrays)

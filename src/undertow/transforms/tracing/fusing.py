@@ -24,6 +24,7 @@ from undertow.runtime.launch.program import Program, compiler, prepare
 from undertow.transforms.tracing.trace import Buffer, Launch, Step, Trace, View
 
 _FEWEST, _MOST = 16, 64  # A run with more launches than the most is cut somewhere between these.
+_NAME = "fused"
 _MOST_KERNELS = 48  # One trace compiles at most this many, for its most frequent runs.
 
 # A variable of a fused kernel is a parameter, or a parameter that the kernel must first clear, or a
@@ -85,6 +86,8 @@ def _is_elementwise(function: Function) -> bool:
 def _length(step: Step) -> int | None:
     """Returns the number of iterations of an elementwise launch, and None for any other step."""
     if not (isinstance(step, Launch) and _is_elementwise(step.program.function)):
+        return None
+    if step.program.name == _NAME:  # Fusing it or its derivative again would compile for minutes.
         return None
     shapes = {step.slots[k].layout.shape for k in step.program.arrays} - {()}
     (length, *axes), *others = shapes
@@ -194,7 +197,7 @@ def _program(pattern: _Pattern) -> Program | None:
 
     with compiler.lock:
         b.parallel([length], body)
-        fused = prepare(simplify(Function("fused", b.root)), "fused", is_builtin=True)
+        fused = prepare(simplify(Function(_NAME, b.root)), _NAME, is_builtin=True)
     fused.fills = tuple(
         k
         for k, number in enumerate(kept)

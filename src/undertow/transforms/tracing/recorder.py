@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from undertow.errors import located, users_line
 from undertow.frontend.definitions.builtin import scalar_type
 from undertow.ir.types import U8
 from undertow.runtime.array import copying, kernels
@@ -34,6 +35,7 @@ from undertow.runtime.memory.storage import (
     next_serial,
     shape_only,
 )
+from undertow.runtime.options import settings
 from undertow.transforms.shadow import covers
 from undertow.transforms.tracing.births import is_born_since, noting_births
 from undertow.transforms.tracing.replaying import Memory
@@ -41,12 +43,6 @@ from undertow.transforms.tracing.shared_memory import SharedMemory, is_abandoned
 from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Step, Trace, View
 
 _NOWHERE = 1 << 12  # An input has no memory, and its storage starts at this address.
-
-
-def current_recorder() -> "Recorder | None":
-    """Returns the recorder that this thread's launches end at, if there is one."""
-    transform = outermost()
-    return transform if isinstance(transform, Recorder) else None
 
 
 class Recorder(Transform):
@@ -63,13 +59,15 @@ class Recorder(Transform):
     def __init__(
         self, is_final: bool = False, speculates: bool = False, is_first_stage: bool = False
     ) -> None:
-        self._enclosing = current_recorder()
-        hidden = (*in_force(), *(first.hidden if (first := outermost()) else ()))
+        first = outermost()
+        self._enclosing: Recorder | None = first if isinstance(first, Recorder) else None
+        hidden = (*in_force(), *(first.hidden if first else ()))
         without_transforms(super().__init__)
         self.hidden, self.is_final, self.speculates = hidden, is_final, speculates
         self.is_first_stage = is_first_stage
         self.expectations: list[tuple[Span, Callable[[float], bool]]] = []
         self.steps: list[Step] = []
+        self._options = settings.options
         self._serial = next_serial()
         self._new = object()  # A new storage has an `Untouched` watcher under this key.
         self._inputs: list[Buffer] = []
@@ -95,14 +93,25 @@ class Recorder(Transform):
                 outputs = without_transforms(self.run, run)
             self._values.clear()
             self._find_captures()
+        except ValueError as error:
+            if "read-only" in str(error) and self._has_marks:
+                error.add_note("While ut.jit records, NumPy may not change what a launch writes.")
+            raise
         finally:
-            for shared in self._shared.values():
-                shared.restore()
+            try:
+                self._restore()
+            except BaseException:  # Ctrl-C must not leave marks in the user's arrays.
+                self._restore()
+                raise
         trace = Trace(
             [*self._inputs, *self._sources], [*self._sources.values()], self.steps, outputs
         )
         vars(self).clear()  # An array that the function has kept still refers to this object.
         return trace
+
+    def _restore(self) -> None:
+        for shared in self._shared.values():
+            shared.restore()
 
     def _start(self) -> None:
         super()._start()
@@ -192,7 +201,9 @@ class Recorder(Transform):
     def launch(self, program: Program, slots: Slots, tells_watchers: bool = True) -> None:
         if program.is_idle:
             return
-        slots = list(slots)
+        if settings.options is not self._options:
+            self._require_same_options()
+        given, slots = slots, list(slots)
         for k in program.arrays:
             if k in program.reads or k in program.writes:
                 slots[k] = self._ready(slots[k])
@@ -203,6 +214,19 @@ class Recorder(Transform):
         for k in program.writes if tells_watchers else ():
             self._tell_watchers(program, slots, k)
         self._append(program, slots)
+        for k in program.writes if self._has_marks else ():
+            if shared := self._shared.get(slots[k].storage):
+                shared.lock(given[k].source)
+
+    def _require_same_options(self) -> None:
+        if settings.options._replace(threads=self._options.threads) != self._options:
+            raise ValueError(
+                located(
+                    "ut.config changes inside a jitted function, which runs as one program",
+                    users_line(),
+                    "put the `with ut.config(...)` around the call",
+                )
+            )
 
     def _ready(self, span: Span) -> Span:
         """Returns the span with a storage of its own, once nothing else is due to write it."""

@@ -1,5 +1,6 @@
 """One kind of call of a jitted function: its trace, and how to run that on new arguments."""
 
+import weakref
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
@@ -47,6 +48,7 @@ class Recording:
         self._options = settings.options
         self._groups = [n for n in range(len(call.groups)) if n not in pinned]
         self.captures_framework_arrays = False
+        self._tensors: list[tuple[weakref.ref[Any], Hashable]] = []
         self._is_wrapped, hook = is_wrapped(), foreign.interception.hook
         try:
             foreign.interception.hook = self._note_framework_array
@@ -56,11 +58,17 @@ class Recording:
         self._trace = trace = self._optimised(trace)
         self._written = trace.written()
         self._captured = _captured_ranges(trace)
+        # The tensors that the function used may have been temporary views, so ours are watched too.
+        ours = [tensor_under(span.storage) for span in self._captured.values()]
+        self._tensors += [(weakref.ref(x), _tensor_state(x)) for x in ours if x is not None]
+        self._tensors = [pair for pair in self._tensors if pair[0]() is not None]
         self._active = [span.storage for span in self._captured.values() if span.storage.shadows]
         buffers = trace.last_uses()
         self._is_native = self._options.is_native and all(x.device == "cpu" for x in buffers)
 
-    def _note_framework_array(self, _: Any) -> None:
+    def _note_framework_array(self, x: Any) -> None:
+        if hasattr(x, "data_ptr"):
+            self._tensors.append((weakref.ref(x), _tensor_state(x)))
         self.captures_framework_arrays = True
         if self._is_wrapped:
             raise FrameworkCapture
@@ -95,7 +103,10 @@ class Recording:
 
     @property
     def is_stale(self) -> bool:
-        """Whether it captured a value of a transform that has since ended."""
+        """Whether it captured a value of a transform that has ended, or a tensor that has moved."""
+        for reference, state in self._tensors:
+            if (tensor := reference()) is not None and _tensor_state(tensor) != state:
+                return True
         return not all(storage.shadows for storage in self._active)
 
     @property
@@ -171,6 +182,10 @@ class Recording:
         from undertow.transforms.tracing.native import NativeReplay  # It loads LLVM.
 
         return NativeReplay(self._trace, [*self._trace.inputs, *self._captured], self._options)
+
+
+def _tensor_state(tensor: Any) -> Hashable:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad
 
 
 def _require_unswapped(f: Any, arguments: Any, given: list[Any], results: list[Any]) -> None:

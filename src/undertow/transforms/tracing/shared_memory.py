@@ -8,6 +8,7 @@ NumPy computes from one is a NaN with the same payload.
 
 import gc
 import sys
+import weakref
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,8 @@ class SharedMemory:
 
     def __init__(self, storage: Storage) -> None:
         layout = dense(U8, (storage.nbytes,))
-        self._start = storage.start
+        self._start, self._storage = storage.start, storage
+        self._locked: list[weakref.ref[np.ndarray]] = []
         self._memory = Span(Storage(storage.start, storage.end, None), storage.start, layout)
         self.original = self._expected = self._copy()
         self._marked: set[tuple[int, Layout]] = set()
@@ -72,8 +74,23 @@ class SharedMemory:
         marks = _BF16_MARK if layout.dtype is BF16 else counts | _MARKS[bits.itemsize]
         bits[...] = _bits(self._expected, offset, layout)[...] = marks
 
+    def lock(self, array: Any) -> None:
+        """Makes a marked NumPy array and its base read-only. A write may leave NaN as NaN."""
+        while isinstance(array, np.ndarray):
+            owner = array if array.base is None else array.base
+            if array.flags.writeable and isinstance(owner, np.ndarray) and owner.flags.owndata:
+                foreign.locked.add(self._storage)
+                self._locked.append(weakref.ref(array))
+                array.flags.writeable = False
+            array = array.base
+
     def restore(self) -> None:
-        """Removes the marks."""
+        """Removes the marks and the locks. It may be called again."""
+        arrays = [x for reference in self._locked if (x := reference()) is not None]
+        for array in sorted(arrays, key=lambda x: x.base is not None):  # Owners must come first.
+            array.flags.writeable = True
+        if self._locked:
+            foreign.locked.discard(self._storage)
         for offset, layout in self._marked:
             _bits(self._memory, offset, layout)[...] = _bits(self.original, offset, layout)
 
