@@ -6,6 +6,8 @@ A register that holds a float may hold it wrapped in `Marked`; see `singular_poi
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from undertow.backends.interpreter.evaluate import Interpreter, Memory, Registers, Step, evaluator
 from undertow.backends.interpreter.nans import NanTracker, with_origin
 from undertow.backends.interpreter.races import Index, RaceDetector
@@ -80,6 +82,26 @@ class DebugInterpreter(Interpreter):
         if not op.result.dtype.is_float:
             return self.pure(op, lambda *operands: compute(*map(unmarked, operands)))
         return self.pure(op, lambda *operands: _compute_checked(op, op.code, compute, operands))
+
+    def visit_call(self, op: Op) -> Step:
+        """Runs plain loops in place of BLAS, so that each element can be followed."""
+        return self.call(op, op.attr.portable() if op.attr.portable else op.attr.function)
+
+    def visit_external(self, op: Op) -> Step:
+        """Whatever a C function writes counts as depending on all that it reads."""
+        call = super().visit_external(op)
+        reads, writes = ([self.position(v) for v in arrays] for arrays in (op.reads, op.writes))
+
+        def step(registers: Registers) -> None:
+            call(registers)
+            marks = [mark for k in reads for mark in registers[k].marks.values() if mark]
+            for array in (registers[k] for k in writes):
+                is_marked = marks and array.data.dtype.kind == "f"
+                indices = np.ndindex(array.data.shape) if is_marked else ()
+                array.is_zeroed = False
+                array.marks = dict.fromkeys(indices, frozenset().union(*marks))
+
+        return step
 
     def visit_check(self, op: Op) -> Step:
         if op.attr.error is VisibleRaceError:  # The race detector gives a fuller report.

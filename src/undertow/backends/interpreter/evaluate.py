@@ -260,7 +260,9 @@ class Interpreter:
         return self.effect(op, call)
 
     def visit_call(self, op: Op) -> Step:
-        function = op.attr.function
+        return self.call(op, op.attr.function)
+
+    def call(self, op: Op, function: Function) -> Step:
         if function not in self._callees:
             self._callees[function] = self.block(function.body)
         body = self._callees[function]
