@@ -34,6 +34,26 @@ def test_reading_and_assigning_one_element(x, y):
 
 
 @races(X, Y, 2)
+def test_an_index_that_wraps_around(x, y, m):
+    for i in ut.parallel(len(x)):
+        y[i % m] = y[i % m] + x[i]  # here
+
+
+@races(X, Y)
+def test_an_index_that_is_halved(x, y):
+    for i in ut.parallel(len(x)):
+        y[i // 2] = y[i // 2] + x[i]  # here
+
+
+@agrees(Y, Y)
+def test_a_rotation_and_a_halved_even_index_do_not_repeat(x, y):
+    for i in ut.parallel(len(x)):
+        y[(i + 3) % len(y)] = y[(i + 3) % len(y)] * x[i]
+    for i in ut.parallel(range(0, len(x), 2)):
+        y[i // 2] = y[i // 2] + x[i]
+
+
+@races(X, Y, 2)
 def test_an_element_that_an_argument_picks(x, y, k):
     for i in ut.parallel(len(x)):
         y[k + 1] = max(y[k + 1], x[i])  # here

@@ -20,7 +20,7 @@ from undertow.frontend.arrays.access import escape, linear_terms
 from undertow.frontend.values.context import Context
 from undertow.ir.nodes import ACCESSES, FALSE, ONE, TRUE, WRITES, Block, Failure, Op, Value, const
 from undertow.ir.scalar import SCALAR, identity
-from undertow.ir.types import BOOL, DTYPES, U8
+from undertow.ir.types import BOOL, DTYPES, I64, U8
 
 _UNSIGNED = {dtype.size: dtype for dtype in DTYPES if dtype.kind == "u"}
 _ADVICE = (
@@ -55,6 +55,8 @@ class _Checker:
         self.context, self.b = context, context.b
         self.extents = dict(zip(body.params, extents, strict=True))  # of each counter
         self.written = {op.args[0] for op in body.walk() if op.code in WRITES}
+        self.inside = {*body.params, *(v for op in body.walk() for v in op.results)}
+        self.inside.update(v for op in body.walk() for block in op.blocks for v in block.params)
         self.varying = set(body.params)  # the values that may differ between iterations
         self.inner_counters: set[Value] = set()  # and the values that are computed from them
         self.accesses: dict[Value, list[_Access]] = defaultdict(list)  # of each shared array
@@ -106,6 +108,7 @@ class _Checker:
 
     def check_array(self, accesses: list[_Access]) -> None:
         self._check_array_updates(accesses)
+        self._check_repeated_indices(accesses)
         by_terms: dict[object, list[_Access]] = defaultdict(list)
         for access in accesses:
             if (key := self._fixed_terms(access)) is not None:
@@ -141,6 +144,36 @@ class _Checker:
                 check = Op("check", [self.b("not", several)], attr=self._failure(access, load))
                 check.loc, ops = access.op.loc, access.path[-1][1].ops
                 ops.insert(ops.index(access.op), check)
+
+    def _check_repeated_indices(self, accesses: list[_Access]) -> None:
+        """Checks for `y[e] = f(y[e])`, where an index such as `i // 2` or `i % m` repeats."""
+        certain = list(filter(self._is_reached_by_all, accesses))
+        loads = {access.op.indices: access for access in certain if access.kind == "load"}
+        for store in (access for access in certain if access.kind == "store"):
+            load = loads.get(store.op.indices)
+            terms = {v for axis in store.axes for v, n in axis.items() if n and v in self.varying}
+            derived = terms - self.extents.keys()
+            if load and self._conflict(store, load) and len(derived) == 1:
+                repeats = self._repeats(derived.pop(), terms)
+                check = Op("check", [self.b("not", repeats)], attr=self._failure(store, load))
+                check.loc, ops = store.op.loc, store.path[-1][1].ops
+                ops.insert(ops.index(store.op), check)
+
+    def _repeats(self, value: Value, others: set[Value]) -> Value:
+        """Returns whether two iterations certainly agree in `value`, and in the `others`."""
+        op, b = value.op, self.b
+        if not op or op.code not in ("floordiv", "shr", "mod", "and") or op.args[1] in self.inside:
+            return FALSE
+        moving = [(v, n) for v, n in linear_terms(op.args[0]).items() if n and v in self.varying]
+        if len(moving) != 1 or moving[0][0] not in self.extents or moving[0][0] in others:
+            return FALSE
+        (counter, step), by = moving[0], b.cast(op.args[1], I64)
+        count = self.extents[counter]
+        if op.code in ("mod", "and"):  # There are more iterations than results.
+            return b("and", b("lt", 0, by), b("lt", by, b("sub", count, int(op.code == "and"))))
+        # Of three neighbouring integers, two have the same quotient.
+        is_coarse = b("lt", int(op.code == "floordiv"), by) if abs(step) == 1 else FALSE
+        return b("and", is_coarse, b("lt", 2, count))
 
     def _fixed_terms(self, access: _Access) -> object:
         """Returns the index without its constants and counters, or None if the rest varies."""
