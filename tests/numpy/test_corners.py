@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +132,19 @@ def test_functions_inside_a_parallel_loop():
     assert_allclose(kernel(*args), f(*args))
     with ut.config(backend="python"):
         ut.check_grads(kernel, args)
+
+
+def test_repeated_eigenvalues():
+    @ut.kernel
+    def logarithm(m):
+        w, v = np.linalg.eigh(m)
+        return ((v * np.log(w)) @ v.T)[1, 0]
+
+    with ut.config(debug=True), pytest.warns(ut.SingularPointWarning):
+        ut.grad(logarithm)(np.eye(5))
+    with ut.config(debug=True), warnings.catch_warnings(action="error"):
+        slope = ut.grad(ut.kernel(lambda m: np.sum(np.linalg.eigvalsh(m) ** 2)))(np.eye(5))
+    assert_allclose(slope, 2 * np.eye(5))
 
 
 def test_a_gpu_multiplies_matrices_itself():
