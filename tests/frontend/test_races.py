@@ -45,7 +45,7 @@ def test_an_index_that_is_halved(x, y):
         y[i // 2] = y[i // 2] + x[i]  # here
 
 
-@agrees((Y, Y))
+@agrees((Y + 1, Y))
 def test_a_rotation_and_a_halved_even_index_do_not_repeat(x, y):
     for i in ut.parallel(len(x)):
         y[(i + 3) % len(y)] = y[(i + 3) % len(y)] * x[i]
