@@ -631,3 +631,19 @@ def test_a_captured_seed_is_read_at_each_call():
     fast = ut.jit(lambda x: ut.ops.dropout(x, seed=seed))
     for seed[...] in 1, 2:
         assert_array_equal(fast(x), ut.ops.dropout(x, seed=int(seed)))
+
+
+def test_a_captured_mask_may_change():
+    mask = X > 3
+    fast = ut.jit(ut.grad(lambda x: ut.sum(x[mask])))
+    for mask[:] in X > 3, X < 1:
+        assert_array_equal(fast(X), mask)
+
+
+def test_a_captured_array_may_become_read_only():
+    total = np.zeros(9)
+    fast = ut.jit(lambda x: add_into(x, total))
+    fast(X)
+    total.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        fast(X)

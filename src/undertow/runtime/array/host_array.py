@@ -16,7 +16,7 @@ from undertow.ir.types import BOOL, F32, F64, FROM_NUMPY, DType
 from undertow.language import elementwise as math
 from undertow.runtime.array import copying, indexing, kernels, operations
 from undertow.runtime.devices import device_among, require_device
-from undertow.runtime.launch.dispatch import inspect_values, is_recording
+from undertow.runtime.launch.dispatch import inspect_values, is_recording, outermost
 from undertow.runtime.memory import dlpack, foreign, host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Borrowed, Span, ValueNeeded, allocate
@@ -366,6 +366,8 @@ def _key_item(x: Any) -> Any:
     """Under `ut.jit` an array of integers stays a span, since each call must read it afresh."""
     if x.dtype.kind in "iu" and is_recording():
         return as_span(x)
+    if x.dtype == bool and (recorder := outermost()) and recorder.is_recorder:
+        recorder.depends_on(as_span(x))
     return host_memory.peek(x._span)[()] if type(x) is Array else x
 
 
@@ -466,6 +468,9 @@ def deliver(span: Span, kind: foreign.Kind | None) -> Any:
     """Returns a result as an array of `kind`, or as a `ut.Array` if it is active."""
     if span.source is not None:
         span = copying.copy(span)
+    if span.storage.is_traced and kind is foreign.NUMPY and not span.shape and is_recording():
+        if not span.layout.dtype.is_float:  # It stands for a NumPy integer, which is not weak.
+            span = span.seen_as(dense(span.layout.dtype, ()))
     if kind is None or span.is_active or span.storage.is_traced:
         copying.settle(span)
         return wrap(span)

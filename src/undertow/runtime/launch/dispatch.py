@@ -80,6 +80,9 @@ class Transform(ABC):
     def offer_shortcut(self, call: Call) -> None:  # noqa: B027
         """Called after a launch if `wants_call` is set, so that later calls can skip Python."""
 
+    def depends_on(self, mask: Span) -> None:  # noqa: B027
+        """Called on a recorder when the contents of a mask decide which launches are made."""
+
     def inspected(self) -> None:  # noqa: B027
         """Called when host code looks at an active value in a way that has no derivative."""
 

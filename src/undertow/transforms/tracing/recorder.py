@@ -65,6 +65,7 @@ class Recorder(Transform):
         without_transforms(super().__init__)
         self.hidden, self.is_final, self.speculates = hidden, is_final, speculates
         self.is_first_stage = is_first_stage
+        self.masks: list[tuple[Span, bytes]] = []  # The trace holds only for these contents.
         self.expectations: list[tuple[Span, Callable[[float], bool]]] = []
         self.steps: list[Step] = []
         self._options = settings.options
@@ -187,6 +188,9 @@ class Recorder(Transform):
     def expect(self, number: Span, test: Callable[[float], bool]) -> None:
         """Makes each run valid only if this span of rank 0, as it now is, passes the test."""
         self.expectations.append((copying.copy(number, self.launch), test))
+
+    def depends_on(self, mask: Span) -> None:
+        self.masks.append((mask, host_memory.peek(mask).tobytes()))
 
     def require_constant(self, number: Any) -> None:
         """Raises `ValueNeeded` if NumPy took this number from what a launch would write."""

@@ -10,13 +10,14 @@ from undertow.analysis.effects import codes_run
 from undertow.caching import cached_property
 from undertow.ir.types import U8
 from undertow.runtime.array.host_array import as_span, deliver, kind_among, wrap
-from undertow.runtime.launch.dispatch import live, require_reach, running
+from undertow.runtime.launch.dispatch import is_recording, live, require_reach, running
 from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
 from undertow.transforms.arguments import name_of
 from undertow.transforms.tracing.calls import Call, is_array, is_variable
+from undertow.transforms.tracing.current import current_recorder
 from undertow.transforms.tracing.fusing import fuse_launches
 from undertow.transforms.tracing.pruning import without_dead_launches, without_needless_copies
 from undertow.transforms.tracing.recorder import Recorder
@@ -62,6 +63,8 @@ class Recording:
         ours = [tensor_under(span.storage) for span in self._captured.values()]
         self._tensors += [(weakref.ref(x), _tensor_state(x)) for x in ours if x is not None]
         self._tensors = [pair for pair in self._tensors if pair[0]() is not None]
+        owners = [x.storage.owner for b, x in self._captured.items() if b in self._written]
+        self._writeable = [x for x in owners if isinstance(x, np.ndarray) and x.flags.writeable]
         self._active = [span.storage for span in self._captured.values() if span.storage.shadows]
         buffers = trace.last_uses()
         self._is_native = self._options.is_native and all(x.device == "cpu" for x in buffers)
@@ -88,6 +91,7 @@ class Recording:
         for constant in self._result.constants:
             if isinstance(constant, int | float | np.number):
                 recorder.require_constant(constant)
+        self._masks = recorder.masks
         self._tests = [test for _, test in recorder.expectations]
         return [as_span(x, "a result") for x in arrays] + [x for x, _ in recorder.expectations]
 
@@ -103,7 +107,11 @@ class Recording:
 
     @property
     def is_stale(self) -> bool:
-        """Whether it captured a value of a transform that has ended, or a tensor that has moved."""
+        """Whether something that it captured has changed in a way that calls for other launches."""
+        if any(host_memory.peek(mask).tobytes() != contents for mask, contents in self._masks):
+            return True
+        if not (all(x.flags.writeable for x in self._writeable) or is_recording()):
+            return True
         for reference, state in self._tensors:
             if (tensor := reference()) is not None and _tensor_state(tensor) != state:
                 return True
@@ -136,6 +144,8 @@ class Recording:
         return found
 
     def __call__(self, call: Call) -> Any:
+        if self._masks and (recorder := current_recorder()):
+            recorder.masks += self._masks
         inputs = [call.bytes_of(call.groups[n]) for n in self._groups]
         inputs += [source() for source in self._trace.sources]
         try:
