@@ -44,6 +44,12 @@ def test_writing_through_masks(a, x):
     return large
 
 
+@agrees((CUBE,))
+def test_a_slice_of_a_list_is_a_list(a):
+    keys = [0, 1, 2]
+    return a[keys[1:]]
+
+
 @agrees((X,))
 def test_vectors(x):
     v = 2 * x[:4]

@@ -204,6 +204,11 @@ def test_reading_a_broadcast_vector_that_has_changed(x):
     return rows[0, 0]  # here
 
 
+@fails("a broadcast view of `x` cannot be written", X)
+def test_writing_part_of_a_broadcast_view(x):
+    np.broadcast_to(x, (2, len(x)))[0, 0] = 1  # here
+
+
 @fails("step of a slice must not be zero", X, 0, error=ValueError)
 def test_step_of_zero(x, k):
     x[::k] = 0  # here

@@ -278,7 +278,8 @@ def write(context: Context, view: View, value: Scalar | Tensor, code: str | None
 def note_write(context: Context, view: View) -> None:
     """Records that the array was written, which spoils the copies that stand for it."""
     axes = view.window.axes if view.window else ()
-    if any(axis.source is None and axis.static_extent != 1 for axis in axes):
+    repeats = any(axis.source is None and axis.static_extent != 1 for axis in axes)
+    if repeats or (view.window and view.window.is_read_only):
         raise Unsupported(
             f"a broadcast view of {view.label} cannot be written", "write a `.copy()`"
         )

@@ -144,7 +144,8 @@ def _flattened(b: Builder, array: Value, window: Window) -> Window:
         x if x.source is None else replace(x, source=0, step=b("mul", x.step, strides[x.source]))
         for x in window.axes
     )
-    return Window((functools.reduce(functools.partial(b, "add"), offsets),), axes, is_flat=True)
+    origin = (functools.reduce(functools.partial(b, "add"), offsets),)
+    return replace(window, origin=origin, axes=axes, is_flat=True)
 
 
 def ravel(context: Context, a: Any) -> Any:
@@ -176,7 +177,8 @@ def _broadcast_to(context: Context, array: Any, shape: Any) -> View:
         raise mistyped(f"cannot broadcast {describe(view)} to {len(extents)} axes")
     for n in extents:
         numbers.check(b, b("le", 0, n), ValueError, "an array cannot have the extent {}", n)
-    return broadcasting.broadcast_to(context, replace(view, element=0), extents)
+    view = broadcasting.broadcast_to(context, replace(view, element=0), extents)
+    return views.with_window(view, replace(views.window_of(b, view), is_read_only=True))
 
 
 def _asarray(context: Context, a: Any, dtype: Any = None) -> Any:

@@ -29,6 +29,7 @@ from undertow.frontend.values.traced import (
     Dict,
     GrowingList,
     List,
+    LocalList,
     MaybeAssigned,
     Scalar,
     Scoped,
@@ -180,7 +181,8 @@ def _entry(mapping: Dict, key: Any, name: str) -> Any:
 
 def _tuple_item(context: Context, items: tuple[Any, ...], key: Any, name: str) -> Any:
     if isinstance(key, slice):
-        return items[tensors.static_slice(key)]
+        part = items[tensors.static_slice(key)]
+        return LocalList(part) if isinstance(items, List) else part
     fixed = known(key)
     if isinstance(fixed, int) and -len(items) <= fixed < len(items):
         return items[fixed]

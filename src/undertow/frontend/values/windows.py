@@ -32,6 +32,7 @@ class Window:
     origin: tuple[Value, ...]
     axes: tuple[Axis, ...]
     is_flat: bool = False
+    is_read_only: bool = False  # The result of `np.broadcast_to` is, and so is any part of it.
 
     @property
     def values(self) -> tuple[Value, ...]:
@@ -42,9 +43,18 @@ class Window:
     @property
     def layout(self) -> Hashable:
         """A key that is equal for windows that differ only in their `values`."""
-        return self.is_flat, tuple(
-            (axis.source, axis.full_extent, axis.static_extent, getattr(axis.step, "value", None))
-            for axis in self.axes
+        return (
+            self.is_flat,
+            self.is_read_only,
+            tuple(
+                (
+                    axis.source,
+                    axis.full_extent,
+                    axis.static_extent,
+                    getattr(axis.step, "value", None),
+                )
+                for axis in self.axes
+            ),
         )
 
     def with_values(self, values: Iterator[Value]) -> "Window":
@@ -53,7 +63,7 @@ class Window:
 
         origin = tuple(next(values) for _ in self.origin)
         axes = tuple(replace(x, extent=new(x.extent), step=new(x.step)) for x in self.axes)
-        return Window(origin, axes, self.is_flat)
+        return replace(self, origin=origin, axes=axes)
 
 
 @dataclass
