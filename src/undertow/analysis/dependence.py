@@ -6,7 +6,8 @@ from undertow.analysis.nest import Nest, counters, extents
 from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.analysis.touches import Touch, touches
-from undertow.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Const, Op, Value
+from undertow.ir.nodes import Block, Const, Op, Value
+from undertow.ir.operations import ACCESSES, LOOPS, WRITES
 
 Axes = list[tuple[Polynomial, Polynomial]]
 

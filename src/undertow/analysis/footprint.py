@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from undertow.analysis.nest import Nest, counters, extents
-from undertow.ir.nodes import ACCESSES, Const, Function, Op, Value
+from undertow.ir.nodes import Const, Function, Op, Value
+from undertow.ir.operations import ACCESSES
 from undertow.ir.types import BOOL, DType
 
 Box = tuple[range, ...]  # These are the indices along each axis.

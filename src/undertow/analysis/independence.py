@@ -3,7 +3,8 @@
 from undertow.analysis.dependence import Dependence
 from undertow.analysis.effects import is_observable
 from undertow.analysis.reductions import reduction_kind
-from undertow.ir.nodes import WRITES, Op, is_separate_call
+from undertow.ir.nodes import Op, is_separate_call
+from undertow.ir.operations import WRITES
 
 
 def is_independent(dependence: Dependence, loop: Op) -> bool:

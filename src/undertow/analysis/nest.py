@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from undertow.ir.nodes import LOOPS, Block, Op, Value
+from undertow.ir.nodes import Block, Op, Value
+from undertow.ir.operations import LOOPS
 from undertow.ir.scalar import SCALAR
 
 # A path lists the regions around something, outermost first, each with the block that holds it.

@@ -22,7 +22,8 @@ from undertow.analysis.nest import Nest, counters, extents
 from undertow.analysis.polynomial import Interval, Polynomial
 from undertow.caching import cached_property
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import ACCESSES, TRUE, ZERO, Const, Op, Value
+from undertow.ir.nodes import TRUE, ZERO, Const, Op, Value
+from undertow.ir.operations import ACCESSES
 from undertow.ir.types import I64, DType
 
 # A function that says whether a polynomial in launch constants is at least 0.

@@ -8,9 +8,10 @@ from undertow.autodiff.in_kernel import resolve
 from undertow.autodiff.linearize import Mode, linearize
 from undertow.autodiff.replay import replay
 from undertow.autodiff.transpose import transpose_function
+from undertow.ir.attributes import Loop
 from undertow.ir.builder import Builder
 from undertow.ir.limits import depth_limit
-from undertow.ir.nodes import Callee, Function, Loop, Op, Value, per_function
+from undertow.ir.nodes import Callee, Function, Op, Value, per_function
 from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks
 from undertow.passes.contract_fma import contract_fma

@@ -16,8 +16,9 @@ from typing import NamedTuple
 from undertow.analysis.dependence import Dependence
 from undertow.analysis.nest import Nest, counters, extents
 from undertow.autodiff.partials import mark_singular
+from undertow.ir.attributes import Loop
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ONE, TRUE, ZERO, Function, Loop, Op, Value, const
+from undertow.ir.nodes import ONE, TRUE, ZERO, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import BOOL, I64
 from undertow.ir.verify import compiler_pass

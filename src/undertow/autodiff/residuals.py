@@ -27,7 +27,8 @@ from undertow.analysis.dependence import Dependence
 from undertow.analysis.liveness import liveness
 from undertow.analysis.nest import Path
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import LOOPS, ZERO, Block, Op, Value, const
+from undertow.ir.nodes import ZERO, Block, Op, Value, const
+from undertow.ir.operations import LOOPS
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import BOOL, ArrayType, DType

@@ -16,19 +16,10 @@ from undertow.analysis.dependence import Dependence, is_read
 from undertow.autodiff.activity import dependents
 from undertow.autodiff.residuals import Residuals
 from undertow.errors import DifferentiationError
+from undertow.ir.attributes import Loop
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import (
-    ALLOCATIONS,
-    Block,
-    Const,
-    Function,
-    Loop,
-    Op,
-    Value,
-    carried,
-    const,
-    free_values,
-)
+from undertow.ir.nodes import Block, Const, Function, Op, Value, carried, const, free_values
+from undertow.ir.operations import ALLOCATIONS
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import BOOL, F64
 from undertow.ir.verify import compiler_pass

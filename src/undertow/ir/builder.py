@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from undertow.errors import Location
+from undertow.ir.attributes import Loop
 from undertow.ir.fold import fold
-from undertow.ir.nodes import Block, Callee, Const, Loop, Op, Value, const
+from undertow.ir.nodes import Block, Callee, Const, Op, Value, const
 from undertow.ir.scalar import COMMUTATIVE, COMPARISONS, SCALAR
 from undertow.ir.types import BOOL, I64, ArrayType, DType, Type
 

@@ -12,15 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from undertow.errors import Location
-from undertow.ir.attributes import Atomic as Atomic
-from undertow.ir.attributes import Bounds as Bounds
 from undertow.ir.attributes import DeclaresEffects
-from undertow.ir.attributes import Failure as Failure
-from undertow.ir.attributes import Loop as Loop
-from undertow.ir.operations import ACCESSES as ACCESSES
-from undertow.ir.operations import ALLOCATIONS as ALLOCATIONS
-from undertow.ir.operations import LOOPS as LOOPS
-from undertow.ir.operations import WRITES as WRITES
 from undertow.ir.operations import Effect, codes_with
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import BOOL, I64, ArrayType, DType, Type

@@ -3,7 +3,8 @@
 import math
 
 from undertow.ir.builder import Values
-from undertow.ir.nodes import WRITES, Function, Op, Value, const
+from undertow.ir.nodes import Function, Op, Value, const
+from undertow.ir.operations import WRITES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import I32, ArrayType
 from undertow.ir.verify import compiler_pass

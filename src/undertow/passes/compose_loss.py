@@ -20,7 +20,8 @@ from undertow.analysis.effects import is_observable
 from undertow.analysis.nest import Nest
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import ACCESSES, WRITES, ZERO, Const, Function, Op, Value, const
+from undertow.ir.nodes import ZERO, Const, Function, Op, Value, const
+from undertow.ir.operations import ACCESSES, WRITES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import F32, F64, ArrayType, Type
 from undertow.passes.bounds import remove_bounds_checks

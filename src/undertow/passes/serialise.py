@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from undertow.analysis.nest import Nest
+from undertow.ir.attributes import Loop
 from undertow.ir.builder import Values
-from undertow.ir.nodes import Function, Loop, Op, Value
+from undertow.ir.nodes import Function, Op, Value
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 

@@ -6,8 +6,9 @@ import pytest
 from undertow.backends.interface import Target, View
 from undertow.backends.interpreter import load
 from undertow.errors import DifferentiationError, Location, RaceError
+from undertow.ir.attributes import Bounds, Failure, Loop
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import ONE, ZERO, Bounds, Callee, Failure, Function, Loop, Value, const
+from undertow.ir.nodes import ONE, ZERO, Callee, Function, Value, const
 from undertow.ir.types import BF16, F64, FROM_NUMPY, I64, ArrayType
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from undertow.ir.nodes import ALLOCATIONS, WRITES, Block, Op, Value, carried
+from undertow.ir.nodes import Block, Op, Value, carried
+from undertow.ir.operations import ALLOCATIONS, WRITES
 
 
 def varying_values(body: Block, sources: Iterable[Value]) -> set[Value]:

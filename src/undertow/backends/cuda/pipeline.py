@@ -21,7 +21,8 @@ from undertow.backends.expand import inline_calls
 from undertow.backends.external import make_operands_dense
 from undertow.backends.guards import Guard, Specialiser
 from undertow.backends.interface import Argument, Contiguity, Target
-from undertow.ir.nodes import Block, Function, Loop, Op, Value
+from undertow.ir.attributes import Loop
+from undertow.ir.nodes import Block, Function, Op, Value
 from undertow.ir.types import I64
 from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from undertow.errors import Location
-from undertow.ir.nodes import Failure, Op, Value
+from undertow.ir.attributes import Failure
+from undertow.ir.nodes import Op, Value
 from undertow.ir.types import DTYPES
 from undertow.passes.inline import called_from
 

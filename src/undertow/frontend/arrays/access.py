@@ -23,8 +23,9 @@ from undertow.frontend.values.traced import (
     number,
     quoted,
 )
+from undertow.ir.attributes import Bounds, Failure
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import ONE, TRUE, Bounds, Const, Failure, Value, const
+from undertow.ir.nodes import ONE, TRUE, Const, Value, const
 from undertow.ir.types import BOOL
 
 

@@ -132,7 +132,7 @@ def _merge_axes(context: Context, view: View, places: tuple[int, ...]) -> View:
     b = context.b
     if len(set(places)) == len(places):
         return views.transpose(b, view, [places.index(k) for k in range(len(places))])
-    window, axes = reshaping._flattened(b, view.array, views.window_of(b, view)), []
+    window, axes = reshaping.flattened(b, view.array, views.window_of(b, view)), []
     for place in range(max(places) + 1):
         merged = [axis for axis, k in zip(window.axes, places, strict=True) if k == place]
         extent = functools.reduce(functools.partial(b, "min"), [axis.extent for axis in merged])

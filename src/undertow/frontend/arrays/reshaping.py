@@ -120,7 +120,7 @@ def _reshaped_window(b: Builder, view: View, extents: list[Value]) -> Window | N
         while old and new and window.axes[old[end]].extent is extents[new[end]]:
             kept[new.pop(end)] = old.pop(end)
     if len({window.axes[k].source for k in old}) > 1:
-        window = _flattened(b, view.array, window)
+        window = flattened(b, view.array, window)
     merged = [window.axes[k] for k in old] or [Axis(ONE)]
     for outer, inner in itertools.pairwise(merged):
         if outer.source != inner.source or outer.step is not b("mul", inner.step, inner.extent):
@@ -133,7 +133,7 @@ def _reshaped_window(b: Builder, view: View, extents: list[Value]) -> Window | N
     return replace(window, axes=tuple(axes))
 
 
-def _flattened(b: Builder, array: Value, window: Window) -> Window:
+def flattened(b: Builder, array: Value, window: Window) -> Window:
     """Returns the same window, on the array seen as one axis."""
     if window.is_flat:
         return window

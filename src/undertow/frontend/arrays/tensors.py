@@ -25,8 +25,9 @@ from undertow.frontend.values.traced import (
     kind_of,
     known,
 )
+from undertow.ir.attributes import Bounds, Failure
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import TRUE, Bounds, Failure, Value, const
+from undertow.ir.nodes import TRUE, Value, const
 
 Operand = Scalar | Tensor
 Shape = tuple[int, ...]

@@ -46,7 +46,8 @@ from undertow.frontend.values.traced import (
     number,
     timestamp,
 )
-from undertow.ir.nodes import FALSE, TRUE, Block, Loop, Value
+from undertow.ir.attributes import Loop
+from undertow.ir.nodes import FALSE, TRUE, Block, Value
 from undertow.ir.types import I64
 
 Forms = dict[Cell, Any]

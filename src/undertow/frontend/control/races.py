@@ -18,7 +18,9 @@ from typing import NamedTuple
 from undertow.errors import VisibleRaceError
 from undertow.frontend.arrays.access import escape, linear_terms
 from undertow.frontend.values.context import Context
-from undertow.ir.nodes import ACCESSES, FALSE, ONE, TRUE, WRITES, Block, Failure, Op, Value, const
+from undertow.ir.attributes import Failure
+from undertow.ir.nodes import FALSE, ONE, TRUE, Block, Op, Value, const
+from undertow.ir.operations import ACCESSES, WRITES
 from undertow.ir.scalar import SCALAR, identity
 from undertow.ir.types import BOOL, DTYPES, I64, U8
 

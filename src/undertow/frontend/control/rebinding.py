@@ -21,8 +21,9 @@ from undertow.frontend.arrays import access, whole_arrays
 from undertow.frontend.control.merging import Buffer, buffer_sources
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import Memory, Mutable, Tensor, Unusable, View
+from undertow.ir.attributes import Bounds, Failure
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import TRUE, Block, Bounds, Const, Failure, Value, const
+from undertow.ir.nodes import TRUE, Block, Const, Value, const
 from undertow.ir.scalar import SCALAR
 
 Source = View | Tensor

@@ -20,8 +20,9 @@ from undertow.frontend.values.traced import (
     known,
     number,
 )
+from undertow.ir.attributes import Failure
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import FALSE, TRUE, Failure, Value, const
+from undertow.ir.nodes import FALSE, TRUE, Value, const
 from undertow.ir.types import BF16, BOOL, F16, F32, F64, FROM_NUMPY, I8, I64, U64, DType
 
 _KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2}

@@ -15,7 +15,8 @@ from undertow.analysis.aliasing import may_alias
 from undertow.analysis.nest import Nest
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import ACCESSES, TRUE, WRITES, Block, Function, Op, Value, carried, const
+from undertow.ir.nodes import TRUE, Block, Function, Op, Value, carried, const
+from undertow.ir.operations import ACCESSES, WRITES
 from undertow.ir.scalar import SCALAR, identity
 from undertow.ir.verify import compiler_pass
 from undertow.passes.equal_extents import is_equality_check

@@ -15,7 +15,6 @@ from typing import NamedTuple
 from undertow.analysis.effects import codes_in
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import (
-    ALLOCATIONS,
     Block,
     Const,
     Function,
@@ -25,6 +24,7 @@ from undertow.ir.nodes import (
     free_values,
     is_separate_call,
 )
+from undertow.ir.operations import ALLOCATIONS
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import ArrayType

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 
 from undertow.analysis.aliasing import Element, ElementMap
 from undertow.ir.builder import Values
-from undertow.ir.nodes import WRITES, Block, Const, Function, Op, Value, carried
+from undertow.ir.nodes import Block, Const, Function, Op, Value, carried
+from undertow.ir.operations import WRITES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 

@@ -4,7 +4,8 @@ if c: a[i] = x                  a[i] = x if c else y
 else: a[i] = y          ->
 """
 
-from undertow.ir.nodes import WRITES, Block, Function, Op, Value
+from undertow.ir.nodes import Block, Function, Op, Value
+from undertow.ir.operations import WRITES
 from undertow.ir.verify import compiler_pass
 
 

@@ -5,7 +5,8 @@ from math import prod
 
 from undertow.analysis.nest import Nest
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ACCESSES, WRITES, Block, Const, Function, Op, Value, const
+from undertow.ir.nodes import Block, Const, Function, Op, Value, const
+from undertow.ir.operations import ACCESSES, WRITES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 

@@ -8,7 +8,8 @@
 
 from undertow.analysis.dependence import Dependence
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ACCESSES, Block, Function, Op, Value
+from undertow.ir.nodes import Block, Function, Op, Value
+from undertow.ir.operations import ACCESSES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 

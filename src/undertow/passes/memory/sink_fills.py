@@ -14,7 +14,8 @@ from math import prod
 from undertow.analysis.nest import Nest, counters, extents
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import ACCESSES, Block, Const, Function, Op, Value, const
+from undertow.ir.nodes import Block, Const, Function, Op, Value, const
+from undertow.ir.operations import ACCESSES
 from undertow.ir.verify import compiler_pass
 
 _MOST_UNROLLED = 16

@@ -11,7 +11,8 @@ every load on a tape. That pays when elements are read more often than they are 
 
 from undertow.analysis.dependence import Dependence
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ACCESSES, Function, Op, Value
+from undertow.ir.nodes import Function, Op, Value
+from undertow.ir.operations import ACCESSES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 

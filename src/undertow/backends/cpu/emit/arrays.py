@@ -13,8 +13,8 @@ from undertow.backends.cpu.emit.memory.windows import WindowEmitter
 from undertow.backends.cpu.emit.scratch import Tape, allocate
 from undertow.backends.cpu.emit.simd import Register, Varying
 from undertow.backends.llvm.text import Operand, i32, i64, stored_type
-from undertow.ir.attributes import Access
-from undertow.ir.nodes import Atomic, Op
+from undertow.ir.attributes import Access, Atomic
+from undertow.ir.nodes import Op
 from undertow.ir.types import BOOL
 
 

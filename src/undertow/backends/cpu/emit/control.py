@@ -8,7 +8,8 @@ from undertow.backends.cpu.emit.simd import Register, Varying, as_register
 from undertow.backends.cpu.emit.vector_loops import VectorLoop
 from undertow.backends.cpu.lanes import diverges, varying_values
 from undertow.backends.llvm.text import Operand, i64, literal, type_of, zero
-from undertow.ir.nodes import LOOPS, Block, Const, Op
+from undertow.ir.nodes import Block, Const, Op
+from undertow.ir.operations import LOOPS
 from undertow.ir.scalar import SCALAR, identity
 
 _WORTH_SKIPPING = 24  # An arm of this cost is skipped if no lane takes it.

@@ -3,7 +3,8 @@
 from undertow.analysis.nest import Nest
 from undertow.backends.interface import Contiguity
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import ACCESSES, Op, Value
+from undertow.ir.nodes import Op, Value
+from undertow.ir.operations import ACCESSES
 from undertow.ir.rewrite import Rewriter
 
 

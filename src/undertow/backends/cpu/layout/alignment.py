@@ -13,7 +13,8 @@ from undertow.backends.cpu.layout.addresses import at_iteration, is_consecutive
 from undertow.backends.cpu.layout.caches import LINE
 from undertow.backends.interface import Contiguity
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import WRITES, ZERO, Function, Op, Value
+from undertow.ir.nodes import ZERO, Function, Op, Value
+from undertow.ir.operations import WRITES
 from undertow.ir.types import I64
 from undertow.ir.verify import compiler_pass
 

@@ -15,7 +15,8 @@ from undertow.backends.cpu.layout.addresses import at_iteration, is_consecutive
 from undertow.backends.interface import Contiguity
 from undertow.ir.attributes import Access
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import ACCESSES, ZERO, Function, Op, Value
+from undertow.ir.nodes import ZERO, Function, Op, Value
+from undertow.ir.operations import ACCESSES
 from undertow.ir.verify import compiler_pass
 
 LINE = 64  # A cache line has this many bytes.

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from undertow.analysis.nest import Nest
 from undertow.backends.cpu.lanes import varying_values
 from undertow.ir.builder import Values
-from undertow.ir.nodes import WRITES, Function, Op, Value
+from undertow.ir.nodes import Function, Op, Value
+from undertow.ir.operations import WRITES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 

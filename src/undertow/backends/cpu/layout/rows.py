@@ -11,8 +11,9 @@ from itertools import product
 from math import prod
 
 from undertow.backends.interface import Contiguity
-from undertow.ir.attributes import Access
-from undertow.ir.nodes import ACCESSES, Atomic, Block, Const, Function, Op, Value
+from undertow.ir.attributes import Access, Atomic
+from undertow.ir.nodes import Block, Const, Function, Op, Value
+from undertow.ir.operations import ACCESSES
 from undertow.ir.types import BOOL
 from undertow.ir.verify import compiler_pass
 

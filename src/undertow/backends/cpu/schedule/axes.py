@@ -17,7 +17,8 @@ from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.layout.packing import packing
 from undertow.backends.cpu.layout.rows import row_axes
 from undertow.backends.interface import Contiguity
-from undertow.ir.nodes import ACCESSES, LOOPS, Block, Op, Value
+from undertow.ir.nodes import Block, Op, Value
+from undertow.ir.operations import ACCESSES, LOOPS
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F64
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from undertow.backends.cpu.schedule.sharing import GRAIN, TaskCopy
 from undertow.backends.cpu.schedule.tasks import each_row, product_of, split
 from undertow.backends.private_copies import copy_dtype
+from undertow.ir.attributes import Loop
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import TRUE, Loop, Value, const
+from undertow.ir.nodes import TRUE, Value, const
 from undertow.ir.scalar import identity
 
 

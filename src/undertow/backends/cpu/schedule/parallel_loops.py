@@ -27,8 +27,9 @@ from undertow.backends.cpu.schedule.sharing import (
 )
 from undertow.backends.cpu.schedule.tasks import split
 from undertow.backends.interface import Contiguity
+from undertow.ir.attributes import Atomic, Loop
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ONE, ZERO, Atomic, Function, Loop, Op, Value, const
+from undertow.ir.nodes import ONE, ZERO, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import I64
 from undertow.ir.verify import compiler_pass

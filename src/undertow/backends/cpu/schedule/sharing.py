@@ -24,7 +24,8 @@ from undertow.backends.private_copies import (
     group_by_fixed_indices,
     outward_updates,
 )
-from undertow.ir.nodes import ACCESSES, Block, Op, Value
+from undertow.ir.nodes import Block, Op, Value
+from undertow.ir.operations import ACCESSES
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import BOOL
 

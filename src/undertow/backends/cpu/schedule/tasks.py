@@ -5,8 +5,9 @@ from functools import partial, reduce
 from itertools import product
 from math import prod
 
+from undertow.ir.attributes import Loop
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import ONE, Const, Loop, Value, const
+from undertow.ir.nodes import ONE, Const, Value, const
 
 _LONGEST_ROW = 16
 

@@ -15,7 +15,8 @@ from undertow.analysis.independence import is_independent
 from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.schedule.axes import Axes, scalar_cost
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ACCESSES, LOOPS, Block, Function, Op, Value
+from undertow.ir.nodes import Block, Function, Op, Value
+from undertow.ir.operations import ACCESSES, LOOPS
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 

@@ -17,7 +17,8 @@ from undertow.backends.llvm.arithmetic import to_word
 from undertow.backends.llvm.prologue import ARGS, Prologue, dense_strides
 from undertow.backends.llvm.sites import Sites
 from undertow.backends.llvm.text import Operand, i32, i64, stored_type, type_of
-from undertow.ir.nodes import WRITES, Function, Op, Value, free_values
+from undertow.ir.nodes import Function, Op, Value, free_values
+from undertow.ir.operations import WRITES
 from undertow.ir.types import BOOL, F64
 
 _CONTEXT, _MODULE, _NULL = Operand("ptr", "%ctx"), Operand("ptr", "%module"), Operand("ptr", "null")

@@ -10,7 +10,8 @@ from undertow.backends.cuda.emit.emitter import DeviceArray, ScalarEmitter, Unit
 from undertow.backends.cuda.schedule.mapping import WARP
 from undertow.backends.llvm.prologue import dense_strides
 from undertow.backends.llvm.text import Operand, i32, i64, stored_type, type_of
-from undertow.ir.nodes import Atomic, Op
+from undertow.ir.attributes import Atomic
+from undertow.ir.nodes import Op
 from undertow.ir.types import BOOL, U32, DType
 
 

@@ -9,7 +9,8 @@ from functools import partial
 from typing import NamedTuple
 
 from undertow.ir.builder import Values
-from undertow.ir.nodes import WRITES, Block, Op, Value
+from undertow.ir.nodes import Block, Op, Value
+from undertow.ir.operations import WRITES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
 

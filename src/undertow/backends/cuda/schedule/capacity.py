@@ -24,7 +24,8 @@ from undertow.analysis.nest import Nest, counters, extents
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.backends.llvm.sites import reported
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import ACCESSES, ONE, TRUE, WRITES, ZERO, Function, Op, Value, const
+from undertow.ir.nodes import ONE, TRUE, ZERO, Function, Op, Value, const
+from undertow.ir.operations import ACCESSES, WRITES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import BOOL, F64, I16, I32, I64, ArrayType
 from undertow.ir.verify import compiler_pass

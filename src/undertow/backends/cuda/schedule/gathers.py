@@ -24,7 +24,8 @@ from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import ShapeFacts
 from undertow.backends.cuda.schedule.sharing import sharing
 from undertow.ir.builder import Values
-from undertow.ir.nodes import LOOPS, WRITES, Function, Op, Value, const
+from undertow.ir.nodes import Function, Op, Value, const
+from undertow.ir.operations import LOOPS, WRITES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR, identity
 from undertow.ir.verify import compiler_pass

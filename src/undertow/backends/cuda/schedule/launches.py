@@ -25,21 +25,10 @@ from undertow.backends.cuda.schedule.scratch import Scratch
 from undertow.backends.cuda.schedule.sharing import ThreadCopy, sharing
 from undertow.backends.cuda.schedule.teams import Teamwork
 from undertow.backends.interface import Contiguity
-from undertow.ir.attributes import TeamReduction
+from undertow.ir.attributes import Atomic, TeamReduction
 from undertow.ir.builder import Values
-from undertow.ir.nodes import (
-    ACCESSES,
-    ONE,
-    WRITES,
-    ZERO,
-    Atomic,
-    Const,
-    Function,
-    Op,
-    Value,
-    const,
-    is_separate_call,
-)
+from undertow.ir.nodes import ONE, ZERO, Const, Function, Op, Value, const, is_separate_call
+from undertow.ir.operations import ACCESSES, WRITES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import identity
 from undertow.ir.types import F64, I64, U32, U64

@@ -27,7 +27,8 @@ from undertow.analysis.reductions import reduction_kind
 from undertow.backends.cuda.schedule.mapping import Mapper
 from undertow.backends.interface import Contiguity
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ACCESSES, WRITES, Function, Op, Value, const, free_values
+from undertow.ir.nodes import Function, Op, Value, const, free_values
+from undertow.ir.operations import ACCESSES, WRITES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR, identity
 from undertow.ir.types import BOOL

@@ -15,7 +15,8 @@ from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.reductions import reduction_kind
 from undertow.backends.cuda.schedule.sharing import Sharing, depends_on_order
 from undertow.backends.interface import Contiguity
-from undertow.ir.nodes import ACCESSES, LOOPS, WRITES, Block, Op, Value
+from undertow.ir.nodes import Block, Op, Value
+from undertow.ir.operations import ACCESSES, LOOPS, WRITES
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import I64, U32, DType
 

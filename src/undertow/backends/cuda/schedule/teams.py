@@ -9,7 +9,8 @@ from undertow.analysis.dependence import Dependence
 from undertow.backends.cuda.schedule.mapping import Mapping
 from undertow.backends.cuda.schedule.sharing import Sharing
 from undertow.backends.private_copies import outward_updates
-from undertow.ir.nodes import WRITES, Op, Value
+from undertow.ir.nodes import Op, Value
+from undertow.ir.operations import WRITES
 
 
 class Teamwork:

@@ -7,7 +7,8 @@ from undertow.analysis.nest import Nest
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.backends.cpu.emit.simd import Register, Simd, Varying, as_register
 from undertow.backends.llvm.text import Operand, i32, i64, integers, vector, zero
-from undertow.ir.nodes import Block, Bounds, Function, Value
+from undertow.ir.attributes import Bounds
+from undertow.ir.nodes import Block, Function, Value
 from undertow.ir.types import BOOL, I32, I64, U64
 from undertow.ir.verify import compiler_pass
 

@@ -18,8 +18,8 @@ from undertow.backends.cpu.emit.memory.access import Array, RowAccess
 from undertow.backends.cpu.emit.simd import Combine, Register, Simd, Varying, as_register
 from undertow.backends.interface import Contiguity
 from undertow.backends.llvm.text import Operand, i32, i64, type_of, zero
-from undertow.ir.attributes import Window
-from undertow.ir.nodes import Atomic, Function, Op, Value
+from undertow.ir.attributes import Atomic, Window
+from undertow.ir.nodes import Function, Op, Value
 from undertow.ir.types import F32, F64, DType
 from undertow.ir.verify import compiler_pass
 
