@@ -103,7 +103,7 @@ def test_a_promised_argument_is_not_copied(monkeypatch):
 @SIZES
 @pytest.mark.parametrize("export", [np.asarray, torch.from_dlpack, lambda a: np.asarray(a)[2:]])
 @pytest.mark.parametrize("transform", ["grad", "jvp"])
-def test_an_array_with_a_live_view_takes_no_active_values(n, export, transform):
+def test_a_live_view_of_an_active_array_warns_and_debug_refuses_it(n, export, transform):
     total = ut.zeros(n)
     view = export(total)
 
@@ -111,10 +111,51 @@ def test_an_array_with_a_live_view_takes_no_active_values(n, export, transform):
         accumulate(x, np.ones(n), total)
         return ut.sum(total)
 
-    with pytest.raises(ut.DifferentiationError, match=r"(?s)`total` of `accumulate`.*delete"):
+    message = r"(?s)`total` of `accumulate`.*delete"
+    with pytest.raises(ut.DifferentiationError, match=message), ut.config(debug=True):
         TRANSFORMS[transform](f, np.ones(n))
+    with pytest.warns(RuntimeWarning, match=message):
+        TRANSFORMS[transform](f, np.ones(n))
+    assert_array_equal(view, 1)
     del view
     assert_array_equal(ut.grad(f)(np.ones(n)), 1)
+
+
+@SIZES
+@pytest.mark.filterwarnings("ignore:.*still has a view")
+@pytest.mark.parametrize("memory", [None, 1 << 30])
+def test_a_frame_that_is_kept_between_gradients_does_no_harm(n, memory):
+    state = ut.zeros(n)
+
+    def f(x):
+        state[:] = x * x
+        for _ in range(12):
+            accumulate(x, np.ones(n), state)
+        return ut.sum(state)
+
+    for k in range(4):
+        assert_array_equal(ut.grad(f, memory=memory)(np.full(n, float(k))), 2 * k + 12)
+        frame = np.asarray(state)
+        assert_array_equal(frame, k * k + 12 * k)
+
+
+@SIZES
+@pytest.mark.filterwarnings("ignore:.*still has a view")
+@pytest.mark.parametrize("step", [0, 7, 11])
+@pytest.mark.parametrize("transform", ["grad", "jvp"])
+def test_a_write_through_a_live_view_of_an_active_array_raises(n, step, transform):
+    total = ut.zeros(n)
+    view, weights = np.asarray(total), ut.ones(n)
+
+    def f(x):
+        for k in range(12):
+            accumulate(x, weights, total)
+            if k == step:
+                view[n // 2] = 0
+        return ut.sum(total)
+
+    with pytest.raises(ut.DifferentiationError, match="changed by another route"):
+        TRANSFORMS[transform](f, np.ones(n))
 
 
 @SIZES

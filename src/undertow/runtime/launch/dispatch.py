@@ -20,7 +20,7 @@ from undertow.runtime.devices import GPU_BACKENDS, device_among, opened
 from undertow.runtime.launch import device_launch
 from undertow.runtime.launch.program import Derivatives, Program, compiler
 from undertow.runtime.launch.program import Slots as Slots
-from undertow.runtime.launch.promises import PromiseCheck
+from undertow.runtime.launch.promises import PromiseCheck, ViewCheck, warn_of_view
 from undertow.runtime.memory import foreign
 from undertow.runtime.memory.storage import Borrowed, Span, Storage
 from undertow.runtime.options import settings
@@ -51,6 +51,7 @@ running = _Running()
 live: set["Transform"] = set()  # These are the running transforms of all threads.
 # These transforms may run launches again. While there is one, host code writes only by launches.
 replaying: set["Transform"] = set()
+_view_checks: dict["Transform", ViewCheck] = {}  # Few transforms have one.
 
 
 class Transform(ABC):
@@ -116,6 +117,10 @@ class Transform(ABC):
         if span.source is not None:
             fault = "a plain array, where its derivative would be lost"
             cure = "make that array with ut.zeros or ut.empty"
+        elif span.is_volatile and not self.promises:
+            warn_of_view(program.describe(position))
+            _view_checks.setdefault(self, ViewCheck(self))
+            return
         elif span.is_volatile:
             fault = "which still has a view from np.asarray or DLPack, where no derivative can go"
             cure = "delete that view first, and take a new one when the transform has returned"
@@ -139,7 +144,10 @@ class Transform(ABC):
         """
         try:
             self._start()
-            return body()
+            result = body()
+            if self in _view_checks:
+                _view_checks[self].verify()
+            return result
         finally:
             running.transform = self.outer
             try:
@@ -159,6 +167,9 @@ class Transform(ABC):
                 storage.shadows.pop(self, None)
         self._active.clear()
         self._pinned.clear()
+        if self in _view_checks:
+            _view_checks[self].close()
+            del _view_checks[self]
         live.discard(self)
         replaying.discard(self)
 
@@ -225,7 +236,19 @@ def launch(program: Program, slots: Slots) -> None:
     elif settings.options.debug:
         _launch_debugging(transform, program, slots)
     else:
+        if _view_checks:
+            _check_views(ViewCheck.before_launch, program, slots)
         transform.launch(program, slots)
+        if _view_checks:  # The launch itself may have made the first.
+            _check_views(ViewCheck.after_launch, program, slots)
+
+
+def _check_views(
+    step: Callable[[ViewCheck, Program, Slots], None], program: Program, slots: Slots
+) -> None:
+    for transform in in_force():
+        if transform in _view_checks:
+            step(_view_checks[transform], program, slots)
 
 
 def _count_reached(transform: Transform | None) -> int:

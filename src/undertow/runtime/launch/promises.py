@@ -1,4 +1,7 @@
-"""Checks, under `debug=True`, that memory given to `ut.asarray` changes only through undertow."""
+"""Checks that memory which NumPy can also reach changes only through undertow."""
+
+import warnings
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +18,8 @@ class _Witness:
     Elements that undertow itself goes on to write are left out of the comparison.
     """
 
-    def __init__(self, span: Span, description: str) -> None:
-        self.span, self._description = span, description
+    def __init__(self, span: Span, description: str, cure: str) -> None:
+        self.span, self._description, self._cure = span, description, cure
         self._expected = host_memory.peek_bits(span).copy()
         self._is_compared = np.ones(span.shape, bool)
 
@@ -26,7 +29,7 @@ class _Witness:
                 f"the memory behind {self._description} was changed by another route than its "
                 "ut.Array, while a derivative depended on it",
                 users_line(),
-                "pass the plain array without ut.asarray, or write it through the ut.Array",
+                self._cure,
             )
 
     def before_write(self, low: int, high: int) -> None:
@@ -44,19 +47,26 @@ class _Witness:
 
 
 class PromiseCheck:
-    """The witnesses of the promised memory that one transform has used. `close` must be called."""
+    """The witnesses of the memory from `ut.asarray` that one transform has used under `debug=True`.
+
+    `close` must be called.
+    """
+
+    _cure = "pass the plain array without ut.asarray, or write it through the ut.Array"
 
     def __init__(self) -> None:
         self._witnesses: dict[Storage, dict[tuple[int, Layout], _Witness]] = {}
 
     def watch(self, span: Span, description: str) -> None:
-        """Takes a new witness of `span` if it is promised. Errors name it by `description`."""
+        """Takes a new witness of `span` if it needs one. Errors name it by `description`."""
         storage = span.storage
-        is_promised = span.is_promised or (storage.is_foreign and not span.is_volatile)
-        if is_promised and not storage.is_traced:
-            view, witness = (span.offset, span.layout), _Witness(span, description)
+        if self._needs_witness(span) and not storage.is_traced:
+            view, witness = (span.offset, span.layout), _Witness(span, description, self._cure)
             self._witnesses.setdefault(storage, {})[view] = witness
             storage.watchers[self, view] = witness
+
+    def _needs_witness(self, span: Span) -> bool:
+        return span.is_promised or (span.storage.is_foreign and not span.is_volatile)
 
     def before_launch(self, program: Program, slots: Slots) -> None:
         for k in program.arrays:
@@ -78,3 +88,37 @@ class PromiseCheck:
                 storage.watchers.pop((self, view), None)
                 witness.span.storage.watchers.pop((self, view), None)  # It may have been merged.
         self._witnesses.clear()
+
+
+class ViewCheck(PromiseCheck):
+    """The witnesses of active arrays of which a NumPy or DLPack view is still alive.
+
+    Such a view is usually harmless, like the last frame that was plotted. A write through it is
+    found by comparison. A read cannot be found, so the user gets a warning.
+    """
+
+    _cure = "write it through the ut.Array, and not through a view from np.asarray or DLPack"
+
+    def __init__(self, transform: object) -> None:
+        super().__init__()
+        self._transform = transform
+
+    def _needs_witness(self, span: Span) -> bool:
+        return span.is_volatile and span.source is None and self._transform in span.storage.shadows
+
+    def after_launch(self, program: Program, slots: Slots) -> None:
+        for k in program.writes:
+            self.watch(slots[k], program.describe(k))
+
+
+_already_shown: dict[Any, Any] = {}
+
+
+def warn_of_view(description: str) -> None:
+    text = (
+        f"a value that is being differentiated is written into {description}, which still has a "
+        "view from np.asarray or DLPack. What is read through that view has no derivative, and "
+        "checking it for writes is slow: delete the view first, or take a copy with np.array"
+    )
+    at = users_line()
+    warnings.warn_explicit(text, RuntimeWarning, at.file, at.line, registry=_already_shown)
