@@ -154,6 +154,9 @@ class Gradient(Derived):
         )
 
 
+_Gradient = Gradient  # Older pickles name this class.
+
+
 def grad(
     f: Function,
     argnums: Argnums = 0,
