@@ -1,8 +1,8 @@
 """Prepares the arguments that a transform passes to its function, and the results it returns."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from undertow.runtime.memory.layout import Layout
 from undertow.runtime.memory.storage import Span, allocate
 from undertow.transforms import trees
 
+T = TypeVar("T")
 Argnums = int | tuple[int, ...]
 
 
@@ -39,6 +40,20 @@ def parameter_name(f: Any, position: int) -> str:
 
 def is_numeric(x: object) -> bool:
     return isinstance(x, Array | int | float | np.number | np.bool_) or bool(foreign.kind_of(x))
+
+
+def _is_integer(x: Any) -> bool:
+    """Returns whether `x` is an integer or a bool, or an array of them."""
+    if isinstance(x, Array | np.ndarray | np.generic):
+        return x.dtype.kind in "biu"
+    if isinstance(x, int | float) or not foreign.kind_of(x):
+        return isinstance(x, int)
+    return any(word in str(getattr(x, "dtype", "")) for word in ("int", "bool"))
+
+
+def _carried(x: Any) -> Any:
+    """Returns an independent copy of an integer array, and any other leaf as it is."""
+    return wrap(independent(as_span(x))) if _is_integer(x) and not np.isscalar(x) else x
 
 
 def _needs_launch(span: Span) -> bool:
@@ -71,14 +86,22 @@ def conform(x: Any, like: Layout, name: str) -> Span:
 
 
 class Inputs:
-    """Independent copies of the arguments at `argnums`. Each leaf has one of `spans`."""
+    """Independent copies of the arguments at `argnums`.
+
+    Each float leaf is in `leaves`, and has one of `spans`. Integers inside containers are passed
+    on to the function, and their derivative is None.
+    """
 
     def __init__(self, f: Callable[..., Any], args: Sequence[Any], argnums: Argnums) -> None:
         self._f, self._args = f, args
         self._is_single = isinstance(argnums, int)
         self._positions = self._resolve((argnums,) if isinstance(argnums, int) else argnums)
         self.tree = tuple([args[k] for k in self._positions])
-        self.leaves = [leaf for _, leaf in trees.leaves(self.tree)]
+        self._all = [leaf for _, leaf in trees.leaves(self.tree, deep=True)]
+        self._varied = [k for k, leaf in enumerate(self._all) if not _is_integer(leaf)]
+        if len(self._varied) < len(self._all):
+            self._refuse_lone_integers()
+        self.leaves = self.varied(self._all)
         self._given = [self._span_of(k, leaf) for k, leaf in enumerate(self.leaves)]
         require_reach(self._given)
         self.spans = [for_one_call(span) for span in self._given]
@@ -96,14 +119,32 @@ class Inputs:
             raise ValueError(f"`argnums` names an argument twice: {argnums}")
         return positions
 
+    def _refuse_lone_integers(self) -> None:
+        """Raises for an argument that is itself an integer, and if there is no float at all."""
+        bare = [k for k in self._positions if _is_integer(self._args[k])]
+        if bare or not self._varied:
+            before = self.tree[: self._positions.index(bare[0])] if bare else ()
+            self._varied = [len(trees.leaves(before, deep=True))]
+            self._span_of(0, self._all[self._varied[0]])
+
+    def varied(self, values: Sequence[T]) -> list[T]:
+        """Takes one value for each leaf, and returns those of the float leaves."""
+        return [values[k] for k in self._varied]
+
+    def _arranged(self, values: Iterable[Any], others: list[Any]) -> Any:
+        """Returns a tree like the arguments, with `values` for the floats and else `others`."""
+        for k, value in zip(self._varied, values, strict=True):
+            others[k] = value
+        return trees.rebuild(self.tree, others, deep=True)
+
     def label(self, index: int) -> str:
-        """Names a leaf of the arguments in a message."""
+        """Names one of `leaves` in a message."""
         paths = [
             (k, path)
             for k in self._positions
-            for path, _ in trees.leaves(self._args[k], parameter_name(self._f, k))
+            for path, _ in trees.leaves(self._args[k], parameter_name(self._f, k), deep=True)
         ]
-        position, path = paths[index]
+        position, path = paths[self._varied[index]]
         return f"argument {position} (`{path}`) of `{name_of(self._f)}`"
 
     def _span_of(self, index: int, leaf: Any) -> Span:
@@ -142,14 +183,14 @@ class Inputs:
 
     def _with_copies(self) -> list[Any]:
         args = list(self._args)
-        copies = trees.rebuild(self.tree, map(wrap, self.spans))
+        copies = self._arranged(map(wrap, self.spans), [*map(_carried, self._all)])
         for position, copy in zip(self._positions, copies, strict=True):
             args[position] = copy
         return args
 
     def like_arguments(self, values: Sequence[Any]) -> Any:
         """Arranges one value for each leaf as the arguments at `argnums` are arranged."""
-        tree = trees.rebuild(self.tree, values)
+        tree = self._arranged(values, [None] * len(self._all))
         return tree[0] if self._is_single else tree
 
     def deliver(self, index: int, span: Span) -> Any:
@@ -167,19 +208,19 @@ class Outputs:
     """The result of a function. Each leaf has one of `spans`."""
 
     def __init__(self, f: Any, result: Any) -> None:
-        found = trees.leaves(result)
+        found = trees.leaves(result, deep=True)
         for path, leaf in found:
             if not is_numeric(leaf):
                 raise TypeError(
-                    f"`{name_of(f)}` must return arrays and numbers, or tuples, lists, dicts or "
-                    f"structs of them, but it returned a {type(leaf).__name__}"
+                    f"`{name_of(f)}` must return arrays and numbers, or tuples, lists, dicts, "
+                    f"dataclasses or structs of them, but it returned a {type(leaf).__name__}"
                     + (path and f" at `{path}`")
                 )
         self.spans = [as_span(leaf, f"the result{path}") for path, leaf in found]
-        self.tree = trees.rebuild(result, [0] * len(found))
+        self.tree = trees.rebuild(result, [0] * len(found), deep=True)
 
     def deliver(self, spans: Sequence[Span], kind: foreign.Kind | None) -> Any:
-        return trees.rebuild(self.tree, [deliver(span, kind) for span in spans])
+        return trees.rebuild(self.tree, [deliver(span, kind) for span in spans], deep=True)
 
 
 def deliver_arrays(tree: Any, kind: foreign.Kind | None) -> Any:

@@ -27,7 +27,11 @@ def check_grads(f: Function, args: Sequence[Any], order: int = 1) -> None:
         raise TypeError("`args` must be a tuple with one entry for each argument of `f`")
     if not isinstance(order, int) or order < 1:
         raise ValueError(f"`order` must be a positive integer, not {order!r}")
-    found = [leaf for k, x in enumerate(args) for leaf in trees.leaves(x, parameter_name(f, k))]
+    found = [
+        leaf
+        for k, x in enumerate(args)
+        for leaf in trees.leaves(x, parameter_name(f, k), deep=True)
+    ]
     varied = [k for k, (_, x) in enumerate(found) if _is_float(x)]
     if not varied:
         raise TypeError(f"none of the arguments of `{name_of(f)}` holds floats")
@@ -36,7 +40,7 @@ def check_grads(f: Function, args: Sequence[Any], order: int = 1) -> None:
         values = [x.copy() if hasattr(x, "copy") and is_numeric(x) else x for _, x in found]
         for k, x in zip(varied, floats, strict=True):
             values[k] = x
-        return f(*trees.rebuild(tuple(args), values))
+        return f(*trees.rebuild(tuple(args), values, deep=True))
 
     of_floats.__name__ = name_of(f)
     point = [found[k][1] for k in varied]
@@ -63,7 +67,7 @@ class _Checker:
         epsilon = max(float(np.spacing(dtype.type(1))) for dtype in dtypes)
 
         def total(*args: Any) -> Any:
-            leaves = [x for _, x in trees.leaves(f(*args)) if _is_float(x)]
+            leaves = [x for _, x in trees.leaves(f(*args), deep=True) if _is_float(x)]
             terms = [
                 functions.sum(x * w) for x, w in zip(map(asarray, leaves), weights, strict=True)
             ]

@@ -198,7 +198,7 @@ def vjp(
     recording.result, outputs.spans, inputs.spans = None, [], []
 
     def pullback(cotangent: Any) -> Any:
-        given = trees.matching(outputs.tree, cotangent, "the cotangent")
+        given = trees.matching(outputs.tree, cotangent, "the cotangent", deep=True)
         cotangents = [
             conform(x, layout, name) if x is not None and layout.dtype.is_float else None
             for (name, x), layout in zip(given, layouts, strict=True)
@@ -215,7 +215,8 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
         if not isinstance(entries, tuple | list):
             raise TypeError(f"`{name}` must be a tuple with one entry for each argument of `f`")
     inputs = Inputs(f, primals, tuple(range(len(primals))))
-    pairs = zip(trees.matching(inputs.tree, tangents, "tangents"), inputs.spans, strict=True)
+    named = inputs.varied(trees.matching(inputs.tree, tangents, "tangents", deep=True))
+    pairs = zip(named, inputs.spans, strict=True)
     given = [
         (span, conform(x, span.layout, name), name) for (name, x), span in pairs if x is not None
     ]

@@ -30,7 +30,7 @@ class _Jacobian(Derived):
         finally:
             recording.release()
         rows = [inputs.gradients(row) for row in blocks]
-        result = trees.rebuild(recording.outputs.tree, rows)
+        result = trees.rebuild(recording.outputs.tree, rows, deep=True)
         return (result, deliver_arrays(recording.aux, inputs.kind)) if self.has_aux else result
 
     def __reduce__(self) -> Any:

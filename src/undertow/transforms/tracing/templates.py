@@ -1,12 +1,10 @@
 """Nested containers with some of their leaves taken out, to be filled with others later."""
 
-import copy
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from undertow.frontend.definitions.annotations import is_struct, struct_fields
+from undertow.transforms.trees import fields_of, with_fields
 
 _HOLE = object()
 
@@ -41,7 +39,7 @@ class Template:
             return _HOLE
         elif isinstance(tree, dict):
             label, make, items = tuple(tree), _dict_maker(tree), list(tree.values())
-        elif label := _fields(tree):
+        elif label := fields_of(tree):
             make, items = _instance_maker(tree, label), [getattr(tree, name) for name in label]
         else:
             self.key += kind, tree
@@ -60,17 +58,6 @@ def _fill(node: Any, values: Iterator[Any]) -> Any:
     return next(values) if node is _HOLE else node
 
 
-def _fields(x: Any) -> tuple[str, ...]:
-    """Returns the fields of a struct or dataclass, and any other attributes that it has set."""
-    if is_struct(kind := type(x)):
-        names = list(struct_fields(kind))
-    elif dataclasses.is_dataclass(kind):
-        names = [field.name for field in dataclasses.fields(kind)]
-    else:
-        return ()
-    return tuple(dict.fromkeys([*names, *getattr(x, "__dict__", ())]))
-
-
 def _dict_maker(like: dict[Any, Any]) -> Callable[[list[Any]], Any]:
     kind: Any = type(like)
     keys, first = list(like), [like.default_factory] if isinstance(like, defaultdict) else []
@@ -78,11 +65,5 @@ def _dict_maker(like: dict[Any, Any]) -> Callable[[list[Any]], Any]:
 
 
 def _instance_maker(like: Any, names: tuple[str, ...]) -> Callable[[list[Any]], Any]:
-    def with_fields(instance: Any, items: list[Any]) -> Any:
-        instance = copy.copy(instance)
-        for name, item in zip(names, items, strict=True):
-            object.__setattr__(instance, name, item)
-        return instance
-
-    blank = with_fields(like, [None] * len(names))  # The template must keep no array alive.
-    return lambda items: with_fields(blank, items)
+    blank = with_fields(like, names, [None] * len(names))  # The template must keep no array alive.
+    return lambda items: with_fields(blank, names, items)
