@@ -15,6 +15,7 @@ nav:
       - arrays.md
       - differentiation.md
       - jit.md
+      - batching.md
       - operators.md
       - frameworks.md
       - gpu.md

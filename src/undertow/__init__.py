@@ -38,6 +38,7 @@ from undertow.transforms import (
     jvp,
     value_and_grad,
     vjp,
+    vmap,
 )
 from undertow.version import __version__
 
@@ -75,6 +76,7 @@ __all__ = [
     "synchronize",
     "value_and_grad",
     "vjp",
+    "vmap",
     "zeros",
     "zeros_like",
 ]

@@ -3,7 +3,8 @@
 Read `forward` and `reverse` first, which are the two kinds of transform. `tape` has what reverse
 mode records and its backward sweep, and `checkpoint` keeps that within a memory budget. The public
 functions are in `derivatives`, `jacobians`, `checking` and `custom`. `jitting` has `ut.jit`,
-which is built from `jitted` and `tracing`.
+which is built from `jitted` and `tracing`. `mapping` has `ut.vmap`, which `mapped` builds on the
+same recorder.
 """
 
 from undertow.transforms.checking import check_grads
@@ -11,6 +12,7 @@ from undertow.transforms.custom import custom
 from undertow.transforms.derivatives import grad, hvp, jvp, value_and_grad, vjp
 from undertow.transforms.jacobians import hessian, jacobian
 from undertow.transforms.jitting import jit
+from undertow.transforms.mapping import vmap
 
 __all__ = [
     "check_grads",
@@ -23,4 +25,5 @@ __all__ = [
     "jvp",
     "value_and_grad",
     "vjp",
+    "vmap",
 ]

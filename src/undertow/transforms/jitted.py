@@ -4,13 +4,10 @@ import contextlib
 import functools
 import sys
 import threading
-import traceback
 import types
 from collections.abc import Callable, Collection, Hashable
-from pathlib import Path
 from typing import Any
 
-from undertow.errors import Location, is_library_file, located, users_line
 from undertow.frontend.definitions.pickling import PicklesAsFunction
 from undertow.runtime.launch.dispatch import is_recording, running
 from undertow.runtime.memory.storage import ValueNeeded
@@ -19,7 +16,12 @@ from undertow.transforms.arguments import name_of
 from undertow.transforms.derivatives import Gradient
 from undertow.transforms.tracing.calls import Call
 from undertow.transforms.tracing.recorder import Recorder
-from undertow.transforms.tracing.recording import FrameworkCapture, Recording, is_wrapped
+from undertow.transforms.tracing.recording import (
+    FrameworkCapture,
+    Recording,
+    is_wrapped,
+    value_needed,
+)
 
 MakeRecorder = Callable[[], Recorder]
 
@@ -55,7 +57,7 @@ class Jitted(PicklesAsFunction):
                 raise
             if not is_recording() and any(span.storage.is_traced for span in call.spans):
                 raise  # `wrap` is tracing, and may be able to run the function instead.
-            raise _value_needed(self._f, error) from None
+            raise value_needed(self._f, error, "jit", TypeError) from None
 
     def _run(self, call: Call) -> Any:
         return self.recording(call, self._make_recorder)(call)
@@ -142,18 +144,3 @@ class JittedGradient(Jitted):
         if not settings.options.deterministic:  # There the bits may not depend on earlier calls.
             self._fallbacks[call.key] = _CAREFUL
         return self.recording(call, _CAREFUL)(call)
-
-
-def _value_needed(f: Any, cause: Exception) -> TypeError:
-    frames = traceback.extract_tb(cause.__traceback__)
-    own = [
-        x for x in frames if not (is_library_file(x.filename) or "numpy" in Path(x.filename).parts)
-    ]
-    message = located(
-        f"`{name_of(f)}` needs the value of an array in Python, but ut.jit only records launches, "
-        "and has not computed it",
-        Location(own[-1].filename, own[-1].lineno or 0) if own else users_line(),
-        "move the branch or loop into a @ut.kernel, use ut.where, pass a size or a flag as an int, "
-        "or call the library from a @ut.custom function",
-    )
-    return TypeError(message).with_traceback(cause.__traceback__)

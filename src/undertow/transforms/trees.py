@@ -49,6 +49,12 @@ def _path(tree: Any, name: str, key: Any) -> str:
     return f"{name}[{key!r}]" if isinstance(tree, dict | tuple | list) else f"{name}.{key}"
 
 
+def parts(tree: Any, name: str) -> dict[Any, tuple[str, Any]] | None:
+    """Returns the name and value of each child by key, or None for a leaf."""
+    children = _children(tree, deep=True)
+    return children and {key: (_path(tree, name, key), x) for key, x in children.items()}
+
+
 def leaves(tree: Any, name: str = "", deep: bool = False) -> list[tuple[str, Any]]:
     """Returns each leaf, with the expression that reaches it from `name`. None has no leaves."""
     children = _children(tree, deep)

@@ -22,6 +22,7 @@ from undertow.backends.locks import Order, hold_across_fork
 from undertow.errors import Location
 from undertow.ir.nodes import Function, Op, is_separate_call
 from undertow.passes.assume_zero_or_dead import assume
+from undertow.passes.batch import batch
 from undertow.passes.loops import stages
 from undertow.passes.relocate import relocate
 from undertow.runtime.options import BACKENDS, Options
@@ -78,6 +79,7 @@ class Program:
         self.executables: dict[tuple[Any, ...], Executable] = {}
         self._derivatives: dict[tuple[int, ...], Derivatives] = {}
         self._assuming: dict[tuple[tuple[int, ...], tuple[int, ...]], Program] = {}
+        self._batched: dict[tuple[int, ...], Program] = {}
         self._is_linear: dict[tuple[int, ...], bool] = {}
         self._relocated: dict[Location, Program] = {}
         self._stages: dict[Function, Program] = {}
@@ -170,6 +172,14 @@ class Program:
                 program = Program(function, self.name, self.phase, (*self.fills, *zeroed))
                 self._assuming.setdefault((zeroed, discarded), program)
         return self._assuming[zeroed, discarded]
+
+    def batched(self, positions: tuple[int, ...]) -> "Program":
+        """Returns a variant for `ut.vmap`, whose arrays at `positions` have an axis of samples."""
+        if positions not in self._batched:
+            with compiler.lock:
+                function = autodiff.prepare(batch(self.function, positions, self.fills))
+                self._batched.setdefault(positions, self._rewritten(function))
+        return self._batched[positions]
 
     @_compiled
     def is_copy(self) -> bool:

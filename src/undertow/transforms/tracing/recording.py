@@ -1,13 +1,16 @@
 """One kind of call of a jitted function: its trace, and how to run that on new arguments."""
 
+import traceback
 import weakref
 from collections.abc import Callable, Collection, Hashable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from undertow.analysis.effects import codes_run
 from undertow.caching import cached_property
+from undertow.errors import Location, is_library_file, located, users_line
 from undertow.ir.types import U8
 from undertow.runtime.array.host_array import as_span, deliver, kind_among, wrap
 from undertow.runtime.launch.dispatch import is_recording, live, require_reach, running
@@ -192,6 +195,22 @@ class Recording:
         from undertow.transforms.tracing.native import NativeReplay  # It loads LLVM.
 
         return NativeReplay(self._trace, [*self._trace.inputs, *self._captured], self._options)
+
+
+def value_needed(f: Any, cause: Exception, transform: str, error: type[Exception]) -> Exception:
+    """Returns the error for host code that asked for a value while `ut.<transform>` recorded."""
+    frames = traceback.extract_tb(cause.__traceback__)
+    own = [
+        x for x in frames if not (is_library_file(x.filename) or "numpy" in Path(x.filename).parts)
+    ]
+    message = located(
+        f"`{name_of(f)}` needs the value of an array in Python, but ut.{transform} only records "
+        "launches, and has not computed it",
+        Location(own[-1].filename, own[-1].lineno or 0) if own else users_line(),
+        "move the branch or loop into a @ut.kernel, use ut.where, pass a size or a flag as an int, "
+        "or call the library from a @ut.custom function",
+    )
+    return error(message).with_traceback(cause.__traceback__)
 
 
 def _tensor_state(tensor: Any) -> Hashable:

@@ -72,8 +72,8 @@ class Callback(NamedTuple):
         found, recorded = _describe(results), _describe(self.results)
         if found != recorded:
             raise ValueError(
-                f"`{self.name}` returned {found}, but {recorded} when ut.jit recorded it; "
-                "sizes cannot depend on data under ut.jit"
+                f"`{self.name}` returned {found}, but {recorded} when it was recorded; "
+                "sizes cannot depend on data under ut.jit or ut.vmap"
             )
         return results
 
