@@ -68,6 +68,7 @@ class Reverse(Transform):
         self.saved_arrays = SavedArrays(copy, self.outers)
         self.promises = PromiseCheck() if settings.options.debug else None
         self.runs_host_code = False  # True if a record calls a rule that is written in Python.
+        self.expects_nans = False  # True if seeds hold NaN, so no sweep may omit its zero tests.
         self._records: list[Record] = []
         self._tallies = Tallies()
         self._progress, self._launches = progress, 0
@@ -381,7 +382,8 @@ class Reverse(Transform):
             return [sweep.result(place) for place in inputs]
 
         # A sweep without zero tests is faster, and is wrong only where it gives NaN.
-        if not self.runs_host_code and (without_zero_tests := self._tallies.fast_reverse(size)):
+        is_careful = self.runs_host_code or self.expects_nans
+        if not is_careful and (without_zero_tests := self._tallies.fast_reverse(size)):
             if not shows_nan(adjoints := run(Sweep(without_zero_tests, tick))):
                 return adjoints
             for derivatives in without_zero_tests:
