@@ -212,6 +212,34 @@ class _Trial:
             slope, doubt = _differences(at, point, direction, _STEP, gradient)
             _require("second derivative against differences", pushed, slope, doubt + 1e-6 * size)
 
+    def in_a_batch(self):
+        """`vmap`, inside and outside the pullback, on three samples that take different paths."""
+
+        def f(*point):
+            given = self.inputs | dict(zip(self.options["active"], point, strict=True))
+            arrays = {
+                k: ut.asarray(x).copy() for k, x in given.items() if isinstance(x, np.ndarray)
+            }
+            return self.module.run(**given | arrays)
+
+        def both(*point):
+            value, pullback = ut.vjp(f, *point)
+            return [*value, *pullback(self.weights)]
+
+        batch = [np.stack([x, 0.75 * x, x]) for x in self.point]
+        try:
+            rows = [_arrays(both(*(x[k] for x in batch))) for k in range(3)]
+        except (IndexError, AssertionError):
+            return
+        expected = [np.stack(column) for column in zip(*rows, strict=True)]
+        if not _largest(expected) < 1e6:
+            return
+        tolerance = 100 * self.precision * max(1.0, _largest(expected))
+        _require("vmap of a gradient", _arrays(ut.vmap(both)(*batch)), expected, tolerance)
+        value, pullback = ut.vjp(ut.vmap(f), *batch)
+        found = [*value, *pullback([np.stack([w] * 3) for w in self.weights])]
+        _require("gradient of vmap", _arrays(found), expected, tolerance)
+
     def same_error(self, error):
         try:
             self.compiled(*self.point)
@@ -237,6 +265,8 @@ class _Trial:
                 self.gradient(*self.point)
         if self.options["order"] > 1:
             self.second_order()
+        if self.options.get("is_batched"):
+            self.in_a_batch()
 
 
 def check(text, backend="cpu"):

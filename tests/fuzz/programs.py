@@ -209,6 +209,7 @@ def trial_options(choose, floats):
         "order": 1 + choose.chance(6),
         "compile_forward": choose.chance(25),  # `debug=True` is quicker, and looks for races
         "debug_reverse": choose.chance(30),
+        "is_batched": choose.chance(10),
     }
 
 
