@@ -144,6 +144,16 @@ def test_a_mapped_argument_is_written_in_place(axis, part):
     assert_allclose(found, right)
 
 
+def test_a_plain_array_that_the_function_makes_is_one_for_each_sample():
+    def f(k):
+        row = np.array([0.5, 3.0])
+        halve_and_bend(row, k)
+        return row
+
+    ks = np.array([1.0, 2.0, 3.0])
+    assert_allclose(ut.vmap(f)(ks), np.outer(ks, np.sin([0.5, 0.75])))
+
+
 def test_an_array_that_is_passed_twice_is_one_array():
     def f(a, b):
         a += 1

@@ -147,18 +147,18 @@ class _Call:
             count = len(self._args)
             keywords = dict(zip(self._kwargs, values[count:], strict=True))
             result = self._f(*values[:count], **keywords)
-            self._results = trees.leaves(result, "the result", deep=True)
-            self._result = trees.rebuild(result, [0] * len(self._results), deep=True)
+            results = trees.leaves(result, "the result", deep=True)
+            self._result = trees.rebuild(result, [0] * len(results), deep=True)
             if enclosing:
                 enclosing.masks += recorder.masks
-            for name, x in self._results:
+            for name, x in results:
                 if not is_numeric(x):
                     raise TypeError(
                         f"ut.vmap needs arrays and numbers, but {name} is a {type(x).__name__}"
                     )
                 if isinstance(x, int | float | np.number):
                     recorder.require_constant(x)
-            return [as_span(x, name) for name, x in self._results]
+            return [as_span(x, name) for name, x in results]
 
         return recorder.record(run_python)
 
