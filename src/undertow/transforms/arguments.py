@@ -102,7 +102,7 @@ class Inputs:
         if len(self._varied) < len(self._all):
             self._refuse_lone_integers()
         self.leaves = self.varied(self._all)
-        self._given = [self._span_of(k, leaf) for k, leaf in enumerate(self.leaves)]
+        self._given = [self._span_of(k) for k in self._varied]
         require_reach(self._given)
         self.spans = [for_one_call(span) for span in self._given]
         self.kind = kind_among(self.leaves)
@@ -124,8 +124,7 @@ class Inputs:
         bare = [k for k in self._positions if _is_integer(self._args[k])]
         if bare or not self._varied:
             before = self.tree[: self._positions.index(bare[0])] if bare else ()
-            self._varied = [len(trees.leaves(before, deep=True))]
-            self._span_of(0, self._all[self._varied[0]])
+            raise self._not_float(len(trees.leaves(before, deep=True)))
 
     def varied(self, values: Sequence[T]) -> list[T]:
         """Takes one value for each leaf, and returns those of the float leaves."""
@@ -138,16 +137,17 @@ class Inputs:
         return trees.rebuild(self.tree, others, deep=True)
 
     def label(self, index: int) -> str:
-        """Names one of `leaves` in a message."""
+        """Names a leaf in a message. `index` counts the integer leaves too."""
         paths = [
             (k, path)
             for k in self._positions
             for path, _ in trees.leaves(self._args[k], parameter_name(self._f, k), deep=True)
         ]
-        position, path = paths[self._varied[index]]
+        position, path = paths[index]
         return f"argument {position} (`{path}`) of `{name_of(self._f)}`"
 
-    def _span_of(self, index: int, leaf: Any) -> Span:
+    def _span_of(self, index: int) -> Span:
+        leaf = self._all[index]
         if is_numeric(leaf) and not isinstance(leaf, int):
             try:
                 span = as_span(leaf)
@@ -155,8 +155,12 @@ class Inputs:
                 span = as_span(leaf, self.label(index))  # Finding the name is slow.
             if span.layout.dtype.is_float:
                 return span
+        raise self._not_float(index)
+
+    def _not_float(self, index: int) -> TypeError:
+        leaf = self._all[index]
         found = getattr(leaf, "dtype", type(leaf).__name__)
-        raise TypeError(
+        return TypeError(
             f"cannot differentiate with respect to {self.label(index)}, of type {found}: "
             "only floats have derivatives; convert it, or leave it out of `argnums`"
         )
@@ -164,7 +168,7 @@ class Inputs:
     def call(self, transform: Transform, kwargs: dict[str, Any]) -> Any:
         """Calls the function on the copies, under `transform`, which is running."""
         if transform.promises:
-            for k, span in enumerate(self._given):
+            for k, span in zip(self._varied, self._given, strict=True):
                 transform.promises.watch(span, self.label(k))
         self._given = []
         try:

@@ -99,7 +99,7 @@ class _Jacobian(Derived):
             for y in outputs
         ]
         is_wide = _size(outputs) < 4 * _size(inputs) + _TALL
-        may_batch = self.memory is None and not recording.transform.runs_host_code
+        may_batch = self.memory is None and not _is_reverse_only(recording)
         if (
             self.mode == "reverse"
             or (self.mode == "auto" and is_wide)

@@ -2,18 +2,15 @@
 
 import contextlib
 import functools
-import sys
 import threading
-import types
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
-from undertow.frontend.definitions.pickling import PicklesAsFunction
 from undertow.runtime.launch.dispatch import is_recording, running
 from undertow.runtime.memory.storage import ValueNeeded
 from undertow.runtime.options import settings
-from undertow.transforms.arguments import name_of
 from undertow.transforms.derivatives import Gradient
+from undertow.transforms.recorded_function import RecordedFunction, asks_for_value
 from undertow.transforms.tracing.calls import Call
 from undertow.transforms.tracing.recorder import Recorder
 from undertow.transforms.tracing.recording import (
@@ -28,13 +25,13 @@ MakeRecorder = Callable[[], Recorder]
 _MOST_KINDS = 256  # Past this number, the oldest recording is forgotten.
 
 
-class Jitted(PicklesAsFunction):
+class Jitted(RecordedFunction):
     """A function and its recordings."""
 
+    _transform = "jit"
+
     def __init__(self, f: Callable[..., Any], make_recorder: MakeRecorder = Recorder) -> None:
-        self.__name__ = self.__qualname__ = name_of(f)
-        functools.update_wrapper(self, f, updated=())
-        self._f = f
+        super().__init__(f)
         self._make_recorder, self._lock = make_recorder, threading.RLock()
         self._framework_kinds: set[Hashable] = set()  # These capture a framework's arrays.
         self._recordings: dict[Hashable, Recording] = {}
@@ -52,8 +49,7 @@ class Jitted(PicklesAsFunction):
         try:
             return Recording(self._f, call, recorder, pinned)
         except (ValueNeeded, ValueError) as error:
-            # NumPy hides what `__float__` raises, when it is assigning an element of an array.
-            if not any(isinstance(each, ValueNeeded) for each in (error, error.__cause__)):
+            if not asks_for_value(error):
                 raise
             if not is_recording() and any(span.storage.is_traced for span in call.spans):
                 raise  # `wrap` is tracing, and may be able to run the function instead.
@@ -84,24 +80,6 @@ class Jitted(PicklesAsFunction):
             self._recordings[key] = recording
         if len(self._recordings) > _MOST_KINDS:
             self._recordings.pop(next(iter(self._recordings.copy())), None)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def _state(self) -> dict[str, Any]:
-        return {"f": self._f}
-
-    def _restore(self, **state: Any) -> None:
-        type(self).__init__(self, **state)
-
-    def __reduce__(self) -> Any:
-        """Pickles `f` by its own name, unless `jit` was its decorator and so took that name."""
-        if self._is_found_by_name():
-            return super().__reduce__()
-        return sys.modules["undertow"].jit, (self._f,)
-
-    def __repr__(self) -> str:
-        return f"<jit of {name_of(self._f)}>"
 
 
 _FIRST_STAGE = functools.partial(Recorder, is_first_stage=True)

@@ -1,14 +1,10 @@
 """What `ut.vmap` returns: a function that records one sample, and replays that on the batch."""
 
-import functools
-import sys
-import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from undertow.frontend.definitions.pickling import PicklesAsFunction
 from undertow.ir.types import U8
 from undertow.runtime.array import copying, indexing
 from undertow.runtime.array.host_array import as_span, deliver, kind_among, wrap
@@ -17,6 +13,7 @@ from undertow.runtime.memory.layout import Layout, dense, strided
 from undertow.runtime.memory.storage import Span, ValueNeeded
 from undertow.transforms import trees
 from undertow.transforms.arguments import is_numeric, name_of, parameter_name
+from undertow.transforms.recorded_function import RecordedFunction, asks_for_value
 from undertow.transforms.tracing.batching import BatchMemory
 from undertow.transforms.tracing.calls import is_array
 from undertow.transforms.tracing.current import current_recorder
@@ -40,39 +37,25 @@ class _Argument(NamedTuple):
         return strided(layout.dtype, layout.shape[1:], layout.strides[1:])
 
 
-class Mapped(PicklesAsFunction):
+class Mapped(RecordedFunction):
+    _transform = "vmap"
+
     def __init__(self, f: Callable[..., Any], in_axes: Any, out_axes: Any) -> None:
-        self.__name__ = self.__qualname__ = name_of(f)
-        functools.update_wrapper(self, f, updated=())
-        self._f, self._in_axes, self._out_axes = f, in_axes, out_axes
+        super().__init__(f)
+        self._in_axes, self._out_axes = in_axes, out_axes
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = _Call(self._f, args, kwargs, self._in_axes)
         try:
             trace = call.record()
         except (ValueNeeded, ValueError) as error:
-            # NumPy hides what `__float__` raises, when it is assigning an element of an array.
-            if not any(isinstance(each, ValueNeeded) for each in (error, error.__cause__)):
+            if not asks_for_value(error):
                 raise
             raise value_needed(self._f, error, "vmap", ValueError) from None
         return call.run(without_dead_launches(trace), self._out_axes)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
     def _state(self) -> dict[str, Any]:
         return {"f": self._f, "in_axes": self._in_axes, "out_axes": self._out_axes}
-
-    def _restore(self, **state: Any) -> None:
-        type(self).__init__(self, **state)
-
-    def __reduce__(self) -> Any:
-        if self._is_found_by_name():
-            return super().__reduce__()
-        return sys.modules["undertow"].vmap, (self._f, self._in_axes, self._out_axes)
-
-    def __repr__(self) -> str:
-        return f"<vmap of {name_of(self._f)}>"
 
 
 class _Call:
@@ -206,9 +189,11 @@ class _Call:
                 f"`{name}` writes an array that is unmapped or captured, which all samples share; "
                 "write a copy of it that the function makes, or map over it"
             )
+        is_written = [buffer in written for buffer in trace.inputs[: len(self._arguments)]]
+        if not any(is_written):
+            return is_written
         views = {view for step in trace.steps for view in step.views()}
         captured = [Memory(set()).span(view) for view in views if view.buffer.kind == "captured"]
-        is_written = [buffer in written for buffer in trace.inputs[: len(self._arguments)]]
         for argument in (x for x, w in zip(self._arguments, is_written, strict=True) if w):
             others = [x.span for x in self._arguments if x is not argument]
             span = argument.span
