@@ -5,13 +5,17 @@ BIN := .venv/bin
 # Installs leave bytecode to the first import, which must be able to keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-windows test-arm lint docs bench
 
 demo: .venv/has-demo
 	$(BIN)/python -m undertow.demo
 
 test: .venv/has-test
 	$(BIN)/pytest -q -n auto
+
+# These run the core tests under Wine and under qemu-user.
+test-windows test-arm: test-%:
+	tests/emulation/$*
 
 lint: .venv/has-lint .venv/has-test
 	$(BIN)/ruff check .

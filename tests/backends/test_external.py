@@ -11,10 +11,11 @@ from undertow.ir.attributes import External
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Function, Value
 from undertow.ir.types import I8, I16, I32, U8, ArrayType
+from undertow.system import c_library
 
 
 def address_of_abs():
-    return ctypes.cast(ctypes.CDLL(None).abs, ctypes.c_void_p).value
+    return ctypes.cast(c_library.abs, ctypes.c_void_p).value
 
 
 @pytest.mark.parametrize("backend", [cpu, interpreter])

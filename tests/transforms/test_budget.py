@@ -1,12 +1,11 @@
 """The default budget stays within every limit that the process has."""
 
-import resource
-
 import pytest
 
 from undertow.runtime.memory.pool import pool
 from undertow.transforms.checkpoint import budget
 
+resource = pytest.importorskip("resource")
 MIB = 1 << 20
 
 

@@ -6,10 +6,11 @@ gets new locks in place of the rest.
 """
 
 import enum
-import os
 import threading
 import weakref
 from typing import Any
+
+from undertow.system import register_at_fork
 
 
 class Order(enum.IntEnum):
@@ -64,6 +65,4 @@ def _reset_in_child() -> None:
         holder.reset_in_child()
 
 
-os.register_at_fork(
-    before=_acquire_all, after_in_parent=_release_all, after_in_child=_reset_in_child
-)
+register_at_fork(before=_acquire_all, after_in_parent=_release_all, after_in_child=_reset_in_child)

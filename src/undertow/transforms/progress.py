@@ -1,11 +1,11 @@
 """The progress bar of the backward sweep."""
 
 import functools
-import os
 import threading
 from typing import Any
 
 from undertow.runtime.launch.program import compiler
+from undertow.system import register_at_fork
 
 
 @functools.cache
@@ -16,7 +16,7 @@ def _bar_class() -> Any:
     # tqdm's own lock is shared with forked children, which may find it held for ever.
     bar: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
     bar.set_lock(threading.RLock())
-    os.register_at_fork(after_in_child=lambda: bar.set_lock(threading.RLock()))
+    register_at_fork(after_in_child=lambda: bar.set_lock(threading.RLock()))
     return bar
 
 

@@ -13,10 +13,10 @@ from undertow.errors import InternalError
 UNARY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 CALLER = """
 declare i64 @other(i64)
-declare i64 @labs(i64) nobuiltin
+declare i64 @llabs(i64) nobuiltin
 define i64 @f(i64 %x) {
   %y = call i64 @other(i64 %x)
-  %z = call i64 @labs(i64 %y)
+  %z = call i64 @llabs(i64 %y)
   ret i64 %z
 }
 """
@@ -73,6 +73,7 @@ def test_threads_compile_at_once():
         assert list(executor.map(add_by_llvm, range(16), range(16))) == list(range(0, 32, 2))
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_compiles_though_forked_while_another_thread_did():
     stop = threading.Event()

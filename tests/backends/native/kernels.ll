@@ -6,7 +6,7 @@ declare void @ut_release(ptr)
 declare i32 @ut_fail(ptr, i32, ptr, i32)
 declare i32 @ut_print(ptr, i32, ptr, i32)
 declare i32 @ut_poll(ptr)
-declare i64 @pthread_self()
+declare i32 @PyThread_get_thread_ident()  ; Its result has only 32 bits on Windows.
 
 ; task function, count, then the words that the task function reads
 define i32 @parallel(ptr %ctx, ptr %args) {
@@ -44,7 +44,8 @@ define i32 @meet(ptr %ctx, ptr %env, i64 %task) {
   %threads = extractvalue { ptr, ptr, i64 } %words, 0
   %arrivals = extractvalue { ptr, ptr, i64 } %words, 1
   %quorum = extractvalue { ptr, ptr, i64 } %words, 2
-  %self = call i64 @pthread_self()
+  %ident = call i32 @PyThread_get_thread_ident()
+  %self = zext i32 %ident to i64
   %thread = getelementptr i64, ptr %threads, i64 %task
   store i64 %self, ptr %thread
   atomicrmw add ptr %arrivals, i64 1 seq_cst

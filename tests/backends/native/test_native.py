@@ -59,7 +59,7 @@ def test_each_task_runs_once(count, threads):
 
 def test_each_thread_gets_the_same_share_every_time():
     threads = meet(4)
-    assert threads[0] == threading.get_ident()
+    assert threads[0] == threading.get_ident() % 2**32
     assert len(set(threads)) == 4
     assert meet(4) == threads
 
@@ -178,7 +178,8 @@ def test_an_impossible_size_is_a_memory_error(size):
 
 
 @pytest.mark.parametrize(
-    "triple", ["aarch64-unknown-linux-gnu", "arm64-apple-darwin", "x86_64-apple-darwin"]
+    "triple",
+    ["aarch64-linux-gnu", "arm64-apple-darwin", "x86_64-apple-darwin", "x86_64-pc-windows-msvc"],
 )
 def test_the_runtime_compiles_for_other_machines(triple):
     machine = jit.Machine(triple, "generic" if "x86" not in triple else "x86-64", "")
@@ -190,4 +191,5 @@ def test_only_their_own_parts_call_the_system_and_the_interpreter():
         text = path.read_text()
         outside = re.findall(r"^declare .*?@(\w+)|^@(\w+) = external", text, re.MULTILINE)
         for name in map("".join, outside):
-            assert path.parent.name == ("cpython" if name.lstrip("_")[:2] == "Py" else "posix")
+            is_python = name.lstrip("_").startswith("Py")
+            assert path.parent.name in (["cpython"] if is_python else ["posix", "windows"])

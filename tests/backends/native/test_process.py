@@ -1,5 +1,6 @@
 """The native runtime through signals, forks and exit, each in a process of its own."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -27,6 +28,9 @@ def child_works():
 """
 
 
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+
 def check(script):
     source = PRELUDE + textwrap.dedent(script)
     result = subprocess.run(
@@ -44,7 +48,7 @@ def test_ctrl_c_stops_an_endless_kernel():
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
         def interrupted(arrivals, count, *args, threads):
-            after(arrivals, count, lambda: os.kill(os.getpid(), signal.SIGINT))
+            after(arrivals, count, lambda: signal.raise_signal(signal.SIGINT))
             try:
                 run("parallel", *args, threads=threads)
             except KeyboardInterrupt:
@@ -67,12 +71,13 @@ def test_ctrl_c_stops_an_endless_kernel():
 def test_a_signal_handler_that_returns_lets_the_kernel_go_on():
     check("""
         here = words(1)
-        signal.signal(signal.SIGUSR1, lambda *_: run("parallel", "tally", 1, here, threads=2))
-        after(here, 2, lambda: os.kill(os.getpid(), signal.SIGUSR1))
+        signal.signal(signal.SIGINT, lambda *_: run("parallel", "tally", 1, here, threads=2))
+        after(here, 2, lambda: signal.raise_signal(signal.SIGINT))
         assert run("parallel", "meet", 2, words(2), here, 3, threads=2)
     """)
 
 
+@needs_fork
 def test_the_pool_survives_a_fork_at_any_time():
     check("""
         library()
@@ -90,6 +95,7 @@ def test_the_pool_survives_a_fork_at_any_time():
     """)
 
 
+@needs_fork
 def test_a_child_that_returns_into_its_parents_kernel_gets_an_error():
     check("""
         here, ids, parent = words(1), words(2), os.getpid()

@@ -26,6 +26,14 @@ class Machine(NamedTuple):
     features: str  # An example is "+avx2,+fma,-avx512f".
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
     def vector_bits(self) -> int:
         """The width of the widest SIMD registers that `features` lists; SSE2 and NEON have 128."""
         features = self.features.split(",")
@@ -51,7 +59,7 @@ def optimise(text: str, machine: Machine, is_handwritten: bool = False) -> llvm.
     with lock:
         target = _target(machine)
         # The layout is needed for parsing, since it decides the alignments that the text omits.
-        header = f'target triple = "{machine.triple}" target datalayout = "{target.target_data}" '
+        header = f'target triple = "{target.triple}" target datalayout = "{target.target_data}" '
         try:
             module = llvm.parse_assembly(header + text)
             module.verify()
@@ -107,16 +115,22 @@ def _target(machine: Machine) -> Any:
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(machine.triple).create_target_machine(
-        machine.cpu, machine.features, reloc="pic", codemodel="small"
+    triple, reloc, codemodel = machine.triple, "pic", "small"
+    if machine.is_windows:  # See Note [Linking on Windows].
+        triple, reloc, codemodel = f"{triple}-elf", "static", "large"
+    return llvm.Target.from_triple(triple).create_target_machine(
+        machine.cpu, machine.features, reloc=reloc, codemodel=codemodel
     )
 
 
 @cache
 def _linker() -> Any:
     _initialise_host()
-    # JITLink keeps an object's sections together, which the small code model relies on.
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    # Note [Linking on Windows]
+    # JITLink keeps an object's sections together, which the small code model relies on. llvmlite
+    # lacks it on Windows. The older linker there may put sections any distance apart, so code uses
+    # 64-bit addresses, and is in ELF, because COFF's unwind tables have offsets of 32 bits.
+    return llvm.create_lljit_compiler(use_jit_link=not host().is_windows, suppress_errors=True)
 
 
 def _initialise_host() -> None:

@@ -1,8 +1,8 @@
 """The runtime that compiled kernels call: threads, memory, failures, printing and Ctrl-C.
 
 It is written in LLVM IR, so that installing needs no C compiler. The files of three folders are
-joined into one module. `core` declares no outside function, `posix` alone calls the operating
-system, and `cpython` alone calls the interpreter.
+joined into one module. `core` declares no outside function, `posix` or `windows` alone calls the
+operating system, and `cpython` alone calls the interpreter.
 
 A kernel's entry point is `i32 kernel(ptr ctx, ptr args)`. `ctx` holds the state of the launch and
 is shared by its threads, and `args` is a block of 8-byte words. A kernel returns 0 on success. It

@@ -5,7 +5,10 @@ from collections.abc import Callable, Sequence
 
 from undertow.backends.llvm import jit
 from undertow.backends.llvm.sites import Sites
+from undertow.backends.native import library
 from undertow.backends.native.entry import Entry
+
+_PUBLISH = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class _Variant(ctypes.Structure):
@@ -35,7 +38,7 @@ class CallTable:
         variant = _Variant(None, entry.fields[0], entry.fields, sites)
         with jit.lock:
             self._nodes.append(variant)
-            self._nodes[-2].next = ctypes.addressof(variant)
+            _PUBLISH(library.address("ut_publish"))(*map(ctypes.addressof, self._nodes[-2:]))
 
 
 def failure(sites: Sites, site: int, words: Sequence[int]) -> Exception:

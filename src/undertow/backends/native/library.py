@@ -1,7 +1,9 @@
 """Assembles the runtime from its `.ll` files and loads it, once in a process."""
 
 import ctypes
+import mmap
 import threading
+import time
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
@@ -9,7 +11,7 @@ from string import Template
 
 from undertow.backends.llvm import cache as disk
 from undertow.backends.llvm import jit
-from undertow.backends.native import posix
+from undertow.system import physical_memory, register_at_fork
 
 _FILES = (
     "core/launch.ll",
@@ -20,7 +22,6 @@ _FILES = (
     "cpython/launch.ll",
     "cpython/semaphores.ll",
     "cpython/shortcut.ll",
-    "posix/system.ll",
 )
 _FOR_KERNELS = (
     "ut_run_tasks",
@@ -40,6 +41,8 @@ _FOR_PYTHON = (
     "ut_adopt_process",
     "ut_launch_natively",
     "ut_bind_shortcuts",
+    "ut_publish",
+    "ut_now",
 )
 
 
@@ -98,7 +101,10 @@ _CONSTANTS = {
     "POLL_US": 25_000,
     "LEAST_COPY_SHARE": LEAST_COPY_SHARE,
     "POOLS": 64,
-    **posix.CONSTANTS,
+    # Only `posix/system.ll` uses these, so the values that Windows gets do not matter.
+    "CLOCK_MONOTONIC": getattr(time, "CLOCK_MONOTONIC", 0),
+    "PAGE_BYTES": mmap.PAGESIZE,
+    "ADVICE": getattr(mmap, "MADV_HUGEPAGE", 0),  # 0 is MADV_NORMAL.
 }
 
 
@@ -118,9 +124,9 @@ def loaded() -> jit.Library:
 
 def source(machine: jit.Machine) -> str:
     """Returns the text of the whole runtime as one module."""
-    x86 = machine.triple.startswith("x86")
-    pause = "@llvm.x86.sse2.pause()" if x86 else "@llvm.aarch64.hint(i32 1)"
-    files = (Path(__file__).parent / name for name in _FILES)
+    pause = "@llvm.aarch64.isb(i32 15)" if machine.is_arm else "@llvm.x86.sse2.pause()"
+    system = "windows" if machine.is_windows else "posix"
+    files = (Path(__file__).parent / name for name in (*_FILES, f"{system}/system.ll"))
     text = "\n".join(file.read_text(encoding="utf-8") for file in files)
     return Template(text).substitute(_CONSTANTS, PAUSE=pause)
 
@@ -138,10 +144,10 @@ def _load() -> jit.Library:
     library = jit.link(code, _FOR_KERNELS + _FOR_PYTHON, {})
 
     word = ctypes.c_uint64
-    physical = posix.physical_memory()
+    physical = physical_memory()
     configure = ctypes.PYFUNCTYPE(None, word, word)(library["ut_configure_memory"])
     configure(physical, min(physical // 8, 4 << 30))
     adopt = ctypes.PYFUNCTYPE(None, word)(library["ut_adopt_process"])
     adopt(threading.main_thread().ident)
-    posix.call_in_forked_children(lambda: adopt(threading.get_ident()))
+    register_at_fork(after_in_child=lambda: adopt(threading.get_ident()))
     return library

@@ -4,7 +4,7 @@
 %Header = type { ptr, i64, i64 }          ; callee, words in the block, relocations
 
 declare i32 @ut_call(ptr, i32, ptr, ptr)
-declare i32 @clock_gettime(i32, ptr)
+declare i64 @ut_now()
 
 define i32 @run_table(ptr %ctx, ptr %arguments) nounwind {
 start:
@@ -20,8 +20,9 @@ next:
   %row = phi ptr [ %first, %start ], [ %following, %run ]
   br i1 %is_timed, label %time, label %test
 time:
-  %time.at = getelementptr [2 x i64], ptr %times, i64 %done
-  call i32 @clock_gettime(i32 $CLOCK_MONOTONIC, ptr %time.at)
+  %time.at = getelementptr i64, ptr %times, i64 %done
+  %now = call i64 @ut_now()
+  store i64 %now, ptr %time.at
   br label %test
 test:
   %is_finished = icmp eq i64 %done, %count

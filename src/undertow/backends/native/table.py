@@ -7,11 +7,9 @@ any memory.
 
 import array
 import struct
-import time
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from string import Template
 from typing import Any
 
 import numpy as np
@@ -55,15 +53,14 @@ class Table:
 
     def run_timed(self, bases: "array.array[int]") -> np.ndarray:
         """Runs the table, and returns the seconds that each row took."""
-        times = np.zeros((self.count + 1, 2), np.int64)
+        times = np.zeros(self.count + 1, np.int64)
         self.run(bases, times.ctypes.data)
-        return np.asarray(np.diff(times, axis=0) @ [1, 1e-9])
+        return np.diff(times) * 1e-9
 
 
 @cache
 def _entry() -> Entry:
-    text = Path(__file__).with_name("table.ll").read_text(encoding="utf-8")
-    source = Template(text).substitute(CLOCK_MONOTONIC=time.CLOCK_MONOTONIC)
+    source = Path(__file__).with_name("table.ll").read_text(encoding="utf-8")
     machine = jit.host()
     key = disk.key(source, *machine)
     if stored := disk.variants(key):
@@ -71,7 +68,8 @@ def _entry() -> Entry:
     else:
         code = jit.compile_object(source, machine, is_handwritten=True)
         disk.add(key, None, code)
-    linked = jit.link(code, ["run_table"], {"ut_call": library.address("ut_call")})
+    imports = {name: library.address(name) for name in ("ut_call", "ut_now")}
+    linked = jit.link(code, ["run_table"], imports)
     return Entry(linked["run_table"], linked, _failure, Sites().print)
 
 

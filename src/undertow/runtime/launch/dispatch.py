@@ -5,7 +5,6 @@ around it, and the outermost sends them to `execute`. A storage is active in a t
 shadow under that transform's key, so nested derivatives cannot be confused.
 """
 
-import os
 import threading
 import time
 import weakref
@@ -24,6 +23,7 @@ from undertow.runtime.launch.promises import PromiseCheck, ViewCheck, warn_of_vi
 from undertow.runtime.memory import foreign
 from undertow.runtime.memory.storage import Borrowed, Span, Storage
 from undertow.runtime.options import settings
+from undertow.system import register_at_fork
 
 Send = Callable[[Program, Slots], None]
 T = TypeVar("T")
@@ -207,7 +207,7 @@ def _stop_other_threads() -> None:
         Transform._stop(transform)
 
 
-os.register_at_fork(after_in_child=_stop_other_threads)
+register_at_fork(after_in_child=_stop_other_threads)
 
 
 class outside:

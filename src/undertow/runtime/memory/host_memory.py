@@ -8,11 +8,12 @@ import numpy as np
 from undertow.runtime.memory import device_memory
 from undertow.runtime.memory.layout import numpy_at
 from undertow.runtime.memory.storage import Borrowed, Span, Storage, registry
+from undertow.system import c_library
 
 _DATA_FIELD = object.__basicsize__  # In NumPy's C ABI, `data` follows the object's header.
 _pointer_at = ctypes.c_size_t.from_address
 
-_memcmp = ctypes.CDLL(None).memcmp
+_memcmp = c_library.memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 

@@ -1,13 +1,14 @@
 """Recycles host memory, so that a repeated call takes no page faults."""
 
-import os
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from undertow.system import physical_memory
+
 ALIGNMENT = 64
 _PAGE = 4096
-_MOST_IDLE = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8, 4 << 30)
+_MOST_IDLE = min(physical_memory() // 8, 4 << 30)
 _ALWAYS_KEPT = 16 << 20
 
 

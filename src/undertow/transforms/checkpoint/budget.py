@@ -1,17 +1,17 @@
 """How much memory reverse mode may use for what it saves."""
 
 import functools
-import mmap
 import numbers
 import os
 import re
-import resource
+import sys
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from undertow.runtime.memory.pool import pool
 from undertow.runtime.options import ranks_on_this_node
+from undertow.system import physical_memory
 
 _PROC = "/proc"
 _CGROUPS = "/sys/fs/cgroup"
@@ -48,7 +48,7 @@ def validated(memory: Any) -> int | None:
 
 def default(held: int) -> int:
     """Returns half of the memory that this process can use, counting what it has `held` so far."""
-    physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    physical = physical_memory()
     free = 1024 * _field(_read(f"{_PROC}/meminfo"), "MemAvailable:") or physical // 2
     shared = min([free, *_room_in_cgroups(physical)]) // ranks_on_this_node()
     return max(0, min([shared, *_room_in_rlimits()]) + pool.idle + held) // 2
@@ -56,6 +56,10 @@ def default(held: int) -> int:
 
 def _room_in_rlimits() -> Iterator[int]:
     """Yields the bytes that are left under `ulimit -v` and `ulimit -d`, where those are set."""
+    if sys.platform == "win32":
+        return
+    import resource
+
     for limit, usage in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
         allowed, _ = resource.getrlimit(limit)
         if allowed != resource.RLIM_INFINITY:

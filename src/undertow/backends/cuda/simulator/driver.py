@@ -1,7 +1,6 @@
 """The simulator's driver functions, written in Python. Blocks run on real threads."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -13,9 +12,10 @@ from undertow.backends.cuda.driver import OUT_OF_MEMORY, SIGNATURES
 from undertow.backends.cuda.simulator.thread import DEVICE_OFFSET
 from undertow.backends.llvm import cache as disk
 from undertow.backends.llvm import jit
+from undertow.system import physical_memory
 
 _MULTIPROCESSORS = 4
-_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+_MEMORY = physical_memory() // 2
 _MOST_POISONED = 1 << 20  # This many bytes of a new allocation are set to NaN.
 _INVALID_VALUE, _LAUNCH_FAILED = 1, 719
 _FOR_THREADS = ("sim_arrive", "sim_must_wait", "sim_exchange", "sim_shared", "sim_suspended")

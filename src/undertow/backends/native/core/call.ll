@@ -50,6 +50,12 @@ not_compiled:
   ret i32 $RAISED
 }
 
+; Links a new variant to the end of a list. A thread that finds it there also sees its fields.
+define void @ut_publish(ptr %link, ptr %variant) nounwind {
+  store atomic ptr %variant, ptr %link release, align 8
+  ret void
+}
+
 ; Returns the variant after `link`, which Python compiles if there is none, or null if Python
 ; raised.
 define internal ptr @next_variant(ptr %ctx, ptr %callee, ptr %link, ptr %block) nounwind {

@@ -84,7 +84,7 @@ define i32 @ut_poll(ptr %ctx) nounwind noinline {
   %is_main = icmp eq i64 %self, %main
   br i1 %is_main, label %look_at_clock, label %done
 look_at_clock:
-  %now = call i64 @now()
+  %now = call i64 @ut_now()
   %next = load i64, ptr @next_poll
   %due = icmp sge i64 %now, %next
   br i1 %due, label %run_handlers, label %look_for_fork

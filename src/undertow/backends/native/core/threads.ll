@@ -267,7 +267,7 @@ define internal i1 @change_state(ptr %worker, i64 %from, i64 %to) nounwind {
 
 ; Spins while the worker is in `state`. Returns whether that changed before it was time to sleep.
 define internal i1 @spin_while(ptr %worker, i64 %state) nounwind noinline {
-  %start = call i64 @now()
+  %start = call i64 @ut_now()
   br label %look
 look:
   %seen = load atomic i64, ptr %worker monotonic, align 8
@@ -275,7 +275,7 @@ look:
   br i1 %same, label %pause, label %changed
 pause:
   call void $PAUSE
-  %now = call i64 @now()
+  %now = call i64 @ut_now()
   %waited = sub i64 %now, %start
   %briefly = icmp slt i64 %waited, $YIELD_AFTER_NS
   br i1 %briefly, label %look, label %test_deadline

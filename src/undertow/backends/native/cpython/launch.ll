@@ -220,7 +220,7 @@ keep:
   ret ptr null
 added:
   call void @Py_DecRef(ptr %result)
-  %new = load ptr, ptr %link
+  %new = load atomic ptr, ptr %link acquire, align 8
   call void @PyGILState_Release(i32 %gil)
   ret ptr %new
 }

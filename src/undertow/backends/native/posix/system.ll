@@ -35,7 +35,7 @@ define internal void @yield_core() nounwind alwaysinline {
 }
 
 ; Returns the time of a monotonic clock, in nanoseconds.
-define internal i64 @now() nounwind noinline {
+define i64 @ut_now() nounwind noinline {
   %time = alloca [2 x i64]
   call i32 @clock_gettime(i32 $CLOCK_MONOTONIC, ptr %time)
   %seconds = load i64, ptr %time

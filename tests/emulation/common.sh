@@ -1,0 +1,37 @@
+# What the scripts for the two emulators share. All that they install goes under `bed`, without root.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+bed=$PWD/build/emulation/$(basename "$0")
+mkdir -p "$bed"
+
+# unpack FOLDER PACKAGE...: unpacks Debian's packages, with the dependencies that are not installed.
+# `apt_options` may describe another system.
+apt_options=()
+unpack() {
+    local folder=$1 state=$bed/apt
+    local apt=(apt-get -qq -o Debug::NoLocking=1 -o Dir::State::Lists="$state/lists" -o Dir::Cache="$state")
+    mkdir -p "$state"/{lists,archives}/partial "$folder"
+    "${apt[@]}" "${apt_options[@]}" update
+    "${apt[@]}" "${apt_options[@]}" install --download-only --reinstall --no-install-recommends "${@:2}"
+    for package in "$state"/archives/*.deb; do
+        dpkg --extract "$package" "$folder"
+    done
+    rm -r "$state"
+}
+
+# install_wheels PIP_OPTION...: installs undertow's dependencies and the tests' for another platform.
+install_wheels() {
+    [ "$bed/has-wheels" -nt pyproject.toml ] && return
+    local list='import tomllib
+print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])'
+    python3 -m pip install --quiet --no-compile --upgrade --only-binary :all: --target "$bed/site" "$@" \
+        $(python3 -c "$list") colorama pillow pytest
+    touch "$bed/has-wheels"
+}
+
+# With no arguments, the scripts run the core tests. Otherwise they pass their arguments to Python.
+if [ $# = 0 ]; then
+    mapfile -t tests < <(grep -v "^#" tests/emulation/core_tests.txt)
+    set -- -m pytest -q -p no:cacheprovider "${tests[@]}"
+fi
+unset PYTHONPYCACHEPREFIX
