@@ -3,12 +3,15 @@
 import importlib
 from typing import Any
 
-import undertow.runtime.array.numpy_functions  # noqa: F401  (gives `Array` NumPy's protocols)
+import undertow.runtime.numpy.protocols  # noqa: F401  (gives `Array` NumPy's protocols)
 from undertow import language, pickles, random
 from undertow.errors import CompileError, DifferentiationError, RaceError, SingularPointWarning
 from undertow.frontend.definitions.vector import Vector
 from undertow.language import *  # noqa: F403
-from undertow.runtime.array.functions import (
+from undertow.runtime.array.host_array import Array, asarray
+from undertow.runtime.calling.kernel import kernel
+from undertow.runtime.devices import synchronize
+from undertow.runtime.numpy.functions import (
     amax,
     amin,
     empty,
@@ -22,9 +25,6 @@ from undertow.runtime.array.functions import (
     zeros,
     zeros_like,
 )
-from undertow.runtime.array.host_array import Array, asarray
-from undertow.runtime.calling.kernel import kernel
-from undertow.runtime.devices import synchronize
 from undertow.runtime.options import config
 from undertow.runtime.profiling import profile
 from undertow.transforms import (

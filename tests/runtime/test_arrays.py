@@ -33,6 +33,8 @@ EXPRESSIONS = {
     "mask": lambda a, b: a[B > 1].sum() * b,
     "numpy": lambda a, b: np.concatenate([np.sin(a), np.where(a > b, a, b * b)]),
     "assignment": assigned,
+    "views": lambda a, b: np.flip(a, 1)[:, :2] * np.split(np.swapaxes(b, 0, 1), 2)[1].T,
+    "windows": lambda a, b: np.lib.stride_tricks.sliding_window_view(ut.asarray(a) * b, 2, 1),
 }
 
 
@@ -55,6 +57,41 @@ def test_indexing(data):
         found[index] *= -2
     expected[index] *= -2
     assert_array_equal(np.asarray(found), expected)
+
+
+KEYS = [
+    np.s_[[2, -1, 2]],
+    np.s_[1:, [3, 0], None, ::-2],
+    np.s_[1, :, [4, 0]],
+    np.s_[:, [1, 2], ..., [0, 1]],
+    np.s_[..., np.array([[1], [4]], np.uint8)],
+    np.s_[np.eye(3, 4, dtype=bool), -1],
+    np.s_[:, [True, False, True, True]],
+    np.s_[True, 1],
+    np.s_[[], 1:],
+]
+
+
+@pytest.mark.parametrize("key", KEYS, ids=str)
+def test_arrays_of_indices(key):
+    expected = np.arange(60.0).reshape(3, 4, 5)
+    with ut.config(backend="python"):
+        found = ut.asarray(expected.copy())
+        assert_array_equal(np.asarray(found[key]), expected[key], strict=True)
+        found[key] = -found[key]
+        found[key] += 1
+    expected[key] = -expected[key]
+    expected[key] += 1
+    assert_array_equal(np.asarray(found), expected)
+
+
+@pytest.mark.parametrize("key", [[0, 3], [True, False], [0.5], ([0], 0, 0), ([0, 1], [0, 1, 2])])
+def test_a_bad_index_writes_nothing(key):
+    array = ut.asarray(A.copy())
+    with ut.config(backend="python"), pytest.raises(IndexError) as caught:
+        array[key] = 0
+    assert ut.__path__[0] not in str(caught.value)
+    assert_array_equal(np.asarray(array), A)
 
 
 @pytest.mark.parametrize("left", ["?", "i1", "u1", "i8", "f2", "f4"])
@@ -118,6 +155,9 @@ def test_large_copies_and_zeros(size, threads):
     ("fault", "message"),
     [
         (lambda: ut.ones(2, ut.i32) // 0, "by zero"),
+        (lambda: ut.ones(5) @ ut.ones(6), r"\(5,\) and \(6,\)"),
+        (lambda: ut.ones(()) @ ut.ones(()), "cannot multiply"),
+        (lambda: ut.amax(ut.ones(0)), "empty"),
         (lambda: ut.cross(ut.ones(3), ut.ones(2)), "two vectors"),
         (
             lambda: ut.ones(3) + ut.ones(3, device="cuda-sim"),

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from undertow.runtime.array import functions
 from undertow.runtime.array.host_array import as_span, asarray
 from undertow.runtime.memory import host_memory
+from undertow.runtime.numpy import functions
 from undertow.transforms import trees
 from undertow.transforms.arguments import Outputs, is_numeric, name_of, parameter_name
 from undertow.transforms.custom import MissingRuleError

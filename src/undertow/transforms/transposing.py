@@ -60,7 +60,7 @@ def transpose(
         if is_recording() or not value.storage.is_traced:
             check_values(_require_zero, [value])
     for sign in (1.0, -1.0) if tape.was_inspected or tape.runs_host_code else ():
-        near = [span and operations.combine(operations.multiply, [span, sign]) for span in found]
+        near = [span and operations.combine(np.multiply, [span, sign]) for span in found]
         _check_at(near, linear, seeds, found, tests_value=True)
         # A solver may fail on a constant, so its value there is not held against it.
         _check_at(_everywhere(sign * _FAR, layouts), linear, seeds, found, tape.was_inspected)

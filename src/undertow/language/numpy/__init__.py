@@ -48,6 +48,10 @@ def definitions() -> dict[str, Definition]:
     return _definitions | {f"ndarray.{name}": _definitions[f"np.{name}"] for name in METHODS}
 
 
+def definition_of(name: str) -> Definition:
+    return definitions()[name]
+
+
 def name_of(function: Any) -> str | None:
     """Returns the name under which a function of NumPy, SciPy or `math` would be defined."""
     if function is np.mgrid:

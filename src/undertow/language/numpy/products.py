@@ -134,8 +134,8 @@ def _store_stacked_products(a: Any, b: Any, result: Any) -> None:
             _store_stacked_products(a[k], b[k], result[k])
 
 
-def _matrix_product(a: Any, b: Any, dtype: Any) -> Any:
-    uses_blas = dtype in (np.float32, np.float64) and not in_parallel()
+def _matrix_product(a: Any, b: Any, dtype: Any, may_use_blas: bool) -> Any:
+    uses_blas = may_use_blas and dtype in (np.float32, np.float64) and not in_parallel()
     if uses_blas and b.ndim == 2:
         if a.ndim == 2:
             return _product_by_blas(a, b, dtype)
@@ -175,20 +175,31 @@ def _matrix_times_vector(a: Any, x: Any, dtype: Any) -> Any:
     return generate(a.shape[:-1], element)
 
 
-@implements("np.matmul")
-def matmul(x1: Any, x2: Any, out: Any = None) -> Any:
+def _product(x1: Any, x2: Any, may_use_blas: bool) -> Any:
     a, b = as_array(x1), as_array(x2)
-    message = f"cannot multiply shapes {a.shape} and {b.shape} with @"
+    message, dtype = f"cannot multiply shapes {a.shape} and {b.shape} with @", common_dtype(a, b)
     require(a.ndim > 0 and b.ndim > 0, ValueError, message)
     require(a.shape[-1] == b.shape[max(b.ndim - 2, 0)], ValueError, message)
-    multiply = (
-        _matrix_times_vector
-        if b.ndim == 1
-        else _vector_times_matrix
-        if a.ndim == 1
-        else _matrix_product
-    )
-    return delivered(multiply(a, b, common_dtype(a, b)), out)
+    if b.ndim == 1:
+        return _matrix_times_vector(a, b, dtype)
+    if a.ndim == 1:
+        return _vector_times_matrix(a, b, dtype)
+    return _matrix_product(a, b, dtype, may_use_blas)
+
+
+@implements("np.matmul")
+def matmul(x1: Any, x2: Any, out: Any = None) -> Any:
+    return delivered(_product(x1, x2, may_use_blas=True), out)
+
+
+def small_matmul(a: Any, b: Any) -> Any:
+    """The host launches this for a product that is not worth a call of BLAS."""
+    return _product(a, b, may_use_blas=False)
+
+
+def large_matmul(a: Any, b: Any, flips: Any) -> Any:
+    """The host launches this for any other. `flips` says which operands it has transposed."""
+    return matmul(a.T if flips[0] else a, b.T if flips[1] else b)
 
 
 @implements("np.dot")

@@ -8,20 +8,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from undertow.errors import DifferentiationError, users_line
-from undertow.frontend.definitions.annotations import ArrayOf, Const, array_of
+from undertow.frontend.definitions.annotations import ArrayOf, array_of
 from undertow.frontend.definitions.builtin import as_dtype
-from undertow.frontend.definitions.func import Func
 from undertow.frontend.definitions.vector import vector
-from undertow.ir.types import BOOL, F32, F64, FROM_NUMPY, DType
-from undertow.language import elementwise as math
+from undertow.ir.types import FROM_NUMPY, DType
 from undertow.runtime.array import copying, indexing, kernels, operations
 from undertow.runtime.devices import device_among, require_device
-from undertow.runtime.launch.dispatch import inspect_values, is_recording, outermost
+from undertow.runtime.launch.dispatch import inspect_values, is_recording
 from undertow.runtime.memory import dlpack, foreign, host_memory
 from undertow.runtime.memory.layout import dense
-from undertow.runtime.memory.storage import Borrowed, Span, ValueNeeded, allocate
-
-_LEAST_BLAS_WORK = 1 << 16  # A product with fewer multiplications is not worth loading SciPy for.
+from undertow.runtime.memory.storage import Borrowed, Span, allocate
 
 
 def _operator(f: Any, reflected: bool = False) -> Callable[["Array", Any], Any]:
@@ -61,13 +57,6 @@ def _comparison(f: Any, python: Callable[[Any, Any], Any]) -> Callable[["Array",
     return method
 
 
-def _reduction(kind: kernels.Reduction) -> Callable[..., "Array"]:
-    def method(self: "Array", axis: Any = None, keepdims: bool = False) -> "Array":
-        return wrap(operations.reduce(kind, self._span, axis, keepdims))
-
-    return method
-
-
 class Array:
     """A view of memory that can be differentiated. One of rank 0 acts as a number.
 
@@ -76,9 +65,18 @@ class Array:
 
     __slots__ = ("__weakref__", "_span")
     __annotation__ = ArrayOf()
+    _span: Span
+    # `runtime/numpy` supplies these, and the other methods that NumPy also has as functions.
     __array_ufunc__: ClassVar[Callable[..., Any]]
     __array_function__: ClassVar[Callable[..., Any]]
-    _span: Span
+    __getitem__: ClassVar[Callable[["Array", Any], "Array"]]
+    __setitem__: ClassVar[Callable[["Array", Any, Any], None]]
+    __matmul__: ClassVar[Callable[["Array", Any], "Array"]]
+    __rmatmul__: ClassVar[Callable[["Array", Any], "Array"]]
+    sum: ClassVar[Callable[..., "Array"]]
+    mean: ClassVar[Callable[..., "Array"]]
+    min: ClassVar[Callable[..., "Array"]]
+    max: ClassVar[Callable[..., "Array"]]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make a ut.Array with ut.asarray, ut.zeros, ut.ones, ut.full or ut.empty")
@@ -141,9 +139,6 @@ class Array:
         span = copying.moved(self._span, require_device(device))
         return self if span is self._span else wrap(span)
 
-    sum, mean = _reduction("add"), _reduction("mean")
-    min, max = _reduction("min"), _reduction("max")
-
     def any(self, axis: Any = None) -> Any:
         return host_memory.peek(inspect_values(self._span)).any(axis)
 
@@ -158,65 +153,36 @@ class Array:
     def __iter__(self) -> Iterator["Array"]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, key: Any) -> "Array":
-        key = _key(key)
-        if not indexing.is_basic(key):
-            gathered = indexing.gather(self._span, key)
-            if gathered.shape and indexing.is_basic(tuple(map(_zero_if_number, key))):
-                raise ValueNeeded  # Eager code gets a view, whose address only a value can give.
-            return wrap(gathered)
-        part = indexing.view(self._span, key)
-        return wrap(part if part.shape or ... in key else copying.copy(part))
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        key, value = _key(key), as_operand(value)
-        if type(value) is Span:
-            while value.shape[:1] == (1,):  # NumPy lets the value have extra leading axes.
-                value = indexing.view(value, (0,))
-        if indexing.is_basic(key):
-            copying.assign(indexing.view(self._span, key), value)
-        else:
-            copying.require_writeable(self._span)
-            indexing.scatter(self._span, key, value)
-
-    __add__, __radd__, __iadd__ = _arithmetic(operations.add)
-    __sub__, __rsub__, __isub__ = _arithmetic(operations.subtract)
-    __mul__, __rmul__, __imul__ = _arithmetic(operations.multiply)
-    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(operations.divide)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(operations.floor_divide)
-    __mod__, __rmod__, __imod__ = _arithmetic(operations.remainder)
-    __pow__, __rpow__, __ipow__ = _arithmetic(operations.power)
-    __and__, __rand__, __iand__ = _arithmetic(operations.bitwise_and)
-    __or__, __ror__, __ior__ = _arithmetic(operations.bitwise_or)
-    __xor__, __rxor__, __ixor__ = _arithmetic(operations.bitwise_xor)
-    __lshift__, __rlshift__, __ilshift__ = _arithmetic(operations.left_shift)
-    __rshift__, __rrshift__, __irshift__ = _arithmetic(operations.right_shift)
-    __lt__ = _comparison(operations.less, operator.lt)
-    __le__ = _comparison(operations.less_equal, operator.le)
-    __gt__ = _comparison(operations.greater, operator.gt)
-    __ge__ = _comparison(operations.greater_equal, operator.ge)
-    __eq__ = _comparison(operations.equal, operator.eq)
-    __ne__ = _comparison(operations.not_equal, operator.ne)
+    __add__, __radd__, __iadd__ = _arithmetic(np.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _arithmetic(np.remainder)
+    __pow__, __rpow__, __ipow__ = _arithmetic(np.power)
+    __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)
+    __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
+    __lt__ = _comparison(np.less, operator.lt)
+    __le__ = _comparison(np.less_equal, operator.le)
+    __gt__ = _comparison(np.greater, operator.gt)
+    __ge__ = _comparison(np.greater_equal, operator.ge)
+    __eq__ = _comparison(np.equal, operator.eq)
+    __ne__ = _comparison(np.not_equal, operator.ne)
 
     def __neg__(self) -> "Array":
-        return wrap(kernels.elementwise(operations.negative, [self._span]))
+        return wrap(kernels.elementwise(np.negative, [self._span]))
 
     def __pos__(self) -> "Array":
         return self.copy()
 
     def __abs__(self) -> "Array":
-        return wrap(kernels.elementwise(math.abs, [self._span]))
+        return wrap(kernels.elementwise(np.absolute, [self._span]))
 
     def __invert__(self) -> "Array":
-        if self._span.layout.dtype is BOOL:
-            return wrap(kernels.elementwise(operations.equal, [self._span, False]))
-        return wrap(kernels.elementwise(operations.invert, [self._span]))
-
-    def __matmul__(self, other: Any) -> "Array":
-        return wrap(_matmul(self._span, as_span(other)))
-
-    def __rmatmul__(self, other: Any) -> "Array":
-        return wrap(_matmul(as_span(other), self._span))
+        return wrap(kernels.elementwise(np.invert, [self._span]))
 
     def __imatmul__(self, other: Any) -> "Array":
         self[...] = self @ other
@@ -316,59 +282,11 @@ def wrap(span: Span) -> Array:
     return array
 
 
-def _matmul(a: Span, b: Span) -> Span:
-    """Gives large products of float matrices to BLAS, and the rest to a kernel of plain loops."""
-    if len(a.shape) > 1 and len(b.shape) == 2 and a.shape[-1] == b.shape[0]:
-        is_large = a.layout.size * b.shape[1] >= _LEAST_BLAS_WORK
-        if is_large and device_among([a, b]) == "cpu":
-            if (dtype := operations.promote([a, b])) in (F32, F64):
-                return _matmul_by_blas(a, b, dtype)
-    return operations.matmul(a, b)
-
-
-@Func
-def _matrix_product(a: Any, b: Any, out: Any, flip_a: Const[bool], flip_b: Const[bool]) -> None:
-    from undertow.language.numpy.products import add_product
-
-    add_product(a.T if flip_a else a, b.T if flip_b else b, out)
-
-
-def _matmul_by_blas(a: Span, b: Span, dtype: DType) -> Span:
-    rows = indexing.reshape(a, (-1, a.shape[-1]))
-    out = copying.zeros(dense(dtype, (rows.shape[0], b.shape[1])), "cpu")
-    # An operand that is stored by columns is passed as its transpose, which needs no copy.
-    flips = [x.layout.strides[0] == 1 and x.layout.strides[1] != 1 for x in (rows, b)]
-    left, right = (
-        indexing.transpose(x, (1, 0)) if flip else x
-        for x, flip in zip((rows, b), flips, strict=True)
-    )
-    _matrix_product(wrap(left), wrap(right), wrap(out), *flips)
-    return indexing.reshape(out, (*a.shape[:-1], b.shape[1]))
-
-
 def _extents(given: Sequence[Any]) -> tuple[int, ...]:
     """Returns the integers of a call such as `f(2, 3)` or `f((2, 3))`."""
     if len(given) == 1 and isinstance(given[0], tuple | list | np.ndarray):
         given = list(given[0])
     return tuple(map(operator.index, given))
-
-
-def _key(key: Any) -> indexing.Key:
-    items = key if type(key) is tuple else (key,)
-    return tuple([_key_item(x) if type(x) in (Array, np.ndarray) else x for x in items])
-
-
-def _zero_if_number(x: Any) -> Any:
-    return 0 if type(x) is Span and not x.shape and x.source is None else x
-
-
-def _key_item(x: Any) -> Any:
-    """Under `ut.jit` an array of integers stays a span, since each call must read it afresh."""
-    if x.dtype.kind in "iu" and is_recording():
-        return as_span(x)
-    if x.dtype == bool and (recorder := outermost()) and recorder.is_recorder:
-        recorder.depends_on(as_span(x))
-    return host_memory.peek(x._span)[()] if type(x) is Array else x
 
 
 def require_dtype(dtype: Any) -> DType:

@@ -1,4 +1,4 @@
-"""Builds kernels for whole-array operations, so that the compiler supplies their derivatives.
+"""Applies a function of numbers to every element, as a kernel that the compiler differentiates.
 
 Operands are broadcast, and axes that can be walked as one are merged, so a few kernels serve every
 shape.
@@ -7,7 +7,7 @@ shape.
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,10 +23,9 @@ from undertow.frontend.functions.signature import (
     Signature,
 )
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import Function, Op, Value, const
+from undertow.ir.nodes import Function, Op, Value
 from undertow.ir.rewrite import Rewriter
-from undertow.ir.scalar import identity
-from undertow.ir.types import BOOL, F32, F64, FROM_NUMPY, I64, U8, ArrayType, DType
+from undertow.ir.types import BOOL, F64, FROM_NUMPY, I64, ArrayType, DType
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch.dispatch import Send, launch
 from undertow.runtime.launch.program import Program, compiler, prepare
@@ -42,8 +41,6 @@ from undertow.runtime.memory.layout import (
 from undertow.runtime.memory.storage import Span, allocate
 
 PYTHON_NUMBERS: dict[type, DType] = {bool: BOOL, int: I64, float: F64}
-
-Reduction = Literal["add", "mean", "min", "max"]
 
 
 @Func
@@ -79,7 +76,7 @@ class _Plan(NamedTuple):
 def elementwise(
     f: Any, operands: Sequence[Any], out: Span | None = None, send: Send = launch
 ) -> Span:
-    """Applies a func or builtin to each element of spans and of Python or NumPy numbers.
+    """Applies a func, builtin or ufunc to each element of spans and of Python or NumPy numbers.
 
     The result is cast to `out`, which may be one of the operands but must overlap no other.
     """
@@ -95,28 +92,26 @@ def result_dtype(f: Any, operands: Sequence[Any]) -> DType:
     return _trace(f, tuple(_scalar_type(layout) for layout, _ in _describe(operands)))[1].dtype
 
 
-def reduce(kind: Reduction, factors: Sequence[Span], axes: Shape, dtype: DType) -> Span:
-    """Reduces the broadcast product of `factors` over `axes`, which stay with extent 1."""
-    plan = _plan_reduction(kind, _describe(factors), axes, dtype)
-    out = allocate(plan.result, device_among(factors))
-    launch(plan.program, _slots(plan, [*factors, out]))
-    return out
-
-
 _Operands = tuple[tuple[Any, int], ...]
+
+
+def position_of(span: Span, operands: Sequence[Any]) -> int:
+    """Returns the position of the first operand that is the same view, or else their number."""
+    storage = span.storage
+    for k, x in enumerate(operands):
+        if x is span or (type(x) is Span and x.storage is storage and x.is_same_view(span)):
+            return k
+    return len(operands)
 
 
 def _describe(operands: Sequence[Any]) -> _Operands:
     """Returns each operand's layout or type, with the first operand that is the same view."""
     described: list[tuple[Any, int]] = []
     for k, x in enumerate(operands):
-        if type(x) is not Span:
+        if type(x) is Span:
+            described.append((x.layout, k and position_of(x, operands)))
+        else:
             described.append((x if type(x) is Constant else type(x), k))
-            continue
-        for first, other in enumerate(operands):  # noqa: B007
-            if other is x or (type(other) is Span and x.is_same_view(other)):
-                break
-        described.append((x.layout, first))
     return tuple(described)
 
 
@@ -142,20 +137,19 @@ def _scalar_type(layout: Any) -> _ScalarType | Constant:
 
 
 def _arrange(
-    described: _Operands, shape: Shape, leading: Shape = ()
+    described: _Operands, shape: Shape
 ) -> tuple[tuple[tuple[int, Layout | None], ...], tuple[_Access, ...]]:
-    """Returns the slots and parameters of a loop nest over `shape`, with `leading` axes outermost.
+    """Returns the slots and parameters of a loop nest over `shape`.
 
     An operand is indexed only by the loops along which it was not broadcast.
     """
-    order = [*leading, *(axis for axis in range(len(shape)) if axis not in leading)]
     layouts = {k: f for k, (f, first) in enumerate(described) if first == k and type(f) is Layout}
     strides = [broadcast_strides(layout, shape) for layout in layouts.values()]
     # Strides of 0 and 1 tell where each view is broadcast, and keep such axes from merging.
     present = [
         tuple(int(n != 1) for n in _padded(layout.shape, shape)) for layout in layouts.values()
     ]
-    extents, steps, flags = _merge_axes([shape[a] for a in order], order, strides, present)
+    extents, steps, flags = _merge_axes(shape, strides, present)
     sources: list[tuple[int, Layout | None]] = []
     accesses = []
     for k, (layout, first) in enumerate(described):
@@ -176,7 +170,7 @@ def _padded(own: Shape, shape: Shape) -> Shape:
 
 
 def _merge_axes(
-    extents: Sequence[int], order: Sequence[int], strides: list[Shape], present: list[Shape]
+    extents: Shape, strides: list[Shape], present: list[Shape]
 ) -> tuple[list[int], list[list[int]], list[list[int]]]:
     """Applies `coalesce` to each run of axes along which the same operands are broadcast.
 
@@ -185,7 +179,7 @@ def _merge_axes(
     merged: list[int] = []
     steps: list[list[int]] = [[] for _ in strides]
     flags: list[list[int]] = [[] for _ in strides]
-    axes = [(axis, n) for axis, n in zip(order, extents, strict=True) if n != 1]
+    axes = [(axis, n) for axis, n in enumerate(extents) if n != 1]
     for pattern, run in itertools.groupby(axes, lambda pair: [p[pair[0]] for p in present]):
         run_axes, run_shape = zip(*run, strict=True)
         shape, found = coalesce(run_shape, [tuple(s[a] for a in run_axes) for s in strides])
@@ -243,40 +237,12 @@ def _trace(f: Any, numbers: tuple[_ScalarType | Constant, ...]) -> tuple[Functio
             traced = frontend.trace(apply, signature)
     except CompileError as error:
         raise TypeError(str(error).partition("\n")[0]) from None
-    assert isinstance(traced.returned, Output)
-    return traced.function, traced.returned
-
-
-class _LoopNest:
-    """Builds a kernel with these parameters. The last of `positions` is the output."""
-
-    def __init__(self, accesses: tuple[_Access, ...], positions: tuple[int, ...]) -> None:
-        self.accesses, (*self.inputs, self.output) = accesses, positions
-        names = ["result" if k == self.output else f"operand{k + 1}" for k in range(len(accesses))]
-        self.params = [Value(a.type, name) for a, name in zip(accesses, names, strict=True)]
-        self.b = Builder(self.params)
-        extents: dict[int, Value] = {}
-        for param, access in zip(self.params, accesses, strict=True):
-            for axis, loop in enumerate(access.loops or ()):
-                if loop not in extents or param.shape[axis] is not None:
-                    extents[loop] = self.b.dim(param, axis)
-        self.extents = [extents[loop] for loop in range(len(extents))]
-
-    def loads(self, indices: Values) -> list[Value]:
-        loaded = {k: self._load(k, indices) for k in dict.fromkeys(self.inputs)}
-        return [loaded[k] for k in self.inputs]
-
-    def _load(self, k: int, indices: Values) -> Value:
-        param, loops = self.params[k], self.accesses[k].loops
-        return param if loops is None else self.b.load(param, [indices[n] for n in loops])
-
-    def store(self, value: Value, indices: Values) -> None:
-        out = self.params[self.output]
-        self.b.store(out, self.b.cast(value, out.dtype), indices)
-
-    def program(self, name: str) -> Program:
-        fills = () if self.output in self.inputs else (self.output,)
-        return prepare(Function(name, self.b.root), name, fills, is_builtin=True)
+    output = traced.returned
+    assert isinstance(output, Output)
+    if isinstance(f, np.ufunc) and all(isinstance(x, Constant) or x.weak for x in numbers):
+        # Operators are ufuncs too, and arithmetic on Python's numbers gives Python's numbers.
+        output = output._replace(weak=output.dtype in PYTHON_NUMBERS.values())
+    return traced.function, output
 
 
 class _RedirectStores(Rewriter):
@@ -300,62 +266,28 @@ def _map_program(
     accesses: tuple[_Access, ...],
     positions: tuple[int, ...],
 ) -> Program:
-    scalar, nest = _trace(f, numbers)[0], _LoopNest(accesses, positions)
-    result = scalar.params[-1]
+    """Builds a kernel with these parameters. The last of `positions` is the output."""
+    *inputs, output = positions
+    names = ["result" if k == output else f"operand{k + 1}" for k in range(len(accesses))]
+    params = [Value(access.type, name) for access, name in zip(accesses, names, strict=True)]
+    b, scalar, out = Builder(params), _trace(f, numbers)[0], params[output]
+    extents: dict[int, Value] = {}
+    for param, access in zip(params, accesses, strict=True):
+        for axis, loop in enumerate(access.loops or ()):
+            if loop not in extents or param.shape[axis] is not None:
+                extents[loop] = b.dim(param, axis)
 
     def body(indices: Values) -> None:
-        rewriter = _RedirectStores(nest.b, result, lambda value: nest.store(value, indices))
-        rewriter.inline(scalar.body, [*nest.loads(indices), result])
+        def load(k: int) -> Value:
+            loops = accesses[k].loops
+            return params[k] if loops is None else b.load(params[k], [indices[n] for n in loops])
 
-    nest.b.parallel(nest.extents, body)
-    for op in nest.b.root.walk():  # An error should show the user's traceback, and no line of ours.
+        loaded, result = {k: load(k) for k in dict.fromkeys(inputs)}, scalar.params[-1]
+        rewriter = _RedirectStores(b, result, lambda x: b.store(out, b.cast(x, out.dtype), indices))
+        rewriter.inline(scalar.body, [*(loaded[k] for k in inputs), result])
+
+    b.parallel([extents[loop] for loop in range(len(extents))], body)
+    for op in b.root.walk():  # An error should show the user's traceback, and no line of ours.
         op.loc = None
-    return nest.program(f.__name__)
-
-
-@functools.lru_cache(4096)
-def _plan_reduction(kind: Reduction, described: _Operands, axes: Shape, dtype: DType) -> _Plan:
-    shape = _broadcast([layout for layout, _ in described])
-    result = dense(dtype, tuple(1 if axis in axes else n for axis, n in enumerate(shape)))
-    described = (*described, (result, len(described)))
-    kept = tuple(axis for axis in range(len(shape)) if axis not in axes)
-    sources, accesses = _arrange(described, shape, kept)
-    return _Plan(
-        _reduction_program(kind, accesses, _positions(described, sources)), sources, result
-    )
-
-
-@functools.cache
-def _reduction_program(
-    kind: Reduction, accesses: tuple[_Access, ...], positions: tuple[int, ...]
-) -> Program:
-    nest = _LoopNest(accesses, positions)
-    b, out = nest.b, nest.params[nest.output]
-    combine = "add" if kind == "mean" else kind
-    wide = U8 if out.dtype is BOOL else out.dtype
-    if wide.is_float:
-        wide = F64 if combine == "add" or wide is F64 else F32
-    kept, reduced = nest.extents[: len(out.shape)], nest.extents[len(out.shape) :]
-
-    def each(outer: Values) -> None:
-        total = b.alloc(wide, zeroed=False)
-        b.store(total, const(identity(combine, wide), wide))
-
-        def term(inner: Values) -> None:
-            factors = [b.cast(x, wide) for x in nest.loads([*outer, *inner])]
-            b.accumulate(total, functools.reduce(functools.partial(b, "mul"), factors), (), combine)
-
-        if reduced:
-            b.parallel(reduced, term)
-        else:  # A lone element must not tie with the initial value.
-            factors = [b.cast(x, wide) for x in nest.loads(outer)]
-            b.store(total, functools.reduce(functools.partial(b, "mul"), factors))
-        value = b.load(total)
-        if kind == "mean":
-            count = functools.reduce(functools.partial(b, "mul"), reduced, const(1))
-            value = b("div", value, b.cast(count, wide))
-        nest.store(value, outer)
-
-    b.parallel(kept, each)
-    names = {"add": "sum" if len(nest.inputs) == 1 else "matmul", "min": "amin", "max": "amax"}
-    return nest.program(names.get(kind, kind))
+    fills = () if output in inputs else (output,)
+    return prepare(Function(f.__name__, b.root), f.__name__, fills, is_builtin=True)

@@ -1,115 +1,19 @@
-"""Arithmetic, reductions and products of spans, with NumPy's broadcasting and promotion."""
+"""Arithmetic on spans, with NumPy's broadcasting and promotion."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
-from undertow.frontend.definitions.func import Func
-from undertow.ir.types import BF16, BOOL, F16, F32, F64, FROM_NUMPY, I64, U64, DType
+from undertow.ir.builder import Builder, Values
+from undertow.ir.nodes import Function, Value
+from undertow.ir.types import BF16, F16, F32, F64, FROM_NUMPY, I64, ArrayType, DType
 from undertow.runtime.array import copying, indexing, kernels
+from undertow.runtime.launch.dispatch import launch
+from undertow.runtime.launch.program import Program, prepare
+from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span
-
-
-@Func
-def add(a: Any, b: Any) -> Any:
-    return a + b
-
-
-@Func
-def subtract(a: Any, b: Any) -> Any:
-    return a - b
-
-
-@Func
-def multiply(a: Any, b: Any) -> Any:
-    return a * b
-
-
-@Func
-def divide(a: Any, b: Any) -> Any:
-    return a / b
-
-
-@Func
-def floor_divide(a: Any, b: Any) -> Any:
-    return a // b
-
-
-@Func
-def remainder(a: Any, b: Any) -> Any:
-    return a % b
-
-
-@Func
-def power(a: Any, b: Any) -> Any:
-    return a**b
-
-
-@Func
-def bitwise_and(a: Any, b: Any) -> Any:
-    return a & b
-
-
-@Func
-def bitwise_or(a: Any, b: Any) -> Any:
-    return a | b
-
-
-@Func
-def bitwise_xor(a: Any, b: Any) -> Any:
-    return a ^ b
-
-
-@Func
-def left_shift(a: Any, b: Any) -> Any:
-    return a << b
-
-
-@Func
-def right_shift(a: Any, b: Any) -> Any:
-    return a >> b
-
-
-@Func
-def less(a: Any, b: Any) -> Any:
-    return a < b
-
-
-@Func
-def less_equal(a: Any, b: Any) -> Any:
-    return a <= b
-
-
-@Func
-def greater(a: Any, b: Any) -> Any:
-    return a > b
-
-
-@Func
-def greater_equal(a: Any, b: Any) -> Any:
-    return a >= b
-
-
-@Func
-def equal(a: Any, b: Any) -> Any:
-    return a == b
-
-
-@Func
-def not_equal(a: Any, b: Any) -> Any:
-    return a != b
-
-
-@Func
-def negative(a: Any) -> Any:
-    return -a
-
-
-@Func
-def invert(a: Any) -> Any:
-    return ~a
 
 
 def combine(f: Any, operands: Sequence[Any], out: Span | None = None) -> Span:
@@ -132,24 +36,30 @@ def combine(f: Any, operands: Sequence[Any], out: Span | None = None) -> Span:
 
 def add_into(target: Span, value: Span) -> None:
     """Does `target += value`. An element that `target` shows several times gets every term."""
-    value = copying.moved(value, target.storage.device)
-    if target.layout.overlaps_itself:
-        indexing.scatter(target, (...,), value, "add")
-    else:
-        kernels.elementwise(add, [target, value], target)
+    value, layout = copying.moved(value, target.storage.device), target.layout
+    if not layout.overlaps_itself:
+        kernels.elementwise(np.add, [target, value], target)
+        return
+    first, stop = layout.low // layout.dtype.size, layout.high // layout.dtype.size
+    memory = target.seen_as(dense(layout.dtype, (stop - first,)), first)
+    value = indexing.broadcast_to(value, layout.shape)
+    launch(_strided_sum(layout.dtype, value.layout.type), [memory, value, -first, *layout.strides])
 
 
-def reduce(kind: kernels.Reduction, span: Span, axis: Any, keepdims: bool) -> Span:
-    shape, dtype = span.shape, span.layout.dtype
-    axes = normalize_axis_tuple(range(len(shape)) if axis is None else axis, len(shape))
-    if kind in ("min", "max") and any(shape[a] == 0 for a in axes):
-        raise ValueError(f"a{kind} over an empty axis of shape {shape} has no value")
-    if kind in ("add", "mean") and not dtype.is_float:
-        dtype = F64 if kind == "mean" else U64 if dtype.kind == "u" else I64
-    out = kernels.reduce(kind, [span], axes, dtype)
-    if keepdims:
-        return out
-    return indexing.reshape(out, tuple([n for a, n in enumerate(shape) if a not in axes]))
+@functools.cache
+def _strided_sum(dtype: DType, terms: ArrayType) -> Program:
+    """Returns a kernel that adds each term to a row, at the place that a start and strides give."""
+    row, values = Value(ArrayType(dtype, (None,)), "row"), Value(terms, "values")
+    start, *strides = (Value(I64, "stride") for _ in range(1 + len(terms.shape)))
+    b = Builder((row, values, start, *strides))
+
+    def add(index: Values) -> None:
+        offsets = map(functools.partial(b, "mul"), index, strides)
+        place = functools.reduce(functools.partial(b, "add"), offsets, start)
+        b.accumulate(row, b.cast(b.load(values, index), dtype), [place])
+
+    b.parallel(b.dims(values), add)
+    return prepare(Function("add", b.root), "add", is_builtin=True)
 
 
 def promote(spans: Sequence[Span]) -> DType:
@@ -160,19 +70,3 @@ def promote(spans: Sequence[Span]) -> DType:
     kinds = {"b": False, "i": 0, "u": 0, "f": 0.0}
     weak = [kinds[s.layout.dtype.kind] for s in spans if s.layout.role == "weak"]
     return FROM_NUMPY[np.result_type(*(dtype.numpy for dtype in strong), *weak)]
-
-
-def matmul(a: Span, b: Span) -> Span:
-    rank_a, rank_b = len(a.shape), len(b.shape)
-    if not (rank_a and rank_b) or a.shape[-1] != b.shape[-min(rank_b, 2)]:
-        raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape} with @")
-    everything = slice(None)
-    # Both become (..., row, inner, column).
-    left = indexing.view(a, (..., None) if rank_a > 1 else (None, everything, None))
-    right = (..., None, everything, everything) if rank_b > 1 else (None, everything, None)
-    factors = [left, indexing.view(b, right)]
-    inner = max(len(factor.shape) for factor in factors) - 2
-    dtype = promote([a, b])
-    out = kernels.reduce("max" if dtype is BOOL else "add", factors, (inner,), dtype)
-    *batch, rows, _, columns = out.shape
-    return indexing.reshape(out, (*batch, *[rows][: rank_a > 1], *[columns][: rank_b > 1]))

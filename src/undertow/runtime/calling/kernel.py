@@ -142,7 +142,7 @@ class Launcher:
 
     def _call_bound(self, args: tuple[Any, ...], key: tuple[Any, ...] | None, slots: Slots) -> Any:
         """Calls through a `Binding`, which later calls with `key` skip if `slots` match it."""
-        binding, plan = self._bind(args)
+        binding, plan = self.bind(args)
         binding.check_writes(plan.writes)
         is_simple = binding.is_simple and not plan.assigned
         if key is not None and is_simple and len(slots) == len(binding.slots):
@@ -159,7 +159,7 @@ class Launcher:
         finally:
             binding.finish(plan.writes)
 
-    def _bind(self, args: tuple[Any, ...]) -> tuple[Binding, _Plan]:
+    def bind(self, args: tuple[Any, ...]) -> tuple[Binding, _Plan]:
         """Binds the arguments, with the captured arrays and attributes that tracing asks for."""
         extras = self._extras
         while True:
@@ -217,7 +217,7 @@ class Launcher:
     def inspect(self, args: tuple[Any, ...], kwargs: dict[str, Any], stage: str, grad: bool) -> str:
         if stage not in _STAGES:
             raise ValueError(f"`stage` must be one of {list(_STAGES)}, not {stage!r}")
-        binding, plan = self._bind(self._in_order(args, kwargs))
+        binding, plan = self.bind(self._in_order(args, kwargs))
         layouts = [*plan.outputs, *results.array_layouts(plan.arrays, binding.slots)]
         program, slots = plan.program, [*binding.slots, *map(allocate, layouts)]
         if grad:

@@ -64,10 +64,13 @@ class ReturnedArrays:
                 raise ValueNeeded
             self._sizes = self._sizes + host_memory.peek(outputs[-1]).tolist()
 
+    def span(self, view: ReturnedView) -> Span:
+        whole: Span = self._spans[self._sizes[view.array]]
+        return whole if view.origin is None else self._part(whole, view)
+
     def deliver(self, view: ReturnedView) -> Any:
         position = self._sizes[view.array]
-        whole = self._spans[position]
-        span = whole if view.origin is None else self._part(whole, view)
+        whole, span = self._spans[position], self.span(view)
         layout = span.layout
         is_vector = layout.shape == view.vector_shape
         if span.source is not None:

@@ -16,12 +16,13 @@ from undertow.frontend.definitions.builtin import scalar_type
 from undertow.frontend.definitions.func import Func
 from undertow.ir.types import F64, I32, DType
 from undertow.passes.assume_zero_or_dead import watch_for_extremes
-from undertow.runtime.array import kernels, operations
+from undertow.runtime.array import kernels
 from undertow.runtime.launch.dispatch import execute
 from undertow.runtime.launch.program import Derivatives, Program, compiler
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span, allocate
+from undertow.runtime.numpy.functions import reduce
 from undertow.runtime.options import settings
 from undertow.transforms.tape.sweep import AdjointKey, Place, Sweep
 from undertow.transforms.tracing.current import current_recorder
@@ -100,7 +101,7 @@ class Sum:
             recorder.launch(self._variants[key], [*slots, *shadows.values(), flag])
             recorder.expect(flag, operator.not_)
             for span in (span for n, span in gradients.items() if n not in large):
-                recorder.expect(operations.reduce("add", span, None, False), math.isfinite)
+                recorder.expect(reduce("sum", span), math.isfinite)
             return True
         execute(self._variants[key], [*slots, *shadows.values(), flag])
         small = (span for n, span in gradients.items() if n not in large and span.shape)

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from undertow.runtime.array import operations
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch.dispatch import Slots, in_force
 from undertow.runtime.launch.program import Derivatives
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.storage import Span
+from undertow.runtime.numpy.functions import reduce
 from undertow.runtime.options import settings
 from undertow.transforms.forward import Forward
 from undertow.transforms.tracing.current import current_recorder
@@ -62,7 +62,7 @@ def shows_nan(adjoints: list[Span]) -> bool:
     """Whether there is a NaN in these adjoints or in their tangents."""
     if recorder := current_recorder():
         for span in adjoints:
-            recorder.expect(operations.reduce("add", span, None, False), lambda x: x == x)
+            recorder.expect(reduce("sum", span), lambda x: x == x)
         return False
     for transform in in_force():
         assert isinstance(transform, Forward)
@@ -74,7 +74,7 @@ def _has_nan(span: Span) -> bool:
     if not span.shape:
         return math.isnan(host_memory.read_number(span))
     if span.layout.nbytes >= _WORTH_A_KERNEL:
-        span = operations.reduce("add", span, None, keepdims=False)
+        span = reduce("sum", span)
     with np.errstate(invalid="ignore"):
         return bool(np.isnan(host_memory.peek(span).min(initial=0)))
 

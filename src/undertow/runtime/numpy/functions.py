@@ -1,17 +1,19 @@
 """The public functions on whole arrays, and what the language's builtins do on the host."""
 
+import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from undertow.frontend.definitions.builtin import Builtin, ScalarType, define
 from undertow.frontend.hooks import hooks
-from undertow.language import elementwise
-from undertow.language.intrinsics import array_scale
-from undertow.runtime.array import copying, definitions, indexing, kernels, operations
+from undertow.language.numpy import definition_of
+from undertow.runtime.array import copying, indexing, kernels, operations
 from undertow.runtime.array.host_array import (
     Array,
     as_operand,
@@ -23,11 +25,13 @@ from undertow.runtime.array.host_array import (
 )
 from undertow.runtime.devices import require_device
 from undertow.runtime.launch.dispatch import inspect_values, is_recording, replaying
-from undertow.runtime.memory.layout import MOST_STATIC, Layout, dense, strided
+from undertow.runtime.memory.layout import MOST_STATIC, Layout, Shape, coalesce, dense, strided
 from undertow.runtime.memory.storage import Span
+from undertow.runtime.numpy import launching
 
 ShapeLike = int | Sequence[int]
 
+_LEAST_BLAS_WORK = 1 << 16  # A product with fewer multiplications is not worth loading SciPy for.
 _MOST_COMPONENTS = 256  # Each component of a vector or matrix is a variable in compiled code.
 
 
@@ -95,13 +99,39 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None, device: str | None = N
     return full(shape, fill_value, dtype, device)
 
 
-def _reduce(kind: kernels.Reduction, x: Any, axis: Any, keepdims: bool) -> Any:
-    return deliver(operations.reduce(kind, as_span(x, "`x`"), axis, keepdims), kind_among([x]))
+def reduce(name: str, span: Span, axis: Any = None, keepdims: bool = False) -> Span:
+    """Launches a reduction such as "sum". Axes are merged first, so few kernels are needed."""
+    layout, axes, shape = _merged(
+        span.layout, tuple(axis) if type(axis) is list else axis, keepdims
+    )
+    result: Span = launching.run(definition_of(f"np.{name}"), span.seen_as(layout), axes)
+    return result if result.shape == shape else indexing.reshape(result, shape)
+
+
+@functools.lru_cache(4096)
+def _merged(layout: Layout, axis: Any, keepdims: bool) -> tuple[Layout, Shape, Shape]:
+    """Returns the view with the fewest axes, those of them to reduce, and the result's shape."""
+    rank = len(layout.shape)
+    axes = normalize_axis_tuple(range(rank) if axis is None else axis, rank)
+    extents, strides, reduced = list[int](), list[int](), list[int]()
+    long_axes = [k for k in range(rank) if layout.shape[k] != 1]
+    for is_reduced, group in itertools.groupby(long_axes, axes.__contains__):
+        run_shape, run_strides = zip(*[(layout.shape[k], layout.strides[k]) for k in group])  # noqa: B905
+        merged, (steps,) = coalesce(run_shape, [run_strides])
+        reduced += range(len(extents), len(extents) + len(merged)) if is_reduced else ()
+        extents += merged
+        strides += steps
+    shape = [1 if k in axes else n for k, n in enumerate(layout.shape) if keepdims or k not in axes]
+    return strided(layout.dtype, tuple(extents), tuple(strides)), tuple(reduced), tuple(shape)
+
+
+def _reduce(name: str, x: Any, axis: Any, keepdims: bool) -> Any:
+    return deliver(reduce(name, as_span(x, "`x`"), axis, keepdims), kind_among([x]))
 
 
 def sum(x: Any, axis: ShapeLike | None = None, keepdims: bool = False) -> Any:
     """Returns the sum over `axis`, by default over all axes. Floats are added in float64."""
-    return _reduce("add", x, axis, keepdims)
+    return _reduce("sum", x, axis, keepdims)
 
 
 def mean(x: Any, axis: ShapeLike | None = None, keepdims: bool = False) -> Any:
@@ -117,6 +147,23 @@ def amin(x: Any, axis: ShapeLike | None = None, keepdims: bool = False) -> Any:
 def amax(x: Any, axis: ShapeLike | None = None, keepdims: bool = False) -> Any:
     """Returns the greatest element along `axis`. Tied elements share the derivative equally."""
     return _reduce("max", x, axis, keepdims)
+
+
+def matmul(x1: Any, x2: Any) -> Array:
+    from undertow.language.numpy.products import large_matmul, small_matmul
+
+    spans = [as_span(x1), as_span(x2)]
+    if "weak" in (spans[0].layout.role, spans[1].layout.role):
+        dtype = operations.promote(spans).numpy
+        spans = [wrap(span).astype(dtype)._span for span in spans]
+    a, b = spans
+    if min(len(a.shape), len(b.shape)) < 2 or a.layout.size * b.shape[-1] < _LEAST_BLAS_WORK:
+        return wrap(launching.run(small_matmul, a, b))
+    # A matrix that is stored by columns is passed as its transpose, which needs no copy.
+    flips = tuple(len(x.shape) == 2 and x.layout.strides[0] == 1 for x in spans)
+    pairs = zip(spans, flips, strict=True)
+    a, b = (indexing.transpose(x, (1, 0)) if flip else x for x, flip in pairs)
+    return wrap(launching.run(large_matmul, a, b, flips))
 
 
 def _call_builtin(builtin: Builtin, args: tuple[Any, ...]) -> Any:
@@ -139,16 +186,15 @@ def _call_builtin(builtin: Builtin, args: tuple[Any, ...]) -> Any:
 
 def _call_on_vectors(builtin: Builtin, args: tuple[Any, ...]) -> Any:
     """Calls a builtin on vectors and matrices. A few, such as `dot`, take arrays of any size."""
-    if builtin.name in ("norm", "normalize") and len(args) == 2:
-        result = definitions.call(builtin, (wrap(as_span(args[0])), args[1]), {})
-        if result is NotImplemented:
-            raise TypeError(f"{builtin!r} cannot take the axis {args[1]!r}")
-        return deliver(as_span(result), kind_among(args))
-    whole = _ON_WHOLE_ARRAYS.get((builtin.name, len(args)))
-    if whole:
-        arrays = [wrap(as_span(x, f"an operand of {builtin!r}")) for x in args]
-        if not (builtin.name.startswith("norm") and 0 < arrays[0].size <= MOST_STATIC):
-            return deliver(whole(*arrays)._span, kind_among(args))
+    name, label = builtin.name, f"an operand of {builtin!r}"
+    if name in ("dot", "outer", "trace") and len(args) == 2 - (name == "trace"):
+        spans = [as_span(x, label) for x in args]
+        return deliver(_ON_WHOLE_ARRAYS[name](*map(wrap, spans))._span, kind_among(args))
+    if name in ("norm", "normalize"):
+        span = as_span(args[0], label)
+        if args[1:] or not 0 < span.layout.size <= MOST_STATIC:
+            result = launching.run(definition_of(f"ut.{name}"), span, *args[1:])
+            return deliver(result, kind_among(args[:1]))
     result = kernels.apply(builtin, _as_values(args, builtin))
     if type(result) is not Array and isinstance(result, np.ndarray | np.generic):
         return deliver(copying.copy(as_span(result)), kind_among(args))
@@ -169,37 +215,10 @@ def _as_values(x: Any, builtin: Builtin) -> Any:
     return wrap(span.seen_as(strided(layout.dtype, layout.shape, layout.strides, role)))
 
 
-def _scaled_length(x: Array) -> tuple[Any, Any, Any]:
-    """Returns a scale, `x` times that scale in float64, and the length of that product."""
-    scale: Any = 1.0
-    if x.dtype == np.float64 and x.size:  # The squares of all other dtypes fit in float64.
-        scale = array_scale(amax(abs(elementwise.detach(x))))
-        scaled = x * scale
-    else:
-        scaled = x.astype(np.float64)
-    return scale, scaled, elementwise.sqrt(sum(scaled * scaled))
-
-
-def _as_float_like(result: Array, x: Array) -> Array:
-    is_narrow_float = x.dtype.kind not in "biu" and x.dtype != result.dtype
-    return result.astype(x.dtype) if is_narrow_float else result
-
-
-def _norm(x: Array) -> Any:
-    scale, _, length = _scaled_length(x)
-    return _as_float_like(length / scale, x)
-
-
-def _normalize(x: Array) -> Any:
-    _, scaled, length = _scaled_length(x)
-    return _as_float_like(scaled * elementwise.where(length == 0, length, 1 / length), x)
-
-
 def _trace(x: Array) -> Any:
     if x.ndim != 2:
         raise ValueError(f"ut.trace takes a matrix, not shape {x.shape}")
-    rows, columns = x._span.layout.strides
-    return sum(wrap(indexing.restride(x._span, [min(x.shape)], [rows + columns])))
+    return wrap(launching.run(definition_of("np.trace"), x._span))
 
 
 def _dot(a: Array, b: Array) -> Any:
@@ -208,12 +227,10 @@ def _dot(a: Array, b: Array) -> Any:
     return a @ b if a.ndim and b.ndim else a * b
 
 
-_ON_WHOLE_ARRAYS: dict[tuple[str, int], Any] = {
-    ("dot", 2): _dot,
-    ("outer", 2): lambda a, b: a.reshape(-1, 1) * b.reshape(-1),
-    ("trace", 1): _trace,
-    ("norm", 1): _norm,
-    ("normalize", 1): _normalize,
+_ON_WHOLE_ARRAYS: dict[str, Any] = {
+    "dot": _dot,
+    "outer": lambda a, b: a.reshape(-1, 1) * b.reshape(-1),
+    "trace": _trace,
 }
 
 hooks.is_recording = is_recording
