@@ -259,9 +259,9 @@ def test_func_with_double_star():
     takes_options()  # here
 
 
-@fails("`counts` is a generator")
+@fails("only `for`.* can run over a generator")
 def test_generator_function():
-    return counts()  # here
+    return tuple(counts())  # here
 
 
 @fails("result of `only_if_positive` is a float on one path.*None", 1.0)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from undertow.errors import Location
-from undertow.frontend.arrays import access
+from undertow.frontend.arrays import access, struct_arrays
 from undertow.frontend.definitions.annotations import is_struct, struct_fields
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.functions import calls, flattening, separate
@@ -34,7 +34,6 @@ from undertow.frontend.values.traced import (
     Number,
     Struct,
     Tensor,
-    Unusable,
     View,
     leaves,
 )
@@ -195,17 +194,17 @@ class _Arguments:
             return List(items) if arg.kind is list else getattr(arg.kind, "_make", tuple)(items)
         pairs = zip(struct_fields(arg.kind), arg.items, strict=True)
         values = {key: self.read(item, f"{name}.{key}", (*path, key)) for key, item in pairs}
-        return self._watched(calls.make_struct(self.context, arg.kind, values), path)
+        struct = calls.make_struct(self.context, arg.kind, values)
+        if struct_arrays.is_array(struct) and len(path) == 1:  # It may be one element.
+            return struct_arrays.read(self.context, struct)
+        return self._watched(struct, path)
 
     def _read_named(self, arg: NamedArg, name: str, path: Path) -> Dict | Struct:
         if arg.kind is dict:
             return Dict({k: self.read(item, f"{name}[{k!r}]", (*path, k)) for k, item in arg.items})
         values = {str(k): self.read(item, f"{name}.{k}", (*path, k)) for k, item in arg.items}
         self.context.captures.unbound.update((arg.kind, key) for key in arg.unbound)
-        struct = Struct(arg.kind, values)
-        if getattr(getattr(arg.kind, "__dataclass_params__", None), "frozen", False):
-            struct.frozen = Unusable("is a frozen dataclass", "make a new one")
-        return self._watched(struct, path)
+        return self._watched(Struct(arg.kind, values), path)
 
     def _watched(self, struct: Struct, path: Path) -> Struct:
         self.fields |= {(*path, key): (cell, cell.value) for key, cell in struct.fields.items()}

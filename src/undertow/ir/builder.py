@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from undertow.errors import Location
 from undertow.ir.attributes import Loop
 from undertow.ir.fold import fold
-from undertow.ir.nodes import Block, Callee, Const, Op, Value, const
+from undertow.ir.nodes import Block, Callee, Chosen, Const, Op, Value, const
 from undertow.ir.scalar import COMMUTATIVE, COMPARISONS, SCALAR
 from undertow.ir.types import BOOL, I64, ArrayType, DType, Type
 
@@ -43,7 +43,11 @@ class Builder:
 
     @property
     def is_in_loop(self) -> bool:
-        return any(frame.is_loop for frame in self._frames)
+        return self.loop_depth > 0
+
+    @property
+    def loop_depth(self) -> int:
+        return sum(frame.is_loop for frame in self._frames)
 
     @property
     def last(self) -> Op:
@@ -77,13 +81,39 @@ class Builder:
         blocks: Sequence[Block] = (),
         attr: Any = None,
     ) -> Op:
-        """Appends an operation exactly as given."""
+        """Appends an operation exactly as given, or one for each array that may be `Chosen`."""
+        if Chosen in map(type, args):
+            return self._emit_each(code, args, types, attr)
         op = Op(code, args, types, blocks, attr, self.loc)
         self._frames[-1].block.ops.append(op)
         depth = self.depth
         for result in op.results:
             self._depths[result] = depth
         return op
+
+    def _emit_each(self, code: str, args: Values, types: Sequence[Type], attr: Any) -> Op:
+        chosen = next(array for array in args if isinstance(array, Chosen))
+
+        def option(array: Value, k: int) -> Value:
+            is_alike = isinstance(array, Chosen) and array.selector is chosen.selector
+            return array.options[k] if is_alike else array  # type: ignore[attr-defined]
+
+        def search(low: int, high: int) -> Values:
+            if high - low == 1:
+                return self.emit(code, [option(a, low) for a in args], types, attr=attr).results
+            middle = (low + high) // 2
+            is_low = self("lt", chosen.selector, middle)
+            return self.branch(is_low, lambda: search(low, middle), lambda: search(middle, high))
+
+        search(0, len(chosen.options))
+        return self.last
+
+    def pick(self, selector: Value, numbers: Values) -> Value:
+        """Returns `numbers[selector]`."""
+        picked = numbers[0]
+        for k, number in enumerate(numbers[1:], 1):
+            picked = self("select", self("eq", selector, k), number, picked)
+        return picked
 
     def retract(self, op: Op) -> None:
         """Removes from the open block an operation that has no results."""
@@ -130,6 +160,8 @@ class Builder:
     def dim(self, array: Value, axis: int) -> Value:
         if (extent := array.shape[axis]) is not None:
             return const(extent)
+        if isinstance(array, Chosen):
+            return self.pick(array.selector, [self.dim(option, axis) for option in array.options])
         if array.op and array.op.code == "alloc":
             return array.op.args[axis]
         if array.op and array.op.code == "clone":

@@ -56,6 +56,18 @@ class Const(Value):
         return f"{self.dtype}({_spell(self.value)})"
 
 
+class Chosen(Value):
+    """The array `options[selector]`. It is never in IR: the builder turns a use into an `if`."""
+
+    __slots__ = ("options", "selector")
+
+    def __init__(self, selector: Value, options: Sequence[Value]) -> None:
+        columns = zip(*(array.shape for array in options), strict=True)
+        shape = tuple(extents[0] if len(set(extents)) == 1 else None for extents in columns)
+        super().__init__(ArrayType(options[0].dtype, shape))
+        self.selector, self.options = selector, tuple(options)
+
+
 def _spell(number: Any) -> str:
     """Like `repr`, but it shows the sign of a NaN, which `copysign` can tell."""
     return "-nan" if number != number and math.copysign(1, number) < 0 else repr(number)
@@ -116,7 +128,12 @@ class Op:
     @property
     def indices(self) -> tuple[Value, ...]:
         """The index of a load, store or accumulate."""
-        return self.args[1:] if self.code == "load" else self.args[2:]
+        return self.args[1 if self.code == "load" else 3 if self.attr == "cas" else 2 :]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        """The numbers that a store or an accumulate has before its index."""
+        return self.args[1 : len(self.args) - len(self.indices)]
 
     @property
     def reads(self) -> Sequence[Value]:

@@ -100,8 +100,8 @@ _MEMORY = {
     # store(a, v, *index)
     "store": Operation(_of(ARRAY, ELEMENT, rest=INDEX), effects=Effect.WRITES),
     # accumulate(a, v, *index) -> perhaps the old value. The attribute is "add", "mul", "min" or
-    # "max". Iterations of a parallel loop may accumulate into the same element.
-    "accumulate": Operation(_of(ARRAY, ELEMENT, rest=INDEX), _of(rest=ELEMENT), str, _UPDATES),
+    # "max", or one of `SWAPS`. Iterations of a parallel loop may accumulate into the same element.
+    "accumulate": Operation(_of(ARRAY, ELEMENT, rest=NUMBER), _of(rest=ELEMENT), str, _UPDATES),
     # tape() -> t. The result is an empty array of rank 1 that can grow.
     "tape": Operation(_NOTHING, _of(ARRAY), effects=Effect.ALLOCATES),
     # reserve(t, n). It makes `length(t)` at least `n`. New elements are undefined.
@@ -212,3 +212,6 @@ ALLOCATIONS = codes_with(Effect.ALLOCATES)
 # These touch one element, which their last operands index.
 WRITES = codes_with(Effect.WRITES, _MEMORY)
 ACCESSES = WRITES | {"load"}
+# These kinds of accumulate replace an integer with `v`. A "cas" has the operands (a, v, expected,
+# *index), and only `expected` is replaced. They always have a result, so no pass reorders them.
+SWAPS = frozenset({"exchange", "cas"})

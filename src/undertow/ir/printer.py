@@ -121,7 +121,7 @@ class _Printer:
             sign = {None: "=", "add": "+=", "mul": "*="}.get(op.attr)
             if sign and not op.results:
                 return f"{element} {sign} {self.name(op.args[1])}"
-            text = f"atomic_{op.attr}({element}, {self.name(op.args[1])})"
+            text = f"atomic_{op.attr}({element}, {self.join(op.operands[::-1])})"
         else:
             text = self.expression(op)
         return f"{self.join(op.results)} = {text}" if op.results else text

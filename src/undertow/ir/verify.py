@@ -7,7 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from undertow.errors import InternalError
 from undertow.ir.nodes import Block, Const, Function, Op, Value, carried
-from undertow.ir.operations import ACCESSES, OPERATIONS, Operand, Signature
+from undertow.ir.operations import ACCESSES, OPERATIONS, SWAPS, Operand, Signature
 from undertow.ir.printer import show
 from undertow.ir.scalar import COMPARISONS, SCALAR
 from undertow.ir.types import BOOL, I64, ArrayType, Type
@@ -130,8 +130,9 @@ def _types(values: Sequence[Value]) -> list[Type]:
 def _is_consistent(op: Op) -> bool:
     """Whether the parts of an operation agree with one another."""
     if op.code in ACCESSES:
-        is_known_kind = op.attr in (None, "add", "mul", "min", "max")
-        return is_known_kind and len(op.indices) == len(op.args[0].shape) and len(op.results) < 2
+        is_known_kind = op.attr in (None, "add", "mul", "min", "max", *SWAPS)
+        has_results = (op.attr in SWAPS) <= len(op.results) < 2
+        return is_known_kind and has_results and _types(op.indices) == [I64] * len(op.args[0].shape)
     match op.code:
         case "dim":
             return bool(0 <= op.attr < len(op.args[0].shape))

@@ -48,7 +48,16 @@ from undertow.language.elementwise import (
     tanh,
     where,
 )
-from undertow.language.parallelism import atomic_add, atomic_max, atomic_min, atomic_mul, parallel
+from undertow.language.intrinsics import bitcast
+from undertow.language.parallelism import (
+    atomic_add,
+    atomic_cas,
+    atomic_exchange,
+    atomic_max,
+    atomic_min,
+    atomic_mul,
+    parallel,
+)
 from undertow.language.small_linalg import det, eigh, inverse, polar, solve, svd
 from undertow.language.vectors import (
     cross,
@@ -84,10 +93,13 @@ __all__ = [
     "atan",
     "atan2",
     "atomic_add",
+    "atomic_cas",
+    "atomic_exchange",
     "atomic_max",
     "atomic_min",
     "atomic_mul",
     "bf16",
+    "bitcast",
     "bool",
     "cbrt",
     "ceil",

@@ -1,10 +1,12 @@
-"""Builtins for the library's own funcs. They are not public."""
+"""Builtins for the library's own funcs. Only `bitcast` is public."""
 
 from typing import Any
 
 import numpy as np
 
 from undertow.frontend.definitions.builtin import Builtin
+from undertow.frontend.definitions.func import Func
+from undertow.frontend.hooks import hooks
 from undertow.ir.scalar import SCALAR
 
 
@@ -30,8 +32,30 @@ singular = Builtin("singular", lambda value, probe, point: value)
 array_scale = Builtin("array_scale", lambda largest: 1.0, elementwise=True)
 # This product is rounded by itself, and is never fused into a sum.
 rounded_product = Builtin("rounded_product", np.multiply, elementwise=True)
-# `bitcast(x, dtype)` reads the bits of `x` as another dtype of the same size.
-bitcast = Builtin("bitcast", lambda x, dtype: np.asarray(x).view(dtype)[()])
+
+
+def _bitcast(x: Any, dtype: Any) -> Any:
+    """Returns the bits of `x` as another dtype of the same size. The result has no derivative."""
+    source, target = np.array(x, subok=True), np.dtype(dtype)
+    if source.itemsize != target.itemsize:
+        raise TypeError(f"ut.bitcast takes dtypes of one size, not {source.dtype} and {target}")
+    return source.view(target)[()]
+
+
+class _Bitcast(Builtin):
+    def __call__(self, x: Any, dtype: Any) -> Any:
+        is_plain = isinstance(x, int | float | np.generic | np.ndarray) and not hooks.is_recording()
+        return self.python(x, dtype) if is_plain else _bits(x, dtype)
+
+
+bitcast = _Bitcast("bitcast", _bitcast)
+
+
+@Func
+def _bits(x: Any, dtype: Any) -> Any:
+    return bitcast(x, dtype)
+
+
 # `weak(x)` widens `x` to 64 bits and makes it weak, as a Python number is.
 weak = Builtin("weak", lambda x: np.asarray(x).item())
 # The result of `is_weak(x)` is known when compiling.

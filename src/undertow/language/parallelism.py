@@ -41,5 +41,16 @@ def atomic_max(a: Any, index: Any, v: Any) -> Any:
     return _update(np.maximum, a, index, v)
 
 
-for _function in (parallel, atomic_add, atomic_mul, atomic_min, atomic_max):
+def atomic_exchange(a: Any, index: Any, v: Any) -> Any:
+    """Stores `v` in the integer `a[index]`, and returns the old value."""
+    return _update(lambda old, new: new, a, index, v)
+
+
+def atomic_cas(a: Any, index: Any, expected: Any, new: Any) -> Any:
+    """Stores `new` in the integer `a[index]` if that equals `expected`. Returns the old value."""
+    return _update(lambda old, new: new if old == expected else old, a, index, new)
+
+
+_ATOMICS = atomic_add, atomic_mul, atomic_min, atomic_max, atomic_exchange, atomic_cas
+for _function in (parallel, *_ATOMICS):
     define(_function, _function.__name__)

@@ -6,6 +6,7 @@ from undertow.analysis.dependence import Dependence
 from undertow.analysis.effects import is_observable
 from undertow.analysis.liveness import liveness
 from undertow.ir.nodes import Block, Op, Value, carried
+from undertow.ir.operations import SWAPS
 
 
 def keep_only(block: Block, keep: Callable[[Op | Value], bool]) -> None:
@@ -24,7 +25,7 @@ def keep_only(block: Block, keep: Callable[[Op | Value], bool]) -> None:
             op.args, body.params = op.args[:1] + inits, body.params[:1] + params
             body.yields, op.results = body.yields[:fixed] + yields, op.results[:fixed] + results
         elif op.code == "accumulate" and op.results and not keep(op.result):
-            op.results = ()
+            op.results = op.results if op.attr in SWAPS else ()
         for nested in op.blocks:
             keep_only(nested, keep)
 

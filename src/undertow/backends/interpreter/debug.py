@@ -129,12 +129,13 @@ class DebugInterpreter(Interpreter):
 
     def visit_accumulate(self, op: Op) -> Step:
         races, nans = self.position(RaceDetector), self.position(NanTracker)
-        combine = evaluator(op.attr)
+        combine, count = evaluator(op.attr), len(op.operands)
 
-        def accumulate(registers: Registers, array: MarkedMemory, value: Any, *index: Any) -> Any:
+        def accumulate(registers: Registers, array: MarkedMemory, *args: Any) -> Any:
+            index = args[count:]
             registers[races].record(op, array, index)
             old = array.mark_loaded(index, registers[nans].load(op, array, index))
-            new = _compute_checked(op, op.attr, combine, (old, value))
+            new = _compute_checked(op, op.attr, combine, (old, *args[:count]))
             registers[nans].store(op, array, index, unmarked(new))
             array.record_store(index, new)
             return [old]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from undertow.backends.external import call_from_python
 from undertow.ir.nodes import Block, Const, Function, Op, Value
+from undertow.ir.operations import SWAPS
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import DType
 
@@ -46,6 +47,8 @@ class Memory:
 
 def evaluator(code: str, attr: Any = None) -> Callable[..., Any]:
     """Returns an elementwise operation as a function of its operands alone."""
+    if code in SWAPS:
+        return lambda old, new, expected=None: new if expected in (None, old) else old
     reference = SCALAR[code].reference
     if isinstance(attr, DType):
         return lambda x: reference(x, attr)
@@ -178,11 +181,11 @@ class Interpreter:
         return self.effect(op, store)
 
     def visit_accumulate(self, op: Op) -> Step:
-        combine = evaluator(op.attr)
+        combine, count = evaluator(op.attr), len(op.operands)
 
-        def accumulate(registers: Registers, array: Memory, value: Any, *index: Any) -> list[Any]:
-            old = array.data[index]
-            array.data[index] = combine(old, value)
+        def accumulate(registers: Registers, array: Memory, *args: Any) -> list[Any]:
+            old = array.data[index := args[count:]]
+            array.data[index] = combine(old, *args[:count])
             return [old]
 
         return self.effect(op, accumulate)

@@ -16,6 +16,8 @@ _VERBS = {
     "mul": "multiplies it",
     "min": "takes its minimum",
     "max": "takes its maximum",
+    "exchange": "exchanges it",
+    "cas": "compares and swaps it",
 }
 
 

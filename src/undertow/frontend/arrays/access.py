@@ -284,15 +284,16 @@ def note_write(context: Context, view: View) -> None:
         raise Unsupported(
             f"a broadcast view of {view.label} cannot be written", "write a `.copy()`"
         )
-    if view.memory.holds_a_list:
+    if any(memory.holds_a_list for memory in view.memory.originals):
         raise Unsupported(
             f"an item of the list {view.memory.label} cannot be changed", "change a `.copy()` of it"
         )
-    view.memory.writes += 1
-    if len(view.memory.aliases) > 1:
-        context.invalidate_aliases(view.memory, view.label)
-    if view.memory.partners:
-        _invalidate_partners(context, view)
+    for memory in view.memory.overlapping():
+        memory.writes += 1
+        if len(memory.aliases) > 1:
+            context.invalidate_aliases(memory, view.label)
+        if memory.partners:
+            _invalidate_partners(context, replace(view, memory=memory))
 
 
 def _invalidate_partners(context: Context, view: View) -> None:

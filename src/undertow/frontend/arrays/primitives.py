@@ -166,7 +166,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "stretch": _broadcast_to,
     "merge_axes": _merge_axes,
     "whole_array": _whole_array,
-    "share_array": lambda context, a, b: a.array is b.array,
+    "share_array": lambda context, a, b: a.memory.overlaps(b.memory),
     "is_small": _is_small,
     "is_tuple": lambda context, value: isinstance(value, tuple),
     "is_in_registers": lambda context, value: isinstance(value, Tensor),

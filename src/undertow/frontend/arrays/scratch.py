@@ -1,15 +1,27 @@
 """Arrays that a kernel makes for itself."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from undertow.frontend.arrays import access, tensors, whole_arrays
+from undertow.frontend.arrays import access, struct_arrays, tensors, whole_arrays
+from undertow.frontend.definitions.annotations import ValueOf, is_packed, is_struct, packed_size
 from undertow.frontend.definitions.builtin import as_dtype
+from undertow.frontend.definitions.struct_array import array_class, element_types
 from undertow.frontend.unsupported import mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import Kind, Scalar, View, describe, kind_of, number
+from undertow.frontend.values.traced import (
+    Kind,
+    Scalar,
+    Struct,
+    View,
+    describe,
+    kind_of,
+    map_parts,
+    number,
+)
 from undertow.ir.nodes import Const, Value, const
 from undertow.ir.types import F64, DType
 
@@ -31,7 +43,15 @@ def _allocate(context: Context, extents: Sequence[Value], dtype: DType, fill: An
     return view
 
 
-def _full(context: Context, shape: Any, fill_value: Any, dtype: Any = None) -> View:
+def _full(context: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+    if is_packed(dtype):
+        floats = _full(context, shape, fill_value, ValueOf((packed_size(dtype),)))
+        return struct_arrays.unpacked(context.b, floats, dtype)
+    if is_struct(dtype):
+        return _structs(dtype, partial(_full, context, shape, fill_value))
+    if isinstance(dtype, ValueOf):
+        shape = (*(shape if isinstance(shape, tuple) else (shape,)), *dtype.shape)
+        return replace(_full(context, shape, fill_value, float), element=len(dtype.shape))
     b, extents, size = context.b, [], const(1, F64)
     for extent in shape if isinstance(shape, tuple) else (shape,):
         n = numbers.as_index(b, extent, "an extent of a scratch array")
@@ -44,8 +64,23 @@ def _full(context: Context, shape: Any, fill_value: Any, dtype: Any = None) -> V
     return _allocate(context, extents, natural if dtype is None else dtype_of(dtype), fill_value)
 
 
+def _structs(kind: type, make_field: Callable[[Any], Any]) -> Struct:
+    try:
+        dtypes = element_types(kind)
+    except TypeError as error:
+        raise mistyped(str(error)) from None
+    return Struct(array_class(kind), {name: make_field(dtype) for name, dtype in dtypes.items()})
+
+
 def _full_like(context: Context, a: Any, fill_value: Any, dtype: Any = None) -> Any:
     b = context.b
+    if struct_arrays.is_array(a) and dtype is None:
+
+        def column(view: View) -> View:
+            made = _allocate(context, access.dims(b, view), view.array.dtype, fill_value)
+            return replace(made, element=view.element)
+
+        return map_parts(a, column)
     if isinstance(a, View) and not (a.window and a.small_shape):
         own = a.array.dtype if dtype is None else dtype_of(dtype)
         made = _allocate(context, access.dims(b, a), own, fill_value)
@@ -65,7 +100,7 @@ def copy(context: Context, view: View) -> Any:
     return whole_arrays.copy(context, view)
 
 
-def _filled(value: float, context: Context, shape: Any, dtype: Any = None) -> View:
+def _filled(value: float, context: Context, shape: Any, dtype: Any = None) -> Any:
     return _full(context, shape, value, float if dtype is None else dtype)
 
 

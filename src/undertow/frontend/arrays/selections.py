@@ -115,7 +115,9 @@ def _resolve(context: Context, selection: Selection) -> tuple[list[Value], Calla
             _require_mask_shape(b, key, own[len(columns) :][: len(key.extents)])
             columns += _true_positions(context, key)
         else:
-            columns.append(whole_arrays.copy(context, key) if key.memory is view.memory else key)
+            columns.append(
+                whole_arrays.copy(context, key) if key.memory.overlaps(view.memory) else key
+            )
     shapes = [access.dims(b, column) for column in columns]
     picked = broadcasting.common_extents(context, shapes, IndexError)
     columns = [broadcasting.stretch(context, column, picked) for column in columns]
@@ -159,7 +161,7 @@ def write(context: Context, selection: Selection, value: Any, code: str | None) 
         value, code = whole_arrays.binary(context, code, old, value), None
     source = value if isinstance(value, Scalar) else whole_arrays.as_array(context, value)
     if isinstance(source, View):
-        if source.memory is selection.view.memory:
+        if source.memory.overlaps(selection.view.memory):
             source = whole_arrays.copy(context, source)
         source = broadcasting.broadcast_to(context, source, extents)
 
@@ -179,7 +181,7 @@ def _write_where(context: Context, selection: Selection, value: Scalar, code: st
     b, view, (mask,) = context.b, selection.view, selection.keys
     extents, rank = access.dims(b, view), len(mask.extents)
     _require_mask_shape(b, mask, extents[:rank])
-    mask = whole_arrays.copy(context, mask) if mask.memory is view.memory else mask
+    mask = whole_arrays.copy(context, mask) if mask.memory.overlaps(view.memory) else mask
 
     def assign(index: Index) -> None:
         def store() -> None:

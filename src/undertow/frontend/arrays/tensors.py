@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from undertow.frontend.arrays import access
+from undertow.frontend.definitions.annotations import is_packed
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -24,6 +25,7 @@ from undertow.frontend.values.traced import (
     describe_shape,
     kind_of,
     known,
+    leaves,
 )
 from undertow.ir.attributes import Bounds, Failure
 from undertow.ir.builder import Builder
@@ -58,6 +60,8 @@ def operand(b: Builder, value: Any, shape: Shape | None = None) -> Operand:
         return value
     if isinstance(value, View):
         return access.load(b, value, shape)
+    if isinstance(value, Struct) and is_packed(value.kind):
+        return operand(b, tuple(leaves(value)))
     if isinstance(value, tuple) and value:
         rows = operands(b, value)
         if len({shape_of(row) for row in rows}) > 1:

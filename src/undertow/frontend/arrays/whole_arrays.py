@@ -124,7 +124,10 @@ def write(context: Context, target: View, value: Any, code: str | None = None) -
         return
     weak = isinstance(value, Tensor) and kind_of(value.items[0]).weak
     source = as_array(context, value)
-    if source.memory is target.memory and views.window_of(b, source) != views.window_of(b, target):
+    is_itself = source.memory is target.memory and (
+        views.window_of(b, source) == views.window_of(b, target)
+    )
+    if source.memory.overlaps(target.memory) and not is_itself:
         source = copy(context, source)  # Fusion removes the copy if they turn out not to overlap.
     source = broadcasting.broadcast_to(context, source, access.dims(b, target))
 

@@ -17,8 +17,10 @@ from undertow.frontend.control.branches import branch
 from undertow.frontend.control.merging import fill, holes, join, join_in, snapshot, supply
 from undertow.frontend.control.retracing import (
     changed_cells,
+    is_read_outside,
     outer_changes,
     reachable_cells,
+    scopes,
     traces,
 )
 from undertow.frontend.control.sequences import Items, constant_count
@@ -28,7 +30,6 @@ from undertow.frontend.definitions.source import (
     facts,
     jumps,
     names_in,
-    repeated_reads,
 )
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Changes, Context, OpenLoop
@@ -208,10 +209,10 @@ def _unroll(context: Context, node: ast.For, items: Items) -> None:
         continues = numbers.truth(context.b, loop.continues.value)
         branch(context, continues, partial(iteration, k), lambda: None)
     context.unrolled, frame.loop = copies, outer
-    _after_loop(context)
+    after_loop(context)
 
 
-def _after_loop(context: Context) -> None:
+def after_loop(context: Context) -> None:
     """Clears the flags of `break` and `continue`, so that only a `return` still has an effect."""
     frame, b = context.frame, context.b
     running = number(b("not", numbers.truth(b, frame.returned.value)), weak=True)
@@ -249,7 +250,13 @@ class _SerialLoop:
         self.carried: Forms = {}
         self.params: dict[Cell, tuple[Value, ...]] = {}  # of the body, for each carried cell
         self.outputs: list[Cell] = []  # variables that only flow out of the loop
-        self.cells = reachable_cells(self.frame)
+        self.cells = reachable_cells(self.frame, node)
+        # Each variable that the body can assign has its frame, and the loop as that frame sees it.
+        self.variables = {
+            cell: scope
+            for scope in scopes(self.frame, node)
+            for cell in scope[0].variables.values()
+        }
         self.key = (context.path, node)
         self.depth = context.b.depth
         self.tops: Changes = {}  # what each carried cell holds at the top of the body
@@ -287,7 +294,7 @@ class _SerialLoop:
         finals = iter(results)
         for cell, form in forms.items():
             context.write(cell, fill(form, finals, cell.name))
-        _after_loop(context)
+        after_loop(context)
         return 0
 
     def _prepare_buffers(self, block: Block, changes: Changes) -> bool:
@@ -334,7 +341,7 @@ class _SerialLoop:
     def _add(self, cell: Cell) -> None:
         if cell in self.carried or cell in self.outputs:
             return
-        if isinstance(cell.value, Unusable) and cell in self.frame.variables.values():
+        if isinstance(cell.value, Unusable) and cell in self.variables:
             self.outputs.append(cell)
         else:
             entry = snapshot(cell.value, {})
@@ -393,7 +400,7 @@ class _SerialLoop:
         return cell in self.context.maybe_unassigned or (skipped and self._is_read_outside(cell))
 
     def _is_read_outside(self, cell: Cell) -> bool:
-        return facts(self.frame.node).reads[cell.name] > repeated_reads(self.node)[cell.name]
+        return is_read_outside(*self.variables[cell], cell.name)
 
     def _summary(self, mutated: bool) -> Any:
         """Returns all that the trace depends on. Aliasing counts only if the body mutates."""

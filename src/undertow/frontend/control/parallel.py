@@ -145,7 +145,7 @@ def trace_parallel(context: Context, node: ast.For, space: Parallel) -> None:
     b, frame, loc = context.b, context.frame, context.b.loc
     extents = [numbers.value_of(b, axis.count) for axis in space.axes]
     cells = dict.fromkeys(changed_cells(frame, node))
-    contents = {c for c in reachable_cells(frame).values() if c not in frame.variables.values()}
+    contents = {*reachable_cells(frame, node).values()} - {*frame.variables.values()}
     kinds: dict[Cell, Kind | None] = {}
     outer = frame.loop, context.in_parallel
     start = timestamp()

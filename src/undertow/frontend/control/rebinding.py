@@ -151,7 +151,7 @@ def _holder(source: Source) -> Mutable:
 def shared_by(source: Source) -> set[Mutable]:
     """Returns all that a source may be in Python, including itself."""
     roots = _holder(source).roots
-    return {*roots, *(x for root in roots if isinstance(root, Memory) for x in root.partners)}
+    return {*roots, *(x for root in roots if isinstance(root, Memory) for x in root.and_partners())}
 
 
 def fill_buffers(context: Context, sources: Sources, check_shapes: bool = False) -> None:
@@ -163,7 +163,10 @@ def fill_buffers(context: Context, sources: Sources, check_shapes: bool = False)
         if array.memory is target.memory and array.is_whole:
             continue
         copies.append(
-            (target, whole_arrays.copy(context, array) if array.memory in targets else array)
+            (
+                target,
+                whole_arrays.copy(context, array) if targets & {*array.memory.originals} else array,
+            )
         )
     for target, array in copies:
         extents = _checked_extents(b, target, array) if check_shapes else access.dims(b, array)

@@ -5,9 +5,7 @@ import itertools
 from collections.abc import Hashable, Iterator
 
 from undertow.errors import InternalError, Location
-from undertow.frontend.definitions.source import (
-    facts,
-)
+from undertow.frontend.definitions.source import LOOP_BODY, facts, repeated_reads
 from undertow.frontend.values.context import Changes, Frame, Region
 from undertow.frontend.values.traced import (
     Cell,
@@ -19,28 +17,41 @@ from undertow.frontend.values.traced import (
 _MOST_TRACES = 200
 
 
+def scopes(frame: Frame, node: ast.For | ast.While) -> Iterator[tuple[Frame, ast.For | ast.While]]:
+    """Yields a loop with its frame, and then each loop whose body it runs by yielding."""
+    yield frame, node
+    if frame.consumer and LOOP_BODY in facts(node).reads:
+        yield from scopes(*frame.consumer)
+
+
 def changed_cells(frame: Frame, node: ast.For | ast.While) -> Iterator[Cell]:
     """Yields the cells that the loop writes, as far as its syntax shows."""
-    inside = facts(node)
-    for name in inside.bound | inside.updated | inside.changed:
-        cell = frame.variables.get(name)
-        if cell is None:
-            continue
-        if name in inside.bound:
-            yield cell
-        elif isinstance(cell.value, Tensor):
-            yield cell.value.cells[0]
-        elif name in inside.updated and not isinstance(cell.value, View):
-            yield cell
+    for owner, loop in scopes(frame, node):
+        inside = facts(loop)
+        for name in inside.bound | inside.updated | inside.changed:
+            cell = owner.variables.get(name)
+            if cell is None:
+                continue
+            if name in inside.bound:
+                yield cell
+            elif isinstance(cell.value, Tensor):
+                yield cell.value.cells[0]
+            elif name in inside.updated and not isinstance(cell.value, View):
+                yield cell
 
 
-def reachable_cells(frame: Frame) -> dict[Hashable, Cell]:
-    """Returns the cells that a func can reach, under keys that are the same in every trace."""
+def reachable_cells(frame: Frame, node: ast.For | ast.While) -> dict[Hashable, Cell]:
+    """Returns the cells that a loop can reach, under keys that are the same in every trace."""
     found: dict[Hashable, Cell] = {}
-    for name, variable in frame.variables.items():
-        inner = (cell for part in mutables(variable.value) for cell in part.cells)
-        found.update(((name, k), cell) for k, cell in enumerate((variable, *inner)))
+    for level, (owner, _) in enumerate(scopes(frame, node)):
+        for name, variable in owner.variables.items():
+            inner = (cell for part in mutables(variable.value) for cell in part.cells)
+            found.update(((level, name, k), cell) for k, cell in enumerate((variable, *inner)))
     return found
+
+
+def is_read_outside(frame: Frame, node: ast.For | ast.While, name: str) -> bool:
+    return facts(frame.node).reads[name] > repeated_reads(node)[name]
 
 
 def outer_changes(region: Region, start: int, frame: Frame) -> Changes:

@@ -1,10 +1,10 @@
 """The sequences that a `for` can run over, and the built-ins that make them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from undertow.frontend.arrays import access, tensors, views
+from undertow.frontend.arrays import access, struct_arrays, tensors, views
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -12,6 +12,7 @@ from undertow.frontend.values.traced import (
     GrowingList,
     Scalar,
     Scoped,
+    Struct,
     Tensor,
     View,
     describe,
@@ -46,6 +47,17 @@ class Parallel(Scoped):
 
     axes: list[Items]
     description = "`ut.parallel(...)`"
+
+
+@dataclass(eq=False)
+class Generator(Scoped):
+    """A call of a function that yields. Its body is traced by the `for` that runs over it."""
+
+    function: Any
+    values: dict[str, Any]  # of its parameters
+    loop_depth: int  # This many loops are around the call.
+    consumer: Hashable = None  # It names that `for`, once it has been traced.
+    description = "a generator"
 
 
 def make_range(context: Context, *args: Any) -> Items:
@@ -122,6 +134,13 @@ def items_of(context: Context, value: Any) -> Items:
         return Items(
             count, lambda k: access.load_if_element(context.b, access.index(context, value, [k]))
         )
+    if isinstance(value, Generator):
+        raise Unsupported(
+            "only `for`, `enumerate`, `sum`, `min`, `max`, `any` and `all` can run over a generator"
+        )
+    if struct_arrays.is_array(value):
+        count, *_ = struct_arrays.shape_of(context.b, value)
+        return Items(count, lambda k: struct_arrays.item(context, value, k))
     if isinstance(value, Parallel):
         raise Unsupported("`ut.parallel(...)` can only be what a `for` statement runs over")
     raise mistyped(f"cannot iterate over {describe(value)}", "loop over a `range`")
@@ -204,7 +223,9 @@ def zip_items(context: Context, first: Any, *rest: Any, strict: bool = False) ->
     return Items(count, lambda k: tuple(c.item(k) for c in columns), unrolled, is_iterator=True)
 
 
-def unroll_if_short(context: Context, value: Any) -> Items:
+def unroll_if_short(context: Context, value: Any) -> Any:
+    if isinstance(value, Generator | Struct):
+        return value
     items = items_of(context, value)
     count = known(items.count)
     return replace(items, unrolled=True) if count is not None and count <= 32 else items

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import math
 import sys
 import types
 from collections.abc import Mapping
@@ -58,24 +59,28 @@ class ArrayOf:
     """The annotation of an array.
 
     `element` is the shape of the vectors or matrices that it holds. `rank` leaves out their axes.
+    With a `struct`, it is an array of those, or one of floats that packs each along its last axis.
     """
 
     scalar: NumberOf | None = None
     rank: int | None = None
     element: tuple[int, ...] = ()
+    struct: type | None = None
 
     def accepts(self, dtype: DType, shape: tuple[int | None, ...]) -> bool:
         """`shape` includes the element's axes. An extent of None is unknown, and fits anything."""
         rank = len(shape) - len(self.element)
         return (
             rank >= 0
+            and (self.struct is None or bool(self.element))
             and self.rank in (None, rank)
             and all(n in (None, m) for n, m in zip(shape[rank:], self.element, strict=True))
             and (self.scalar is None or self.scalar.accepts(dtype, weak=False))
         )
 
     def __repr__(self) -> str:
-        parts = ValueOf(self.element) if self.element else self.scalar, self.rank
+        element = ValueOf(self.element) if self.element else self.scalar
+        parts = StructOf(self.struct) if self.struct else element, self.rank
         inside = ", ".join(repr(part) for part in parts if part is not None)
         return f"ut.Array[{inside}]" if inside else "ut.Array"
 
@@ -147,9 +152,35 @@ def array_of(key: Any) -> ArrayOf:
     parsed = parse(element)
     if isinstance(parsed, ValueOf):
         return ArrayOf(None, rank, parsed.shape)
+    if isinstance(parsed, StructOf):
+        size = packed_size(parsed.kind)
+        return ArrayOf(NumberOf(float), rank, (size,) if size else (), parsed.kind)
     if isinstance(parsed, NumberOf) or element is Any:
         return ArrayOf(parsed if isinstance(parsed, NumberOf) else None, rank)
-    raise TypeError(f"an array holds numbers, vectors or matrices, not {element!r}")
+    raise TypeError(f"an array holds numbers, vectors, matrices or structs, not {element!r}")
+
+
+def packed_size(kind: type) -> int:
+    """Returns how many floats a struct has, or 0 if it may hold anything else."""
+    sizes = [field_size(annotation) for annotation in struct_fields(kind).values()]
+    return sum(sizes) if all(sizes) else 0
+
+
+def is_packed(kind: object) -> bool:
+    """Returns whether a struct class sets `__packed__`, and so serves as a vector of its floats.
+
+    Outside kernels, its arrays are plain ones with the floats along their last axis.
+    """
+    return is_struct(kind) and hasattr(kind, "__packed__")
+
+
+def field_size(annotation: Annotation | None) -> int:
+    """Does what `packed_size` does, for one field."""
+    if isinstance(annotation, StructOf):
+        return packed_size(annotation.kind)
+    if isinstance(annotation, ValueOf):
+        return math.prod(annotation.shape)
+    return int(isinstance(annotation, NumberOf) and annotation.kind is float)
 
 
 def parse(written: object) -> Annotation | None:
@@ -207,6 +238,10 @@ def defining_scope(defined: Any, annotations: Mapping[str, Any]) -> dict[str, An
 @dataclass_transform()
 def struct(cls: Class) -> Class:
     """Makes a dataclass that groups numbers, vectors, matrices, arrays and other structs."""
+    for name in inspect.get_annotations(cls):
+        default = vars(cls).get(name)
+        if isinstance(default, Vector) or is_struct(type(default)):  # Each instance gets a copy.
+            setattr(cls, name, dataclasses.field(default_factory=default.copy))  # type: ignore[union-attr]
     dataclass_type: Any = cls if "__dataclass_fields__" in vars(cls) else dataclasses.dataclass(cls)
     annotations: dict[str, Any] = {}
     for base in reversed(cls.__mro__):

@@ -56,6 +56,7 @@ class Func(HasRules, PicklesAsFunction):
         self.py_func = py_func
         self.checked = checked
         self.outline = outline
+        self.is_generator = inspect.isgeneratorfunction(py_func)
         self.rules = Rules()
         # The source is read now, because the file may be edited before the first call.
         self.lines = read_lines(py_func)
@@ -76,6 +77,8 @@ class Func(HasRules, PicklesAsFunction):
         return parse_all(self.py_func.__annotations__, self.py_func.__globals__, self._scope)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_generator:  # Its values are made one at a time, so Python runs it.
+            return self.py_func(*args, **kwargs)
         return hooks.call_func(self, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -24,7 +24,7 @@ from undertow.frontend.unsupported import Unsupported
 
 # The times of files come from a coarser clock, which may be a little behind this one.
 _IMPORT_TIME = time.time() - 0.05
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_SUSPENDS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def read_lines(function: types.FunctionType) -> list[str]:
@@ -77,7 +77,7 @@ def may_have_changed(function: types.FunctionType) -> bool:
 def find_definition(code: types.CodeType, lines: Sequence[str], verify: bool) -> Definition:
     """Returns the definition of `code` among `lines`. With `verify`, they must compile to it."""
     if code.co_flags & _SUSPENDS:
-        raise Unsupported(f"`{code.co_name}` is a generator or a coroutine", "return a tuple")
+        raise Unsupported(f"`{code.co_name}` is a coroutine", "leave out `async`")
     text = "".join(lines)
     if text and verify and not _compiles_to(text, code):
         raise Unsupported(

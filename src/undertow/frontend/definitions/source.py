@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 
 Definition = ast.FunctionDef | ast.Lambda
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.GeneratorExp)
+# In a generator, this variable holds the body of the loop that runs over it. See `yields.py`.
+LOOP_BODY = "the body of the loop"
 
 
 def body_of(node: Definition) -> list[ast.stmt]:
@@ -48,6 +50,7 @@ class Facts:
         self.indexed: defaultdict[str, set[str | None]] = defaultdict(set)  # `a[k]` maps k to {a}
         self.returns: list[ast.stmt] = []
         self.loops: list[ast.AST] = []
+        self.yields = False
         pending = [(child, False) for child in reversed(list(ast.iter_child_nodes(root)))]
         while pending:
             node, in_nested_scope = pending.pop()
@@ -77,6 +80,8 @@ class Facts:
             return [node.value]
         elif isinstance(node, ast.Return):
             self.returns.append(node)
+        elif isinstance(node, ast.Yield | ast.YieldFrom):
+            self.yields = True
         elif isinstance(node, ast.FunctionDef):
             self.bound[node.name] = None
         elif isinstance(node, ast.alias):

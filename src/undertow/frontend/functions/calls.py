@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from undertow.frontend.arrays import access, tensors
+from undertow.frontend.arrays import access, struct_arrays, tensors
 from undertow.frontend.definitions.annotations import (
     Annotation,
     ArrayOf,
     ConstOf,
     NumberOf,
     ValueOf,
+    packed_size,
     struct_fields,
 )
 from undertow.frontend.definitions.func import Func, Transformed
@@ -30,6 +31,7 @@ from undertow.frontend.values.traced import (
     UNASSIGNED,
     Cell,
     Kind,
+    Mutable,
     Scalar,
     Scoped,
     Struct,
@@ -127,7 +129,11 @@ def conform(context: Context, value: Any, annotation: Annotation | None, subject
             return numbers.as_kind(b, value, Kind(annotation.dtype)) if annotation.dtype else value
     elif isinstance(annotation, ArrayOf):
         if isinstance(value, View) and annotation.accepts(value.array.dtype, value.extents):
-            return _with_element(context, value, annotation.element)
+            view = _with_element(context, value, annotation.element)
+            return struct_arrays.unpacked(b, view, annotation.struct) if annotation.struct else view
+        if struct_arrays.is_array(value) and value.kind.__element__ is annotation.struct:
+            if annotation.rank in (None, len(struct_arrays.shape_of(b, value))):
+                return value
     elif isinstance(annotation, ValueOf):
         if isinstance(value, View) and math.prod(annotation.shape) > MOST_IN_REGISTERS:
             access.require_shape(b, value, annotation.shape)
@@ -148,6 +154,12 @@ def conform(context: Context, value: Any, annotation: Annotation | None, subject
             raise mistyped(f"{subject} must be known when compiling, as it is a {annotation!r}")
     elif isinstance(value, Struct) and issubclass(value.kind, annotation.kind):
         return value
+    elif isinstance(value, Tensor | View) and (size := packed_size(annotation.kind)):
+        packed = conform(context, value, ValueOf((size,)), subject)
+        made = struct_arrays.from_numbers(
+            iter(tensors.items_of(tensors.operand(b, packed))), annotation.kind
+        )
+        return freeze(made, "is a copy of the numbers of a vector", "change a `.copy()` of it")
     raise mistyped(f"{subject} must be {annotation!r}, not {describe(value)}")
 
 
@@ -208,16 +220,21 @@ def make_struct(context: Context, kind: Any, values: dict[str, Any]) -> Struct:
         for name, annotation in struct_fields(kind).items()
     }
     for part in mutables(tuple(fields.values())):
-        if isinstance(part, Tensor):
-            part.is_element = False
-    made = Struct(kind, fields)
-    if kind.__dataclass_params__.frozen:
-        made.frozen = Unusable("is a frozen dataclass", "make a new one")
-    return made
+        part.is_element = False
+    return Struct(kind, fields)
 
 
-def inline(context: Context, function: Func | Closure, values: dict[str, Any]) -> Any:
-    """Traces the body of `function` here, and returns its result, which may be `Unusable`."""
+def inline(
+    context: Context,
+    function: Func | Closure,
+    values: dict[str, Any],
+    rewritten: Definition | None = None,
+    consumer: ast.For | None = None,
+) -> Any:
+    """Traces the body of `function` here, and returns its result, which may be `Unusable`.
+
+    A generator comes with its `rewritten` definition, and with the loop that is its `consumer`.
+    """
     if isinstance(function, Func):
         func, node, enclosing = function, function.definition, None
     else:
@@ -228,10 +245,12 @@ def inline(context: Context, function: Func | Closure, values: dict[str, Any]) -
     if any(frame.identity == identity and not frame.is_library for frame in context.frames):
         raise Unsupported(f"`{func.__name__}` is recursive, and kernels cannot be", "write a loop")
 
+    node = rewritten or node
     body_facts = facts(node)
     variables = {name: Cell(UNASSIGNED, name) for name in body_facts.bound | body_facts.updated}
     variables |= {name: Cell(value, name) for name, value in values.items()}
-    elements = [x for x in values.values() if isinstance(x, Tensor) and x.is_element]
+    loaded = tuple(x for x in values.values() if isinstance(x, Mutable) and x.is_element)
+    elements = {part: part.frozen for part in mutables(loaded)}
     for element in elements:
         freeze(
             element,
@@ -243,13 +262,14 @@ def inline(context: Context, function: Func | Closure, values: dict[str, Any]) -
     frame = Frame(
         func, node, variables, loc if context.frames else context.site, enclosing, identity
     )
+    frame.consumer = (context.frame, consumer) if consumer else None
     context.frames.append(frame)
     context.checked = checked and func.checked
     context.run([*body_of(node), ast.Return(None, lineno=node.end_lineno or node.lineno)])
     context.frames.pop()
     context.b.loc, context.checked = loc, checked
-    for element in elements:
-        element.frozen = None
+    for element, frozen in elements.items():
+        element.frozen = frozen
     if frame.returned.value is False and context.frames:
         return Unusable("does not exist, since it always raises for arguments such as these")
     return None if frame.result.value is DEAD else frame.result.value

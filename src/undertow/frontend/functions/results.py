@@ -4,7 +4,7 @@ import dataclasses
 from functools import partial
 from typing import Any
 
-from undertow.frontend.arrays import access, tensors, views, whole_arrays
+from undertow.frontend.arrays import access, struct_arrays, tensors, views, whole_arrays
 from undertow.frontend.functions import flattening
 from undertow.frontend.functions.signature import (
     ArrayOutputs,
@@ -54,11 +54,16 @@ class Results:
                     f"`{self.name}` cannot return {describe(x)}", f"return `np.array({x.name})`"
                 )
             if isinstance(x, View) and x.extents:
-                if x.array in self.arguments or x.small_shape is None or x.may_be_cut_short:
+                if (
+                    x.array in self.arguments
+                    or x.memory.chosen_param
+                    or x.small_shape is None
+                    or x.may_be_cut_short
+                ):
                     return x
             return flattening.result_values(self.context.b, x, self.name)[0]
 
-        return map_parts(result, part)
+        return map_parts(struct_arrays.repacked(self.context, result), part)
 
     def store(self, value: Any) -> Returned:
         if value is None:

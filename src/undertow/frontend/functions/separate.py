@@ -30,7 +30,16 @@ from undertow.frontend.values.traced import (
     number,
 )
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import MOST_INLINED, Callee, Const, Function, Op, Value, is_separate_call
+from undertow.ir.nodes import (
+    MOST_INLINED,
+    Callee,
+    Chosen,
+    Const,
+    Function,
+    Op,
+    Value,
+    is_separate_call,
+)
 from undertow.ir.operations import LOOPS
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import I64
@@ -129,6 +138,8 @@ def _find_callee(
         if any(isinstance(root, Memory) for part in mutables(arguments) for root in part.roots):
             return None
         arrays = [x.array for x in leaves(arguments) if isinstance(x, View)]
+        if any(isinstance(array, Chosen) for array in arrays):  # It may be one of the others.
+            return None
         key = (
             func,
             context.checked,

@@ -6,7 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import primitives, scratch, tensors, vector_builtins, whole_arrays
+from undertow.frontend.arrays import (
+    primitives,
+    scratch,
+    struct_arrays,
+    tensors,
+    vector_builtins,
+    whole_arrays,
+)
 from undertow.frontend.control import sequences
 from undertow.frontend.functions import derivatives, routines
 from undertow.frontend.syntax import elementwise, formatting, library, standard_names, subscripts
@@ -32,6 +39,8 @@ Meaning = Callable[..., Any]
 def _copy(context: Context, value: Any) -> Any:
     if isinstance(value, View):
         return scratch.copy(context, value)
+    if struct_arrays.is_array(value):
+        return map_leaves(value, partial(whole_arrays.copy, context))
     return map_leaves(value, lambda leaf: leaf)
 
 
@@ -52,7 +61,14 @@ def _array(context: Context, object: Any, dtype: Any = None) -> Any:
 
 def _bitcast(context: Context, x: Any, dtype: Any) -> Any:
     b, to = context.b, scratch.dtype_of(dtype)
-    return tensors.each(b, lambda x: Number(b("bitcast", numbers.value_of(b, x), attr=to)), x)
+
+    def reinterpret(x: Scalar) -> Scalar:
+        dtype = kind_of(x).dtype
+        if dtype.size != to.size or not {dtype.kind, to.kind} <= {*"iuf"}:
+            raise mistyped(f"`bitcast` takes integers or floats of one size, not {dtype} and {to}")
+        return Number(b("bitcast", numbers.value_of(b, x), attr=to))
+
+    return whole_arrays.each(context, reinterpret, x)
 
 
 def _singular(context: Context, value: Any, probe: Scalar, point: str) -> Any:
@@ -103,6 +119,8 @@ MEANINGS: dict[str, Meaning] = {
     **vector_builtins.MEANINGS,
     **primitives.MEANINGS,
     **scratch.MEANINGS,
+    "atomic_cas": subscripts.atomic_cas,
+    "atomic_exchange": subscripts.atomic_exchange,
     "call_by_name": library.call_by_name,
     "fortran": routines.call_fortran,
     "jvp": derivatives.jvp,

@@ -14,17 +14,19 @@ from undertow.frontend.definitions.annotations import ValueOf
 from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.func import Func, Helper, Rules, Transformed, without_numba
 from undertow.frontend.definitions.routine import CompileTime, Routine
+from undertow.frontend.definitions.source import facts
 from undertow.frontend.functions import calls, derivatives, routines, rules, separate
-from undertow.frontend.syntax import formatting, library
+from undertow.frontend.syntax import formatting, library, methods
 from undertow.frontend.syntax.builtins import MEANINGS
-from undertow.frontend.syntax.subscripts import Method
+from undertow.frontend.syntax.methods import Method
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import describe
+from undertow.frontend.values.traced import Callback, describe
 
 _signature = functools.cache(inspect.signature)
 # The source of these packages is not in the kernel language, so a refusal names the call instead.
 _NEVER_READ = {"numpy", "scipy", "numba", "jax", "torch", "undertow", *sys.stdlib_module_names}
+_OWN_SOURCES = ("undertow.language", "undertow.library")  # These packages are, though.
 
 
 def call(
@@ -36,6 +38,8 @@ def call(
 ) -> Any:
     meaning = meaning_of(function)
     if isinstance(meaning, str):
+        if (result := methods.call_builtin(context, meaning, args)) is not NotImplemented:
+            return result
         builtin = functools.partial(_call_builtin, context, function, meaning)
         return library.call_builtin(context, function, meaning, builtin, args, kwargs)
     if isinstance(function, CompileTime):
@@ -47,6 +51,8 @@ def call(
         function = _as_func(function, function.__code__)
     if isinstance(function, Func):
         values = calls.bind_func(context, function, args, kwargs)
+        if function.is_generator:
+            return sequences.Generator(function, values, context.b.loop_depth)
         custom = context.captures.entry(vars(function), "rules")
         if custom != Rules() or (function.outline and context.frames):
             return rules.call(context, function, custom, values)
@@ -54,7 +60,13 @@ def call(
     if isinstance(function, calls.Closure):
         bound = calls.bind(function.signature, "this function", args, kwargs)
         bound.apply_defaults()
+        if facts(function.node).yields:
+            return sequences.Generator(function, bound.arguments, context.b.loop_depth)
         return calls.inline(context, function, bound.arguments)
+    if isinstance(function, Callback):
+        return function.function(*args)
+    if method := methods.special(context, function, "__call__"):
+        return context.call(method, args, kwargs)
     if isinstance(function, Method):
         return context.call(function.function, (function.owner, *args), kwargs)
     if isinstance(function, types.MethodType) and (
@@ -105,7 +117,7 @@ def _is_helper(function: Any) -> bool:
     if not isinstance(function, types.FunctionType):
         return False
     module = str(function.__module__)
-    return module.startswith("undertow.language") or _package_of(function) not in _NEVER_READ
+    return module.startswith(_OWN_SOURCES) or _package_of(function) not in _NEVER_READ
 
 
 @functools.lru_cache(maxsize=4096)

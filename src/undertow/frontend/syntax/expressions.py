@@ -11,11 +11,11 @@ import numpy as np
 from undertow.frontend.arrays import tensors, whole_arrays
 from undertow.frontend.control import lists
 from undertow.frontend.control.branches import LONGEST_CHAIN, Arm, branch, first_true
-from undertow.frontend.control.sequences import rows_of, unpack
+from undertow.frontend.control.sequences import Generator, rows_of, unpack
 from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.source import names_in, root_name
 from undertow.frontend.functions.calls import Closure
-from undertow.frontend.syntax import formatting, generators, subscripts
+from undertow.frontend.syntax import formatting, generators, methods, subscripts, yields
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.captures import MISSING
@@ -166,14 +166,16 @@ def _unary(context: Context, node: ast.UnaryOp) -> Any:
     b = context.b
     if isinstance(node.op, ast.Not):
         return number(b("not", condition(context, node.operand)), weak=True)
-    value = context.evaluate(node.operand)
-    return whole_arrays.each(context, partial(numbers.unary, b, _UNARY[type(node.op)]), value)
+    value, code = context.evaluate(node.operand), _UNARY[type(node.op)]
+    if method := methods.special(context, value, f"__{code}__"):
+        return methods.result(context, method)
+    return whole_arrays.each(context, partial(numbers.unary, b, code), value)
 
 
 def condition(context: Context, node: ast.expr) -> Value:
     """Returns `bool(node)` as an IR value. The operands of `and` and `or` may differ in type."""
     if not isinstance(node, ast.BoolOp):
-        return tensors.truth(context.b, context.evaluate(node))
+        return methods.truth(context, context.evaluate(node))
 
     def test(operand: ast.expr) -> Scalar:
         return number(condition(context, operand), weak=True)
@@ -198,7 +200,7 @@ def _short_circuit(
     first = operands[0]()
     if len(operands) == 1:
         return first
-    test = tensors.truth(context.b, first)
+    test = methods.truth(context, first)
     if getattr(first, "value", None) is test:  # Each arm knows the value of a bool.
         first = number(numbers.truth(context.b, not is_and), first.weak)
     arms = partial(_short_circuit, context, is_and, operands[1:], may_regroup), lambda: first
@@ -236,6 +238,8 @@ def _comparison(context: Context, node: ast.Compare) -> Any:
 
 def _compare(context: Context, op: type, x: Any, y: Any) -> Any:
     b = context.b
+    if (result := methods.compare(context, op, x, y)) is not NotImplemented:
+        return result
     if op in _MIRRORED:
         op, x, y = _MIRRORED[op], y, x
     if op in (ast.Is, ast.IsNot):
@@ -289,6 +293,15 @@ def call(context: Context, node: ast.Call) -> Any:
         if keyword.arg is None:
             raise Unsupported("`**` is not part of the kernel language", "name each argument")
         kwargs[keyword.arg] = context.evaluate(keyword.value)
+    if args and isinstance(args[0], Generator):
+        if reduction := generators.of_items(meaning, node):
+            function, kwargs["__items"], args = (
+                Closure.define(context, reduction),
+                args[0],
+                args[1:],
+            )
+        elif function is enumerate:
+            function = yields.numbered
     if args and isinstance(args[0], GrowingList):
         if _stacks(function, args, kwargs):
             function = np.array

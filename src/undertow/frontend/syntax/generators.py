@@ -64,6 +64,21 @@ def is_reduction(meaning: object, node: ast.Call) -> bool:
     return isinstance(node.args[0], kinds) and len(node.args) <= 1 + (meaning == "python_sum")
 
 
+def of_items(meaning: object, node: ast.Call) -> ast.FunctionDef | None:
+    """Returns a function that reduces its argument `__items` as `meaning` does, if there is one."""
+    if not isinstance(meaning, str) or meaning not in _TEMPLATES:
+        return None
+    return as_function(meaning, _each_item(node))
+
+
+@functools.lru_cache(maxsize=1024)
+def _each_item(like: ast.Call) -> Any:
+    expression = ast.parse("(each for each in None)", mode="eval").body
+    for part in ast.walk(expression):
+        ast.copy_location(part, like)
+    return expression
+
+
 @functools.lru_cache(maxsize=1024)
 def as_function(meaning: str, node: Comprehension) -> ast.FunctionDef:
     """Returns a function that takes the rest of the call's arguments, and gives its result."""

@@ -12,7 +12,7 @@ from undertow.frontend.arrays import scratch, tensors, vector_builtins, whole_ar
 from undertow.frontend.control import sequences
 from undertow.frontend.definitions.builtin import Builtin, define
 from undertow.frontend.functions import calls
-from undertow.frontend.syntax import elementwise, formatting, subscripts
+from undertow.frontend.syntax import elementwise, formatting, methods, subscripts
 from undertow.frontend.unsupported import mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -143,6 +143,8 @@ _PYTHON: dict[Any, Callable[..., Any]] = {
     any: partial(_any_or_all, "or"),
     all: partial(_any_or_all, "and"),
     divmod: _divmod,
+    isinstance: methods.is_instance,
+    type: lambda context, value, /: context.captures.constant(methods.class_of(value), "type"),
     print: formatting.print_values,
     math.prod: _product,
     np.ndindex: _ndindex,

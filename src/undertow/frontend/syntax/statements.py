@@ -14,9 +14,10 @@ from undertow.frontend.control import loops
 from undertow.frontend.control.branches import LONGEST_CHAIN, branch, first_true
 from undertow.frontend.control.merging import give_name
 from undertow.frontend.control.parallel import trace_parallel
-from undertow.frontend.control.sequences import Items, Parallel, items_of, unpack
+from undertow.frontend.control.sequences import Generator, Items, Parallel, items_of, unpack
 from undertow.frontend.definitions.annotations import ArrayOf
 from undertow.frontend.definitions.source import (
+    LOOP_BODY,
     always_exits,
     facts,
     imported_name,
@@ -24,7 +25,7 @@ from undertow.frontend.definitions.source import (
     only_raises,
 )
 from undertow.frontend.functions.calls import Closure, conform
-from undertow.frontend.syntax import expressions, formatting, updates
+from undertow.frontend.syntax import expressions, formatting, methods, updates, yields
 from undertow.frontend.syntax.reductions import trace_reduction
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
@@ -35,6 +36,7 @@ from undertow.frontend.values.traced import (
     List,
     Number,
     Scalar,
+    Struct,
     Tensor,
     View,
     describe,
@@ -147,9 +149,9 @@ def _assign_variable(context: Context, name: str, value: Any) -> None:
     frame = context.frame
     if isinstance(value, Number):
         give_name(value.value, name)
-    elif isinstance(value, Tensor):
+    elif isinstance(value, Tensor | Struct):
         value.is_element = False
-        if not frame.is_library:
+        if isinstance(value, Tensor) and not frame.is_library:
             value.cells[0].name = name
     elif isinstance(value, View):
         give_name(value.array, name)
@@ -310,8 +312,14 @@ def _loop_without_else(context: Context, node: ast.For | ast.While) -> None:
     if isinstance(node, ast.While):
         return loops.trace_while(context, node, partial(expressions.condition, context, node.test))
     sequence = context.evaluate(node.iter)
+    if iterate := methods.special(context, sequence, "__iter__"):
+        sequence = context.call(iterate, (), {})
+    if isinstance(sequence, Generator):
+        return yields.trace_loop(context, node, sequence)
     if not isinstance(sequence, Parallel):
         return loops.trace_for(context, node, items_of(context, sequence))
+    if LOOP_BODY in facts(node).reads:
+        raise Unsupported("a parallel loop cannot `yield`", "loop over a `range`")
     if node.orelse:
         raise Unsupported("a parallel loop cannot have an `else`", "put that code after the loop")
     exits = [x for x in jumps(node.body) if isinstance(x, ast.Break)] + facts(node).returns

@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import inspect
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,15 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import access, reshaping, selections, slices, tensors, whole_arrays
+from undertow.frontend.arrays import (
+    access,
+    choices,
+    reshaping,
+    selections,
+    slices,
+    struct_arrays,
+    tensors,
+    whole_arrays,
+)
 from undertow.frontend.arrays.selections import Selection
 from undertow.frontend.control.branches import branch, switch
 from undertow.frontend.control.sequences import rows_of
-from undertow.frontend.definitions.annotations import is_struct
 from undertow.frontend.definitions.builtin import Builtin, ScalarType, scalar_type
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.definitions.source import root_name
 from undertow.frontend.definitions.vector import COMPONENTS
+from undertow.frontend.syntax import methods
+from undertow.frontend.syntax.methods import Accessor, Method
 from undertow.frontend.unsupported import UnassignedError, Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.captures import MISSING
@@ -31,6 +40,7 @@ from undertow.frontend.values.traced import (
     List,
     LocalList,
     MaybeAssigned,
+    Number,
     Scalar,
     Scoped,
     Struct,
@@ -41,19 +51,10 @@ from undertow.frontend.values.traced import (
     known,
     quoted,
 )
-from undertow.ir.nodes import TRUE
+from undertow.ir.nodes import TRUE, Value
 
 _METHODS = {"copy", "astype", "sum", "mean", "dot", "any", "all", "trace"}
 _RENAMED = {"min": "amin", "max": "amax"}
-
-
-@dataclass(eq=False)
-class Method(Scoped):
-    """A function that is bound to its first argument."""
-
-    function: Any
-    owner: Any
-    description = "a method"
 
 
 @dataclass
@@ -97,16 +98,26 @@ class Entry:
     container: List | GrowingList | Dict
 
 
+@dataclass
+class Column:
+    """A field of an array of structs, as a place. Assigning it writes the array `value`."""
+
+    value: Any
+
+
 def locate(context: Context, node: ast.expr) -> Any:
     """Evaluates `node`, but returns a place that it names without reading it.
 
-    A place is a `View`, a `Selection`, a `TensorPart`, a `Field` or an `Entry`.
+    A place is a `View`, a `Selection`, a `TensorPart`, a `Field`, an `Entry`, a `Column`, an
+    `Accessor`, or a part of an array of structs.
     """
     if not isinstance(node, ast.Subscript | ast.Attribute):
         return context.evaluate(node)
     base, name = locate(context, node.value), root_name(node) or ast.unparse(node.value)
-    base = base.value if isinstance(base, Entry) else base
-    if isinstance(base, Field | Selection) or (isinstance(base, TensorPart) and base.needs_array):
+    base = base.value if isinstance(base, Entry | Column) else base
+    if isinstance(base, Field | Selection | Accessor) or (
+        isinstance(base, TensorPart) and base.needs_array
+    ):
         base = read(context, base, node.value)
     if isinstance(node, ast.Subscript):
         key = context.evaluate(node.slice)
@@ -115,13 +126,18 @@ def locate(context: Context, node: ast.expr) -> Any:
     if node.attr in COMPONENTS and _rank(base) == 1:
         return _subscript(context, base, [COMPONENTS[node.attr]], name, None)
     if isinstance(base, Struct) and node.attr in base.fields:
-        return Field(base, base.fields[node.attr])
+        cell = base.fields[node.attr]
+        return Column(cell.read()) if struct_arrays.is_array(base) else Field(base, cell)
     return _attribute(context, read(context, base, node.value), node)
 
 
 def read(context: Context, place: Any, node: ast.expr) -> Any:
     """Returns the value of what `locate` found for `node`."""
-    place = place.value if isinstance(place, Entry) else place
+    place = place.value if isinstance(place, Entry | Column) else place
+    if isinstance(place, Accessor):
+        return place.read()
+    if struct_arrays.is_array(place):
+        return struct_arrays.read(context, place)
     if isinstance(place, TensorPart) and place.needs_array:
         copy = whole_arrays.as_alias(context, place.tensor)
         place = array_place(context, replace(copy, name=place.name), place.keys)
@@ -156,6 +172,10 @@ def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any
         base = tensors.get(context, base.tensor, base.keys, name)
     if isinstance(base, GrowingList) and isinstance(key, Scalar):
         return Entry(access.index(context, rows_of(context.b, base), keys), base)
+    if struct_arrays.is_array(base):
+        return struct_arrays.subscript(context, base, keys)
+    if accessor := methods.item(context, base, key):
+        return accessor
     if isinstance(base, Dict):
         return Entry(_entry(base, key, name), base)
     if isinstance(base, View):
@@ -193,8 +213,17 @@ def _tuple_item(context: Context, items: tuple[Any, ...], key: Any, name: str) -
         values = tensors.make(context.b, (len(items),), items)
         return tensors.read(context.b, values, (), found)  # type: ignore[arg-type]
     selector = tensors.position(context, (len(items),), 0, key, name)
-    arms = [functools.partial(items.__getitem__, k) for k in range(len(items))]
-    return Cell(switch(context, selector, arms), f"{name}[...]").read()
+    return Cell(_choose(context, selector, items), f"{name}[...]").read()
+
+
+def _choose(context: Context, selector: Value, items: Sequence[Any]) -> Any:
+    """Returns `items[selector]`. Like arrays are not copied, even inside tuples and structs."""
+
+    def pick(options: Sequence[Any]) -> Any:
+        arms = [functools.partial(options.__getitem__, k) for k in range(len(options))]
+        return switch(context, selector, arms)
+
+    return pick(choices.with_chosen_arrays(context, selector, items))
 
 
 def _would_change_integers(items: Sequence[Scalar]) -> bool:
@@ -216,21 +245,21 @@ def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
             return Method(Builtin(_RENAMED.get(name, name), id), owner)
         if callable(method := getattr(np.ndarray, name, None)):
             return Method(method, owner)
-    elif isinstance(owner, Struct):
-        if (member := _member(context, owner, node)) is not MISSING:
-            return member
+    elif struct_arrays.is_array(owner) and name in ("shape", "ndim", "size"):
+        return _layout(context, struct_arrays.columns(owner)[0], name)
+    elif name in getattr(type(owner), "_fields", ()) and isinstance(owner, tuple):
+        return getattr(owner, name)
+    elif (member := methods.member(context, owner, node)) is not MISSING:
+        return member
     elif isinstance(owner, Dict):
         if name in ("keys", "values", "items"):
             return Method(Builtin("python_tuple", id), tuple(getattr(owner.entries, name)()))
-    elif isinstance(owner, tuple):
-        if name in getattr(owner, "_fields", ()):
-            return getattr(owner, name)
-        if isinstance(owner, List):
-            raise list_change_refusal()
+    elif isinstance(owner, List):
+        raise list_change_refusal()
     elif isinstance(owner, ScalarType):
         if name in ("kind", "itemsize", "type"):
             return {"kind": owner.ir.kind, "itemsize": owner.ir.size, "type": owner}[name]
-    elif not isinstance(owner, Scoped):
+    elif not isinstance(owner, Scoped | Struct | tuple):
         member = context.captures.attribute(owner, name)
         if member is not MISSING:
             plain = isinstance(member, types.ModuleType | Builtin | Func | np.ufunc)
@@ -238,20 +267,6 @@ def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
     raise Unsupported(
         f"`{ast.unparse(node.value)}` is {describe(owner)}, which has no `.{name}` here"
     )
-
-
-def _member(context: Context, owner: Struct, node: ast.Attribute) -> Any:
-    """Returns an attribute that a struct has from its class, or MISSING."""
-    context.captures.require_bound(owner.kind, node.attr)
-    member = context.captures.attribute(owner.kind, node.attr)
-    declared = inspect.getattr_static(owner.kind, node.attr, None)
-    if isinstance(declared, property):
-        return Cell(context.call(declared.fget, (owner,), {}), ast.unparse(node)).read()
-    if node.attr == "copy" and is_struct(owner.kind) and not isinstance(declared, Func):
-        return Method(Builtin("copy", id), owner)
-    if isinstance(declared, Func | types.FunctionType):
-        return Method(member, owner)
-    return context.captures.constant(member, ast.unparse(node))
 
 
 def _layout(context: Context, owner: Scalar | Tensor | View, name: str) -> Any:
@@ -307,17 +322,48 @@ def _write_short_slice(context: Context, view: View, value: Any, code: str | Non
     branch(context, is_whole, write_whole, lambda: whole_arrays.write(context, view, value, code))
 
 
-def atomic(code: str, context: Context, a: Any, index: Any, v: Any) -> Any:
+def _atomic_place(code: str, context: Context, a: Any, index: Any) -> View:
     if not isinstance(a, View):
         raise mistyped(
             f"an atomic updates an array, not {describe(a)}", f"write `ut.{code}(a, i, v)`"
         )
-    view = access.index(context, a, index if isinstance(index, tuple) else [index])
-    return write_view(context, view, v, code)
+    return access.index(context, a, index if isinstance(index, tuple) else [index])
+
+
+def atomic(code: str, context: Context, a: Any, index: Any, v: Any) -> Any:
+    return write_view(context, _atomic_place(code, context, a, index), v, code)
+
+
+def atomic_exchange(context: Context, a: Any, index: Any, v: Any) -> Scalar:
+    return _swap("exchange", context, a, index, v)
+
+
+def atomic_cas(context: Context, a: Any, index: Any, expected: Any, new: Any) -> Scalar:
+    return _swap("cas", context, a, index, new, expected)
+
+
+def _swap(kind: str, context: Context, a: Any, index: Any, *operands: Any) -> Scalar:
+    b, view = context.b, _atomic_place(f"atomic_{kind}", context, a, index)
+    dtype = view.array.dtype
+    if view.extents:
+        raise mistyped(f"`atomic_{kind}` needs an index for each axis of {view.label}")
+    values = [tensors.scalar(b, x, f"an operand of `atomic_{kind}`") for x in operands]
+    if not all(each.is_integer for each in (dtype, *(kind_of(x).dtype for x in values))):
+        raise mistyped(
+            f"`atomic_{kind}` works only on integers", "convert a float's bits with `ut.bitcast`"
+        )
+    args = [view.array, *(numbers.convert_exactly(b, x, dtype) for x in values)]
+    op = b.emit("accumulate", [*args, *access.address(b, view, ())], [dtype], attr=kind)
+    access.note_write(context, view)
+    return Number(op.result)
 
 
 def combine(context: Context, code: str, x: Any, y: Any) -> Any:
     """Applies a binary operator to any operands, tuples included."""
+    if (result := methods.binary(context, code, x, y)) is not NotImplemented:
+        return result
+    if code == "or" and isinstance(y, type | ScalarType):  # `isinstance` takes a tuple too.
+        return x, y
     if isinstance(x, tuple) and isinstance(y, tuple) and code == "add":
         return List(x + y) if isinstance(x, List) else x + y
     items, times = (x, y) if isinstance(x, tuple) else (y, x)

@@ -5,12 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from undertow.frontend.arrays import access, selections, tensors, whole_arrays
+from undertow.frontend.arrays import access, selections, struct_arrays, tensors, whole_arrays
 from undertow.frontend.arrays.selections import Selection
 from undertow.frontend.control.parallel import Shared
+from undertow.frontend.definitions.annotations import StructOf
 from undertow.frontend.definitions.source import root_name
 from undertow.frontend.definitions.vector import COMPONENTS
+from undertow.frontend.functions.calls import conform
+from undertow.frontend.syntax import methods
+from undertow.frontend.syntax.methods import Accessor
 from undertow.frontend.syntax.subscripts import (
+    Column,
     Entry,
     Field,
     TensorPart,
@@ -28,6 +33,7 @@ from undertow.frontend.values.traced import (
     Dict,
     List,
     Scalar,
+    Struct,
     Tensor,
     View,
     kind_of,
@@ -44,6 +50,10 @@ def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -
         context.write(place.cell, value)
     elif isinstance(place, View):
         write_view(context, place, value, None)
+    elif isinstance(place, Accessor):
+        _write_by_methods(place, value, target)
+    elif isinstance(place, Struct):
+        _write_structs(context, place, value)
     elif isinstance(place, Selection) or place.needs_array:
         _write_through_arrays(context, place, value, None, root)
     else:
@@ -52,10 +62,37 @@ def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -
         _replace(context, place.tensor, found, values, root)
 
 
+def _write_by_methods(place: Accessor, value: Any, target: ast.expr) -> None:
+    if place.write is None:
+        method = "a setter" if isinstance(target, ast.Attribute) else "`__setitem__`"
+        raise Unsupported(f"cannot assign to `{ast.unparse(target)}`", f"give its class {method}")
+    place.write(value)
+
+
+def _write_structs(context: Context, array: Any, value: Any) -> None:
+    """Stores a struct, or an array of structs, in a part of an array of them."""
+    if not (isinstance(value, Struct) and value.kind is array.kind):
+        value = conform(context, value, StructOf(array.kind.__element__), "the value")
+    for name, cell in array.fields.items():
+        place, part = cell.read(), value.fields[name].read()
+        if isinstance(place, Struct):
+            _write_structs(context, place, part)
+        elif isinstance(place, Selection):
+            selections.write(context, place, part, None)
+        else:
+            write_view(context, place, part, None)
+
+
 def _locate_target(
     context: Context, target: ast.Subscript | ast.Attribute, is_update: bool = False
-) -> View | Selection | TensorPart | Field:
+) -> View | Selection | TensorPart | Field | Accessor | Struct:
     place = locate(context, target)
+    if isinstance(place, Column):
+        return place.value  # type: ignore[no-any-return]
+    if isinstance(place, Accessor):
+        return place
+    if isinstance(target, ast.Subscript) and struct_arrays.is_array(place):
+        return place  # type: ignore[no-any-return]
     if isinstance(place, Entry):
         if (
             is_update and isinstance(place.value, View) and place.value.extents
@@ -120,6 +157,11 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
         place: Any = _locate_target(context, target, is_update=True)
     else:
         place = context.frame.variables[str(root)]
+    if isinstance(place, Accessor):
+        return _write_by_methods(place, _updated(context, code, place.read(), operand()), target)
+    if isinstance(place, Struct):
+        value = _updated(context, code, struct_arrays.read(context, place, False), operand())
+        return _write_structs(context, place, value)
     if isinstance(place, Field):
         owner, place = place.owner, place.cell
     if isinstance(place, Cell):
@@ -130,7 +172,7 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
         if isinstance(place, List):
             raise list_change_refusal()
         if not isinstance(place, Tensor | View):
-            value = combine(context, code, place, operand())
+            value = _updated(context, code, place, operand())
             if owner:
                 context.before_mutation(owner, root)
             return context.write(cell, value)
@@ -144,6 +186,19 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
         else TensorPart(place, [], root or ast.unparse(target))
     )
     _update_part(context, part, code, operand, root)
+
+
+def _updated(context: Context, code: str, old: Any, operand: Any) -> Any:
+    """Returns what `old op= operand` assigns. An array, a vector or a matrix changes in place."""
+    if isinstance(old, View) and old.extents:
+        _update_view(context, old, code, lambda: operand)
+    elif isinstance(old, Tensor):
+        _update_part(context, TensorPart(old, [], "this value"), code, lambda: operand, None)
+    elif (new := methods.in_place(context, code, old, operand)) is NotImplemented:
+        return combine(context, code, old, operand)
+    else:
+        return new
+    return old
 
 
 def _update_view(context: Context, view: View, code: str, operand: Callable[[], Any]) -> None:

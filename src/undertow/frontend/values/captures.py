@@ -2,15 +2,17 @@
 
 import types
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from undertow.frontend.definitions.annotations import is_struct, struct_fields
+from undertow.frontend.definitions.annotations import ArrayOf, is_struct, struct_fields
 from undertow.frontend.definitions.builtin import as_dtype, scalar_type
+from undertow.frontend.definitions.struct_array import StructArray
 from undertow.frontend.definitions.vector import Vector
 from undertow.frontend.unsupported import Unsupported
-from undertow.frontend.values.traced import Number, Struct, Tensor, freeze
+from undertow.frontend.values.traced import Number, Struct, Tensor, View, freeze
 from undertow.ir.nodes import const
 from undertow.ir.types import FROM_NUMPY
 
@@ -130,6 +132,9 @@ class Captures:
                 field: self.constant(self.attribute(value, field), f"{name}.{field}")
                 for field in struct_fields(type(value))
             }
+            for field, annotation in struct_fields(type(value)).items():
+                if isinstance(value, StructArray) and isinstance(annotation, ArrayOf):
+                    fields[field] = _with_element(fields[field], annotation.element, name)
             return freeze(Struct(type(value), fields), "is a captured constant", _TO_CHANGE)
         if isinstance(value, np.dtype) and (dtype := as_dtype(value)):
             return scalar_type(dtype)
@@ -150,3 +155,10 @@ class Captures:
                 "use a tuple, or pass an array",
             )
         return value
+
+
+def _with_element(column: Any, element: tuple[int, ...], name: str) -> View:
+    """Returns a field of a captured array of structs as an array of vectors or matrices."""
+    if not isinstance(column, View) or (element and column.extents[-len(element) :] != element):
+        raise Unsupported(f"a kernel cannot capture `{name}`", "pass it as an argument")
+    return replace(column, element=len(element))

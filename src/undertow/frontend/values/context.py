@@ -59,6 +59,7 @@ class Frame:
     no_break: Cell | None = None  # false after `break`, if the innermost loop has an `else`
     declared: dict[str, ArrayOf] = field(default_factory=dict)  # annotations of local arrays
     passed_names: frozenset[str | None] = frozenset()  # names passed to the call in progress
+    consumer: "tuple[Frame, ast.For] | None" = None  # the loop that runs over this generator
 
     def find(self, name: str) -> Cell | None:
         """Returns the variable that `name` means here, or None if it is captured from Python."""

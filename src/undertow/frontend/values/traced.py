@@ -151,6 +151,7 @@ class Mutable:
         self.cells = tuple(cells)
         self.created = timestamp()
         self.frozen: Unusable | None = None  # why it may not be changed
+        self.is_element = False  # True if `a[i]` has just loaded it, and no variable holds it.
         self.roots: dict[Mutable, None] = {}  # the original objects whose memory this may share
         self.aliases: list[Mutable] = []  # the objects that have this one among their roots
         for source in sources:
@@ -167,7 +168,6 @@ class Tensor(Mutable):
     def __init__(self, shape: tuple[int, ...], items: Any, sources: Iterable[Mutable] = ()) -> None:
         super().__init__([Cell(items)], sources)
         self.shape = shape
-        self.is_element = False  # True if `a[i]` has just loaded it, and no variable holds it.
 
     @property
     def items(self) -> tuple[Scalar, ...]:
@@ -182,6 +182,8 @@ class Struct(Mutable):
         self.fields = {name: Cell(value, name) for name, value in fields.items()}
         super().__init__(self.fields.values(), sources)
         self.kind = kind
+        if getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
+            self.frozen = Unusable("is a frozen dataclass", "make a new one")
 
 
 class Memory(Mutable):
@@ -200,6 +202,9 @@ class Memory(Mutable):
         self.chosen_param: Value | None = None
         self.partners: dict[Mutable, None] = {}
         self.writes = 0
+        # If the array is `Chosen`, these are the others that it may be. Each has it in `choices`.
+        self.originals: list[Memory] = [self]
+        self.choices: list[Memory] = []
         self.frozen = Unusable(
             "may be a view of an array", "index the array itself, as in `a[1:3] *= 2`"
         )
@@ -209,7 +214,14 @@ class Memory(Mutable):
         return quoted(self.name, "a temporary array")
 
     def and_partners(self) -> list[Mutable]:
-        return [self, *self.partners]
+        return [x for same in self.overlapping() for x in (same, *same.partners)]
+
+    def overlapping(self) -> list["Memory"]:
+        """Returns each memory that may be this one at run time, including itself."""
+        return [*{x: None for original in self.originals for x in (original, *original.choices)}]
+
+    def overlaps(self, other: "Memory") -> bool:
+        return other in self.overlapping()
 
     def may_stand_for(self, other: Mutable) -> bool:
         """Makes `other` a partner, and returns whether it was not one before."""
@@ -239,8 +251,9 @@ class View:
     @property
     def array(self) -> Value:
         """The IR array, for reading or writing."""
-        if isinstance(stale := self.memory.staleness.value, Unusable):
-            raise stale.error(self.label)
+        for memory in self.memory.originals:
+            if isinstance(stale := memory.staleness.value, Unusable):
+                raise stale.error(self.label)
         return self.memory.array
 
     @property
@@ -284,6 +297,13 @@ class Scoped:
     """An object that holds IR values in a way that cannot flow out of a branch or a loop."""
 
     description = "a value"
+
+
+@dataclass(eq=False)
+class Callback(Scoped):
+    """A function of the tracer's own, which generated syntax calls."""
+
+    function: Callable[..., Any]
 
 
 @dataclass(eq=False)

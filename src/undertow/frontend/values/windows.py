@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
-from undertow.ir.nodes import ONE, Const, Value
+from undertow.ir.nodes import ONE, Chosen, Const, Value
 
 
 @dataclass(frozen=True)
@@ -100,5 +100,7 @@ class StridedArrays:
     was_consulted: bool = False
 
     def __contains__(self, array: Value) -> bool:
+        if isinstance(array, Chosen):
+            return any(option in self for option in array.options)
         self.was_consulted |= array.op is None
         return array in self.params

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from undertow.analysis.aliasing import Element, ElementMap
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Block, Const, Function, Op, Value, carried
-from undertow.ir.operations import WRITES
+from undertow.ir.operations import SWAPS, WRITES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 
@@ -44,7 +44,7 @@ class _Forwarder(Rewriter):
     def visit(self, op: Op) -> Values:
         if op.code == "load":
             return (self.load((self[op.args[0]], tuple(self.all(op.indices)))),)
-        if op.code in WRITES:
+        if op.code in WRITES and op.attr not in SWAPS:
             return self.write(op)
         if op.blocks:
             return self.region(op)

@@ -6,7 +6,7 @@ from math import prod
 from undertow.analysis.nest import Nest
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Block, Const, Function, Op, Value, const
-from undertow.ir.operations import ACCESSES, WRITES
+from undertow.ir.operations import ACCESSES, SWAPS, WRITES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 
@@ -27,6 +27,7 @@ def _fits(nest: Nest, array: Value) -> bool:
     small = None not in array.shape and prod(n or 0 for n in array.shape) <= _MOST_CELLS
     return small and all(
         op.code in ACCESSES
+        and op.attr not in SWAPS
         and all(
             isinstance(i, Const) and 0 <= i.value < (n or 0)
             for i, n in zip(op.indices, array.shape, strict=True)

@@ -13,6 +13,7 @@ from undertow.frontend.definitions.annotations import (
     Annotation,
     ArrayOf,
     ConstOf,
+    StructOf,
     ValueOf,
     is_struct,
     struct_fields,
@@ -163,7 +164,7 @@ class Binding:
         staged = array if array is not None and span.source is not array else None
         layout = span.layout
         shape, weak = layout.type.shape, layout.role == "weak"
-        is_value = isinstance(annotation, ValueOf) or (
+        is_value = isinstance(annotation, ValueOf | StructOf) or (
             layout.role != "array" and annotation is None
         )
         if isinstance(annotation, ArrayOf):

@@ -4,12 +4,13 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from undertow.frontend.definitions import struct_array
 from undertow.frontend.definitions.builtin import Builtin, ScalarType, define
 from undertow.frontend.hooks import hooks
 from undertow.language.numpy import definition_of
@@ -35,7 +36,8 @@ _LEAST_BLAS_WORK = 1 << 16  # A product with fewer multiplications is not worth 
 _MOST_COMPONENTS = 256  # Each component of a vector or matrix is a variable in compiled code.
 
 
-def _dense_layout(shape: Any, dtype: Any) -> Layout:
+def _new(make: Callable[[Layout, str], Span], shape: Any, dtype: Any, device: str) -> Array:
+    """Makes an array, whose `dtype` may also be a struct, or the type of a vector or matrix."""
     try:
         is_sequence = isinstance(shape, tuple | list) or np.ndim(shape)
         extents = tuple(map(operator.index, shape if is_sequence else (shape,)))
@@ -45,17 +47,21 @@ def _dense_layout(shape: Any, dtype: Any) -> Layout:
         raise ValueError(f"`shape` cannot have a negative extent: {shape!r}")
     if math.prod(n or 1 for n in extents) >= 1 << 56:
         raise MemoryError(f"an array of shape {extents} is too large")
-    return dense(require_dtype(float if dtype is None else dtype), extents)
+    if struct_array.is_element_type(dtype):
+        made = struct_array.make(dtype, lambda last, each: _new(make, extents + last, each, device))
+        return cast(Array, made)
+    layout = dense(require_dtype(float if dtype is None else dtype), extents)
+    return wrap(make(layout, require_device(device)))
 
 
 def empty(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:
     """Returns an uninitialised array, of float64 by default."""
-    return wrap(copying.empty(_dense_layout(shape, dtype), require_device(device)))
+    return _new(copying.empty, shape, dtype, device)
 
 
 def zeros(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:
     """Returns an array of zeros, of float64 by default."""
-    return wrap(copying.zeros(_dense_layout(shape, dtype), require_device(device)))
+    return _new(copying.zeros, shape, dtype, device)
 
 
 def ones(shape: ShapeLike, dtype: Any = None, device: str = "cpu") -> Array:
@@ -67,12 +73,19 @@ def full(shape: ShapeLike, fill_value: Any, dtype: Any = None, device: str = "cp
     """Returns an array of `fill_value`, by default with the dtype of that value."""
     if dtype is None:
         dtype = as_span(fill_value, "`fill_value`").layout.dtype.numpy
-    out = empty(shape, dtype, device)
-    copying.assign(out._span, as_operand(fill_value, "`fill_value`"))
-    return out
+
+    def filled(layout: Layout, device: str) -> Span:
+        span = copying.empty(layout, device)
+        copying.assign(span, as_operand(fill_value, "`fill_value`"))
+        return span
+
+    return _new(filled, shape, dtype, device)
 
 
 def _like(x: Any, dtype: Any, device: str | None) -> tuple[tuple[int, ...], Any, str]:
+    if isinstance(x, struct_array.StructArray):
+        first = _like(next(iter(vars(x).values())), None, device)
+        return x.shape, x.__element__ if dtype is None else dtype, first[2]
     span = as_span(x, "`x`")
     dtype = span.layout.dtype.numpy if dtype is None else dtype
     return span.shape, dtype, device or span.storage.device
@@ -233,6 +246,7 @@ _ON_WHOLE_ARRAYS: dict[str, Any] = {
     "trace": _trace,
 }
 
+hooks.zeros = zeros
 hooks.is_recording = is_recording
 hooks.call_builtin = _call_builtin
 for _function in (empty, zeros, ones, full, empty_like, zeros_like, ones_like, full_like):

@@ -15,6 +15,7 @@ from undertow.backends.cpu.emit.simd import Register, Varying
 from undertow.backends.llvm.text import Operand, i32, i64, stored_type
 from undertow.ir.attributes import Access, Atomic
 from undertow.ir.nodes import Op
+from undertow.ir.operations import SWAPS
 from undertow.ir.types import BOOL
 
 
@@ -68,6 +69,9 @@ class ArrayEmitter(BlockEmitter):
     def access(self, op: Op, access: Access) -> Sequence[Register]:
         code, kind, width = access.action, access.kind or "", access.width
         array, operands = op.args[0], op.args[1:]
+        if kind in SWAPS:
+            place = RowAccess(self.simd, self.array(array), [self[i] for i in op.indices], 1)
+            return [place.swap_in_turn([self[v] for v in op.operands], isinstance(kind, Atomic))]
         values, index = (operands[:width], operands[width:]) if code != "load" else ((), operands)
         place = RowAccess(self.simd, self.array(array), [self[i] for i in index], width)
         if code == "load":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from undertow.backends.llvm.atomics import atomic_swap, swapped
 from undertow.backends.llvm.text import FunctionBuilder, Operand, i32, i64, literal
 from undertow.ir.types import BF16, F32, DType
 
@@ -18,11 +19,13 @@ class Atomics:
         order = f"{self.scope} monotonic, align {int(type[1:]) // 8}"
         return self.out(type, f"load atomic {type}, {pointer} {order}")
 
-    def exchange(self, pointer: Operand, expected: Operand, new: Operand) -> Operand:
-        """Compares and swaps, and returns the old value."""
-        operands = f"{pointer}, {expected}, {new} {self.scope} monotonic monotonic"
-        pair = self.out(f"{{{new.type}, i1}}", f"cmpxchg {operands}")
-        return self.out(new.type, f"extractvalue {pair}, 0")
+    def swap(self, dtype: DType, pointer: Operand, *operands: Operand) -> Operand:
+        """Does what `atomic_swap` does, for an integer of any width."""
+        if dtype.size >= 4:
+            return atomic_swap(self.out, self.scope, pointer, *operands)
+        return self._swap_loop(
+            dtype, pointer, operands[0].type, lambda old: swapped(self.out, old, *operands)
+        )
 
     def update(
         self,
@@ -88,7 +91,7 @@ class Atomics:
             (found,) = out.branch(
                 out.compare("icmp eq", old, new),
                 lambda: [seen],
-                lambda: [self.exchange(pointer, seen, wanted)],
+                lambda: [atomic_swap(out, self.scope, pointer, wanted, seen)],
             )
             return [out.compare("icmp ne", found, seen), found]
 

@@ -8,11 +8,13 @@ from math import prod
 from undertow.backends.cuda.emit.atomics import Atomics
 from undertow.backends.cuda.emit.emitter import DeviceArray, ScalarEmitter, Unit
 from undertow.backends.cuda.schedule.mapping import WARP
+from undertow.backends.llvm.atomics import swapped
 from undertow.backends.llvm.prologue import dense_strides
 from undertow.backends.llvm.text import Operand, i32, i64, stored_type, type_of
 from undertow.ir.attributes import Atomic
 from undertow.ir.nodes import Op
-from undertow.ir.types import BOOL, U32, DType
+from undertow.ir.operations import SWAPS
+from undertow.ir.types import BOOL, I32, U32, DType
 
 
 class Thread(ScalarEmitter, ABC):
@@ -129,7 +131,7 @@ class Thread(ScalarEmitter, ABC):
                 out.store(word, out.offset("i64", self.record, i64(k)), 8)
 
         if op.attr:
-            claimed = self.atomics.exchange(self.claim, i32(0), i32(1))
+            claimed = self.atomics.swap(I32, self.claim, i32(1), i32(0))
             out.branch(out.compare("icmp eq", claimed, i32(0)), report)
         self.abandon_attempt()
 
@@ -211,9 +213,13 @@ class Thread(ScalarEmitter, ABC):
         pointer, value = self.address(op), self[op.args[1]]
 
         def updated(old: Operand) -> Operand:
+            if kind in SWAPS:
+                return swapped(out, old, *self.all(op.operands))
             return self.stored(self.combine(kind, dtype, self.loaded(old, dtype), value), dtype)
 
-        if isinstance(op.attr, Atomic):
+        if isinstance(op.attr, Atomic) and kind in SWAPS:
+            old = self.atomics.swap(dtype, pointer, *self.all(op.operands))
+        elif isinstance(op.attr, Atomic):
             old = self.atomics.update(kind, dtype, pointer, self.stored(value, dtype), updated)
         else:
             old = out.load(stored_type(dtype), pointer, dtype.size)

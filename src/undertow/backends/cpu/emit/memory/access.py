@@ -6,6 +6,7 @@ the same (uniform), follow one another (consecutive), or lie anywhere (scattered
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from undertow.backends.cpu.emit.frame import Frame
 from undertow.backends.cpu.emit.memory.gather_scatter import gather, scatter, spilled
@@ -13,7 +14,7 @@ from undertow.backends.cpu.emit.memory.shuffles import components, interleaved
 from undertow.backends.cpu.emit.simd import Combine, Register, Simd, Varying, as_register
 from undertow.backends.cpu.layout.caches import LINE, PREFETCH_DISTANCE
 from undertow.backends.llvm.arithmetic import arithmetic
-from undertow.backends.llvm.atomics import atomic_update
+from undertow.backends.llvm.atomics import atomic_swap, atomic_update, swapped
 from undertow.backends.llvm.text import (
     Operand,
     i32,
@@ -154,20 +155,37 @@ class RowAccess:
         self, value: Register, kind: str, combine: Combine, atomic: bool
     ) -> Register:
         """Accumulates one lane after another, and returns the old element that each lane saw."""
-        simd, out = self.simd, self.out
-        offsets, operands = simd.as_operand(self.offset), simd.as_operand(value)
 
         def stored(old: Operand, operand: Operand) -> Operand:
             return self._in_memory(combine(self._in_register(old), self._in_register(operand)))
 
+        def atomically(pointer: Operand, operand: Operand) -> Operand:
+            return atomic_update(self.out, kind, self.dtype, pointer, operand, stored)
+
+        return self._in_turn([value], stored, atomically if atomic else None)
+
+    def swap_in_turn(self, values: Sequence[Register], atomic: bool) -> Register:
+        """Does what `update_in_turn` does, for an exchange or a compare-and-swap."""
+        atomically = partial(atomic_swap, self.out, "") if atomic else None
+        return self._in_turn(values, partial(swapped, self.out), atomically)
+
+    def _in_turn(
+        self,
+        values: Sequence[Register],
+        stored: Callable[..., Operand],
+        atomically: Callable[..., Operand] | None,
+    ) -> Register:
+        simd, out = self.simd, self.out
+        offsets, columns = simd.as_operand(self.offset), [simd.as_operand(v) for v in values]
+
         def turn(lane: Operand, olds: Operand) -> list[Operand]:
             pointer = self.pointer(out.extract(offsets, lane))
-            operand = self._in_memory(out.extract(operands, lane))
-            if atomic:
-                old = atomic_update(out, kind, self.dtype, pointer, operand, stored)
+            operands = [self._in_memory(out.extract(column, lane)) for column in columns]
+            if atomically:
+                old = atomically(pointer, *operands)
             else:
                 old = self._read(self.element, pointer)
-                self._write(stored(old, operand), pointer)
+                self._write(stored(old, *operands), pointer)
             return [out(olds.type, f"insertelement {olds}, {old}, {lane}") if olds.lanes else old]
 
         (olds,) = simd.each_lane([zero(vector(self.element, simd.lanes))], turn)
