@@ -11,13 +11,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import undertow as ut
-from undertow.transforms.tape import loss_fusion, sweep, tallies
+from undertow.transforms.tape import sweep, tallies
 
 SIZE = 12
 # Setting these to 0 lets small arrays take the paths of large ones.
 THRESHOLDS = [
-    (loss_fusion, "_LEAST_SIZE"),
-    (loss_fusion, "_WORTH_POSTPONING"),
     (sweep, "_WORTH_SPECIALISING"),
     (tallies, "_WORTH_OMITTING_TESTS"),
     (tallies, "_SEARCH_COST"),

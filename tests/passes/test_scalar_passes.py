@@ -27,7 +27,7 @@ from undertow.ir.attributes import Loop
 from undertow.ir.nodes import TRUE, ZERO, Block, Value, const
 from undertow.ir.types import BOOL, F16, F64, I64
 from undertow.passes import relocate as relocating
-from undertow.passes.assume_zero_or_dead import assume, watch_for_extremes
+from undertow.passes.assume_zero_or_dead import assume
 from undertow.passes.bounds import remove_bounds_checks
 from undertow.passes.contract_fma import contract_fma
 from undertow.passes.dead_code import remove_dead_code
@@ -174,11 +174,3 @@ def test_a_zeroed_array_is_cleared_and_a_discarded_one_is_not_written():
 
 def test_assuming_nothing_changes_nothing():
     assert_same(move, assume(move, frozenset(), frozenset()), X, 2 * X, 3 * X)
-
-
-@pytest.mark.parametrize("value", [1e308, math.inf, -math.inf, math.nan])
-@pytest.mark.parametrize("watched", [1, 2])
-def test_the_flag_is_set_by_an_extreme_in_a_watched_array(watched, value):
-    after, flag = watch_for_extremes(move, frozenset({watched})), np.zeros((), np.int32)
-    run(after, np.array([1.0, value]), np.zeros(2), np.zeros(2), flag)
-    assert flag == (watched == 1 and not math.isfinite(value))

@@ -1,4 +1,4 @@
-"""A loss composed with the kernels that lead to it, against PyTorch."""
+"""A jitted loss, composed with the kernels that lead to it, against PyTorch."""
 
 import numpy as np
 import pytest
@@ -6,19 +6,10 @@ import torch
 
 import undertow as ut
 from tests.programs.tapes import normalise_rows
-from undertow.transforms.tape import loss_fusion, summing
+from undertow.transforms.tape import tallies
 
 ROWS, COLUMNS = 45, 19
 X, W = np.random.default_rng(0).uniform(0.5, 1.5, (2, ROWS, COLUMNS))
-
-
-@pytest.fixture(autouse=True)
-def everything_is_large(monkeypatch):
-    monkeypatch.setattr(loss_fusion, "_WORTH_POSTPONING", 0)
-    monkeypatch.setattr(summing, "_WORTH_WATCHING", X.nbytes)
-    for kernel in loss_fusion._kernels.values():
-        for whole in kernel.sums.values():
-            whole.is_wasteful = False
 
 
 @ut.kernel
@@ -123,8 +114,9 @@ def long_chain(m, x, w):
 LOSSES = {
     "flattened": (lambda m, x, w: m.half_dot(m.softmax(x).reshape(-1), w.reshape(-1)), True),
     "mean square": (lambda m, x, w: m.mean((m.softmax(x) - w) ** 2), True),
-    "scaled after": (lambda m, x, w: m.sqrt(m.sum(m.upper(x) * w)), True),
-    "times zero": (lambda m, x, w: 0 * m.sum(m.upper(x) * w), True),
+    "scaled after": (lambda m, x, w: m.sqrt(m.sum(m.upper(x) * w)), False),
+    "zeros at first": (lambda m, x, w: m.sum(m.upper(x) * w), True),
+    "side by side": (lambda m, x, w: m.sum(m.softmax(x) * m.upper(w)), True),
     "rows to numbers": (lambda m, x, w: m.sum(m.lengths(m.softmax(x)) * w[:, 0]), True),
     "broadcast": (lambda m, x, w: m.sum(m.softmax(x) * w[0]), True),
     "transposed": (lambda m, x, w: m.sum(m.softmax(x).T * w.T), None),
@@ -150,13 +142,12 @@ def test_value_and_gradient(name):
     inputs = [torch.tensor(a, requires_grad=True) for a in (X, W)]
     value = loss(Theirs, *inputs)
     expected = torch.autograd.grad(value, inputs)
-    for _ in range(2):  # the second call knows what the first has wasted
-        with ut.profile() as profile:
-            got, gradients = ut.value_and_grad(lambda x, w: loss(Ours, x, w), (0, 1))(X, W)
-        assert composes in (None, is_composed(profile))
-        np.testing.assert_allclose(got, value.item(), rtol=1e-12)
-        for gradient, want in zip(gradients, expected, strict=True):
-            np.testing.assert_allclose(gradient, want, rtol=1e-9, atol=1e-15)
+    with ut.profile() as profile:
+        got, gradients = ut.jit(ut.value_and_grad(lambda x, w: loss(Ours, x, w), (0, 1)))(X, W)
+    assert composes in (None, is_composed(profile))
+    np.testing.assert_allclose(got, value.item(), rtol=1e-12)
+    for gradient, want in zip(gradients, expected, strict=True):
+        np.testing.assert_allclose(gradient, want, rtol=1e-9, atol=1e-15)
 
 
 @ut.kernel
@@ -165,66 +156,45 @@ def masked_root(x, out):
         out[i, j] = ut.where(x[i, j] > 1.0, ut.sqrt(x[i, j] - 1.0), 0.0)
 
 
-@pytest.mark.parametrize("x", [X, X[:-1]], ids=["watched", "searched"])
-def test_a_dropped_nan_stays_out(x):
-    for kernel in loss_fusion._kernels.values():
-        kernel.sums.clear()
-    with ut.profile() as profile:
-        gradient = ut.grad(lambda x: ut.sum(made(masked_root, x)))(x)
-    assert is_composed(profile)
-    np.testing.assert_allclose(gradient, np.where(x > 1, 0.5 / np.sqrt(abs(x - 1)), 0))
-
-
-def test_an_array_that_is_returned_is_filled_and_ends_the_composing():
-    def loss(x):
-        y = made(normalise_rows, x)
-        return ut.sum(y * y), y
-
-    for composes in (True, False):
+def test_a_dropped_nan_stays_out_and_leaves_no_trace(monkeypatch):
+    monkeypatch.setattr(tallies, "_SEARCH_COST", 0)
+    fast, counts = ut.jit(ut.grad(lambda x: ut.sum(made(masked_root, x)))), []
+    for x in X + 1, X, X + 1:
         with ut.profile() as profile:
-            _, y = ut.grad(loss, has_aux=True)(X)
-        assert is_composed(profile) == composes
-        np.testing.assert_allclose(y, torch.softmax(torch.tensor(X), 1))
+            gradient = fast(x)
+        np.testing.assert_allclose(gradient, np.where(x > 1, 0.5 / np.sqrt(abs(x - 1)), 0))
+        counts.append([(row.kernel, row.phase, row.launches) for row in profile.rows])
+        assert [row.phase for row in profile.rows if "+" in row.kernel] == ["backward"]
+    assert sorted(counts[0]) == sorted(counts[2])
 
 
-def test_an_array_that_escapes_is_filled_before_its_inputs_are_free_to_change():
-    w, escaped = W.copy(), []
+def test_a_sum_or_an_array_may_be_returned_beside_the_loss():
+    def beside(choose):
+        def loss(x):
+            y = made(normalise_rows, x)
+            return choose(ut.sum(y * y), y)
 
-    def loss(x):
-        escaped.append(x + ut.asarray(w))
-        return ut.sum(x)
+        return ut.value_and_grad(loss, has_aux=True)
 
-    ut.grad(loss)(X)
-    w[:] = 0
-    np.testing.assert_array_equal(escaped[0], X + W)
-
-
-def test_a_plain_array_may_change_after_a_launch():
-    def loss(x):
-        w = W.copy()
-        y = x + w
-        w[:] = 0
-        return ut.sum(y * y)
-
-    np.testing.assert_allclose(ut.grad(loss)(X), 2 * (X + W))
+    for choose in lambda s, y: (s, y), lambda s, y: (s, s), lambda s, y: (2.0, s):
+        (value, aux), gradient = ut.jit(beside(choose))(X)
+        (right, right_aux), right_gradient = beside(choose)(X)
+        for found, expected in (value, right), (aux, right_aux), (gradient, right_gradient):
+            np.testing.assert_allclose(found, expected, atol=1e-15)
 
 
-def test_a_kernel_that_fails_does_so_at_its_launch():
+def test_a_kernel_that_fails_is_not_composed():
     @ut.kernel
     def shifted(x, out):
         for i, j in ut.parallel(x.shape[0], x.shape[1]):
             out[i, j] = x[i + 1, j]
 
-    def loss(x):
-        with pytest.raises(IndexError):
-            made(shifted, x)
-        return ut.sum(x)
-
-    np.testing.assert_array_equal(ut.grad(loss)(X), 1)
+    with pytest.raises(IndexError):
+        ut.jit(ut.grad(lambda x: ut.sum(made(shifted, x))))(X)
 
 
 def test_second_order():
-    inner = ut.grad(lambda x: ut.sum(made(normalise_rows, x) * ut.asarray(W)))
+    inner = ut.jit(ut.grad(lambda x: ut.sum(made(normalise_rows, x) * ut.asarray(W))))
     got = ut.grad(lambda x: ut.sum(inner(x) ** 2))(X)
     x = torch.tensor(X, requires_grad=True)
     (first,) = torch.autograd.grad((x.softmax(1) * torch.tensor(W)).sum(), x, create_graph=True)
@@ -245,54 +215,10 @@ def test_a_rule_that_clips_sees_the_true_cotangent():
         for i, j in ut.parallel(x.shape[0], x.shape[1]):
             out[i, j] = clipped(x[i, j])
 
-    np.testing.assert_array_equal(ut.grad(lambda x: 100 * ut.sum(made(through, x)))(X), 1)
-
-
-@pytest.mark.parametrize(
-    ("rate", "shift", "x"),
-    [(100.0, 0.0, X / X.max() * 0.8), (1e-4, -90.0, X)],
-    ids=["overflow", "underflow"],
-)
-def test_the_gradient_keeps_its_range(rate, shift, x):
-    x = x.astype(np.float32)
-    x[0, 0] = 0.85
-    got = ut.grad(lambda x: ut.log(ut.sum(ut.exp(x * rate + shift))))(x)
-    want = rate * torch.softmax(torch.tensor(x).double().ravel() * rate, 0)
-    np.testing.assert_allclose(got.ravel(), want, rtol=1e-3)
-
-
-def test_a_time_loop_is_not_put_off_whole():
-    @ut.kernel
-    def step(x, out):
-        for i in ut.parallel(x.shape[0]):
-            out[i] = x[x.shape[0] - 1 - i]
-
-    def loss(x):
-        for _ in range(400):
-            x = made(step, x)
-        return ut.sum(x * x)
-
-    np.testing.assert_allclose(ut.grad(loss)(X.ravel()), 2 * X.ravel())
-
-
-def test_promised_memory_that_no_derivative_needs_may_change_after_a_launch():
-    def loss(x):
-        buffer = W.copy()
-        y = x + ut.asarray(buffer)
-        buffer[:] = 5
-        return ut.mean(y * y)
-
-    np.testing.assert_allclose(ut.grad(loss)(X), 2 * (X + W) / X.size)
-
-
-def test_inside_the_handler_of_an_interrupt():
-    x, escaped = np.ones(20_000), []
-    try:
-        raise KeyboardInterrupt
-    except KeyboardInterrupt:
-        ut.grad(lambda x: (escaped.append(x * 2), x[0])[1])(x)
-    x[:] = 7
-    np.testing.assert_array_equal(escaped[0], 2)
+    fast = ut.jit(ut.value_and_grad(lambda x: ut.sum(100 * made(through, x))))
+    value, gradient = fast(X)
+    np.testing.assert_allclose(value, 100 * X.sum())
+    np.testing.assert_array_equal(gradient, 1)
 
 
 def test_an_empty_view_of_the_output_as_an_input():
@@ -306,12 +232,12 @@ def test_an_empty_view_of_the_output_as_an_input():
         offset(x, out, out[:0])
         return out[1, 2]
 
-    assert ut.value_and_grad(loss)(X)[0] == X[1, 2]
+    assert ut.jit(ut.value_and_grad(loss))(X)[0] == X[1, 2]
 
 
 @pytest.mark.parametrize("name", ["mean square", "two sums", "detached"])
 def test_deterministic_gives_the_same_bits_on_every_call(name):
-    loss = ut.value_and_grad(lambda x, w: LOSSES[name][0](Ours, x, w))
+    loss = ut.jit(ut.value_and_grad(lambda x, w: LOSSES[name][0](Ours, x, w)))
     found = set()
     for threads in (1, 3, 3):
         with ut.config(deterministic=True, threads=threads):

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import undertow as ut
-from undertow.transforms.reverse import Reverse
 
 N = 37
 X, C = np.random.default_rng(0).uniform(0.5, 1.0, (2, N))
@@ -92,19 +91,6 @@ def test_a_repeat_that_raises_is_remembered():
 
     with pytest.raises(ut.DifferentiationError, match="when it raised"):
         ut.grad(f)(X)
-
-
-@pytest.mark.parametrize("threads", [1, 2])
-def test_a_steady_loop_is_recorded_natively(monkeypatch, threads):
-    seen, launch = [], Reverse.launch
-    monkeypatch.setattr(Reverse, "launch", lambda *args: (seen.append(1), launch(*args))[1])
-    x, c = np.random.default_rng(2).uniform(0.5, 1.0, (2, 20_000))
-    inputs = [torch.tensor(a, requires_grad=True) for a in (x, c)]
-    want = torch.autograd.grad(theirs(*inputs, "s" * 150, True), inputs)
-    with ut.config(threads=threads):
-        got = ut.grad(ours, (0, 1))(x, c, "s" * 150, True)
-    assert len(seen) < 50
-    np.testing.assert_allclose(got[1], want[1], rtol=1e-9, atol=1e-12)
 
 
 def test_a_captured_value_may_change_in_mid_loop():

@@ -57,7 +57,7 @@ def contiguities_of(call: Op, contiguities: dict[Value, Contiguity]) -> list[Con
 
 
 def callee_target(caller: Target, contiguities: Any) -> Target:
-    return caller._replace(contiguities=tuple(contiguities), saves=())
+    return caller._replace(contiguities=tuple(contiguities))
 
 
 @compiler_pass

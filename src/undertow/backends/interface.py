@@ -29,7 +29,6 @@ class Target(NamedTuple):
     deterministic: bool = False
     debug: bool = False
     lanes: int | None = None  # With None, SIMD code uses the host's full width.
-    saves: tuple[int, ...] = ()  # The CPU kernel also copies these inputs for the launch tape.
 
     def array_contiguities(self, function: Function) -> dict[Value, Contiguity]:
         pairs = zip(function.params, self.contiguities, strict=True)

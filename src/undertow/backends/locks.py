@@ -16,7 +16,6 @@ from undertow.system import register_at_fork
 class Order(enum.IntEnum):
     """The order in which any thread, the forking one included, must take these locks."""
 
-    POSTPONED_LAUNCH = enum.auto()
     COMPILER = enum.auto()
     LLVM = enum.auto()
 

@@ -166,8 +166,6 @@ _CPU = {
     "share": Operation(_of(ARRAY, ARRAY, INDEX), _of(ARRAY), effects=_UPDATES),
     # skew(n). The vector loop that it opens starts `n` iterations before 0, with those lanes off.
     "skew": Operation(_of(INDEX)),
-    # stream(a, address, start, stop). It copies those bytes of `a` to as far past `address`.
-    "stream": Operation(_of(ARRAY, INDEX, INDEX, INDEX), effects=Effect.READS | Effect.ORDERED),
 }
 
 # These appear only once the GPU backend has scheduled a kernel.

@@ -1,12 +1,8 @@
 """Specialises a kernel on arrays that start as zeros or end unread, to save passes over memory."""
 
-import math
-
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Function, Op, Value, const
-from undertow.ir.operations import WRITES
 from undertow.ir.rewrite import Rewriter
-from undertow.ir.types import I32, ArrayType
 from undertow.ir.verify import compiler_pass
 from undertow.passes.dead_code import remove_dead_code
 from undertow.passes.simplify import simplify
@@ -56,23 +52,3 @@ class _InPlace(Rewriter):
 
     def visit(self, op: Op) -> Values:
         return op.args if op in self.clones else self.copy(op)
-
-
-@compiler_pass
-def watch_for_extremes(function: Function, arrays: frozenset[int]) -> Function:
-    """Adds a last parameter, a flag that is set if NaN or infinity goes into one of `arrays`."""
-    flag = Value(ArrayType(I32, ()), "is_extreme")
-    watched = {function.params[k] for k in arrays}
-
-    class Watcher(Rewriter):
-        def visit(self, op: Op) -> Values:
-            if op.code in WRITES and op.args[0] in watched:
-                b, value = self.b, self[op.args[1]]
-                b.accumulate(
-                    flag, b.cast(b("not", b("lt", b("abs", value), math.inf)), I32), (), "max"
-                )
-            return self.copy(op)
-
-    function = Watcher().function(function)
-    function.body.params += (flag,)
-    return function

@@ -17,7 +17,7 @@ def require_device(device: Any) -> str:
     """Returns a device's canonical name, such as "cuda:0" for "cuda" or `torch.device("cuda")`."""
     kind, colon, index = str(device).strip().lower().partition(":")
     if kind == "cpu" and index in ("", "0"):
-        return "cpu"  # Native shortcuts compare with this very object.
+        return "cpu"  # Direct launches know this very object by its address.
     if kind not in GPU_BACKENDS or (colon and not index.isdecimal()):
         raise ValueError(f'`device` must be "cpu", "cuda" or "cuda:N", not {device!r}')
     return gpu(f"{kind}:{int(index or 0)}").name

@@ -83,7 +83,7 @@ def _from_environment() -> Options:
 
 @functools.cache
 def _interned(options: Options) -> Options:
-    """Returns one object for all equal options, so that native shortcuts can compare addresses."""
+    """Returns one object for all equal options, so that direct launches can compare addresses."""
     return options
 
 

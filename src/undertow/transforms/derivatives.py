@@ -8,7 +8,7 @@ from typing import Any
 
 from undertow.frontend.definitions.builtin import define
 from undertow.frontend.definitions.func import Transformed
-from undertow.runtime.array.host_array import as_span
+from undertow.runtime.array.host_array import as_span, wrap
 from undertow.runtime.launch.dispatch import require_reach
 from undertow.runtime.memory.storage import Span
 from undertow.transforms import trees
@@ -71,6 +71,15 @@ class Recording:
         seeds = [(place, cotangent) for place, cotangent in pairs if place and cotangent]
         return self.transform.pull(seeds, self._inputs, last)
 
+    def pull_loss(self, loss: Span) -> tuple[Span, list[Span]]:
+        """Returns the one output, which is a scalar, and its gradient. It is the last sweep."""
+        one, scale = conform(1.0, loss.layout, ""), self.transform.loss_scale
+        if not (scale and self._outputs[0]):
+            return loss, self.pull([one], last=True)
+        self._inputs.append(scale)
+        *gradients, total = self.pull([one], last=True)
+        return conform(wrap(total), loss.layout, ""), gradients
+
 
 class Derived(Transformed):
     """What `grad` and the like return. Kernels can call it if they can call `function`."""
@@ -99,8 +108,7 @@ class Derived(Transformed):
         functools.update_wrapper(self, f, ("__name__", "__doc__"), ())  # type: ignore[arg-type]
 
     def record(self, f: Function, inputs: Inputs, kwargs: dict[str, Any]) -> Recording:
-        transform = Reverse(self.memory, self.progress, fuses=isinstance(self, Gradient))
-        return Recording(transform, f, inputs, kwargs, self.has_aux)
+        return Recording(Reverse(self.memory, self.progress), f, inputs, kwargs, self.has_aux)
 
     def _key(self) -> tuple[Any, ...]:
         return self.transform, id(self.function), self.argnums, self.has_aux
@@ -122,7 +130,7 @@ class Gradient(Derived):
         recording = self.record(self.function, inputs, kwargs)
         try:
             value = self._scalar(recording)
-            adjoints = recording.pull([conform(1.0, value.layout, "")], last=True)
+            value, adjoints = recording.pull_loss(value)
         finally:
             recording.release()
         gradients = inputs.gradients(adjoints)

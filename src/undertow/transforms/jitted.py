@@ -8,7 +8,6 @@ from typing import Any
 
 from undertow.runtime.launch.dispatch import is_recording, running
 from undertow.runtime.memory.storage import ValueNeeded
-from undertow.runtime.options import settings
 from undertow.transforms.derivatives import Gradient
 from undertow.transforms.recorded_function import RecordedFunction, asks_for_value
 from undertow.transforms.tracing.calls import Call
@@ -98,27 +97,23 @@ class JittedGradient(Jitted):
     def __init__(self, f: Gradient) -> None:
         super().__init__(f)
         self._staged = f.of(Jitted(f.function, _FIRST_STAGE))
-        # Each kind of call that cannot take the fastest way has the next best here.
-        self._fallbacks: dict[Hashable, MakeRecorder | None] = {}
+        self._needs_values: set[Hashable] = set()  # Python takes the gradient of these kinds.
 
     def _record(self, call: Call, recorder: Recorder, pinned: Collection[int]) -> Recording:
         return Recording(self._staged, call, recorder, pinned)
 
     def _run(self, call: Call) -> Any:
-        make_recorder = self._fallbacks.get(call.key, _SPECULATING)
-        if make_recorder is None or running.transform:
+        if running.transform or call.key in self._needs_values:
             args, kwargs = call.template.fill(call.variables)
             return self._staged(*args, **kwargs)
         try:
-            recording = self.recording(call, make_recorder)
-        except ValueNeeded:  # The gradient itself needs values, so Python has to take it.
-            self._fallbacks[call.key] = None
+            recording = self.recording(call, _SPECULATING)
+        except ValueNeeded:
+            self._needs_values.add(call.key)
             return self._run(call)
         if not recording.expects_values:
             return recording(call)
         if recording.is_repeatable:
             with contextlib.suppress(Exception):  # An error that is real will come again.
                 return recording(call)
-        if not settings.options.deterministic:  # There the bits may not depend on earlier calls.
-            self._fallbacks[call.key] = _CAREFUL
         return self.recording(call, _CAREFUL)(call)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from undertow.errors import users_line
 from undertow.runtime.array import copying
-from undertow.runtime.launch.dispatch import Call, Transform, replaying
+from undertow.runtime.launch.dispatch import Transform, replaying
 from undertow.runtime.launch.program import Derivatives, Program, Slots
 from undertow.runtime.launch.promises import PromiseCheck
 from undertow.runtime.memory.storage import Span
@@ -18,8 +18,6 @@ from undertow.transforms.checkpoint.checkpoints import Checkpoints
 from undertow.transforms.checkpoint.journal import Step
 from undertow.transforms.forward import Forward
 from undertow.transforms.progress import progress_bar
-from undertow.transforms.tape.loss_fusion import Fusion
-from undertow.transforms.tape.repeating import Repeats
 from undertow.transforms.tape.saved_arrays import OVERHEAD, SavedArray, SavedArrays
 from undertow.transforms.tape.sweep import (
     AdjointKey,
@@ -36,7 +34,6 @@ Seeds = Sequence[tuple[Place, Span]]
 T = TypeVar("T")
 
 _USUAL_STEPS = 10_000  # This is assumed of a time loop whose length the arguments do not give.
-_LEAST_REPEATS = 2  # A kernel's arrays are remembered after this many launches.
 _SMALL = 32 << 20  # This many bytes are saved without asking how much memory there is.
 
 
@@ -56,25 +53,21 @@ class _State(enum.Enum):
 class Reverse(Transform):
     """The launch tape of one run of a function. `release` must be called.
 
-    The shadow of an active storage is its `AdjointKey`. Pass `fuses` if there will be just one
-    sweep, from a scalar.
+    The shadow of an active storage is its `AdjointKey`.
     """
 
-    def __init__(
-        self, memory: int | None = None, progress: bool = False, fuses: bool = False
-    ) -> None:
+    def __init__(self, memory: int | None = None, progress: bool = False) -> None:
         super().__init__()
         copy = functools.partial(copying.copy_outside, self)
         self.saved_arrays = SavedArrays(copy, self.outers)
         self.promises = PromiseCheck() if settings.options.debug else None
         self.runs_host_code = False  # True if a record calls a rule that is written in Python.
         self.expects_nans = False  # True if seeds hold NaN, so no sweep may omit its zero tests.
+        # The adjoint of this place is the function's value. See `tracing.losses`.
+        self.loss_scale: Place | None = None
         self._records: list[Record] = []
         self._tallies = Tallies()
         self._progress, self._launches = progress, 0
-        may_fuse = fuses and memory is None and all(outer.speculates for outer in self.outers)
-        self._fusion = Fusion(self.saved_arrays) if may_fuse else None
-        self._repeats: Repeats | None = None
         # Each forward transform around this one keeps a tangent beside all that is saved.
         self._copies: int = 2 ** sum(isinstance(outer, Forward) for outer in self.outers)
         self._memory = memory
@@ -96,14 +89,8 @@ class Reverse(Transform):
         if self._memory is not None:
             self._start_journalling(self._budget_in_bytes())
 
-    def _stop(self) -> None:
-        super()._stop()
-        self._forget_repeats()
-
     def seed(self, span: Span) -> Place:
         """Makes the storage of `span` active from here on, with no earlier history."""
-        if self in span.storage.shadows:
-            self._forget_repeats()
         self.activate(span.storage, key := AdjointKey(span.storage))
         return key, span.offset, span.layout
 
@@ -113,39 +100,19 @@ class Reverse(Transform):
         return (key, span.offset, span.layout) if key else None
 
     def allocated(self, span: Span, zeroed: bool) -> None:
-        if self._fusion:
-            self._fusion.allocated(span)
         if self._checkpoints:
             self._checkpoints.journal.track(span.storage, zeroed)
 
     # Recording
 
-    def launch(self, program: Program, slots: Slots) -> None:
-        if repeats := self._repeats:
-            if repeats.book:
-                self._catch_up()
-            may_repeat = program in repeats.programs and self.saved_arrays.bytes <= self._threshold
-            if may_repeat and (record := repeats.record(self, program, slots)):
-                self._launches += 1
-                try:
-                    self.send(program, slots)
-                except BaseException:
-                    self._fail(record.repeat.derivatives, record.repeat.places, ())
-                    raise
-                self._records.append(record)
-                self.wants_call = repeats.is_worth_a_shortcut(record.repeat)
-                return
-        self._record(program, slots)
-
     def append(self, record: Record) -> None:
         """Adds a record that is not a launch. A replay takes its outputs as given."""
-        self._catch_up()
         if self._state is not _State.CHECKPOINTING:
             self._records.append(record)
         if self._checkpoints:
             self._checkpoints.journal.append(record)
 
-    def _record(self, program: Program, slots: Slots) -> None:
+    def launch(self, program: Program, slots: Slots) -> None:
         derivatives = self.derivatives(program, slots)
         if self.saved_arrays.bytes > self._threshold:
             self._update_state()
@@ -159,11 +126,6 @@ class Reverse(Transform):
             stepping.launch_in_steps(program, slots, self.launch)
             return
         places, created = self._places(derivatives, slots)
-        if created and self._fusion and self._may_fuse():
-            tally = self._tallies[derivatives]
-            if fused := self._fusion.take(self, derivatives, slots, places, created, tally):
-                self._records.append(fused)
-                return
         is_taping = not self._checkpoints or self._state is _State.JOURNALLING
         saved = keep_slots(self.saved_arrays, derivatives, slots) if is_taping else []
         try:
@@ -172,13 +134,11 @@ class Reverse(Transform):
             else:
                 self.send(program.with_serial_atomics, slots)
         except BaseException:
-            self._fail(derivatives, places, created)
+            self.append(Failed(derivatives, users_line(), places, created))
             raise
         if is_taping:
             # The record comes last, because the launch may have set off copies that were recorded.
-            self._records.append(record := Launched(derivatives, saved, places, created))
-            if not created and self._tallies[derivatives].launches >= _LEAST_REPEATS:
-                self._expect_repeats(record, slots)
+            self._records.append(Launched(derivatives, saved, places, created))
 
     def _places(
         self, derivatives: Derivatives, slots: Slots
@@ -228,11 +188,6 @@ class Reverse(Transform):
             journal.depth -= 1
         journal.add(step)
 
-    def _fail(
-        self, derivatives: Derivatives, places: list[Place], created: Sequence[AdjointKey]
-    ) -> None:
-        self.append(Failed(derivatives, users_line(), places, created))
-
     def _is_too_long(self, program: Program, slots: Slots) -> bool:
         """Whether the tape of a time loop inside the kernel could take too much of the budget."""
         if self._memory is None:
@@ -249,38 +204,6 @@ class Reverse(Transform):
             and not (is_traced and self.saved_arrays.is_nested)
             and program.sections is not None
         )
-
-    # Faster records, for losses and for launches that repeat
-
-    def _may_fuse(self) -> bool:
-        if settings.options.deterministic:  # The state depends on free memory and earlier calls.
-            return self._budget is None and self._repeats is None
-        return self._checkpoints is None
-
-    def offer_shortcut(self, call: Call) -> None:
-        self.wants_call = False
-        if self._repeats:
-            self._repeats.offer_shortcut(self, call)
-
-    def _expect_repeats(self, record: Launched, slots: Slots) -> None:
-        program = record.derivatives.program
-        if self.outers or self._checkpoints or self._memory is not None:
-            return
-        if program.has_time_loop or program.with_serial_atomics is not program:
-            return
-        self._repeats = self._repeats or Repeats(self.saved_arrays)
-        self._repeats.expect(record, slots, self._tallies[record.derivatives])
-
-    def _catch_up(self) -> None:
-        """Records the launches that took a shortcut."""
-        if self._repeats:
-            self._launches += self._repeats.catch_up(self._records)
-
-    def _forget_repeats(self) -> None:
-        if self._repeats:
-            self._catch_up()
-            self._repeats.close()
-            self._repeats = None
 
     # Staying within the budget
 
@@ -310,9 +233,6 @@ class Reverse(Transform):
             self._return_to_taping(allowed)
 
     def _start_journalling(self, allowed: int) -> None:
-        self._forget_repeats()
-        if self._fusion:
-            self._fusion.finish()
         self._checkpoints = Checkpoints(self.saved_arrays, allowed)
         self._first_journalled = len(self._records)
         self._state, self._threshold = _State.JOURNALLING, allowed
@@ -374,23 +294,21 @@ class Reverse(Transform):
         tick: Callable[[], Any] | None = None if bar is None else bar.update
         size = sum(layout.size for _, _, layout in inputs)
 
-        def run(sweep: Sweep) -> list[Span]:
-            sweep.frequent = self._tallies.frequent()
+        def run(without_zero_tests: frozenset[Derivatives], is_last: bool) -> list[Span]:
+            sweep = Sweep(without_zero_tests, self._tallies.frequent(), tick)
             for place, cotangent in seeds:
                 sweep.seed(place, cotangent)
-            sweep.run(self._records if sweep.is_last else self._records.copy())
+            sweep.run(self._records if is_last else self._records.copy())
             return [sweep.result(place) for place in inputs]
 
         # A sweep without zero tests is faster, and is wrong only where it gives NaN.
         is_careful = self.runs_host_code or self.expects_nans
         if not is_careful and (without_zero_tests := self._tallies.fast_reverse(size)):
-            if not shows_nan(adjoints := run(Sweep(without_zero_tests, tick))):
+            if not shows_nan(adjoints := run(without_zero_tests, False)):
                 return adjoints
-            for derivatives in without_zero_tests:
-                derivatives.needs_zero_tests = True
             if bar is not None:
                 bar.reset()
-        return run(Sweep(tick=tick, is_last=last))
+        return run(frozenset(), last)
 
     def release(self) -> None:
         """Frees the launch tape. It may be called again, as it must be if Ctrl-C stops it."""
@@ -400,5 +318,3 @@ class Reverse(Transform):
         self.saved_arrays.release()
         if self.promises:
             self.promises.close()
-        if self._fusion:
-            self._fusion.finish()

@@ -7,10 +7,9 @@ from typing import Any, cast
 from undertow.backends import native
 from undertow.backends.cpu.compile import Source
 from undertow.backends.external import external_calls
-from undertow.backends.guards import Guard, holds
 from undertow.backends.interface import Argument, Executable, Target
 from undertow.backends.llvm import jit
-from undertow.backends.llvm.arguments import block_size, packer, patcher, unpack
+from undertow.backends.llvm.arguments import block_size, packer, unpack
 from undertow.backends.llvm.sites import Sites
 from undertow.backends.llvm.variants import Variant
 from undertow.backends.native.call import CallTable, failure
@@ -31,11 +30,9 @@ class _Compiled:
     def __init__(self, function: Function, target: Target, machine: jit.Machine) -> None:
         self._source = Source.of(function, target, machine)
         self._pack = packer(function.params)
-        # These three lists have an item for each variant that is loaded.
+        # These two lists have an item for each variant that is loaded.
         self._calls: list[Callable[[bytes, int], bool]] = []
-        self._guards: list[list[Guard]] = []
-        self.entries: list[Any] = []  # Native shortcuts read this one.
-        self._saving: dict[tuple[int, ...], _Compiled] = {}
+        self.entries: list[Any] = []  # Direct launches read this one.
         self.call_table = CallTable(self._add_for_caller, block_size(function.params))
 
     def run(self, args: Sequence[Argument], threads: int) -> None:
@@ -57,40 +54,6 @@ class _Compiled:
             _for_native_callers[key] = self._link(variant)
         return _for_native_callers[key].fields, self._pack(args, threads)
 
-    def rerunner(
-        self, args: Sequence[Argument], threads: int, positions: Sequence[int]
-    ) -> Callable[[Sequence[Any]], bool]:
-        """Returns a function that repeats a launch with other values at `positions`.
-
-        That function returns False if no loaded variant accepts them.
-        """
-        params, calls = self._source.function.params, self._calls
-        patched = patcher(params, args, threads, positions)
-
-        def run(values: Sequence[Any]) -> bool:
-            block = patched(values)
-            for call in calls:
-                if call(block, threads):
-                    return True
-            return False
-
-        return run
-
-    def saving(
-        self, args: Sequence[Argument], threads: int, positions: tuple[int, ...]
-    ) -> list[Any]:
-        """Returns entries that also copy the dense inputs at `positions`. One suits `args`.
-
-        Their blocks end with an address for each copy.
-        """
-        if positions not in self._saving:
-            function, target, machine = self._source
-            self._saving[positions] = _Compiled(function, target._replace(saves=positions), machine)
-        other = self._saving[positions]
-        if not any(all(holds(guard, [*args, threads]) for guard in each) for each in other._guards):
-            other._add(args, threads)
-        return other.entries
-
     def _find(self, args: Sequence[Argument], threads: int) -> Variant:
         return self._source.variant([*args, threads], len(self._calls))
 
@@ -98,7 +61,6 @@ class _Compiled:
         variant = self._find(args, threads)
         entry = self._link(variant)
         self._calls.append(entry.call)
-        self._guards.append(variant.metadata["guards"])
         self.entries.append(entry.fields)
         self.call_table.append(entry, Sites(variant.metadata["sites"]))
         return entry

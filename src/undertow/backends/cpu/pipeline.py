@@ -17,7 +17,6 @@ from undertow.backends.cpu.layout.packing import pack_rows
 from undertow.backends.cpu.layout.rows import join_rows
 from undertow.backends.cpu.schedule.axes import Axes, Width
 from undertow.backends.cpu.schedule.parallel_loops import schedule
-from undertow.backends.cpu.schedule.saving import save_inputs
 from undertow.backends.cpu.schedule.unroll_and_jam import unroll_and_jam
 from undertow.backends.expand import expand, inline_calls, outline_transcendentals
 from undertow.backends.external import make_operands_dense
@@ -61,7 +60,7 @@ def lower(
     )
     shape_facts, callees = Specialiser(function, args, exact_extents), separate_callees(function)
     function = make_operands_dense(inline_calls(function), contiguities)
-    if only_calls(function) and not target.saves:
+    if only_calls(function):
         unit = emit_kernel(expand(function), contiguities, callees, (), machine, is_optimised=False)
         return Lowered(function, unit, [])
     function = remove_bounds_checks(function, shape_facts)
@@ -87,6 +86,5 @@ def lower(
     add_cache_hints(function, contiguities, shape_facts)
     mark_short_extents(function, shape_facts)
     join_rows(function, contiguities)
-    save_inputs(function, target.saves)
     guards = shape_facts.guards()
     return Lowered(scheduled, emit_kernel(function, contiguities, callees, guards, machine), guards)

@@ -8,7 +8,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import accumulate, islice
 
 from undertow.backends.interface import Argument, View
 from undertow.backends.llvm.text import literal
@@ -51,6 +51,11 @@ def block_size(params: Sequence[Value]) -> int:
     return 1 + sum(1 + 2 * len(param.shape) for param in params)
 
 
+def word_positions(params: Sequence[Value]) -> list[int]:
+    """Returns where each parameter starts in the block."""
+    return list(accumulate([1 + 2 * len(param.shape) for param in params], initial=0))[:-1]
+
+
 def unpack(params: Sequence[Value], address: int) -> list[Argument]:
     """Returns the arguments in the block at `address`. A 16-bit float is left as its bits."""
     layout = "=" + "".join(map(_format, params))
@@ -63,25 +68,3 @@ def unpack(params: Sequence[Value], address: int) -> list[Argument]:
         View(next(words), take(len(p.shape)), take(len(p.shape))) if p.is_array else next(words)
         for p in params
     ]
-
-
-def patcher(
-    params: Sequence[Value], args: Sequence[Argument], threads: int, positions: Sequence[int]
-) -> Callable[[Sequence[float]], bytes]:
-    """Returns a function that packs `args` with other addresses or numbers at `positions`.
-
-    No scalar may be a 16-bit float.
-    """
-    pack, words, starts = _packing_function(tuple(params)), list[float](), []
-    for arg in args:
-        starts.append(len(words))
-        words += (arg.address, *arg.shape, *arg.strides) if isinstance(arg, View) else (arg,)
-    words.append(threads)
-    places = [starts[k] for k in positions]
-
-    def block(values: Sequence[float]) -> bytes:
-        for place, value in zip(places, values):  # noqa: B905  (`strict` would double the cost.)
-            words[place] = value
-        return pack(*words)
-
-    return block

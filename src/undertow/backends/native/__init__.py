@@ -14,7 +14,6 @@ returns that status.
                         i32 ut_poll(ptr ctx)
     core/call.ll        i32 ut_call(ptr ctx, i32 site, ptr callee, ptr block)
     core/copy.ll        i32 ut_copy_bytes(ptr ctx, ptr target, ptr source, i64 bytes)
-                        void ut_stream(ptr target, ptr source, i64 bytes)
     core/threads.ll     i32 ut_run_tasks(ptr ctx, ptr function, ptr env, i64 count)
     core/memory.ll      i32 ut_grow(ptr ctx, ptr slot, i64 bytes, i64 keep)
                         void ut_release(ptr slot)

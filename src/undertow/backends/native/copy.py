@@ -2,7 +2,6 @@
 
 import struct
 from functools import cache
-from typing import Any
 
 from undertow.backends.llvm.sites import Sites
 from undertow.backends.native.entry import Entry
@@ -15,11 +14,6 @@ _pack = struct.Struct("5Q").pack
 def _entry() -> Entry:
     library, sites = loaded(), Sites()
     return Entry(library["ut_copy"], library, sites.error, sites.print)
-
-
-def entries() -> list[Any]:
-    """Returns the copy kernel's entries for a shortcut. `core/copy.ll` describes its block."""
-    return [_entry().fields]
 
 
 def share(nbytes: int, threads: int) -> int:

@@ -21,7 +21,7 @@ _FILES = (
     "core/copy.ll",
     "cpython/launch.ll",
     "cpython/semaphores.ll",
-    "cpython/shortcut.ll",
+    "cpython/direct.ll",
 )
 _FOR_KERNELS = (
     "ut_run_tasks",
@@ -30,7 +30,6 @@ _FOR_KERNELS = (
     "ut_fail",
     "ut_print",
     "ut_poll",
-    "ut_stream",
     "ut_call",
     "ut_copy_bytes",
 )
@@ -40,7 +39,7 @@ _FOR_PYTHON = (
     "ut_configure_memory",
     "ut_adopt_process",
     "ut_launch_natively",
-    "ut_bind_shortcuts",
+    "ut_bind_direct",
     "ut_publish",
     "ut_now",
 )
@@ -55,41 +54,12 @@ class Status(IntEnum):
     FORKED = 4  # A signal handler forked, and the child has none of the kernel's threads.
 
 
-class Code(IntEnum):
-    """A shortcut's instructions. `a` and `b` stand for registers, and `c` for a constant."""
-
-    CONSTANT = 0  # a = c
-    LOAD = 1  # a = the word at address b + c
-    MASK = 2  # a = b & c
-    CLIP = 3  # a = min(b, c)
-    ADD = 4  # a = b + register c
-    MULTIPLY = 5  # a = b * register c
-    ITEM = 6  # a = b.get(c) for a dict, or 0
-    LENGTH = 7  # a = len(b)
-    ATTRIBUTE = 8  # a = getattr(b, c)
-    CALL = 9  # a = b()
-    INTEGER = 10  # a = the value of the Python integer b
-    FLOAT = 11  # a = the bits of the Python float b, in c bytes
-    EQUAL = 12  # give up unless b == c
-    APART = 13  # give up if the ranges in the register pairs at a and b meet
-    BELOW = 14  # give up unless b < register c
-    STORE = 15  # the word at address b + c = a
-    RUN = 16  # on c threads, the first of the list of entries b that accepts the block at a
-    END = 17
-
-
 LEAST_COPY_SHARE = 64 << 10  # One thread copies at least this many bytes.
-INPUTS = 2046  # the registers for the address of a call's arguments, and then for their number
-STATUS = INPUTS - 1  # the register for the outcome of `RUN`, which is also that of the shortcut
 
 # These are the `$NAME`s of the `.ll` files.
 _CONSTANTS = {
     **{status.name: status.value for status in Status},
     **{"IDLE": 0, "ASLEEP": 1, "POSTED": 2, "WORKING": 3, "AWAITED": 4},  # See `core/threads.ll`.
-    **{f"OP_{code.name}": code.value for code in Code},
-    "INPUTS": INPUTS,
-    "STATUS": STATUS,
-    "REGISTERS": INPUTS + 2,
     "MAX_VALUES": 40,
     "MAX_THREADS": 1024,
     "STACK_BYTES": 16 << 20,

@@ -78,11 +78,6 @@ def snapshot_options(nbytes: int) -> tuple[int, bool]:
     return threads, _is_beyond_caches()
 
 
-def move_for_later(target: int, source: int, nbytes: int) -> None:
-    """Saves bytes from one host address to another. It needs a native backend."""
-    _copy_on_threads()(target, source, nbytes, *snapshot_options(nbytes))
-
-
 def empty(layout: Layout, device: str = "cpu") -> Span:
     """Returns uninitialised memory, which launches may write in part."""
     return announce(allocate(layout, device), zeroed=False)

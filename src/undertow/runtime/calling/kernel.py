@@ -14,14 +14,17 @@ from undertow.frontend.functions.signature import ArrayOutputs, Path, Returned, 
 from undertow.frontend.hooks import hooks
 from undertow.frontend.values.captures import Captures, NeedsBinding
 from undertow.ir.printer import show
+from undertow.runtime import profiling
+from undertow.runtime.array.host_array import Array
 from undertow.runtime.calling import fields, results
 from undertow.runtime.calling.binding import Binding, Extras
 from undertow.runtime.calling.keys import are_apart, flatten, flatten_constant, merge_aliases
 from undertow.runtime.devices import device_among
-from undertow.runtime.launch.dispatch import Call, Slots, launch, live, running
+from undertow.runtime.launch.direct import DirectLaunches
+from undertow.runtime.launch.dispatch import Slots, launch, live
 from undertow.runtime.launch.program import Program, compiler, prepare
 from undertow.runtime.memory.layout import Layout
-from undertow.runtime.memory.storage import Span, allocate
+from undertow.runtime.memory.storage import Span, allocate, watcher_tokens
 from undertow.runtime.options import BACKENDS, settings
 
 _STAGES = ("ir", "llvm", "asm", "ptx")
@@ -48,8 +51,8 @@ class _Plan(NamedTuple):
 class Launcher:
     """Calls one func, which it compiles once for each signature.
 
-    A call takes the fastest of three routes: a native shortcut, a plan found by the key from
-    `keys`, or a full `Binding`.
+    A call takes the fastest of three routes: a direct launch, a plan found by the key from `keys`,
+    or a full `Binding`.
     """
 
     def __init__(self, func: Func, small_vectors: bool) -> None:
@@ -59,22 +62,22 @@ class Launcher:
         self._arity = len(parameters) if positional else -1
         self._plans: dict[Signature, _Plan] = {}
         self._plans_by_key: dict[tuple[Any, ...], _Plan] = {}
-        self._call_counts: dict[tuple[Any, ...], int] = {}
-        self._shortcuts: Any = None
+        self._direct: DirectLaunches | None = None
         self._extras = Extras()
         self._constants: frozenset[int] | None = None  # Annotations are resolved at the first call.
-        self.call: Callable[..., Any] = self._call  # Native code replaces it once a call repeats.
 
     def _find_constants(self) -> frozenset[int]:
         """Returns the positions of the `Const` parameters."""
         annotations = map(self._func.annotations.get, self._func.signature.parameters)
         return frozenset(k for k, each in enumerate(annotations) if isinstance(each, ConstOf))
 
-    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != self._arity:
             args = self._in_order(args, kwargs)
-            if len(args) == self._arity:
-                return self.call(*args)
+        signature = None
+        if self._direct and not (live or profiling.active):
+            if (signature := self._direct.launch(args, settings.options)) is True:
+                return None
         key: list[Any] = []
         slots: list[Any] = []
         spans: list[Span] = []
@@ -99,37 +102,25 @@ class Launcher:
         if plan.returned is not None:
             return _run(plan, slots)
         launch(plan.program, slots)
-        if not is_aliased and settings.options.is_native:
-            if not live:
-                self._offer_shortcut(plan, hashable_key, args, slots)
-            elif (transform := running.transform) and transform.wants_call:
-                transform.offer_shortcut(self._describe_call(plan, args, slots))
+        if signature and not is_aliased:
+            self._add_direct(signature, plan, args, slots)
+        elif not (self._direct or constants or live) and settings.options.is_native:
+            self._direct = DirectLaunches(Array)
         return None
 
-    def _describe_call(self, plan: _Plan, args: tuple[Any, ...], slots: list[Any]) -> Call:
-        if self._shortcuts is None:
-            with compiler.lock:
-                from undertow.backends.native.shortcut import Shortcuts
-
-                self._shortcuts = self._shortcuts or Shortcuts(self._call)
-        self.call = self._shortcuts.call
-        return Call(
-            plan.program, slots, args, self._constants or (), plan.captures, self._shortcuts
-        )
-
-    def _offer_shortcut(
-        self, plan: _Plan, key: tuple[Any, ...], args: tuple[Any, ...], slots: list[Any]
+    def _add_direct(
+        self, signature: bytes, plan: _Plan, args: tuple[Any, ...], slots: Slots
     ) -> None:
-        """Makes a native shortcut when the same kind of call comes for the third time."""
-        key = (settings.options, plan.program, key, *map(type, args))
-        self._call_counts[key] = count = self._call_counts.get(key, 0) + 1
-        if count != 3 or device_among(slots) != "cpu":
+        """Lets calls with this signature skip Python, unless their writes have to be announced."""
+        options, is_current = settings.options, plan.captures.is_current
+        written = [slots[k] for k in plan.writes]
+        is_plain = any(span.source is not None for span in written)
+        if (is_plain and watcher_tokens) or any(span.storage.watchers for span in written):
             return
-        with compiler.lock:
-            from undertow.runtime.calling.shortcuts import for_call
-
-            if shortcut := for_call(self._describe_call(plan, args, slots)):
-                self._shortcuts.add(shortcut)
+        if self._direct and options.is_native and device_among(slots) == "cpu":
+            # A signature does not show the watchers of a NumPy array.
+            is_valid = (lambda: not watcher_tokens and is_current()) if is_plain else is_current
+            self._direct.add(signature, plan.program, slots, options, args, is_valid)
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Returns every argument by position, defaults included."""
@@ -146,8 +137,8 @@ class Launcher:
         binding.check_writes(plan.writes)
         is_simple = binding.is_simple and not plan.assigned
         if key is not None and is_simple and len(slots) == len(binding.slots):
-            if len(self._plans_by_key) + len(self._call_counts) >= _MOST_KEYS:
-                self._plans_by_key, self._call_counts = {}, {}
+            if len(self._plans_by_key) >= _MOST_KEYS:
+                self._plans_by_key = {}
             self._plans_by_key[key] = plan
         try:
             if not plan.assigned:

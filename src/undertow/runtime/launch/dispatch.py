@@ -9,15 +9,15 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from undertow.errors import DifferentiationError, users_line
-from undertow.frontend.values.captures import Captures
 from undertow.runtime import profiling
-from undertow.runtime.devices import GPU_BACKENDS, device_among, opened
+from undertow.runtime.devices import GPU_BACKENDS, opened
 from undertow.runtime.launch import device_launch
-from undertow.runtime.launch.program import Derivatives, Program, compiler
+from undertow.runtime.launch.direct import DirectLaunches
+from undertow.runtime.launch.program import Derivatives, Program
 from undertow.runtime.launch.program import Slots as Slots
 from undertow.runtime.launch.promises import PromiseCheck, ViewCheck, warn_of_view
 from undertow.runtime.memory import foreign
@@ -27,19 +27,6 @@ from undertow.system import register_at_fork
 
 Send = Callable[[Program, Slots], None]
 T = TypeVar("T")
-
-_LAUNCHES_BEFORE_SHORTCUT = 3  # Making a shortcut takes as long as ten launches.
-
-
-class Call(NamedTuple):
-    """A Python call of a kernel in which no array is passed twice, and the kernel's `Shortcuts`."""
-
-    program: Program
-    slots: Slots
-    args: Sequence[Any]
-    constants: Collection[int]  # These are the positions in `args` of `Const` parameters.
-    captures: Captures
-    shortcuts: Any
 
 
 class _Running(threading.local):
@@ -57,7 +44,6 @@ _view_checks: dict["Transform", ViewCheck] = {}  # Few transforms have one.
 class Transform(ABC):
     """Intercepts the launches that this thread makes during `run`."""
 
-    wants_call = False  # True asks for `offer_shortcut` after the present launch.
     promises: PromiseCheck | None = None
     is_recorder = False  # True if it lists launches for `ut.jit`, and runs none. It is outermost.
     is_final = False  # True for a recorder whose launches no transform will ever see.
@@ -77,9 +63,6 @@ class Transform(ABC):
 
     def allocated(self, span: Span, zeroed: bool) -> None:  # noqa: B027
         """Called for each new array. `span` is its whole storage, and holds zeros if `zeroed`."""
-
-    def offer_shortcut(self, call: Call) -> None:  # noqa: B027
-        """Called after a launch if `wants_call` is set, so that later calls can skip Python."""
 
     def depends_on(self, mask: Span) -> None:  # noqa: B027
         """Called on a recorder when the contents of a mask decide which launches are made."""
@@ -305,9 +288,10 @@ def execute(program: Program, slots: Slots) -> None:
     for k in program.writes:
         if slots[k].storage.watchers:
             tell_watchers(program, slots, k)
-    if program.shortcuts and program.shortcuts.call(*slots) is None:
-        return
-    options = settings.options
+    options, signature = settings.options, None
+    if program.direct and not profiling.active:
+        if (signature := program.direct.launch(slots, options)) is True:
+            return
     if (opened or options.backend in GPU_BACKENDS) and device_launch.run(program, slots, options):
         return
     args, key = list(slots), [options]
@@ -326,47 +310,13 @@ def execute(program: Program, slots: Slots) -> None:
         profiling.count(program.name, program.phase, 1, time.perf_counter() - start)
     else:
         executable.run(args, options.threads)
-        if options.is_native:
-            _offer_shortcut(program, slots)
+        if signature and options.is_native:
+            program.direct.add(signature, program, slots, options)
+        elif options.is_native and not program.direct:
+            program.direct = DirectLaunches()
 
 
 def tell_watchers(program: Program, slots: Slots, position: int) -> None:
     """Tells the watchers of one array which part of it the launch is about to write."""
     box = program.write_footprint.box(position, slots) if program.takes_integers else None
     slots[position].within(box).before_write()
-
-
-def relauncher(
-    program: Program, slots: Slots, positions: Sequence[int]
-) -> Callable[[Sequence[Any]], bool] | None:
-    """Returns a function that repeats a launch with other addresses or numbers at `positions`.
-
-    That function returns False if it cannot. It is valid straight after a launch on `slots`, for as
-    long as their memory has no watchers and does not move.
-    """
-    options = settings.options
-    if not options.is_native or profiling.active or device_among(slots) != "cpu":
-        return None
-    if program.is_idle:
-        return lambda _: True
-    executable: Any = program.executable(
-        options, [slots[k].layout.contiguity for k in program.arrays]
-    )
-    args = [x.view if type(x) is Span else x for x in slots]
-    again: Callable[[Sequence[Any]], bool] = executable.rerunner(args, options.threads, positions)
-    return again
-
-
-def _offer_shortcut(program: Program, slots: Slots) -> None:
-    """Gives the program a native shortcut once the same kind of launch has come a few times."""
-    key = (settings.options, *[x.layout.kind if type(x) is Span else type(x) for x in slots])
-    program.launches[key] = count = program.launches.get(key, 0) + 1
-    if count != _LAUNCHES_BEFORE_SHORTCUT:
-        return
-    with compiler.lock:
-        from undertow.backends.native.shortcut import Shortcuts
-        from undertow.runtime.launch import shortcuts
-
-        if shortcut := shortcuts.for_slots(program, slots):
-            program.shortcuts = program.shortcuts or Shortcuts(lambda *slots: False)
-            program.shortcuts.add(shortcut)

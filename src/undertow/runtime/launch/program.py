@@ -83,9 +83,7 @@ class Program:
         self._is_linear: dict[tuple[int, ...], bool] = {}
         self._relocated: dict[Location, Program] = {}
         self._stages: dict[Function, Program] = {}
-        self.shortcuts: Any = None  # It gets native shortcuts once a launch has been repeated.
-        # This counts the launches of each kind that took no shortcut.
-        self.launches: dict[tuple[Any, ...], int] = {}
+        self.direct: Any = None  # It gets `DirectLaunches` at its first run on the CPU backend.
         # Without an integer argument, every launch touches the same elements.
         self.takes_integers = any(not p.is_array and p.dtype.is_integer for p in params)
         self.is_builtin = False  # True if users know nothing of its parameters.
@@ -203,13 +201,6 @@ class Program:
         return any(map(stages.is_time_loop, self.function.body.ops))
 
     @_compiled
-    def works_by_rows(self) -> bool:
-        """Whether it is one parallel loop over several axes, with no accumulation."""
-        regions = [op for op in self.function.body.ops if op.blocks]
-        is_nest = len(regions) == 1 and regions[0].code == "parallel" and len(regions[0].args) > 1
-        return is_nest and all(op.code != "accumulate" for op in self.function.body.walk())
-
-    @_compiled
     def sections(self) -> list[stages.Section] | None:
         return stages.cut(self.function)
 
@@ -247,8 +238,6 @@ class Derivatives:
         self.program, self.shadows = program, shadows
         self.outputs = tuple(k for k in shadows if k in program.writes)
         self.written_shadows = tuple(map(shadows.index, self.outputs))
-        self.needs_zero_tests = False  # True once `fast_reverse` has given a NaN.
-        self.shortcut_uses = 0  # This many launches used the last shortcut that recorded it.
         self._touches: dict[tuple[int, object], float] = {}
 
     def count_touches(self, position: int, slots: Slots) -> float:
@@ -284,14 +273,9 @@ class Derivatives:
     @_compiled
     def fast_reverse(self) -> Program:
         """A `reverse` without zero tests, which gives NaN where a zero meets NaN or infinity."""
-        program = self.reverse_without_zero_tests
+        program = self._reversed(zero_tests=False)
         count = len(self.program.function.params)
         return program if all(k in self.needs for k in program.reads if k < count) else self.reverse
-
-    @_compiled
-    def reverse_without_zero_tests(self) -> Program:
-        """As `fast_reverse`, but it may read arrays that are not among `needs`."""
-        return self._reversed(zero_tests=False)
 
     @_compiled
     def count_zero_tests(self) -> Callable[[Shapes], int]:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import struct
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Literal
@@ -19,15 +18,11 @@ Role = Literal["array", "value", "weak"]
 
 MOST_STATIC = 4  # Kernels are specialised on trailing extents up to this.
 
-_kinds: dict[object, object] = {}
-
 
 class Layout:
     """An immutable dtype, shape and strides. `strided` interns them, so caches may use identity.
 
     Strides count elements. `low` and `high` bound the view's bytes, relative to its first element.
-    Native shortcuts read two more fields: `kind` is one object for all layouts that compile to the
-    same code, and `words` packs `low`, `high`, the shape and the strides.
     """
 
     __slots__ = (
@@ -35,7 +30,6 @@ class Layout:
         "dense",
         "dtype",
         "high",
-        "kind",
         "low",
         "nbytes",
         "overlaps_itself",
@@ -44,7 +38,6 @@ class Layout:
         "size",
         "strides",
         "type",
-        "words",
     )  # fmt: skip
 
     def __init__(self, dtype: DType, shape: Shape, strides: Shape, role: Role) -> None:
@@ -66,12 +59,6 @@ class Layout:
         self.high = sum(r for r in reaches if r > 0) + dtype.size if self.size else 0
         self.overlaps_itself = not self.dense and _may_repeat(shape, self.strides)
         self.type = ArrayType(dtype, _static_extents(shape))
-        classes = tuple([min(n, MOST_STATIC + 1) for n in shape])
-        kind = (dtype, classes, self.contiguity, role, self.overlaps_itself)
-        self.kind = _kinds.setdefault(kind, kind)
-        self.words = struct.pack(
-            f"{2 + 2 * len(shape)}q", self.low, self.high, *shape, *self.strides
-        )
 
     def is_same_view(self, other: "Layout") -> bool:
         return (self.dtype, self.shape, self.strides) == (other.dtype, other.shape, other.strides)

@@ -15,7 +15,6 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 from undertow.analysis.footprint import Box
@@ -66,7 +65,6 @@ class Storage:
         "is_foreign",
         "is_traced",
         "owner",
-        "pending_launch",
         "serial",
         "shadows",
         "spans",
@@ -82,7 +80,6 @@ class Storage:
         self.exports = 0  # This many views that were given to other libraries are still alive.
         self.is_foreign = False  # True if the memory belongs to another library.
         self.is_traced = False  # True if the launch that writes it was traced and never run.
-        self.pending_launch: Callable[[], None] | None = None  # It runs a postponed write.
         # A storage that may have to move or merge lists its spans, so that it can update them.
         self.spans: set[weakref.ref[Span]] | None = None
 
@@ -167,9 +164,7 @@ class Span:
         return self.source is not None or (self.storage.exports > 0 and not self.is_promised)
 
     def known(self) -> Self:
-        """Returns the span once its contents are in memory. Call it before touching its bytes."""
-        if pending_launch := self.storage.pending_launch:
-            pending_launch()
+        """Returns the span if its contents are in memory. Call it before touching its bytes."""
         if self.storage.is_traced:
             raise ValueNeeded
         return self

@@ -39,7 +39,7 @@ class SavedArray:
     """
 
     __slots__ = (
-        "__weakref__", "box", "cost", "is_packed", "is_shared", "is_sparse", "layout", "program",
+        "__weakref__", "box", "cost", "is_packed", "is_sparse", "layout", "program",
         "saved_arrays", "span", "tangent_version", "version", "watched",
     )  # fmt: skip
 
@@ -55,7 +55,6 @@ class SavedArray:
         self.watched: tuple[_Watch, _Key] | None = None  # It is set while it is kept by reference.
         self.saved_arrays, self.program = saved_arrays, program
         self.span, self.layout, self.box, self.is_sparse = span, span.layout, box, is_sparse
-        self.is_shared = False  # True if several launches use it.
         self.is_packed = False  # True if `span` is a copy of the box alone.
         self.version: _Version | None = None  # It is set if only the changes were saved.
         self.tangent_version: _Version | None = None
@@ -221,7 +220,6 @@ class SavedArrays:
         key = (span.view[0] - storage.start, span.layout, box, is_sparse)
         entry = watch.entries.get(key)
         if entry and (known := entry[0]()):
-            known.is_shared = True
             return known  # type: ignore[no-any-return]
         saved = SavedArray(self, span, program, box, is_sparse)
         watch.add(key, saved, part := span.within(box))

@@ -34,7 +34,6 @@ class AdjointKey:
 
 
 Place = tuple[AdjointKey, int, Layout]  # The integer is the view's offset in its storage.
-Ready = tuple[Program, list[Span]]  # These are a reverse derivative and its adjoints.
 
 
 class Record(Protocol):
@@ -48,21 +47,18 @@ class Record(Protocol):
 class Sweep:
     """The adjoints of one pass over a launch tape. A key that has no adjoint yet stands for zeros.
 
-    It calls `tick` for each launch. If it `is_last`, records may reuse what they hold.
+    It calls `tick` for each launch. The `frequent` derivatives are launched so often that
+    specialising one of their launches would not pay.
     """
 
     def __init__(
         self,
-        without_zero_tests: frozenset[Derivatives] = frozenset(),
+        without_zero_tests: Collection[Derivatives] = (),
+        frequent: Collection[Derivatives] = (),
         tick: Callable[[], Any] | None = None,
-        is_last: bool = False,
     ) -> None:
         self.adjoints: dict[AdjointKey, Shadow] = {}
-        self.fast_reverse, self.tick, self.is_last = without_zero_tests, tick, is_last
-        # These are launched so often that specialising one of their launches would not pay.
-        self.frequent: Collection[Derivatives] = ()
-        self.ready: dict[object, Ready] = {}  # Records that repeat reuse their entry here.
-        self.has_begun = False  # True once the last record is done.
+        self._fast, self._frequent, self._tick = without_zero_tests, frequent, tick
         self.restore = Restorer().restore
 
     def run(self, records: list[Record]) -> None:
@@ -70,7 +66,6 @@ class Sweep:
         while records:
             record = records.pop()
             record.backward(self)
-            self.has_begun = True
             for key in record.created:
                 self.adjoints.pop(key, None)
 
@@ -89,20 +84,12 @@ class Sweep:
 
     def seed(self, place: Place, value: Span) -> None:
         """As `add`, for a value that does not change during the sweep, and so can be borrowed."""
-        self.adopt(place, copying.lazy_copy(value) if self._can_adopt(place, value) else value)
-
-    def adopt(self, place: Place, value: Span) -> None:
-        """As `add`, for a value that fills a storage which nothing else needs."""
-        if self._can_adopt(place, value):
-            self.adjoints[place[0]] = Shadow(value.storage)
-        else:
-            self.add(place, value)
-
-    def _can_adopt(self, place: Place, value: Span) -> bool:
-        """Whether the storage of `value` can itself become the adjoint."""
         key, _, layout = place
         is_whole = covers(layout, key.nbytes) and key.device == value.storage.device
-        return is_whole and _is_final() and not (key in self.adjoints or key.origin)
+        if is_whole and _is_final() and not (key in self.adjoints or key.origin):
+            self.adjoints[key] = Shadow(copying.lazy_copy(value).storage)
+        else:
+            self.add(place, value)
 
     def add(self, place: Place, value: Span) -> None:
         """Adds `value` to the adjoint at `place`."""
@@ -119,31 +106,27 @@ class Sweep:
         slots: list[Any],
         places: list[Place],
         created: Sequence[AdjointKey],
-    ) -> Ready | None:
+    ) -> None:
         """Launches a reverse derivative, unless the adjoints of its outputs are all zero."""
-        if self.tick:
-            self.tick()
+        if self._tick:
+            self._tick()
         for n in derivatives.written_shadows:
             if places[n][0] in self.adjoints:
                 break
         else:
-            return None
-        program = (
-            derivatives.fast_reverse if derivatives in self.fast_reverse else derivatives.reverse
-        )
+            return
+        program = derivatives.fast_reverse if derivatives in self._fast else derivatives.reverse
         keys = set()
         is_large = False
         for key, _, layout in places:
             if key in keys or layout.overlaps_itself:
                 self._launch_overlapping(program, slots, places)
-                return None
+                return
             keys.add(key)
             is_large |= layout.nbytes >= _WORTH_SPECIALISING
-        if is_large and _is_final() and derivatives not in self.frequent:
+        if is_large and _is_final() and derivatives not in self._frequent:
             program = self._specialise(program, len(slots), places, created)
-        shadows = list(map(self.adjoint, places))
-        launch(program, slots + shadows)
-        return program, shadows
+        launch(program, [*slots, *map(self.adjoint, places)])
 
     def _specialise(
         self, program: Program, first: int, places: list[Place], created: Sequence[AdjointKey]

@@ -46,11 +46,7 @@ class Tallies(dict[Derivatives, Tally]):
             return frozenset()
         if not all(isinstance(each, Forward) or each.speculates for each in in_force()):
             return frozenset()
-        saved = {
-            d: n.launches * n.zero_tests
-            for d, n in self.items()
-            if n.zero_tests and not d.needs_zero_tests
-        }
+        saved = {d: n.launches * n.zero_tests for d, n in self.items() if n.zero_tests}
         if sum(saved.values()) <= _SEARCH_COST * size:
             return frozenset()
         if any(d.program.has_reverse_rules for d in self):

@@ -53,7 +53,14 @@ class Call:
         self.groups = _groups(self.spans)
         for span in self.spans:
             layout = span.layout
-            key += layout.kind, layout.words, span.writeable, span.storage.device
+            key += (
+                layout.dtype,
+                layout.shape,
+                layout.strides,
+                layout.role,
+                span.writeable,
+                span.storage.device,
+            )
         if len(self.groups) < len(self.spans):
             key += [(tuple(g.members), tuple(self.offsets(g))) for g in self.groups]
         self.key: Hashable = tuple(key)

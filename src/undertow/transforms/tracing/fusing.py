@@ -40,8 +40,7 @@ class _Pattern(NamedTuple):
 
 
 def fuse_launches(trace: Trace) -> Trace:
-    steps, last_uses = trace.steps, trace.last_uses()
-    first_uses = {v.buffer: n for n in reversed(range(len(steps))) for v in steps[n].views()}
+    steps, first_uses, last_uses = trace.steps, trace.first_uses(), trace.last_uses()
     runs = [(run, *_describe(steps, run, first_uses, last_uses)) for run in _runs(steps)]
     counts = Counter(pattern for _, pattern, _ in runs)
     programs = {pattern: _program(pattern) for pattern, _ in counts.most_common(_MOST_KERNELS)}

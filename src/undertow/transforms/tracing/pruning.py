@@ -8,7 +8,6 @@ from undertow.analysis.effects import codes_run, may_stop_or_print
 from undertow.backends.guards import Specialiser
 from undertow.passes.bounds import remove_bounds_checks
 from undertow.runtime.launch.program import Program, compiler
-from undertow.runtime.memory.storage import Span
 from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Step, Trace, View
 
 
@@ -22,7 +21,9 @@ def without_dead_launches(trace: Trace, keeps_errors: bool = True) -> Trace:
         if isinstance(step, Launch):
             written = [view.buffer for view in step.written()]
             is_needed = any(buffer in needed or buffer.kind != "local" for buffer in written)
-            if not (is_needed or (keeps_errors and _may_raise_or_print(step))):
+            if not (
+                is_needed or (keeps_errors and _may_raise_or_print(step.program, step.sizes()))
+            ):
                 continue
             slots = step.slots
             for k in step.program.writes:
@@ -35,15 +36,8 @@ def without_dead_launches(trace: Trace, keeps_errors: bool = True) -> Trace:
     return replace(trace, steps=kept[::-1])
 
 
-def _may_raise_or_print(step: Launch) -> bool:
-    sizes = [
-        x.layout if type(x) in (View, Span) else 0.0 if type(x) is float else x for x in step.slots
-    ]
-    return _may_raise_or_print_at(step.program, tuple(sizes))
-
-
 @functools.lru_cache(256)
-def _may_raise_or_print_at(program: Program, sizes: tuple[Any, ...]) -> bool:
+def _may_raise_or_print(program: Program, sizes: tuple[Any, ...]) -> bool:
     with compiler.lock:
         if "external" in codes_run(program.function):
             return True

@@ -202,7 +202,7 @@ class Recorder(Transform):
     def allocated(self, span: Span, zeroed: bool) -> None:
         Untouched(span.storage, self._new, zeroed)
 
-    def launch(self, program: Program, slots: Slots, tells_watchers: bool = True) -> None:
+    def launch(self, program: Program, slots: Slots) -> None:
         if program.is_idle:
             return
         if settings.options is not self._options:
@@ -215,7 +215,7 @@ class Recorder(Transform):
                     self._verify(program, slots, k)
             else:
                 slots[k] = shape_only(slots[k].layout)
-        for k in program.writes if tells_watchers else ():
+        for k in program.writes:
             self._tell_watchers(program, slots, k)
         self._append(program, slots)
         for k in program.writes if self._has_marks else ():
@@ -233,12 +233,10 @@ class Recorder(Transform):
             )
 
     def _ready(self, span: Span) -> Span:
-        """Returns the span with a storage of its own, once nothing else is due to write it."""
+        """Returns the span with a storage of its own."""
         if span.source is not None:
             span = foreign.claimed(span)
             self._volatile.add(span.storage)
-        if pending_launch := span.storage.pending_launch:
-            pending_launch()
         return span
 
     def _verify(self, program: Program, slots: Slots, position: int) -> None:

@@ -22,6 +22,7 @@ from undertow.transforms.arguments import name_of
 from undertow.transforms.tracing.calls import Call, is_array, is_variable
 from undertow.transforms.tracing.current import current_recorder
 from undertow.transforms.tracing.fusing import fuse_launches
+from undertow.transforms.tracing.losses import is_loss_recorded, seeded_scale, with_composed_loss
 from undertow.transforms.tracing.pruning import without_dead_launches, without_needless_copies
 from undertow.transforms.tracing.recorder import Recorder
 from undertow.transforms.tracing.replaying import Replay
@@ -49,7 +50,7 @@ class Recording:
     def __init__(
         self, f: Callable[..., Any], call: Call, recorder: Recorder, pinned: Collection[int] = ()
     ) -> None:
-        self._options = settings.options
+        self._options, is_first_stage = settings.options, recorder.is_first_stage
         self._groups = [n for n in range(len(call.groups)) if n not in pinned]
         self.captures_framework_arrays = False
         self._tensors: list[tuple[weakref.ref[Any], Hashable]] = []
@@ -60,6 +61,7 @@ class Recording:
         finally:
             foreign.interception.hook = hook
         self._trace = trace = self._optimised(trace)
+        self._is_first_stage = is_first_stage
         self._written = trace.written()
         self._captured = _captured_ranges(trace)
         # The tensors that the function used may have been temporary views, so ours are watched too.
@@ -154,6 +156,8 @@ class Recording:
         try:
             if self._is_native and running.transform is None:
                 outputs = self._run_natively(call, inputs)
+            elif self._is_first_stage and self._is_native and is_loss_recorded() and self._loss:
+                outputs = self._loss([*inputs, seeded_scale()])
             else:
                 outputs = self._replay(inputs)
         finally:
@@ -189,6 +193,11 @@ class Recording:
     @cached_property
     def _replay(self) -> Replay:
         return Replay(self._trace)
+
+    @cached_property
+    def _loss(self) -> Replay | None:
+        trace = with_composed_loss(self._trace)
+        return Replay(trace) if trace else None
 
     @cached_property
     def _native(self) -> Any:

@@ -46,6 +46,13 @@ class Launch(NamedTuple):
     def written(self) -> list[View]:
         return [self.slots[k] for k in self.program.writes]
 
+    def sizes(self) -> tuple[Any, ...]:
+        """Returns what a `Specialiser` may ask about: the layouts and the integers."""
+        arrays = View, Span
+        return tuple(
+            x.layout if type(x) in arrays else 0.0 if type(x) is float else x for x in self.slots
+        )
+
     @property
     def is_copy(self) -> bool:
         """Whether it only copies adjacent bytes, from its first slot to its second."""
@@ -99,6 +106,10 @@ class Trace:
 
     def written(self) -> set[Buffer]:
         return {view.buffer for step in self.steps for view in step.written()}
+
+    def first_uses(self) -> dict[Buffer, int]:
+        positions = reversed(range(len(self.steps)))
+        return {view.buffer: n for n in positions for view in self.steps[n].views()}
 
     def last_uses(self) -> dict[Buffer, int]:
         """Maps each buffer to the position of its last step. Outputs are used after them all."""

@@ -52,13 +52,6 @@ class ArrayEmitter(BlockEmitter):
         pointer = out.select(out.compare("icmp eq", task, i64(0)), array.pointer, copy)
         self.arrays[op.result] = replace(array, pointer=pointer)
 
-    def stream(self, op: Op) -> None:
-        out, (address, start, stop) = self.out, (self.simd.as_operand(self[v]) for v in op.args[1:])
-        ends = out.convert("inttoptr", address, "ptr"), self.array(op.args[0]).pointer
-        size = out.binary("sub", stop, start)
-        out.call("void", "ut_stream", *(out.offset("i8", end, start) for end in ends), size)
-        out.needs_fence = True
-
     def window(self, op: Op) -> None:
         array, operands = self.array(op.args[0]), [self[v] for v in op.args[1:]]
         shifts, add = op.attr.shifts, self.combiner("add", array.dtype)

@@ -64,8 +64,6 @@ class Emitter(ControlEmitter, ArrayEmitter, CallEmitter):
                 prefetch(self.out, self.address(op), 0, op.attr * LINE)
             case "read_ahead":
                 self.arrays[op.args[0]] = replace(self.array(op.args[0]), reads_ahead=True)
-            case "stream":
-                self.stream(op)
             case "share":
                 self.share(op)
             case "call" if op.attr.separate:

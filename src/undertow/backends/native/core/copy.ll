@@ -65,14 +65,13 @@ plain:
   call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 %size, i1 false)
   ret i32 0
 stream:
-  call void @ut_stream(ptr %to, ptr %from, i64 %size)
+  call void @stream(ptr %to, ptr %from, i64 %size)
   fence seq_cst
   ret i32 0
 }
 
-; Copies with non-temporal stores to an address that is a multiple of 64. A negative size copies
-; nothing. A fence must follow.
-define void @ut_stream(ptr %to, ptr %from, i64 %size) nounwind {
+; Copies with non-temporal stores to an address that is a multiple of 64. A fence must follow.
+define internal void @stream(ptr %to, ptr %from, i64 %size) nounwind {
 entry:
   %whole = and i64 %size, -64
   br label %next
