@@ -187,10 +187,10 @@ class _Trial:
         return [*_arrays(value), *_arrays(slope), *gradient]
 
     def in_one_pass(self):
-        """`value_and_grad` may compose the kernels of a loss, which `vjp` never does."""
+        """A jitted `value_and_grad` may compose the kernels of a loss, which `vjp` never does."""
         positions = tuple(range(len(self.point)))
         loss = ut.value_and_grad(lambda *point: self.compiled(*point)[0], positions)
-        value, gradient = loss(*self.point)
+        value, gradient = ut.jit(loss)(*self.point)
         _require(
             "value with its gradient", _arrays([value]), self.value, self.precision * self.scale
         )
