@@ -209,6 +209,24 @@ def test_long_reductions_fill_the_device(driver, shape, function, passes, determ
     assert any(is_wide[forward:])
 
 
+@pytest.mark.parametrize(
+    ("operator", "shape", "buckets"),
+    [
+        (ut.ops.scatter_sum, (10_000_000,), 1000),
+        (ut.ops.scatter_sum, (10_000_000,), 10),
+        (ut.ops.scatter_mean, (312_500, 32), 100),
+        (ut.ops.scatter_mul, (10_000_000,), 1000),
+    ],
+)
+def test_deterministic_scatters_fill_the_device(driver, operator, shape, buckets):
+    src, index = ut.empty(shape, ut.f32, driver.name), ut.empty(shape[0], ut.i32, driver.name)
+    with ut.config(deterministic=True):
+        operator(src, index, dim=0, dim_size=buckets)
+    names = ("ut_scatter_add_rows", "ut_constant_product", "ut_scatter_mul_rows")
+    grids = [launch.blocks for launch in driver.launches if launch.name.startswith(names)]
+    assert max(grids) >= driver.multiprocessors
+
+
 def test_threads_do_not_divide_to_find_their_indices():
     @ut.kernel
     def number(x):

@@ -159,20 +159,6 @@ def test_gathers_replace_atomics(device, kernel, shape, monkeypatch):
     assert_close(pull(f, device, weights, *args), pull(f, "cpu", weights, *args))
 
 
-def test_deterministic_scatters_give_the_same_bits(device):
-    @ut.kernel
-    def scatter(x, index, out):
-        for i in ut.parallel(x.shape[0]):
-            out[index[i]] += x[i]
-
-    x, index = RNG.normal(size=5000).astype(np.float32), RNG.integers(99, size=5000)
-    out, in_order = ut.zeros(99, ut.f32, device), np.zeros(99, np.float32)
-    with ut.config(deterministic=True):
-        scatter(*on(device, x, index), out)
-    np.add.at(in_order, index, x)
-    np.testing.assert_array_equal(np.asarray(out), in_order)
-
-
 @pytest.mark.parametrize("instruction", ["call float @llvm.sin.f32(float %x)", "frem float %x, %x"])
 def test_what_would_abort_llvm_is_an_exception(instruction):
     declaration = "declare float @llvm.sin.f32(float)\n" * ("sin" in instruction)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from undertow.analysis.dependence import Dependence
 from undertow.analysis.nest import Nest
 from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import Ranges, ShapeFacts
@@ -15,14 +14,16 @@ from undertow.backends.cuda.schedule.explicit_scratch import make_explicit
 from undertow.backends.cuda.schedule.gathers import gather
 from undertow.backends.cuda.schedule.launches import schedule
 from undertow.backends.cuda.schedule.long_loops import spread_long_loops
+from undertow.backends.cuda.schedule.reproducible import (
+    accumulate_as_integers,
+    serialise_ordered_atomics,
+)
 from undertow.backends.cuda.schedule.sections import split_sections
-from undertow.backends.cuda.schedule.sharing import depends_on_order, sharing
 from undertow.backends.expand import inline_calls
 from undertow.backends.external import make_operands_dense
 from undertow.backends.guards import Guard, Specialiser
 from undertow.backends.interface import Argument, Contiguity, Target
-from undertow.ir.attributes import Loop
-from undertow.ir.nodes import Block, Function, Op, Value
+from undertow.ir.nodes import Block, Function, Value
 from undertow.ir.types import I64
 from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks
@@ -30,7 +31,7 @@ from undertow.passes.loops.fuse import fuse_loops
 from undertow.passes.loops.hoist import hoist
 from undertow.passes.memory.merge_writes import merge_writes
 from undertow.passes.memory.sink_fills import sink_fills
-from undertow.passes.serialise import serialise, serialise_nested
+from undertow.passes.serialise import serialise_nested
 from undertow.passes.simplify import simplify
 
 
@@ -57,9 +58,11 @@ def lower(
     sink_fills(function, shape_facts)
     function = hoist(serialise_nested(function), shape_facts)
     merge_writes(function)
+    if target.deterministic:
+        function = accumulate_as_integers(function, shape_facts)
     function = spread_long_loops(function, shape_facts, contiguities, target.deterministic)
     if target.deterministic:
-        function = _serialise_ordered_atomics(function, shape_facts)
+        function = serialise_ordered_atomics(function, shape_facts)
     function = verify(split_sections(function), "splitting")
     function = verify(fix_capacities(function, shape_facts, target.deterministic), "sizing scratch")
     function = schedule(function, shape_facts, contiguities, target.deterministic)
@@ -68,16 +71,6 @@ def lower(
     guards = shape_facts.guards()
     emitted = emit_kernel(function, contiguities, narrow, callees, guards, new_thread)
     return Lowered(function, emitted, guards)
-
-
-def _serialise_ordered_atomics(function: Function, shape_facts: ShapeFacts) -> Function:
-    """Makes serial each loop whose result would depend on the order of its atomics."""
-    dependence = Dependence(function.body, shape_facts)
-
-    def is_unordered(loop: Op) -> bool:
-        return any(map(depends_on_order, sharing(dependence, loop).atomics))
-
-    return serialise(function, is_unordered, Loop())
 
 
 def _narrow_arrays(

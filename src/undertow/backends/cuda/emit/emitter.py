@@ -14,6 +14,8 @@ from undertow.ir.nodes import Block, Const, Function, Op, Value
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F32, DType
 
+_EXPANDED = {*TRANSCENDENTAL, "ldexp", "mul0", "rsqrt"}
+
 
 class Unit(Module):
     """A module, together with what the emitters of its functions share."""
@@ -84,7 +86,7 @@ class ScalarEmitter:
             return self.compute("cast", [wide], (F32,), to)
         if native := self.instruction(code, args, source, to):
             return native
-        if source.is_half or to.is_half or code in TRANSCENDENTAL or code in ("mul0", "rsqrt"):
+        if source.is_half or to.is_half or code in _EXPANDED:
             return self.call(_definition(code, dtypes, to), args, "alwaysinline")[0]
         return arithmetic(self.out, code, source, args, to)
 
