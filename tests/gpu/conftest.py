@@ -1,16 +1,23 @@
 """A test that takes `device` runs on the simulator, and again on a GPU if there is one."""
 
+import atexit
 import functools
+import itertools
 import re
 import shutil
 import site
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import undertow as ut
-from undertow.backends.cuda import Compiled, inspect_ptx
+from tests.gpu.stand_in import Libraries, StandIn
+from undertow.backends.cuda import Compiled, Device, inspect_ptx, streams
+from undertow.runtime import devices
+
+_indices = itertools.count(100)  # Compiled kernels are remembered by the name of their device.
 
 
 @functools.cache
@@ -40,6 +47,35 @@ def device(request):
     if request.param == "cuda":
         request.getfixturevalue("gpu")
     return request.param
+
+
+@pytest.fixture
+def open_stand_in(monkeypatch):
+    drivers = []
+
+    def open(architecture=90):
+        drivers.append(driver := StandIn(architecture))
+        driver.name = f"cuda:{(index := next(_indices))}"
+        driver.device = Device(driver.name, index, driver)
+        atexit.unregister(driver.device.settle)
+        monkeypatch.setitem(devices.opened, driver.name, driver.device)
+        return driver
+
+    yield open
+    assert not [fault for driver in drivers for fault in driver.faults]
+
+
+@pytest.fixture
+def driver(open_stand_in):
+    return open_stand_in()
+
+
+@pytest.fixture
+def libraries(monkeypatch):
+    libraries = Libraries()
+    modules = {"torch": libraries.torch, "cupy": libraries.cupy}
+    monkeypatch.setattr(streams, "sys", SimpleNamespace(modules=modules))
+    return libraries
 
 
 class Assembler:

@@ -11,7 +11,7 @@ from collections import defaultdict
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from undertow.backends.cuda.driver import OUT_OF_MEMORY, SIGNATURES, load_ptx
+from undertow.backends.cuda.driver import OUT_OF_MEMORY, SIGNATURES, addresses_of, load_ptx
 from undertow.backends.cuda.simulator.driver import Simulator
 
 INVALID_VALUE, INVALID_PTX, NOT_FOUND = 1, 218, 500
@@ -49,15 +49,13 @@ class StandIn(Simulator):
         self.architecture = architecture
         self.calls, self.launches, self.modules, self.faults = [], [], [], []
         self.capacity, self.compile_error = 1 << 40, None
+        self.capturing = set()  # Another library is capturing a graph on these streams.
         self._sizes, self._last_uses, self._kernels = {}, defaultdict(dict), []
         self._clocks, self._finished, self._event_clock = {0: {}}, {}, None
         self._streams = iter(range(0x100, 1 << 30, 0x100))
         self._local = threading.local()
         self._callbacks = {name: type(self._checked(name)) for name, type in SIGNATURES.items()}
-        self.functions = {
-            name: ctypes.c_size_t.from_buffer(callback).value
-            for name, callback in self._callbacks.items()
-        }
+        self.functions = addresses_of(self._callbacks)
 
     def _checked(self, name):
         def call(*args):
@@ -99,6 +97,7 @@ class StandIn(Simulator):
 
     def _clock(self, stream):
         _require(stream in self._clocks, f"{stream:#x} is not a stream")
+        _require(stream not in self.capturing, "the stream is being captured")
         return self._clocks[stream]
 
     def _block(self, address):
@@ -134,6 +133,14 @@ class StandIn(Simulator):
 
     def cuStreamSynchronize(self, stream):
         _merge(self._finished, self._clock(stream))
+
+    def cuStreamIsCapturing(self, stream, result):
+        _require(stream in self._clocks, "not a stream")
+        ctypes.c_int.from_address(result).value = stream in self.capturing
+
+    def cuGraphLaunch(self, graph, stream):
+        self._clock(stream)
+        return super().cuGraphLaunch(graph, stream)
 
     def cuEventRecord(self, event, stream):
         _require(event == self.event, "not an event")
@@ -194,6 +201,7 @@ class StandIn(Simulator):
         limit = re.search(r"\.maxntid (\d+)", entry[2])
         is_pointer = [".ptr" in param for param in entry[1].split(".param")[1:]]
         self._kernels.append((name, is_pointer, int(limit[1]) if limit else 1024))
+        self._param_counts[len(self._kernels)] = len(is_pointer)
         ctypes.c_size_t.from_address(result).value = len(self._kernels)
 
     def cuLaunchKernel(self, kernel, blocks, *rest):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import undertow as ut
+from undertow.runtime import devices
 
 HOST = np.arange(1.0, 25.0).reshape(4, 6)
 
@@ -158,3 +159,22 @@ def test_dlpack_shares_memory_and_keeps_it_alive(device, dtype):
 def test_dlpack_to_the_host_copies(device):
     array = ut.asarray(HOST, device=device)
     np.testing.assert_array_equal(np.from_dlpack(array, device="cpu"), HOST)
+
+
+def test_an_exported_result_of_a_failed_kernel_is_nan(device, monkeypatch):
+    # The simulator finishes each launch at once, so its failure is hidden until the next wait.
+    src, untouched = ut.ones(3000, device=device), ut.ones(3, device=device)
+    index = ut.asarray(np.arange(3000), device=device)
+    good = ut.ops.scatter_sum(src, index, dim_size=3000)
+    good.__dlpack__()
+    ut.synchronize()
+    opened = devices.gpu(good.device)
+    with monkeypatch.context() as patch:
+        patch.setattr(opened, "_record", [0])
+        bad = ut.ops.scatter_sum(src, index, dim_size=2999)
+        bad.__dlpack__()
+    with pytest.raises(IndexError, match="2999"):
+        untouched.__dlpack__()
+    assert np.isnan(np.asarray(bad)).all()
+    assert (np.asarray(good) == 1).all()
+    assert untouched.tolist() == [1, 1, 1]

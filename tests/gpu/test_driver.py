@@ -1,47 +1,12 @@
 """What reaches the driver: streams, memory, modules and grids, as a stand-in sees them."""
 
-import atexit
-import itertools
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 import undertow as ut
-from tests.gpu.stand_in import Illegal, Libraries, StandIn
-from undertow.backends.cuda import Device, allocator, streams
-from undertow.runtime import devices
-
-_indices = itertools.count(100)  # Compiled kernels are remembered by the name of their device.
-
-
-@pytest.fixture
-def open_stand_in(monkeypatch):
-    drivers = []
-
-    def open(architecture=90):
-        drivers.append(driver := StandIn(architecture))
-        driver.name = f"cuda:{(index := next(_indices))}"
-        driver.device = Device(driver.name, index, driver)
-        atexit.unregister(driver.device.settle)
-        monkeypatch.setitem(devices.opened, driver.name, driver.device)
-        return driver
-
-    yield open
-    assert not [fault for driver in drivers for fault in driver.faults]
-
-
-@pytest.fixture
-def driver(open_stand_in):
-    return open_stand_in()
-
-
-@pytest.fixture
-def libraries(monkeypatch):
-    libraries = Libraries()
-    modules = {"torch": libraries.torch, "cupy": libraries.cupy}
-    monkeypatch.setattr(streams, "sys", SimpleNamespace(modules=modules))
-    return libraries
+from tests.gpu.stand_in import Illegal
+from undertow.backends.cuda import allocator
+from undertow.runtime.memory import dlpack
 
 
 @ut.kernel
@@ -153,6 +118,41 @@ def test_pytorch_stays_in_order_while_cupy_has_its_own_stream(driver, libraries)
         assert driver.launches[-1].stream == libraries.cupy_stream
     driver.use(address(x), 0)
     assert driver.syncs() == 0
+
+
+def test_another_librarys_capture_is_refused(driver, libraries):
+    x, libraries.torch_stream = filled(driver), driver.create_stream()
+    driver.capturing.add(libraries.torch_stream)
+    with pytest.raises(RuntimeError, match="captures a CUDA graph"):
+        fill(x)
+    driver.capturing.clear()
+    fill(x)
+
+
+def test_a_graph_layer_does_not_wait(driver):
+    def layer(x, sources, targets):
+        messages = x[sources]
+        scores = ut.ops.scatter_softmax(ut.sum(messages, axis=1), targets, dim=0, dim_size=500)
+        mean = ut.ops.scatter_mean(messages * scores[:, None], targets, dim=0, dim_size=500)
+        greatest, _ = ut.ops.scatter_max(messages, targets, dim=0, dim_size=500)
+        return ut.ops.dropout(ut.ops.relu(mean + greatest), seed=1)
+
+    x = ut.zeros((500, 16), ut.f32, driver.name)
+    edges = [ut.zeros(4000, ut.i64, driver.name) for _ in range(2)]
+    out, pullback = ut.vjp(lambda x: layer(x, *edges), x)
+    positions = ut.ops.scatter_max(x, edges[0][:500], dim=0, dim_size=9)[1]
+    for result in (out, positions, *pullback(ut.ones_like(out))):
+        result.__dlpack__(stream=1)
+    assert driver.syncs() == 0
+
+
+def test_an_immutable_array_is_given_back_after_the_next_wait(driver):
+    x = filled(driver)
+    storage = x._span.storage
+    dlpack.take(x, driver.name, "x", is_immutable=True)
+    assert (storage.exports, driver.syncs()) == (1, 0)
+    driver.device.synchronize()
+    assert storage.exports == 0
 
 
 def test_a_module_that_does_not_compile_shows_the_log(driver):

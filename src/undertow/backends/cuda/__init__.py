@@ -5,6 +5,6 @@ device's part. That part is PTX for a GPU, and a coroutine for each thread in th
 """
 
 from undertow.backends.cuda.device import Device, open_device
-from undertow.backends.cuda.executable import Compiled, inspect_ptx
+from undertow.backends.cuda.executable import Compiled, Recorded, inspect_ptx
 
-__all__ = ["Compiled", "Device", "inspect_ptx", "open_device"]
+__all__ = ["Compiled", "Device", "Recorded", "inspect_ptx", "open_device"]

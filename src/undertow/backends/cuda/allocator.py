@@ -4,9 +4,13 @@ Our own work is in order, so a block that only we have used can be reused at onc
 lent to another library may still be in use on that library's stream. If that stream is known to
 exist, our stream waits for it, which does not stall the host. Otherwise the block is set aside, and
 one wait for the whole device later clears all such blocks.
+
+Memory that we have borrowed from another library is set aside too, until our stream has finished.
 """
 
+import contextlib
 import ctypes
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from undertow.backends.cuda.driver import OUT_OF_MEMORY
@@ -14,6 +18,7 @@ from undertow.backends.cuda.streams import Stream
 
 _MOST_IDLE = 512 << 20  # This many freed bytes stay in lists, which are faster than the driver.
 _MOST_SET_ASIDE = 256 << 20  # More bytes than this are worth a wait for the whole device.
+_LEAST_BORROWED = 64 << 10  # A smaller loan counts as this many bytes, which limits their number.
 
 
 class _Device(Protocol):
@@ -44,6 +49,8 @@ class Allocator:
         self._returned: list[tuple[_Block, dict[int, Stream | None]]] = []
         self._set_aside: list[_Block] = []
         self._set_aside_bytes = 0
+        self._borrowed: list[Callable[[], None]] = []  # Each gives a block back to its library.
+        self._borrowed_bytes = 0
 
     def allocate(self, nbytes: int) -> int:
         device = self._device
@@ -84,6 +91,21 @@ class Allocator:
         else:
             self._idle_bytes += nbytes
             self._idle.setdefault(nbytes, []).append(address)
+
+    def return_later(self, give_back: Callable[[], None], nbytes: int) -> None:
+        """Calls `give_back` once all that has been launched has finished."""
+        self._borrowed.append(give_back)
+        self._borrowed_bytes += max(nbytes, _LEAST_BORROWED)
+        if self._borrowed_bytes > _MOST_SET_ASIDE:
+            self._device.drain()
+
+    def take_borrowed(self) -> list[Callable[[], None]]:
+        """Returns the functions to call after the wait that is about to begin."""
+        self._borrowed_bytes, taken = 0, []
+        with contextlib.suppress(IndexError):
+            while True:
+                taken.append(self._borrowed.pop())
+        return taken
 
     def release_unused(self) -> None:
         """Gives every free block back to the driver. The device's lock must be held."""

@@ -8,13 +8,16 @@ import atexit
 import ctypes
 import enum
 import threading
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from undertow.backends.cuda import streams
 from undertow.backends.cuda.allocator import Allocator
-from undertow.backends.cuda.driver import OUT_OF_MEMORY, SIGNATURES, Driver, Nvidia
+from undertow.backends.cuda.driver import OUT_OF_MEMORY, SIGNATURES, Driver, Nvidia, addresses_of
+from undertow.backends.cuda.guesses import OutOfRoom
 from undertow.backends.llvm.sites import Sites
 from undertow.backends.locks import ResetOnFork
 
@@ -22,6 +25,8 @@ _WORKSPACE = 32 << 20  # This many bytes serve as scratch for one kernel after a
 _RECORD_WORDS = 8192
 _MOST_SITES = 1 << 24  # A module has at most this many sites.
 _SMALL_UPLOAD = 64 << 10
+# A kernel that adds its launches to a graph calls `graphs.Builder` for these.
+_FOR_GRAPHS = ("cuLaunchKernel", "cuMemAllocFromPoolAsync", "cuMemFreeAsync", "cuMemcpyDtoDAsync")
 _UNSPECIFIED_STREAM = -1  # With this, a DLPack consumer takes care of the order itself.
 
 
@@ -49,12 +54,16 @@ class Device(ResetOnFork):
         self._is_ready = False
         super().__init__()
         self.may_fail = False  # A launch that can fail has not been waited for.
+        # These are the storages that were written whole since the first such launch.
+        self.suspects: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.has_run_out = False  # A kernel in a graph has failed with `OutOfRoom`.
+        self.graph_builder: Any = None
         self.raised: BaseException | None = None
         self.context = context = Context(cuda=driver.context, pool=driver.pool)
         self.api = SimpleNamespace(**{n: SIGNATURES[n](f) for n, f in driver.functions.items()})
         self._popped = ctypes.byref(ctypes.c_void_p())
         self.allocator = Allocator(self)
-        self._modules: list[Sites] = []
+        self._modules: list[tuple[Sites, Any]] = []
         # These run the calls at each site, given a block's address.
         self.calls: dict[int, Callable[[int], None]] = {}
         self._stream = streams.Stream()
@@ -66,9 +75,9 @@ class Device(ResetOnFork):
         context.workspace, context.workspace_size = self.allocate(_WORKSPACE), _WORKSPACE
         context.claim = self.allocate(256)
         self.clear(context.claim, 4)
-        self._callbacks = _callbacks(self)
-        addresses = {n: ctypes.c_size_t.from_buffer(f).value for n, f in self._callbacks.items()}
-        self.imports = driver.functions | addresses
+        self._callbacks = _callbacks(self), _graph_callbacks(self)
+        self.imports = driver.functions | addresses_of(self._callbacks[0])
+        self.graph_imports = self.imports | addresses_of(self._callbacks[1])
         self._is_ready = True
         atexit.register(self.settle)
 
@@ -87,6 +96,8 @@ class Device(ResetOnFork):
         """Moves to the caller's stream, and raises any known failure. The lock must be held."""
         if self.driver.architecture:
             stream = streams.current_stream(self.index)
+            if stream.handle != streams.DEFAULT:
+                self._require_not_capturing(stream.handle)
             self.order(first=self.context.stream, then=stream.handle)
             self.context.stream, self._stream = stream.handle, stream
             if stream.follows_default:
@@ -102,6 +113,15 @@ class Device(ResetOnFork):
                     raise self._unreported.pop(thread)
         if self._record[0]:
             self.wait()
+
+    def _require_not_capturing(self, stream: int) -> None:
+        status = ctypes.c_int()
+        self.require(self.call(self.api.cuStreamIsCapturing, stream, ctypes.byref(status)))
+        if status.value:
+            raise RuntimeError(
+                "undertow cannot run while another library captures a CUDA graph, which would keep "
+                "the addresses of memory that undertow reuses; ut.jit makes graphs of its own"
+            )
 
     def end(self) -> None:
         """Follows the work that came after `begin`. The lock must still be held."""
@@ -151,17 +171,26 @@ class Device(ResetOnFork):
 
     def drain(self) -> None:
         """Waits for all that has been launched, without raising a kernel's failure."""
+        borrowed = self.allocator.take_borrowed()
         self.require(self.call(self.api.cuStreamSynchronize, self.context.stream))
+        for give_back in borrowed:
+            give_back()
 
     def _take_failure(self) -> Exception | None:
         self.drain()
         self.may_fail = False
-        site = self._record[0] - 1
-        if site < 0:
+        self.suspects.clear()
+        number = self._record[0] - 1
+        if number < 0:
             return None
         self._clear_failure()
-        sites, site, count = self.site(site)
-        return sites.error(site, self._record[1 : 1 + count])
+        sites, site, count = self.site(number)
+        error = sites.error(site, self._record[1 : 1 + count])
+        if not isinstance(error, OutOfRoom):
+            return error
+        _, capacity = self._modules[number // _MOST_SITES]
+        capacity.value, self.has_run_out = max(capacity.value, 4 * self._record[1]), True
+        return None
 
     def _clear_failure(self) -> None:
         self._record[0] = 0
@@ -181,14 +210,17 @@ class Device(ResetOnFork):
         if self.may_fail or self._unreported:
             self.synchronize()
 
-    def register(self, sites: Sites) -> int:
-        """Returns the device-wide number of a module's first site."""
-        self._modules.append(sites)
+    def register(self, sites: Sites, capacity: ctypes.c_int64) -> int:
+        """Returns the device-wide number of a module's first site.
+
+        `capacity` is the length of the module's tapes in a graph. It grows when they run out.
+        """
+        self._modules.append((sites, capacity))
         return (len(self._modules) - 1) * _MOST_SITES
 
     def site(self, number: int) -> tuple[Sites, int, int]:
         """Returns a site's table, its row there, and the number of values that it reports."""
-        sites, site = self._modules[number // _MOST_SITES], number % _MOST_SITES
+        (sites, _), site = self._modules[number // _MOST_SITES], number % _MOST_SITES
         return sites, site, len(sites.table[site][-1])
 
     def allocate(self, nbytes: int) -> int:
@@ -226,10 +258,13 @@ class Device(ResetOnFork):
             if nbytes > _SMALL_UPLOAD:
                 self.drain()
 
-    def download(self, target: int, source: int, nbytes: int, raises: bool = True) -> None:
-        """Copies to the host, and waits for the copy. The context must be current."""
+    def start_download(self, target: int, source: int, nbytes: int) -> None:
+        """Copies to the host by the end of the next wait. The context must be current."""
         if nbytes:
             self.require(self.api.cuMemcpyDtoHAsync(target, source, nbytes, self.context.stream))
+
+    def download(self, target: int, source: int, nbytes: int, raises: bool = True) -> None:
+        self.start_download(target, source, nbytes)
         (self.wait if raises else self.drain)()
 
 
@@ -255,15 +290,9 @@ def _callbacks(device: Device) -> dict[str, Any]:
             position += 1 + count
 
     def as_c_function(function: Callable[..., None], count: int) -> Any:
-        def catching(*args: int) -> int:
-            try:
-                function(*args)
-            except BaseException as error:
-                device.raised = error
-                return Status.RAISED
-            return 0
-
-        return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * count)(catching)
+        return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * count)(
+            partial(_status_of, device, function)
+        )
 
     return {
         "ut_report": as_c_function(report, 2),
@@ -272,6 +301,23 @@ def _callbacks(device: Device) -> dict[str, Any]:
         "ut_release_unused": as_c_function(device.allocator.release_unused, 0),
         "ut_fetch": as_c_function(device.download, 4),
     }
+
+
+def _graph_callbacks(device: Device) -> dict[str, Any]:
+    def forward(name: str, *args: int) -> None:
+        getattr(device.graph_builder, name)(*args)
+
+    return {n: SIGNATURES[n](partial(_status_of, device, forward, n)) for n in _FOR_GRAPHS}
+
+
+def _status_of(device: Device, function: Callable[..., None], *args: Any) -> int:
+    """Calls a function for compiled code, which cannot pass an exception on."""
+    try:
+        function(*args)
+    except BaseException as error:
+        device.raised = error
+        return Status.RAISED
+    return 0
 
 
 _opening = ResetOnFork()

@@ -5,6 +5,7 @@ compiled code or through ctypes. The simulator has functions with the same signa
 """
 
 import ctypes
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_char_p, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
@@ -12,12 +13,22 @@ from typing import Any, Protocol
 
 _ADDRESS = c_uint64  # This is a CUdeviceptr.
 _HANDLE = c_void_p
+# These are the place for the result, the graph, the dependencies, their number, and the parameters.
+_NEW_NODE = c_void_p, _HANDLE, c_void_p, c_size_t, c_void_p
 SIGNATURES = {
     name: ctypes.CFUNCTYPE(ctypes.c_int, *params)  # type: ignore[misc]
     for name, params in {
         "cuCtxPushCurrent": [_HANDLE],
         "cuCtxPopCurrent": [c_void_p],
         "cuCtxSynchronize": [],
+        "cuGraphAddKernelNode": [*_NEW_NODE],
+        "cuGraphAddMemcpyNode": [*_NEW_NODE, _HANDLE],
+        "cuGraphAddMemsetNode": [*_NEW_NODE, _HANDLE],
+        "cuGraphCreate": [c_void_p, c_uint],
+        "cuGraphDestroy": [_HANDLE],
+        "cuGraphExecDestroy": [_HANDLE],
+        "cuGraphInstantiateWithFlags": [c_void_p, _HANDLE, c_uint64],
+        "cuGraphLaunch": [_HANDLE, _HANDLE],
         "cuLaunchKernel": [_HANDLE, *[c_uint] * 7, _HANDLE, c_void_p, c_void_p],
         "cuMemAllocFromPoolAsync": [c_void_p, c_size_t, _HANDLE, _HANDLE],
         "cuMemFreeAsync": [_ADDRESS, _HANDLE],
@@ -27,11 +38,18 @@ SIGNATURES = {
         "cuMemsetD8Async": [_ADDRESS, c_ubyte, c_size_t, _HANDLE],
         "cuModuleGetFunction": [c_void_p, _HANDLE, c_char_p],
         "cuModuleLoadDataEx": [c_void_p, c_char_p, c_uint, c_void_p, c_void_p],
+        "cuStreamIsCapturing": [_HANDLE, c_void_p],
         "cuStreamSynchronize": [_HANDLE],
         "cuEventRecord": [_HANDLE, _HANDLE],
         "cuStreamWaitEvent": [_HANDLE, _HANDLE, c_uint],
     }.items()
 }
+# These are the layouts of CUDA_KERNEL_NODE_PARAMS_v2, CUDA_MEMCPY3D_v2 and CUDA_MEMSET_NODE_PARAMS.
+# The fields that we leave at zero are padding here.
+KERNEL_NODE = struct.Struct("=Q6I8xQ24x")  # kernel, grid, block, parameters
+COPY_NODE = struct.Struct("=32xI12xQ32x32xI12xQ32x3Q")  # source's kind, address; target's; extents
+CLEAR_NODE = struct.Struct("=Q12xI2Q")  # address, size of an element, width, height
+DEVICE_MEMORY = 2  # This is the kind CU_MEMORYTYPE_DEVICE.
 OUT_OF_MEMORY = 2
 _API_VERSION = 12010  # The signatures are this version's, and it is the first to load our PTX.
 _LEAST_ARCHITECTURE = 75
@@ -130,6 +148,11 @@ class Nvidia:
     def describe(self, status: int) -> str:
         result = self._api.CUresult(status)
         return f"{result.name} ({(self._api.cuGetErrorString(result)[1] or b'').decode()})"
+
+
+def addresses_of(callbacks: dict[str, Any]) -> dict[str, int]:
+    """Returns the address of each ctypes function, which the caller must keep alive."""
+    return {name: c_size_t.from_buffer(function).value for name, function in callbacks.items()}
 
 
 def load_ptx(driver: Driver, ptx: bytes, names: Sequence[str]) -> list[int]:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from undertow.backends.calls import callee_target, lower_calls, separate_callees
 from undertow.backends.cuda.device import Device, Status
+from undertow.backends.cuda.graphs import NeedsHost
+from undertow.backends.cuda.guesses import FIRST_GUESS
 from undertow.backends.cuda.through_host import call_through_host
 from undertow.backends.external import external_calls
 from undertow.backends.interface import Argument, Target
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 _MOST_VARIANTS = 16  # The next one is compiled for all sizes.
 _ARCHITECTURES = (75, 80, 90)  # The driver also compiles PTX for any later architecture.
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
+_ON_HOST = frozenset({"fetch", "print", "external"})  # A graph cannot hold these operations.
 _DECLINED = Status.DECLINED.value
 
 
@@ -44,7 +47,11 @@ def inspect_ptx(
 
 
 def _lower(
-    function: Function, target: Target, architecture: int | None, args: Sequence[Argument] | None
+    function: Function,
+    target: Target,
+    architecture: int | None,
+    args: Sequence[Argument] | None,
+    is_in_graph: bool = False,
 ) -> "Lowered":
     from undertow.backends.cuda.emit.ptx import Ptx
     from undertow.backends.cuda.pipeline import lower  # A warm start never imports the passes.
@@ -52,22 +59,28 @@ def _lower(
 
     thread = partial(Ptx, architecture=architecture) if architecture else Simulated
     with depth_limit(function):
-        return lower(function, target, thread, args)
+        return lower(function, target, thread, args, is_in_graph)
 
 
 class _LoadedVariant:
-    def __init__(self, device: Device, metadata: Any, code: bytes) -> None:
+    def __init__(self, device: Device, metadata: Any, code: bytes, is_in_graph: bool) -> None:
         host, image = code[: metadata["host"]], code[metadata["host"] :]
         handles = device.driver.load(image, metadata["launches"]) if metadata["launches"] else []
-        self.library = jit.link(host, ["kernel"], device.imports)
-        self.first_site = device.register(Sites(metadata["sites"]))
-        self.module = (ctypes.c_uint64 * (1 + len(handles)))(self.first_site, *handles)
+        self.library = jit.link(
+            host, ["kernel"], device.graph_imports if is_in_graph else device.imports
+        )
+        self.module = (ctypes.c_uint64 * (2 + len(handles)))(0, FIRST_GUESS, *handles)
+        capacity = ctypes.c_int64.from_buffer(self.module, 8)
+        self.first_site = self.module[0] = device.register(Sites(metadata["sites"]), capacity)
         self.can_fail: bool = metadata["can_fail"]
+        self.can_run_out: bool = metadata["can_run_out"]
         entry = _ENTRY(self.library["kernel"])
         self.call = partial(entry, ctypes.addressof(device.context), ctypes.addressof(self.module))
 
 
 class Compiled:
+    _is_in_graph = False
+
     def __init__(self, function: Function, target: Target, device: Device) -> None:
         self._function, self._target, self._device = lower_calls(function), target, device
         native = device.driver.architecture
@@ -87,7 +100,8 @@ class Compiled:
         self._run(
             words + struct.pack("=q", self._multiprocessors), partial(unpack, params, address)
         )
-        self._device.settle()  # The caller does not check whether its callee failed.
+        if not self._is_in_graph:
+            self._device.settle()  # The caller does not check whether its callee failed.
 
     def _handler_for(self, callee: Any) -> Callable[[int], None]:
         if isinstance(callee, str):
@@ -95,14 +109,16 @@ class Compiled:
         number, contiguities = callee
         function = separate_callees(self._function)[number]
         target = callee_target(self._target, contiguities)
-        return _callee(function, target, self._device)._run_for_caller
+        return _callee(function, target, self._device, type(self))._run_for_caller
 
     def _run(self, block: bytes, arguments: Callable[[], Sequence[Argument]]) -> None:
         if self._run_first_accepting(self._variants, block):
             return
         metadata, code = self._find([*arguments(), self._multiprocessors])
+        if self._is_in_graph and metadata["needs_host"]:
+            raise NeedsHost
         with self._device.lock:
-            variant = _LoadedVariant(self._device, metadata, code)
+            variant = _LoadedVariant(self._device, metadata, code, self._is_in_graph)
             for site, callee in metadata["calls"]:
                 self._device.calls[variant.first_site + site] = self._handler_for(callee)
             self._variants.append(variant)
@@ -130,7 +146,7 @@ class Compiled:
         return lowered.emitted.device if stage == "llvm" else show(lowered.scheduled)
 
     def _find(self, args: Sequence[Argument]) -> Variant:
-        machines = repr(jit.host()), str(self._architecture)
+        machines = repr(jit.host()), str(self._architecture), str(self._is_in_graph)
         key = cache.key("cuda", show(self._function, exact=True), repr(self._target), *machines)
         return find_or_compile(key, args, lambda: self._compile(args))
 
@@ -139,8 +155,9 @@ class Compiled:
 
         architecture, host = self._architecture, jit.host()
         specialised = len(self._variants) < _MOST_VARIANTS
-        lowered = _lower(self._function, self._target, architecture, args if specialised else None)
-        emitted = lowered.emitted
+        sizes = args if specialised else None
+        lowered = _lower(self._function, self._target, architecture, sizes, self._is_in_graph)
+        emitted, codes = lowered.emitted, {op.code for op in lowered.scheduled.body.walk()}
         code = jit.compile_object(emitted.host, host)
         metadata = {
             "specialised": specialised,
@@ -149,6 +166,8 @@ class Compiled:
             "launches": emitted.launches,
             "calls": emitted.calls,
             "can_fail": emitted.can_fail,
+            "can_run_out": "recall" in codes,
+            "needs_host": not codes.isdisjoint(_ON_HOST),
             "host": len(code),
         }
         if architecture:
@@ -158,7 +177,24 @@ class Compiled:
         return Variant(metadata, code)
 
 
+class Recorded(Compiled):
+    """A kernel that adds its launches to the graph that the device is building."""
+
+    _is_in_graph = True
+
+    def _run_first_accepting(self, variants: list[_LoadedVariant], block: bytes) -> bool:
+        builder = self._device.graph_builder
+        for variant in variants:
+            status = variant.call(block)
+            if status != _DECLINED:
+                builder.can_fail |= variant.can_fail
+                builder.can_run_out |= variant.can_run_out
+                self._device.require(status)
+                return True
+        return False
+
+
 @per_function
-def _callee(function: Function, target: Target, device: Device) -> Compiled:
+def _callee(function: Function, target: Target, device: Device, kind: type[Compiled]) -> Compiled:
     """Returns the executable that all callers of `function` share."""
-    return Compiled(function, target, device)
+    return kind(function, target, device)

@@ -42,7 +42,11 @@ class Lowered(NamedTuple):
 
 
 def lower(
-    function: Function, target: Target, new_thread: NewThread, args: Sequence[Argument] | None
+    function: Function,
+    target: Target,
+    new_thread: NewThread,
+    args: Sequence[Argument] | None,
+    is_in_graph: bool,
 ) -> Lowered:
     """Lowers a kernel for `args`, which end with the multiprocessor count, or for all sizes."""
     contiguities = target.array_contiguities(function)
@@ -64,8 +68,9 @@ def lower(
     if target.deterministic:
         function = serialise_ordered_atomics(function, shape_facts)
     function = verify(split_sections(function), "splitting")
-    function = verify(fix_capacities(function, shape_facts, target.deterministic), "sizing scratch")
-    function = schedule(function, shape_facts, contiguities, target.deterministic)
+    function = fix_capacities(function, shape_facts, target.deterministic, is_in_graph)
+    verify(function, "sizing scratch")
+    function = schedule(function, shape_facts, contiguities, target.deterministic, is_in_graph)
     verify(function, "scheduling")
     narrow = _narrow_arrays(function, shape_facts, contiguities)
     guards = shape_facts.guards()

@@ -82,9 +82,13 @@ def _run(program: Program, slots: Sequence[Any], options: Options, name: str) ->
         profiling.count(program.name, program.phase, 1, time.perf_counter() - start)
         return
     executable.run(args, 1)
-    # Another library can read its arrays without telling us, so an error cannot wait for that.
-    if device.may_fail and any(_is_shared(slots[k]) for k in program.writes):
-        device.synchronize()
+    for k in program.writes if device.may_fail else ():
+        span = slots[k]
+        if _is_shared(span):  # Another library can read it unannounced, so an error cannot wait.
+            device.synchronize()
+            return
+        if span.layout.dense and span.layout.nbytes == span.storage.nbytes:
+            device.suspects.add(span.storage)
 
 
 def _is_shared(span: Span) -> bool:
@@ -97,10 +101,17 @@ def _load(program: Program, options: Options, name: str, key: list[Any]) -> Exec
         return program.executable(options, key[2:])
     from undertow.backends.cuda import Compiled
 
+    return on_gpu(Compiled, program, options, name, key)
+
+
+def on_gpu(kind: Any, program: Program, options: Options, name: str, key: list[Any]) -> Executable:
+    """Returns the executable of this class under `key`, which ends with the contiguities."""
     with compiler.lock:
-        target = program.target(options._replace(lanes=None), key[2:])
-        compiled = Compiled(program.function, target, gpu(name))
-        return program.executables.setdefault(tuple(key), compiled)
+        if tuple(key) not in program.executables:
+            contiguities = key[len(key) - len(program.arrays) :]
+            target = program.target(options._replace(lanes=None), contiguities)
+            program.executables[tuple(key)] = kind(program.function, target, gpu(name))
+        return program.executables[tuple(key)]
 
 
 def _run_on_copies(

@@ -19,7 +19,9 @@ def move_bytes(target: Span, source: Span) -> None:
     if not nbytes:
         return
     if source_device == target_device:
-        gpu(source_device).copy(target_address, source_address, nbytes)
+        (device := gpu(source_device)).copy(target_address, source_address, nbytes)
+        if device.may_fail and nbytes == target.storage.nbytes:
+            device.suspects.add(target.storage)
     elif source_device == "cpu":
         gpu(target_device).upload(target_address, source_address, nbytes)
     elif target_device == "cpu":

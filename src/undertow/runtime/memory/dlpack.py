@@ -94,32 +94,58 @@ def export(span: Span, stream: int | None = None, max_version: Any = None) -> An
     tensor = _contents(capsule).tensor
     tensor.device_type, tensor.device_id = device_code(device.name)
     tensor.code = _type_code(layout.dtype)
-    device.settle()
+    _report_failure(span)
     owner = span.storage.owner
     device.lend(owner.address if isinstance(owner, DeviceLease) else None, stream)
     return capsule
 
 
+def _report_failure(span: Span) -> None:
+    """Makes sure that a consumer cannot take the remains of a failed kernel for a result.
+
+    Waiting raises the error at once. But a fresh result is poisoned on the device instead, and a
+    later call raises the error.
+    """
+    from undertow.backends.cuda.poison import poison_byte, poison_if_failed
+
+    device, storage = gpu(span.storage.device), span.storage
+    if storage in device.suspects and (byte := poison_byte(span.layout.dtype)):
+        poison_if_failed(device, storage.start, storage.nbytes, byte)
+    else:
+        device.settle()
+
+
 class _Loan:
     """A producer's tensor, which is given back when this object dies.
 
-    The producer may reuse the memory at once, so our work on it must end first.
+    The producer may then overwrite the memory at once, on a stream that we do not know. So our work
+    must end first, unless the streams are the same. For an array that cannot change, it is enough
+    to give it back later.
     """
 
-    def __init__(self, capsule: Any, device: str, shares_stream: bool) -> None:
-        self.managed, self.device = _contents(capsule), gpu(device)
-        self.shares_stream = shares_stream
-        self.address = ctypes.addressof(self.managed)
+    def __init__(self, capsule: Any, device: str, shares_stream: bool, is_immutable: bool) -> None:
+        self.managed, self.device, self.nbytes = _contents(capsule), gpu(device), 0
+        self.shares_stream, self.is_immutable = shares_stream, is_immutable
         _set_name(capsule, _USED[isinstance(self.managed, _Versioned)])
 
-    def __del__(self) -> None:
+    def __del__(self, address_of: Any = ctypes.addressof) -> None:  # Globals are gone at exit.
+        managed = self.managed
+
+        def give_back() -> None:
+            if managed.deleter:
+                managed.deleter(address_of(managed))
+
+        if self.is_immutable:
+            self.device.allocator.return_later(give_back, self.nbytes)
+            return
         if not self.shares_stream:
             self.device.drain()
-        if self.managed.deleter:
-            self.managed.deleter(self.address)
+        give_back()
 
 
-def take(x: Any, device: str, name: str, block: tuple[int, int] | None = None) -> Span:
+def take(
+    x: Any, device: str, name: str, block: tuple[int, int] | None = None, is_immutable: bool = False
+) -> Span:
     """Returns a span of a producer on a GPU, ready for use on our stream. Errors call it `name`.
 
     `block` is the address and size of the allocation that `x` is a view of. Only CuPy gives it.
@@ -134,7 +160,7 @@ def take(x: Any, device: str, name: str, block: tuple[int, int] | None = None) -
     except BufferError as error:
         raise TypeError(f"{name} cannot be read through DLPack: {error}") from None
     their_stream = block and sys.modules["cupy"].cuda.get_current_stream(opened.index).ptr
-    loan = _Loan(capsule, device, shares_stream=their_stream == stream)
+    loan = _Loan(capsule, device, their_stream == stream, is_immutable)
     tensor = loan.managed.tensor
     dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
     if dtype is None:
@@ -145,8 +171,9 @@ def take(x: Any, device: str, name: str, block: tuple[int, int] | None = None) -
     if address % dtype.size:
         raise ValueError(f"{name} is on a GPU, and is not aligned; pass a copy")
     start, size = block or (address + layout.low, layout.high - layout.low)
+    loan.nbytes = size
     storage = claim(device, start, start + size, loan, is_whole=block is not None)
-    return Span(storage, address, layout, not loan.managed.flags & _READ_ONLY, x)
+    return Span(storage, address, layout, not (is_immutable or loan.managed.flags & _READ_ONLY), x)
 
 
 def claim(device: str, low: int, high: int, owner: Any, is_whole: bool) -> Storage:

@@ -190,8 +190,8 @@ class _Jax(Kind):
             return span
         if isinstance(x, sys.modules["jax"].core.Tracer) or len(x.devices()) > 1:
             return None
-        span = super().device_span(x, name)
-        return span and Span(span.storage, span.view[0], span.layout, False, x)
+        device = dlpack.device_of(x)
+        return None if device == "cpu" else dlpack.take(x, device, name, is_immutable=True)
 
     def from_device(self, array: Any) -> Any:
         return sys.modules["jax"].numpy.from_dlpack(array)

@@ -12,7 +12,9 @@ from undertow.analysis.effects import codes_run
 from undertow.caching import cached_property
 from undertow.errors import Location, is_library_file, located, users_line
 from undertow.ir.types import U8
+from undertow.runtime import profiling
 from undertow.runtime.array.host_array import as_span, deliver, kind_among, wrap
+from undertow.runtime.devices import GPU_BACKENDS, opened
 from undertow.runtime.launch.dispatch import is_recording, live, require_reach, running
 from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.layout import dense
@@ -154,7 +156,11 @@ class Recording:
         inputs = [call.bytes_of(call.groups[n]) for n in self._groups]
         inputs += [source() for source in self._trace.sources]
         try:
-            if self._is_native and running.transform is None:
+            if (
+                running.transform is None
+                and (self._is_native or not profiling.active)
+                and self._native
+            ):
                 outputs = self._run_natively(call, inputs)
             elif self._is_first_stage and self._is_native and is_loss_recorded() and self._loss:
                 outputs = self._loss([*inputs, seeded_scale()])
@@ -201,9 +207,18 @@ class Recording:
 
     @cached_property
     def _native(self) -> Any:
-        from undertow.transforms.tracing.native import NativeReplay  # It loads LLVM.
+        """The replay that runs no Python between launches, or None. Both kinds load LLVM."""
+        trace, options = self._trace, self._options
+        external = [*trace.inputs, *self._captured]
+        if self._is_native:
+            from undertow.transforms.tracing.native import NativeReplay
 
-        return NativeReplay(self._trace, [*self._trace.inputs, *self._captured], self._options)
+            return NativeReplay(trace, external, options)
+        if not (opened or options.backend in GPU_BACKENDS):
+            return None
+        from undertow.transforms.tracing.graphs import graph_replay
+
+        return graph_replay(trace, external, options, fetched=len(self._tests))
 
 
 def value_needed(f: Any, cause: Exception, transform: str, error: type[Exception]) -> Exception:

@@ -1,7 +1,8 @@
 """Emits the host's part of a kernel as native code that calls the driver directly.
 
 The function is `kernel(context, module, args)`. `module` holds the number of the module's first
-site, followed by a handle for each launch. `args` is the same block that the CPU backend takes.
+site, the capacity of its tapes in a graph, and a handle for each launch. `args` is the same block
+that the CPU backend takes.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from undertow.backends.calls import contiguities_of
 from undertow.backends.cuda.emit.emitter import DeviceArray, ScalarEmitter, Unit
 from undertow.backends.cuda.emit.thread import Thread
+from undertow.backends.cuda.guesses import FIRST_GUESS, OF_MODULE
 from undertow.backends.guards import Guard
 from undertow.backends.interface import Contiguity
 from undertow.backends.llvm.arithmetic import to_word
@@ -170,8 +172,11 @@ class _HostEmitter(ScalarEmitter):
         self.call_checked("ut_fetch", _NULL, i64(0), i64(0), i64(1))
 
     def guess(self, op: Op) -> Operand:
-        self.unit.declarations[f"guess{op.attr}"] = f"@guess{op.attr} = internal global i64 256"
-        return Operand("ptr", f"@guess{op.attr}")
+        if op.attr == OF_MODULE:
+            return self.out.offset("i64", _MODULE, i64(1))
+        name = f"guess{op.attr}"
+        self.unit.declarations[name] = f"@{name} = internal global i64 {FIRST_GUESS}"
+        return Operand("ptr", f"@{name}")
 
     def on_recall(self, op: Op) -> Sequence[Operand]:
         return [self.out.load("i64", self.guess(op), 8)]
@@ -219,7 +224,7 @@ class _HostEmitter(ScalarEmitter):
         thread.emit(op)
         self.can_fail |= len(self.unit.sites.table) > sites
         params = self.spill(self.spill(words)[:-1])[0]
-        handle = out.load("ptr", out.offset("i64", _MODULE, i64(len(self.launches))))
+        handle = out.load("ptr", out.offset("i64", _MODULE, i64(1 + len(self.launches))))
         grid = [out.convert("trunc", self[op.args[0]], "i32"), i32(1), i32(1)]
         block = [i32(op.attr), i32(1), i32(1)]
         stream = out.call("ptr", "stream", _CONTEXT, declare=False)

@@ -116,7 +116,8 @@ class Thread(ScalarEmitter, ABC):
         self.jump(self.attempt_ends[-1])
 
     def on_healthy(self, op: Op) -> None:
-        claimed = self.atomics.read("i32", self.claim)
+        # A plain load sees every earlier launch, and is served by the multiprocessor's own cache.
+        claimed = self.out.load("i32", self.claim, 4)
         self.out.branch(
             self.out.compare("icmp eq", claimed, i32(0)), tuple, self.abandon_attempt, True
         )

@@ -16,13 +16,18 @@ guesses a capacity, and repeats the launch with a larger one whenever an iterati
 To give up, a thread runs a `check` that has no failure to report. `recall` and `remember` keep the
 guess from one call to the next. Whatever a loop prints goes to a log that grows in the same way,
 and `print_log` shows it afterwards.
+
+In a graph the host cannot wait after each launch. There a thread that runs out fails with
+`OutOfRoom`, every later launch does nothing, and the caller repeats the whole graph.
 """
 
 from functools import partial, reduce
 
 from undertow.analysis.nest import Nest, counters, extents
 from undertow.analysis.ranges import Ranges, ShapeFacts
+from undertow.backends.cuda.guesses import FIRST_GUESS, OF_MODULE, OutOfRoom
 from undertow.backends.llvm.sites import reported
+from undertow.ir.attributes import Failure
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import ONE, TRUE, ZERO, Function, Op, Value, const
 from undertow.ir.operations import ACCESSES, WRITES
@@ -30,15 +35,18 @@ from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import BOOL, F64, I16, I32, I64, ArrayType
 from undertow.ir.verify import compiler_pass
 
-FIRST_GUESS = 256  # A guessed capacity starts at this many elements.
 _TOO_MANY = 1 << 50  # This is more than any device holds, and far from overflow.
 _WHILE_LIMITS = (15, 63, 255, 1023)  # These bounds are tried on the counter of a `while`.
 
 
 @compiler_pass
-def fix_capacities(function: Function, shape_facts: ShapeFacts, deterministic: bool) -> Function:
+def fix_capacities(
+    function: Function, shape_facts: ShapeFacts, deterministic: bool, is_in_graph: bool
+) -> Function:
     """Removes `tape`, `reserve`, `print` and arrays of varying shape from parallel loops."""
-    return _Host(Ranges(Nest(function.body), shape_facts), deterministic).function(function)
+    return _Host(Ranges(Nest(function.body), shape_facts), deterministic, is_in_graph).function(
+        function
+    )
 
 
 def element_count(b: Builder, shape: Values, limit: int = _TOO_MANY) -> Value:
@@ -57,10 +65,10 @@ def flatten(b: Builder, index: Values, shape: Values) -> Value:
 
 
 class _Host(Rewriter):
-    def __init__(self, ranges: Ranges, deterministic: bool) -> None:
+    def __init__(self, ranges: Ranges, deterministic: bool, is_in_graph: bool) -> None:
         super().__init__()
         self.ranges, self.nest, self.deterministic = ranges, ranges.nest, deterministic
-        self.guesses = 0
+        self.is_in_graph, self.guesses = is_in_graph, 0
 
     def visit(self, op: Op) -> Values:
         if op.code != "parallel":
@@ -68,10 +76,13 @@ class _Host(Rewriter):
         loop = _Loop(self, op)
         for reserve in (inner for inner in op.body.walk() if inner.code == "reserve"):
             loop.bound(reserve.args[0], self.upper_bound(reserve.args[1], op))
-        if loop.is_open_ended():
-            self.retry(loop)
-        else:
+        if not loop.is_open_ended():
             loop.launch()
+        elif self.is_in_graph and not (loop.prints or self.deterministic):
+            loop.capacity = self.b.emit("recall", (), (I64,), attr=OF_MODULE).result
+            loop.launch()
+        else:
+            self.retry(loop)
         return ()
 
     def upper_bound(self, value: Value, loop: Op) -> Value | None:
@@ -158,10 +169,9 @@ class _Host(Rewriter):
 
 
 class _Loop(Rewriter):
-    """Rewrites one parallel loop. Only an open-ended one has `capacity`, `need` and a log."""
+    """Rewrites one parallel loop. Only an open-ended one has a `capacity`."""
 
     capacity: Value
-    need: Value
 
     def __init__(self, host: _Host, loop: Op) -> None:
         super().__init__(host.b)
@@ -175,6 +185,7 @@ class _Loop(Rewriter):
         }
         # Each tape has a bound, or None if it is unknown.
         self.sizes: dict[Value, Value | None] = {}
+        self.need: Value | None = None  # Only a loop that the host retries has this and a log.
         self.log: Value | None = None
         self.logged: Value | None = None
 
@@ -228,8 +239,12 @@ class _Loop(Rewriter):
         return self.copy(op)
 
     def require(self, size: Value) -> None:
-        self.b.accumulate(self.need, size, (), "max")
-        self.b.emit("check", (self.b("le", size, self.capacity),))
+        b, fits = self.b, self.b("le", size, self.capacity)
+        if self.need:
+            b.accumulate(self.need, size, (), "max")
+            b.emit("check", (fits,))
+        else:
+            b.emit("check", (fits, b("min", size, _TOO_MANY)), attr=Failure(OutOfRoom, ""))
 
     def write_log(self, op: Op) -> None:
         """Appends the number of the print to the log, followed by the bits of each value."""

@@ -49,11 +49,12 @@ def schedule(
     shape_facts: ShapeFacts,
     contiguities: dict[Value, Contiguity],
     deterministic: bool,
+    is_in_graph: bool,
 ) -> Function:
     """Schedules a function whose last parameter is the number of multiprocessors."""
     mapper = Mapper(Dependence(function.body, shape_facts), contiguities, deterministic)
     size = const(_DETERMINISTIC_MULTIPROCESSORS) if deterministic else function.params[-1]
-    return _Host(mapper, size).function(function)
+    return _Host(mapper, size, is_in_graph).function(function)
 
 
 def _can_fail(op: Op) -> bool:
@@ -61,14 +62,17 @@ def _can_fail(op: Op) -> bool:
 
 
 class _Host(Rewriter):
-    def __init__(self, mapper: Mapper, multiprocessors: Value) -> None:
+    def __init__(self, mapper: Mapper, multiprocessors: Value, is_in_graph: bool) -> None:
         super().__init__()
         self.mapper, self.multiprocessors = mapper, multiprocessors
-        self.after_failure = False  # An earlier launch of this kernel may have failed.
+        self.is_in_graph = is_in_graph
+        # An earlier launch of this kernel, or of its graph, may have failed.
+        self.after_failure = is_in_graph
 
     def visit(self, op: Op) -> Values:
         fallible = op.blocks and any(_can_fail(o) and o.attr for b in op.blocks for o in b.walk())
-        if self.after_failure and (op.code == "external" or is_separate_call(op)):
+        is_call = op.code == "external" or is_separate_call(op)
+        if is_call and self.after_failure and not self.is_in_graph:
             self.b.emit("settle", ())  # A callee does not check whether its caller has failed.
         if op.code != "parallel":
             self.after_failure |= bool(fallible) and op.code != "if"

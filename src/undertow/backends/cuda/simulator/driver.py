@@ -1,14 +1,23 @@
 """The simulator's driver functions, written in Python. Blocks run on real threads."""
 
 import ctypes
+import itertools
+import struct
 import threading
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib.resources import files
 
 import numpy as np
 
-from undertow.backends.cuda.driver import OUT_OF_MEMORY, SIGNATURES
+from undertow.backends.cuda.driver import (
+    CLEAR_NODE,
+    COPY_NODE,
+    KERNEL_NODE,
+    OUT_OF_MEMORY,
+    SIGNATURES,
+    addresses_of,
+)
 from undertow.backends.cuda.simulator.thread import DEVICE_OFFSET
 from undertow.backends.llvm import cache as disk
 from undertow.backends.llvm import jit
@@ -43,6 +52,9 @@ class Simulator:
         self._memory: dict[int, np.ndarray] = {}
         self._used = 0
         self._libraries: list[jit.Library] = []
+        self._param_counts: dict[int, int] = {}
+        self._graphs: dict[int, list[Callable[[int], int]]] = {}  # Each node takes the stream.
+        self._handles = itertools.count(1)
         self._run_block = _RUN_BLOCK(_runtime()["sim_run_block"])
         size = ctypes.c_int64.from_address(_runtime()["sim_block_size"]).value
         self._states = [ctypes.create_string_buffer(size) for _ in range(_MULTIPROCESSORS)]
@@ -50,14 +62,14 @@ class Simulator:
             name: signature(getattr(self, name, lambda *_: 0))
             for name, signature in SIGNATURES.items()
         }
-        self.functions = {
-            name: ctypes.c_size_t.from_buffer(callback).value
-            for name, callback in self._callbacks.items()
-        }
+        self.functions = addresses_of(self._callbacks)
 
     def load(self, image: bytes, names: Sequence[str]) -> list[int]:
-        library = jit.link(image, names, {name: _runtime()[name] for name in _FOR_THREADS})
+        counts = [f"{name}_params" for name in names]
+        library = jit.link(image, [*names, *counts], {n: _runtime()[n] for n in _FOR_THREADS})
         self._libraries.append(library)
+        for name, count in zip(names, counts, strict=True):
+            self._param_counts[library[name]] = ctypes.c_int64.from_address(library[count]).value
         return [library[name] for name in names]
 
     def map_host_memory(self, nbytes: int) -> tuple[int, int]:
@@ -122,6 +134,64 @@ class Simulator:
         for worker in workers:
             worker.join()
         return _LAUNCH_FAILED if stuck else 0 if blocks else _INVALID_VALUE
+
+    def cuGraphCreate(self, result: int, flags: int) -> int:
+        self._graphs[self._new_handle(result)] = []
+        return 0
+
+    def cuGraphInstantiateWithFlags(self, result: int, graph: int, flags: int) -> int:
+        self._graphs[self._new_handle(result)] = list(self._graphs[graph])
+        return 0
+
+    def cuGraphDestroy(self, graph: int) -> int:
+        del self._graphs[graph]
+        return 0
+
+    cuGraphExecDestroy = cuGraphDestroy
+
+    def cuGraphAddKernelNode(self, result: int, graph: int, *rest: int) -> int:
+        kernel, *geometry, params = _unpack(KERNEL_NODE, rest[2])
+        places = (ctypes.c_size_t * self._param_counts[kernel]).from_address(params)
+        words = [ctypes.create_string_buffer(ctypes.string_at(place, 8)) for place in places]
+
+        def launch(stream: int) -> int:
+            own = (ctypes.c_size_t * len(words))(*map(ctypes.addressof, words))
+            return self.cuLaunchKernel(kernel, *geometry, 0, stream, ctypes.addressof(own), 0)
+
+        return self._add_node(result, graph, launch, *rest[:2])
+
+    def cuGraphAddMemcpyNode(self, result: int, graph: int, *rest: int) -> int:
+        _, source, _, target, nbytes, _, _ = _unpack(COPY_NODE, rest[2])
+        copy = partial(self.cuMemcpyDtoDAsync, target, source, nbytes)
+        return self._add_node(result, graph, copy, *rest[:2])
+
+    def cuGraphAddMemsetNode(self, result: int, graph: int, *rest: int) -> int:
+        address, _, nbytes, _ = _unpack(CLEAR_NODE, rest[2])
+        clear = partial(self.cuMemsetD8Async, address, 0, nbytes)
+        return self._add_node(result, graph, clear, *rest[:2])
+
+    def _add_node(
+        self, result: int, graph: int, node: Callable[[int], int], after: int, count: int
+    ) -> int:
+        """Appends a node, which must depend on just the one before it."""
+        nodes = self._graphs[graph]
+        dependencies = [ctypes.c_size_t.from_address(after + 8 * k).value for k in range(count)]
+        if dependencies != [len(nodes)] * bool(nodes):
+            return _INVALID_VALUE
+        nodes.append(node)
+        ctypes.c_size_t.from_address(result).value = len(nodes)
+        return 0
+
+    def cuGraphLaunch(self, graph: int, stream: int) -> int:
+        return next(filter(None, (node(stream) for node in self._graphs[graph])), 0)
+
+    def _new_handle(self, result: int) -> int:
+        handle = ctypes.c_size_t.from_address(result).value = next(self._handles)
+        return handle
+
+
+def _unpack(layout: struct.Struct, address: int) -> tuple[int, ...]:
+    return layout.unpack(ctypes.string_at(address, layout.size))
 
 
 def _move(target: int, source: int, nbytes: int) -> int:

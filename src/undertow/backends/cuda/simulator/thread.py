@@ -43,6 +43,8 @@ class Simulated(Thread):
     def finish(self) -> None:
         out, params = self.out, f"ptr %params, {_BLOCK}, i32 %number, {_RANK}"
         out.header = f"void @{self.name}({params}) {'presplitcoroutine' * self.yields}"
+        count = f"{self.name}_params"  # A graph copies a launch's parameters.
+        self.unit.declarations[count] = f"@{count} = constant i64 {self.count}"
         out.append("br label %epilogue")
         out.start_block("prologue")
         if self.yields:
