@@ -36,7 +36,7 @@ def assert_same(actual, expected, dtypes):
         actual, expected = np.asarray(actual), np.asarray(expected)
         assert actual.shape == expected.shape
         assert actual.dtype == expected.dtype or not dtypes
-        if expected.dtype.kind == "f":
+        if expected.dtype.kind in "fc":
             tolerance = 8 * np.finfo(expected.dtype).eps
             np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
         else:

@@ -97,11 +97,6 @@ def test_del(x):
     del x  # here
 
 
-@fails("no complex values")
-def test_complex():
-    return 1j  # here
-
-
 @fails(r"`\*\*` is not part", X)
 def test_double_star(x):
     return clear(**x)  # here

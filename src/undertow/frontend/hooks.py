@@ -13,6 +13,8 @@ class Hooks:
     is_recording: Callable[[], bool]
     # `find_definition(function)` gives the kernel-language form of a NumPy function, or None.
     find_definition: Callable[[Any], Any]
+    # `split_complex(function)` gives an IR function without its complex numbers.
+    split_complex: Callable[[Any], Any]
     # This is `ut.zeros`.
     zeros: Callable[..., Any]
 

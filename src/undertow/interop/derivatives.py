@@ -87,7 +87,7 @@ def _jvp(f: SpanFunction, derivative: Derivative, spans: Sequence[Span]) -> list
     def body() -> list[Span]:
         for k, tangent in zip(derivative.active, spans[count:], strict=True):
             transform.seed(spans[k], tangent)
-        outputs = [span for span in f(spans[:count]) if span.layout.dtype.is_float]
+        outputs = [span for span in f(spans[:count]) if span.layout.dtype.is_inexact]
         require_reach(outputs)
         return [
             transform.tangent(span) or zeros_like(span.layout, span.storage.device)

@@ -18,7 +18,7 @@ SpanFunction = Callable[[Sequence[Span]], list[Span]]
 
 # A template is a call's `(args, kwargs)` with this in place of each array.
 PLACEHOLDER = Ellipsis
-_SCALAR_TYPES = (float, int, bool, str, type(None))
+_SCALAR_TYPES = (float, int, bool, complex, str, type(None))
 
 
 def extract_arrays(

@@ -63,7 +63,7 @@ def not_repeatable(name: str) -> DifferentiationError:
 
 
 def _floats(spans: Sequence[Span]) -> list[Span]:
-    return [span for span in spans if span.layout.dtype.is_float]
+    return [span for span in spans if span.layout.dtype.is_inexact]
 
 
 def _reproduces(results: Sequence[Span], saved: np.ndarray) -> bool:
@@ -74,9 +74,9 @@ def _reproduces(results: Sequence[Span], saved: np.ndarray) -> bool:
         expected, saved = saved[: found.nbytes].view(dtype.numpy), saved[found.nbytes :]
         if np.array_equal(found, expected):
             continue
-        found, expected = found.astype(float), expected.astype(float)
+        found, expected = found.astype(dtype.widest.numpy), expected.astype(dtype.widest.numpy)
         largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        tolerance = _TOLERANCES.get(dtype, _HALF_TOLERANCE) * largest
+        tolerance = _TOLERANCES.get(dtype.part, _HALF_TOLERANCE) * largest
         if not np.allclose(found, expected, rtol=0, atol=tolerance, equal_nan=True):
             return False
     return True

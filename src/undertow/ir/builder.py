@@ -9,7 +9,7 @@ from undertow.ir.attributes import Loop
 from undertow.ir.fold import fold
 from undertow.ir.nodes import Block, Callee, Chosen, Const, Op, Value, const
 from undertow.ir.scalar import COMMUTATIVE, COMPARISONS, SCALAR
-from undertow.ir.types import BOOL, I64, ArrayType, DType, Type
+from undertow.ir.types import BOOL, C64, C128, F32, I64, ArrayType, DType, Type
 
 Values = Sequence[Value]
 _IN_ORDER = Loop()
@@ -141,7 +141,7 @@ class Builder:
         # The operation is hoisted out of every loop that it does not depend on. Only cheap integer
         # arithmetic is hoisted past a branch.
         needed = max([self._depths.get(a, 0) for a in args])
-        cheap = code == "dim" or (args[-1].dtype.kind != "f" and SCALAR[code].cost < 3)
+        cheap = code == "dim" or (not args[-1].dtype.is_inexact and SCALAR[code].cost < 3)
         depth = level = self.depth
         while level > needed and (cheap or self._frames[level].is_loop):
             level -= 1
@@ -156,6 +156,22 @@ class Builder:
 
     def cast(self, value: Value, dtype: DType) -> Value:
         return self("cast", value, attr=dtype)
+
+    def complex(self, real: Value, imag: Value) -> Value:
+        dtype = C64 if real.dtype is F32 else C128
+        if isinstance(real, Const) and isinstance(imag, Const):
+            return const(complex(real.value, imag.value), dtype)
+        return self.emit("complex", (real, imag), (dtype,)).result
+
+    def parts(self, z: Value) -> Values:
+        """Returns the real and the imaginary part of any number."""
+        if not z.dtype.is_complex:
+            return z, const(0, z.dtype)
+        if isinstance(z, Const):
+            return const(z.value.real, z.dtype.part), const(z.value.imag, z.dtype.part)
+        if z.op and z.op.code == "complex":
+            return z.op.args
+        return self.emit("parts", (z,), (z.dtype.part,) * 2).results
 
     def dim(self, array: Value, axis: int) -> Value:
         if (extent := array.shape[axis]) is not None:
@@ -195,7 +211,9 @@ class Builder:
         return self.emit("length", (tape,), (I64,)).result
 
     def load(self, array: Value, index: Values = ()) -> Value:
-        return self.emit("load", (array, *index), (array.dtype,)).result
+        """Loads an element. For a complex array, one more index picks a part of the element."""
+        dtype = array.dtype.part if len(index) > len(array.shape) else array.dtype
+        return self.emit("load", (array, *index), (dtype,)).result
 
     def store(self, array: Value, value: Value, index: Values = ()) -> None:
         self.emit("store", (array, value, *index))

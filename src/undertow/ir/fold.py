@@ -29,6 +29,8 @@ def fold(emit: Emit, code: str, args: tuple[Value, ...], attr: Any, type: DType)
             return const(SCALAR[code].reference(*literals, *extra), type)
     if code in ("cast", "bitcast"):
         return _convert(emit, code, args[0], type)
+    if args[-1].dtype.is_complex and code != "select":
+        return None
     rule = _RULES.get(code)
     return rule(emit, *args) if rule else None
 

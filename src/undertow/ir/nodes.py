@@ -70,6 +70,8 @@ class Chosen(Value):
 
 def _spell(number: Any) -> str:
     """Like `repr`, but it shows the sign of a NaN, which `copysign` can tell."""
+    if isinstance(number, complex):
+        return f"{_spell(number.real)}, {_spell(number.imag)}"
     return "-nan" if number != number and math.copysign(1, number) < 0 else repr(number)
 
 
@@ -78,7 +80,10 @@ _constants: dict[tuple[DType, str], Const] = {}
 
 def const(value: Any, dtype: DType = I64) -> Value:
     """Returns the constant for `value`, rounded or wrapped to `dtype`."""
-    if dtype.is_float:
+    if dtype.is_complex:
+        with np.errstate(over="ignore"):
+            value = complex(dtype.numpy.type(value))
+    elif dtype.is_float:
         value = float(value)
         if dtype.size < 8:
             with np.errstate(over="ignore"):

@@ -144,6 +144,15 @@ _CALLS = {
     "linear_call": Operation(_ANYTHING, _NUMBERS, DeclaresEffects, Effect.DECLARED),
 }
 
+# These last only until complex numbers are split into floats. Until then, elementwise operations
+# take complex numbers too, and an access with one more index touches one part of an element.
+_COMPLEX = {
+    # complex(real, imag) -> z
+    "complex": Operation(_of(NUMBER, ELEMENT), _of(NUMBER)),
+    # parts(z) -> (real, imag)
+    "parts": Operation(_of(NUMBER), _of(NUMBER, NUMBER)),
+}
+
 # These appear only once the CPU backend has scheduled a kernel.
 _CPU = {
     # access(a, *values, *index) -> values. It is a load, store or accumulate of a whole small row,
@@ -198,7 +207,9 @@ _GPU = {
     "print_log": Operation(_of(ARRAY, INDEX), _NOTHING, tuple, Effect.READS | Effect.ORDERED),
 }
 
-OPERATIONS: dict[str, Operation] = _ELEMENTWISE | _MEMORY | _CONTROL | _CALLS | _CPU | _GPU
+OPERATIONS: dict[str, Operation] = (
+    _ELEMENTWISE | _MEMORY | _CONTROL | _CALLS | _COMPLEX | _CPU | _GPU
+)
 
 
 def codes_with(effect: Effect, among: dict[str, Operation] = OPERATIONS) -> frozenset[str]:

@@ -13,7 +13,7 @@ class DType:
     """A scalar type. There is one instance of each, so compare with `is`."""
 
     name: str
-    kind: Literal["b", "i", "u", "f"]
+    kind: Literal["b", "i", "u", "f", "c"]
     size: int  # in bytes
     numpy_name: str
 
@@ -26,6 +26,25 @@ class DType:
     @property
     def is_float(self) -> bool:
         return self.kind == "f"
+
+    @property
+    def is_complex(self) -> bool:
+        return self.kind == "c"
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether it is a float or complex, and so can have a derivative."""
+        return self.kind in "fc"
+
+    @property
+    def part(self) -> "DType":
+        """The dtype of its real part."""
+        return self if self.kind != "c" else F32 if self.size == 8 else F64
+
+    @property
+    def widest(self) -> "DType":
+        """The dtype in which sums of it are taken."""
+        return {"f": F64, "c": C128}.get(self.kind, self)
 
     @property
     def is_half(self) -> bool:
@@ -58,6 +77,11 @@ F64 = DType("f64", "f", 8, "float64")
 
 DTYPES = (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)
 
+# These last only until `passes/split_complex.py`, which runs before every other pass.
+C64 = DType("c64", "c", 8, "complex64")
+C128 = DType("c128", "c", 16, "complex128")
+ALL_DTYPES = (*DTYPES, C64, C128)
+
 
 class _FromNumPy(dict[np.dtype[Any], DType]):
     """Maps NumPy's dtypes to ours. It adds bf16 on first use, since that takes a slow import."""
@@ -77,7 +101,7 @@ class _FromNumPy(dict[np.dtype[Any], DType]):
         return self.get(key) is not None
 
 
-FROM_NUMPY = _FromNumPy({dtype.numpy: dtype for dtype in DTYPES if dtype is not BF16})
+FROM_NUMPY = _FromNumPy({dtype.numpy: dtype for dtype in ALL_DTYPES if dtype is not BF16})
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,23 @@
 import undertow.language.numpy  # noqa: F401  (lets the frontend find NumPy's functions)
 from undertow.frontend.definitions.annotations import Const, Mat, Vec, struct
 from undertow.frontend.definitions.func import func, jvp_of, vjp_of
-from undertow.language.dtypes import bf16, bool, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
+from undertow.language.dtypes import (
+    bf16,
+    bool,
+    c64,
+    c128,
+    f16,
+    f32,
+    f64,
+    i8,
+    i16,
+    i32,
+    i64,
+    u8,
+    u16,
+    u32,
+    u64,
+)
 from undertow.language.elementwise import (
     abs,
     acos,
@@ -101,6 +117,8 @@ __all__ = [
     "bf16",
     "bitcast",
     "bool",
+    "c64",
+    "c128",
     "cbrt",
     "ceil",
     "clamp",

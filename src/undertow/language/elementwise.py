@@ -18,7 +18,7 @@ def _builtin(name: str, f: Callable[..., Any]) -> Builtin:
         with np.errstate(all="ignore"):
             result = f(*args)
         # Math of Python numbers stays weak, as it does in a kernel.
-        weak = all(type(x) in (bool, int, float) for x in args)
+        weak = all(type(x) in (bool, int, float, complex) for x in args)
         return np.asarray(result).item() if weak else result
 
     return Builtin(name, python, elementwise=True)

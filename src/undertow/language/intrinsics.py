@@ -59,7 +59,7 @@ def _bits(x: Any, dtype: Any) -> Any:
 # `weak(x)` widens `x` to 64 bits and makes it weak, as a Python number is.
 weak = Builtin("weak", lambda x: np.asarray(x).item())
 # The result of `is_weak(x)` is known when compiling.
-is_weak = Builtin("is_weak", lambda x: type(x) in (bool, int, float))
+is_weak = Builtin("is_weak", lambda x: type(x) in (bool, int, float, complex))
 # This is a constant `range` whose loop is always unrolled.
 unrolled = Builtin("unrolled", range)
 

@@ -16,7 +16,7 @@ mat42, mat43, mat44 = (ValueOf((4, n)) for n in (2, 3, 4))
 
 
 def _is_weak(x: Any) -> bool:
-    return type(x) in (bool, int, float) or (isinstance(x, Vector) and x.weak)
+    return type(x) in (bool, int, float, complex) or (isinstance(x, Vector) and x.weak)
 
 
 def _vec(*items: Any) -> Vector:
@@ -62,12 +62,14 @@ class _AlongAxis(Builtin):
 
 
 def _scaled(v: Any, axis: Any) -> tuple[Any, Any, Any]:
-    """Returns `v / 2**exponent` in float64, its length, and an exponent that brings it near 1."""
-    wide = np.asanyarray(v).astype(np.float64, casting="same_kind")
+    """Returns `v / 2**exponent` widened, its length, and an exponent that brings it near 1."""
+    wide = np.asanyarray(v).astype(complex if np.iscomplexobj(v) else float, casting="same_kind")
     keeps = axis is not None
     exponent = np.frexp(np.abs(np.asarray(wide)).max(axis, initial=0, keepdims=keeps))[1]
-    scaled = np.ldexp(wide, -exponent)
-    return scaled, np.sqrt(np.sum(scaled * scaled, axis, keepdims=keeps)), exponent
+    scaled = np.ldexp(wide.real, -exponent)
+    if np.iscomplexobj(v):
+        scaled = scaled + 1j * np.ldexp(wide.imag, -exponent)
+    return scaled, np.sqrt(np.sum(np.abs(scaled) ** 2, axis, keepdims=keeps)), exponent
 
 
 def _float_dtype(v: Any) -> Any:
@@ -79,7 +81,7 @@ def _float_dtype(v: Any) -> Any:
 def _norm(v: Any, axis: Any = None) -> Any:
     """Returns the Euclidean length of a vector, or the Frobenius norm of a matrix."""
     _, length, exponent = _scaled(v, axis)
-    result = np.ldexp(length, exponent).astype(_float_dtype(v))
+    result = np.ldexp(length, exponent).astype(_float_dtype(np.real(v)))
     return result if axis is None else np.squeeze(result, axis)[()]
 
 

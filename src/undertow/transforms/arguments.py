@@ -39,7 +39,9 @@ def parameter_name(f: Any, position: int) -> str:
 
 
 def is_numeric(x: object) -> bool:
-    return isinstance(x, Array | int | float | np.number | np.bool_) or bool(foreign.kind_of(x))
+    return isinstance(x, Array | int | float | complex | np.number | np.bool_) or bool(
+        foreign.kind_of(x)
+    )
 
 
 def _is_integer(x: Any) -> bool:
@@ -153,7 +155,7 @@ class Inputs:
                 span = as_span(leaf)
             except (TypeError, DifferentiationError):
                 span = as_span(leaf, self.label(index))  # Finding the name is slow.
-            if span.layout.dtype.is_float:
+            if span.layout.dtype.is_inexact:
                 return span
         raise self._not_float(index)
 

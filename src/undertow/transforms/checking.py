@@ -1,6 +1,8 @@
 """`check_grads`, which compares derivatives with finite differences."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,8 @@ def check_grads(f: Function, args: Sequence[Any], order: int = 1) -> None:
         for k, x in enumerate(args)
         for leaf in trees.leaves(x, parameter_name(f, k), deep=True)
     ]
+    if any(_is_complex(x) for _, x in found):
+        return _check_by_parts(f, args, order)
     varied = [k for k, (_, x) in enumerate(found) if _is_float(x)]
     if not varied:
         raise TypeError(f"none of the arguments of `{name_of(f)}` holds floats")
@@ -40,13 +44,43 @@ def check_grads(f: Function, args: Sequence[Any], order: int = 1) -> None:
         values = [x.copy() if hasattr(x, "copy") and is_numeric(x) else x for _, x in found]
         for k, x in zip(varied, floats, strict=True):
             values[k] = x
-        return f(*trees.rebuild(tuple(args), values, deep=True))
+        result = f(*trees.rebuild(tuple(args), values, deep=True))
+        return trees.rebuild(result, _split_leaves(result), deep=True)
 
     of_floats.__name__ = name_of(f)
     point = [found[k][1] for k in varied]
     point = [x if type(x) is float else host_memory.peek(as_span(x)).copy() for x in point]
     checker = _Checker(point, [found[k][0] for k in varied])
     checker.check(of_floats, order, f"`{name_of(f)}`")
+
+
+@dataclass
+class _Parts:
+    real: Any
+    imag: Any
+
+
+def _is_complex(x: Any) -> bool:
+    return is_numeric(x) and as_span(x).layout.dtype.is_complex
+
+
+def _split_leaves(tree: Any) -> list[Any]:
+    """Returns the leaves of `tree`, each complex one as its two parts."""
+    found = (x for _, x in trees.leaves(tree, deep=True))
+    return [_Parts(x.real, x.imag) if _is_complex(x) else x for x in found]
+
+
+def _check_by_parts(f: Function, args: Sequence[Any], order: int) -> None:
+    """Checks `f` as a function of the real and imaginary parts of its arguments."""
+    leaves = _split_leaves(tuple(args))
+
+    @functools.wraps(f, ("__name__",), ())
+    def of_parts(*split: Any) -> Any:
+        rest = (x for _, x in trees.leaves(split, deep=True))
+        joined = [next(rest) + 1j * next(rest) if type(x) is _Parts else next(rest) for x in leaves]
+        return f(*trees.rebuild(tuple(args), joined, deep=True))
+
+    check_grads(of_parts, trees.rebuild(tuple(args), leaves, deep=True), order)
 
 
 def _is_float(x: Any) -> bool:

@@ -181,12 +181,13 @@ def _float_layouts(tree: Any) -> list[Layout | None]:
         x._span.layout if type(x) is Array else as_span(x).layout if _is_float(x) else None
         for _, x in trees.leaves(tree)
     ]
-    return [layout if layout and layout.dtype.is_float else None for layout in layouts]
+    return [layout if layout and layout.dtype.is_inexact else None for layout in layouts]
 
 
 def _is_float(x: Any) -> bool:
-    is_real = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fV" and not x.dtype.names
-    return is_real or isinstance(x, float)
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind in "fcV" and not x.dtype.names
+    return isinstance(x, float | complex)
 
 
 class _Call:

@@ -208,7 +208,7 @@ def vjp(
     def pullback(cotangent: Any) -> Any:
         given = trees.matching(outputs.tree, cotangent, "the cotangent", deep=True)
         cotangents = [
-            conform(x, layout, name) if x is not None and layout.dtype.is_float else None
+            conform(x, layout, name) if x is not None and layout.dtype.is_inexact else None
             for (name, x), layout in zip(given, layouts, strict=True)
         ]
         return inputs.gradients(recording.pull(cotangents))

@@ -130,14 +130,15 @@ def address(b: Builder, view: View, index: Sequence[Value]) -> tuple[Value, ...]
     element = at(b, view, index)
     if element.window is None:
         return element.prefix
+    part = () if view.part is None else (const(view.part),)
     if not element.window.is_flat:
-        return element.window.origin
+        return (*element.window.origin, *part)
     (rest,), trailing = element.window.origin, list[Value]()
     for extent in reversed(b.dims(view.array)[1:]):
         divisor = b("max", extent, 1)  # The division may be hoisted out of a loop that never runs.
         trailing.append(b("mod", rest, divisor))
         rest = b("floordiv", rest, divisor)
-    return (rest, *reversed(trailing))
+    return (rest, *reversed(trailing), *part)
 
 
 def read(b: Builder, view: View, index: Sequence[Value]) -> Number:
@@ -319,18 +320,19 @@ def _write_one(
     context: Context, view: View, rest: tuple[Value, ...], x: Scalar, code: str | None
 ) -> Number | None:
     b, array, where = context.b, view.array, address(context.b, view, rest)
-    dtype, source = array.dtype, kind_of(x).dtype
+    dtype, source = view.dtype, kind_of(x).dtype
     if code is None:
         b.store(array, numbers.cast(context, x, dtype), where)
         return None
     atomic, code = code.startswith("atomic_"), code.removeprefix("atomic_")
     # Converting `x` first must not change the result, as it would for `counts[i] *= 0.5`.
-    convertible = dtype.is_float or source is BOOL or (dtype.is_integer and source.is_integer)
+    convertible = dtype.is_inexact or source is BOOL or (dtype.is_integer and source.is_integer)
     if not convertible and (atomic or (context.in_parallel and code in ("add", "sub", "mul"))):
         raise mistyped(
             f"{view.label} holds {dtype}, and cannot be updated by a {source}",
             f"use an array of floats, or convert the operand with `ut.{dtype}(...)` if it is whole",
         )
+    numbers.require_defined(code, dtype)
     updates = ("add", "mul", "min", "max") + (() if dtype is BOOL else ("sub",))
     if not convertible or code not in updates:
         result = numbers.binary(b, code, Number(b.load(array, where)), x)

@@ -34,7 +34,7 @@ from undertow.frontend.values.traced import (
 from undertow.frontend.values.windows import Axis
 from undertow.ir.nodes import ZERO, Const, Value, const
 from undertow.ir.scalar import identity
-from undertow.ir.types import BOOL, F32, F64
+from undertow.ir.types import BOOL, F32
 
 _MOST_UNROLLED = 9
 
@@ -90,8 +90,9 @@ def _for_each(context: Context, shape: Sequence[Scalar], action: Any) -> None:
 def _fold(context: Context, code: str, shape: Sequence[Scalar], term: Any, dtype: Any) -> Number:
     b, wanted = context.b, scratch.dtype_of(dtype)
     wide = wanted
-    if wanted.is_float:
-        wide = F64 if code == "add" or wanted is F64 else F32
+    numbers.require_defined(code, wanted)
+    if wanted.is_inexact:
+        wide = wanted.widest if code == "add" else F32 if wanted.is_half else wanted
     elif wanted is BOOL:
         code = {"add": "max", "mul": "min"}.get(code, code)
     if not shape:  # A lone term must not tie with the initial value.

@@ -153,7 +153,7 @@ def ravel(context: Context, a: Any) -> Any:
     flat = reshape(context, a, -1)
     if isinstance(flat, View) and flat.window and flat.memory is a.memory:
         (axis,), last = flat.window.axes, len(flat.window.origin) - 1
-        is_consecutive = axis.step is ONE and axis.source == last
+        is_consecutive = axis.step is ONE and axis.source == last and flat.part is None
         if axis.extent is not ONE and (not is_consecutive or a.array in context.strided_arrays):
             return _copy_in_doubt(context, flat)
     return flat
@@ -182,7 +182,7 @@ def _broadcast_to(context: Context, array: Any, shape: Any) -> View:
 
 
 def _asarray(context: Context, a: Any, dtype: Any = None) -> Any:
-    if isinstance(a, View) and (dtype is None or as_dtype(dtype) is a.array.dtype):
+    if isinstance(a, View) and (dtype is None or as_dtype(dtype) is a.dtype):
         return a
     made = context.call(np.array, (a, dtype), {})
     if isinstance(a, Tensor) and isinstance(made, Tensor):

@@ -77,12 +77,12 @@ def _full_like(context: Context, a: Any, fill_value: Any, dtype: Any = None) -> 
     if struct_arrays.is_array(a) and dtype is None:
 
         def column(view: View) -> View:
-            made = _allocate(context, access.dims(b, view), view.array.dtype, fill_value)
+            made = _allocate(context, access.dims(b, view), view.dtype, fill_value)
             return replace(made, element=view.element)
 
         return map_parts(a, column)
     if isinstance(a, View) and not (a.window and a.small_shape):
-        own = a.array.dtype if dtype is None else dtype_of(dtype)
+        own = a.dtype if dtype is None else dtype_of(dtype)
         made = _allocate(context, access.dims(b, a), own, fill_value)
         return View(made.memory, "", a.element)
     like = tensors.operand(b, a)

@@ -33,7 +33,7 @@ class Selection:
 
     @property
     def is_one_mask(self) -> bool:
-        return len(self.keys) == 1 and self.keys[0].array.dtype is BOOL
+        return len(self.keys) == 1 and self.keys[0].dtype is BOOL
 
 
 def select(context: Context, view: View, keys: Sequence[Any]) -> Selection:
@@ -63,7 +63,7 @@ def select(context: Context, view: View, keys: Sequence[Any]) -> Selection:
 
 def _as_key(context: Context, key: Any) -> View:
     array = whole_arrays.as_array(context, key)
-    if array.array.dtype.is_float:
+    if array.dtype.is_inexact:
         raise mistyped(
             f"an array of indices must hold integers or bools, but this is {describe(array)}",
             "convert it with `.astype(int)`",
@@ -72,7 +72,7 @@ def _as_key(context: Context, key: Any) -> View:
 
 
 def _axes_used(key: View) -> int:
-    return len(key.extents) if key.array.dtype is BOOL else 1
+    return len(key.extents) if key.dtype is BOOL else 1
 
 
 def _require_mask_shape(b: Builder, mask: View, extents: Sequence[Value]) -> None:
@@ -111,7 +111,7 @@ def _resolve(context: Context, selection: Selection) -> tuple[list[Value], Calla
     b, view, first = context.b, selection.view, selection.position
     own, columns = access.dims(b, view), list[View]()
     for key in selection.keys:
-        if key.array.dtype is BOOL:
+        if key.dtype is BOOL:
             _require_mask_shape(b, key, own[len(columns) :][: len(key.extents)])
             columns += _true_positions(context, key)
         else:
@@ -199,7 +199,7 @@ def _open_mesh(context: Context, *sequences: Any) -> tuple[View, ...]:
         key = _as_key(context, sequence)
         if len(key.extents) != 1:
             raise mistyped(f"`np.ix_` takes arrays of rank 1, not {describe(key)}")
-        key = _true_positions(context, key)[0] if key.array.dtype is BOOL else key
+        key = _true_positions(context, key)[0] if key.dtype is BOOL else key
         for other in range(len(sequences)):
             key = key if other == axis else views.insert_axis(context.b, key, other)
         mesh.append(key)

@@ -78,7 +78,7 @@ def _packed(context: Context, array: Struct, kind: type) -> View:
     pairs = zip(parts, columns(unpacked(b, view, kind)), strict=True)
     if all((x.memory, x.window) == (y.memory, y.window) for x, y in pairs):
         return replace(view, element=0)
-    dtype = numbers.promote(Kind(part.array.dtype) for part in parts).dtype
+    dtype = numbers.promote(Kind(part.dtype) for part in parts).dtype
     view = context.view(b.alloc(dtype, [*(axis.extent for axis in outer), size], False), "")
     for target, part in zip(columns(unpacked(b, view, kind)), parts, strict=True):
         whole_arrays.write(context, target, part)

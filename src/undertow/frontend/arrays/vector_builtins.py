@@ -2,12 +2,20 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import access, lengths, reshaping, scratch, tensors, whole_arrays
+from undertow.frontend.arrays import (
+    access,
+    lengths,
+    reshaping,
+    scratch,
+    tensors,
+    views,
+    whole_arrays,
+)
 from undertow.frontend.arrays.tensors import Operand, items_of, shape_of
 from undertow.frontend.unsupported import mistyped
 from undertow.frontend.values import numbers
@@ -94,34 +102,41 @@ def _trace(context: Context, m: Any) -> Scalar:
 
 
 def _length_kind(kind: Kind) -> Kind:
-    return kind if kind.dtype.is_float else Kind(F64, kind.weak)
+    return kind if kind.dtype.is_inexact else Kind(F64, kind.weak)
 
 
 def _widened(b: Builder, v: Operand) -> tuple[Kind, list[Value]]:
-    """Returns the kind of the length of `v`, and its components as f32 or f64."""
-    kind = _length_kind(kind_of(items_of(v)[0]))
-    return kind, [numbers.convert(b, x, F64 if kind.dtype is F64 else F32) for x in items_of(v)]
+    """Returns the kind of the length of `v`, and its real components as f32 or f64."""
+    items = items_of(v)
+    if numbers.is_complex(items[0]):
+        items = tuple(part for z in items for part in numbers.parts(b, z))
+    kind = _length_kind(kind_of(items[0]))
+    return kind, [numbers.convert(b, x, F64 if kind.dtype is F64 else F32) for x in items]
 
 
 def _scaled_length(b: Builder, view: View) -> tuple[Value, Value]:
     """Returns a scale, and the length of the array times that scale. Both are f64."""
     scale = const(1, F64)
-    if view.array.dtype is F64:  # the squares of all other dtypes are within the range of f64
-        largest = _accumulate(b, view, "max", F64, lambda x: b("abs", b("detach", x)))
-        scale = lengths.array_scale(b, largest)
+    parts = [views.part_of(b, view, k) for k in (0, 1)] if view.dtype.is_complex else [view]
+
+    def total(code: str, term: Callable[[Value], Value]) -> Value:
+        return reduce(partial(b, code), [_accumulate(b, x, code, F64, term) for x in parts])
+
+    if view.dtype.part is F64:  # the squares of all other dtypes are within the range of f64
+        scale = lengths.array_scale(b, total("max", lambda x: b("abs", b("detach", x))))
 
     def square(x: Value) -> Value:
         scaled = b("mul", x, scale)
         return b("mul", scaled, scaled)
 
-    return scale, b("sqrt", _accumulate(b, view, "add", F64, square))
+    return scale, b("sqrt", total("add", square))
 
 
 def _norm(context: Context, v: Any) -> Any:
     b = context.b
     if whole_arrays.is_long(v):
         scale, root = _scaled_length(b, v)
-        return Number(b.cast(b("div", root, scale), _length_kind(Kind(v.array.dtype)).dtype))
+        return Number(b.cast(b("div", root, scale), _length_kind(Kind(v.dtype.part)).dtype))
     kind, components = _widened(b, tensors.operand(b, v))
     return number(b.cast(lengths.length(b, components), kind.dtype), kind.weak)
 
@@ -133,13 +148,15 @@ def _normalize(context: Context, v: Any) -> Any:
         inverse = lengths.reciprocal_or_zero(b, root)
 
         def divide(x: Scalar) -> Scalar:
-            unit = b("mul", b("mul", numbers.convert(b, x, F64), scale), inverse)
-            return Number(b.cast(unit, _length_kind(kind_of(x)).dtype))
+            unit = reduce(partial(numbers.binary, b, "mul"), map(Number, (scale, inverse)), x)
+            return numbers.as_kind(b, unit, _length_kind(kind_of(x)))
 
         return whole_arrays.each(context, divide, v)
     value = tensors.operand(b, v)
     kind, components = _widened(b, value)
     items = [number(b.cast(x, kind.dtype), kind.weak) for x in lengths.direction(b, components)]
+    if numbers.is_complex(items_of(value)[0]):
+        items = list(map(partial(numbers.from_parts, b), items[::2], items[1::2]))
     return tensors.make(b, shape_of(value), items)
 
 
@@ -176,7 +193,7 @@ def _reduce_all(name: str, context: Context, view: View) -> Scalar:
 
 
 def _reduced_kind(name: str, kind: Kind) -> Kind:
-    if kind.dtype.is_float or name in ("amin", "amax"):
+    if kind.dtype.is_inexact or name in ("amin", "amax"):
         return kind
     return Kind(F64 if name == "mean" else U64 if kind.dtype.kind == "u" else I64, kind.weak)
 
@@ -185,11 +202,12 @@ def _reduce_array(name: str, b: Builder, view: View) -> Scalar:
     if name in _LOGICAL:
         code, dtype = _LOGICAL[name], BOOL
     else:
-        code, dtype = REDUCTIONS[name], _reduced_kind(name, Kind(view.array.dtype)).dtype
+        code, dtype = REDUCTIONS[name], _reduced_kind(name, Kind(view.dtype)).dtype
     count = tensors.combine(b, "mul", [number(n, weak=True) for n in access.dims(b, view)])
     if name in ("amin", "amax"):
         numbers.check(b, numbers.truth(b, count), ValueError, f"`{name}` of an empty array")
-    total_dtype = F64 if dtype.is_float and code == "add" else dtype
+    numbers.require_defined(code, dtype)
+    total_dtype = dtype.widest if code == "add" else dtype
     result: Scalar = Number(_accumulate(b, view, code, total_dtype))
     result = numbers.binary(b, "div", result, count) if name == "mean" else result
     return numbers.as_kind(b, result, Kind(dtype))
@@ -203,7 +221,9 @@ def _accumulate(
     b.store(total, const(identity(code, dtype), dtype))
 
     def include(index: tuple[Value, ...]) -> None:
-        b.accumulate(total, term(b.cast(access.read(b, view, index).value, dtype)), (), code)
+        x = access.read(b, view, index)
+        value = numbers.truth(b, x) if dtype is BOOL else b.cast(x.value, dtype)
+        b.accumulate(total, term(value), (), code)
 
     access.for_each(b, view, include)
     return b.load(total)

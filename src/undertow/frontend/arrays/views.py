@@ -42,6 +42,11 @@ def transpose(b: Builder, view: View, order: Sequence[int]) -> View:
     return with_axes(b, view, [*(axes[k] for k in order), *axes[len(order) :]])
 
 
+def part_of(b: Builder, view: View, part: int) -> View:
+    """Returns the real (0) or the imaginary (1) parts of a complex view."""
+    return with_window(view, replace(window_of(b, view), part=part))
+
+
 def insert_axis(b: Builder, view: View, position: int) -> View:
     """Returns the view with a new axis of extent 1."""
     axes = window_of(b, view).axes

@@ -11,7 +11,6 @@ from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import Kind, Memory, Number, Scalar, Tensor, View, kind_of
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Value, const
-from undertow.ir.types import F64
 
 Index = tuple[Value, ...]
 
@@ -145,8 +144,8 @@ def are_vectors(*values: Any) -> bool:
 
 def inner(b: Builder, x: View, y: View) -> Scalar:
     """The dot product. Like other sums of arrays, it accumulates floats in float64."""
-    kind = numbers.promote(Kind(view.array.dtype) for view in (x, y))
-    dtype = F64 if kind.dtype.is_float else kind.dtype
+    kind = numbers.promote(Kind(view.dtype) for view in (x, y))
+    dtype = kind.dtype.widest
     (n,), (m,) = access.dims(b, x), access.dims(b, y)
     message = "arrays differ in shape: one has the extent {} where the other has {}"
     numbers.check(b, b("eq", n, m), ValueError, message, n, m)

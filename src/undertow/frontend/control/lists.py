@@ -137,7 +137,7 @@ def _note_item(context: Context, rows: GrowingList, item: Any) -> None:
             "use one list for each part",
         )
     if isinstance(item, View):
-        dtype, extents = item.array.dtype, access.dims(context.b, item)
+        dtype, extents = item.dtype, access.dims(context.b, item)
     else:
         dtype = kind_of(tensors.items_of(item)[0]).dtype
         extents = [const(n) for n in tensors.shape_of(item)]
@@ -163,7 +163,7 @@ def _allocate(context: Context, rows: GrowingList, capacity: Value, block: Block
 def _append_row(context: Context, rows: GrowingList, item: Any) -> None:
     b, position = context.b, numbers.value_of(context.b, rows.count.read())
     _note_item(context, rows, item)
-    if rows.array and rows.array.array.dtype is rows.dtype:
+    if rows.array and rows.array.dtype is rows.dtype:
         message = (
             f"`{rows.name}` has no more room: a list may grow by one item for each `append` in "
             f"each iteration of the first `for` loop that appends to it; {_PREALLOCATE}"

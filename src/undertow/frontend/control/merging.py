@@ -67,7 +67,7 @@ class Buffer:
 
     @staticmethod
     def like(view: View) -> "Buffer":
-        return Buffer(view.name, view.memory.array.dtype, len(view.extents), view.element)
+        return Buffer(view.name, view.dtype, len(view.extents), view.element)
 
 
 _ESCAPES = Unusable(
@@ -149,7 +149,7 @@ def _as_tensor(form: Any, other: Any) -> Any:
             return form
     elif not (_is_a(other, Tensor) and other.like.shape == shape):
         return form
-    holes = (Hole(Kind(form.like.memory.array.dtype)),) * math.prod(shape)
+    holes = (Hole(Kind(form.like.dtype)),) * math.prod(shape)
     return Node(Tensor(shape, ()), (Node((), holes, True),), True, (form.like.memory,))
 
 
@@ -228,7 +228,7 @@ def _join_arrays(a: Any, b: Any) -> Buffer | Unusable | None:
     dtype = numbers.promote((Kind(buffer.dtype), kind)).dtype
     # Integers would no longer wrap, round or truncate as they do on their own path.
     strong = {buffer.dtype} | (set() if kind.weak else {kind.dtype})
-    if any(own is not dtype and not own.is_float for own in strong):
+    if any(own is not dtype and (not own.is_inexact) for own in strong):
         return Unusable(
             f"is an array of {buffer.dtype} on one path to here and of {kind.dtype} on another",
             "give it one dtype from the start, with `.astype(...)`",

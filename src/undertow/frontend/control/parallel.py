@@ -41,7 +41,7 @@ from undertow.frontend.values.traced import (
     timestamp,
 )
 from undertow.ir.nodes import Value
-from undertow.ir.types import BOOL, F32, F64, I64
+from undertow.ir.types import BOOL, F32, I64
 
 _UPDATES = "`+=`, `-=`, `*=`, `m = max(m, v)` or `m = min(m, v)`"
 _PRIVATE = Unusable(
@@ -109,8 +109,8 @@ class Shared(Unusable):
             kind = Kind(I64, weak=True)
         self.code, self.kind = operator, kind
         dtype = kind.dtype
-        if dtype.is_float:
-            dtype = F64 if operator == "add" else F32 if dtype.size < 4 else dtype
+        numbers.require_defined(operator, dtype)
+        dtype = dtype.widest if operator == "add" else F32 if dtype.is_half else dtype
         if dtype is BOOL:
             operator = {"add": "max", "mul": "min"}.get(operator, operator)
         if any(total.dtype is not dtype for total in self.totals.values()):

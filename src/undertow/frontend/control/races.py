@@ -70,7 +70,7 @@ class _Checker:
             if op.code in ACCESSES and self._is_shared(op.args[0]):
                 raws = (i.op.args[0] if i.op and i.op.code == "index" else i for i in op.indices)
                 self.accesses[op.args[0]].append(_Access(op, path, [*map(linear_terms, raws)]))
-            is_pure = op.code in SCALAR or op.code in ("dim", "index")
+            is_pure = op.code in SCALAR or op.code in ("dim", "index", "complex", "parts")
             is_pure |= op.code == "load" and op.args[0] not in self.written
             if not is_pure or not self.varying.isdisjoint(op.args):
                 self.varying.update(op.results)
@@ -269,6 +269,8 @@ class _Checker:
         if op.code != "store" or len(access.path) > 1 or op.args[1] not in self.varying:
             return
         value = op.args[1]
+        if value.dtype.is_complex:  # Its parts are not values yet, so `debug=True` must find this.
+            return
         to = U8 if value.dtype is BOOL else _UNSIGNED[value.dtype.size]
         bits = Op("bitcast" if value.dtype.is_float else "cast", [value], [to], attr=to, loc=op.loc)
         ops = access.path[-1][1].ops

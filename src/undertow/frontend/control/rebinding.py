@@ -68,9 +68,9 @@ def note_choices(
     def position(source: Source | None, buffer: Buffer) -> Value | None:
         if not (isinstance(source, View) and source.is_whole):
             return None
-        if source.array.dtype is buffer.dtype and source.array in b.root.params:
+        if source.dtype is buffer.dtype and source.array in b.root.params:
             return const(b.root.params.index(source.array))
-        return source.memory.chosen_param if source.array.dtype is buffer.dtype else None
+        return source.memory.chosen_param if source.dtype is buffer.dtype else None
 
     for buffer in first:
         p, q = (position(path.get(buffer), buffer) for path in (first, second))
@@ -177,7 +177,7 @@ def fill_buffers(context: Context, sources: Sources, check_shapes: bool = False)
 
 def copy_element(b: Builder, target: View, source: View, index: tuple[Value, ...]) -> None:
     """Copies without `note_write`, since the program itself changes nothing."""
-    value = b.cast(access.read(b, source, index).value, target.array.dtype)
+    value = b.cast(access.read(b, source, index).value, target.dtype)
     b.store(target.array, value, access.address(b, target, index))
 
 

@@ -21,7 +21,7 @@ Class = TypeVar("Class", bound=type)
 
 @dataclass(frozen=True)
 class NumberOf:
-    """The annotation `float`, `int` or `bool`, which takes any width, or else a `dtype`.
+    """The annotation `complex`, `float`, `int` or `bool`, which takes any width, or else a `dtype`.
 
     A weak number is converted to the `dtype`.
     """
@@ -32,6 +32,8 @@ class NumberOf:
     def accepts(self, dtype: DType, weak: bool) -> bool:
         if self.dtype and not weak:
             return dtype is self.dtype
+        if self.kind is complex:
+            return dtype.is_complex or (weak and dtype.kind != "b")
         if self.kind is float:  # as in Python's typing, a Python int will do
             return dtype.is_float or (weak and dtype.is_integer)
         return dtype.is_integer if self.kind is int else dtype.kind == "b"
@@ -47,7 +49,7 @@ class ValueOf:
     shape: tuple[int, ...]
 
     def __call__(self, *items: Any) -> Vector:
-        weak = all(type(x) in (bool, int, float) for x in np.array(items, object).flat)
+        weak = all(type(x) in (bool, int, float, complex) for x in np.array(items, object).flat)
         return vector(np.reshape(items, self.shape), weak)
 
     def __repr__(self) -> str:
@@ -190,12 +192,12 @@ def parse(written: object) -> Annotation | None:
     """
     if isinstance(written, Annotation):
         return written
-    if written is float or written is int or written is bool:
-        return NumberOf(written)
+    if any(written is kind for kind in (complex, float, int, bool)):
+        return NumberOf(written)  # type: ignore[arg-type]
     if is_struct(written):
         return StructOf(written)  # type: ignore[arg-type]
     if dtype := as_dtype(written):
-        return NumberOf(float if dtype.is_float else int if dtype.is_integer else bool, dtype)
+        return NumberOf({"b": bool, "f": float, "c": complex}.get(dtype.kind, int), dtype)
     return getattr(written, "__annotation__", None) if isinstance(written, type) else None
 
 

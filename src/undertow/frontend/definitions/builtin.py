@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from undertow.frontend.hooks import hooks
-from undertow.ir.types import BF16, DTYPES, FROM_NUMPY, DType
+from undertow.ir.types import ALL_DTYPES, BF16, FROM_NUMPY, DType
 
-_PLAIN = (int, float, np.ndarray, np.generic, range, str, type, np.dtype, type(None))
+_PLAIN = (int, float, complex, np.ndarray, np.generic, range, str, type, np.dtype, type(None))
 
 
 class Builtin:
@@ -68,7 +68,7 @@ class ScalarType(Builtin):
         return hash(self.dtype)
 
 
-_SCALAR_TYPES = {dtype: ScalarType(dtype) for dtype in DTYPES}
+_SCALAR_TYPES = {dtype: ScalarType(dtype) for dtype in ALL_DTYPES}
 
 
 def scalar_type(dtype: DType) -> ScalarType:

@@ -23,7 +23,7 @@ class Vector(np.ndarray[Any, Any]):
     @property
     def weak(self) -> bool:
         """Whether it takes the precision of the other operand in a kernel, as Python numbers do."""
-        return self.of_python_numbers and self.dtype in (np.float64, np.int64, np.bool_)
+        return self.of_python_numbers and self.dtype in (float, int, bool, complex)
 
     def __array_finalize__(self, source: Any) -> None:
         self.of_python_numbers = getattr(source, "of_python_numbers", False)

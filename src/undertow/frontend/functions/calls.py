@@ -128,7 +128,7 @@ def conform(context: Context, value: Any, annotation: Annotation | None, subject
         if isinstance(value, Scalar) and annotation.accepts(*kind_of(value)):
             return numbers.as_kind(b, value, Kind(annotation.dtype)) if annotation.dtype else value
     elif isinstance(annotation, ArrayOf):
-        if isinstance(value, View) and annotation.accepts(value.array.dtype, value.extents):
+        if isinstance(value, View) and annotation.accepts(value.dtype, value.extents):
             view = _with_element(context, value, annotation.element)
             return struct_arrays.unpacked(b, view, annotation.struct) if annotation.struct else view
         if struct_arrays.is_array(value) and value.kind.__element__ is annotation.struct:

@@ -11,7 +11,7 @@ from undertow.frontend.arrays import tensors
 from undertow.frontend.definitions.func import Transformed
 from undertow.frontend.functions.flattening import (
     by_value,
-    is_float,
+    is_inexact,
     matched,
     refuse_writes,
     result_values,
@@ -81,7 +81,7 @@ class _TracedFunction:
             refuse_writes(context, self.function, _READ_ONLY)
         context.b = outer
         self.inputs, self.active = [*active, *free], active
-        self.outputs = [v for v in root.yields if v.dtype.is_float]
+        self.outputs = [v for v in root.yields if v.dtype.is_inexact]
 
     def emit(self, b: Builder, code: str, seeds: Sequence[Value]) -> tuple[Any, Sequence[Value]]:
         """Emits a `jvp` or `vjp` on `seeds`. Returns the function's result and the derivatives."""
@@ -105,7 +105,7 @@ def _active_argument(b: Builder, function: Any, args: Sequence[Any], k: int) -> 
                 f"cannot differentiate with respect to {subject} inside a kernel: it is an array",
                 "pass numbers or vectors, or differentiate on the host",
             )
-        if not (isinstance(x, Scalar | Tensor) and all(map(is_float, leaves(x)))):
+        if not (isinstance(x, Scalar | Tensor) and all(map(is_inexact, leaves(x)))):
             what = describe(x.items[0] if isinstance(x, Tensor) else x)
             raise mistyped(
                 f"cannot differentiate with respect to {subject}: it holds {what}",
@@ -147,7 +147,7 @@ def call_transformed(
     if f.transform in ("jacobian", "hessian"):
         value, derivative = _jacobian(context.b, traced, output, primals)
     else:
-        if not (isinstance(output, Scalar) and is_float(output)):
+        if not (isinstance(output, Scalar) and kind_of(output).dtype.is_float):
             raise mistyped(
                 f"`grad` needs a scalar float result, but `{traced.function.name}` "
                 f"returns {describe(output)}",
@@ -167,8 +167,10 @@ def _jacobian(b: Builder, traced: _TracedFunction, output: Any, primals: Any) ->
     whose parts are the blocks.
     """
     outputs = list(leaves(output))
-    if not outputs or not all(map(is_float, outputs)):
+    if not outputs or not all(map(is_inexact, outputs)):
         raise mistyped(f"a Jacobian needs a result that is made of floats, not {describe(output)}")
+    if any(v.dtype.is_complex for v in (*traced.active, *traced.outputs)):
+        raise mistyped("a Jacobian needs real arguments and results", "use `.real` and `.imag`")
     forward = len(outputs) >= len(traced.active) > 1 or len(outputs) > len(traced.active)
     code, seeds = ("jvp", traced.active) if forward else ("vjp", traced.outputs)
     passes = [
@@ -200,7 +202,7 @@ def jvp(context: Context, f: Any, primals: Any, tangents: Any) -> tuple[Any, Any
     value, found = traced.emit(context.b, "jvp", seeds)
     rest = iter(found)
     return value, map_leaves(
-        value, lambda x: Number(next(rest), kind_of(x).weak) if is_float(x) else 0.0
+        value, lambda x: Number(next(rest), kind_of(x).weak) if is_inexact(x) else 0.0
     )
 
 

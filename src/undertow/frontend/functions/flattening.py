@@ -28,8 +28,8 @@ from undertow.ir.builder import Builder
 from undertow.ir.nodes import Function, Value, const
 
 
-def is_float(leaf: Scalar | View) -> bool:
-    return (leaf.array.dtype if isinstance(leaf, View) else kind_of(leaf).dtype).is_float
+def is_inexact(leaf: Scalar | View) -> bool:
+    return (leaf.dtype if isinstance(leaf, View) else kind_of(leaf).dtype).is_inexact
 
 
 def by_value(b: Builder, value: Any) -> Any:
@@ -42,7 +42,7 @@ def by_value(b: Builder, value: Any) -> Any:
             return x
         if not x.window:  # The callee only reads it, so its partners do not matter.
             return replace(x, memory=Memory(x.array, x.memory.name)) if x.memory.partners else x
-        array = b.alloc(x.array.dtype, access.dims(b, x), zeroed=False)
+        array = b.alloc(x.dtype, access.dims(b, x), zeroed=False)
         b.parallel(b.dims(array), lambda at: b.store(array, access.read(b, x, at).value, at))
         return View(Memory(array, x.name), x.name, x.element)
 
@@ -76,10 +76,10 @@ def matched(b: Builder, template: Any, value: Any, subject: str) -> list[Value]:
 
     None stands for zeros.
     """
-    floats = [x for x in leaves(template) if isinstance(x, Scalar) and is_float(x)]
+    floats = [x for x in leaves(template) if isinstance(x, Scalar) and is_inexact(x)]
     if value is None:
         return [const(0, kind_of(x).dtype) for x in floats]
-    if isinstance(template, View) and is_float(template):
+    if isinstance(template, View) and is_inexact(template):
         raise mistyped(f"{subject} must be None: in a kernel, an array cannot be given one")
     parts = None
     if isinstance(template, Struct) and isinstance(value, Struct) and value.kind is template.kind:
@@ -92,7 +92,7 @@ def matched(b: Builder, template: Any, value: Any, subject: str) -> list[Value]:
         value = tensors.operand(b, value, tensors.shape_of(template))
         items = tensors.items_of(value)
         dtype, weak = kind_of(items[0])
-        numeric = dtype.is_float or (weak and dtype.is_integer)
+        numeric = dtype.is_inexact or (weak and dtype.is_integer)
         if numeric and tensors.shape_of(value) == tensors.shape_of(template):
             return [numbers.convert(b, x, kind_of(floats[0]).dtype) for x in items]
     if parts is None:

@@ -109,7 +109,7 @@ class Results:
         axes = tuple(
             (self._position(x.extent), x.source, self._position(x.step)) for x in window.axes
         )
-        return ReturnedView(array, view.small_shape, origin, axes, window.is_flat)
+        return ReturnedView(array, view.small_shape, origin, axes, window.is_flat, window.part)
 
     def _has_known_shape(self, view: View) -> bool:
         return all(self.sizes.add(n) is not None for n in self.context.b.dims(view.array))
@@ -158,12 +158,12 @@ class Results:
         described = []
         for memory, extents in self.new_arrays.items():
             source = context.view(memory.array, memory.name)
-            output = self._add_output(ArrayType(source.array.dtype, source.extents))
+            output = self._add_output(ArrayType(source.dtype, source.extents))
             if extents != access.dims(b, source):  # A launch must write all of an output.
                 access.write(context, output, 0)
             copy = partial(self._copy_element, output, source)
             whole_arrays.for_each_index(context, access.dims(b, source), copy)
-            described.append(NewArray(source.array.dtype, tuple(map(self._position, extents))))
+            described.append(NewArray(source.dtype, tuple(map(self._position, extents))))
         if self.measured:
             output = self._add_output(ArrayType(I64, (len(self.measured),)))
             for k, value in enumerate(reversed(self.measured)):

@@ -14,7 +14,7 @@ from undertow.frontend.values.traced import View, kind_of
 from undertow.ir.attributes import External
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Callee, Function, Value, const
-from undertow.ir.types import F32, I32, U8, DType
+from undertow.ir.types import C64, C128, F32, F64, I32, U8, DType
 
 
 def call(
@@ -47,9 +47,9 @@ def call(
 
 def call_fortran(context: Context, name: str, *args: Any, writes: tuple[View, ...]) -> None:
     """Calls a function such as "blas.gemm", in the precision of its first array."""
-    dtype = next(x.array.dtype for x in args if isinstance(x, View))
+    dtype = next(x.dtype for x in args if isinstance(x, View))
     library, _, generic = name.partition(".")
-    symbol = ("s" if dtype is F32 else "d") + generic
+    symbol = {F32: "s", F64: "d", C64: "c", C128: "z"}[dtype] + generic
     operands = [_by_reference(context.b, x, dtype) for x in args]
     external = External(
         f"{library}.{symbol}",
@@ -68,7 +68,7 @@ def _by_reference(b: Builder, x: Any, float_dtype: DType) -> Value:
     if isinstance(x, str):
         value = const(ord(x), U8)
     else:
-        value = numbers.convert_exactly(b, x, float_dtype if kind_of(x).dtype.is_float else I32)
+        value = numbers.convert_exactly(b, x, float_dtype if kind_of(x).dtype.is_inexact else I32)
     cell = b.alloc(value.dtype, zeroed=False)
     b.store(cell, value)
     return cell

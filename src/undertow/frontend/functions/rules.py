@@ -1,7 +1,7 @@
 """Funcs that stay calls in the IR: those with custom rules, and outlined ones."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from undertow.frontend.definitions.func import Func, Rules
 from undertow.frontend.functions import calls
 from undertow.frontend.functions.flattening import (
     by_value,
-    is_float,
+    is_inexact,
     matched,
     passed,
     refuse_writes,
@@ -18,6 +18,7 @@ from undertow.frontend.functions.flattening import (
     structure,
     with_values,
 )
+from undertow.frontend.hooks import hooks
 from undertow.frontend.unsupported import located_errors, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -44,12 +45,13 @@ def call(context: Context, func: Func, rules: Rules, values: dict[str, Any]) -> 
     b = context.b
     arguments = by_value(b, tuple(values.values()))
     # A float is always passed, since it has a tangent. A weak one takes the precision of the rest.
-    kinds = [kind_of(x) for x in leaves(arguments) if isinstance(x, Scalar) and is_float(x)]
-    common = numbers.promote([Kind(F64, weak=True), *kinds])
+    kinds = [kind_of(x) for x in leaves(arguments) if isinstance(x, Scalar) and is_inexact(x)]
+    common = numbers.promote([Kind(F64, True), *(Kind(each.part, weak) for each, weak in kinds)])
 
     def fix(x: Any) -> Any:
-        if isinstance(x, Scalar) and is_float(x) and kind_of(x).weak:
-            return Number(numbers.convert(b, x, common.dtype), common.weak)
+        if isinstance(x, Scalar) and is_inexact(x) and kind_of(x).weak:
+            dtype = numbers.promote((common, kind_of(x))).dtype
+            return Number(numbers.convert(b, x, dtype), common.weak)
         return x
 
     arguments = map_leaves(arguments, fix)
@@ -59,6 +61,11 @@ def call(context: Context, func: Func, rules: Rules, values: dict[str, Any]) -> 
     outlined: _Outlined = context.callees[key]
     inputs = [v for x in leaves(arguments) for v in passed(x)]
     return with_values(outlined.result, iter(b.call(outlined.callee, inputs)))
+
+
+def _on_demand(trace: Callable[[], Function]) -> Callable[[], Function]:
+    """A rule is traced after its kernel has been split, and may alone use complex numbers."""
+    return functools.cache(lambda: hooks.split_complex(trace()))
 
 
 class _Outlined:
@@ -75,8 +82,8 @@ class _Outlined:
             self.result, yields = result_values(context.b, result, func.__name__)
             self.callee = Callee(
                 self._close(context, func.__name__, yields),
-                functools.cache(self._trace_jvp) if rules.jvp else None,
-                functools.cache(self._trace_vjp) if rules.vjp else None,
+                _on_demand(self._trace_jvp) if rules.jvp else None,
+                _on_demand(self._trace_vjp) if rules.vjp else None,
                 func.outline,
             )
 
@@ -184,7 +191,7 @@ def _shadows(context: Context, values: list[Any]) -> list[Any]:
     """Returns a tangent or cotangent for each value: a new parameter, or zero for an integer."""
 
     def shadow(leaf: Scalar | View) -> Any:
-        if not is_float(leaf):
+        if not is_inexact(leaf):
             return None if isinstance(leaf, View) else 0.0
         if isinstance(leaf, View):
             name = f"{leaf.name}_tan"

@@ -231,7 +231,7 @@ def _must_stay_constant(b: Builder, params: list[Value]) -> bool:
     for op in b.root.walk():
         is_constant = all(v in known or isinstance(v, Const) for v in op.args)
         if op.code in SCALAR and is_constant and not known.isdisjoint(op.args):
-            if not (op.result.dtype.is_float or (op.result.dtype is I64 and op.code in _BOUNDED)):
+            if not (op.result.dtype.is_inexact or (op.result.dtype is I64 and op.code in _BOUNDED)):
                 return True
             known.add(op.result)
     return not known.isdisjoint(b.root.yields)

@@ -105,6 +105,7 @@ class ReturnedView(NamedTuple):
     origin: tuple[int, ...] | None = None  # None stands for the whole array.
     axes: tuple[tuple[int, int | None, int], ...] = ()  # Each is an extent, a source and a step.
     is_flat: bool = False
+    part: int | None = None
 
 
 class NewArray(NamedTuple):

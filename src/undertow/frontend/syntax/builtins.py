@@ -96,7 +96,7 @@ def _unrolled(context: Context, *bounds: Any) -> Any:
 
 def _limits(kind: type, context: Context, dtype: Any) -> Any:
     found = scratch.dtype_of(dtype)
-    if found.is_float != (kind is np.finfo) or found is BOOL:
+    if found.is_inexact != (kind is np.finfo) or found is BOOL:
         raise mistyped(f"`{kind.__name__}` does not describe {found}")
     if found.name == "bf16":
         import ml_dtypes

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from undertow.frontend.arrays import tensors, whole_arrays
+from undertow.frontend.arrays import tensors, views, whole_arrays
 from undertow.frontend.unsupported import mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -13,24 +13,32 @@ from undertow.frontend.values.traced import (
     Kind,
     Number,
     Scalar,
+    Tensor,
+    View,
     kind_of,
     number,
 )
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import const
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
-from undertow.ir.types import BOOL, DTYPES, F64, I64, DType
+from undertow.ir.types import ALL_DTYPES, BOOL, F64, I64, DType
 
 OnNumbers = Callable[..., Scalar]  # its first argument is the builder
 
 
 def _rounding(code: str, b: Builder, x: Scalar) -> Scalar:
     """Applies an operation that leaves integers as they are."""
-    return numbers.float_operation(b, code, x) if kind_of(x).dtype.is_float else x
+    return numbers.float_operation(b, code, x) if kind_of(x).dtype.is_inexact else x
 
 
 def _sign(b: Builder, x: Scalar) -> Scalar:
     x = numbers.unary(b, "pos", x)
+    if numbers.is_complex(x):
+        is_zero = b("not", numbers.truth(b, x))
+        unit = numbers.binary(
+            b, "div", x, numbers.select(b, is_zero, 1, numbers.unary(b, "abs", x))
+        )
+        return numbers.select(b, is_zero, 0, unit)
     return number(b("sign", numbers.value_of(b, x)), kind_of(x).weak)
 
 
@@ -52,8 +60,34 @@ def _smoothstep(b: Builder, low: Scalar, high: Scalar, x: Scalar) -> Scalar:
 def _compare_with_infinity(code: str, b: Builder, x: Scalar) -> Scalar:
     """Compares the magnitude of `x` with infinity."""
     dtype, weak = kind_of(x)
+    if dtype.is_complex:
+        tests = (_compare_with_infinity(code, b, part) for part in numbers.parts(b, x))
+        return numbers.binary(b, "or" if code == "eq" else "and", *tests)
     size = b("abs", numbers.value_of(b, x)) if dtype.is_float else const(0, F64)
     return number(b(code, size, math.inf), weak)
+
+
+def _conjugate(b: Builder, z: Scalar) -> Scalar:
+    if not numbers.is_complex(z):
+        return z
+    real, imag = numbers.parts(b, z)
+    return numbers.from_parts(b, real, numbers.unary(b, "neg", imag))
+
+
+def _angle(b: Builder, z: Scalar) -> Scalar:
+    return numbers.float_operation(b, "atan2", *numbers.parts(b, z)[::-1])
+
+
+def part(k: int, context: Context, z: Any) -> Any:
+    """Traces `z.real` (0) or `z.imag` (1). As in NumPy, that of a complex array is a view."""
+    b = context.b
+    z = z if isinstance(z, View) else tensors.operand(b, z)
+    if isinstance(z, View) and z.dtype.is_complex:
+        return views.part_of(b, z, k)
+    if k == 0 and (isinstance(z, View) or not numbers.is_complex(tensors.items_of(z)[0])):
+        return z
+    made = whole_arrays.each(context, lambda x: numbers.parts(b, x)[k], z)
+    return Tensor(made.shape, made.items, [z]) if isinstance(z, Tensor) else made
 
 
 def _where(b: Builder, condition: Scalar, x: Scalar, y: Scalar) -> Scalar:
@@ -95,6 +129,9 @@ _ELEMENTWISE: dict[str, tuple[int, OnNumbers]] = {
     "remainder": (2, _remainder),
     "abs": (1, lambda b, x: numbers.unary(b, "abs", x)),
     "sign": (1, _sign),
+    "conjugate": (1, _conjugate),
+    "phase": (1, _angle),
+    "from_parts": (2, numbers.from_parts),
     "square": (1, lambda b, x: numbers.binary(b, "mul", x, x)),
     "clamp": (3, _clamp),
     "lerp": (3, _lerp),
@@ -121,7 +158,7 @@ def with_weakness(b: Builder, value: Any, weak: bool) -> Any:
     def change(x: Scalar) -> Scalar:
         dtype = kind_of(x).dtype
         if weak and dtype is not BOOL:
-            dtype = F64 if dtype.is_float else I64
+            dtype = dtype.widest if dtype.is_inexact else I64
         return numbers.as_kind(b, x, Kind(dtype, weak))
 
     return tensors.each(b, change, value)
@@ -137,5 +174,7 @@ def cast_to(dtype: DType, context: Context, x: Any) -> Any:
 
 MEANINGS: dict[str, Callable[..., Any]] = {
     **{name: partial(apply, name) for name in _ELEMENTWISE},
-    **{dtype.name: partial(cast_to, dtype) for dtype in DTYPES},
+    **{dtype.name: partial(cast_to, dtype) for dtype in ALL_DTYPES},
+    "real": partial(part, 0),
+    "imag": partial(part, 1),
 }

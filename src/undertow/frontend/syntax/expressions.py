@@ -79,8 +79,8 @@ def evaluate(context: Context, node: ast.expr) -> Any:
 
 
 def _constant(context: Context, node: ast.Constant) -> Any:
-    if isinstance(node.value, complex | bytes):
-        raise Unsupported(f"kernels have no {type(node.value).__name__} values")
+    if isinstance(node.value, bytes):
+        raise Unsupported("kernels have no bytes values")
     return node.value
 
 

@@ -44,6 +44,9 @@ def show(context: Context, value: Any, spec: str = "") -> Text:
             )
         except (TypeError, ValueError):
             raise Unsupported(f"{describe(value)} cannot be formatted with `{spec}`") from None
+    if isinstance(value, Scalar) and numbers.is_complex(value):
+        template = f"{{:{spec}}}{{:+{spec.lstrip('+- ')}}}j" if spec else "({}{:+}j)"
+        return Text(template, tuple(context.b.parts(numbers.value_of(context.b, value))))
     if isinstance(value, Scalar):
         return Text(f"{{:{spec}}}" if spec else "{}", (numbers.value_of(context.b, value),))
     if isinstance(value, Tensor):

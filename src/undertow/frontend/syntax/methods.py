@@ -42,7 +42,9 @@ _COMPARISONS: dict[type, tuple[str, str]] = {
     ast.Eq: ("eq", "eq"),
     ast.NotEq: ("ne", "ne"),
 }
-_BUILTINS = {f"python_{name}": f"__{name}__" for name in "len abs float int bool pow round".split()}
+_BUILTINS = {
+    f"python_{name}": f"__{name}__" for name in "len abs complex float int bool pow round".split()
+}
 
 
 @dataclass(eq=False)

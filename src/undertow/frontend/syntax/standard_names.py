@@ -1,5 +1,6 @@
 """Gives Python's builtins and the functions of `math` and NumPy their meanings inside kernels."""
 
+import cmath
 import dataclasses
 import math
 from collections.abc import Callable
@@ -24,17 +25,26 @@ from undertow.frontend.values.traced import (
     known,
     number,
 )
-from undertow.ir.types import BOOL, F64, I64, DType
+from undertow.ir.types import BOOL, C128, F64, I64, DType
 
 
 def _numpy(name: str, context: Context, *args: Any, **kwargs: Any) -> Any:
     """Traces a function of NumPy's, whose result is never weak."""
     result = context.call(Builtin(name, id), args, kwargs)
+    if name in ("real", "imag"):  # These only read an attribute.
+        return result
     return (
         result
         if isinstance(result, View)
         else elementwise.with_weakness(context.b, result, weak=False)
     )
+
+
+def _angle(context: Context, z: Any, deg: Any = False) -> Any:
+    if known(deg) is None:
+        raise mistyped("`deg` must be known when compiling")
+    radians = _numpy("phase", context, z)
+    return _numpy("degrees", context, radians) if known(deg) else radians
 
 
 def _math(name: str, context: Context, *args: Any) -> Any:
@@ -49,6 +59,32 @@ def _math(name: str, context: Context, *args: Any) -> Any:
     if name == "hypot" and len(xs) > 2:
         return reduce(partial(elementwise.on_floats, "hypot", b), xs)
     return elementwise.apply(name, context, *xs)
+
+
+def _cmath(name: str, context: Context, z: Any, *base: Any) -> Any:
+    """Traces a function of the `cmath` module, which works on Python's complex numbers."""
+    if base and name == "log":
+        return numbers.binary(context.b, "div", *(_cmath(name, context, x) for x in (z, *base)))
+    return elementwise.apply(name, context, _complex(context, z), *base)
+
+
+def _complex(context: Context, real: Any = 0, imag: Any = None) -> Scalar:
+    b = context.b
+    given = (real,) if imag is None else (real, imag)
+    x, *y = (tensors.scalar(b, x, "an argument of `complex`") for x in given)
+    if y and not any(map(numbers.is_complex, (x, *y))):
+        return numbers.from_parts(b, *(_to_python(F64, context, part) for part in (x, *y)))
+    x, *y = (numbers.as_kind(b, z, Kind(C128, weak=True)) for z in (x, *y))
+    return numbers.binary(b, "add", x, numbers.binary(b, "mul", y[0], 1j)) if y else x
+
+
+def _polar(context: Context, z: Any) -> tuple[Any, Any]:
+    return _cmath("abs", context, z), _cmath("phase", context, z)
+
+
+def _rect(context: Context, r: Any, phi: Any) -> Scalar:
+    parts = (_math(name, context, phi) for name in ("cos", "sin"))
+    return _complex(context, *(tensors.binary(context.b, "mul", r, x) for x in parts))
 
 
 def _to_python(dtype: DType, context: Context, x: Any) -> Scalar:
@@ -134,6 +170,9 @@ _PYTHON: dict[Any, Callable[..., Any]] = {
     int: partial(_to_python, I64),
     float: partial(_to_python, F64),
     bool: partial(_to_python, BOOL),
+    complex: _complex,
+    cmath.polar: _polar,
+    cmath.rect: _rect,
     abs: partial(elementwise.apply, "abs"),
     pow: partial(elementwise.apply, "pow"),
     round: _python_round,
@@ -147,6 +186,7 @@ _PYTHON: dict[Any, Callable[..., Any]] = {
     type: lambda context, value, /: context.captures.constant(methods.class_of(value), "type"),
     print: formatting.print_values,
     math.prod: _product,
+    np.angle: _angle,
     np.ndindex: _ndindex,
     dataclasses.replace: calls.replace_fields,
 }
@@ -158,7 +198,10 @@ _SHARED_NAMES = (
 ).split()
 _MATH = {name: name for name in _SHARED_NAMES + "asin acos atan atan2 pow erf lgamma".split()}
 _MATH |= {"fabs": "abs", "fmod": "remainder"}
-_NUMPY = {name: name for name in _SHARED_NAMES}
+_CMATH = "sin cos tan asin acos atan sinh cosh tanh exp log log10 sqrt".split()
+_CMATH += "isnan isinf isfinite phase".split()
+
+_NUMPY = {name: name for name in (*_SHARED_NAMES, "real", "imag", "conjugate")}
 _NUMPY |= {name: name for name in "abs sign square round where dot cross outer trace".split()}
 _NUMPY |= {name: name for name in "sum mean amin amax any all eye matmul".split()}
 _NUMPY |= {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2"}
@@ -173,6 +216,7 @@ _NUMPY |= {
 MEANINGS: dict[str, Callable[..., Any]] = {
     **{f"python_{f.__name__}": meaning for f, meaning in _PYTHON.items()},
     **{f"math_{name}": partial(_math, name) for name in _MATH.values()},
+    **{f"cmath_{name}": partial(_cmath, name) for name in _CMATH},
     **{f"numpy_{name}": partial(_numpy, name) for name in (*_NUMPY.values(), "norm")},
     "any": partial(_any_or_all, "or"),
     "all": partial(_any_or_all, "and"),
@@ -182,6 +226,8 @@ for _function in _PYTHON:
     define(_function, f"python_{_function.__name__}")
 for _name, _meaning in _MATH.items():
     define(getattr(math, _name), f"math_{_meaning}")
+for _name in _CMATH:
+    define(getattr(cmath, _name), f"cmath_{_name}")
 for _name, _meaning in _NUMPY.items():
     define(getattr(np, _name), f"numpy_{_meaning}")
 for _name in (*scratch.MEANINGS, "array", "finfo", "iinfo"):

@@ -26,7 +26,7 @@ from undertow.frontend.definitions.builtin import Builtin, ScalarType, scalar_ty
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.definitions.source import root_name
 from undertow.frontend.definitions.vector import COMPONENTS
-from undertow.frontend.syntax import methods
+from undertow.frontend.syntax import elementwise, methods
 from undertow.frontend.syntax.methods import Accessor, Method
 from undertow.frontend.unsupported import UnassignedError, Unsupported, mistyped
 from undertow.frontend.values import numbers
@@ -53,8 +53,9 @@ from undertow.frontend.values.traced import (
 )
 from undertow.ir.nodes import TRUE, Value
 
-_METHODS = {"copy", "astype", "sum", "mean", "dot", "any", "all", "trace"}
-_RENAMED = {"min": "amin", "max": "amax"}
+_METHODS = {"copy", "astype", "sum", "mean", "dot", "any", "all", "trace", "conjugate"}
+_RENAMED = {"min": "amin", "max": "amax", "conj": "conjugate"}
+_PARTS = {"real": 0, "imag": 1}
 
 
 @dataclass
@@ -100,7 +101,10 @@ class Entry:
 
 @dataclass
 class Column:
-    """A field of an array of structs, as a place. Assigning it writes the array `value`."""
+    """An attribute that is the array `value`, and writes that when it is assigned.
+
+    It is a field of an array of structs, or the `.real` or `.imag` of an array.
+    """
 
     value: Any
 
@@ -125,6 +129,9 @@ def locate(context: Context, node: ast.expr) -> Any:
         return _subscript(context, base, list(key) if is_several else [key], name, key)
     if node.attr in COMPONENTS and _rank(base) == 1:
         return _subscript(context, base, [COMPONENTS[node.attr]], name, None)
+    if node.attr in _PARTS and isinstance(base, View):
+        if base.dtype.is_complex or node.attr == "real":
+            return Column(elementwise.part(_PARTS[node.attr], context, base))
     if isinstance(base, Struct) and node.attr in base.fields:
         cell = base.fields[node.attr]
         return Column(cell.read()) if struct_arrays.is_array(base) else Field(base, cell)
@@ -237,6 +244,8 @@ def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
     if isinstance(owner, Scalar | Tensor | View):
         if name in ("shape", "ndim", "size", "dtype"):
             return _layout(context, owner, name)
+        if name in _PARTS:
+            return elementwise.part(_PARTS[name], context, owner)
         if name == "T":
             return reshaping.transpose(context, owner)
         if name in reshaping.METHODS:
@@ -274,7 +283,7 @@ def _layout(context: Context, owner: Scalar | Tensor | View, name: str) -> Any:
     b = context.b
     if name == "dtype":
         if isinstance(owner, View):
-            return scalar_type(owner.array.dtype)
+            return scalar_type(owner.dtype)
         return scalar_type(kind_of(tensors.items_of(owner)[0]).dtype)
     if isinstance(owner, View) and context.frame.is_library:
         owner = access.require_uncut(b, owner)  # Built-ins for vectors need a constant shape.
@@ -344,7 +353,7 @@ def atomic_cas(context: Context, a: Any, index: Any, expected: Any, new: Any) ->
 
 def _swap(kind: str, context: Context, a: Any, index: Any, *operands: Any) -> Scalar:
     b, view = context.b, _atomic_place(f"atomic_{kind}", context, a, index)
-    dtype = view.array.dtype
+    dtype = view.dtype
     if view.extents:
         raise mistyped(f"`atomic_{kind}` needs an index for each axis of {view.label}")
     values = [tensors.scalar(b, x, f"an operand of `atomic_{kind}`") for x in operands]

@@ -219,10 +219,10 @@ def _update_view(context: Context, view: View, code: str, operand: Callable[[], 
 
 def _refuse_truncation(view: View, code: str, value: Any) -> None:
     """Refuses, as NumPy does, to update an array of integers with a result that is a float."""
-    dtypes = (x.array.dtype if isinstance(x, View) else kind_of(x).dtype for x in leaves(value))
-    if not view.array.dtype.is_float and (code == "div" or any(d.is_float for d in dtypes)):
+    dtypes = (x.dtype if isinstance(x, View) else kind_of(x).dtype for x in leaves(value))
+    if not view.dtype.is_inexact and (code == "div" or any(d.is_float for d in dtypes)):
         raise mistyped(
-            f"{view.label} holds {view.array.dtype}, so a float result cannot be stored in place",
+            f"{view.label} holds {view.dtype}, so a float result cannot be stored in place",
             "make a new array, as in `a = a / 2`, or use `//=`",
         )
 
@@ -241,7 +241,7 @@ def _update_part(
     old = tensors.read(b, tensor, shape, found) if old is None else old
     values = tensors.broadcast(tensors.binary(b, code, old, value), shape)
     dtype, weak = kind_of(tensor.items[0])
-    if shape and not weak and not dtype.is_float and kind_of(values[0]).dtype.is_float:
+    if shape and not weak and not dtype.is_inexact and kind_of(values[0]).dtype.is_float:
         raise mistyped(
             f"`{part.name}` holds {dtype}, so a float result cannot be stored in place",
             "write `v = v + w`",

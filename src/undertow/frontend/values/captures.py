@@ -12,12 +12,21 @@ from undertow.frontend.definitions.builtin import as_dtype, scalar_type
 from undertow.frontend.definitions.struct_array import StructArray
 from undertow.frontend.definitions.vector import Vector
 from undertow.frontend.unsupported import Unsupported
-from undertow.frontend.values.traced import Number, Struct, Tensor, View, freeze
+from undertow.frontend.values.traced import PYTHON_NUMBERS, Number, Struct, Tensor, View, freeze
 from undertow.ir.nodes import const
 from undertow.ir.types import FROM_NUMPY
 
 MISSING = object()
-_COMPARABLE = (int, float, str, tuple, np.generic, types.MethodType, types.BuiltinMethodType)
+_COMPARABLE = (
+    int,
+    float,
+    complex,
+    str,
+    tuple,
+    np.generic,
+    types.MethodType,
+    types.BuiltinMethodType,
+)
 _TO_CHANGE = "pass it as an argument, or change a `.copy()` if the original is meant to stay"
 
 
@@ -116,7 +125,7 @@ class Captures:
         """Returns a Python object as the tracer holds it. `name` is for messages."""
         if isinstance(value, np.generic) and value.dtype in FROM_NUMPY:
             return Number(const(value, FROM_NUMPY[value.dtype]))
-        for kind in (bool, int, float):
+        for kind in PYTHON_NUMBERS:
             if isinstance(value, kind):
                 return kind(value)
         if isinstance(value, tuple):

@@ -31,7 +31,7 @@ class Hole:
             return Hole(Kind(x.narrow), x.python_ints)
         if kind_of(x) != Kind(I64, weak=True):
             return Hole(kind_of(x))
-        return Hole(kind_of(x), frozenset([x.value if isinstance(x, Number) else int(x)]))
+        return Hole(kind_of(x), frozenset([x.value if isinstance(x, Number) else int(x.real)]))
 
     @property
     def is_mixed(self) -> bool:

@@ -23,9 +23,9 @@ from undertow.frontend.values.traced import (
 from undertow.ir.attributes import Failure
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import FALSE, TRUE, Value, const
-from undertow.ir.types import BF16, BOOL, F16, F32, F64, FROM_NUMPY, I8, I64, U64, DType
+from undertow.ir.types import BF16, BOOL, C64, F16, F32, F64, FROM_NUMPY, I8, I64, U64, DType
 
-_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2}
+_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 _EXACT = {
     "add": operator.add,
     "sub": operator.sub,
@@ -42,12 +42,18 @@ _EXACT = {
 # These give the same result whether or not their operands were wrapped first.
 _MODULAR = {"add", "sub", "mul", "and", "or", "xor", "shl"}
 _BITWISE = {"and", "or", "xor", "shl", "shr"}
+# These are the operations of the IR that take complex numbers.
+_COMPLEX = {"add", "sub", "mul", "div", "pow", "round", "detach", "graft", "sqrt", "rsqrt"}
+_COMPLEX |= {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sigmoid"}
+_COMPLEX |= {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"}
 
 
 @functools.cache
 def _promote_pair(a: Kind, b: Kind) -> Kind:
     if a.weak != b.weak:
         weak, strong = (a, b) if a.weak else (b, a)
+        if weak.dtype.is_complex and strong.dtype.is_float:
+            return _promote_pair(strong, Kind(C64))
         return (
             Kind(weak.dtype)
             if _KIND_ORDER[weak.dtype.kind] > _KIND_ORDER[strong.dtype.kind]
@@ -67,7 +73,7 @@ def promote(kinds: Iterable[Kind]) -> Kind:
 
 def floating(kind: Kind) -> Kind:
     """Returns the kind in which NumPy evaluates a function such as `sin` of `kind`."""
-    if kind.dtype.is_float:
+    if kind.dtype.is_inexact:
         return kind
     return Kind(F64, True) if kind.weak else _promote_pair(kind, Kind(F16))
 
@@ -81,8 +87,36 @@ def fits(value: int, dtype: DType) -> bool:
     return bool(wrapped(value, dtype) == value)
 
 
+def is_complex(x: Scalar) -> bool:
+    return kind_of(x).dtype.is_complex
+
+
+def require_defined(code: str, dtype: DType) -> None:
+    """Refuses to apply to complex numbers an operation that is defined only for real ones."""
+    if dtype.is_complex and code not in _COMPLEX:
+        name = {"lt": "<", "le": "<=", "floordiv": "//", "mod": "%"}.get(code, code)
+        raise mistyped(
+            f"`{name}` does not take complex numbers", "apply it to `.real`, `.imag` or `abs(...)`"
+        )
+
+
+def parts(b: Builder, x: Scalar) -> tuple[Scalar, ...]:
+    """Returns the real and the imaginary part of any number."""
+    return tuple(number(part, kind_of(x).weak) for part in b.parts(value_of(b, x)))
+
+
+def from_parts(b: Builder, real: Scalar, imag: Scalar) -> Scalar:
+    dtype, weak = promote((kind_of(real), kind_of(imag), kind_of(1j)))
+    return number(b.complex(*(convert(b, x, dtype.part) for x in (real, imag))), weak)
+
+
 def convert(b: Builder, x: Scalar, dtype: DType) -> Value:
     """Returns `x` in a dtype that it promotes to. A literal that does not fit is refused."""
+    if is_complex(x) and not dtype.is_complex:
+        raise mistyped(
+            f"a complex number cannot become a {dtype}, which would lose its imaginary part",
+            "take its `.real` or its `abs`, or make what receives it complex",
+        )
     if isinstance(x, Number):
         return b.cast(x.value, dtype)
     if isinstance(x, int) and (x.bit_length() > 1023 or (dtype.is_integer and not fits(x, dtype))):
@@ -196,7 +230,8 @@ def binary(b: Builder, code: str, x: Scalar, y: Scalar) -> Scalar:
             )
         return _on_mixed(b, functools.partial(binary, b, code), x, y)
     kind = promote((kind_of(x), kind_of(y)))
-    if code == "div" and not kind.dtype.is_float:
+    require_defined(code, kind.dtype)
+    if code == "div" and not kind.dtype.is_inexact:
         kind = Kind(F64, kind.weak)
     if kind.dtype is BOOL and code not in ("and", "or", "xor", "min", "max"):
         if not kind.weak and code == "sub":
@@ -236,6 +271,8 @@ def _python_can_fold(code: str, y: int) -> bool:
 
 def _power(b: Builder, x: Scalar, y: Scalar, kind: Kind) -> Scalar:
     exponent = known(y)
+    if kind.dtype.is_complex:
+        return number(_complex_power(b, convert(b, x, kind.dtype), y), kind.weak)
     if kind.weak and exponent is not None and exponent < 0:
         kind = Kind(F64, True)
     base = convert(b, x, kind.dtype)
@@ -254,6 +291,21 @@ def _power(b: Builder, x: Scalar, y: Scalar, kind: Kind) -> Scalar:
     else:
         result = b("pow", base, convert(b, y, kind.dtype))
     return number(result, kind.weak)
+
+
+def _complex_power(b: Builder, base: Value, y: Scalar) -> Value:
+    """A whole power is a product, as in NumPy, and so is exact on the axes."""
+    exponent = known(y)
+    if exponent == 0.5:
+        return b("sqrt", base)
+    if exponent in range(-99, 100):
+        product = _repeated_product(b, base, abs(int(exponent.real)))
+        return product if exponent.real >= 0 else b("div", 1, product)
+    if not kind_of(y).dtype.is_integer:
+        return b("pow", base, convert(b, y, base.dtype))
+    count = as_index(b, y, "")
+    product = _integer_power(b, base, b("abs", count))
+    return b.branch(b("lt", count, 0), lambda: [b("div", 1, product)], lambda: [product])[0]
 
 
 def _repeated_product(b: Builder, base: Value, exponent: int) -> Value:
@@ -280,6 +332,8 @@ def _integer_power(b: Builder, base: Value, exponent: Value) -> Value:
 def compare(b: Builder, code: str, x: Scalar, y: Scalar) -> Scalar:
     """Compares by "lt", "le", "eq" or "ne". Integers compare by value, whatever their dtypes."""
     test = getattr(operator, code)
+    for operand in (x, y) if code in ("lt", "le") else ():
+        require_defined(code, kind_of(operand).dtype)
     if not isinstance(x, Number) and not isinstance(y, Number):
         return bool(test(x, y))
     kinds = kind_of(x), kind_of(y)
@@ -305,10 +359,12 @@ def unary(b: Builder, code: str, x: Scalar) -> Scalar:
     if isinstance(x, MixedInt):
         return _on_mixed(b, functools.partial(unary, b, code), x)
     dtype, weak = kind_of(x)
-    if code == "invert" and dtype.is_float:
+    if code == "invert" and dtype.is_inexact:
         raise mistyped(f"`~` cannot take {describe(x)}")
     if not isinstance(x, Number):
         return getattr(operator, code)(x)  # type: ignore[no-any-return]
+    if dtype.is_complex and code == "abs":
+        return number(b("hypot", *b.parts(x.value)), weak)
     if dtype is BOOL and not weak and code != "invert":
         if code != "abs":
             raise mistyped("a bool has no sign, as in NumPy", "use `not`, or `int(...)`")
@@ -327,4 +383,5 @@ def select(b: Builder, condition: Value, x: Scalar, y: Scalar) -> Scalar:
 def float_operation(b: Builder, code: str, *operands: Scalar, attr: Any = None) -> Scalar:
     """Applies an IR operation on floats, to which integers convert as they do in NumPy."""
     dtype, weak = floating(promote(map(kind_of, operands)))
+    require_defined(code, dtype)
     return number(b(code, *(convert(b, x, dtype) for x in operands), attr=attr), weak)

@@ -1,6 +1,6 @@
 """What a Python expression evaluates to while a kernel is traced.
 
-A number is a `Number`, or a Python bool, int or float if it is weak and constant. A tuple is a
+A number is a `Number`, or a Python number if it is weak and constant. A tuple is a
 tuple, and a list is a `List`. Funcs, dtypes, modules, strings and None stand for themselves.
 
 Note [Identity]
@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from undertow.frontend.unsupported import Unsupported
 from undertow.frontend.values.windows import Window
 from undertow.ir.nodes import FALSE, Const, Value
-from undertow.ir.types import BOOL, F64, I64, DType
+from undertow.ir.types import BOOL, C128, F64, I64, DType
 
 # Timestamps tell whether an object was created before or after a branch or a loop was entered.
 timestamp = itertools.count().__next__
@@ -60,8 +60,9 @@ class MixedInt(Number):
     python_ints: frozenset[int | Value] = frozenset()  # the Python ints that it may be
 
 
-Scalar = Number | bool | int | float
-_PYTHON_KINDS = {bool: Kind(BOOL, True), int: Kind(I64, True), float: Kind(F64, True)}
+Scalar = Number | bool | int | float | complex
+PYTHON_NUMBERS: dict[type, DType] = {bool: BOOL, int: I64, float: F64, complex: C128}
+_PYTHON_KINDS = {python: Kind(dtype, weak=True) for python, dtype in PYTHON_NUMBERS.items()}
 
 
 def number(value: Value, weak: bool = False) -> Scalar:
@@ -77,7 +78,7 @@ def known(x: object) -> Any:
     """Returns the value of a constant number, and None for anything else."""
     if isinstance(x, Number):
         return x.value.value if isinstance(x.value, Const) else None
-    return x if isinstance(x, int | float) else None
+    return x if isinstance(x, int | float | complex) else None
 
 
 class List(tuple[Any, ...]):
@@ -257,6 +258,16 @@ class View:
         return self.memory.array
 
     @property
+    def dtype(self) -> DType:
+        whole = self.memory.array.dtype
+        return whole if self.part is None else whole.part
+
+    @property
+    def part(self) -> int | None:
+        """0 for the real parts of a complex array, 1 for the imaginary ones, and otherwise None."""
+        return self.window.part if self.window else None
+
+    @property
     def label(self) -> str:
         """The array as a message names it."""
         return quoted(self.name, self.memory.label)
@@ -330,7 +341,7 @@ class GrowingList(Scoped):
     @property
     def needs_array(self) -> bool:
         """Whether `array` is missing, or too narrow for the items that have been seen."""
-        return self.dtype is not (self.array and self.array.memory.array.dtype)
+        return self.dtype is not (self.array and self.array.dtype)
 
 
 def leaves(value: Any) -> Iterator[Scalar | View]:
@@ -400,11 +411,12 @@ def describe(value: Any) -> str:
     """Returns the type of `value` as a message names it."""
     if isinstance(value, Scalar):
         dtype, weak = kind_of(value)
-        return {"b": "a bool", "f": "a float"}.get(dtype.kind, "an int") if weak else f"a {dtype}"
+        names = {"b": "a bool", "f": "a float", "c": "a complex number"}
+        return names.get(dtype.kind, "an int") if weak else f"a {dtype}"
     if isinstance(value, Tensor):
         return describe_shape(value.shape)
     if isinstance(value, View):
-        return f"an array of {value.memory.array.dtype} and rank {len(value.extents)}"
+        return f"an array of {value.dtype} and rank {len(value.extents)}"
     if isinstance(value, Struct):
         return f"a {value.kind.__name__}"
     if isinstance(value, tuple):

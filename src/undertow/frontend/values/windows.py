@@ -33,6 +33,7 @@ class Window:
     axes: tuple[Axis, ...]
     is_flat: bool = False
     is_read_only: bool = False  # The result of `np.broadcast_to` is, and so is any part of it.
+    part: int | None = None  # It shows only the real (0) or imaginary (1) parts of a complex array.
 
     @property
     def values(self) -> tuple[Value, ...]:
@@ -46,6 +47,7 @@ class Window:
         return (
             self.is_flat,
             self.is_read_only,
+            self.part,
             tuple(
                 (
                     axis.source,

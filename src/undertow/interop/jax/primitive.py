@@ -102,8 +102,10 @@ def _transpose(cotangents: Sequence[Any], *args: Any, f: Computation) -> list[An
             jnp.zeros(x.aval.shape, x.aval.dtype) if k in linear else x for k, x in enumerate(args)
         )
         vjp = Derivative("vjp", tuple(linear), tuple(nonzero))
-    found = primitive.bind(*primals, *nonzero.values(), f=f.differentiated(vjp)) if nonzero else []
-    by_position = dict(zip(linear, found, strict=False))
+    # JAX's cotangents are the conjugates of undertow's.
+    given = [jnp.conj(g) for g in nonzero.values()]
+    found = primitive.bind(*primals, *given, f=f.differentiated(vjp)) if given else []
+    by_position = dict(zip(linear, map(jnp.conj, found), strict=False))
     return [by_position.get(k) for k in range(len(args))]
 
 

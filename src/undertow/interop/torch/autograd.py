@@ -10,6 +10,7 @@ from torch._C._functorch import is_legacy_batchedtensor, unwrap_if_dead
 from undertow.interop.derivatives import Derivative
 from undertow.interop.torch import batching, eager, graphs
 from undertow.interop.torch.computations import Computation
+from undertow.interop.torch.tensors import is_inexact
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
@@ -82,7 +83,7 @@ class Undertow(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.save_for_forward(*_save(ctx, inputs[0].computation, inputs[2:], output))
-        ctx.floats = [result.is_floating_point() for result in output]
+        ctx.floats = [is_inexact(result) for result in output]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:

@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 from undertow.interop import residuals
 from undertow.interop.captures import intercept, undeclared_input
 from undertow.interop.functions import SpanFunction, read_only
+from undertow.interop.torch.tensors import is_inexact
 from undertow.runtime.memory.storage import Span
 
 
@@ -132,7 +133,7 @@ class _RefuseOperators(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if tracked and (name := _operator_name(func)) not in self._DETACHING:
             outputs = [args[0]] if name == "__setitem__" else tree_leaves(result)
-            if any(isinstance(x, Tensor) and x.is_floating_point() for x in outputs):
+            if any(isinstance(x, Tensor) and is_inexact(x) for x in outputs):
                 raise undeclared_input(self._name, "PyTorch")
         return result
 

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from undertow.frontend.definitions.builtin import scalar_type
 from undertow.frontend.definitions.func import Func
 from undertow.ir.types import U8
@@ -123,6 +125,8 @@ def assign(target: Span, value: Any) -> None:
         if value.overlaps(target):
             value = copy(value)
         is_direct = value.layout.dtype is layout.dtype and not value.storage.shadows
+    elif isinstance(value, complex | np.complexfloating) and layout.dtype.kind in "iuf":
+        raise TypeError(f"cannot store the complex number {value} in an array of {layout.dtype}")
     else:
         value, is_direct = layout.dtype.numpy.type(value), True
     if opened and device_among([target, value]) != "cpu":

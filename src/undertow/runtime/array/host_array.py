@@ -50,7 +50,7 @@ def _comparison(f: Any, python: Callable[[Any, Any], Any]) -> Callable[["Array",
 
     def method(self: "Array", other: Any) -> Any:
         is_number = not (self.shape or self._span.storage.is_traced)
-        if is_number and isinstance(other, int | float | np.generic):
+        if is_number and isinstance(other, int | float | complex | np.generic):
             return python(host_memory.read_number(inspect_values(self._span)), other)
         return whole(self, other)
 
@@ -103,6 +103,33 @@ class Array:
     @property
     def device(self) -> str:
         return self._span.storage.device
+
+    @property
+    def real(self) -> "Array":
+        """A view of the real parts."""
+        return wrap(self._span.part(0)) if self.dtype.kind == "c" else self
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> "Array":
+        """A view of the imaginary parts. For a real array, it is read-only zeros."""
+        if self.dtype.kind == "c":
+            return wrap(self._span.part(1))
+        zeros = copying.zeros(self._span.layout.packed(), self.device)
+        zeros.writeable = False
+        return wrap(zeros)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        self.imag[...] = value
+
+    def conjugate(self) -> "Array":
+        return wrap(kernels.elementwise(np.conjugate, [self._span]))
+
+    conj = conjugate
 
     @property
     def T(self) -> "Array":
@@ -224,7 +251,10 @@ class Array:
         return host_memory.read_number(self._require_constant(route))
 
     def __float__(self) -> float:
-        return float(self._number("conversion to a Python float"))
+        return float(self._number("conversion to a Python float").item())
+
+    def __complex__(self) -> complex:
+        return complex(self._number("conversion to a Python complex"))
 
     def __int__(self) -> int:
         return int(self._number("int()"))
@@ -293,19 +323,19 @@ def require_dtype(dtype: Any) -> DType:
     if found := as_dtype(dtype):
         return found
     raise TypeError(
-        f"`dtype` must be one of ut.bool, ut.i8 to ut.u64, or ut.f16 to ut.f64: {dtype!r}"
+        f"`dtype` must be a bool, integer, float or complex dtype such as ut.f32, not {dtype!r}"
     )
 
 
 def is_operand(x: object) -> bool:
-    numeric = (Array, int, float, np.generic, list, tuple, range)
+    numeric = (Array, int, float, complex, np.generic, list, tuple, range)
     return isinstance(x, numeric) or foreign.kind_of(x) is not None
 
 
 def as_operand(x: Any, name: str = "an operand") -> Any:
     """Returns a Python or NumPy number as it is, and anything else as a span."""
     kind = type(x)
-    if kind is float or kind is bool or (isinstance(x, np.generic) and x.dtype in FROM_NUMPY):
+    if kind in (float, bool, complex) or (isinstance(x, np.generic) and x.dtype in FROM_NUMPY):
         return x
     if isinstance(x, int):
         if not -(1 << 63) <= x < 1 << 63:
@@ -328,7 +358,7 @@ def as_span(x: Any, name: str = "an operand") -> Span:
         return span
     array = np.array(x)
     if array.dtype not in FROM_NUMPY:
-        raise TypeError(f"{name} must be an array or a real number, not {type(x).__name__}")
+        raise TypeError(f"{name} must be an array or a number, not {type(x).__name__}")
     return copying.copy(foreign.plain_span(array, name))
 
 
@@ -387,7 +417,7 @@ def deliver(span: Span, kind: foreign.Kind | None) -> Any:
     if span.source is not None:
         span = copying.copy(span)
     if span.storage.is_traced and kind is foreign.NUMPY and not span.shape and is_recording():
-        if not span.layout.dtype.is_float:  # It stands for a NumPy integer, which is not weak.
+        if not span.layout.dtype.is_inexact:  # It stands for a NumPy integer, which is not weak.
             span = span.seen_as(dense(span.layout.dtype, ()))
     if kind is None or span.is_active or span.storage.is_traced:
         copying.settle(span)

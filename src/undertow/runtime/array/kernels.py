@@ -22,10 +22,11 @@ from undertow.frontend.functions.signature import (
     Output,
     Signature,
 )
+from undertow.frontend.values.traced import PYTHON_NUMBERS as PYTHON_NUMBERS
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import Function, Op, Value
 from undertow.ir.rewrite import Rewriter
-from undertow.ir.types import BOOL, F64, FROM_NUMPY, I64, ArrayType, DType
+from undertow.ir.types import FROM_NUMPY, ArrayType, DType
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch.dispatch import Send, launch
 from undertow.runtime.launch.program import Program, compiler, prepare
@@ -38,9 +39,7 @@ from undertow.runtime.memory.layout import (
     dense,
     strided,
 )
-from undertow.runtime.memory.storage import Span, allocate
-
-PYTHON_NUMBERS: dict[type, DType] = {bool: BOOL, int: I64, float: F64}
+from undertow.runtime.memory.storage import Span, allocate, split_complex
 
 
 @Func
@@ -123,7 +122,7 @@ def _slots(plan: _Plan, operands: Sequence[Any]) -> list[Any]:
             slots.append(x if layout is x.layout else x.seen_as(layout))
         else:
             slots.append(x.item() if isinstance(x, np.generic) else x)
-    return slots
+    return split_complex(slots) if plan.program.takes_complex else slots
 
 
 def _scalar_type(layout: Any) -> _ScalarType | Constant:

@@ -25,7 +25,8 @@ def combine(f: Any, operands: Sequence[Any], out: Span | None = None) -> Span:
         return kernels.elementwise(f, operands)
     copying.require_writeable(out)
     result, target = kernels.result_dtype(f, operands), out.layout.dtype
-    if not (target.is_float or np.can_cast(result.numpy, target.numpy, "same_kind")):
+    is_to_float = target.is_float and not result.is_complex  # NumPy has no rules for bf16.
+    if not (is_to_float or np.can_cast(result.numpy, target.numpy, "same_kind")):
         raise TypeError(f"cannot write a result of {result.numpy} into an array of {target.numpy}")
     safe = [
         copying.copy(x) if type(x) is Span and x.overlaps(out) and not x.is_same_view(out) else x
@@ -67,6 +68,6 @@ def promote(spans: Sequence[Span]) -> DType:
     strong = {s.layout.dtype for s in spans if s.layout.role != "weak"}
     if strong >= {BF16, F16}:  # NumPy knows no type that holds both.
         return F64 if F64 in strong else F32
-    kinds = {"b": False, "i": 0, "u": 0, "f": 0.0}
+    kinds = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": 0j}
     weak = [kinds[s.layout.dtype.kind] for s in spans if s.layout.role == "weak"]
     return FROM_NUMPY[np.result_type(*(dtype.numpy for dtype in strong), *weak)]

@@ -84,7 +84,7 @@ class Binding:
     def _bind(self, x: Any, name: str, annotation: Annotation | None) -> Arg:
         if isinstance(annotation, ConstOf):
             return self._constant(x, name, annotation)
-        if isinstance(x, int | float | np.generic) and not isinstance(x, str):
+        if isinstance(x, int | float | complex | np.generic) and not isinstance(x, str):
             return self._number(x, name)
         if type(x) is Array or foreign.kind_of(x):
             return self._array(x, name, annotation)

@@ -24,7 +24,7 @@ from undertow.runtime.launch.direct import DirectLaunches
 from undertow.runtime.launch.dispatch import Slots, launch, live
 from undertow.runtime.launch.program import Program, compiler, prepare
 from undertow.runtime.memory.layout import Layout
-from undertow.runtime.memory.storage import Span, allocate, watcher_tokens
+from undertow.runtime.memory.storage import Span, allocate, split_complex, watcher_tokens
 from undertow.runtime.options import BACKENDS, settings
 
 _STAGES = ("ir", "llvm", "asm", "ptx")
@@ -102,7 +102,7 @@ class Launcher:
         if plan.returned is not None:
             return _run(plan, slots)
         launch(plan.program, slots)
-        if signature and not is_aliased:
+        if signature and not (is_aliased or plan.program.takes_complex):
             self._add_direct(signature, plan, args, slots)
         elif not (self._direct or constants or live) and settings.options.is_native:
             self._direct = DirectLaunches(Array)
@@ -210,7 +210,7 @@ class Launcher:
             raise ValueError(f"`stage` must be one of {list(_STAGES)}, not {stage!r}")
         binding, plan = self.bind(self._in_order(args, kwargs))
         layouts = [*plan.outputs, *results.array_layouts(plan.arrays, binding.slots)]
-        program, slots = plan.program, [*binding.slots, *map(allocate, layouts)]
+        program, slots = plan.program, split_complex([*binding.slots, *map(allocate, layouts)])
         if grad:
             derivatives = program.derivatives(program.floats)
             program = derivatives.reverse

@@ -27,7 +27,7 @@ def flatten(args: Iterable[Any], key: list[Any], slots: list[Any], spans: list[S
             x = span
         else:
             key.append(kind)
-            if kind is float or kind is bool or (kind is int and x.bit_length() < 64):
+            if kind in (float, bool, complex) or (kind is int and x.bit_length() < 64):
                 slots.append(x)
             elif isinstance(x, np.number):
                 slots.append(x.item())

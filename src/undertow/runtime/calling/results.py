@@ -66,7 +66,8 @@ class ReturnedArrays:
 
     def span(self, view: ReturnedView) -> Span:
         whole: Span = self._spans[self._sizes[view.array]]
-        return whole if view.origin is None else self._part(whole, view)
+        span = whole if view.origin is None else self._part(whole, view)
+        return span if view.part is None else span.part(view.part)
 
     def deliver(self, view: ReturnedView) -> Any:
         position = self._sizes[view.array]

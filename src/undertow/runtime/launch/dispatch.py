@@ -21,7 +21,7 @@ from undertow.runtime.launch.program import Derivatives, Program
 from undertow.runtime.launch.program import Slots as Slots
 from undertow.runtime.launch.promises import PromiseCheck, ViewCheck, warn_of_view
 from undertow.runtime.memory import foreign
-from undertow.runtime.memory.storage import Borrowed, Span, Storage
+from undertow.runtime.memory.storage import Borrowed, Span, Storage, split_complex
 from undertow.runtime.options import settings
 from undertow.system import register_at_fork
 
@@ -211,6 +211,8 @@ class outside:
 
 def launch(program: Program, slots: Slots) -> None:
     """Runs a program through the running transforms."""
+    if program.takes_complex:
+        slots = split_complex(slots)
     transform = running.transform
     if live and len(live) > _count_reached(transform):
         require_reach(slots[k] for k in program.floats)

@@ -1,6 +1,7 @@
 """The compiler's pipeline, and the programs that it makes.
 
 frontend.trace      turns Python source into IR, for one set of argument types
+split_kernel        turns its complex numbers into pairs of floats
 autodiff.prepare    resolves the transforms inside the kernel, and simplifies
 autodiff.forward    makes a derivative, which is again a program, when one is needed
 autodiff.reverse    does the same for reverse mode
@@ -25,6 +26,7 @@ from undertow.passes.assume_zero_or_dead import assume
 from undertow.passes.batch import batch
 from undertow.passes.loops import stages
 from undertow.passes.relocate import relocate
+from undertow.passes.split_complex import split_kernel
 from undertow.runtime.options import BACKENDS, Options
 
 Slots = Sequence[Any]  # A launch has a span for each array, and a Python number for each scalar.
@@ -86,6 +88,7 @@ class Program:
         self.direct: Any = None  # It gets `DirectLaunches` at its first run on the CPU backend.
         # Without an integer argument, every launch touches the same elements.
         self.takes_integers = any(not p.is_array and p.dtype.is_integer for p in params)
+        self.takes_complex = False  # If so, its slots must pass through `split_complex`.
         self.is_builtin = False  # True if users know nothing of its parameters.
 
     def describe(self, position: int) -> str:
@@ -299,6 +302,7 @@ def prepare(
 ) -> Program:
     """Returns the program for a function that the frontend or a `Builder` has just made."""
     with compiler.lock:
-        program = Program(autodiff.prepare(function), name, fills=fills)
+        program = Program(autodiff.prepare(split_kernel(function)), name, fills=fills)
+    program.takes_complex = any(param.dtype.is_complex for param in function.params)
     program.is_builtin = is_builtin
     return program

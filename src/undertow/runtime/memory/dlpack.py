@@ -4,7 +4,7 @@ import ctypes
 import sys
 from typing import Any
 
-from undertow.ir.types import DTYPES, DType
+from undertow.ir.types import ALL_DTYPES, DType
 from undertow.runtime.devices import DeviceLease, gpu
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import dense_strides, strided
@@ -20,10 +20,10 @@ _USED = {False: b"used_dltensor", True: b"used_dltensor_versioned"}
 
 
 def _type_code(dtype: DType) -> int:
-    return 4 if dtype.name == "bf16" else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind]
+    return 4 if dtype.name == "bf16" else {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}[dtype.kind]
 
 
-_DTYPES = {(_type_code(dtype), 8 * dtype.size, 1): dtype for dtype in DTYPES}
+_DTYPES = {(_type_code(dtype), 8 * dtype.size, 1): dtype for dtype in ALL_DTYPES}
 _DELETER = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
 

@@ -12,12 +12,12 @@ import numpy as np
 
 from undertow.errors import DifferentiationError
 from undertow.frontend.definitions.vector import Vector
-from undertow.ir.types import BF16, DTYPES, FROM_NUMPY
+from undertow.ir.types import ALL_DTYPES, BF16, FROM_NUMPY
 from undertow.runtime.memory import dlpack, host_memory
 from undertow.runtime.memory.layout import Layout, Role, strided
 from undertow.runtime.memory.storage import UNCLAIMED, Span, Storage, registry
 
-_BY_NAME = {dtype.numpy_name: dtype for dtype in DTYPES}
+_BY_NAME = {dtype.numpy_name: dtype for dtype in ALL_DTYPES}
 
 
 class _Interception(threading.local):
@@ -131,8 +131,10 @@ class _Torch(Kind):
         if not x.is_cuda or x.layout != sys.modules["torch"].strided:
             return None
         self._require_constant(x, name)
-        if (dtype := _BY_NAME.get(str(x.dtype).removeprefix("torch."))) is None or x.is_neg():
-            raise TypeError(f"{name} is a {x.dtype} tensor, or a negated view, which kernels lack")
+        if (dtype := _BY_NAME.get(str(x.dtype).removeprefix("torch."))) is None:
+            raise TypeError(f"{name} is a {x.dtype} tensor, which kernels lack")
+        if x.is_neg() or x.is_conj():
+            raise TypeError(f"{name} is a negated or conjugated view; pass a `.clone()` of it")
         layout, device = strided(dtype, tuple(x.shape), x.stride()), f"cuda:{x.get_device()}"
         storage = dlpack.claim(device, *self.allocation(x), x.untyped_storage(), is_whole=True)
         return Span(storage, x.data_ptr(), layout, True, x)
@@ -147,6 +149,10 @@ class _Torch(Kind):
             raise TypeError(
                 f"{name} is a {x.layout} tensor on {x.device}, not a dense CPU or CUDA one"
             )
+        if x.is_conj() or x.is_neg():  # Its memory holds other numbers, so this is a copy.
+            copied: np.ndarray = x.detach().resolve_conj().resolve_neg().numpy()
+            copied.flags.writeable = False
+            return copied
         is_bf16 = x.dtype == torch.bfloat16
         array: np.ndarray = (x.detach().view(torch.int16) if is_bf16 else x.detach()).numpy()
         return array.view(BF16.numpy) if is_bf16 else array
@@ -233,7 +239,10 @@ def kind_of(x: object) -> Kind | None:
 def _layout_of(
     dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...], role: Role
 ) -> Layout | None:
-    if dtype not in FROM_NUMPY:
+    # A complex array is aligned as its parts are, so its strides may hold half an element.
+    if dtype not in FROM_NUMPY or any(
+        s % dtype.itemsize for s, n in zip(strides, shape, strict=True) if n > 1
+    ):
         return None
     return strided(FROM_NUMPY[dtype], shape, tuple([s // dtype.itemsize for s in strides]), role)
 

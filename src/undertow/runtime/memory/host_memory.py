@@ -33,8 +33,9 @@ def peek(span: Span) -> np.ndarray:
 
 
 def peek_bits(span: Span) -> np.ndarray:
-    """As `peek`, but as unsigned integers, which are equal only if their bits are."""
-    return peek(span).view(f"u{span.layout.dtype.size}")
+    """As `peek`, but with elements that are equal only if their bits are."""
+    size = span.layout.dtype.size
+    return peek(span).view(f"u{size}" if size <= 8 else f"V{size}")
 
 
 def read_number(span: Span) -> Any:

@@ -125,7 +125,7 @@ def numpy_at(address: int, layout: Layout, base: object = None) -> np.ndarray:
         "data": (address or 1 << 12, False),
         "shape": layout.shape,
         "strides": tuple([stride * size for stride in layout.strides]),
-        "typestr": f"u{size}",  # The interface has no name for bf16.
+        "typestr": f"V{size}",  # The interface has no name for bf16.
     }
     holder = SimpleNamespace(__array_interface__=interface, holds=base)
     return np.asarray(holder).view(layout.dtype.numpy)

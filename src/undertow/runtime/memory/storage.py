@@ -15,6 +15,7 @@ import functools
 import itertools
 import operator
 import weakref
+from collections.abc import Sequence
 from typing import Any, Protocol, Self
 
 from undertow.analysis.footprint import Box
@@ -156,7 +157,7 @@ class Span:
     @property
     def is_active(self) -> bool:
         """Whether a running transform is differentiating its contents."""
-        return bool(self.storage.shadows) and self.layout.dtype.is_float
+        return bool(self.storage.shadows) and self.layout.dtype.is_inexact
 
     @property
     def is_volatile(self) -> bool:
@@ -173,6 +174,19 @@ class Span:
         """Returns another view of the same memory, which starts `shift` elements later."""
         address = self.view[0] + shift * layout.dtype.size
         return Span(self.storage, address, layout, self.writeable, self.source, self.is_promised)
+
+    def as_real(self) -> "Span":
+        """Returns a complex view as floats, with the two parts along a new last axis."""
+        layout = self.layout
+        strides = (*(2 * stride for stride in layout.strides), 1)
+        return self.seen_as(strided(layout.dtype.part, (*layout.shape, 2), strides))
+
+    def part(self, k: int) -> "Span":
+        """Returns the real (0) or the imaginary (1) parts of a complex view."""
+        layout = self.layout
+        strides = tuple(2 * stride for stride in layout.strides)
+        floats = strided(layout.dtype.part, layout.shape, strides, layout.role)
+        return self.seen_as(floats, k if layout.size else 0)
 
     def within(self, box: Box | None) -> "Span":
         """Returns the view of these indices along each axis. None stands for all of them."""
@@ -196,6 +210,17 @@ class Span:
         offset, layout = self.offset, self.layout
         for watcher in list(self.storage.watchers.values()):
             watcher.before_write(offset + layout.low, offset + layout.high)
+
+
+def split_complex(slots: Sequence[Any]) -> list[Any]:
+    """Returns the slots of a launch as `passes/split_complex.py` has arranged its parameters."""
+
+    def real(x: Any) -> Any:
+        if type(x) is Span:
+            return x.as_real() if x.layout.dtype.is_complex else x
+        return x.real if type(x) is complex else x
+
+    return [*map(real, slots), *(x.imag for x in slots if type(x) is complex)]
 
 
 class Borrowed(Storage):

@@ -93,7 +93,7 @@ def _describe(values: Sequence[Any], key: list[Any], spans: list[Span]) -> None:
         elif kind is tuple:
             key += kind, len(x)
             _describe(x, key, spans)
-        elif isinstance(x, float | np.generic):  # The bits tell 0.0 from -0.0.
+        elif isinstance(x, float | complex | np.generic):  # The bits tell 0.0 from -0.0.
             key += kind, np.asarray(x).tobytes()
         else:
             key += kind, x

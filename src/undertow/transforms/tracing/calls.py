@@ -23,8 +23,8 @@ def is_array(x: Any) -> bool:
 def is_variable(x: Any) -> bool:
     """Whether `x` is an array or a float, whose value may change between calls of one kind."""
     if isinstance(x, np.generic):
-        return x.dtype.kind in "fV" and not x.dtype.names
-    return isinstance(x, float) or is_array(x)
+        return x.dtype.kind in "fcV" and not x.dtype.names
+    return isinstance(x, float | complex) or is_array(x)
 
 
 class Group(NamedTuple):
