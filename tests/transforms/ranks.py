@@ -107,6 +107,20 @@ def plain_values():
     np.testing.assert_raises(ValueError, mpi.exchange_halo, np.ones(2))
 
 
+def other_messages():
+    """A receive of the user's that is waiting for any message takes none of undertow's."""
+    comm, inbox, u = WORLD.Split(0), np.zeros(99), np.full(3, float(RANK))
+    if RANK < 2:  # No other rank takes part in the first call.
+        assert mpi.sendrecv(RANK, 1 - RANK, 1 - RANK, comm) == 1 - RANK
+    waiting = comm.Irecv(inbox, MPI.ANY_SOURCE, MPI.ANY_TAG)
+    mpi.exchange_halo(u, periodic=True, comm=comm)
+    assert mpi.sendrecv(RANK, (RANK + 1) % SIZE, (RANK - 1) % SIZE, comm) == u[0]
+    comm.Send(u, (RANK + 1) % SIZE)
+    waiting.Wait()
+    assert inbox[1] == u[0] == (RANK - 1) % SIZE
+    comm.Free()
+
+
 def jitted():
     def f(x):
         total = mpi.allreduce(x * x)

@@ -17,7 +17,8 @@ def mpiexec(count, *checks):
 
 
 def test_three_ranks_agree_with_one_process():
-    done = mpiexec(3, "plain_values", "collectives", "lopsided", "halos", "jitted", "threads")
+    checks = "plain_values collectives lopsided halos other_messages jitted threads"
+    done = mpiexec(3, *checks.split())
     assert done.returncode == 0, done.stderr
 
 

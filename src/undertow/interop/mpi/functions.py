@@ -7,7 +7,7 @@ from mpi4py import MPI
 from numpy.lib.array_utils import normalize_axis_index
 
 from undertow.interop.mpi.messages import communicate
-from undertow.interop.mpi.routes import Broadcast, Route, Shift, Sum
+from undertow.interop.mpi.routes import Broadcast, Route, Shift, Sum, duplicate
 from undertow.runtime.array import copying
 from undertow.runtime.array.host_array import as_span, deliver, kind_among, wrap
 from undertow.runtime.memory import foreign
@@ -56,6 +56,7 @@ def exchange_halo(
         raise ValueError(
             f"`width` must be from 1 to a third of the extent, {array.shape[axis]}, not {width}"
         )
+    duplicate(comm)
     before, after = _neighbours(comm, axis, periodic)
     layers = array.transpose(axis, *(n for n in range(array.ndim) if n != axis))
     sends = (after, before, layers[-2 * width : -width]), (before, after, layers[width : 2 * width])

@@ -1,13 +1,30 @@
-"""The patterns of communication, on NumPy arrays. See Note [Active messages] for `mask`."""
+"""The patterns of communication, on NumPy arrays. See Note [Active messages] for `mask`.
+
+Messages between two ranks travel on a duplicate of the user's communicator, where the user's own
+receives cannot take them. Duplicating needs every rank, and `sendrecv` may be called by just two.
+So the first collective call makes the duplicate, and until then only a tag keeps messages apart.
+"""
 
 import zlib
 from abc import ABC, abstractmethod
+from functools import cache
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 _TAG = 32767  # This is the highest tag that every MPI allows.
+
+
+@cache
+def _duplicate_key() -> int:
+    return MPI.Comm.Create_keyval(delete_fn=lambda comm, key, duplicate: duplicate.Free())
+
+
+def duplicate(comm: Any) -> None:
+    """Gives `comm` its duplicate, which is freed with it. Every rank must call this."""
+    if comm.Get_attr(_duplicate_key()) is None:
+        comm.Set_attr(_duplicate_key(), comm.Dup())
 
 
 class Route(ABC):
@@ -29,6 +46,7 @@ class Route(ABC):
 
 class Sum(Route):
     def exchange(self, data: np.ndarray, mask: int) -> tuple[np.ndarray, int]:
+        duplicate(self.comm)
         checksum = zlib.crc32(f"{data.shape} {data.dtype}".encode())
         # A bit is set in the OR of a checksum and in that of its inverse only if the ranks differ.
         header = np.array([mask, checksum, ~checksum])
@@ -49,6 +67,7 @@ class Broadcast(Route):
         self._root, self.is_sending = root, comm.rank == root
 
     def exchange(self, data: np.ndarray, mask: int) -> Any:
+        duplicate(self.comm)
         return self.comm.bcast((data, mask), self._root)
 
 
@@ -58,7 +77,8 @@ class Shift(Route):
         self._dest, self._source, self.is_sending = dest, source, dest != MPI.PROC_NULL
 
     def exchange(self, data: np.ndarray, mask: int) -> Any:
-        message = self.comm.sendrecv((data, mask), self._dest, _TAG, None, self._source, _TAG)
+        comm = self.comm.Get_attr(_duplicate_key()) or self.comm
+        message = comm.sendrecv((data, mask), self._dest, _TAG, None, self._source, _TAG)
         return message or (np.zeros_like(data), 0)
 
     def derivative(self, sent: bool, received: bool, transposed: bool) -> Route:
