@@ -1,10 +1,12 @@
-"""The eight workloads on a GPU, beside PyTorch, torch.compile and JAX.
+"""The eight workloads on a GPU, beside Warp, Taichi, PyTorch, torch.compile and JAX.
 
 Each figure is the median wall time of value plus gradient, from inputs on the device to results on
 the device, waited for. All processes first compile side by side, and are then timed one at a time.
+`--rehearse` tries this script without a GPU, on the simulator and the peers' CPU code.
 """
 
 import argparse
+import functools
 import multiprocessing
 import os
 import statistics
@@ -20,11 +22,13 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 COPIES = {"nbody": 4, "wave": 8, "springs": 64}  # that fill a GPU; 16 of any other workload
 
 
-def in_undertow(name, inputs):
-    a = {k: ut.asarray(v, device="cuda") if np.ndim(v) else v for k, v in inputs.items()}
+def in_undertow(name, inputs, device):
+    device = "cuda-sim" if device == "cpu" else device
+    a = {k: ut.asarray(v, device=device) if np.ndim(v) else v for k, v in inputs.items()}
     program, wrt = ours.PROGRAMS[name], cases.CASES[name].wrt
     varied = {k: a[k] for k in wrt}
 
+    @ut.jit
     @ut.value_and_grad
     def loss(varied):
         return ours.weighted_sum(program(a | varied).reshape(-1), a["weight"].reshape(-1))
@@ -37,7 +41,55 @@ def in_undertow(name, inputs):
     return run, np.asarray
 
 
-def in_torch(name, inputs, compiled=False):
+def in_warp(name, inputs, device, captured=False):
+    import peer_warp
+    import warp as wp
+
+    (a, model), tape = peer_warp.load(name, inputs, device), wp.Tape()
+
+    def differentiate():
+        tape.reset()
+        with tape:
+            out = model(True)
+        tape.backward(grads={out: a["weight"]})
+
+    if captured:
+        differentiate()  # This loads the kernels, and leaves gradients for the graph to clear.
+        with wp.ScopedCapture() as capture:
+            differentiate()
+        differentiate = functools.partial(wp.capture_launch, capture.graph)
+
+    def run():
+        differentiate()
+        wp.synchronize()
+        return [a[k].grad for k in cases.CASES[name].wrt]
+
+    return run, lambda gradient: gradient.numpy()
+
+
+@functools.cache
+def taichi_on(device):
+    import taichi as ti
+
+    ti.init(arch=getattr(ti, device), enable_fallback=False)
+    return ti
+
+
+def in_taichi(name, inputs, device):
+    import peer_taichi
+
+    ti = taichi_on(device)
+    a, _, differentiate = peer_taichi.load(name, inputs)
+
+    def run():
+        differentiate()
+        ti.sync()
+        return [a[k].grad for k in cases.CASES[name].wrt]
+
+    return run, lambda gradient: gradient.to_numpy()
+
+
+def in_torch(name, inputs, device, compiled=False):
     import peer_torch
     import torch
 
@@ -51,33 +103,29 @@ def in_torch(name, inputs, compiled=False):
         return lambda: model(a["pos"].T.contiguous(), a["mass"])
 
     a = {
-        k: torch.tensor(v, dtype=torch.int64 if v.dtype.kind == "i" else None).cuda()
+        k: torch.tensor(v, dtype=torch.int64 if v.dtype.kind == "i" else None).to(device)
         for k, v in inputs.items()
         if np.ndim(v)
     }
     varied = [a[k].requires_grad_() for k in cases.CASES[name].wrt]
     build = nbody if name == "nbody" else getattr(peer_torch, name)
-    with torch.device("cuda"):
+    with torch.device(device):
         model = build(inputs | a, torch.compile if compiled else peer_torch.eager)
 
     def run():
         if name == "raymarch":  # it makes tensors as it goes
-            with torch.device("cuda"):
+            with torch.device(device):
                 out = model()
         else:
             out = model()
         gradients = torch.autograd.grad(torch.dot(out.flatten(), a["weight"].flatten()), varied)
-        torch.cuda.synchronize()
+        getattr(torch, device).synchronize()
         return gradients
 
     return run, lambda gradient: gradient.cpu().numpy()
 
 
-def in_torch_compile(name, inputs):
-    return in_torch(name, inputs, compiled=True)
-
-
-def in_jax(name, inputs):
+def in_jax(name, inputs, device):
     import jax
     import peer_jax
 
@@ -88,7 +136,7 @@ def in_jax(name, inputs):
 
     special = {"nbody": nbody, "scatter_mul": peer_jax.scatter_mul_by_logs}
     model, wrt = special.get(name) or getattr(peer_jax, name), cases.CASES[name].wrt
-    data = {k: jax.numpy.asarray(v) for k, v in inputs.items() if np.ndim(v)}
+    data = {k: jax.device_put(v, jax.devices(device)[0]) for k, v in inputs.items() if np.ndim(v)}
     varied = {k: data.pop(k) for k in wrt}
     loss = jax.jit(jax.value_and_grad(lambda p, d: (model(inputs | p | d) * d["weight"]).sum()))
 
@@ -101,8 +149,11 @@ def in_jax(name, inputs):
 
 LIBRARIES = {
     "undertow": in_undertow,
+    "Warp": in_warp,
+    "Warp-graph": functools.partial(in_warp, captured=True),
+    "Taichi": in_taichi,
     "PyTorch": in_torch,
-    "torch.compile": in_torch_compile,
+    "torch.compile": functools.partial(in_torch, compiled=True),
     "JAX": in_jax,
 }
 
@@ -120,11 +171,11 @@ def measure(library, jobs, compiled, timing):
     """For each (size, name): its time, and a sample of its gradients."""
     ready = {}
     for size, name in jobs:
-        inputs = cases.CASES[name].inputs("full")
+        inputs = cases.CASES[name].inputs("small" if size == "small" else "full")
+        if size == "large":
+            inputs = enlarged(name, inputs, COPIES.get(name, 16))
         try:
-            run, to_numpy = LIBRARIES[library](
-                name, enlarged(name, inputs, COPIES.get(name, 16)) if size == "large" else inputs
-            )
+            run, to_numpy = LIBRARIES[library](name, inputs, "cpu" if size == "small" else "cuda")
             ready[size, name] = run, np.concatenate([to_numpy(g).ravel()[:99999] for g in run()])
         except Exception as error:
             print(f"{library} failed on {name}, {size}: {str(error)[:300]!r}", flush=True)
@@ -200,7 +251,11 @@ def main():
     )
     parser.add_argument("--sizes", nargs="+", choices=["full", "large"], default=["full"])
     parser.add_argument("--processes", type=int, default=1, help="for each library and size")
+    parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
+    if options.rehearse:
+        compare(["undertow", *options.peers], ["small"], options.cases, options.processes)
+        return
     try:
         ut.empty(1, device="cuda")
     except RuntimeError as error:

@@ -309,9 +309,10 @@ def field_like(array: c.Array, needs_grad: bool) -> Field:
     return field
 
 
-def build(case_name: str, inputs: Inputs) -> Built:
-    """Results are copied out with `to_numpy`: fields offer no zero-copy view."""
-    ti.init(arch=ti.cpu, offline_cache=False)
+def load(
+    case_name: str, inputs: Inputs
+) -> tuple[Fields, Callable[[], c.Array], Callable[[], Field]]:
+    """Returns the inputs as fields, the forward run, and a taped run that returns the loss."""
     wrt = c.CASES[case_name].wrt
     a = {k: field_like(v, k in wrt) if isinstance(v, np.ndarray) else v for k, v in inputs.items()}
     weight = a["weight"]
@@ -332,10 +333,21 @@ def build(case_name: str, inputs: Inputs) -> Built:
         model(False)
         return out.to_numpy()
 
-    def value_and_grad() -> tuple[float, dict[str, c.Array]]:
+    def differentiate() -> Field:
         with ti.ad.Tape(loss):
             model(True)
             weigh()
-        return loss[None], {k: a[k].grad.to_numpy() for k in wrt}
+        return loss
+
+    return a, forward, differentiate
+
+
+def build(case_name: str, inputs: Inputs) -> Built:
+    """Results are copied out with `to_numpy`: fields offer no zero-copy view."""
+    ti.init(arch=ti.cpu, offline_cache=False)
+    a, forward, differentiate = load(case_name, inputs)
+
+    def value_and_grad() -> tuple[float, dict[str, c.Array]]:
+        return differentiate()[None], {k: a[k].grad.to_numpy() for k in c.CASES[case_name].wrt}
 
     return forward, value_and_grad
