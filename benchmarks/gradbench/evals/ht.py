@@ -86,14 +86,15 @@ def objective(theta: Any, us: Any, hand: Hand, matches: Any, points: Any) -> Any
     return errors.reshape(-1)
 
 
+def _moved(moves: Any, us: Any, *data: Any) -> Any:
+    """An error depends on no `us` but its own, so one shift of them all gives those derivatives."""
+    return objective(moves[2:], us + moves[:2], *data) if len(us) else objective(moves, us, *data)
+
+
+@ut.jit
 def jacobian(theta: Any, us: Any, *data: Any) -> Any:
-    by_theta = np.asarray(ut.jacobian(objective)(theta, us, *data))
-    if len(us) == 0:
-        return by_theta
-    # An error depends on no `us` but its own, so one pass moves all the points at once.
-    tangents = (np.tile(axis, (len(us), 1)) for axis in np.eye(2))
-    by_us = [ut.jvp(lambda u: objective(theta, u, *data), (us,), (t,))[1] for t in tangents]
-    return np.column_stack([*map(np.asarray, by_us), by_theta])
+    moves = np.concatenate([np.zeros(2), theta]) if len(us) else theta
+    return ut.jacobian(_moved, mode="forward")(moves, us, *data)
 
 
 def arguments(given: Any) -> tuple[Any, ...]:

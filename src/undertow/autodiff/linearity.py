@@ -9,17 +9,21 @@ _LINEAR_IN_ALL = frozenset({"add", "sub", "neg", "select", "graft", "load", "sto
 _COMPUTE_NOTHING = frozenset({"dim", "length", "reserve", "print", "check"})
 
 
-def is_linear(function: Function, positions: Iterable[int]) -> bool:
-    """Whether it is linear in these parameters, apart from terms that do not depend on them."""
+def is_linear(function: Function, positions: Iterable[int], trusts_blas: bool = False) -> bool:
+    """Whether it is linear in these parameters, apart from terms that do not depend on them.
+
+    With `trusts_blas` an external call passes, as suits a derivative, where only built-in rules
+    apply one to a shadow.
+    """
     varying = dependents(function.body, [function.params[k] for k in positions])
     return all(
-        _is_linear(op, varying)
+        _is_linear(op, varying, trusts_blas)
         for op in function.body.walk()
         if not op.blocks and not varying.isdisjoint(op.args)
     )
 
 
-def _is_linear(op: Op, varying: set[Value]) -> bool:
+def _is_linear(op: Op, varying: set[Value], trusts_blas: bool) -> bool:
     varies = [arg in varying for arg in op.args]
     match op.code:
         case "mul" | "mul0" | "fma":
@@ -31,5 +35,8 @@ def _is_linear(op: Op, varying: set[Value]) -> bool:
         case "accumulate":
             return bool(op.attr == "add" or (op.attr == "mul" and not varies[1]))
         case "call":
-            return is_linear(op.attr.function, [k for k, each in enumerate(varies) if each])
+            positions = [k for k, each in enumerate(varies) if each]
+            return is_linear(op.attr.function, positions, trusts_blas)
+        case "external":
+            return trusts_blas
     return op.code in _LINEAR_IN_ALL or op.code in _COMPUTE_NOTHING

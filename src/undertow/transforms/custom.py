@@ -79,6 +79,8 @@ class custom(HasRules, PicklesAsFunction):
             return _map_numeric(result, _copy_result) if spans else result
         require_reach(spans)
         assert transform
+        if not self.rules.jvp:
+            transform.prefer_reverse()
         if not any(transform in span.storage.shadows for span in spans):
             with outside(transform):
                 return self(*args, **kwargs)
@@ -215,7 +217,7 @@ class _Call:
         tangents = [transform.tangent(span) if span else None for span in self._spans]
         with outside(transform):
             if self._rules.jvp:
-                value, found = self._push(tangents)
+                value, found = transform.apply_rule(self._push, tangents)
             else:
                 value = _map_numeric(self._f(*self._args), _copy_result)
                 layouts = _float_layouts(value)

@@ -1,11 +1,17 @@
 """Forward mode: each launch becomes its forward derivative, with tangents beside the values."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from undertow.runtime.launch.dispatch import Slots, Transform
 from undertow.runtime.launch.program import Program
 from undertow.runtime.launch.promises import PromiseCheck
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
 from undertow.transforms.shadow import Shadow, covers
+
+# It maps the tangents of a call's arguments to its value, and the tangents of that. None is zero.
+Rule = Callable[[Sequence[Span | None]], tuple[Any, list[Span | None]]]
 
 
 class Forward(Transform):
@@ -41,6 +47,10 @@ class Forward(Transform):
                 self.activate(storage, shadow)
             tangents.append(shadow.span(span.view[0] - storage.start, span.layout))
         self.send(forward, [*slots, *tangents])
+
+    def apply_rule(self, rule: Rule, tangents: Sequence[Span | None]) -> tuple[Any, list[Any]]:
+        """Runs a custom rule, which takes one direction at a time."""
+        return rule(tangents)
 
     def seed(self, span: Span, tangent: Span) -> None:
         """Gives `span` a tangent. Both must be dense, and alone in their storages."""

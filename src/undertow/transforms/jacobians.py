@@ -1,32 +1,35 @@
 """Jacobians and Hessians, dense or sparse. The function runs once, however large they are."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 from undertow.errors import DifferentiationError, users_line
 from undertow.frontend.definitions.builtin import define
+from undertow.ir.types import F64
 from undertow.runtime.array import copying, indexing
-from undertow.runtime.array.host_array import as_span, wrap
+from undertow.runtime.array.host_array import wrap
+from undertow.runtime.devices import device_among
 from undertow.runtime.launch.dispatch import is_recording
-from undertow.runtime.memory.layout import Layout, dense
+from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span, allocate
-from undertow.runtime.options import config, settings
 from undertow.transforms import trees
-from undertow.transforms.arguments import Argnums, Inputs, deliver_arrays, name_of, zeros_like
+from undertow.transforms.arguments import Argnums, Inputs, deliver_arrays, name_of
 from undertow.transforms.derivatives import Derived, Function, Gradient, Recording
-from undertow.transforms.reverse import Reverse
 
-# With this many more outputs than inputs, forward mode repays the time that it takes to compile.
-_TALL = 64
-_MANY = 256  # From this many seeds on, batches of them repay the time that they take to compile.
+# Forward mode is cheap for this many inputs, so it is chosen before the outputs are known.
+_FEW_INPUTS = 8
+_WORTH_TRANSPOSING = 64  # Saving fewer directions does not repay the time that it takes to compile.
 
 
 class _Jacobian(Derived):
     mode = "auto"
     sparse: Any = False  # It is a bool, or a pattern.
+    _plan: Any = None  # It has the colouring of the last sparse result.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         f, is_sparse = self.function, self.sparse is not False
@@ -35,16 +38,15 @@ class _Jacobian(Derived):
             f = inner(name, f, self.argnums, self.has_aux, self.memory)
             f.public_name = "hessian"
         inputs = Inputs(f, args, self.argnums)
-        recording = self.record(f, inputs, kwargs)
-        try:
-            self._require_floats(recording.outputs.spans)
+        with ExitStack() as stack:
             if is_sparse:
-                result = self._sparse(recording, inputs.spans)
+                recording = self._record(f, inputs, kwargs, stack)
+                result = self._sparse(recording, inputs.spans, stack)
             else:
-                rows = [inputs.gradients(row) for row in self._blocks(recording, inputs.spans)]
-                result = trees.rebuild(recording.outputs.tree, rows, deep=True)
-        finally:
-            recording.release()
+                run = self._forward if self._starts_forward(inputs.spans) else self._from_tape
+                recording, rows = run(f, inputs, kwargs, stack)
+                blocks = _blocks(rows, recording.outputs.spans, inputs.spans)
+                result = trees.rebuild(recording.outputs.tree, map(inputs.gradients, blocks), True)
         return (result, deliver_arrays(recording.aux, inputs.kind)) if self.has_aux else result
 
     def __reduce__(self) -> Any:
@@ -53,134 +55,111 @@ class _Jacobian(Derived):
         arguments = self.function, self.argnums, self.has_aux, self.memory
         return functools.partial(make, **options), arguments
 
-    def _require_floats(self, outputs: Sequence[Span]) -> None:
+    def _record(
+        self, f: Function, inputs: Inputs, kwargs: dict[str, Any], stack: ExitStack
+    ) -> Recording:
+        stack.callback((recording := self.record(f, inputs, kwargs)).release)
+        outputs = recording.outputs.spans
         if not outputs or not all(span.layout.dtype.is_float for span in outputs):
             name = self.public_name or self.transform
             raise TypeError(f"ut.{name} needs `{name_of(self.function)}` to return floats")
+        return recording
 
-    def _sparse(self, recording: Recording, inputs: Sequence[Span]) -> Any:
+    def _starts_forward(self, inputs: Sequence[Span]) -> bool:
+        size = sum(span.layout.size for span in inputs)
+        if not size or device_among(inputs) != "cpu":
+            return False
+        # The inner half of a Hessian usually has one output.
+        is_cheap = size <= _FEW_INPUTS and self.memory is None and not self.public_name
+        return self.mode == "forward" or (self.mode == "auto" and is_cheap)
+
+    def _forward(
+        self, f: Function, inputs: Inputs, kwargs: dict[str, Any], stack: ExitStack
+    ) -> tuple[Recording, list[Span]]:
+        """Returns the run, and for each output its derivatives in all inputs, on a last axis."""
+        from undertow.transforms.directions.forward import WideForward
+
+        made: list[WideForward] = []
+
+        def run(shift: Any) -> Any:
+            made.append(forward := WideForward(shift._span, inputs.spans))
+            return forward.run(lambda: inputs.call(forward, kwargs))
+
+        size = sum(span.layout.size for span in inputs.spans)
+        shift = Inputs(run, [wrap(copying.zeros(dense(F64, (size,))))], 0)
+        recording = self._record(f, shift, {}, stack)
+        if made[0].has_handed_over:
+            return recording, self._rows(recording, shift.spans, stack)
+        return recording, [made[0].final_tangent(span) for span in recording.outputs.spans]
+
+    def _from_tape(
+        self, f: Function, inputs: Inputs, kwargs: dict[str, Any], stack: ExitStack
+    ) -> tuple[Recording, list[Span]]:
+        """As `_forward`, but the function runs under a launch tape."""
+        recording = self._record(f, inputs, kwargs, stack)
+        return recording, self._rows(recording, inputs.spans, stack)
+
+    def _rows(self, recording: Recording, inputs: Sequence[Span], stack: ExitStack) -> list[Span]:
+        from undertow.transforms.directions.linear_maps import pullback_of
+
+        pullback, outputs = pullback_of(recording, inputs, stack), recording.outputs.spans
+        width, height = pullback.shape
+        matrix = allocate(dense(pullback.dtype, (height, width)), device_among(inputs))
+        # A column costs about half as much as a row, because its launches fuse better.
+        is_tall = self.mode != "reverse" and width + _WORTH_TRANSPOSING < 2 * height
+        if width and is_tall and (pushforward := pullback.transposed()):
+            pushforward.fill(matrix)
+        elif width and height:
+            pullback.fill(indexing.transpose(matrix, (1, 0)))
+        return [
+            matrix.seen_as(dense(pullback.dtype, (*y.shape, width)), start * width)
+            for y, start in zip(outputs, _starts(outputs), strict=False)
+        ]
+
+    def _sparse(self, recording: Recording, inputs: Sequence[Span], stack: ExitStack) -> Any:
         """Returns one CSR array over all outputs and inputs, flattened."""
-        from undertow.transforms import sparsity  # It imports SciPy.
+        from undertow.transforms.directions.linear_maps import pullback_of
+        from undertow.transforms.sparse.plans import Plan  # It imports SciPy.
 
-        outputs = recording.outputs.spans
-        if is_recording() or any(span.storage.shadows for span in (*inputs, *outputs)):
+        spans = *inputs, *recording.outputs.spans
+        if is_recording() or any(span.storage.shadows for span in spans):
             raise DifferentiationError(
                 "a sparse derivative is a SciPy array, which no transform or ut.jit can follow",
                 users_line(),
                 "take it outside them, or use a dense one, ut.jvp or ut.vjp",
             )
-        height, width = _size(outputs), _size(inputs)
-        recording.transform.expects_nans = True
-
-        @functools.cache
-        def transposed() -> Recording:
-            made = _transpose(recording)
-            made.transform.expects_nans = True
-            return made
-
-        rows = sparsity.Search(lambda x: _pull_flat(recording, outputs, x), (width, height))
-        columns = sparsity.Search(lambda x: _pull_flat(transposed(), inputs, x), (height, width))
-        searches = {"auto": [rows, columns], "forward": [columns], "reverse": [rows]}[self.mode]
-        with config(debug=False):  # It would report the NaNs of the search.
-            found = sparsity.first_to_finish([rows] if _is_reverse_only(recording) else searches)
-            matrix = (found.matrix().T if found is rows else found.matrix()).tocsr()
-        if self.sparse is not True:
-            sparsity.require_within(matrix, self.sparse)
-        return matrix
-
-    def _blocks(self, recording: Recording, inputs: Sequence[Span]) -> list[list[Span]]:
-        """Returns a block for each output and input, with their shapes joined."""
-        outputs = recording.outputs.spans
-        flat = [
-            [
-                allocate(dense(x.layout.dtype, (y.layout.size, x.layout.size)), x.storage.device)
-                for x in inputs
-            ]
-            for y in outputs
-        ]
-        is_wide = _size(outputs) < 4 * _size(inputs) + _TALL
-        may_batch = self.memory is None and not _is_reverse_only(recording)
-        if (
-            self.mode == "reverse"
-            or (self.mode == "auto" and is_wide)
-            or _is_reverse_only(recording)
-        ):
-            _fill_rows(recording.pull, [y.layout for y in outputs], flat, may_batch)
-        else:
-            columns = [
-                [indexing.transpose(row[k], (1, 0)) for row in flat] for k in range(len(inputs))
-            ]
-            transposed = _transpose(recording)
-            _fill_rows(transposed.pull, [x.layout for x in inputs], columns, may_batch)
-            transposed.release()
-        return [
-            [
-                indexing.reshape(block, y.shape + x.shape)
-                for block, x in zip(row, inputs, strict=True)
-            ]
-            for row, y in zip(flat, outputs, strict=True)
-        ]
+        pullback, plan = pullback_of(recording, inputs, stack), self._plan
+        if not (plan and plan.suits(pullback)):
+            pattern = None if self.sparse is True else self.sparse
+            plan = self._plan = Plan(pullback, self.mode, pattern)
+        is_double = any(span.layout.dtype is F64 for span in inputs)
+        return plan.matrix(pullback, np.float64 if is_double else np.float32)
 
 
-def _size(spans: Sequence[Span]) -> int:
-    return sum(span.layout.size for span in spans)
+def _starts(spans: Sequence[Span]) -> list[int]:
+    """Returns where each span starts in the vector that joins them."""
+    return list(itertools.accumulate((span.layout.size for span in spans), initial=0))
 
 
-def _is_reverse_only(recording: Recording) -> bool:
-    """Returns whether the pullback runs Python rules, which may have no derivative themselves."""
-    return recording.transform.runs_host_code
+def _blocks(
+    rows: Sequence[Span], outputs: Sequence[Span], inputs: Sequence[Span]
+) -> list[list[Span]]:
+    """Cuts out a dense block for each output and input, with their shapes joined."""
 
+    def block(row: Span, y: Span, x: Span, start: int) -> Span:
+        part = indexing.view(row, (..., slice(start, start + x.layout.size)))
+        is_ready = len(rows) == 1 and part.layout.dense and part.layout.dtype is x.layout.dtype
+        if not is_ready or part.storage.device != x.storage.device:
+            copying.assign(
+                copy := allocate(dense(x.layout.dtype, part.shape), x.storage.device), part
+            )
+            part = copy
+        return part.seen_as(dense(x.layout.dtype, y.shape + x.shape))
 
-def _pull_flat(recording: Recording, like: Sequence[Span], seed: np.ndarray) -> np.ndarray:
-    """Returns all results of a pullback as one vector. `seed` is cut into parts `like` these."""
-    parts = np.split(seed, np.cumsum([span.layout.size for span in like])[:-1])
-    seeds = [
-        copying.moved(
-            as_span(part.astype(span.layout.dtype.numpy, copy=False).reshape(span.shape)),
-            span.storage.device,
-        )
-        for part, span in zip(parts, like, strict=True)
+    return [
+        [block(row, y, *pair) for pair in zip(inputs, _starts(inputs), strict=False)]
+        for row, y in zip(rows, outputs, strict=True)
     ]
-    # Only a pullback that depends on an enclosing transform's values is active, and that raises.
-    results = [np.asarray(wrap(copying.moved(x, "cpu"))).ravel() for x in recording.pull(seeds)]
-    found = np.concatenate(results)
-    return found if found.dtype.itemsize >= 4 else found.astype(np.float32)  # SciPy has no halves.
-
-
-def _transpose(recording: Recording) -> Recording:
-    """Records the pullback. It is linear, so its own pullback is the forward derivative."""
-
-    def pullback(*cotangents: Any) -> Any:
-        return [wrap(span) for span in recording.pull([x._span for x in cotangents])]
-
-    zeros = [wrap(zeros_like(span.layout)) for span in recording.outputs.spans]
-    return Recording(Reverse(), pullback, Inputs(pullback, zeros, tuple(range(len(zeros)))), {})
-
-
-def _fill_rows(
-    pull: Callable[[Sequence[Span | None]], list[Span]],
-    layouts: Sequence[Layout],
-    matrices: Sequence[Sequence[Span]],
-    may_batch: bool,
-) -> None:
-    """Sets row `i` of `matrices[m][n]` to result `n` of `pull`, given a 1 at `i` in seed `m`."""
-    may_batch &= settings.options.is_native and not is_recording()
-    may_batch &= all(span.storage.device == "cpu" for row in matrices for span in row)
-    for m, layout in enumerate(layouts):
-
-        def pull_one(seed: Span, m: int = m) -> list[Span]:
-            return pull([seed if k == m else None for k in range(len(layouts))])
-
-        if may_batch and layout.size >= _MANY:
-            from undertow.transforms.tracing.directions import fill_rows_in_batches
-
-            if fill_rows_in_batches(pull_one, layout, matrices[m]):
-                continue
-        for i in range(layout.size):
-            unit = zeros_like(layout)
-            copying.assign(indexing.view(indexing.reshape(unit, (-1,)), (i,)), 1.0)
-            for matrix, result in zip(matrices[m], pull_one(unit), strict=True):
-                copying.assign(indexing.view(matrix, (i,)), indexing.reshape(result, (-1,)))
 
 
 def jacobian(

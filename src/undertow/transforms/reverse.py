@@ -281,6 +281,12 @@ class Reverse(Transform):
 
     # The backward sweep
 
+    @property
+    def only_launches(self) -> bool:
+        """Whether a sweep does nothing but launch derivatives, so that it can be recorded."""
+        is_plain = all(type(record) in (Launched, Failed) for record in self._records)
+        return is_plain and self._memory is None and not self.saved_arrays.has_versions
+
     def pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool) -> list[Span]:
         """Returns the adjoints of `inputs`. The `last` sweep frees the launch tape as it goes."""
         if self.promises:

@@ -67,6 +67,8 @@ def _communicate(route: Route, span: Span, inner: int) -> tuple[Span, int]:
     """Also carries the mask `inner`, of transforms that ran inside a recording, and returns it."""
     require_reach([span])
     transforms = [transform for transform in in_force()[::-1] if not transform.is_recorder]
+    for transform in transforms[::-1]:
+        transform.prefer_reverse()
     shadows = span.storage.shadows if span.is_active and route.is_sending else {}
     sent = sum(1 << n for n, transform in enumerate(transforms) if transform in shadows)
     out, received = _exchange(route, span, sent | inner << len(transforms))

@@ -67,6 +67,9 @@ class Transform(ABC):
     def depends_on(self, mask: Span) -> None:  # noqa: B027
         """Called on a recorder when the contents of a mask decide which launches are made."""
 
+    def prefer_reverse(self) -> None:  # noqa: B027
+        """Called ahead of host code that may have only a reverse derivative."""
+
     def inspected(self) -> None:  # noqa: B027
         """Called when host code looks at an active value in a way that has no derivative."""
 

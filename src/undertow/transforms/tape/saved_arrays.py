@@ -176,6 +176,10 @@ class SavedArrays:
         self._snapshots: dict[_Key, tuple[SavedArray, Span]] = {}
         watcher_tokens.add(self._serial)
 
+    @property
+    def has_versions(self) -> bool:
+        return self._versions is not None
+
     def add_version(self, span: Span) -> tuple[_Version, int]:
         """Saves what has changed in a view. Returns its version, and the bytes that this took."""
         if self._versions is None:
