@@ -1,4 +1,4 @@
-"""What the functions that `ut.jit` and `ut.vmap` return have in common."""
+"""What the functions that `ut.jit`, `ut.vmap` and `wrap` return have in common."""
 
 import functools
 import sys
@@ -36,8 +36,10 @@ class RecordedFunction(PicklesAsFunction):
 
     def __reduce__(self) -> Any:
         """Pickles `f` by its own name, unless the transform was its decorator and took that."""
-        if self._is_found_by_name():
-            return super().__reduce__()
+        return super().__reduce__() if self._is_found_by_name() else self._public_call()
+
+    def _public_call(self) -> tuple[Any, tuple[Any, ...]]:
+        """Returns a function and arguments that make it. A pickle may name only public paths."""
         return getattr(sys.modules["undertow"], self._transform), tuple(self._state().values())
 
     def __repr__(self) -> str:

@@ -17,9 +17,6 @@ from undertow.errors import InternalError
 from undertow.ir.nodes import Function, Value, per_function
 from undertow.ir.types import I64
 
-# Native callers hold these by address, so they are never unloaded.
-_for_native_callers: dict[tuple[bytes, str], native.Entry] = {}
-
 
 def load(function: Function, target: Target, machine: jit.Machine | None = None) -> Executable:
     """Returns an executable. If `machine` is not the host's, only its `text` may be used."""
@@ -45,14 +42,6 @@ class _Compiled:
 
     def text(self, stage: str, args: Sequence[Argument], threads: int) -> str:
         return self._source.text(stage, [*args, threads])
-
-    def prepare(self, args: Sequence[Argument], threads: int) -> tuple[Any, bytes]:
-        """Returns the entry and the block that `ut_launch_natively` needs."""
-        variant = self._find(args, threads)
-        key = variant.code, repr(variant.metadata)
-        if key not in _for_native_callers:
-            _for_native_callers[key] = self._link(variant)
-        return _for_native_callers[key].fields, self._pack(args, threads)
 
     def _find(self, args: Sequence[Argument], threads: int) -> Variant:
         return self._source.variant([*args, threads], len(self._calls))

@@ -24,6 +24,7 @@ from undertow.backends.native.entry import Entry
 Address = tuple[int, int]  # These are the number of a base address, and an offset from it.
 
 _pack_arguments = struct.Struct("4Q").pack
+_exported: set[CallTable] = set()
 
 
 class Table:
@@ -45,6 +46,16 @@ class Table:
         offset = source[1] if source else 0
         block = struct.pack("6q", target[1], offset, nbytes, copy.share(nbytes, threads), 0, 0)
         self.add(_copier(), block, (0, target[0], 1, source[0]) if source else (0, target[0]))
+
+    def export(self) -> np.ndarray:
+        """Returns, for native callers, the words that follow, and then the rows.
+
+        They are the entry and the kernel that run a table, the number of threads, and the number
+        of rows. No one can tell when the last caller has gone, so the kernels stay loaded for good.
+        """
+        _exported.update(self._callees)
+        fields = _entry().fields
+        return np.array([id(fields), fields[0], self._threads, self.count, *self._words], np.int64)
 
     def run(self, bases: "array.array[int]", times: int = 0) -> None:
         rows = self._words.buffer_info()[0]

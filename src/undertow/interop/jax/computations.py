@@ -20,8 +20,7 @@ from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span
 from undertow.transforms.arguments import name_of
-from undertow.transforms.tracing.fusing import fuse_launches
-from undertow.transforms.tracing.pruning import without_dead_launches
+from undertow.transforms.tracing.pruning import optimised
 from undertow.transforms.tracing.trace import Trace
 
 
@@ -160,6 +159,6 @@ class Computation:
 
     def trace(self, inputs: Sequence[ArraySpec]) -> Trace | None:
         if self.primal.trace and self.derivatives:
-            trace = tracing.trace(self.function(), inputs, repr(self)).trace
-            return fuse_launches(without_dead_launches(trace, keeps_errors=False))
-        return self.primal.trace.fused if self.primal.trace else None
+            trace = tracing.trace(self.function(), inputs, repr(self)).recorded
+            return optimised(trace, keeps_errors=False)
+        return self.primal.trace.trace if self.primal.trace else None

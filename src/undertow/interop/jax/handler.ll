@@ -1,10 +1,8 @@
-; The handler of XLA's typed FFI: it makes the launches in a table, which is its first argument.
-;
-; The table is of 64-bit words: the number of launches, and then for each a %Header, the argument
-; block, and pairs (a word of the block, the buffer whose address is to be added to it). Buffers
-; are numbered through the arguments and then the results. The structs are those of XLA's c_api.h.
+; The handler of XLA's typed FFI. Its first argument is what `Table.export` returns, and the other
+; arguments and then the results are that table's base addresses. The structs after %Header are
+; those of XLA's c_api.h.
 
-%Header = type { ptr, ptr, i64, i64, i64 }  ; entry, kernel, threads, words, pairs
+%Header = type { ptr, ptr, i64, i64 }       ; entry, kernel, threads, number of rows
 %List = type { i64, ptr, i64, ptr, ptr }    ; 2 size, 4 items
 %Frame = type { i64, ptr, ptr, ptr, i32, %List, %List }  ; 1 extension, 2 api, 5 args, 6 rets
 %Buffer = type { i64, ptr, i32, ptr }       ; 3 data
@@ -33,24 +31,9 @@ answer:
   store [3 x i32] [i32 0, i32 1, i32 0], ptr %version.at  ; version 0.1, and no traits
   ret ptr null
 start:
-  %table = call ptr @buffer(ptr %frame, i64 0)
-  %count = load i64, ptr %table
-  %first = getelementptr i64, ptr %table, i64 1
-  br label %test
-test:
-  %done = phi i64 [ 0, %start ], [ %more, %advance ]
-  %header = phi ptr [ %first, %start ], [ %following, %advance ]
-  %is_finished = icmp eq i64 %done, %count
-  br i1 %is_finished, label %finish, label %run
-run:
-  %outcome = call { ptr, ptr } @launch(ptr %frame, ptr %header)
-  %exception = extractvalue { ptr, ptr } %outcome, 0
+  %exception = call ptr @run(ptr %frame)
   %has_failed = icmp ne ptr %exception, null
-  br i1 %has_failed, label %fail, label %advance
-advance:
-  %following = extractvalue { ptr, ptr } %outcome, 1
-  %more = add i64 %done, 1
-  br label %test
+  br i1 %has_failed, label %fail, label %finish
 fail:
   %error = call ptr @error(ptr %frame, ptr %exception)
   ret ptr %error
@@ -58,42 +41,40 @@ finish:
   ret ptr null
 }
 
-; Returns the exception, if any, and the next header.
-define internal { ptr, ptr } @launch(ptr %frame, ptr %header) nounwind noinline {
+; Returns the exception, if any.
+define internal ptr @run(ptr %frame) nounwind noinline {
 start:
-  %fields = load %Header, ptr %header
-  %words = extractvalue %Header %fields, 3
-  %count = extractvalue %Header %fields, 4
-  %template = getelementptr %Header, ptr %header, i64 1
-  %pairs = getelementptr i64, ptr %template, i64 %words
-  %block = alloca i64, i64 %words, align 16
-  %bytes = shl i64 %words, 3
-  call void @llvm.memcpy.p0.p0.i64(ptr %block, ptr %template, i64 %bytes, i1 false)
-  br label %test
-test:
-  %k = phi i64 [ 0, %start ], [ %more, %relocate ]
-  %pair = getelementptr [2 x i64], ptr %pairs, i64 %k
-  %is_ready = icmp eq i64 %k, %count
-  br i1 %is_ready, label %run, label %relocate
-relocate:
-  %both = load [2 x i64], ptr %pair
-  %position = extractvalue [2 x i64] %both, 0
-  %number = extractvalue [2 x i64] %both, 1
-  %word = getelementptr i64, ptr %block, i64 %position
-  %offset = load i64, ptr %word
-  %base = call ptr @buffer(ptr %frame, i64 %number)
-  %address = getelementptr i8, ptr %base, i64 %offset
-  store ptr %address, ptr %word
-  %more = add i64 %k, 1
-  br label %test
-run:
-  %entry = extractvalue %Header %fields, 0
-  %kernel = extractvalue %Header %fields, 1
-  %threads = extractvalue %Header %fields, 2
+  %arguments.at = getelementptr %Frame, ptr %frame, i32 0, i32 5, i32 2
+  %arguments = load i64, ptr %arguments.at
+  %results.at = getelementptr %Frame, ptr %frame, i32 0, i32 6, i32 2
+  %results = load i64, ptr %results.at
+  %count = add i64 %arguments, %results
+  %buffers = alloca ptr, i64 %count
+  br label %gather
+gather:
+  %k = phi i64 [ 0, %start ], [ %next, %gather ]
+  %buffer = call ptr @buffer(ptr %frame, i64 %k)
+  %buffer.at = getelementptr ptr, ptr %buffers, i64 %k
+  store ptr %buffer, ptr %buffer.at
+  %next = add i64 %k, 1
+  %is_finished = icmp eq i64 %next, %count
+  br i1 %is_finished, label %launch, label %gather
+launch:
+  %table = load ptr, ptr %buffers
+  %header = load %Header, ptr %table
+  %rows = getelementptr %Header, ptr %table, i64 1
+  %length = extractvalue %Header %header, 3
+  %bases = getelementptr ptr, ptr %buffers, i64 1
+  %with.rows = insertvalue { ptr, i64, ptr, ptr } zeroinitializer, ptr %rows, 0
+  %with.length = insertvalue { ptr, i64, ptr, ptr } %with.rows, i64 %length, 1
+  %fields = insertvalue { ptr, i64, ptr, ptr } %with.length, ptr %bases, 2
+  %block = alloca { ptr, i64, ptr, ptr }  ; These are the %Arguments of `table.ll`.
+  store { ptr, i64, ptr, ptr } %fields, ptr %block
+  %entry = extractvalue %Header %header, 0
+  %kernel = extractvalue %Header %header, 1
+  %threads = extractvalue %Header %header, 2
   %exception = call ptr @ut_launch_natively(ptr %entry, ptr %kernel, ptr %block, i64 %threads)
-  %half = insertvalue { ptr, ptr } poison, ptr %exception, 0
-  %outcome = insertvalue { ptr, ptr } %half, ptr %pair, 1
-  ret { ptr, ptr } %outcome
+  ret ptr %exception
 }
 
 define internal ptr @buffer(ptr %frame, i64 %number) nounwind {

@@ -19,23 +19,30 @@ from undertow.runtime.options import Options
 from undertow.transforms.tracing.planning import Arena
 from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Trace, View
 
-_ABSOLUTE, _ARENA = 0, 1  # These number the first two base addresses. Buffers have the others.
 _Rows = dict[tuple[str, str], list[int]]
 
 
 class NativeReplay:
-    """The tables of a trace. A run is given the addresses of the `external` buffers."""
+    """The tables of a trace.
+
+    Their base addresses are those of the `external` buffers, which a run is given, then of the
+    `constants`, then of the results, and last of the `arena`.
+    """
 
     def __init__(self, trace: Trace, external: Sequence[Buffer], options: Options) -> None:
         self._trace, self._options = trace, options
         self._results = list(dict.fromkeys(view.buffer for view in trace.outputs))
-        self._places: dict[Buffer, Address] = {
-            buffer: (number, 0) for number, buffer in enumerate([*external, *self._results], 2)
-        }
+        filled = {x: x.contents for x in trace.last_uses() if x.kind == "local" and x.contents}
+        self.constants = list(filled.values())
+        self._constant_addresses = array.array("Q", [span.view[0] for span in self.constants])
+        self._contents = {buffer: (n, 0) for n, buffer in enumerate(filled, len(external))}
+        self._places: dict[Buffer, Address] = {x: (n, 0) for n, x in enumerate(external)}
+        first = len(external) + len(filled)
+        self._places |= {buffer: (n, 0) for n, buffer in enumerate(self._results, first)}
+        self.arena, self._arena_base = Arena(), first + len(self._results)
         self._packers: dict[Program, Callable[..., bytes]] = {}
-        self._arena = Arena()
         # Each part has a table, the rows of each kernel and phase, and the callback that follows.
-        self._parts: list[tuple[Table, _Rows, Callback | None]] = []
+        self.parts: list[tuple[Table, _Rows, Callback | None]] = []
         self._table, self._names = Table(options.threads), _Rows()
         self._build()
 
@@ -50,29 +57,29 @@ class NativeReplay:
                     self._start(buffer, buffer in written)
             if isinstance(step, Callback):
                 self._end_part(step)
-            else:
+            elif not step.program.is_idle:
                 self._add_launch(step)
             for buffer in buffers:
                 base, offset = self._places[buffer]
-                if base == _ARENA and last_uses[buffer] == position:
-                    self._arena.give_back(offset, buffer.nbytes)
+                if base == self._arena_base and last_uses[buffer] == position:
+                    self.arena.give_back(offset, buffer.nbytes)
         for buffer in self._results:
             if buffer not in started:
                 self._start(buffer, is_written=True)
         self._end_part(None)
 
     def _end_part(self, callback: Callback | None) -> None:
-        self._parts.append((self._table, self._names, callback))
+        self.parts.append((self._table, self._names, callback))
         self._table, self._names = Table(self._options.threads), _Rows()
 
     def _start(self, buffer: Buffer, is_written: bool) -> None:
         """Finds a place for a local buffer, and gives it its first contents."""
-        contents = (_ABSOLUTE, buffer.contents.view[0]) if buffer.contents else None
-        if contents and not is_written:
+        contents = self._contents.get(buffer)
+        if contents and not is_written and buffer not in self._places:
             self._places[buffer] = contents
             return
         if buffer not in self._places:
-            self._places[buffer] = _ARENA, self._arena.take(buffer.nbytes)
+            self._places[buffer] = self._arena_base, self.arena.take(buffer.nbytes)
         if contents or buffer.is_zeroed:
             self._add_copy(self._places[buffer], contents, buffer.nbytes)
 
@@ -112,11 +119,11 @@ class NativeReplay:
 
     def __call__(self, addresses: Sequence[int]) -> list[Span]:
         """Returns the outputs."""
-        arena = Lease(self._arena.size)
+        arena = Lease(self.arena.size)
         results = {buffer: allocate(dense(U8, (buffer.nbytes,))) for buffer in self._results}
-        bases = array.array("Q", [0, arena.address, *addresses])
-        bases.extend([span.view[0] for span in results.values()])
-        for table, names, callback in self._parts:
+        bases = array.array("Q", addresses) + self._constant_addresses
+        bases.extend([*[span.view[0] for span in results.values()], arena.address])
+        for table, names, callback in self.parts:
             if profiling.active:
                 _profile(table, names, bases)
             else:

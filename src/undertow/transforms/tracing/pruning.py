@@ -8,7 +8,16 @@ from undertow.analysis.effects import codes_run, may_stop_or_print
 from undertow.backends.guards import Specialiser
 from undertow.passes.bounds import remove_bounds_checks
 from undertow.runtime.launch.program import Program, compiler
+from undertow.runtime.options import settings
+from undertow.transforms.tracing.fusing import fuse_launches
 from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Step, Trace, View
+
+
+def optimised(trace: Trace, keeps_errors: bool = True) -> Trace:
+    """Prunes and fuses a trace. Under `debug=True`, reports must name launches as written."""
+    if settings.options.debug:
+        return trace
+    return fuse_launches(without_needless_copies(without_dead_launches(trace, keeps_errors)))
 
 
 def without_dead_launches(trace: Trace, keeps_errors: bool = True) -> Trace:
