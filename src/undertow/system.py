@@ -1,6 +1,7 @@
 """What Python code needs of the operating system, where Windows and POSIX differ."""
 
 import ctypes
+import mmap
 import os
 import sys
 from collections.abc import Callable
@@ -14,6 +15,15 @@ if sys.platform == "win32":
         ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status)
         return int(status[1])
 
+    def is_touched(address: int, nbytes: int) -> bool:
+        """Whether a page of a new anonymous `mmap` has been read or written."""
+        starts = range(address, address + nbytes, mmap.PAGESIZE)
+        pages = (ctypes.c_size_t * (2 * len(starts)))()  # Each has its address, and its flags.
+        pages[::2] = starts
+        this_process = ctypes.c_ssize_t(-1)
+        ctypes.WinDLL("kernel32").K32QueryWorkingSetEx(this_process, pages, ctypes.sizeof(pages))
+        return any(flags & 1 for flags in pages[1::2])
+
     def register_at_fork(**hooks: Callable[[], object]) -> None:
         """Does nothing, since Windows does not fork."""
 
@@ -24,3 +34,9 @@ else:
     def physical_memory() -> int:
         """Returns the size of the machine's memory in bytes."""
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def is_touched(address: int, nbytes: int) -> bool:
+        """Whether a page of a new anonymous `mmap` has been read or written."""
+        flags = ctypes.create_string_buffer(-(-nbytes // mmap.PAGESIZE))
+        c_library.mincore(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), flags)
+        return any(byte & 1 for byte in set(flags.raw))

@@ -247,31 +247,110 @@ def test_numpy_may_not_change_an_array_between_launches(change):
 
     def f(x, total):
         add_into(x, total)
-        with np.errstate(invalid="ignore"):
-            change(total)
+        change(total)
         add_into(x, total)
 
     for g in lambda x: f(x, np.zeros(9)), lambda x: f(x, captured):
-        with pytest.raises(ValueError, match="read-only"):
+        with pytest.raises(TypeError, match="plain array"):
             ut.jit(g)(X)
     assert not captured.any() and captured.flags.writeable
 
 
-def test_numpy_may_not_change_an_array_through_an_older_view():
+def test_numpy_may_not_change_an_array_that_a_launch_has_read():
     def f(x):
-        view = (total := np.zeros(9))[:]
-        add_into(x, total)
-        view[:] = 0
-        add_into(x, total)
+        add_into(weight := np.ones(9), x)
+        weight[:] = 2
+        add_into(weight, x)
 
     with pytest.raises(ValueError, match="NumPy changed"):
-        ut.jit(f)(X)
+        ut.jit(f)(X.copy())
+
+
+@ut.kernel
+def tail(x):
+    return x[1:]
+
+
+USES = {
+    "branch": lambda a, older: 1.0 if a[0] > 0.5 else 2.0,
+    "truth": lambda a, older: 1.0 if a[2] else 2.0,
+    "count": lambda a, older: len(range(int(a[1]) + 1)),
+    "error": lambda a, older: 1 // int(a[1]),
+    "copy": lambda a, older: np.zeros(9).__setitem__(slice(None), a),
+    "list": lambda a, older: a.tolist()[0],
+    "later view": lambda a, older: a[::2].T.argmax(),
+    "older view": lambda a, older: older["views"][0].any(),
+    "returned view": lambda a, older: tail(a).any(),
+    "same contents": lambda a, older: older["views"][0].fill(0),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+@pytest.mark.parametrize("name", USES)
+def test_python_may_not_use_a_plain_array_that_a_launch_has_written(name, dtype):
+    captured = np.zeros(9, dtype)
+
+    def f(x, total=None):
+        total = np.zeros(9, dtype) if total is None else total
+        older = {"views": [total[3:]]}
+        add_into(x, total)
+        USES[name](total, older)
+        return x
+
+    x, message = np.arange(9).astype(dtype), r"(?s)`out` of `add_into`.*add_into\(x, total\)"
+    for g in f, lambda x: f(x, captured):
+        with pytest.raises(TypeError, match=message):
+            ut.jit(g)(x)
+    with pytest.raises(ValueError, match=message):
+        ut.vmap(f)(x[None])
+    add_into(x, captured)
+    assert_array_equal(captured, x)
+
+
+def test_a_loop_on_a_plain_flag_or_a_tensor_is_refused():
+    torch = pytest.importorskip("torch")
+
+    def f(x, make):
+        total = make(np.zeros(9))
+        first = total[:1]
+        while first[0] < 1:
+            add_into(x, total)
+
+    for make in np.array, torch.tensor:
+        with pytest.raises(TypeError, match="plain array"):
+            ut.jit(f)(X, make)
+
+
+def test_a_written_plain_array_can_be_described_sliced_and_kept():
+    kept, seen = [], np.zeros(9)
+    peek = ut.custom(lambda x: x + seen)
+
+    @ut.jit
+    def f(x):
+        add_into(x, total := np.ones(9))
+        add_into(total[::-1], other := np.zeros_like(total))
+        add_into(x, seen)
+        kept.append(other[1:])
+        return other[: len(total) - 1], peek(x)
+
+    for count, x in enumerate([X, X], 2):
+        part, found = f(x)
+        assert_allclose([part, kept[0]], [(x[::-1] + 1)[:-1], (x[::-1] + 1)[1:]])
+        assert_allclose(found, count * x)
+
+
+def test_a_number_from_a_kernel_is_as_strong_as_in_eager_code():
+    half = ut.kernel(lambda k: k / 2)
+
+    def f(x, k):
+        return x * half(k)
+
+    assert ut.jit(f)(np.ones(2, np.float32), 0.1).dtype == f(np.ones(2, np.float32), 0.1).dtype
 
 
 def through_numpy(x):
     add_into(x, total := np.zeros(9))
-    with np.errstate(invalid="ignore"):
-        return x * total.sum()
+    return x * total.sum()
 
 
 NEEDS_A_VALUE = {
@@ -647,3 +726,13 @@ def test_a_captured_array_may_become_read_only():
     total.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         fast(X)
+
+
+def test_a_launch_that_only_carries_a_derivative_is_recorded():
+    def first(x):
+        return ut.ops.softmax(x)[0]
+
+    p = np.exp(X) / np.exp(X).sum()
+    mapped = ut.grad(lambda x: ut.vmap(first)(x[None])[0])
+    for gradient in ut.jit(ut.grad(first)), ut.grad(ut.jit(first)), mapped:
+        assert_allclose(gradient(X), p[0] * (np.eye(9)[0] - p))

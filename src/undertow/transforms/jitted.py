@@ -63,7 +63,7 @@ class Jitted(RecordedFunction):
         while True:
             key = call.key, make_recorder, *pinned.items()
             if (recording := self._recordings.get(key)) is None or recording.is_stale:
-                with self._lock:  # Two recordings would both mark the arrays that `f` captures.
+                with self._lock:  # Two recordings would both hide the arrays that `f` captures.
                     if (recording := self._recordings.get(key)) is None or recording.is_stale:
                         recording = self._record(call, make_recorder(), pinned)
                         self._remember(key, call, recording)

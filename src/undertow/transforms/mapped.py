@@ -139,8 +139,6 @@ class _Call:
                     raise TypeError(
                         f"ut.vmap needs arrays and numbers, but {name} is a {type(x).__name__}"
                     )
-                if isinstance(x, int | float | np.number):
-                    recorder.require_constant(x)
             return [as_span(x, name) for name, x in results]
 
         return recorder.record(run_python)

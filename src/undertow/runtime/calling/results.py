@@ -22,7 +22,7 @@ from undertow.runtime.array.host_array import deliver, wrap
 from undertow.runtime.launch.dispatch import is_recording, running
 from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.layout import Layout, dense, numpy_at, strided
-from undertow.runtime.memory.storage import Span, ValueNeeded
+from undertow.runtime.memory.storage import Span, ValueNeeded, registry
 
 _MOST_ELEMENTS = 2**48
 
@@ -97,7 +97,10 @@ class ReturnedArrays:
 
 def _numpy_view(span: Span) -> np.ndarray:
     """Returns the part of the NumPy array `span.source` that the span shows."""
-    array = numpy_at(span.view[0], span.layout, span.source)
+    address, shown = span.view[0], host_memory.address_of(span.source)
+    if type(decoy := registry.find(shown, shown + 1)) is foreign.Decoy:
+        address += decoy.start - decoy.real.start
+    array = numpy_at(address, span.layout, span.source)
     array.flags.writeable = span.writeable
     return array
 

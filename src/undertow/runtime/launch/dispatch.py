@@ -177,6 +177,12 @@ def is_recording() -> bool:
     return transform is not None and transform.is_recorder
 
 
+def is_differentiating() -> bool:
+    """Whether a derivative is being taken on this thread, inside or around a recorder."""
+    first = outermost()
+    return first is not None and not all(x.is_recorder for x in (*in_force(), *first.hidden))
+
+
 def without_transforms(f: Callable[..., T], /, *args: Any) -> T:
     """Calls `f` so that the transforms running on this thread do not see its launches."""
     outer = running.transform

@@ -28,8 +28,12 @@ class _Interception(threading.local):
 
 interception = _Interception()
 
-# While `ut.jit` records writes to these, their NumPy arrays are read-only to all but kernels.
-locked: set[Storage] = set()
+
+class Decoy(Storage):
+    """Blank memory at which the arrays over `real` point, while writes to that are recorded."""
+
+    __slots__ = ("real",)
+    real: Storage
 
 
 class Kind:
@@ -257,7 +261,9 @@ def direct_span(array: np.ndarray, role: Role = "array") -> Span | None:
     storage = UNCLAIMED
     if layout.size:
         storage = registry.find(address + layout.low, address + layout.high) or claim(array)
-    return Span(storage, address, layout, flags.writeable or storage in locked, array)
+        if type(storage) is Decoy:
+            address, storage = address - storage.start + storage.real.start, storage.real
+    return Span(storage, address, layout, flags.writeable, array)
 
 
 def plain_span(array: np.ndarray, name: str) -> Span:

@@ -22,6 +22,11 @@ def address_of(array: np.ndarray) -> int:
     return _pointer_at(id(array) + _DATA_FIELD).value
 
 
+def set_address(array: np.ndarray, address: int) -> None:
+    """Points an array at other memory. One that owns its data must get it back before it dies."""
+    _pointer_at(id(array) + _DATA_FIELD).value = address
+
+
 def peek(span: Span) -> np.ndarray:
     """Returns a NumPy view that is valid only until the next launch.
 

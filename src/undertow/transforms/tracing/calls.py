@@ -7,6 +7,7 @@ import numpy as np
 
 from undertow.ir.types import U8
 from undertow.runtime.array.host_array import Array, as_span
+from undertow.runtime.launch.dispatch import is_differentiating
 from undertow.runtime.memory import foreign
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import UNCLAIMED, Span
@@ -43,7 +44,7 @@ class Call:
     ) -> None:
         self.variables: list[Any] = []
         self.template = Template((args, kwargs), is_variable, self.variables)
-        key = [settings.options, *self.template.key]
+        key = [settings.options, is_differentiating(), *self.template.key]
         try:
             self.spans = [_span_of(x) for x in self.variables]
             hash(tuple(key))

@@ -5,6 +5,7 @@ written it. Host code that asks for a value from it then gets `ValueNeeded`. A s
 the recording is captured, and so is another library's array that outlives the recording.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,8 +39,9 @@ from undertow.runtime.memory.storage import (
 from undertow.runtime.options import settings
 from undertow.transforms.shadow import covers
 from undertow.transforms.tracing.births import is_born_since, noting_births
+from undertow.transforms.tracing.decoys import Decoys
 from undertow.transforms.tracing.replaying import Memory
-from undertow.transforms.tracing.shared_memory import SharedMemory, is_abandoned, require_unmarked
+from undertow.transforms.tracing.shared_memory import SharedMemory, is_abandoned
 from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Step, Trace, View
 
 _NOWHERE = 1 << 12  # An input has no memory, and its storage starts at this address.
@@ -77,7 +79,6 @@ class Recorder(Transform):
         self._was_traced: dict[Storage, bool] = {}  # Those of them that are written are here.
         self._shared: dict[Storage, SharedMemory] = {}
         self._volatile: set[Storage] = set()
-        self._has_marks = False
         # The rest serves only callbacks, which must be run to learn what they return.
         self._storages: dict[Buffer, weakref.ref[Storage]] = {}
         self._given: dict[Buffer, Span] = {}
@@ -89,30 +90,28 @@ class Recorder(Transform):
         def run() -> list[View]:
             return [self._output(span) for span in body()]
 
+        self._decoys = Decoys(sys._getframe())
         try:
             with noting_births(self._serial):
                 outputs = without_transforms(self.run, run)
-            self._values.clear()
-            self._find_captures()
-        except ValueError as error:
-            if "read-only" in str(error) and self._has_marks:
-                error.add_note("While ut.jit records, NumPy may not change what a launch writes.")
+        except Exception:
+            self._decoys.verify()  # What Python read there may have caused the error.
             raise
+        else:
+            self._decoys.verify()
         finally:
             try:
-                self._restore()
-            except BaseException:  # Ctrl-C must not leave marks in the user's arrays.
-                self._restore()
+                self._decoys.close()
+            except BaseException:  # Ctrl-C must not leave the user's arrays at a decoy.
+                self._decoys.close()
                 raise
+        self._values.clear()
+        self._find_captures()
         trace = Trace(
             [*self._inputs, *self._sources], [*self._sources.values()], self.steps, outputs
         )
         vars(self).clear()  # An array that the function has kept still refers to this object.
         return trace
-
-    def _restore(self) -> None:
-        for shared in self._shared.values():
-            shared.restore()
 
     def _start(self) -> None:
         super()._start()
@@ -134,9 +133,9 @@ class Recorder(Transform):
                     buffer.kind = "captured"
                     if is_written and is_born_since(storage.owner, self._serial):
                         self._reset_at_start(buffer)
+            if (is_written or buffer.kind == "captured") and storage in self._shared:
+                self._shared[storage].verify()
             if buffer.kind == "captured":
-                if shared := self._shared.get(storage):
-                    shared.verify()
                 buffer.contents = _whole(storage)
                 if storage in self._volatile:
                     buffer.contents.source = storage.owner
@@ -192,18 +191,13 @@ class Recorder(Transform):
     def depends_on(self, mask: Span) -> None:
         self.masks.append((mask, host_memory.peek(mask).tobytes()))
 
-    def require_constant(self, number: Any) -> None:
-        """Raises `ValueNeeded` if NumPy took this number from what a launch would write."""
-        if self._has_marks:
-            require_unmarked(number)
-
     # Launches
 
     def allocated(self, span: Span, zeroed: bool) -> None:
         Untouched(span.storage, self._new, zeroed)
 
     def launch(self, program: Program, slots: Slots) -> None:
-        if program.is_idle:
+        if program.is_idle and self.is_final:  # Otherwise its derivative may yet be needed.
             return
         if settings.options is not self._options:
             self._require_same_options()
@@ -218,9 +212,9 @@ class Recorder(Transform):
         for k in program.writes:
             self._tell_watchers(program, slots, k)
         self._append(program, slots)
-        for k in program.writes if self._has_marks else ():
-            if shared := self._shared.get(slots[k].storage):
-                shared.lock(given[k].source)
+        for k in program.writes if self._shared else ():
+            if slots[k].storage in self._shared and slots[k].layout.size:
+                self._decoys.hide(slots[k].storage, given[k].source, program.describe(k))
 
     def _require_same_options(self) -> None:
         if settings.options._replace(threads=self._options.threads) != self._options:
@@ -241,7 +235,9 @@ class Recorder(Transform):
 
     def _verify(self, program: Program, slots: Slots, position: int) -> None:
         span = slots[position]
-        if shared := self._shared.get(span.storage):
+        if span.storage in self._decoys:
+            self._decoys.verify(span)
+        elif shared := self._shared.get(span.storage):
             for footprint in program.read_footprint, program.write_footprint:
                 box = footprint.box(position, slots) if program.takes_integers else None
                 shared.verify(span.within(box))
@@ -263,9 +259,6 @@ class Recorder(Transform):
             views[k] = self._written_view(slots[k], is_filled=k in program.fills)
         for k in program.reads.difference(program.writes):
             views[k] = self._view(slots[k])
-        for slot in slots if self._has_marks else ():
-            if type(slot) in (int, float):
-                self.require_constant(slot)
         self.steps.append(Launch(program, views))
 
     def _view(self, span: Span) -> View:
@@ -287,9 +280,6 @@ class Recorder(Transform):
                 self._was_traced[storage] = storage.is_traced
             storage.watchers.pop(self, None)
             self._trace(storage, buffer)
-        if self._shared and (shared := self._shared.get(storage)):
-            shared.mark(span)
-            self._has_marks = True
         return self._view(span)
 
     def _trace(self, storage: Storage, buffer: Buffer) -> None:
@@ -318,8 +308,6 @@ class Recorder(Transform):
         else:
             buffer.contents = allocate(dense(U8, (storage.nbytes,)), storage.device)
             host_memory.copy(buffer.contents, _whole(storage))
-        if self._has_marks and span.layout.dtype.is_float:
-            require_unmarked(host_memory.peek(span))
         return buffer
 
     def exposed(self, storage: Storage) -> None:
@@ -343,10 +331,12 @@ class Recorder(Transform):
         views = [self._view(span) for span in spans]
         was_rehearsing, running.is_rehearsing = running.is_rehearsing, True
         try:
+            self._decoys.reveal()  # At a replay, the function will see what launches have written.
             found = without_transforms(lambda: function([*map(self._evaluate, spans)]))
             values = [without_transforms(copying.copy, span) for span in found]
         finally:
             running.is_rehearsing = was_rehearsing
+            self._decoys.hide_again()
         results = [allocate(value.layout, value.storage.device) for value in values]
         outputs = [self._written_view(span, is_filled=True) for span in results]
         self._values.update((view.buffer, x) for view, x in zip(outputs, values, strict=True))

@@ -23,9 +23,9 @@ from undertow.runtime.options import settings
 from undertow.transforms.arguments import name_of
 from undertow.transforms.tracing.calls import Call, is_array, is_variable
 from undertow.transforms.tracing.current import current_recorder
-from undertow.transforms.tracing.fusing import fuse_launches
+from undertow.transforms.tracing.decoys import PlainArrayUsed
 from undertow.transforms.tracing.losses import is_loss_recorded, seeded_scale, with_composed_loss
-from undertow.transforms.tracing.pruning import without_dead_launches, without_needless_copies
+from undertow.transforms.tracing.pruning import optimised
 from undertow.transforms.tracing.recorder import Recorder
 from undertow.transforms.tracing.replaying import Replay
 from undertow.transforms.tracing.shared_memory import tensor_under
@@ -55,21 +55,21 @@ class Recording:
         self._options, is_first_stage = settings.options, recorder.is_first_stage
         self._groups = [n for n in range(len(call.groups)) if n not in pinned]
         self.captures_framework_arrays = False
-        self._tensors: list[tuple[weakref.ref[Any], Hashable]] = []
+        self._seen_tensors: list[weakref.ref[Any]] = []
         self._is_wrapped, hook = is_wrapped(), foreign.interception.hook
         try:
             foreign.interception.hook = self._note_framework_array
             trace = recorder.record(lambda: self._run_python(f, call, recorder))
         finally:
             foreign.interception.hook = hook
-        self._trace = trace = self._optimised(trace)
+        self._trace = trace = optimised(trace)
         self._is_first_stage = is_first_stage
         self._written = trace.written()
         self._captured = _captured_ranges(trace)
         # The tensors that the function used may have been temporary views, so ours are watched too.
         ours = [tensor_under(span.storage) for span in self._captured.values()]
-        self._tensors += [(weakref.ref(x), _tensor_state(x)) for x in ours if x is not None]
-        self._tensors = [pair for pair in self._tensors if pair[0]() is not None]
+        tensors = [*ours, *(reference() for reference in self._seen_tensors)]
+        self._tensors = [(weakref.ref(x), _tensor_state(x)) for x in tensors if x is not None]
         owners = [x.storage.owner for b, x in self._captured.items() if b in self._written]
         self._writeable = [x for x in owners if isinstance(x, np.ndarray) and x.flags.writeable]
         self._active = [span.storage for span in self._captured.values() if span.storage.shadows]
@@ -78,7 +78,7 @@ class Recording:
 
     def _note_framework_array(self, x: Any) -> None:
         if hasattr(x, "data_ptr"):
-            self._tensors.append((weakref.ref(x), _tensor_state(x)))
+            self._seen_tensors.append(weakref.ref(x))
         self.captures_framework_arrays = True
         if self._is_wrapped:
             raise FrameworkCapture
@@ -95,17 +95,9 @@ class Recording:
         arrays: list[Any] = []
         self._result = Template(f(*args, **kwargs), is_array, arrays)
         _require_unswapped(f, (args, kwargs), given, arrays)
-        for constant in self._result.constants:
-            if isinstance(constant, int | float | np.number):
-                recorder.require_constant(constant)
         self._masks = recorder.masks
         self._tests = [test for _, test in recorder.expectations]
         return [as_span(x, "a result") for x in arrays] + [x for x, _ in recorder.expectations]
-
-    def _optimised(self, trace: Trace) -> Trace:
-        if self._options.debug:  # Its reports are about the launches as they were written.
-            return trace
-        return fuse_launches(without_needless_copies(without_dead_launches(trace)))
 
     @property
     def captures_traced_arrays(self) -> bool:
@@ -223,6 +215,8 @@ class Recording:
 
 def value_needed(f: Any, cause: Exception, transform: str, error: type[Exception]) -> Exception:
     """Returns the error for host code that asked for a value while `ut.<transform>` recorded."""
+    if isinstance(cause, PlainArrayUsed):
+        return error(f"under ut.{transform}, {cause}").with_traceback(cause.__traceback__)
     frames = traceback.extract_tb(cause.__traceback__)
     own = [
         x for x in frames if not (is_library_file(x.filename) or "numpy" in Path(x.filename).parts)

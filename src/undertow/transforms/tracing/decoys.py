@@ -1,0 +1,164 @@
+"""Notices when Python uses a plain array that a recorded launch writes.
+
+That launch has not run, so whatever is read from the array is stale, and nothing tells us when
+NumPy or PyTorch reads. So until the recording ends, the arrays over that memory point at a decoy,
+a mapping of the same size that nothing else uses. Kernels that are given them still find the real
+memory. The operating system knows whether a page of the decoy has been touched.
+"""
+
+import gc
+import mmap
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from undertow.errors import is_library_file, located, users_line
+from undertow.runtime.memory import foreign
+from undertow.runtime.memory.host_memory import address_of, set_address
+from undertow.runtime.memory.pool import ALIGNMENT
+from undertow.runtime.memory.storage import Span, Storage, ValueNeeded, registry
+from undertow.system import is_touched
+from undertow.transforms.tracing.shared_memory import tensor_under
+
+_DEPTH = 6  # Views are looked for this many references away from a variable.
+
+
+class PlainArrayUsed(ValueNeeded):
+    """Python read or wrote a plain array after a recorded launch had written it."""
+
+    __str__ = Exception.__str__
+
+
+class Decoys:
+    """The decoys of the recording that runs below the frame `top`. `close` must be called."""
+
+    def __init__(self, top: FrameType) -> None:
+        self._top: FrameType | None = top
+        self._outermost: list[FrameType] = []  # This is the frame of the user's function.
+        self._hidden: dict[Storage, _Hidden] = {}
+
+    def __contains__(self, storage: Storage) -> bool:
+        return storage in self._hidden
+
+    def hide(self, storage: Storage, source: Any, description: str) -> None:
+        """Hides memory that a launch writes, through the array `source` if there is one."""
+        arrays = [*_with_bases(source)]
+        if storage not in self._hidden:
+            frames = [*self._users_frames()]
+            self._hidden[storage], self._outermost = _Hidden(storage, description), frames[-1:]
+            arrays += [*_with_bases(storage.owner), *_arrays_in_reach(frames)]
+        self._hidden[storage].hide(arrays)
+
+    def _users_frames(self) -> Iterator[FrameType]:
+        frame: FrameType | None = sys._getframe()
+        while frame and frame is not self._top:
+            if not is_library_file(frame.f_code.co_filename):
+                yield frame
+            frame = frame.f_back
+
+    def verify(self, span: Span | None = None) -> None:
+        """Raises if Python has used the array under `span`, or by default any hidden array."""
+        for hidden in [self._hidden[span.storage]] if span else self._hidden.values():
+            hidden.verify()
+
+    def reveal(self) -> None:
+        """Points the arrays at their own memory, those made since they were hidden too."""
+        arrays = _arrays_in_reach(self._outermost) if self._hidden else []
+        for hidden in self._hidden.values():
+            hidden.reveal(arrays)
+
+    def hide_again(self) -> None:
+        for hidden in self._hidden.values():
+            hidden.hide(hidden.arrays.values())
+
+    def close(self) -> None:
+        """It may be called again, as it must be if Ctrl-C stops it."""
+        self.reveal()
+        self._top, self._outermost, self._hidden = None, [], {}
+
+
+class _Hidden:
+    """One storage and its decoy. `arrays` has, by `id`, those that were pointed at the decoy."""
+
+    def __init__(self, real: Storage, description: str) -> None:
+        self._description, self._at = description, users_line()
+        self.arrays: dict[int, np.ndarray] = {}
+        self._pages = np.frombuffer(mmap.mmap(-1, real.nbytes + ALIGNMENT), np.uint8)
+        start = address_of(self._pages) + real.start % ALIGNMENT
+        self._decoy = foreign.Decoy(start, start + real.nbytes, self._pages)
+        self._decoy.real = real
+        registry.add(self._decoy)
+        # All views of a tensor share one block, whose memory is swapped with that of a twin.
+        tensor = tensor_under(real)
+        self._block = None if tensor is None else tensor.untyped_storage()
+        self._twin: Any = None
+
+    def hide(self, arrays: Iterable[np.ndarray]) -> None:
+        real, decoy = self._decoy.real, self._decoy
+        for array in _within(arrays, real):
+            self.arrays[id(array)] = array
+            if not isinstance(array.base, np.ndarray):  # A view of it may never be found again.
+                weakref.finalize(array, id, self._pages)
+            set_address(array, address_of(array) - real.start + decoy.start)
+        if self._block is not None and real.start <= self._block.data_ptr() < real.end:
+            start = self._block.data_ptr() - real.start + real.start % ALIGNMENT
+            part = self._pages[start : start + self._block.nbytes()]
+            self._twin = sys.modules["torch"].from_numpy(part).untyped_storage()
+            self._block._swap_data_ptr_(self._twin)
+
+    def reveal(self, others: Iterable[np.ndarray]) -> None:
+        real, decoy = self._decoy.real, self._decoy
+        for array in _within([*self.arrays.values(), *others], decoy):
+            self.arrays[id(array)] = array
+            set_address(array, address_of(array) - decoy.start + real.start)
+        if self._block is not None and decoy.start <= self._block.data_ptr() < decoy.end:
+            self._block._swap_data_ptr_(self._twin)
+
+    def verify(self) -> None:
+        if is_touched(address_of(self._pages), self._pages.nbytes):
+            raise PlainArrayUsed(
+                located(
+                    f"Python uses the plain array that is {self._description} after this launch, "
+                    "which has only been recorded, and so has not written it",
+                    self._at,
+                    "make the array with ut.zeros or ut.asarray and use that ut.Array; move a "
+                    "branch on its contents into a @ut.kernel",
+                )
+            )
+
+
+def _within(arrays: Iterable[np.ndarray], storage: Storage) -> Iterator[np.ndarray]:
+    return (x for x in arrays if x.size and storage.start <= address_of(x) < storage.end)
+
+
+def _with_bases(array: Any) -> Iterator[np.ndarray]:
+    while isinstance(array, np.ndarray):
+        yield array
+        array = array.base
+
+
+def _arrays_in_reach(frames: Iterable[FrameType]) -> list[np.ndarray]:
+    """Returns the NumPy arrays that the variables of these frames lead to."""
+    level: list[Any] = []
+    for frame in frames:
+        level += [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+    seen: dict[int, Any] = {}
+    for _ in range(_DEPTH):
+        fresh = {id(x): x for x in level if id(x) not in seen}
+        seen |= fresh
+        level = [each for x in fresh.values() for each in _referents(x)]
+    return [x for x in seen.values() if issubclass(type(x), np.ndarray)]
+
+
+def _referents(x: Any) -> list[Any]:
+    kind = type(x)
+    if kind is FunctionType:
+        if is_library_file(x.__code__.co_filename):
+            return []
+        return [x.__closure__, x.__defaults__, *map(x.__globals__.get, x.__code__.co_names)]
+    is_ours = str(kind.__module__).partition(".")[0] == "undertow"
+    return [] if is_ours or issubclass(kind, type | ModuleType | FrameType) else gc.get_referents(x)
