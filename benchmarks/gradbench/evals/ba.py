@@ -3,23 +3,22 @@
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 import undertow as ut
 from benchmarks.gradbench.common import reals, rotate
 
 _CAMERA, _POINT = 11, 3  # parameters of each
-_ROW = _CAMERA + _POINT + 1  # entries in a row of a reprojection error
 _SHOWN = 30  # the eval wants this many entries of each array, and the last
 
 Cameras: Any = ut.Array[ut.Vec[_CAMERA]]
 Points: Any = ut.Array[ut.vec3]
-Pixels: Any = ut.Array[ut.vec2]
 
 
 @ut.func
-def _reprojection_error(camera: Any, point: Any, weight: Any, feature: Any) -> Any:
-    rx, ry, rz, cx, cy, cz, focal, x0, y0, k1, k2 = camera
-    r, u = ut.vec(rx, ry, rz), point - ut.vec(cx, cy, cz)
+def _reprojection_error(unknowns: Any, feature: Any) -> Any:
+    rx, ry, rz, cx, cy, cz, focal, x0, y0, k1, k2, px, py, pz, weight = unknowns
+    r, u = ut.vec(rx, ry, rz), ut.vec(px - cx, py - cy, pz - cz)
     seen = rotate(r, u) if ut.dot(r, r) != 0 else u + ut.cross(r, u)
     z = ut.vec(seen.x, seen.y) / seen.z
     s = ut.dot(z, z)
@@ -31,65 +30,57 @@ def _weight_error(weight: Any) -> Any:
     return 1 - weight * weight
 
 
-_reprojection_slopes = ut.jacobian(_reprojection_error, argnums=(0, 1, 2))
-_weight_slope = ut.grad(_weight_error)
+def _for_each_observation(error: Any, weight_error: Any) -> Any:
+    @ut.kernel
+    def observe(cameras: Cameras, points: Points, i: Any, weight: Any, feature: ut.vec2) -> Any:
+        unknowns = ut.vec(*cameras[i % len(cameras)], *points[i % len(points)], weight)
+        return error(unknowns, feature), weight_error(weight)
+
+    return ut.vmap(observe, in_axes=(None, None, 0, 0, 0))
 
 
-@ut.kernel
-def _errors(
-    cameras: Cameras, points: Points, weights: Any, features: Pixels, out: Pixels, weight_out: Any
-) -> None:
-    for i in ut.parallel(len(weights)):
-        camera, point = cameras[i % len(cameras)], points[i % len(points)]
-        out[i] = _reprojection_error(camera, point, weights[i], features[i])
-        weight_out[i] = _weight_error(weights[i])
+_errors = ut.jit(_for_each_observation(_reprojection_error, _weight_error))
+_slopes = _for_each_observation(ut.jacobian(_reprojection_error), ut.grad(_weight_error))
 
 
-@ut.kernel
-def _entries(
-    cameras: Cameras, points: Points, weights: Any, features: Pixels, columns: Any, values: Any
-) -> None:
-    n, m, p = len(cameras), len(points), len(weights)
-    for i in ut.parallel(p):
-        by_camera, by_point, by_weight = _reprojection_slopes(
-            cameras[i % n], points[i % m], weights[i], features[i]
-        )
-        weight_column = _CAMERA * n + _POINT * m + i
-        for row in range(2):
-            at = (2 * i + row) * _ROW
-            for k in range(_CAMERA):
-                columns[at + k], values[at + k] = _CAMERA * (i % n) + k, by_camera[row, k]
-            at += _CAMERA
-            for k in range(_POINT):
-                columns[at + k] = _CAMERA * n + _POINT * (i % m) + k
-                values[at + k] = by_point[row, k]
-            columns[at + _POINT], values[at + _POINT] = weight_column, by_weight[row]
-        at = 2 * p * _ROW + i
-        columns[at], values[at] = weight_column, _weight_slope(weights[i])
+@ut.jit
+def _entries(*problem: Any) -> Any:
+    return np.concatenate([rows.ravel() for rows in _slopes(*problem)])
 
 
-def objective(cameras: Any, points: Any, weights: Any, features: Any) -> Any:
-    p = len(weights)
-    errors, weight_errors = np.empty((p, 2)), np.empty(p)
-    _errors(cameras, points, weights, features, errors, weight_errors)
+def objective(_: Any, *problem: Any) -> Any:
+    errors, weight_errors = _errors(*problem)
     return {
-        "reproj_error": {"elements": errors[0], "repeated": p},
-        "w_err": {"element": weight_errors[0], "repeated": p},
+        "reproj_error": {"elements": errors[0], "repeated": len(errors)},
+        "w_err": {"element": weight_errors[0], "repeated": len(errors)},
     }
 
 
-def jacobian(cameras: Any, points: Any, weights: Any, features: Any) -> Any:
-    p = len(weights)
-    rows = np.concatenate([_ROW * np.arange(2 * p), 2 * p * _ROW + np.arange(p + 1)])
-    columns, values = np.empty(rows[-1], np.int32), np.empty(rows[-1])
-    _entries(cameras, points, weights, features, columns, values)
-    matrix = {"rows": rows, "cols": columns, "vals": values}
-    return {name: np.append(array[:_SHOWN], array[-1]) for name, array in matrix.items()}
+def jacobian(pattern: Any, *problem: Any) -> Any:
+    arrays = {"rows": pattern.indptr.copy(), "cols": pattern.indices.copy()}
+    arrays["vals"] = np.asarray(_entries(*problem))
+    return {name: np.append(array[:_SHOWN], array[-1]) for name, array in arrays.items()}
+
+
+def _pattern(n: int, m: int, p: int) -> Any:
+    """The eval wants whole blocks stored, although two entries of each are always zero."""
+
+    def blocks(count: int, width: int) -> Any:
+        return sparse.kron(
+            sparse.eye_array(count, format="csr")[np.arange(p) % count], np.ones((2, width))
+        )
+
+    by_observation = [blocks(n, _CAMERA), blocks(m, _POINT), blocks(p, 1)]
+    return sparse.block_array([by_observation, [None, None, sparse.eye_array(p)]], format="csr")
 
 
 def arguments(given: Any) -> tuple[Any, ...]:
-    counts = {"cam": given["n"], "x": given["m"], "w": given["p"], "feat": given["p"]}
-    return tuple(reals([given[name]] * count) for name, count in counts.items())
+    n, m, p = given["n"], given["m"], given["p"]
+    counts = {"cam": n, "x": m, "w": p, "feat": p}
+    cameras, points, weights, features = [
+        reals([given[name]] * count) for name, count in counts.items()
+    ]
+    return _pattern(n, m, p), cameras, points, np.arange(p), weights, features
 
 
 FUNCTIONS = {"objective": objective, "jacobian": jacobian}

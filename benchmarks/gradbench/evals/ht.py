@@ -54,13 +54,17 @@ def _pose(
 def _skin(
     theta: Any, bones: Transforms, rest: Homogeneous, weights: Any, mirrored: bool, out: Points
 ) -> None:
-    turn, shift = ut.vec(theta[0], theta[1], theta[2]), ut.vec(theta[3], theta[4], theta[5])
+    axis, shift = ut.vec(theta[0], theta[1], theta[2]), ut.vec(theta[3], theta[4], theta[5])
+    turn = ut.eye(3)
+    if ut.norm(axis) >= 1e-4:
+        turn = ut.mat([rotate(axis, turn[0]), rotate(axis, turn[1]), rotate(axis, turn[2])]).T
+    side = -1.0 if mirrored else 1.0
     for v in ut.parallel(len(rest)):
         blend = ut.vec(0.0, 0.0, 0.0, 0.0)
         for b in range(len(bones)):
-            blend += weights[v, b] * (bones[b] @ rest[v])
-        vertex = ut.vec(-blend.x if mirrored else blend.x, blend.y, blend.z)
-        out[v] = (rotate(turn, vertex) if ut.norm(turn) >= 1e-4 else vertex) + shift
+            if weights[v, b] != 0:
+                blend += weights[v, b] * (bones[b] @ rest[v])
+        out[v] = turn @ ut.vec(side * blend.x, blend.y, blend.z) + shift
 
 
 @ut.kernel

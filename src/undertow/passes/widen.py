@@ -144,7 +144,7 @@ class _Widener(Rewriter):
         self.unrolled = count if count and count * len(self.wide) <= _MOST_UNROLLED_OPS else 0
         self.rows: dict[Value, Value] = {}
         self.pending: list[Op] = []
-        self.uses = _count_uses(body.ops)
+        self.uses, self.last_users = _count_uses(body.ops), _last_users(body)
 
     def visit(self, op: Op) -> Values:
         if all(self.wide.isdisjoint((*each.args, *each.results)) for each in op.walk()):
@@ -187,11 +187,15 @@ class _Widener(Rewriter):
         self.flush()
         return self[op.result]
 
-    def row(self, *olds: Value) -> Value:
-        """Makes the scratch that holds these numbers."""
-        row = self.b.alloc(self.kind.dtype(olds[0].dtype), [self.count], zeroed=False)
-        self.rows.update(dict.fromkeys(olds, row))
-        return row
+    def row(self, old: Value, region: Op | None = None, sources: Values = ()) -> Value:
+        """Finds scratch for a number. It takes that of a source which `region` is last to use."""
+        spare = [v for v in sources if v in self.rows and self.last_users.get(v) is region]
+        if spare:
+            del self.last_users[spare[0]]
+            self.rows[old] = self.rows[spare[0]]
+        else:
+            self.rows[old] = self.b.alloc(self.kind.dtype(old.dtype), [self.count], zeroed=False)
+        return self.rows[old]
 
     def shared(self, olds: Values, keys: Values) -> list[Value]:
         """Returns those of `olds` whose `keys` are the same in all directions."""
@@ -211,7 +215,11 @@ class _Widener(Rewriter):
 
     def branch(self, op: Op) -> Values:
         self.flush()
-        rows = {k: self.row(result) for k, result in enumerate(op.results) if result in self.wide}
+        rows = {
+            k: self.row(result, op, [block.yields[k] for block in op.blocks])
+            for k, result in enumerate(op.results)
+            if result in self.wide
+        }
 
         def arm(block: Block) -> Values:
             self.block(block, (), [(row, block.yields[k]) for k, row in rows.items()])
@@ -223,7 +231,10 @@ class _Widener(Rewriter):
     def loop(self, op: Op) -> Values:
         b, old = self.b, op.body
         columns = [column for column in carried(op) if column[1] in self.wide]
-        rows = [self.row(param, result) for _, param, _, result in columns]
+        uses, rows = _count_uses([op]), []
+        for initial, param, _, result in columns:
+            rows.append(self.row(param, op, [initial] if uses[initial] == 1 else []))
+            self.rows[result] = rows[-1]
         self.flush([(row, column[0]) for row, column in zip(rows, columns, strict=True)])
         params = [Value(p.type, p.name) for p in self.shared_parameters(old)]
         with b.block(params, is_loop=True) as body:
@@ -236,6 +247,7 @@ class _Widener(Rewriter):
     def flush(self, moves: _Moves = ()) -> None:
         """Builds the operations that were held back, and then `moves`, for each direction."""
         b, ops, self.pending = self.b, self.pending, []
+        moves = [(row, old) for row, old in moves if self.rows.get(old) is not row]
         uses = _count_uses(ops) + Counter(old for _, old in moves)
         given = [old for old in uses if old in self.rows]
         kept = [old for op in ops for old in op.results if uses[old] < self.uses[old]]
@@ -252,6 +264,18 @@ class _Widener(Rewriter):
             b.loop(self.count, (), build)
         for k in range(self.unrolled):
             build(const(k))
+
+
+def _last_users(block: Block) -> dict[Value, Op]:
+    """Returns the last operation of its own block that uses each value, unless that is yielded."""
+    found, own = {}, {*block.params, *(result for op in block.ops for result in op.results)}
+    for op in block.ops:
+        found.update(dict.fromkeys(own.intersection(_count_uses([op])), op))
+        for inner in op.blocks:
+            found.update(_last_users(inner))
+    for value in own.intersection(block.yields):
+        found.pop(value, None)
+    return found
 
 
 def _count_uses(ops: Sequence[Op]) -> Counter[Value]:

@@ -38,6 +38,7 @@ class _Jacobian(Derived):
             f = inner(name, f, self.argnums, self.has_aux, self.memory)
             f.public_name = "hessian"
         inputs = Inputs(f, args, self.argnums)
+        self._require_real(inputs.spans)
         with ExitStack() as stack:
             if is_sparse:
                 recording = self._record(f, inputs, kwargs, stack)
@@ -60,10 +61,16 @@ class _Jacobian(Derived):
     ) -> Recording:
         stack.callback((recording := self.record(f, inputs, kwargs)).release)
         outputs = recording.outputs.spans
+        self._require_real(outputs)
         if not outputs or not all(span.layout.dtype.is_float for span in outputs):
             name = self.public_name or self.transform
             raise TypeError(f"ut.{name} needs `{name_of(self.function)}` to return floats")
         return recording
+
+    def _require_real(self, spans: Sequence[Span]) -> None:
+        if any(span.layout.dtype.is_complex for span in spans):
+            name = self.public_name or self.transform
+            raise TypeError(f"ut.{name} needs real arguments and results; use .real and .imag")
 
     def _starts_forward(self, inputs: Sequence[Span]) -> bool:
         size = sum(span.layout.size for span in inputs)

@@ -21,7 +21,7 @@ from undertow.runtime.array.host_array import as_span, stack
 from undertow.runtime.launch.dispatch import Slots
 from undertow.runtime.launch.program import Derivatives, Program, prepare
 from undertow.runtime.memory.layout import dense
-from undertow.runtime.memory.storage import Span, Storage
+from undertow.runtime.memory.storage import Span, Storage, Untouched, split_complex
 from undertow.transforms.directions.programs import wide_layout, wide_positions, wide_program
 from undertow.transforms.forward import Forward, Rule
 from undertow.transforms.shadow import covers
@@ -58,12 +58,18 @@ class WideForward(Forward):
         return {storage: rows for storage in storages if (rows := storage.shadows.get(self))}
 
     def seed(self, span: Span, tangent: Span) -> None:
+        if span.layout.dtype.is_complex:  # Launches see two floats, each with its own directions.
+            span, pairs = split_complex([span, tangent])
+            tangent = _swap_last_axes(pairs)
         shape = span.layout.size, self._count
         self.activate(span.storage, tangent.seen_as(dense(span.layout.dtype, shape)))
 
     def tangent(self, span: Span) -> Span | None:
         rows = span.storage.shadows.get(self) if span.is_active else None
-        return self._view(rows, span) if rows else None
+        if not (rows and span.layout.dtype.is_complex):
+            return self._view(rows, span) if rows else None
+        pairs = _swap_last_axes(self._view(rows, *split_complex([span])))
+        return pairs.seen_as(dense(span.layout.dtype, pairs.shape[:-1]))
 
     def final_tangent(self, span: Span) -> Span:
         """Returns the tangent that a float array had at the end of the run."""
@@ -90,7 +96,8 @@ class WideForward(Forward):
             if self in storage.shadows:
                 continue
             # A watcher may copy the storage, tangent and all, before the launch fills it.
-            is_whole = covers(layout, storage.nbytes) and not storage.watchers
+            is_watched = any(type(each) is not Untouched for each in storage.watchers.values())
+            is_whole = covers(layout, storage.nbytes) and not is_watched
             if is_whole and k not in program.fills and layout.nbytes * self._count >= _LARGE:
                 zeroed.append(position)
             is_filled = is_whole and (k in program.fills or position in zeroed)
@@ -141,6 +148,11 @@ class WideForward(Forward):
             del storage.shadows[self]
             values = Span(storage, storage.start, dense(rows.layout.dtype, rows.shape[:1]))
             self.send(_grafting(rows.layout.dtype), [values, rows, self._shift])
+
+
+def _swap_last_axes(span: Span) -> Span:
+    *others, first, second = range(len(span.shape))
+    return copying.copy(indexing.transpose(span, [*others, second, first]))
 
 
 @functools.cache
