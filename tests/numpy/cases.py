@@ -1,8 +1,10 @@
 """Expressions of NumPy's, each with the arguments that it names."""
 
+import cmath
 import math
 
 import numpy as np
+import scipy.fft
 import scipy.linalg
 import scipy.special
 
@@ -20,6 +22,7 @@ ARGUMENTS = {
     "t": _rng.normal(size=(6, 5, 7)),
     "s": _root @ _root.T + 5 * np.eye(5) + 0.1 * _rng.normal(size=(5, 5)),
     "big": _rng.normal(size=(2, 14, 14)),
+    "stack": _rng.normal(size=(2, 3, 3)) + 3 * np.eye(3),
     "i": np.array([3, 0, 6, 3, 1, 1, 5], np.int32),
     "n": 6,
     "c": 0.7,
@@ -60,6 +63,7 @@ ELEMENTWISE = [
     lambda x, y, c: (math.dist(x, y), math.isclose(c, 0.7), np.isclose(x, y, 2), np.allclose(x, y)),
     lambda y: (np.clip(y, None, 0.2), y.clip(-0.2, 0.3), np.round(y, 1), np.nan_to_num(y)),
     lambda x, y, i: (np.add(x, y, np.empty_like(x)), np.sin(y, out=x.copy()), np.heaviside(y, x)),
+    lambda x, y: (np.divide(x, y, out=np.zeros(7), where=y > 0), np.log(y, x.copy(), where=y > 0)),
     lambda x, i: (np.add(i, i, dtype=float), np.add.outer(x, i), np.maximum.outer(i, x)),
     lambda a: (np.add.reduce(a), np.maximum.reduce(a, 1), np.subtract.reduce(a, keepdims=True)),
     lambda a: (np.logical_or.reduce(a > 1), np.maximum.accumulate(a, 1), np.add.accumulate(a > 0)),
@@ -74,6 +78,7 @@ SHAPES = [
     lambda x, b: (np.column_stack((x, b)), *np.split(b, 2, axis=1), *np.split(x, [2, 3])),
     lambda a, n: (np.roll(a, n), np.roll(a, -n, 0), np.roll(a, (1, 2), (0, 1)), a[0, :1].item()),
     lambda a, i: (np.repeat(a, 2, 1), a.repeat(2), np.tile(a, (2, 1, 2)), np.take(a, -i, 1)),
+    lambda x, a, i: (np.repeat(x, i)[4], np.repeat(a, i, 1).std(1), a.repeat([2], 0).sum()),
     lambda a, c: (np.pad(a, 1), np.pad(a, ((1, 0), (2, 3)), constant_values=(c, 2))),
     lambda v: [np.pad(v, (2, 11), mode) for mode in ("edge", "wrap", "reflect", "symmetric")],
     lambda a: (np.diff(a), np.diff(a, 2, 0), np.diff(a > 0)),
@@ -91,6 +96,9 @@ REDUCTIONS = [
     lambda a, i: (np.cumsum(a), a.cumsum(0), np.cumprod(a, 1), np.cumsum(i)),
     lambda a, x: (sp.logsumexp(a), sp.logsumexp(a, 0), sp.softmax(a, 1), a.sum(0, out=x.copy())),
     lambda x, n: (x[n - 1 : n + 2].sum(), np.max(x[n - 3 : n]), x[:0].sum()),
+    lambda a, x: (a.sum(1, where=x > 0.5), np.prod(a, where=a > 1, initial=2), a.any(where=a < 0)),
+    lambda a, i: (a.max(0, where=a < 0, initial=-1), i[:0].min(initial=3), np.all(a, where=a > 0)),
+    lambda a, x: (a.mean(1, where=a > -1), np.std(a, where=x > 0.5), a.var(0, where=a > -1)),
 ]
 ORDER = [
     lambda a, i: (np.sort(a), np.sort(a, 0), np.sort(a, None), np.argsort(i, kind="stable")),
@@ -111,6 +119,9 @@ PRODUCTS = [
     lambda a, t: (np.trace(a), a.trace(1), np.tensordot(t, a), np.tensordot(a, t, (0, 1))),
     lambda a, b, s: (np.einsum("ij,jk", a, b), np.einsum("ii", s), np.einsum("ii->i", s)),
     lambda t, x, v: (np.einsum("...j,j->...", t, x), np.einsum("i,nij,j", v, t, x)),
+    lambda t, a, b: (np.einsum("nij,nkj->nki", t, t), np.einsum("ij,nkj,jm->kim", a, t, b)),
+    lambda t, a, s: (np.einsum("ni,nj,nk->ijk", a, a, s), np.einsum("nij,ij->ni", t, a[:1])),
+    lambda t, s, stack: (np.einsum("ii,ik,nkj->jn", s, s, t), stack @ stack[0], s[:, :3] @ stack),
     lambda a: (np.cross(a[:, :3], a[:, 4:]),),
     lambda x, v: [np.convolve(v[:4], x, mode) for mode in ("full", "same", "valid")],
     lambda t, x, y: (np.trace(t, 1, 2, 0), np.mean((x, y), axis=0), np.ascontiguousarray(t.T)),
@@ -127,7 +138,35 @@ LINALG = [
     lambda a: [x * x for x in np.linalg.svd(a, full_matrices=False)],
     lambda b: [x * x for x in np.linalg.svd(b, full_matrices=False)],
     lambda b: np.linalg.qr(b),
+    lambda a, b: (*np.linalg.qr(a), *np.linalg.qr(b[:, :5], "complete"), np.linalg.qr(a, "r")),
+    lambda b: [x * x for x in (*np.linalg.svd(b), np.linalg.svd(b.T).Vh)],
+    lambda stack: (np.linalg.inv(stack), np.linalg.det(stack), np.linalg.solve(stack, stack[0, 0])),
+    lambda t, s: (np.linalg.solve(s, t), *np.linalg.slogdet(t[..., 2:]), np.linalg.svdvals(t[:2])),
+    lambda stack: (np.linalg.cholesky(stack), np.linalg.eigvalsh(stack, "U"), *np.linalg.qr(stack)),
+    lambda b, x: np.linalg.lstsq(b, x),
+    lambda a, s: (*np.linalg.lstsq(a, s, rcond=None), np.linalg.pinv(a[:, :2] @ a[:2], 1e-6)),
     lambda a: [np.linalg.norm(a, order) for order in (1, -np.inf, 2, "nuc")],
+]
+fft = np.fft
+FOURIER = [
+    lambda a: (fft.fft(a), fft.ifft(a, 4, 0), fft.fft(a, 9, norm="ortho"), fft.irfft(a)),
+    lambda t: (fft.fft2(t), fft.ifft2(t, (4, 8)), fft.ifftn(t, None, (2, 0), "forward")),
+    lambda t, n: (
+        fft.irfft(t, n + 1, 1),
+        fft.irfft2(t),
+        fft.irfftn(t, (4, 6), (2, 0)),
+        fft.fftn(t),
+    ),
+    lambda b: (fft.rfft(b.real), fft.rfft(b.imag, axis=0), fft.rfft2(b.real), fft.rfftn(b.real)),
+    lambda n, c, a: (fft.fftfreq(n, c), fft.fftfreq(7), fft.rfftfreq(n), scipy.fft.fft(a, axis=0)),
+    lambda b, i: (fft.fftshift(b), fft.ifftshift(b), fft.ifftshift(b, 0), fft.fft(i)),
+]
+# Most cases take complex numbers too. These make up for those that compare them.
+COMPLEX_TOO = [
+    lambda x, y: (np.arcsinh(y), np.arccosh(x + 1), np.arctanh(x), np.float_power(x, y)),
+    lambda x, y: (np.round(y, 1), np.nan_to_num(y), np.isclose(x, y, 2), np.iscomplexobj(y)),
+    lambda a, y: (np.prod(a, 0), a.mean(1, where=abs(a) > 0.4), np.cov(a.T), np.isrealobj(y)),
+    lambda y, c: (np.interp(c, np.arange(7), y), cmath.asinh(y[0]), cmath.acosh(y[1] + 3)),
 ]
 
 _GROUPS = {
@@ -138,10 +177,18 @@ _GROUPS = {
     "order": ORDER,
     "products": PRODUCTS,
     "linalg": LINALG,
+    "fourier": FOURIER,
+    "complex": COMPLEX_TOO,
 }
 CASES = {f"{name}{k}": f for name, group in _GROUPS.items() for k, f in enumerate(group)}
 
 
 def arguments_of(f, dtype=np.float64):
-    values = [ARGUMENTS[name] for name in f.__code__.co_varnames[: f.__code__.co_argcount]]
-    return [x.astype(dtype) if getattr(x, "dtype", None) == np.float64 else x for x in values]
+    def convert(x):
+        if getattr(x, "dtype", None) != np.float64:
+            return x
+        if np.dtype(dtype).kind == "c":
+            x = x + 0.3j * np.cos(np.arange(x.size) ** 2).reshape(x.shape)
+        return x.astype(dtype)
+
+    return [convert(ARGUMENTS[name]) for name in f.__code__.co_varnames[: f.__code__.co_argcount]]

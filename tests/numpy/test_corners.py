@@ -1,5 +1,6 @@
 """Errors, odd values, aliasing, and NumPy's functions inside other constructs."""
 
+import cmath
 import contextlib
 import dataclasses
 import math
@@ -31,6 +32,10 @@ FAILURES = [
     (lambda a: np.einsum("ij,ij", a, a.T), A),
     (lambda a: np.sum(a, 0, out=a[:, 0]), A.copy()),
     (lambda a: np.linalg.inv(a), A),
+    (lambda a: np.linalg.lstsq(a, a.T), A),
+    (lambda a: np.fft.fft(a[:, :0]), A),
+    (lambda a: np.fft.rfft(a * 1j), A),
+    (lambda a: np.max(a, where=a > 0), A),
     (lambda a: np.linalg.inv(0 * a), S),
     (lambda a: np.linalg.cholesky(-a), S),
     (lambda a: np.bincount(a).sum(), np.array([1, -1])),
@@ -48,10 +53,9 @@ def test_errors_have_numpys_class_and_the_users_line(f, a):
 @pytest.mark.parametrize(
     ("f", "message"),
     [
-        (lambda a, k: np.fft.fft(a), "`np.fft.fft` is not part"),
-        (lambda a, k: np.sum(a, where=a > 0), "`np.sum` does not take `where`"),
+        (lambda a, k: np.linalg.eig(a), "`np.linalg.eig` is not part"),
+        (lambda a, k: np.ravel(a, order="F"), "`np.ravel` does not take `order`"),
         (lambda a, k: a.sum(k), r"(?s)`axis` must be known.*ut\.Const"),
-        (lambda a, k: np.linalg.inv(a[None]), "loop over the stack"),
     ],
 )
 def test_refusals(f, message):
@@ -69,6 +73,30 @@ def test_nans_and_ties(values):
     with ut.config(backend="python"):
         for ours, right in zip(ut.kernel(f)(x), f(x), strict=True):
             assert_array_equal(ours, right)
+
+
+def test_long_lines_are_sorted_in_parts():
+    sort = ut.kernel(lambda a: np.argsort(a, 0))
+    for n in (249, 250, 251, 512, 1000, 70_001):
+        a = np.random.default_rng(n).integers(0, n // 3, (n, 5)).astype(float)
+        a[::17] = np.nan
+        assert_array_equal(sort(a), np.argsort(a, 0, kind="stable"))
+
+
+def test_least_squares_at_repeated_singular_values():
+    solve = ut.kernel(lambda a, b: np.linalg.lstsq(a, b)[0])
+    with ut.config(backend="python"):
+        ut.check_grads(solve, (np.eye(7, 5), X))
+        with pytest.raises(np.linalg.LinAlgError, match="rcond"):
+            ut.grad(ut.kernel(lambda a: np.linalg.pinv(a, 0.9).sum()))(A)
+
+
+def test_a_gpu_warns_once_of_going_through_the_host():
+    spectrum = ut.kernel(lambda x: np.fft.irfft(np.fft.rfft(x)[:2], 7))
+    with ut.config(backend="cuda-sim"), pytest.warns(RuntimeWarning, match="host") as caught:
+        for _ in range(2):
+            assert_allclose(spectrum(X), spectrum.py_func(X))
+    assert len(caught) == 1
 
 
 def test_empty_operands():
@@ -147,6 +175,13 @@ def test_repeated_eigenvalues():
     assert_allclose(slope, 2 * np.eye(5))
 
 
+def test_einsum_calls_blas_for_a_product_of_matrices():
+    assert "gemm" in ut.kernel(lambda a, b, x: np.einsum("ij,jk,k->ki", a, b, x)).inspect(
+        A, B, B[0]
+    )
+    assert "gemm" not in ut.kernel(lambda a, x: np.einsum("ij,j", a, x)).inspect(A, X)
+
+
 def test_a_gpu_multiplies_matrices_itself():
     product = ut.kernel(lambda a, b: a @ b)
     assert "gemm" in product.inspect(A, B)
@@ -205,15 +240,18 @@ def test_the_manuals_table_is_what_is_defined():
         for name in names.split()
     }
     owners = {"np": np, "np.linalg": np.linalg, "math": math, "ndarray": np.ndarray}
+    owners |= {"np.fft": np.fft, "cmath": cmath}
     owners |= {"scipy.special": scipy.special, "scipy.linalg": scipy.linalg, "ufunc": np.add}
-    frontend_methods = {f"ndarray.{name}" for name in (*reshaping.METHODS, "astype", "copy")}
+    frontend_methods = {
+        f"ndarray.{name}" for name in (*reshaping.METHODS, "astype", "copy", "conj", "conjugate")
+    }
     for full in listed - frontend_methods:
         prefix, _, name = full.rpartition(".")
         function = getattr(owners[prefix], name)
         assert meaning_of(function) or find_definition(function), full
     internal = ("ut.", "ufunc.call")
     assert not {name for name in definitions() if not name.startswith(internal)} - listed
-    for prefix in ("np", "math"):
+    for prefix in ("np", "math", "cmath"):
         builtins = [x for x in vars(owners[prefix]).values() if meaning_of(x)]
         named = [
             getattr(owners[prefix], name.rpartition(".")[2])

@@ -18,6 +18,21 @@ RUNS = [
     for backend in ("python", "cpu", "cuda-sim")
     for name in (CASES if IS_THOROUGH or backend == "python" else SAMPLE)
 ]
+COMPLEX = [
+    name
+    for name in CASES
+    if (
+        name.startswith(("products", "linalg", "fourier", "complex")) and name != "linalg12"
+    )  # The extra vectors of a full SVD have other phases than NumPy's.
+    or name in ("reductions0", "reductions4", "reductions5", "reductions7", "shapes9")
+]
+# These reach each derivative rule that has a form for complex numbers.
+COMPLEX_RULES = [
+    "products0",
+    *(f"linalg{k}" for k in (0, 1, 2, 3, 4, 8, 10, 16)),
+    "fourier2",
+    "fourier3",
+]
 STEP = 1e-6
 
 
@@ -45,20 +60,42 @@ def test_values_in_float32(name):
 
 @pytest.mark.parametrize(("name", "backend"), RUNS)
 def test_derivatives(name, backend):
-    args, rng = arguments_of(CASES[name]), np.random.default_rng(1)
-    varied = [k for k, x in enumerate(args) if np.asarray(x).dtype.kind == "f"]
+    assert_same_derivatives(name, arguments_of(CASES[name]), backend)
+
+
+@pytest.mark.parametrize("name", COMPLEX)
+def test_complex_values(name):
+    with ut.config(backend="python"):
+        assert_same(name, arguments_of(CASES[name], np.complex128), 1e-12)
+        if IS_THOROUGH or name in COMPLEX_RULES:
+            assert_same(name, arguments_of(CASES[name], np.complex64), 2e-5)
+
+
+@pytest.mark.parametrize("name", COMPLEX if IS_THOROUGH else COMPLEX_RULES)
+def test_complex_derivatives(name):
+    assert_same_derivatives(name, arguments_of(CASES[name], np.complex128), "python")
+
+
+def assert_same_derivatives(name, args, backend):
+    rng = np.random.default_rng(1)
+
+    def random_like(x):
+        real, imag = (rng.normal(size=np.shape(x) or None) for _ in range(2))
+        return real + 1j * imag if np.iscomplexobj(x) else real
+
+    varied = [k for k, x in enumerate(args) if np.asarray(x).dtype.kind in "fc"]
     results = CASES[name](*args)
-    weights = [rng.normal(size=np.shape(y)) for y in results]
-    floats = [k for k, y in enumerate(results) if np.asarray(y).dtype.kind == "f"]
+    weights = list(map(random_like, results))
+    floats = [k for k, y in enumerate(results) if np.asarray(y).dtype.kind in "fc"]
     if not (varied and floats):
         return
     point = [args[k] for k in varied]
-    direction = [rng.normal(size=np.shape(x) or None) for x in point]
+    direction = list(map(random_like, point))
 
     def loss(f, *point):
         changed = dict(zip(varied, point, strict=True))
         results = f(*[changed.get(k, x) for k, x in enumerate(args)])
-        return sum(ut.sum(results[k] * weights[k]) for k in floats)
+        return sum(ut.sum(results[k] * weights[k]).real for k in floats)
 
     def difference(f):
         ahead, behind = (
@@ -67,7 +104,7 @@ def test_derivatives(name, backend):
         return (ahead - behind) / (2 * STEP)
 
     def along(gradients):
-        return sum(np.sum(g * d) for g, d in zip(gradients, direction, strict=True))
+        return sum(np.vdot(g, d).real for g, d in zip(gradients, direction, strict=True))
 
     ours = functools.partial(loss, compiled(name))
     gradient = ut.grad(ours, argnums=tuple(range(len(point))))

@@ -15,6 +15,10 @@ FUNCTIONS = {
     "sequence": lambda s: np.hstack([s, np.roll(s, (1, 2), (0, 1))]),
     "ufunc": lambda s: np.logaddexp(s, 1) + np.add.outer(s[0], s[1]),
     "einsum": lambda s: np.einsum("ij,kj->ik", s, np.sort(s)),
+    "repeat": lambda s: np.repeat(s, WEIGHTS, 1) * np.max(s, where=s < 1, initial=-9),
+    "fourier": lambda s: np.fft.irfft(np.fft.fftshift(np.fft.fft2(s)) @ (s + 1j), 6) / 99,
+    "complex": lambda s: np.angle(np.mean(s + 1j, 0)) + np.imag(np.sum((s * 1j)[[1, 1]])),
+    "lstsq": lambda s: np.linalg.lstsq(s[:, :3], WEIGHTS)[1],
     "linalg": lambda s: np.linalg.solve(s, WEIGHTS) * np.linalg.slogdet(s).logabsdet,
 }
 

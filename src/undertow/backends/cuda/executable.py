@@ -10,7 +10,7 @@ from undertow.backends.calls import callee_target, lower_calls, separate_callees
 from undertow.backends.cuda.device import Device, Status
 from undertow.backends.cuda.graphs import NeedsHost
 from undertow.backends.cuda.guesses import FIRST_GUESS
-from undertow.backends.cuda.through_host import call_through_host
+from undertow.backends.cuda.through_host import call_through_host, warn_of_host
 from undertow.backends.external import external_calls
 from undertow.backends.interface import Argument, Target
 from undertow.backends.llvm import cache, jit
@@ -117,6 +117,8 @@ class Compiled:
         metadata, code = self._find([*arguments(), self._multiprocessors])
         if self._is_in_graph and metadata["needs_host"]:
             raise NeedsHost
+        if any(isinstance(callee, str) for _, callee in metadata["calls"]):
+            warn_of_host()
         with self._device.lock:
             variant = _LoadedVariant(self._device, metadata, code, self._is_in_graph)
             for site, callee in metadata["calls"]:

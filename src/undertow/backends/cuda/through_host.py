@@ -1,6 +1,7 @@
 """Runs an external function, which has no GPU form, on host copies of its arrays."""
 
 import ctypes
+import warnings
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,12 @@ from undertow.backends.external import call_from_python
 from undertow.backends.interface import View
 from undertow.backends.llvm.arguments import block_size, unpack
 from undertow.ir.nodes import Op
+
+
+def warn_of_host() -> None:
+    """Python shows the warning once, since its text and line are always the same."""
+    message = "LAPACK and Fourier transforms have no GPU form, so their arrays go through the host"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def call_through_host(device: Device, op: Op, block: int) -> None:

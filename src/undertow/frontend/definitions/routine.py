@@ -1,4 +1,4 @@
-"""Two kinds of function that only undertow's own library defines."""
+"""Kinds of function that only undertow's own library defines."""
 
 from collections.abc import Callable
 from typing import Any
@@ -42,3 +42,10 @@ class Routine:
 
     def portable_form(self, function: Function) -> None:
         self.portable = function
+
+
+class PythonRoutine(Routine):
+    """A routine whose function is not traced. A running kernel calls it on NumPy arrays.
+
+    It writes only the last of them.
+    """

@@ -6,7 +6,8 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from undertow.frontend.definitions.routine import Routine
+from undertow.frontend.definitions.routine import PythonRoutine, Routine
+from undertow.frontend.functions import callbacks
 from undertow.frontend.unsupported import located_errors
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -28,7 +29,10 @@ def call(
         params = [Value(each, "array") for each in types * (1 + has_shadows)]
         inner = context.spawn(Builder(params, site), site, checked=False)
         with located_errors(inner.b):
-            inner.call(function, [inner.view(param, "") for param in params], constants)
+            if isinstance(routine, PythonRoutine) and function is routine.function:
+                callbacks.emit(inner.b, function, params, constants)
+            else:
+                inner.call(function, [inner.view(param, "") for param in params], constants)
         return Function(routine.function.__name__.lstrip("_"), inner.b.root)
 
     def on_demand(function: Callable[..., Any], has_shadows: bool) -> Callable[[], Function]:

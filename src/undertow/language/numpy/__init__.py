@@ -14,13 +14,15 @@ from undertow.frontend.hooks import hooks
 Definition = Callable[..., Any]
 Defined = TypeVar("Defined", bound=Definition)
 
-_SOURCES = (
-    "creation decompositions elementwise norms order products reductions shapes solvers".split()
-)
+_SOURCES = """contractions creation decompositions elementwise factorisations fourier least_squares
+norms order products reductions shapes solvers statistics""".split()
 _NAMESPACES = {
     "numpy": "np",
     "numpy.linalg": "np.linalg",
+    "numpy.fft": "np.fft",
     "math": "math",
+    "cmath": "cmath",
+    "scipy.fft": "np.fft",
     "scipy.special": "scipy.special",
     "scipy.linalg": "scipy.linalg",
 }

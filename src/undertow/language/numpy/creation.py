@@ -16,6 +16,7 @@ from undertow.language.numpy.primitives import (
     constant,
     for_each,
     generate,
+    is_inexact,
     item,
     merge_axes,
     named_dtype,
@@ -88,7 +89,7 @@ def linspace(
     def point(index: Shape) -> Any:
         is_last = (index[0] == intervals) & (intervals > 0)
         x = where(is_last, last, _unfused_product(working(index[0]), step) + first)
-        return x if dtype.kind == "f" else np.floor(x)
+        return x if is_inexact(dtype) else np.floor(x)
 
     points = _filled((num,), dtype, point)
     return (points, where(intervals > 0, step, math.nan)) if constant(retstep) else points

@@ -1,4 +1,9 @@
-"""Cholesky, eigenvalue, singular value and QR decompositions by LAPACK, and their derivatives."""
+"""Eigenvalues and singular values by LAPACK, and their derivatives.
+
+A complex eigenvector or singular vector is defined only up to a phase. The rules let that phase
+change as little as possible, and `_phases` then fixes it as LAPACK does, by making
+its first element real.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,99 +13,65 @@ from undertow.frontend.definitions.routine import Routine
 from undertow.language.elementwise import detach, where
 from undertow.language.intrinsics import require, singular
 from undertow.language.numpy import implements
+from undertow.language.numpy.factorisations import completed
+from undertow.language.numpy.matrices import (
+    LinAlgError,
+    by_columns,
+    hermitian,
+    lower_half,
+    matrices,
+    over_stack,
+    square_matrices,
+    working_dtype,
+)
 from undertow.language.numpy.primitives import (
     Shape,
+    add_to,
+    adjoint,
     as_array,
+    conjugated,
     constant,
     copied,
     fold,
     fortran,
     generate,
+    is_complex,
     item,
-)
-from undertow.language.numpy.solvers import (
-    LinAlgError,
-    add_to,
-    by_columns,
-    one_matrix,
-    square_matrix,
-    substitute,
-    working_dtype,
+    map_elements,
+    real_dtype,
 )
 
 _ROUNDING = 32  # Values that are this many units in the last place apart count as equal.
 _REPEATED = "a decomposition with repeated eigenvalues or singular values"
 
 
-def _symmetric(a: Any) -> Any:
-    """Returns the symmetric matrix that has the lower triangle of `a`."""
-    return generate(a.shape, lambda index: item(a, (max(index), min(index))))
-
-
-def _add_symmetric_adjoint(a_adj: Any, symmetric_adj: Any) -> None:
-    add_to(a_adj, np.tril(symmetric_adj) + np.tril(symmetric_adj.T, -1))
-
-
-@Routine
-def _cholesky(a: Any, factor: Any) -> None:
-    (work, stride), status = by_columns(a), np.zeros((), np.int32)
-    fortran("lapack.potrf", "L", len(a), work, stride, status, writes=(work, status))
-    require(status == 0, LinAlgError, "the matrix is not positive definite")
-    add_to(factor, np.tril(work.T))
-
-
-def _lower_half(a: Any) -> Any:
-    """Returns the lower triangle, with its diagonal halved."""
-    return (np.tril(a) + np.tril(a, -1)) / 2
-
-
-@_cholesky.forward_rule
-def _(a: Any, factor: Any, a_tan: Any, factor_tan: Any) -> None:
-    lower = cholesky(a)
-    inner = substitute(lower, substitute(lower, _symmetric(a_tan), True).T, True)
-    add_to(factor, lower)
-    add_to(factor_tan, lower @ _lower_half(inner))
-
-
-@_cholesky.reverse_rule
-def _(a: Any, factor: Any, a_adj: Any, factor_adj: Any) -> None:
-    upper = cholesky(a).T
-    inner = _lower_half(upper @ np.tril(factor_adj))
-    _add_symmetric_adjoint(a_adj, substitute(upper, substitute(upper, inner, False).T, False))
-
-
-@implements("np.linalg.cholesky")
-def cholesky(a: Any, /, *, upper: Any = False) -> Any:
-    a = square_matrix(a, "np.linalg.cholesky")
-    dtype, upper = working_dtype(a), constant(upper)
-    factor = np.zeros(a.shape, dtype)
-    _cholesky(copied(a.T if upper else a, dtype), factor)
-    return copied(factor.T, dtype) if upper else factor
-
-
 @Routine
 def _eigh(a: Any, values: Any, vectors: Any) -> None:
     (work, stride), n = by_columns(a), len(a)
-    found, status = np.zeros(n, a.dtype), np.zeros((), np.int32)
-    floats, integers = np.zeros(1 + 64 * n + 2 * n * n, a.dtype), np.zeros(3 + 5 * n, np.int32)
-    arguments = n, work, stride, found, floats, len(floats), integers, len(integers), status
-    fortran("lapack.syevd", "V", "L", *arguments, writes=(work, found, floats, integers, status))
+    found, status = np.zeros(n, values.dtype), np.zeros((), np.int32)
+    size = 1 + 64 * n + 2 * n * n
+    dtypes = (a.dtype, values.dtype) if is_complex(a) else (a.dtype,)
+    spaces = (*[np.zeros(size, dtype) for dtype in dtypes], np.zeros(3 + 5 * n, np.int32))
+    sized = [x for space in spaces for x in (space, len(space))]
+    name, written = "lapack.heevd" if is_complex(a) else "lapack.syevd", (work, found, *spaces)
+    fortran(name, "V", "L", n, work, stride, found, *sized, status, writes=(*written, status))
     require(status == 0, LinAlgError, "the eigenvalues did not converge")
     add_to(values, found)
     add_to(vectors, work.T)
 
 
 def _over_gaps(m: Any, values: Any, sign: int = -1) -> Any:
-    """Divides `m[i, j]` by `values[j] + sign * values[i]`, and clears the diagonal.
+    """Divides `m[i, j]` by `values[j] + sign * values[i]`.
 
-    Where the divisor is within rounding error of 0, the result is 0 by convention.
+    Where the divisor is within rounding error of 0, the result is 0 by convention. So it is on the
+    diagonal, unless that turns the phases of complex singular vectors.
     """
     m, limits = as_array(m), np.finfo(values.dtype)
     largest = fold("max", values.shape, lambda k: abs(detach(item(values, k))), values.dtype)
 
     def element(index: Shape) -> Any:
-        if index[0] == index[1]:
-            return values.dtype(0)
+        if index[0] == index[1] and not (sign > 0 and is_complex(m)):
+            return m.dtype(0)
         gap = item(values, index[1:]) + sign * item(values, index[:1])
         is_zero = abs(gap) <= largest * (_ROUNDING * limits.eps) + limits.tiny
         reciprocal = where(is_zero, 0, 1 / where(is_zero, 1, gap))
@@ -111,19 +82,41 @@ def _over_gaps(m: Any, values: Any, sign: int = -1) -> Any:
 
 @_eigh.forward_rule
 def _(a: Any, values: Any, vectors: Any, a_tan: Any, values_tan: Any, vectors_tan: Any) -> None:
-    w, v = eigh(a)
-    rotated = v.T @ _symmetric(a_tan) @ v
+    w, v = _eigenpairs(a)
+    rotated = adjoint(v) @ hermitian(a_tan) @ v
     add_to(values, w)
     add_to(vectors, v)
-    add_to(values_tan, np.diag(rotated))
+    add_to(values_tan, np.diag(rotated).real)
     add_to(vectors_tan, v @ _over_gaps(rotated, w))
 
 
 @_eigh.reverse_rule
 def _(a: Any, values: Any, vectors: Any, a_adj: Any, values_adj: Any, vectors_adj: Any) -> None:
-    w, v = eigh(a)
-    rotated = np.diag(values_adj) + _over_gaps(v.T @ vectors_adj, w)
-    _add_symmetric_adjoint(a_adj, v @ rotated @ v.T)
+    w, v = _eigenpairs(a)
+    full = v @ (np.diag(values_adj) + _over_gaps(adjoint(v) @ vectors_adj, w)) @ adjoint(v)
+    add_to(a_adj, lower_half(full + adjoint(full)))
+
+
+def _eigenpairs(a: Any) -> Any:
+    dtype = working_dtype(a)
+    values, vectors = np.zeros(len(a), real_dtype(dtype)), np.zeros(a.shape, dtype)
+    _eigh(copied(a, dtype), values, vectors)
+    return values, vectors
+
+
+def _first_row(v: Any) -> Any:
+    return v[:1].sum(0)  # Unlike `v[0]`, this allows an empty matrix.
+
+
+def _phases(row: Any) -> Any:
+    """Returns the factors that make these numbers real, but for any that are about 0."""
+    least = np.sqrt(np.finfo(real_dtype(row.dtype)).eps)
+
+    def phase(z: Any) -> Any:
+        z = where(abs(z) < least, 1, where(z.real < 0, -z, z))
+        return z.conj() / abs(z)
+
+    return map_elements(phase, row)
 
 
 class EighResult(NamedTuple):
@@ -133,12 +126,15 @@ class EighResult(NamedTuple):
 
 @implements("np.linalg.eigh")
 def eigh(a: Any, UPLO: Any = "L") -> Any:
-    a = square_matrix(a, "np.linalg.eigh")
-    require(UPLO == "L", TypeError, 'a kernel takes only `UPLO="L"`; transpose the matrix instead')
-    dtype = working_dtype(a)
-    values, vectors = np.zeros(len(a), dtype), np.zeros(a.shape, dtype)
-    _eigh(copied(a, dtype), values, vectors)
-    return EighResult(values, vectors)
+    a = square_matrices(a, "np.linalg.eigh")
+    require(UPLO in ("L", "U"), ValueError, '`UPLO` must be "L" or "U"')
+    n, dtype = a.shape[-1], working_dtype(a)
+
+    def decompose(m: Any) -> Any:
+        w, v = _eigenpairs(m if UPLO == "L" else as_array(adjoint(m)))
+        return w, v * _phases(_first_row(v)) if is_complex(v) else v
+
+    return EighResult(*over_stack(decompose, (((n,), real_dtype(dtype)), ((n, n), dtype)), a))
 
 
 @implements("np.linalg.eigvalsh")
@@ -149,18 +145,19 @@ def eigvalsh(a: Any, UPLO: Any = "L") -> Any:
 @Routine
 def _svd(a: Any, u: Any, s: Any, v: Any) -> None:
     (work, stride), (m, n), k = by_columns(a), a.shape, len(s)
-    left, values, right = [np.zeros(shape, a.dtype) for shape in ((k, m), k, (n, k))]
+    left, values, right = np.zeros((k, m), a.dtype), np.zeros(k, s.dtype), np.zeros((n, k), a.dtype)
     floats = np.zeros(1 + 4 * k * k + 64 * (m + n), a.dtype)
-    integers, status = np.zeros(8 * k, np.int32), np.zeros((), np.int32)
-    results = values, left, stride, right, max(k, 1), floats, len(floats), integers, status
-    written = work, values, left, right, floats, integers, status
+    reals = (np.zeros(1 + k * (7 + 5 * k + 2 * max(m, n)), s.dtype),) if is_complex(a) else ()
+    last = *reals, np.zeros(8 * k, np.int32), np.zeros((), np.int32)
+    results = values, left, stride, right, max(k, 1), floats, len(floats), *last
     # LAPACK may never return from a matrix with an infinity in it.
     require(np.all(np.isfinite(a)), LinAlgError, "the singular values did not converge")
+    written = work, values, left, right, floats, *last
     fortran("lapack.gesdd", "S", m, n, work, stride, *results, writes=written)
-    require(status == 0, LinAlgError, "the singular values did not converge")
+    require(last[-1] == 0, LinAlgError, "the singular values did not converge")
     add_to(u, left.T)
     add_to(s, values)
-    add_to(v, right)
+    add_to(v, conjugated(right))
 
 
 def _over(numerator: Any, denominator: Any) -> Any:
@@ -169,35 +166,37 @@ def _over(numerator: Any, denominator: Any) -> Any:
 
 @_svd.forward_rule
 def _(a: Any, u: Any, s: Any, v: Any, a_tan: Any, u_tan: Any, s_tan: Any, v_tan: Any) -> None:
-    left, values, right = _thin_svd(a)
-    rotated = left.T @ a_tan @ right
+    left, values, right = thin_svd(a)
+    rotated = adjoint(left) @ a_tan @ right
+    mirrored = adjoint(rotated)
     # Both factors turn alike by the first, and in opposite ways by the second.
-    alike = _over_gaps(rotated + rotated.T, values) / 2
-    opposite = _over_gaps(rotated - rotated.T, values, 1) / 2
+    alike = _over_gaps(rotated + mirrored, values) / 2
+    opposite = _over_gaps(rotated - mirrored, values, 1) / 2
     add_to(u, left)
     add_to(s, values)
     add_to(v, right)
     add_to(u_tan, left @ (alike + opposite) + _over(a_tan @ right - left @ rotated, values))
-    add_to(s_tan, np.diag(rotated))
-    add_to(v_tan, right @ (alike - opposite) + _over(a_tan.T @ left - right @ rotated.T, values))
+    add_to(s_tan, np.diag(rotated).real)
+    outside = adjoint(a_tan) @ left - right @ mirrored
+    add_to(v_tan, right @ (alike - opposite) + _over(outside, values))
 
 
 @_svd.reverse_rule
 def _(a: Any, u: Any, s: Any, v: Any, a_adj: Any, u_adj: Any, s_adj: Any, v_adj: Any) -> None:
-    left, values, right = _thin_svd(a)
-    by_left, by_right = left.T @ u_adj, right.T @ v_adj
+    left, values, right = thin_svd(a)
+    by_left, by_right = adjoint(left) @ u_adj, adjoint(right) @ v_adj
     alike = _over_gaps(by_left + by_right, values)
     opposite = _over_gaps(by_left - by_right, values, 1)
-    rotated = np.diag(s_adj) + (alike + alike.T + opposite - opposite.T) / 2
-    add_to(a_adj, (left @ rotated + _over(u_adj - left @ by_left, values)) @ right.T)
-    add_to(a_adj, left @ _over(v_adj - right @ by_right, values).T)
+    rotated = np.diag(s_adj) + (alike + adjoint(alike) + opposite - adjoint(opposite)) / 2
+    add_to(a_adj, (left @ rotated + _over(u_adj - left @ by_left, values)) @ adjoint(right))
+    add_to(a_adj, left @ adjoint(_over(v_adj - right @ by_right, values)))
 
 
-def _thin_svd(a: Any) -> Any:
+def thin_svd(a: Any) -> Any:
     """Returns `u`, `s` and `v`, which is not transposed."""
     (m, n), dtype = a.shape, working_dtype(a)
     k = min(m, n)
-    u, s, v = [np.zeros(shape, dtype) for shape in ((m, k), k, (n, k))]
+    u, s, v = np.zeros((m, k), dtype), np.zeros(k, real_dtype(dtype)), np.zeros((n, k), dtype)
     _svd(copied(a, dtype), u, s, v)
     return u, s, v
 
@@ -208,59 +207,30 @@ class SVDResult(NamedTuple):
     Vh: Any
 
 
+@implements("np.linalg.svdvals")
+def svdvals(x: Any, /) -> Any:
+    a = matrices(x, "np.linalg.svd")
+    result = (min(a.shape[-2:]),), real_dtype(working_dtype(a))
+    return over_stack(lambda matrix: thin_svd(matrix)[1:2], (result,), a)[0]
+
+
 @implements("np.linalg.svd")
 def svd(a: Any, full_matrices: Any = True, compute_uv: Any = True) -> Any:
-    a = one_matrix(a, "np.linalg.svd")
-    u, s, v = _thin_svd(a)
     if not constant(compute_uv):
-        return s
-    message = "`np.linalg.svd` in a kernel needs a square matrix, or `full_matrices=False`"
-    require(not full_matrices or a.shape[0] == a.shape[1], ValueError, message)
-    return SVDResult(u, s, copied(v.T, v.dtype))
+        return svdvals(a)
+    a = matrices(a, "np.linalg.svd")
+    (m, n), dtype = a.shape[-2:], working_dtype(a)
+    k, is_full = min(m, n), constant(full_matrices)
 
+    def decompose(matrix: Any) -> Any:
+        u, s, v = thin_svd(matrix)
+        if is_complex(v):
+            phases = _phases(where(m < n, _first_row(u), _first_row(v)))
+            u, v = as_array(u * phases), as_array(v * phases)
+        if is_full:
+            u, v = completed(u), completed(v)
+        return u, s, copied(as_array(adjoint(v)), dtype)
 
-@Routine
-def _qr(a: Any, q: Any, r: Any) -> None:
-    (work, stride), (m, n) = by_columns(a), a.shape
-    scales, floats = np.zeros(n, a.dtype), np.zeros(1 + 64 * n, a.dtype)
-    status = np.zeros((), np.int32)
-    arguments = work, stride, scales, floats, len(floats), status
-    fortran("lapack.geqrf", m, n, *arguments, writes=(work, scales, floats, status))
-    add_to(r, generate(r.shape, lambda i: where(i[0] <= i[1], item(work, i[::-1]), 0)))
-    fortran("lapack.orgqr", m, n, n, *arguments, writes=(work, floats, status))
-    add_to(q, work.T)
-
-
-@_qr.forward_rule
-def _(a: Any, q: Any, r: Any, a_tan: Any, q_tan: Any, r_tan: Any) -> None:
-    basis, upper = qr(a)
-    scaled = substitute(upper.T, a_tan.T, True).T
-    inner = basis.T @ scaled
-    triangle = np.triu(inner) + np.tril(inner, -1).T
-    add_to(q, basis)
-    add_to(r, upper)
-    add_to(q_tan, scaled - basis @ triangle)
-    add_to(r_tan, triangle @ upper)
-
-
-@_qr.reverse_rule
-def _(a: Any, q: Any, r: Any, a_adj: Any, q_adj: Any, r_adj: Any) -> None:
-    basis, upper = qr(a)
-    triangle_adj = np.triu(r_adj) @ upper.T - basis.T @ q_adj
-    scaled_adj = q_adj + basis @ _symmetric(as_array(triangle_adj.T))
-    add_to(a_adj, substitute(upper, scaled_adj.T, False).T)
-
-
-class QRResult(NamedTuple):
-    Q: Any
-    R: Any
-
-
-@implements("np.linalg.qr")
-def qr(a: Any) -> Any:
-    a = one_matrix(a, "np.linalg.qr")
-    (m, n), dtype = a.shape, working_dtype(a)
-    require(m >= n, ValueError, "`np.linalg.qr` in a kernel takes no more columns than rows")
-    q, r = np.zeros((m, n), dtype), np.zeros((n, n), dtype)
-    _qr(copied(a, dtype), q, r)
-    return QRResult(q, r)
+    left, right = ((m, m), (n, n)) if is_full else ((m, k), (k, n))
+    results = (left, dtype), ((k,), real_dtype(dtype)), (right, dtype)
+    return SVDResult(*over_stack(decompose, results, a))

@@ -19,6 +19,8 @@ from undertow.language.numpy.primitives import (
     copied,
     delivered,
     generate,
+    is_complex,
+    is_inexact,
     is_list,
     is_tuple,
     item,
@@ -27,10 +29,11 @@ from undertow.language.numpy.primitives import (
     require_castable,
     require_equal,
     stretch,
+    wide_dtype,
 )
 
 
-def _apply(f: Any, operands: Any, out: Any, dtype: Any) -> Any:
+def _apply(f: Any, operands: Any, out: Any, dtype: Any, mask: Any) -> Any:
     def on_numbers(*items: Any) -> Any:
         if dtype is not None:
             for x in items:
@@ -39,23 +42,25 @@ def _apply(f: Any, operands: Any, out: Any, dtype: Any) -> Any:
         return np.array(f(*items))
 
     result = map_elements(on_numbers, *operands)
-    if out is None:
+    if out is None:  # NumPy leaves what `where` skips uninitialised, so any value will do.
         return result
     out = as_tuple(out)[0]
     require(result.ndim <= out.ndim, ValueError, f"`out` has shape {out.shape}, not {result.shape}")
     require_castable(result.dtype, out.dtype)
-    out[...] = result
+    out[...] = result if mask is None else np.where(mask, result.astype(out.dtype), out)
     return out
 
 
 @implements("ufunc.call1")
-def call_unary(f: Any, x: Any, /, out: Any = None, *, dtype: Any = None) -> Any:
-    return _apply(f, (x,), out, dtype)
+def call_unary(f: Any, x: Any, /, out: Any = None, *, dtype: Any = None, where: Any = None) -> Any:
+    return _apply(f, (x,), out, dtype, where)
 
 
 @implements("ufunc.call2")
-def call_binary(f: Any, x: Any, y: Any, /, out: Any = None, *, dtype: Any = None) -> Any:
-    return _apply(f, (x, y), out, dtype)
+def call_binary(
+    f: Any, x: Any, y: Any, /, out: Any = None, *, dtype: Any = None, where: Any = None
+) -> Any:
+    return _apply(f, (x, y), out, dtype, where)
 
 
 @implements("ufunc.outer")
@@ -94,7 +99,13 @@ def _as_float(x: Any) -> Any:
     return x.astype(np.sqrt(x).dtype)
 
 
+def _swapped(z: Any) -> Any:
+    return z.dtype(complex(z.imag, z.real))
+
+
 def _arcsinh(x: Any) -> Any:
+    if is_complex(x):
+        return _swapped(np.arcsin(_swapped(x)))
     x = _as_float(x)
     sign = copysign(x.dtype(1), detach(x))
     size = np.float64(sign * x)
@@ -104,6 +115,9 @@ def _arcsinh(x: Any) -> Any:
 
 
 def _arccosh(x: Any) -> Any:
+    if is_complex(x):
+        angle, sign = np.arccos(x), copysign(1.0, np.float64(detach(x.imag)))
+        return x.dtype(complex(-sign * angle.imag, sign * angle.real))
     dtype, excess = _as_float(x).dtype, np.float64(x) - 1
     if excess > 1e8:
         return dtype(log(np.float64(x)) + math.log(2))
@@ -111,6 +125,8 @@ def _arccosh(x: Any) -> Any:
 
 
 def _arctanh(x: Any) -> Any:
+    if is_complex(x):
+        return _swapped(np.arctan(_swapped(x)))
     x = _as_float(x)
     return (log1p(x) - log1p(-x)) / 2
 
@@ -147,7 +163,7 @@ def _in_float64(f: Any) -> Any:
 
 
 def _reciprocal(x: Any) -> Any:
-    require(x.dtype.kind == "f", TypeError, "`np.reciprocal` in a kernel takes floats")
+    require(is_inexact(x.dtype), TypeError, "`np.reciprocal` in a kernel takes floats")
     return 1 / x
 
 
@@ -165,9 +181,8 @@ _UFUNCS: dict[str, Any] = {
     "np.right_shift": lambda x, y: x >> y,
     "np.invert": lambda x: ~np.array(x),
     "np.positive": lambda x: +x,
-    "np.conjugate": lambda x: x,
     "np.reciprocal": _reciprocal,
-    "np.float_power": lambda x, y: np.float64(x) ** y,
+    "np.float_power": lambda x, y: wide_dtype((x * y).dtype)(x) ** y,
     "np.signbit": lambda x: copysign(1.0, np.float64(x)) < 0,
     "np.fmin": lambda x, y: where(x != x, y, where(y != y, x, np.minimum(x, y))),
     "np.fmax": lambda x, y: where(x != x, y, where(y != y, x, np.maximum(x, y))),
@@ -188,12 +203,18 @@ def _on_python_float(f: Any) -> Any:
     return lambda x: float(f(np.float64(float(x))))
 
 
+def _on_python_complex(f: Any) -> Any:
+    return lambda z: complex(f(np.complex128(z)))
+
+
 _MATH = {"asinh": _arcsinh, "acosh": _arccosh, "atanh": _arctanh, "erfc": _erfc}
 
 for _name, _definition in _UFUNCS.items():
     implements(_name)(_definition)
 for _name, _definition in _MATH.items():
     implements(f"math.{_name}")(_on_python_float(_definition))
+for _name in ("asinh", "acosh", "atanh"):
+    implements(f"cmath.{_name}")(_on_python_complex(_MATH[_name]))
 
 
 @implements("math.dist")
@@ -246,19 +267,26 @@ def round_(a: Any, decimals: Any = 0, out: Any = None) -> Any:
         scale = 10.0 ** abs(decimals)
         if decimals < 0:
             return x.dtype(np.rint(x / scale) * scale)
-        return np.rint(x * scale) / scale if x.dtype.kind == "f" else np.array(x)
+        return np.rint(x * scale) / scale if is_inexact(x.dtype) else np.array(x)
 
     return delivered(map_elements(on_number, a), out)
 
 
-@implements("np.real", "ndarray.conj", "ndarray.conjugate")
-def real(val: Any) -> Any:
-    return val
+@implements("np.iscomplexobj")
+def iscomplexobj(x: Any) -> Any:
+    return is_complex(as_array(x))
+
+
+@implements("np.isrealobj")
+def isrealobj(x: Any) -> Any:
+    return not iscomplexobj(x)
 
 
 @implements("np.nan_to_num")
 def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     def on_number(x: Any) -> Any:
+        if is_complex(x):
+            return x.dtype(complex(on_number(x.real), on_number(x.imag)))
         if x.dtype.kind != "f":
             return np.array(x)
         largest = np.finfo(x.dtype).max

@@ -14,8 +14,11 @@ from undertow.language.numpy.primitives import (
     constant,
     float_dtype,
     fold,
+    is_complex,
     map_elements,
     some_axes,
+    squared_size,
+    wide_dtype,
 )
 from undertow.language.numpy.reductions import folded, reduce
 
@@ -33,6 +36,13 @@ def _matrix_norm(x: Any, ord: Any) -> Any:
 @implements("np.linalg.norm")
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
     x, ord = as_array(x), constant(ord)
+    if is_complex(x) and (ord not in ("nuc", 2, -2) or len(some_axes(axis, x.ndim)) == 1):
+        if ord not in (None, 2, "fro"):
+            return norm(abs(x), ord, axis, keepdims)
+        # The parts, unlike the magnitude, are smooth at an element that is 0.
+        parts, axes = np.stack((x.real, x.imag), -1), (*some_axes(axis, x.ndim), x.ndim)
+        result = norm(parts, None, axes, keepdims)
+        return result[..., 0] if constant(keepdims) else result
     dtype, rank = float_dtype(x.dtype), len(some_axes(axis, x.ndim))
     is_euclidean = ord is None or (rank, ord) in ((1, 2), (2, "fro"))
     if rank == x.ndim == 2 and not is_euclidean and axis is None and not keepdims:
@@ -66,10 +76,10 @@ def length(v: Any, axis: Any = None) -> Any:
 def normalize(v: Any, axis: Any = None) -> Any:
     """Scales `v` first, so that a length beyond the range of its dtype does no harm."""
     v = as_array(v)
-    wide = as_array(np.float64(v))
+    wide = as_array(wide_dtype(v.dtype)(v))
     scale = map_elements(
         array_scale, folded("max", as_array(abs(detach(wide))), axis, np.float64, True)
     )
     scaled = wide * scale
-    lengths = np.sqrt(np.sum(scaled * scaled, axis, keepdims=True))
+    lengths = np.sqrt(np.sum(squared_size(scaled), axis, keepdims=True))
     return float_dtype(v.dtype)(scaled * where(lengths == 0, lengths, 1 / lengths))

@@ -17,6 +17,7 @@ from undertow.language.numpy.primitives import (
     for_each,
     generate,
     inserted,
+    is_complex,
     item,
     one_axis,
     put,
@@ -26,50 +27,68 @@ from undertow.language.numpy.primitives import (
     require_rank,
 )
 
+_MERGED_AT_ONCE = 250  # With a power of two, the parts would share cache sets.
+
 
 def _precedes(x: Any, y: Any) -> Any:
     """Compares as NumPy's sort does, which puts NaN last."""
     return (x < y) | ((y != y) & (x == x))
 
 
-def _merge_sort(n: Any, dtype: Any, key: Any, store: Any) -> None:
-    """Calls `store(rank, k)` for each position `k` below `n`. Equal keys keep their order."""
-    # Each round merges from one row of these into the other.
-    keys, positions = np.empty((2, n), dtype), np.empty((2, n), np.int64)
-    for k in range(n):
-        put(keys, (0, k), detach(key(k)))
-        put(positions, (0, k), k)
-    width, row = 1, 0
-    while width < n:
-        for start in range(0, n, 2 * width):
-            middle, stop = min(start + width, n), min(start + 2 * width, n)
-            i, j = start, middle
-            for k in range(start, stop):
-                left, right = item(keys, (row, min(i, n - 1))), item(keys, (row, min(j, n - 1)))
-                takes_right = (i >= middle) | ((j < stop) & _precedes(right, left))
-                put(keys, (1 - row, k), where(takes_right, right, left))
-                put(positions, (1 - row, k), item(positions, (row, where(takes_right, j, i))))
-                i, j = where(takes_right, i, i + 1), where(takes_right, j + 1, j)
-        width, row = 2 * width, 1 - row
-    for k in range(n):
-        store(k, item(positions, (row, k)))
+def _merge_part(keys: Any, positions: Any, line: Shape, row: Any, width: Any, first: Any) -> None:
+    """Merges sorted runs of `width` from one row into the other, but only from position `first`.
+
+    A search finds how much of each run comes before that, so all the parts are independent.
+    """
+    n = keys.shape[-1]
+
+    def key(k: Any) -> Any:
+        return item(keys, (row, *line, min(k, n - 1)))
+
+    start = first & -(2 * width)
+    middle, stop = min(start + width, n), min(start + 2 * width, n)
+    i, high = max(start, first - (stop - middle)), min(first, middle)
+    while i < high:
+        guess = (i + high) >> 1
+        is_past = _precedes(key(middle + first - guess - 1), key(guess))
+        i, high = where(is_past, i, guess + 1), where(is_past, guess, high)
+    j = middle + first - i
+    for k in range(first, min(first + _MERGED_AT_ONCE, n)):
+        is_next_pair = k == stop
+        middle = where(is_next_pair, min(k + width, n), middle)
+        stop = where(is_next_pair, min(k + 2 * width, n), stop)
+        i, j = where(is_next_pair, k, i), where(is_next_pair, middle, j)
+        left, right = key(i), key(j)
+        takes_right = (i >= middle) | ((j < stop) & _precedes(right, left))
+        source = item(positions, (row, *line, where(takes_right, j, i)))
+        put(keys, (1 - row, *line, k), where(takes_right, right, left))
+        put(positions, (1 - row, *line, k), source)
+        i, j = where(takes_right, i, i + 1), where(takes_right, j + 1, j)
 
 
 @implements("np.argsort")
 def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    """It is a stable merge sort, each round of which is one parallel loop."""
     a, axis = flat_unless(a, axis)
-    result = np.empty(a.shape, np.int64)
+    lines = np.moveaxis(a, axis, -1)
+    keys, positions = np.empty((2, *lines.shape), a.dtype), np.empty((2, *lines.shape), np.int64)
 
-    def sort_line(others: Shape) -> None:
-        _merge_sort(
-            a.shape[axis],
-            a.dtype,
-            lambda k: item(a, inserted(others, axis, k)),
-            lambda rank, k: put(result, inserted(others, axis, rank), k),
-        )
+    def load(index: Shape) -> None:
+        put(keys, (0, *index), detach(item(lines, index)))
+        put(positions, (0, *index), index[-1])
 
-    for_each(removed(a.shape, axis), sort_line)
-    return result
+    def merge_all(row: Any, width: Any) -> None:
+        def merge(index: Shape) -> None:
+            _merge_part(keys, positions, index[:-1], row, width, index[-1] * _MERGED_AT_ONCE)
+
+        for_each((*lines.shape[:-1], (a.shape[axis] - 1) // _MERGED_AT_ONCE + 1), merge)
+
+    for_each(lines.shape, load)
+    width, row = 1, 0
+    while width < a.shape[axis]:
+        merge_all(row, width)
+        width, row = 2 * width, 1 - row
+    return generate(a.shape, lambda i: item(positions, (row, *removed(i, axis), i[axis])))
 
 
 @implements("np.sort")
@@ -119,6 +138,10 @@ def searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
 @implements("np.interp")
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     x, xp, fp = as_array(x), as_array(xp), as_array(fp)
+    if is_complex(fp):
+        ends = [(None, None) if z is None else (z.real, z.imag) for z in (left, right)]
+        real, imag = [interp(x, xp, *part) for part in zip((fp.real, fp.imag), *ends, strict=True)]
+        return real + 1j * imag
     require_rank(xp, 1, "np.interp")
     require_equal(xp.shape, fp.shape, "`xp` and `fp` differ in length")
     require(len(xp) > 0, ValueError, "`np.interp` needs at least one point")

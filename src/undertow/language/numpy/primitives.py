@@ -108,8 +108,44 @@ def common_dtype(*arrays: Any) -> Any:
     return zero.dtype
 
 
+def is_complex(x: Any) -> Any:
+    return x.dtype.kind == "c"
+
+
+def is_inexact(dtype: Any) -> Any:
+    return dtype.kind in ("f", "c")
+
+
 def float_dtype(dtype: Any) -> Any:
-    return dtype if dtype.kind == "f" else np.float64
+    return dtype if is_inexact(dtype) else np.float64
+
+
+def wide_dtype(dtype: Any) -> Any:
+    """Returns the dtype in which sums of floats or complex numbers are added up."""
+    return np.complex128 if dtype.kind == "c" else np.float64
+
+
+def real_dtype(dtype: Any) -> Any:
+    return dtype(0).real.dtype
+
+
+def conjugated(x: Any) -> Any:
+    """Unlike `x.conj()`, it never copies a real array."""
+    return x.conj() if is_complex(x) else x
+
+
+def squared_size(x: Any) -> Any:
+    return x.real**2 + x.imag**2 if is_complex(x) else x**2
+
+
+def adjoint(a: Any) -> Any:
+    """Returns the conjugate transpose of a matrix."""
+    return conjugated(a).T
+
+
+def is_short(extent: Any) -> Any:
+    """Whether an extent is known, when compiling, to be at most 4."""
+    return is_one(max(extent - 3, 1))
 
 
 def named_dtype(dtype: Any, default: Any) -> Any:
@@ -128,6 +164,11 @@ def copied(a: Any, dtype: Any) -> Any:
     return generate(a.shape, lambda index: item(a, index).astype(dtype))
 
 
+def add_to(target: Any, value: Any) -> None:
+    value = as_array(value)
+    for_each(target.shape, lambda index: put(target, index, item(value, index), "add"))
+
+
 def delivered(result: Any, out: Any) -> Any:
     """Returns `result`, or else `out` with the result stored in it."""
     if out is None:
@@ -140,5 +181,8 @@ def delivered(result: Any, out: Any) -> Any:
 
 @CompileTime
 def require_castable(source: Any, target: Any) -> None:
-    if not (target.ir.is_float or np.can_cast(source.dtype, target.dtype, "same_kind")):
+    is_real_to_float = (
+        target.ir.is_float and not source.ir.is_complex
+    )  # NumPy knows little of bf16.
+    if not (is_real_to_float or np.can_cast(source.dtype, target.dtype, "same_kind")):
         raise TypeError(f"cannot write a result of {source.dtype} into an array of {target.dtype}")

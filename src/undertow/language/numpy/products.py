@@ -1,20 +1,20 @@
 """Products of arrays. Those of two float matrices go to BLAS, and the rest are loops."""
 
 import math
-import string
 from typing import Any
 
 import numpy as np
 
-from undertow.frontend.definitions.routine import CompileTime, Routine
+from undertow.frontend.definitions.routine import Routine
 from undertow.language.intrinsics import fma, require
 from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
     Shape,
+    add_to,
     as_array,
-    as_view,
     broadcast_shapes,
     common_dtype,
+    conjugated,
     copied,
     delivered,
     fold,
@@ -22,14 +22,17 @@ from undertow.language.numpy.primitives import (
     fortran,
     generate,
     in_parallel,
+    is_complex,
+    is_inexact,
+    is_short,
     item,
-    merge_axes,
     put,
+    real_dtype,
     require_equal,
     share_array,
-    some_axes,
     stretch,
     whole_array,
+    wide_dtype,
 )
 from undertow.language.numpy.reductions import float_sums
 
@@ -49,17 +52,20 @@ def _gemm(a: Any, b: Any, c: Any, *, flip_a: bool, flip_b: bool) -> None:
     fortran("blas.gemm", *letters, columns, rows, inner, 1.0, *operands, 1.0, *result, writes=(c,))
 
 
-@_gemm.portable_form
-def _(a: Any, b: Any, c: Any, *, flip_a: bool, flip_b: bool) -> None:
-    left, right = a.T if flip_a else a, b.T if flip_b else b
-
+def _add_product_by_loops(a: Any, b: Any, c: Any) -> None:
     def add_element(index: Shape) -> None:
         total = item(c, index)
-        for k in range(left.shape[1]):
-            total = fma(item(left, (index[0], k)), item(right, (k, index[1])), total)
+        for k in range(a.shape[1]):
+            x, y = item(a, (index[0], k)), item(b, (k, index[1]))
+            total = total + x * y if is_complex(c) else fma(x, y, total)
         put(c, index, total)
 
     for_each(c.shape, add_element)
+
+
+@_gemm.portable_form
+def _(a: Any, b: Any, c: Any, *, flip_a: bool, flip_b: bool) -> None:
+    _add_product_by_loops(a.T if flip_a else a, b.T if flip_b else b, c)
 
 
 @_gemm.forward_rule
@@ -75,6 +81,7 @@ def _(
 def _(
     a: Any, b: Any, c: Any, a_adj: Any, b_adj: Any, c_adj: Any, *, flip_a: bool, flip_b: bool
 ) -> None:
+    a, b = _conjugate_copy(a), _conjugate_copy(b)
     if flip_a:
         _gemm(b, c_adj, a_adj, flip_a=flip_b, flip_b=True)
     else:
@@ -83,6 +90,40 @@ def _(
         _gemm(c_adj, a, b_adj, flip_a=True, flip_b=flip_a)
     else:
         _gemm(a, c_adj, b_adj, flip_a=not flip_a, flip_b=False)
+
+
+def _conjugate_copy(a: Any) -> Any:
+    return generate(a.shape, lambda index: item(a, index).conj()) if is_complex(a) else a
+
+
+@Routine
+def _gram(a: Any, c: Any, *, flip: bool) -> None:
+    """Adds `a @ a.T` to `c`, or `a.T @ a` if `flip`. BLAS needs to compute only one triangle."""
+    n, inner = a.shape[::-1] if flip else a.shape
+    lower = np.zeros(c.shape, c.dtype)
+    operands = a, max(a.shape[1], 1), 0.0, lower, max(n, 1)
+    fortran("blas.syrk", "U", "N" if flip else "T", n, inner, 1.0, *operands, writes=(lower,))
+    add_to(c, generate(c.shape, lambda index: item(lower, (max(index), min(index)))))
+
+
+@_gram.portable_form
+def _(a: Any, c: Any, *, flip: bool) -> None:
+    _add_product_by_loops(a.T if flip else a, a if flip else a.T, c)
+
+
+@_gram.forward_rule
+def _(a: Any, c: Any, a_tan: Any, c_tan: Any, *, flip: bool) -> None:
+    half = np.zeros(c.shape, c.dtype)
+    _gram(a, c, flip=flip)
+    _gemm(a_tan, a, half, flip_a=flip, flip_b=not flip)
+    add_to(c_tan, half + half.T)
+
+
+@_gram.reverse_rule
+def _(a: Any, c: Any, a_adj: Any, c_adj: Any, *, flip: bool) -> None:
+    both = generate(c.shape, lambda index: item(c_adj, index) + item(c_adj, index[::-1]))
+    operands = (_conjugate_copy(a), both) if flip else (both, _conjugate_copy(a))
+    _gemm(*operands, a_adj, flip_a=False, flip_b=False)
 
 
 def _for_blas(a: Any, dtype: Any) -> Any:
@@ -94,23 +135,21 @@ def _for_blas(a: Any, dtype: Any) -> Any:
     return copied(a, dtype), False
 
 
-def add_product(a: Any, b: Any, result: Any) -> None:
-    """Adds the product of two matrices to a whole array of float32 or float64."""
-    (left, flip_a), (right, flip_b) = _for_blas(a, result.dtype), _for_blas(b, result.dtype)
-    if share_array(left, right):  # The arrays of a call must be distinct.
-        right = copied(right, result.dtype)
-    _gemm(left, right, result, flip_a=flip_a, flip_b=flip_b)
-
-
 def _product_by_blas(a: Any, b: Any, dtype: Any) -> Any:
     result = np.zeros((a.shape[0], b.shape[1]), dtype)
-    add_product(a, b, result)
+    (left, flip_a), (right, flip_b) = _for_blas(a, dtype), _for_blas(b, dtype)
+    if not share_array(left, right):
+        _gemm(left, right, result, flip_a=flip_a, flip_b=flip_b)
+    elif flip_a != flip_b:
+        _gram(left, result, flip=flip_a)
+    else:  # The arrays of a call must be distinct.
+        _gemm(left, copied(right, dtype), result, flip_a=flip_a, flip_b=flip_b)
     return result
 
 
 def _sum_of_products(count: Any, dtype: Any, left: Any, right: Any) -> Any:
     """Sums `left(k) * right(k)`, in float64 if they are floats."""
-    wide = np.float64 if dtype.kind == "f" else dtype
+    wide = wide_dtype(dtype) if is_inexact(dtype) else dtype
     return fold("add", (count,), lambda k: wide(left(k[0])) * wide(right(k[0])), dtype)
 
 
@@ -135,7 +174,9 @@ def _store_stacked_products(a: Any, b: Any, result: Any) -> None:
 
 
 def _matrix_product(a: Any, b: Any, dtype: Any, may_use_blas: bool) -> Any:
-    uses_blas = may_use_blas and dtype in (np.float32, np.float64) and not in_parallel()
+    uses_blas = may_use_blas and real_dtype(dtype) in (np.float32, np.float64) and not in_parallel()
+    # With a few columns or terms, loops are as fast, and can be fused with their neighbours.
+    uses_blas = uses_blas and not (is_short(b.shape[-1]) or is_short(a.shape[-1]))
     if uses_blas and b.ndim == 2:
         if a.ndim == 2:
             return _product_by_blas(a, b, dtype)
@@ -154,17 +195,17 @@ def _matrix_product(a: Any, b: Any, dtype: Any, may_use_blas: bool) -> Any:
 
 
 def _vector_times_matrix(x: Any, b: Any, dtype: Any) -> Any:
-    if dtype.kind != "f":
+    if not is_inexact(dtype):
         return _matrix_times_vector(np.swapaxes(b, -1, -2), x, dtype)
 
     def term(index: Shape) -> Any:
-        return np.float64(item(x, (index[-2],))) * item(b, index)
+        return wide_dtype(dtype)(item(x, (index[-2],))) * item(b, index)
 
-    return float_sums(b.shape, (b.ndim - 2,), term, dtype)
+    return float_sums(b.shape, (b.ndim - 2,), term, dtype, wide_dtype(dtype))
 
 
 def _matrix_times_vector(a: Any, x: Any, dtype: Any) -> Any:
-    if a.ndim == 2 and dtype.kind == "f" and whole_array(a.T) is not None:
+    if a.ndim == 2 and is_inexact(dtype) and whole_array(a.T) is not None:
         return _vector_times_matrix(x, a.T, dtype)
 
     def element(row: Shape) -> Any:
@@ -209,18 +250,18 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
         return delivered(left * right, out)
     if left.ndim == 1 or right.ndim <= 2:
         return matmul(left, right, out)
-    return delivered(tensordot(left, right, (-1, -2)), out)
+    return delivered(np.tensordot(left, right, (-1, -2)), out)
 
 
 @implements("np.vdot")
 def vdot(a: Any, b: Any) -> Any:
-    return matmul(as_array(a).reshape(-1), as_array(b).reshape(-1))
+    return matmul(conjugated(as_array(a).reshape(-1)), as_array(b).reshape(-1))
 
 
 @implements("np.inner")
 def inner(a: Any, b: Any) -> Any:
     a, b = as_array(a), as_array(b)
-    return dot(a, b) if a.ndim == 0 or b.ndim <= 1 else tensordot(a, b, (-1, -1))
+    return dot(a, b) if a.ndim == 0 or b.ndim <= 1 else np.tensordot(a, b, (-1, -1))
 
 
 @implements("np.outer")
@@ -241,81 +282,6 @@ def cross(a: Any, b: Any) -> Any:
 @implements("np.trace")
 def trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
     return np.sum(np.diagonal(as_array(a), offset, axis1, axis2), -1)
-
-
-@CompileTime
-def _contracted_axes(axes: Any, rank_a: int, rank_b: int) -> Any:
-    if isinstance(axes, int):
-        axes = tuple(range(-axes, 0)), tuple(range(axes))
-    return some_axes(axes[0], rank_a), some_axes(axes[1], rank_b)
-
-
-@implements("np.tensordot")
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    a, b = as_array(a), as_array(b)
-    axes_a, axes_b = _contracted_axes(axes, a.ndim, b.ndim)
-    free_a = [k for k in range(a.ndim) if k not in axes_a]
-    free_b = [k for k in range(b.ndim) if k not in axes_b]
-    left, right = a.transpose((*free_a, *axes_a)), b.transpose((*axes_b, *free_b))
-    rows, columns = left.shape[: len(free_a)], right.shape[len(axes_b) :]
-    summed = left.shape[len(free_a) :]
-    message = f"cannot contract shapes {a.shape} and {b.shape} over these axes"
-    require_equal(summed, right.shape[: len(axes_b)], message)
-    left = copied(left, a.dtype).reshape(math.prod(rows), math.prod(summed))
-    right = copied(right, b.dtype).reshape(math.prod(summed), math.prod(columns))
-    result = matmul(left, right)
-    return result.reshape(rows + columns) if rows + columns else result[0, 0]
-
-
-@CompileTime
-def _plan_einsum(subscripts: Any, ranks: tuple[int, ...]) -> Any:
-    """Numbers the letters, with those of the result first.
-
-    Returns the numbers of each operand's axes, the rank of the result, and for each number an
-    operand and an axis that have it.
-    """
-    if not isinstance(subscripts, str):
-        raise TypeError("`np.einsum` in a kernel takes its subscripts as a string")
-    text, arrow, result = subscripts.replace(" ", "").partition("->")
-    terms = text.split(",")
-    if len(terms) != len(ranks) or set(text + result) - set(string.ascii_letters + ".,"):
-        raise ValueError(f"the subscripts {subscripts!r} do not suit {len(ranks)} operands")
-    if not arrow:
-        result = "..." + "".join(sorted(c for c in text if c.isalpha() and text.count(c) == 1))
-    # Digits stand for the axes of an ellipsis, which are aligned at their end.
-    spare = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
-    digits = string.digits[: max(0, *spare)]
-    terms = [t.replace("...", digits[len(digits) - n :]) for t, n in zip(terms, spare, strict=True)]
-    result, given = result.replace("...", digits), "".join(terms)
-    fits = tuple(map(len, terms)) == ranks and "." not in given
-    if not fits or len(set(result)) < len(result) or not set(digits) <= set(result) <= set(given):
-        raise ValueError(f"the subscripts {subscripts!r} do not suit operands of ranks {ranks}")
-    letters = list(dict.fromkeys(result + given))
-    sources = [next((k, t.index(c)) for k, t in enumerate(terms) if c in t) for c in letters]
-    return tuple(tuple(map(letters.index, term)) for term in terms), len(result), tuple(sources)
-
-
-@implements("np.einsum")
-def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
-    arrays = [as_array(x) for x in operands]
-    terms, rank, sources = _plan_einsum(subscripts, tuple([a.ndim for a in arrays]))
-    extents = tuple([arrays[k].shape[axis] for k, axis in sources])
-    for a, term in zip(arrays, terms, strict=True):
-        message = f"an operand of shape {a.shape} does not suit the others in `np.einsum`"
-        require_equal(a.shape, tuple([extents[k] for k in term]), message)
-    if len(arrays) == 1 and len(extents) == rank > 0:
-        return merge_axes(as_view(operands[0]), terms[0])
-    dtype = common_dtype(*arrays)
-
-    def product(index: Shape) -> Any:
-        pairs = tuple(zip(arrays, terms, strict=True))
-        factors = [dtype(item(a, tuple([index[k] for k in term]))) for a, term in pairs]
-        return math.prod(factors[1:], start=factors[0])
-
-    def element(kept: Shape) -> Any:
-        return fold("add", extents[rank:], lambda summed: product(kept + summed), dtype)
-
-    return generate(extents[:rank], element)
 
 
 @implements("np.convolve")

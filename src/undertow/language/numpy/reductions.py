@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from undertow.frontend.definitions.routine import CompileTime
-from undertow.language.elementwise import detach, isfinite, sqrt, where
+from undertow.language.elementwise import detach, isfinite, where
 from undertow.language.intrinsics import require
 from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
     Shape,
     as_array,
-    common_dtype,
     constant,
     delivered,
     flat_unless,
@@ -22,20 +21,20 @@ from undertow.language.numpy.primitives import (
     generate,
     in_parallel,
     inserted,
+    is_inexact,
     item,
     named_dtype,
     one_axis,
     put,
     removed,
-    require_equal,
     some_axes,
-    stretch,
+    wide_dtype,
 )
 
 _ALL = slice(None)
 
 
-def _with_kept_axes(result: Any, axes: Shape, rank: int, keepdims: Any) -> Any:
+def with_kept_axes(result: Any, axes: Shape, rank: int, keepdims: Any) -> Any:
     if constant(keepdims) and rank:
         return as_array(result)[tuple([None if k in axes else _ALL for k in range(rank)])]
     return result
@@ -54,29 +53,29 @@ def reduce(a: Any, axis: Any, keepdims: Any, combine: Any) -> Any:
     result = generate(
         outer_shape, lambda outer: combine(inner_shape, lambda inner: item(moved, outer + inner))
     )
-    return _with_kept_axes(result, named, a.ndim, keepdims)
+    return with_kept_axes(result, named, a.ndim, keepdims)
 
 
-def _without(items: Shape, axes: Shape) -> Shape:
+def without(items: Shape, axes: Shape) -> Shape:
     return tuple([x for k, x in enumerate(items) if k not in axes])
 
 
-def float_sums(shape: Shape, axes: Shape, term: Any, finish: Any) -> Any:
-    """Sums `term(index)` over the axes in float64, and returns `finish` of each sum."""
-    kept = _without(tuple(range(len(shape))), axes)
+def float_sums(shape: Shape, axes: Shape, term: Any, finish: Any, wide: Any = np.float64) -> Any:
+    """Sums `term(index)` over the axes in the dtype `wide`, and returns `finish` of each sum."""
+    kept = without(tuple(range(len(shape))), axes)
     if 0 in axes and len(shape) - 1 in kept and not in_parallel():
         # Summing one column after another would read memory out of order.
-        totals = np.zeros(_without(shape, axes))
-        for_each(shape, lambda index: put(totals, _without(index, axes), term(index), "add"))
+        totals = np.zeros(without(shape, axes), wide)
+        for_each(shape, lambda index: put(totals, without(index, axes), term(index), "add"))
         return generate(totals.shape, lambda index: finish(item(totals, index)))
 
     def element(outer: Shape) -> Any:
         def reordered(inner: Shape) -> Any:
             return term(tuple([(outer + inner)[k] for k in _places(kept, len(shape))]))
 
-        return finish(fold("add", _without(shape, kept), reordered, np.float64))
+        return finish(fold("add", without(shape, kept), reordered, wide))
 
-    return generate(_without(shape, axes), element)
+    return generate(without(shape, axes), element)
 
 
 @CompileTime
@@ -87,16 +86,18 @@ def _places(kept: tuple[int, ...], rank: int) -> tuple[int, ...]:
 
 
 def _total_dtype(a: Any, dtype: Any) -> Any:
-    if a.dtype.kind == "f":
+    if is_inexact(a.dtype):
         return named_dtype(dtype, a.dtype)
     return named_dtype(dtype, np.uint64 if a.dtype.kind == "u" else np.int64)
 
 
 def folded(code: str, a: Any, axis: Any, dtype: Any, keepdims: Any) -> Any:
-    if code == "add" and dtype.kind == "f":
+    if code == "add" and is_inexact(dtype):
         axes = some_axes(axis, a.ndim)
-        sums = float_sums(a.shape, axes, lambda index: dtype(item(a, index)), dtype)
-        return _with_kept_axes(sums, axes, a.ndim, keepdims)
+        sums = float_sums(
+            a.shape, axes, lambda index: dtype(item(a, index)), dtype, wide_dtype(dtype)
+        )
+        return with_kept_axes(sums, axes, a.ndim, keepdims)
 
     def combine(shape: Shape, element: Any) -> Any:
         return fold(code, shape, lambda index: dtype(element(index)), dtype)
@@ -104,20 +105,49 @@ def folded(code: str, a: Any, axis: Any, dtype: Any, keepdims: Any) -> Any:
     return reduce(a, axis, keepdims, combine)
 
 
+def _masked(a: Any, mask: Any, neutral: Any) -> Any:
+    """Returns `a`, with `neutral` wherever the option `where` is false."""
+    a = as_array(a)
+    if mask is None:
+        return a
+    mask = as_array(mask)
+    require(mask.dtype.kind == "b", TypeError, "`where` must hold bools")
+    mask = np.broadcast_to(mask, a.shape)
+    return as_array(generate(a.shape, lambda i: where(item(mask, i), item(a, i), a.dtype(neutral))))
+
+
+def _including(result: Any, ufunc: Any, initial: Any) -> Any:
+    return result if initial is None else ufunc(result, result.dtype(initial))
+
+
 @implements("np.sum")
 def sum_(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = None,
 ) -> Any:
-    a = as_array(a)
-    return delivered(folded("add", a, axis, _total_dtype(a, dtype), keepdims), out)
+    a = _masked(a, where, 0)
+    total = folded("add", a, axis, _total_dtype(a, dtype), keepdims)
+    return delivered(_including(total, np.add, initial), out)
 
 
 @implements("np.prod")
 def prod(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = None,
 ) -> Any:
-    a = as_array(a)
-    return delivered(folded("mul", a, axis, _total_dtype(a, dtype), keepdims), out)
+    a = _masked(a, where, 1)
+    total = folded("mul", a, axis, _total_dtype(a, dtype), keepdims)
+    return delivered(_including(total, np.multiply, initial), out)
 
 
 def _require_elements(a: Any, axis: Any, name: str) -> None:
@@ -125,28 +155,52 @@ def _require_elements(a: Any, axis: Any, name: str) -> None:
         require(a.shape[k] != 0, ValueError, f"`{name}` of an empty array has no value")
 
 
-@implements("np.min", "np.amin")
-def amin(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
+def _extreme(code: str, a: Any, axis: Any, keepdims: Any, initial: Any, mask: Any) -> Any:
     a = as_array(a)
-    _require_elements(a, axis, "amin")
-    return delivered(folded("min", a, axis, a.dtype, keepdims), out)
+    if initial is None:
+        require(mask is None, ValueError, "with `where`, a minimum or maximum needs `initial`")
+        _require_elements(a, axis, "amin" if code == "min" else "amax")
+    neutral = initial if a.dtype.kind != "f" else math.inf if code == "min" else -math.inf
+    found = folded(code, _masked(a, mask, neutral), axis, a.dtype, keepdims)
+    return _including(found, np.minimum if code == "min" else np.maximum, initial)
+
+
+@implements("np.min", "np.amin")
+def amin(
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = None,
+) -> Any:
+    return delivered(_extreme("min", a, axis, keepdims, initial, where), out)
 
 
 @implements("np.max", "np.amax")
-def amax(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
-    a = as_array(a)
-    _require_elements(a, axis, "amax")
-    return delivered(folded("max", a, axis, a.dtype, keepdims), out)
+def amax(
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = None,
+) -> Any:
+    return delivered(_extreme("max", a, axis, keepdims, initial, where), out)
 
 
 @implements("np.any")
-def any_(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
-    return delivered(folded("max", as_array(a), axis, np.bool_, keepdims), out)
+def any_(
+    a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = None
+) -> Any:
+    return delivered(folded("max", _masked(a, where, 0), axis, np.bool_, keepdims), out)
 
 
 @implements("np.all")
-def all_(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
-    return delivered(folded("min", as_array(a), axis, np.bool_, keepdims), out)
+def all_(
+    a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = None
+) -> Any:
+    return delivered(folded("min", _masked(a, where, 1), axis, np.bool_, keepdims), out)
 
 
 @implements("np.count_nonzero")
@@ -157,102 +211,6 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
 @implements("np.ptp")
 def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
     return delivered(amax(a, axis, keepdims=keepdims) - amin(a, axis, keepdims=keepdims), out)
-
-
-def _means(a: Any, axes: Shape, dtype: Any) -> Any:
-    count = math.prod([a.shape[k] for k in axes])
-    return float_sums(a.shape, axes, lambda index: item(a, index), lambda s: dtype(s / count))
-
-
-@implements("np.mean")
-def mean(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False
-) -> Any:
-    a = as_array(a)
-    dtype = named_dtype(dtype, float_dtype(a.dtype))
-    require(dtype.kind == "f", TypeError, "the `dtype` of a mean must be a float in a kernel")
-    axes = some_axes(axis, a.ndim)
-    return delivered(_with_kept_axes(_means(a, axes, dtype), axes, a.ndim, keepdims), out)
-
-
-def _spread(a: Any, axis: Any, dtype: Any, ddof: Any, keepdims: Any, finish: Any) -> Any:
-    """Returns `finish` of the variance."""
-    dtype = named_dtype(dtype, float_dtype(a.dtype))
-    require(dtype.kind == "f", TypeError, "the `dtype` of a variance must be a float in a kernel")
-    axes = some_axes(axis, a.ndim)
-    centres = _means(a, axes, np.float64)
-    count = max(math.prod([a.shape[k] for k in axes]) - ddof, 0)
-
-    def square(index: Shape) -> Any:
-        centre = item(centres, _without(index, axes)) if centres.ndim else centres
-        return (item(a, index) - centre) ** 2
-
-    result = float_sums(a.shape, axes, square, lambda s: dtype(finish(s / count)))
-    return _with_kept_axes(result, axes, a.ndim, keepdims)
-
-
-@implements("np.var")
-def var(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: Any = 0,
-    keepdims: Any = False,
-) -> Any:
-    return delivered(_spread(as_array(a), axis, dtype, ddof, keepdims, np.float64), out)
-
-
-@implements("np.std")
-def std(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: Any = 0,
-    keepdims: Any = False,
-) -> Any:
-    return delivered(_spread(as_array(a), axis, dtype, ddof, keepdims, sqrt), out)
-
-
-@implements("np.average")
-def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False) -> Any:
-    if weights is None:
-        return mean(a, axis, keepdims=keepdims)
-    a, weights = as_array(a), as_array(weights)
-    message = f"weights of shape {weights.shape} do not suit an array of shape {a.shape}"
-    if weights.ndim == a.ndim:
-        require_equal(weights.shape, a.shape, message)
-    else:
-        require(axis is not None, TypeError, "`np.average` needs an `axis` for these weights")
-        along = one_axis(axis, a.ndim)
-        require_equal(weights.shape, (a.shape[along],), message)
-        weights = stretch(weights[(..., *(None,) * (a.ndim - 1 - along))], a.shape)
-    dtype = common_dtype(a, weights, float_dtype(a.dtype)(0))
-    total = sum_(weights, axis, dtype, keepdims=keepdims)
-    require(all_(total != 0), ZeroDivisionError, "the weights sum to zero")
-    return sum_(dtype(a) * weights, axis, keepdims=keepdims) / total
-
-
-@implements("np.cov")
-def cov(m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any = None) -> Any:
-    rows = _variables(m, rowvar)
-    if y is not None:
-        rows = np.concatenate((rows, _variables(y, rowvar)))
-    centred = as_array(rows - mean(rows, 1, np.float64, keepdims=True))
-    lost = ddof if ddof is not None else 0 if bias else 1
-    result = centred @ centred.T / max(rows.shape[1] - lost, 0)
-    if y is None and as_array(m).ndim == 1:
-        return result[0, 0]
-    require(len(rows) != 1, ValueError, "give `np.cov` a single variable as a vector")
-    return result
-
-
-def _variables(m: Any, rowvar: Any) -> Any:
-    """Returns a matrix with a row for each variable."""
-    m = as_array(m)
-    require(m.ndim in (1, 2), ValueError, "`np.cov` takes vectors and matrices")
-    return m[None] if m.ndim == 1 else m if constant(rowvar) else m.T
 
 
 def _position_of_best(a: Any, axis: Any, keepdims: Any, is_better: Any) -> Any:

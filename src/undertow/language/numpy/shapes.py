@@ -254,10 +254,18 @@ def _rolled(a: Any, shift: Any, axis: int) -> Any:
 @implements("np.repeat")
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     a, axis = flat_unless(a, axis)
-    is_number = not is_tuple(repeats) and repeats.ndim == 0
-    require(is_number, TypeError, "`np.repeat` in a kernel takes one number of repeats")
-    require(repeats >= 0, ValueError, "`repeats` must not be negative")
-    return _remapped(a, axis, a.shape[axis] * int(repeats), lambda k: k // max(int(repeats), 1))
+    counts, n = as_array(repeats), a.shape[axis]
+    require(counts.dtype.kind != "f", TypeError, "`repeats` must be integers")
+    require(np.all(counts >= 0), ValueError, "`repeats` must not be negative")
+    if counts.ndim == 0:
+        return _remapped(a, axis, n * int(repeats), lambda k: k // max(int(repeats), 1))
+    counts = np.broadcast_to(counts, (n,))
+    sources, start = np.empty(np.sum(counts, dtype=np.int64), np.int64), 0
+    for k in range(n):
+        for _ in range(int(item(counts, (k,)))):
+            put(sources, (start,), k)
+            start += 1
+    return _remapped(a, axis, len(sources), lambda k: item(sources, (k,)))
 
 
 @implements("np.tile")

@@ -1,7 +1,4 @@
-"""Linear systems and determinants by LAPACK, and their derivatives.
-
-LAPACK reads matrices by columns, so it is given transposed copies, which it may overwrite.
-"""
+"""Linear systems and determinants by LAPACK, and their derivatives."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,59 +10,51 @@ from undertow.language import small_linalg
 from undertow.language.elementwise import where
 from undertow.language.intrinsics import require
 from undertow.language.numpy import implements
+from undertow.language.numpy.matrices import (
+    LinAlgError,
+    by_columns,
+    over_stack,
+    square_matrices,
+    working_dtype,
+)
 from undertow.language.numpy.primitives import (
+    add_to,
+    adjoint,
     as_array,
+    conjugated,
     constant,
     copied,
-    for_each,
     fortran,
+    is_complex,
     is_small,
-    item,
-    put,
+    is_tuple,
+    real_dtype,
 )
 from undertow.language.small_linalg.elimination import MOST_ROWS
 
-LinAlgError = np.linalg.LinAlgError
+
+def _fits_registers(x: Any) -> Any:
+    return is_small(x, MOST_ROWS) and np.ndim(x) <= 2 and (is_tuple(x) or not is_complex(x))
 
 
-def working_dtype(*arrays: Any) -> Any:
-    return np.float32 if all([a.dtype == np.float32 for a in arrays]) else np.float64  # noqa: C419
-
-
-def one_matrix(a: Any, name: str) -> Any:
-    a = as_array(a)
-    require(a.ndim <= 2, TypeError, f"`{name}` takes one matrix in a kernel; loop over the stack")
-    require(a.ndim == 2, LinAlgError, f"`{name}` takes a matrix, not shape {a.shape}")
-    return a
-
-
-def square_matrix(a: Any, name: str) -> Any:
-    a = one_matrix(a, name)
-    require(a.shape[0] == a.shape[1], LinAlgError, f"`{name}` takes a square matrix, not {a.shape}")
-    return a
-
-
-def by_columns(a: Any) -> Any:
-    """Returns a copy of a matrix as LAPACK takes it, and its leading dimension."""
-    return copied(a.T, a.dtype), max(len(a), 1)
-
-
-def add_to(target: Any, value: Any) -> None:
-    value = as_array(value)
-    for_each(target.shape, lambda index: put(target, index, item(value, index), "add"))
-
-
-def _solved(routine: Any, a: Any, b: Any, name: str) -> Any:
-    """Returns what `routine(a, b, x)` adds to `x`. `b` is a vector or a matrix."""
-    a, b = square_matrix(a, name), as_array(b)
+def _solved(f: Any, a: Any, b: Any, name: str) -> Any:
+    """Returns `f(a, b)`, which takes two matrices. Here `b` may be a vector, and either a stack."""
+    a, b = square_matrices(a, name), as_array(b)
     message = f"`{name}` cannot take shapes {a.shape} and {b.shape}"
-    require(b.ndim in (1, 2), ValueError, message)
-    require(len(a) == len(b), ValueError, message)
+    require(b.ndim > 0, ValueError, message)
+    sides, dtype = b if b.ndim > 1 else b[:, None], working_dtype(a, b)
+    require(a.shape[-1] == sides.shape[-2], ValueError, message)
+    (x,) = over_stack(lambda *pair: (f(*pair),), ((sides.shape[-2:], dtype),), a, sides)
+    return x if b.ndim > 1 else copied(as_array(x)[..., 0], dtype)
+
+
+def _by_routine(routine: Any, a: Any, b: Any) -> Any:
+    """Returns what `routine(a, b, x)` adds to `x`."""
+    a, b = as_array(a), as_array(b)
     dtype = working_dtype(a, b)
-    sides = copied(b if b.ndim == 2 else b[:, None], dtype)
-    x = np.zeros(sides.shape, dtype)
-    routine(copied(a, dtype), sides, x)
-    return x if b.ndim == 2 else copied(x[:, 0], dtype)
+    x = np.zeros(b.shape, dtype)
+    routine(copied(a, dtype), copied(b, dtype), x)
+    return x
 
 
 @Routine
@@ -80,63 +69,84 @@ def _solve(a: Any, b: Any, x: Any) -> None:
 
 @_solve.forward_rule
 def _(a: Any, b: Any, x: Any, a_tan: Any, b_tan: Any, x_tan: Any) -> None:
-    solution = _solve_any_size(a, b)
+    solution = _by_routine(_solve, a, b)
     add_to(x, solution)
-    add_to(x_tan, _solve_any_size(a, b_tan - a_tan @ solution))
+    add_to(x_tan, _by_routine(_solve, a, b_tan - a_tan @ solution))
 
 
 @_solve.reverse_rule
 def _(a: Any, b: Any, x: Any, a_adj: Any, b_adj: Any, x_adj: Any) -> None:
-    side_adj = _solve_any_size(a.T, x_adj)
+    side_adj = _by_routine(_solve, adjoint(a), x_adj)
     add_to(b_adj, side_adj)
-    add_to(a_adj, -side_adj @ _solve_any_size(a, b).T)
+    add_to(a_adj, -side_adj @ adjoint(_by_routine(_solve, a, b)))
 
 
-def _solve_any_size(a: Any, b: Any) -> Any:
-    return _solved(_solve, a, b, "np.linalg.solve")
+def _solve_matrices(a: Any, b: Any) -> Any:
+    if _fits_registers(a) and _fits_registers(b):
+        return small_linalg.solve(a, b)
+    return _by_routine(_solve, a, b)
 
 
-def _invert_any_size(a: Any) -> Any:
-    return _solved(_solve, a, np.eye(len(a), dtype=working_dtype(a)), "np.linalg.inv")
+def _invert_by_lapack(a: Any) -> Any:
+    return _by_routine(_solve, a, np.eye(len(a), dtype=working_dtype(a)))
 
 
 @implements("np.linalg.solve")
 def solve(a: Any, b: Any) -> Any:
-    if is_small(a, MOST_ROWS) and is_small(b, MOST_ROWS):
+    if _fits_registers(a) and _fits_registers(b):
         return small_linalg.solve(a, b)
-    return _solve_any_size(a, b)
+    return _solved(_solve_matrices, a, b, "np.linalg.solve")
 
 
 @implements("np.linalg.inv")
 def inv(a: Any) -> Any:
-    if is_small(a, MOST_ROWS):
+    if _fits_registers(a):
         return small_linalg.inverse(a)
-    return _invert_any_size(square_matrix(a, "np.linalg.inv"))
+    a = square_matrices(a, "np.linalg.inv")
+    if a.ndim == 2:
+        return _invert_by_lapack(a)
+    return over_stack(lambda m: (inv(m),), ((a.shape[-2:], working_dtype(a)),), a)[0]
 
 
 @Routine
-def _log_determinant(a: Any, result: Any) -> None:
-    """Adds the sign to `result[0]`, and the logarithm of the magnitude to `result[1]`."""
+def _log_determinant(a: Any, sign: Any, logarithm: Any) -> None:
+    """Adds the sign, and the logarithm of the magnitude, to arrays of one element."""
     (factors, stride), n = by_columns(a), len(a)
     pivots, status = np.zeros(n, np.int32), np.zeros((), np.int32)
     fortran("lapack.getrf", n, n, factors, stride, pivots, status, writes=(factors, pivots, status))
-    sign, total = 1.0, np.float64(0)
+    product, total = a.dtype(1), np.float64(0)
     for k in range(n):
-        sign *= where((factors[k, k] < 0) == (pivots[k] == k + 1), -1, 1)
-        total += np.log(abs(factors[k, k]))
-    result[0] += where(status == 0, sign, 0)
-    result[1] += where(status == 0, total, -math.inf)
+        pivot = factors[k, k]
+        unit = pivot / abs(pivot) if is_complex(a) else where(pivot < 0, -1, 1)
+        product *= where(pivots[k] == k + 1, unit, -unit)
+        total += np.log(abs(pivot))
+    sign[0] += where(status == 0, product, 0)
+    logarithm[0] += where(status == 0, total, -math.inf)
 
 
 @_log_determinant.forward_rule
-def _(a: Any, result: Any, a_tan: Any, result_tan: Any) -> None:
-    _log_determinant(a, result)
-    result_tan[1] += np.sum(_invert_any_size(a).T * a_tan)
+def _(a: Any, sign: Any, logarithm: Any, a_tan: Any, sign_tan: Any, logarithm_tan: Any) -> None:
+    (unit, size), change = _slogdet(a), np.sum(_invert_by_lapack(a).T * a_tan)
+    sign[0] += unit
+    logarithm[0] += size
+    logarithm_tan[0] += change.real
+    if is_complex(a):
+        sign_tan[0] += 1j * unit * change.imag
 
 
 @_log_determinant.reverse_rule
-def _(a: Any, result: Any, a_adj: Any, result_adj: Any) -> None:
-    add_to(a_adj, result_adj[1] * _invert_any_size(a).T)
+def _(a: Any, sign: Any, logarithm: Any, a_adj: Any, sign_adj: Any, logarithm_adj: Any) -> None:
+    weight = logarithm_adj[0]
+    if is_complex(a):
+        weight = weight + 1j * (sign_adj[0] * conjugated(_slogdet(a)[0])).imag
+    add_to(a_adj, weight * adjoint(_invert_by_lapack(a)))
+
+
+def _slogdet(a: Any) -> Any:
+    dtype = working_dtype(a)
+    sign, logarithm = np.zeros(1, dtype), np.zeros(1, real_dtype(dtype))
+    _log_determinant(copied(a, dtype), sign, logarithm)
+    return sign[0], logarithm[0]
 
 
 class SlogdetResult(NamedTuple):
@@ -146,26 +156,28 @@ class SlogdetResult(NamedTuple):
 
 @implements("np.linalg.slogdet")
 def slogdet(a: Any) -> Any:
-    a = square_matrix(a, "np.linalg.slogdet")
-    result = np.zeros(2, working_dtype(a))
-    _log_determinant(copied(a, result.dtype), result)
-    return SlogdetResult(result[0], result[1])
+    a = square_matrices(a, "np.linalg.slogdet")
+    dtype = working_dtype(a)
+    return SlogdetResult(*over_stack(_slogdet, (((), dtype), ((), real_dtype(dtype))), a))
 
 
 @implements("np.linalg.det")
 def det(a: Any) -> Any:
-    if is_small(a, MOST_ROWS):
+    if _fits_registers(a):
         return small_linalg.det(a)
-    sign, logarithm = slogdet(square_matrix(a, "np.linalg.det"))
+    a = square_matrices(a, "np.linalg.det")
+    if a.ndim > 2:
+        return over_stack(lambda m: (det(m),), (((), working_dtype(a)),), a)[0]
+    sign, logarithm = _slogdet(a)
     return sign * np.exp(logarithm)
 
 
 @Routine
 def _solve_triangle(a: Any, b: Any, x: Any, *, lower: bool) -> None:
-    (triangle, stride), (sides, _) = by_columns(a), by_columns(b)
-    status = np.zeros((), np.int32)
-    arguments = len(a), b.shape[1], triangle, stride, sides, stride, status
-    fortran("lapack.trtrs", "L" if lower else "U", "N", "N", *arguments, writes=(sides, status))
+    # LAPACK only reads the triangle, so it is told to transpose it.
+    (sides, stride), status = by_columns(b), np.zeros((), np.int32)
+    arguments = len(a), b.shape[1], a, stride, sides, stride, status
+    fortran("lapack.trtrs", "U" if lower else "L", "T", "N", *arguments, writes=(sides, status))
     require(status == 0, LinAlgError, "the matrix is singular")
     add_to(x, sides.T)
 
@@ -180,14 +192,15 @@ def _(a: Any, b: Any, x: Any, a_tan: Any, b_tan: Any, x_tan: Any, *, lower: bool
 
 @_solve_triangle.reverse_rule
 def _(a: Any, b: Any, x: Any, a_adj: Any, b_adj: Any, x_adj: Any, *, lower: bool) -> None:
-    side_adj = substitute(a.T, x_adj, not lower)
-    full = -side_adj @ substitute(a, b, lower).T
+    side_adj = substitute(adjoint(a), x_adj, not lower)
+    full = -side_adj @ adjoint(substitute(a, b, lower))
     add_to(b_adj, side_adj)
     add_to(a_adj, np.tril(full) if lower else np.triu(full))
 
 
 def substitute(a: Any, b: Any, lower: bool) -> Any:
-    return _solved(lambda *arrays: _solve_triangle(*arrays, lower=lower), a, b, "solve_triangular")
+    """Solves for a matrix `b`, with one triangle of `a`."""
+    return _by_routine(lambda *arrays: _solve_triangle(*arrays, lower=lower), a, b)
 
 
 def _require_finite(check_finite: Any, a: Any, b: Any) -> None:
@@ -203,12 +216,22 @@ def solve_triangular(
     _require_finite(check_finite, a, b)
     trans, lower = constant(trans), bool(constant(lower))
     require(trans in (0, 1, 2, "N", "T", "C"), ValueError, f"`trans` cannot be {trans}")
-    return substitute(a, b, lower) if trans in (0, "N") else substitute(a.T, b, not lower)
+
+    def solve_one(triangle: Any, sides: Any) -> Any:
+        if trans in (0, "N"):
+            return substitute(triangle, sides, lower)
+        return substitute(triangle.T if trans in (1, "T") else adjoint(triangle), sides, not lower)
+
+    return _solved(solve_one, a, b, "solve_triangular")
 
 
 @implements("scipy.linalg.cho_solve")
 def cho_solve(c_and_lower: Any, b: Any, *, check_finite: Any = True) -> Any:
-    factor, lower = c_and_lower
-    _require_finite(check_finite, factor, b)
-    factor = factor if constant(lower) else factor.T
-    return substitute(factor.T, substitute(factor, b, True), False)
+    factors, lower = c_and_lower
+    _require_finite(check_finite, factors, b)
+
+    def solve_one(factor: Any, sides: Any) -> Any:
+        left, right = (factor, adjoint(factor)) if constant(lower) else (adjoint(factor), factor)
+        return substitute(right, substitute(left, sides, True), False)
+
+    return _solved(solve_one, factors, b, "cho_solve")

@@ -41,6 +41,10 @@ def add_into(target: Span, value: Span) -> None:
     if not layout.overlaps_itself:
         kernels.elementwise(np.add, [target, value], target)
         return
+    if layout.dtype.is_complex:
+        for k in (0, 1):
+            add_into(target.part(k), value.part(k))
+        return
     first, stop = layout.low // layout.dtype.size, layout.high // layout.dtype.size
     memory = target.seen_as(dense(layout.dtype, (stop - first,)), first)
     value = indexing.broadcast_to(value, layout.shape)

@@ -20,7 +20,7 @@ from undertow.runtime.devices import device_among
 from undertow.runtime.launch.dispatch import launch
 from undertow.runtime.launch.program import Program, compiler
 from undertow.runtime.memory.layout import Layout, dense, strided
-from undertow.runtime.memory.storage import Span, allocate
+from undertow.runtime.memory.storage import Span, allocate, split_complex
 
 Definition = Callable[..., Any]
 
@@ -78,7 +78,8 @@ def run(definition: Definition, /, *args: Any, **kwargs: Any) -> Any:
         slots = [copying.copy(x) if _overlaps(x, target) else x for x in slots]
     device = device_among(spans)
     outputs = [allocate(layout, device) for layout in plan.outputs]
-    launch(plan.program, slots + outputs)
+    everything = slots + outputs
+    launch(plan.program, split_complex(everything) if plan.program.takes_complex else everything)
     arrays = plan.arrays and results.ReturnedArrays(plan.arrays, slots, outputs[plan.value_count :])
     return _results(plan.returned, iter(outputs), arrays)
 

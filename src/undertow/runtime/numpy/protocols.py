@@ -87,6 +87,14 @@ def _stack(arrays: Sequence[Any], axis: int = 0) -> Any:
     return _view(np.moveaxis, stack(list(map(as_span, arrays))), 0, axis)
 
 
+def _repeat(a: Array, repeats: Any, axis: Any = None) -> Any:
+    """A kernel cannot return an array whose size depends on the counts, so this indexes."""
+    if not np.ndim(repeats):
+        return _launch(np.repeat, (a, repeats, axis), {})
+    a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    return a[(*[slice(None)] * axis, np.repeat(np.arange(a.shape[axis]), np.asarray(repeats)))]
+
+
 def _view(f: Any, span: Span, *args: Any, **kwargs: Any) -> Any:
     found = indexing.view_by(f, span, *args, **kwargs)
     return list(map(wrap, found)) if isinstance(found, list) else wrap(found)
@@ -116,6 +124,10 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
         if np.ndim(a) and 0 < np.ndim(b) <= 2
         else _launch(np.dot, (a, b), {})
     ),
+    np.repeat: _repeat,
+    np.real: lambda val: val.real,
+    np.imag: lambda val: val.imag,
+    np.angle: lambda z, deg=False: _elementwise(np.angle, z) * (180 / np.pi if deg else 1),
     np.copy: lambda a: a.copy(),
     np.reshape: lambda a, shape: a.reshape(shape),
     np.ravel: lambda a: a.ravel(),
@@ -174,7 +186,7 @@ def _as_argument(x: Any, is_sequence: bool) -> Any:
         return tuple(_as_argument(item, is_sequence) for item in x)
     if is_sequence and isinstance(x, np.ndarray) and x.dtype.kind in "iu":
         return _as_argument(x.tolist(), is_sequence)
-    is_number = isinstance(x, int | float | np.generic)
+    is_number = isinstance(x, int | float | complex | np.generic)
     return as_span(x) if is_operand(x) and not is_number else x
 
 

@@ -39,7 +39,7 @@ def assign(array: Array, key: Any, value: Any) -> None:
     if type(value) is Span:
         value = copying.moved(value, array.device)
     else:
-        value = as_span(array.dtype.type(value))
+        value = as_span(value if isinstance(value, complex) else array.dtype.type(value))
     launching.run(scatter, *_selection(array._span, key), value)
 
 
