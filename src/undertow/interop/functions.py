@@ -18,7 +18,7 @@ SpanFunction = Callable[[Sequence[Span]], list[Span]]
 
 # A template is a call's `(args, kwargs)` with this in place of each array.
 PLACEHOLDER = Ellipsis
-_SCALAR_TYPES = (float, int, bool, complex, str, type(None))
+SCALAR_TYPES = (float, int, bool, complex, str, type(None))
 
 
 def extract_arrays(
@@ -43,7 +43,7 @@ def _extract(is_array: Callable[[Any], bool], arrays: list[Any], x: Any) -> Any:
     if is_array(x):
         arrays.append(x)
         return PLACEHOLDER
-    if type(x) in _SCALAR_TYPES:
+    if type(x) in SCALAR_TYPES:
         return x
     leaves = [leaf for _, leaf in trees.leaves(x)]
     if not any(map(is_array, leaves)):
@@ -54,7 +54,7 @@ def _extract(is_array: Callable[[Any], bool], arrays: list[Any], x: Any) -> Any:
 def _insert(arrays: Iterator[Any], x: Any) -> Any:
     if x is PLACEHOLDER:
         return next(arrays)
-    if type(x) in _SCALAR_TYPES:
+    if type(x) in SCALAR_TYPES:
         return x
     leaves = [leaf for _, leaf in trees.leaves(x)]
     if not any(leaf is PLACEHOLDER for leaf in leaves):

@@ -12,7 +12,7 @@ from undertow.interop.torch import batching, eager, graphs
 from undertow.interop.torch.computations import Computation
 from undertow.interop.torch.tensors import is_inexact
 
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 def needs_graph_operator(tensors: Sequence[Tensor]) -> bool:
@@ -20,7 +20,7 @@ def needs_graph_operator(tensors: Sequence[Tensor]) -> bool:
     if torch._C._len_torch_dispatch_stack() or torch.compiler.is_exporting():
         return True
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
+        if type(tensor) not in PLAIN_TYPES or tensor.is_meta:
             return True
     return torch._C._get_tracing_state() is not None
 
@@ -55,15 +55,25 @@ def _restore(ctx: Any) -> list[Tensor]:
 # After a graph break, torch.compile would otherwise try to compile the derivatives' Python.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _backward(ctx: Any, needed: Sequence[bool], cotangents: Sequence[Any]) -> list[Tensor | None]:
+    return gradients(ctx.computation, _restore(ctx), needed, cotangents)
+
+
+def gradients(
+    computation: Computation,
+    inputs: Sequence[Tensor],
+    needed: Sequence[bool],
+    cotangents: Sequence[Any],
+) -> list[Tensor | None]:
+    """Returns a gradient for each input that is `needed`. A cotangent of None stands for zeros."""
     active = tuple([k for k, is_needed in enumerate(needed) if is_needed])
     outputs = tuple([k for k, g in enumerate(cotangents) if g is not None])
-    gradients: list[Tensor | None] = [None] * len(needed)
+    results: list[Tensor | None] = [None] * len(needed)
     if active and outputs:
-        vjp = ctx.computation.differentiated(Derivative("vjp", active, outputs))
-        found = apply(vjp, [*_restore(ctx), *[cotangents[k] for k in outputs]])
+        vjp = computation.differentiated(Derivative("vjp", active, outputs))
+        found = apply(vjp, [*inputs, *[cotangents[k] for k in outputs]])
         for k, gradient in zip(active, found, strict=True):
-            gradients[k] = gradient
-    return gradients
+            results[k] = gradient
+    return results
 
 
 class _Request:

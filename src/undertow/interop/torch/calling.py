@@ -14,6 +14,7 @@ from undertow.interop.captures import UndeclaredInput, intercept, undeclared_inp
 from undertow.interop.functions import Call, extract_arrays, without_transforms
 from undertow.interop.torch import autograd, captures, eager
 from undertow.interop.torch.computations import Computation, specs_of
+from undertow.interop.torch.replaying import find_replay
 from undertow.interop.torch.targets import FunctionTarget, Target
 from undertow.interop.torch.tensors import as_tensor, spec_of
 from undertow.runtime.array.host_array import Array, wrap
@@ -27,6 +28,10 @@ def _is_array(x: Any) -> bool:
 # When torch.compile leaves a call to eager mode, it must not go on to compile undertow's own code.
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def call(target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not (kwargs or target.is_operator):
+        replay, tensors = find_replay(target, args)
+        if replay:
+            return replay(tensors)
     template, arrays = extract_arrays(args, kwargs, _is_array)
     tensors = [unwrap_if_dead(as_tensor(x)) for x in arrays]
     computation = _describe(target, template, tensors)

@@ -2,7 +2,7 @@
 
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ class Target:
 
     handle: str
     f: Callable[..., Any]
+    # Each kind of call has its `Replay`, or None if it has come once, or False if it can have none.
+    replays: dict[Hashable, Any]
     memory: int | None = None
     is_operator = False
     is_linear = False
@@ -69,6 +71,7 @@ class FunctionTarget(Target):
     ) -> None:
         # The handle is unique across processes, because compiled graphs are cached on disk.
         self.handle, self.f, self.out, self.memory = uuid.uuid4().hex, f, out, memory
+        self.replays = {}
         _FUNCTIONS[self.handle] = self
 
     def output_specs(

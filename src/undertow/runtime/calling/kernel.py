@@ -66,6 +66,10 @@ class Launcher:
         self._extras = Extras()
         self._constants: frozenset[int] | None = None  # Annotations are resolved at the first call.
 
+    def current_captures(self) -> list[Captures]:
+        """Returns what each compiled signature has captured, unless that has been rebound."""
+        return [plan.captures for plan in [*self._plans.values()] if plan.captures.is_current()]
+
     def _find_constants(self) -> frozenset[int]:
         """Returns the positions of the `Const` parameters."""
         annotations = map(self._func.annotations.get, self._func.signature.parameters)

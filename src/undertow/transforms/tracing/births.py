@@ -7,6 +7,7 @@ recording installs a copy of the current handler that differs only in its name.
 import contextlib
 import ctypes
 import importlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,23 +37,35 @@ _capsule_of = ctypes.PYFUNCTYPE(_object, _pointer, _pointer, _pointer)(
 _allocate = ctypes.PYFUNCTYPE(_pointer, ctypes.c_size_t)(("PyMem_RawMalloc", ctypes.pythonapi))
 
 
+_table = ctypes.cast(_pointer_in(_multiarray._ARRAY_API, None), ctypes.POINTER(_pointer))
+_set_handler = ctypes.PYFUNCTYPE(_object, _object)(_table[_SET_HANDLER])
+_get_handler = ctypes.PYFUNCTYPE(_object)(_table[_GET_HANDLER])
+
+# An array may use its handler until the process ends, so a handler is never freed. These have no
+# arrays left, and can be used again.
+_spare: list[int] = []
+
+
 @contextlib.contextmanager
 def noting_births(serial: int) -> Iterator[None]:
     """Gives this number to each array that the thread makes inside the `with`."""
-    table = ctypes.cast(_pointer_in(_multiarray._ARRAY_API, None), ctypes.POINTER(_pointer))
-    set_handler = ctypes.PYFUNCTYPE(_object, _object)(table[_SET_HANDLER])
-    previous = ctypes.PYFUNCTYPE(_object)(table[_GET_HANDLER])()
-    # An array may use its handler until the process ends, so this memory is never freed.
-    size = ctypes.sizeof(_Handler)
-    address = _allocate(size + len(_CAPSULE) + 1)
+    previous, size = _get_handler(), ctypes.sizeof(_Handler)
+    try:
+        address = _spare.pop()
+    except IndexError:
+        address = _allocate(size + len(_CAPSULE) + 1)
     ctypes.memmove(address, _pointer_in(previous, _CAPSULE), size)
     ctypes.memmove(address + size, _CAPSULE, len(_CAPSULE) + 1)
     _Handler.from_address(address).name = f"{_PREFIX}{serial}".encode()
+    capsule = _capsule_of(address, address + size, None)
+    references = sys.getrefcount(capsule)
     try:
-        set_handler(_capsule_of(address, address + size, None))
+        _set_handler(capsule)
         yield
     finally:
-        set_handler(previous)
+        _set_handler(previous)
+        if sys.getrefcount(capsule) == references:
+            _spare.append(address)
 
 
 def is_born_since(array: Any, serial: int) -> bool:

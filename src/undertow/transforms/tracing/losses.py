@@ -20,7 +20,6 @@ from undertow.runtime.launch.dispatch import running
 from undertow.runtime.launch.program import Program, compiler, prepare
 from undertow.runtime.memory.layout import Shape, dense
 from undertow.runtime.memory.storage import Span, shape_only
-from undertow.transforms.reverse import Reverse
 from undertow.transforms.tracing.trace import Buffer, Launch, Step, Trace, View
 
 _MOST_LINKS = 8
@@ -34,8 +33,7 @@ def is_loss_recorded() -> bool:
 
 def seeded_scale() -> Span:
     """Returns the last input of a trace with a composed loss, for the running gradient."""
-    transform = running.transform
-    assert isinstance(transform, Reverse)
+    transform: Any = running.transform
     transform.loss_scale = transform.seed(scale := as_span(1.0))
     return scale
 

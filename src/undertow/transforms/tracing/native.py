@@ -1,7 +1,7 @@
 """Runs a trace on the CPU as tables of launches, with Python only at its callbacks."""
 
 import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from undertow.backends import interface
@@ -32,9 +32,12 @@ class NativeReplay:
     def __init__(self, trace: Trace, external: Sequence[Buffer], options: Options) -> None:
         self._trace, self._options = trace, options
         self._results = list(dict.fromkeys(view.buffer for view in trace.outputs))
+        self._result_layouts = [dense(U8, (buffer.nbytes,)) for buffer in self._results]
+        numbers = {buffer: k for k, buffer in enumerate(self._results)}
+        self._outputs = [(numbers[x.buffer], x.offset, x.layout) for x in trace.outputs]
         filled = {x: x.contents for x in trace.last_uses() if x.kind == "local" and x.contents}
         self.constants = list(filled.values())
-        self._constant_addresses = array.array("Q", [span.view[0] for span in self.constants])
+        self._constant_addresses = [span.view[0] for span in self.constants]
         self._contents = {buffer: (n, 0) for n, buffer in enumerate(filled, len(external))}
         self._places: dict[Buffer, Address] = {x: (n, 0) for n, x in enumerate(external)}
         first = len(external) + len(filled)
@@ -119,10 +122,18 @@ class NativeReplay:
 
     def __call__(self, addresses: Sequence[int]) -> list[Span]:
         """Returns the outputs."""
-        arena = Lease(self.arena.size)
-        results = {buffer: allocate(dense(U8, (buffer.nbytes,))) for buffer in self._results}
-        bases = array.array("Q", addresses) + self._constant_addresses
-        bases.extend([*[span.view[0] for span in results.values()], arena.address])
+        results = [allocate(layout) for layout in self._result_layouts]
+        self.run(addresses, [span.view[0] for span in results])
+        return [
+            Span(results[k].storage, results[k].view[0] + offset, layout)
+            for k, offset, layout in self._outputs
+        ]
+
+    def run(self, external: Iterable[int], results: Iterable[int]) -> None:
+        """Runs on these addresses. `results` has one for each distinct buffer of the outputs."""
+        arena = Lease(self.arena.size) if self.arena.size else None
+        addresses = [*external, *self._constant_addresses, *results, arena.address if arena else 0]
+        bases = array.array("Q", addresses)
         for table, names, callback in self.parts:
             if profiling.active:
                 _profile(table, names, bases)
@@ -130,10 +141,6 @@ class NativeReplay:
                 table.run(bases)
             if callback:
                 self._call_back(callback, bases)
-        return [
-            Span(results[buffer].storage, results[buffer].view[0] + offset, layout)
-            for buffer, offset, layout in self._trace.outputs
-        ]
 
     def _call_back(self, callback: Callback, bases: Sequence[int]) -> None:
         def span_of(view: View) -> Span:
