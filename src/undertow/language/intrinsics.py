@@ -60,6 +60,8 @@ def _bits(x: Any, dtype: Any) -> Any:
 weak = Builtin("weak", lambda x: np.asarray(x).item())
 # The result of `is_weak(x)` is known when compiling.
 is_weak = Builtin("is_weak", lambda x: type(x) in (bool, int, float, complex))
+# `uninitialised(shape, dtype)` makes a scratch array and, unlike `ut.empty`, does not clear it.
+uninitialised = Builtin("uninitialised", np.empty)
 # This is a constant `range` whose loop is always unrolled.
 unrolled = Builtin("unrolled", range)
 

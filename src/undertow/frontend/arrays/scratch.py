@@ -64,6 +64,12 @@ def _full(context: Context, shape: Any, fill_value: Any, dtype: Any = None) -> A
     return _allocate(context, extents, natural if dtype is None else dtype_of(dtype), fill_value)
 
 
+def uninitialised(context: Context, shape: Any, dtype: Any) -> View:
+    extents = shape if isinstance(shape, tuple) else (shape,)
+    sizes = [numbers.as_index(context.b, n, "an extent of a scratch array") for n in extents]
+    return context.view(context.b.alloc(dtype_of(dtype), sizes, zeroed=False), "")
+
+
 def _structs(kind: type, make_field: Callable[[Any], Any]) -> Struct:
     try:
         dtypes = element_types(kind)

@@ -135,6 +135,7 @@ MEANINGS: dict[str, Meaning] = {
     "bitcast": _bitcast,
     "weak": lambda context, x: elementwise.with_weakness(context.b, x, weak=True),
     "is_weak": lambda context, x: kind_of(tensors.items_of(tensors.operand(context.b, x))[0]).weak,
+    "uninitialised": scratch.uninitialised,
     "unrolled": _unrolled,
     "unroll_if_short": sequences.unroll_if_short,
     "require": _require,

@@ -65,6 +65,8 @@ def _is_indirect(ranges: Ranges, use: Op) -> bool:
     """Returns whether data chooses the row, so that the next row is no likelier than any other."""
     if use.code == "share":
         return any(_is_indirect(ranges, op) for op in ranges.nest.uses[use.result])
+    if _is_probe(ranges, use):
+        return True
     for index in use.indices[:-1] if use.code in ACCESSES else ():
         atoms = [
             atom for atom in ranges.congruent(index).atoms() if not ranges.is_launch_constant(atom)
@@ -72,6 +74,14 @@ def _is_indirect(ranges: Ranges, use: Op) -> bool:
         if atoms and all(atom.op and atom.op.code in ("index", "cast", "load") for atom in atoms):
             return True
     return False
+
+
+def _is_probe(ranges: Ranges, use: Op) -> bool:
+    """Returns whether it reads a few elements in each step of a `while`, as a search does."""
+    loops = ranges.nest.loops(use)[-2:]
+    if [loop.code for loop in loops] != ["while", "for"]:
+        return False
+    return (ranges[loops[1].args[0]].constant or LINE) < LINE
 
 
 def _exceeds(ranges: Ranges, array: Value, size: int) -> bool:

@@ -15,7 +15,7 @@ from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.reductions import reduction_kind
 from undertow.backends.cuda.schedule.sharing import Sharing, depends_on_order
 from undertow.backends.interface import Contiguity
-from undertow.ir.nodes import Block, Op, Value
+from undertow.ir.nodes import Block, Const, Op, Value
 from undertow.ir.operations import ACCESSES, LOOPS, WRITES
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import I64, U32, DType
@@ -190,6 +190,8 @@ class Mapper:
 
     def _step(self, index: Value, counter: Value) -> int | None:
         """Returns an index's growth with `counter`, away from borders, or None if irregular."""
+        if isinstance(index, Const):  # An index may be computed from floats, such as infinity.
+            return 0
         step = 0
         for monomial, c in self.ranges.congruent(index).terms.items():
             slopes = [1 if atom is counter else self._slope(atom, counter) for atom in monomial]
