@@ -17,6 +17,7 @@ nav:
       - jit.md
       - batching.md
       - operators.md
+      - geometry.md
       - frameworks.md
       - gpu.md
       - scale.md

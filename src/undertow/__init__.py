@@ -33,6 +33,7 @@ from undertow.transforms import (
     grad,
     hessian,
     hvp,
+    implicit,
     jacobian,
     jit,
     jvp,
@@ -63,6 +64,7 @@ __all__ = [
     "grad",
     "hessian",
     "hvp",
+    "implicit",
     "jacobian",
     "jit",
     "jvp",
@@ -87,6 +89,6 @@ pickles.restore_old_names()
 
 def __getattr__(name: str) -> Any:
     """These modules are imported on first use, since most programs need none of them."""
-    if name in ("jax", "mpi", "ops", "torch"):
+    if name in ("geometry", "jax", "mpi", "ops", "sparse", "torch"):
         return importlib.import_module(f"undertow.{name}")
     raise AttributeError(f"module 'undertow' has no attribute {name!r}")

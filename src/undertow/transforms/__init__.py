@@ -2,14 +2,15 @@
 
 Read `forward` and `reverse` first, which are the two kinds of transform. `tape` has what reverse
 mode records and its backward sweep, and `checkpoint` keeps that within a memory budget. The public
-functions are in `derivatives`, `jacobians`, `checking` and `custom`. `jitting` has `ut.jit`,
-which is built from `jitted` and `tracing`. `mapping` has `ut.vmap`, which `mapped` builds on the
-same recorder.
+functions are in `derivatives`, `jacobians`, `checking`, `custom` and `implicit`. `jitting` has
+`ut.jit`, which is built from `jitted` and `tracing`. `mapping` has `ut.vmap`, which `mapped` builds
+on the same recorder.
 """
 
 from undertow.transforms.checking import check_grads
 from undertow.transforms.custom import custom
 from undertow.transforms.derivatives import grad, hvp, jvp, value_and_grad, vjp
+from undertow.transforms.implicit import implicit
 from undertow.transforms.jacobians import hessian, jacobian
 from undertow.transforms.jitting import jit
 from undertow.transforms.mapping import vmap
@@ -20,6 +21,7 @@ __all__ = [
     "grad",
     "hessian",
     "hvp",
+    "implicit",
     "jacobian",
     "jit",
     "jvp",

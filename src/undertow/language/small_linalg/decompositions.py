@@ -15,9 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from undertow.frontend.definitions.annotations import Const
 from undertow.frontend.definitions.func import func, jvp_of
 from undertow.language.elementwise import detach, rsqrt, where
 from undertow.language.intrinsics import require, singular, unrolled
+from undertow.language.small_linalg.elimination import det
 from undertow.language.small_linalg.jacobi import eigenpairs, singular_triples
 from undertow.language.small_linalg.operands import (
     binary_magnitude,
@@ -71,7 +73,7 @@ def _diagonal(m: Any) -> Any:
 
 
 @func
-def _symmetric(m: Any) -> Any:
+def from_lower_triangle(m: Any) -> Any:
     """Returns the symmetric matrix that has the lower triangle of `m`."""
     return mat([[m[max(i, j), min(i, j)] for j in range(len(m))] for i in range(len(m))])
 
@@ -97,7 +99,7 @@ def eigh(m: Any) -> Any:
 
     It reads only the lower triangle of `m`.
     """
-    w, v = _eigh(_symmetric(_operand(m, "ut.eigh")))
+    w, v = _eigh(from_lower_triangle(_operand(m, "ut.eigh")))
     return cast_like(w, m), cast_like(v, m)
 
 
@@ -126,9 +128,21 @@ def _(m: Any, dm: Any) -> Any:
 
 
 @func
-def svd(m: Any) -> Any:
-    """Returns `(u, s, vt)` with `m == (u * s) @ vt`. `s` is descending and not negative."""
+def _handedness(m: Any) -> Any:
+    """Returns ones, but for a last -1 if the orthogonal matrix `m` is a reflection."""
+    return vec(*[1 for _ in range(len(m) - 1)], where(det(detach(m)) < 0, -1, 1))
+
+
+@func
+def svd(m: Any, signed: Const[bool] = False) -> Any:
+    """Returns `(u, s, vt)` with `m == (u * s) @ vt`. `s` is descending and not negative.
+
+    With `signed`, `u` and `vt` are rotations, and the last of `s` has the sign of `det(m)`.
+    """
     u, s, vt = _svd(_operand(m, "ut.svd"))
+    if signed:
+        left, right = _handedness(u), _handedness(vt)
+        u, s, vt = u * left, s * left * right, (vt.T * right).T
     return cast_like(u, m), cast_like(s, m), cast_like(vt, m)
 
 
@@ -165,11 +179,11 @@ def _polar_factor_3(m: Any) -> Any:
 def _(m: Any, dm: Any) -> Any:
     """The factor `r` rotates about the axis that solves (trace(s) I - s) axis = curl(r.T dm)."""
     r, shrink = _polar_factor_3(m), 1 / binary_magnitude(m)
-    s, p = _symmetric(r.T @ m) * shrink, r.T @ dm
+    s, p = from_lower_triangle(r.T @ m) * shrink, r.T @ dm
     a = vec(s[1, 1] + s[2, 2], -s[0, 1], -s[0, 2])
     b = vec(-s[0, 1], s[0, 0] + s[2, 2], -s[1, 2])
     c = vec(-s[0, 2], -s[1, 2], s[0, 0] + s[1, 1])
-    adjugate = _symmetric(mat((cross(b, c), cross(c, a), cross(a, b))))
+    adjugate = from_lower_triangle(mat((cross(b, c), cross(c, a), cross(a, b))))
     curl = vec(p[2, 1] - p[1, 2], p[0, 2] - p[2, 0], p[1, 0] - p[0, 1])
     axis = (
         _divide_by_gap(adjugate @ curl, dot(a, cross(b, c)), vec(detach(trace(s))), _POLAR) * shrink
@@ -182,4 +196,4 @@ def polar(m: Any) -> Any:
     """Returns `(r, s)` with `m == r @ s`. `r` is orthogonal, and `s` positive semidefinite."""
     value = _operand(m, "ut.polar")
     r = _polar_factor_2(value) if len(value) == 2 else _polar_factor_3(value)
-    return cast_like(r, m), cast_like(_symmetric(r.T @ value), m)
+    return cast_like(r, m), cast_like(from_lower_triangle(r.T @ value), m)

@@ -1,0 +1,1 @@
+"""The matrices and the solver behind `ut.sparse`."""

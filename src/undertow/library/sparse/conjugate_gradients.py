@@ -1,0 +1,234 @@
+"""`ut.sparse.cg`.
+
+One function, `_iterate`, holds the method. For a matrix it is compiled as a whole, and for a linear
+function Python runs it, and launches its kernels.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import undertow as ut
+from undertow.library.inputs import as_array, as_floats
+from undertow.library.sparse.matrices import Matrix, as_matrix, is_sparse, row_times
+from undertow.runtime.array.host_array import deliver, kind_among
+from undertow.runtime.launch.dispatch import in_force
+from undertow.runtime.memory.storage import ValueNeeded
+from undertow.transforms.linear_systems import Operands, System, require_constant, solve_system
+
+LinAlgError = np.linalg.LinAlgError
+
+
+def cg(a: Any, b: Any, x0: Any = None, rtol: float = 1e-8, maxiter: int | None = None) -> Any:
+    """Solves `a @ x == b` by conjugate gradients, until the residual is `rtol` times `b` in length.
+
+    `a` is symmetric and positive definite: a sparse or dense matrix, or a linear function of arrays
+    like `b`. It raises `LinAlgError` after `maxiter` steps, by default ten times the size of `b`.
+    A derivative takes one more solve, and reaches all that the function captures.
+    """
+    side = as_floats(b, "b")
+    start = None if x0 is None else as_floats(x0, "x0").to(side.device)
+    if start is not None and start.shape != side.shape:
+        raise ValueError(f"`x0` has shape {start.shape}, but `b` has {side.shape}")
+    most = 10 * side.size if maxiter is None else operator.index(maxiter)
+    if most < 0:
+        raise ValueError(f"`maxiter` cannot be negative: {most}")
+    system: _Solver
+    operands: Operands
+    if is_sparse(a):
+        a = as_matrix(a)
+        fits = side.shape in ((a.shape[1],), (a.shape[1], 1)) or a._is_in_blocks(side.shape)
+        if a.shape[0] != a.shape[1] or not fits:
+            raise ValueError(f"cannot solve with `a` of shape {a.shape} and `b` of {side.shape}")
+        side = side if side.dtype.itemsize >= a.dtype.itemsize else side.astype(a.dtype)
+        system, operands = _MatrixSolver(side, most), (a._values, a._indices, a._starts)
+    else:
+        function = a if callable(a) else _dense_product(as_floats(a, "a"), side)
+        system, operands = _for_function(function, side, most, kind_among([b]))
+    x = solve_system(system, False, side.reshape(-1), (rtol, *operands), (start,))
+    return deliver(x.reshape(side.shape)._span, kind_among([b]))
+
+
+def _dense_product(a: ut.Array, b: ut.Array) -> Callable[[Any], Any]:
+    if a.shape != b.shape[:1] * 2:
+        raise ValueError(f"cannot solve with `a` of shape {a.shape} and `b` of {b.shape}")
+    return lambda x: a @ x
+
+
+def _for_function(f: Any, b: ut.Array, most: int, kind: Any) -> tuple["_Solver", Operands]:
+    """Under a transform, the arrays that `f` captures become operands, which have derivatives."""
+    if in_force():
+        from undertow.transforms.tracing.closures import without_captures
+
+        try:
+            converted, captured = without_captures(f, b)
+            return _FunctionSolver(b, most, ut.jit(converted)), captured
+        except ValueNeeded:
+            pass
+    solver = _OpaqueSolver(b, most, lambda x: f(deliver(x.copy()._span, kind)))
+    if in_force():
+        require_constant(
+            lambda: f(np.zeros(b.shape, b.dtype)),
+            "the function given to ut.sparse.cg",
+            "write it with kernels, `ut.Array`s and `ut.sparse.matrix` only, and read no values",
+        )
+    return solver, ()
+
+
+class _Solver(System):
+    """Its first operand is `rtol`, and its vectors are flat."""
+
+    def __init__(self, like: ut.Array, most_steps: int) -> None:
+        self._shape, self._device, self._most_steps = like.shape, like.device, most_steps
+
+    def _run(self, operands: Operands, *state: Any) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def solve(self, b: Any, operands: Operands, transposed: bool, hints: Operands) -> Any:
+        """Only the user's own solve has a hint, which is `x0`. The others are for derivatives."""
+        b, rtol = as_array(b, "b").to(self._device), float(operands[0])
+        if not 0 <= rtol < math.inf:
+            raise ValueError(f"`rtol` cannot be {rtol}")
+        scale = float(ut.norm(b))  # Dividing by it keeps the squares in range.
+        if not math.isfinite(scale) and hints:
+            raise ValueError("`b` holds NaN or infinity")
+        if not 0 < scale < math.inf:
+            return ut.full_like(b, 0 * scale)
+        x, residual = ut.zeros_like(b), b / scale
+        if hints and hints[0] is not None:
+            x[...] = as_array(hints[0], "x0").reshape(-1).to(self._device) / scale
+            residual -= self.apply(x, operands)
+        most = self._most_steps if hints else max(self._most_steps, 10 * b.size)
+        vectors = x, residual, residual.copy(), ut.empty_like(b)
+        steps, square, is_definite = self._run(operands, *vectors, rtol**2, most)
+        if not square <= rtol**2:
+            raise LinAlgError(_failure(int(steps), float(square), bool(is_definite), rtol, hints))
+        if transposed:
+            self._require_symmetry(x, b / scale, operands, rtol)
+        return x * scale
+
+    def _require_symmetry(self, x: Any, b: Any, operands: Operands, rtol: float) -> None:
+        """Reverse mode needs the transposed system, so `x` must solve that one too."""
+        own, other = (ut.norm(b - self.product(x, operands, flip)) for flip in (False, True))
+        if other > 10 * (own + rtol + math.sqrt(np.finfo(b.dtype).eps)):
+            raise LinAlgError("ut.sparse.cg has no derivative here, since `a` is not symmetric")
+
+
+class _MatrixSolver(_Solver):
+    def _matrix(self, operands: Operands) -> Matrix:
+        values, indices, starts = (as_array(x, "a").to(self._device) for x in operands[1:])
+        return Matrix(values, indices, starts, None, (len(starts) - 1,) * 2)
+
+    def apply(self, x: Any, operands: Operands) -> Any:
+        return self._matrix(operands) @ as_array(x, "x").to(self._device)
+
+    def _run(self, operands: Operands, *state: Any) -> Any:
+        return _iterate_with_matrix(self._matrix(operands), *state)
+
+
+class _FunctionSolver(_Solver):
+    def __init__(self, like: ut.Array, most_steps: int, function: Callable[..., Any]) -> None:
+        super().__init__(like, most_steps)
+        self._function = function
+
+    def apply(self, x: Any, operands: Operands) -> Any:
+        x = as_array(x, "x").to(self._device).reshape(self._shape)
+        product = as_array(self._function(x, *operands[1:]), "a(x)")
+        if product.shape != self._shape:
+            raise ValueError(f"`a` must return the shape {self._shape}, not {product.shape}")
+        return product.reshape(-1)
+
+    def _run(self, operands: Operands, *state: Any) -> Any:
+        operands = [ut.asarray(x) for x in operands]
+
+        def multiply(x: Any, out: Any) -> Any:
+            return _store_product(x, self.apply(x, operands), out)
+
+        return _iterate(multiply, *state)
+
+
+class _OpaqueSolver(_FunctionSolver):
+    """Its function cannot be differentiated, so it is taken to be its own transpose."""
+
+    def product(self, x: Any, operands: Operands, transposed: bool) -> Any:
+        return self.apply(x, operands)
+
+    def varies_with(self, operands: Operands) -> list[int]:
+        return []
+
+
+def _failure(steps: int, square: float, is_definite: bool, rtol: float, hints: Operands) -> str:
+    task = "ut.sparse.cg" if hints else "the derivative of ut.sparse.cg"
+    if not is_definite:
+        cause = "`a` is singular or is not positive definite"
+    elif not math.isfinite(square):
+        cause = "`a` or `x0` holds NaN or infinity"
+    else:
+        cause = "raise `maxiter` or `rtol`, or check that `a` is symmetric"
+    return (
+        f"{task} did not converge: after {steps} steps the residual is {math.sqrt(square):.3g} of "
+        f"`b`, and `rtol` is {rtol:.3g}; {cause}"
+    )
+
+
+def _iterate(
+    multiply: Any, x: Any, residual: Any, direction: Any, product: Any, goal: Any, most: Any
+) -> Any:
+    """Returns the steps taken, the squared residual, and whether all curvatures were positive.
+
+    `multiply(v, out)` writes the product of the matrix with `v`, and returns `v @ out`.
+    """
+    steps, square, is_definite = 0, _advance(residual, direction, 0.0), True
+    while goal < square < math.inf and steps < most:
+        curvature = multiply(direction, product)
+        is_definite = is_definite and not curvature <= 0
+        if curvature == 0:
+            break
+        step = square / curvature
+        previous, square = square, _advance(residual, product, step)
+        _turn(x, direction, residual, step, square / previous)
+        steps += 1
+    return steps, square, is_definite
+
+
+@ut.kernel(checked=False)
+def _advance(residual: Any, product: Any, step: Any) -> Any:
+    square = np.float64(0)
+    for i in ut.parallel(len(residual)):
+        residual[i] -= residual.dtype.type(step) * product[i]
+        square += np.float64(residual[i]) ** 2
+    return square
+
+
+@ut.kernel(checked=False)
+def _turn(x: Any, direction: Any, residual: Any, step: Any, memory: Any) -> None:
+    for i in ut.parallel(len(x)):
+        x[i] += x.dtype.type(step) * direction[i]
+        direction[i] = residual[i] + x.dtype.type(memory) * direction[i]
+
+
+@ut.kernel(checked=False)
+def _store_product(x: Any, product: Any, out: Any) -> Any:
+    total = np.float64(0)
+    for i in ut.parallel(len(x)):
+        out[i] = product[i]
+        total += np.float64(x[i]) * product[i]
+    return total
+
+
+@ut.kernel(checked=False)
+def _iterate_with_matrix(
+    a: Matrix, x: Any, residual: Any, direction: Any, product: Any, goal: Any, most: Any
+) -> Any:
+    def multiply(v: Any, out: Any) -> Any:
+        total = np.float64(0)
+        for row in ut.parallel(len(v)):
+            element = row_times(a, row, lambda column: v[column])
+            out[row] = element
+            total += np.float64(v[row]) * element
+        return total
+
+    return _iterate(multiply, x, residual, direction, product, goal, most)

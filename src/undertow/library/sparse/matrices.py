@@ -1,0 +1,209 @@
+"""Sparse matrices in compressed rows. Blocks are stored as their numbers."""
+
+import operator
+import sys
+from typing import Any
+
+import numpy as np
+
+import undertow as ut
+from undertow.frontend.definitions.builtin import define
+from undertow.language.intrinsics import require
+from undertow.library.inputs import as_array, as_floats, as_integers, require_count
+from undertow.library.sparse.assembly import add_up, compress, expand_rows
+from undertow.runtime.array.host_array import deliver, kind_among
+
+
+@ut.struct
+class Matrix:
+    """A sparse matrix, made by `ut.sparse.matrix`. `shape` counts numbers, not blocks."""
+
+    _values: ut.Array
+    _indices: ut.Array  # These are columns. They are unsigned, so none is tested for wrapping.
+    _starts: ut.Array
+    _slots: ut.Array | None  # Each number that the matrix was given was added at its slot.
+    shape: tuple[int, int]
+
+    __array_ufunc__ = None  # NumPy then leaves `x @ a` to `__rmatmul__`.
+
+    def __repr__(self) -> str:
+        return f"<sparse matrix of shape {self.shape} and dtype {self.dtype}>"
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._values.dtype
+
+    @property
+    def T(self) -> "Matrix":
+        return matrix(self._values, self._indices, self._rows(), self.shape[::-1])
+
+    def with_values(self, values: Any) -> "Matrix":
+        """Returns what `matrix` would for these values and the same places, without sorting."""
+        if self._slots is None:
+            raise ValueError("a matrix that came from SciPy cannot take other values")
+        given = as_floats(values, "values").to(self._slots.device)
+        if given.shape != self._slots.shape:
+            raise ValueError(f"`values` must have shape {self._slots.shape}, not {given.shape}")
+        sums = ut.zeros(len(self._indices), given.dtype, given.device)
+        add_up(given.reshape(-1), self._slots.reshape(-1), sums)
+        return Matrix(sums, self._indices, self._starts, self._slots, self.shape)
+
+    def diagonal(self) -> Any:
+        """Returns the numbers on the main diagonal."""
+        out = ut.empty(min(self.shape), self.dtype, self._values.device)
+        _diagonal(self, out)
+        return deliver(out._span, kind_among([]) if out.device == "cpu" else None)
+
+    def to_scipy(self) -> Any:
+        """Returns a copy as a SciPy CSR array."""
+        import scipy.sparse
+
+        starts = np.array(self._starts, np.int32)
+        values, indices = np.array(self._values), np.array(self._indices, np.int32)
+        parts = values[: starts[-1]], indices[: starts[-1]], starts
+        return scipy.sparse.csr_array(parts, self.shape)
+
+    def __matmul__(self, x: Any) -> Any:
+        """Multiplies a vector, a dense matrix, a sparse one, or a vector with a row for a block."""
+        if is_sparse(x):
+            return self._times_sparse(as_matrix(x))
+        given = as_array(x, "x")
+        vector = given.reshape(-1) if self._is_in_blocks(given.shape) else given
+        if vector.ndim not in (1, 2) or len(vector) != self.shape[1]:
+            raise ValueError(f"cannot multiply shapes {self.shape} and {given.shape}")
+        dtype = np.result_type(self.dtype, vector.dtype)
+        out = ut.empty((self.shape[0], *vector.shape[1:]), dtype, vector.device)
+        multiply(self._on(vector.device), vector, out)
+        out = out if vector is given else out.reshape(-1, given.shape[1])
+        return deliver(out._span, kind_among([x]))
+
+    def __rmatmul__(self, x: Any) -> Any:
+        if is_sparse(x):
+            return as_matrix(x) @ self
+        return deliver((self.T @ as_array(x, "x").T).T._span, kind_among([x]))
+
+    def _is_in_blocks(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of this shape is one vector, with a row for each column of blocks."""
+        size = self._slots.shape[-1] if self._slots is not None and self._slots.ndim == 3 else 1
+        return size > 1 and shape == (self.shape[1] // size, size)
+
+    def _on(self, device: str) -> "Matrix":
+        if device == self._values.device:
+            return self
+        parts = self._values.to(device), self._indices.to(device), self._starts.to(device)
+        return Matrix(*parts, None, self.shape)
+
+    def _rows(self) -> ut.Array:
+        rows = ut.zeros_like(self._indices)  # Room to spare counts as zeros at (0, 0).
+        expand_rows(self._starts, rows)
+        return rows
+
+    def _times_sparse(self, other: "Matrix") -> "Matrix":
+        """Lists every product of two entries. Their number depends on the data."""
+        if self.shape[1] != other.shape[0]:
+            raise ValueError(f"cannot multiply shapes {self.shape} and {other.shape}")
+        starts, middle = np.array(other._starts, np.int64), np.array(self._indices, np.int64)
+        counts = np.diff(starts)[middle]
+        left = np.repeat(np.arange(len(middle)), counts)
+        right = np.arange(len(left)) + (starts[middle] + counts - np.cumsum(counts))[left]
+        values = self._values[left] * other._values[right]
+        shape = self.shape[0], other.shape[1]
+        return matrix(values, self._rows()[left], other._indices[right], shape)
+
+
+def matrix(values: Any, rows: Any = None, columns: Any = None, shape: Any = None) -> Matrix:
+    """Returns the matrix with `values[k]` at `(rows[k], columns[k])`. Duplicates are summed.
+
+    `values` may be square blocks, and the other three then count blocks. A SciPy sparse array may
+    take the place of all four.
+    """
+    if is_sparse(values) and rows is columns is shape is None:
+        return as_matrix(values)
+    values = as_floats(values, "values")
+    height, width = _extents(shape)
+    device = values.device
+    rows, columns = as_integers(rows, "rows", device), as_integers(columns, "columns", device)
+    size = values.shape[-1] if values.ndim == 3 else 1
+    if values.ndim not in (1, 3) or values.shape[1:] not in ((), (size, size)) or not size:
+        raise ValueError(f"`values` must have shape (n,) or (n, b, b), not {values.shape}")
+    if not rows.shape == columns.shape == values.shape[:1]:
+        raise ValueError(
+            f"there are {len(values)} values, but `rows` has shape {rows.shape} and `columns` "
+            f"has {columns.shape}"
+        )
+    require_count(values.size, "numbers in `values`")
+    require_count(max(height, width) * size, "rows or columns")
+    starts, slots = ut.empty(height * size + 1, ut.u32, device), ut.empty_like(values, ut.u32)
+    indices = ut.zeros(values.size, ut.u32, device)
+    compress(rows, columns, width, starts, indices, slots.reshape(len(values), size, size))
+    if not starts._span.storage.is_traced:  # Under `ut.jit`, no size may depend on the data.
+        indices = indices[: int(starts[-1])].copy()
+    empty = Matrix(values, indices, starts, slots, (height * size, width * size))
+    return empty.with_values(values)
+
+
+def is_sparse(a: Any) -> bool:
+    scipy = sys.modules.get("scipy.sparse")
+    return isinstance(a, Matrix) or bool(scipy and scipy.issparse(a))
+
+
+def as_matrix(a: Any) -> Matrix:
+    """Takes a `Matrix`, or a SciPy sparse array."""
+    if isinstance(a, Matrix):
+        return a
+    height, width = _extents(a.shape)
+    require_count(max(a.nnz, height, width), "entries, rows or columns")
+    a = a.tocsr(copy=True)
+    a.check_format(full_check=True)
+    indices, starts = (ut.asarray(x.astype(np.uint32)) for x in (a.indices, a.indptr))
+    return Matrix(as_floats(ut.asarray(a.data), "a"), indices, starts, None, (height, width))
+
+
+def _extents(shape: Any) -> tuple[int, int]:
+    try:
+        height, width = map(operator.index, shape)
+    except (TypeError, ValueError):
+        raise TypeError(f"`shape` must be two integers, not {shape!r}") from None
+    if min(height, width) < 0:
+        raise ValueError(f"`shape` cannot have a negative extent: {shape!r}")
+    return height, width
+
+
+@ut.func(checked=False)
+def row_times(a: Matrix, row: Any, element: Any) -> Any:
+    """Returns the product of one row with the vector that has `element(column)`."""
+    total = 0.0
+    for k in range(a._starts[row], a._starts[row + 1]):
+        total += a._values[k] * element(a._indices[k])
+    return total
+
+
+@ut.kernel(checked=False)
+def multiply(a: Matrix, x: Any, out: Any) -> None:
+    if x.ndim == 1:
+        for row in ut.parallel(len(out)):
+            out[row] = row_times(a, row, lambda column: x[column])
+    else:
+        for row, k in ut.parallel(*out.shape):
+            out[row, k] = row_times(a, row, lambda column: x[column, k])  # noqa: B023
+
+
+@ut.kernel(checked=False)
+def _diagonal(a: Matrix, out: Any) -> None:
+    for row in ut.parallel(len(out)):
+        total = 0.0
+        for k in range(a._starts[row], a._starts[row + 1]):
+            total += ut.where(a._indices[k] == row, a._values[k], 0)
+        out[row] = total
+
+
+@ut.func
+def _product_in_kernel(a: Matrix, x: Any) -> Any:
+    require(len(x) == a.shape[1], ValueError, f"cannot multiply shapes {a.shape} and {x.shape}")
+    dtype = (a._values.dtype.type(0) * x.dtype.type(0)).dtype
+    out = np.empty((len(a._starts) - 1, *x.shape[1:]), dtype)
+    multiply(a, x, out)
+    return out
+
+
+define(Matrix.__matmul__, _product_in_kernel)
