@@ -134,11 +134,35 @@ def test_two_variables_that_may_hold_one_array(x, steps):
     return other[0]  # here
 
 
-@fails(r"`u` has the shape \(7,\) before.*\(6,\) after", X, 2, error=ValueError)
-def test_a_shape_that_changes(u, steps):
-    for _ in range(steps):  # here
-        u = u[1:] + u[:-1]
-    return u
+@agrees((X, M, 0), (X, M, 3), (-abs(X), M, 2))
+def test_arrays_that_shrink(u, m, steps):
+    kept, last = u, u
+    for k in range(steps):
+        u, m = u[1:] + u[:-1], m[m[:, 0] > -0.5 * k, 1 - k % 2 :] * 2
+        if k:
+            kept = kept[kept > k]
+        last = u[u > 0]
+    while len(kept) > 1:
+        kept = kept[::2] * 1.5
+    return u, m, kept, last, len(u)
+
+
+def test_a_gradient_through_an_array_that_shrinks():
+    @ut.kernel
+    def bezier(points, t):
+        for _ in range(len(points) - 1):
+            points = (1 - t) * points[:-1] + t * points[1:]
+        return points[0]
+
+    assert np.allclose(ut.grad(bezier)(X[:4], 0.5), np.array([1, 3, 3, 1]) / 8)
+
+
+@fails(r"`u` has the shape \(7,\) before.*\(9,\) after", X, 9, error=ValueError)
+def test_an_array_cannot_grow_even_if_only_its_length_is_read(u, n):
+    for _ in range(n):  # here
+        if n > 2:
+            u = np.ones(n)
+    return len(u)
 
 
 @fails("`a` is an array of u8 on one path to here and of f64.*astype", np.ones(7, np.uint8), 2)

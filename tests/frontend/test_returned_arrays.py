@@ -31,10 +31,17 @@ def test_a_slice_whose_size_depends_on_data(x):
     return found[:count], x[count:]
 
 
-@fails("whose size depends on more than the shapes.*return a slice", X)
+@agrees((X,), (X * 2,), (X * 0,))
 def test_a_new_array_whose_size_depends_on_data(x):
-    y = np.zeros(int(x[2]))  # here
-    return y
+    x[2] += 1
+    return np.arange(int(x[2])) * x[0], np.ones((2, int(x[0]))).T, x.sum()
+
+
+def test_such_an_array_has_a_gradient_but_cannot_be_recorded():
+    repeated = ut.kernel(lambda x: np.full(int(x[2]), x[0] ** 2))
+    assert ut.grad(lambda x: ut.sum(repeated(x)))(X[:3]).tolist() == [3, 0, 0]
+    with pytest.raises(Exception, match=r"ut\.kernel|value"):
+        ut.jit(repeated)(X)
 
 
 @fails("cannot have the extent -1", -1, error=ValueError)

@@ -104,3 +104,24 @@ def test_derivatives():
         return y[y != 0] ** 2
 
     ut.check_grads(lambda x: mix(x, PICKS), (X + 0.1,), order=2)
+
+
+def masked_updates(x, k, scale):
+    m = x > 0
+    x[m] = np.sqrt(x[m]) * scale + 6 // k[m]
+    x[(x < 0) & m[::-1]] -= 1
+    x[k != 0] += abs(x[k != 0]) / k[k != 0]
+    back = x[::-1]
+    x[m] = back[m] * 2  # These overlap, so they are copied.
+    k[m] = k[m] * len(k[m])
+
+
+test_both_sides_share_a_mask = agrees((X[[0, 1, 3, 4]], K[:4], 2.0))(masked_updates)
+
+
+def test_a_shared_mask_needs_no_list_of_positions():
+    @ut.kernel
+    def rectify(x):
+        x[x < 0] = -(x[x < 0] ** 2)
+
+    assert "range" not in rectify.inspect(X)

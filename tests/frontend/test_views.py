@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import undertow as ut
-from tests.frontend.cases import M, X, agrees, fails
+from tests.frontend.cases import K, M, X, agrees, fails
 
 WIDE = np.sin(np.arange(42.0)).reshape(6, 7)
 CUBE = np.sin(np.arange(210.0)).reshape(5, 6, 7)
@@ -124,7 +124,7 @@ def test_run_time_slices_of_vectors(x, k):
 
 @fails("may share memory with `v`", X, 2)
 def test_reading_a_slice_of_a_vector_that_has_changed(x, k):
-    v = 2 * x[:5]
+    v = ut.vec(*x[:5])
     head = v[:k]
     v[0] = 1
     return head[0]  # here
@@ -191,14 +191,14 @@ def test_updating_integers_by_a_float(k):
 
 @fails("`v` may share memory", X)
 def test_asarray_does_not_copy_a_vector(x):
-    v = 2 * x[:3]
+    v = ut.vec(*x[:3])
     np.asarray(v)[0] = 0
     return v  # here
 
 
 @fails("`rows` may share memory with `v`", X)
 def test_reading_a_broadcast_vector_that_has_changed(x):
-    v = 2 * x[:3]
+    v = ut.vec(*x[:3])
     rows = np.broadcast_to(v, (2, 3))
     v[0] = 0
     return rows[0, 0]  # here
@@ -253,3 +253,40 @@ def test_derivatives_through_views(order):
         return (u.T[1:] * u.T[:-1]).sum() + x[5:9].sum()
 
     ut.check_grads(energy, (WIDE, X), order=order)
+
+
+@agrees((X, WIDE), (X[:2], WIDE[:1]), (X[:0], WIDE[:3]))
+def test_arithmetic_on_slices_that_are_cut_short(x, m):
+    total, head = 0.0, np.sin(x[:3]) * x[:3] + 1
+    for k in range(0, len(x), 5):
+        block = x[k : k + 5].copy()
+        total += (block * 2) @ x[k : k + 5] + np.sum(np.outer(block, block - 1)) + ut.norm(block)
+    return head, total, m[:5, :3] @ m[0, :3], m[:6, :2].sum(axis=0)
+
+
+@agrees((X, 3))
+def test_a_copy_of_a_short_slice_still_serves_as_a_vector(x, steps):
+    v = x[:3].copy()
+    for _ in range(steps):
+        v[0] += 1
+        v = ut.cross(v, ut.vec(0.0, 1.0, 1.0))
+    return v, ut.norm(2 * x[:6])
+
+
+@agrees((M,))
+def test_assigning_a_shape(m):
+    a = m * 2
+    same, rows = a, a[1:]
+    a.shape = rows.shape = -1
+    same[4] = 0
+    return a, rows
+
+
+@fails("cannot assign `m.shape`.*reshape", M)
+def test_the_shape_of_an_argument_stays(m):
+    m.shape = 12  # here
+
+
+@fails("`k` holds i64, so a float result", K, error=TypeError)
+def test_an_update_never_truncates_an_array(k):
+    k *= 0.5  # here

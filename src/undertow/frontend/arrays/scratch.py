@@ -101,6 +101,9 @@ def _full_like(context: Context, a: Any, fill_value: Any, dtype: Any = None) -> 
 def copy(context: Context, view: View) -> Any:
     """A small part of an array becomes a vector or matrix; anything else, a scratch array."""
     b = context.b
+    if whole_arrays.may_be_cut(context, [view]):
+        copied = whole_arrays.copy(context, view)
+        return whole_arrays.as_short_slice(b, copied, view.small_shape or ())
     if view.small_shape is not None:
         return access.load(b, view)
     return whole_arrays.copy(context, view)

@@ -75,7 +75,7 @@ def _axes_used(key: View) -> int:
     return len(key.extents) if key.dtype is BOOL else 1
 
 
-def _require_mask_shape(b: Builder, mask: View, extents: Sequence[Value]) -> None:
+def require_mask_shape(b: Builder, mask: View, extents: Sequence[Value]) -> None:
     rank = len(extents)
     message = (
         f"a mask of shape {access.shape_template(0, rank)} cannot index axes "
@@ -112,7 +112,7 @@ def _resolve(context: Context, selection: Selection) -> tuple[list[Value], Calla
     own, columns = access.dims(b, view), list[View]()
     for key in selection.keys:
         if key.dtype is BOOL:
-            _require_mask_shape(b, key, own[len(columns) :][: len(key.extents)])
+            require_mask_shape(b, key, own[len(columns) :][: len(key.extents)])
             columns += _true_positions(context, key)
         else:
             columns.append(
@@ -180,7 +180,7 @@ def _write_where(context: Context, selection: Selection, value: Scalar, code: st
     """Writes one number wherever a mask is true, with no list of the positions."""
     b, view, (mask,) = context.b, selection.view, selection.keys
     extents, rank = access.dims(b, view), len(mask.extents)
-    _require_mask_shape(b, mask, extents[:rank])
+    require_mask_shape(b, mask, extents[:rank])
     mask = whole_arrays.copy(context, mask) if mask.memory.overlaps(view.memory) else mask
 
     def assign(index: Index) -> None:

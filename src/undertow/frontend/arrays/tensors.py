@@ -103,15 +103,20 @@ def broadcast(x: Operand, shape: Shape) -> Sequence[Scalar]:
         raise mistyped(f"expected {describe_shape(shape)}, not {describe(x)}") from None
 
 
+def common_shape(shapes: Sequence[Shape]) -> Shape | None:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        return None
+
+
 def each(b: Builder, f: Callable[..., Scalar], *values: Any) -> Operand:
     """Applies `f` elementwise, with NumPy's broadcasting."""
     if all(isinstance(x, Scalar) for x in values):
         return f(*values)
     xs = operands(b, values)
-    try:
-        shape = np.broadcast_shapes(*map(shape_of, xs))
-    except ValueError:
-        raise mistyped(f"shapes do not match: {' and '.join(map(describe, xs))}") from None
+    if (shape := common_shape([shape_of(x) for x in xs])) is None:
+        raise mistyped(f"shapes do not match: {' and '.join(map(describe, xs))}")
     return make(b, shape, list(map(f, *(broadcast(x, shape) for x in xs))))
 
 

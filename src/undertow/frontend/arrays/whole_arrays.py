@@ -14,9 +14,31 @@ from undertow.ir.nodes import Value, const
 
 Index = tuple[Value, ...]
 
+_LONGEST_TINY_SLICE = 4
+
 
 def is_long(value: Any) -> bool:
     return isinstance(value, View) and value.small_shape is None
+
+
+def may_be_cut(context: Context, values: Sequence[Any], anywhere: bool = True) -> bool:
+    """Whether an operation on short slices should allow for their being cut, as NumPy's does.
+
+    It does not where they are likely to be vectors, which are much faster: beside a vector, in a
+    parallel loop, or if they are tiny. Tiny ones count outside all loops, though, with `anywhere`.
+    """
+    short = [x.small_shape or () for x in values if isinstance(x, View) and x.may_be_cut_short]
+    if not short or context.in_parallel or any(isinstance(x, Tensor | tuple) for x in values):
+        return False
+    is_tiny = max(map(max, short)) <= _LONGEST_TINY_SLICE
+    return not is_tiny or (anywhere and not context.b.is_in_loop)
+
+
+def as_short_slice(b: Builder, view: View, shape: Sequence[int]) -> View:
+    """Returns a new array as one that serves as a vector or matrix if it has this shape."""
+    view.memory.frozen = None  # A vector that is read from it may change, and then replaces it.
+    pairs = zip(views.window_of(b, view).axes, shape, strict=True)
+    return views.with_axes(b, view, [replace(axis, full_extent=n) for axis, n in pairs])
 
 
 def generate(
@@ -71,7 +93,12 @@ def each(context: Context, f: Callable[..., Scalar], *values: Any) -> Any:
     """Applies `f` elementwise to numbers, vectors, matrices or arrays, with broadcasting."""
     b = context.b
     if not any(map(is_long, values)):
-        return tensors.each(b, f, *values)
+        if not may_be_cut(context, values):
+            return tensors.each(b, f, *values)
+        shape = tensors.common_shape([x.small_shape or () for x in values if isinstance(x, View)])
+        cut = (access.assume_cut(b, x) if isinstance(x, View) else x for x in values)
+        result = each(context, f, *cut)
+        return as_short_slice(b, result, shape) if shape and len(shape) <= 2 else result
     operands: list[Any] = [_as_operand(b, x) for x in values]
     if all(_serves_as_tensor(context, x, operands) for x in operands if is_long(x)):
         return tensors.each(b, f, *operands)

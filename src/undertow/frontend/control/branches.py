@@ -48,7 +48,7 @@ def branch(context: Context, condition: Value, then: Arm, otherwise: Arm) -> Any
         block.ops += tail.ops
     merged = iter(_emit(context, condition, *blocks))
     for cell, form in zip(cells, forms, strict=True):
-        context.write(cell, fill(form, merged, cell.name))
+        context.write(cell, fill(b, form, merged, cell.name))
     return outcome.value
 
 

@@ -59,7 +59,7 @@ def _replace_list(context: Context, cell: Cell, new: LocalList | GrowingList) ->
     """Gives `new` to every variable that holds the list in `cell`."""
     old = cell.value
     cells = {cell: None} | {c: None for f in context.frames for c in f.variables.values()}
-    if not isinstance(old, LocalList) or any(old is x for c in cells for x in _inside(c.value)):
+    if not isinstance(old, LocalList) or any(old is x for c in cells for x in inside(c.value)):
         raise Unsupported(
             f"a list cannot be changed in a kernel, unless it is made there and only variables "
             f"hold it, which is not known of `{cell.name}`",
@@ -69,7 +69,7 @@ def _replace_list(context: Context, cell: Cell, new: LocalList | GrowingList) ->
         context.write(holder, new)
 
 
-def _inside(value: Any) -> Iterator[Any]:
+def inside(value: Any) -> Iterator[Any]:
     """Yields all that a container holds, at any depth."""
     if isinstance(value, Struct):
         value = tuple(cell.value for cell in value.cells)
@@ -77,7 +77,7 @@ def _inside(value: Any) -> Iterator[Any]:
         value = tuple(value.entries.values())
     for part in value if isinstance(value, tuple) else ():
         yield part
-        yield from _inside(part)
+        yield from inside(part)
 
 
 def refuse_appends_to_sequence(context: Context, node: ast.For) -> None:

@@ -293,7 +293,7 @@ class _SerialLoop:
             results = b.emit("for", (self.count, *inits), types, (block,), Loop()).results
         finals = iter(results)
         for cell, form in forms.items():
-            context.write(cell, fill(form, finals, cell.name))
+            context.write(cell, fill(b, form, finals, cell.name))
         after_loop(context)
         return 0
 
@@ -308,6 +308,7 @@ class _SerialLoop:
         is_new = any(buffer.view is None for buffer in entry | last)
         with self.context.b.at(self.depth):
             rebinding.allocate(self.context, TRUE, entry, last, [block])
+        is_new |= rebinding.allow_resizing(self.context.b, last, block)
         return rebinding.link(entry, self.start) | rebinding.link(last, self.start) | is_new
 
     def _fill_buffers_on_entry(self, forms: Forms, entries: Forms) -> None:
@@ -355,7 +356,7 @@ class _SerialLoop:
         with context.region() as region:
             values = iter(params)
             for cell, form in self.carried.items():
-                context.write(cell, fill(form, values, cell.name))
+                context.write(cell, fill(b, form, values, cell.name))
                 self.tops[cell] = cell.value
             for cell in self.outputs:
                 context.write(cell, self.unset)
@@ -432,8 +433,8 @@ class _SerialLoop:
             elif cell.name and isinstance(cell.value, Unusable):
                 entries[cell] = UNASSIGNED
             forms[cell] = join(entries[cell], lasts[cell], self.start)
-            block.params += _params([forms[cell]])
         self._fill_buffers_at_end(block, forms, entries, lasts)
+        block.params += _params(form for cell, form in forms.items() if cell not in self.carried)
         nexts = [v for cell, form in forms.items() for v in supply(b, form, lasts[cell])]
         block.yields = (repeats, *nexts) if self.count is None else tuple(nexts)
         return entries, forms

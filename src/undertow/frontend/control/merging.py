@@ -36,9 +36,11 @@ from undertow.frontend.values.traced import (
     known,
     number,
 )
+from undertow.frontend.values.windows import Axis, Window
+from undertow.ir.attributes import Bounds, Failure
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import Value, const
-from undertow.ir.types import DType
+from undertow.ir.nodes import ZERO, Value, const
+from undertow.ir.types import I64, DType
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Buffer:
     rank: int
     element: int
     view: View | Unusable | None = None
+    is_resizable: bool = False  # If so, the array is a corner of `view`, and its extents are holes.
 
     @staticmethod
     def like(view: View) -> "Buffer":
@@ -253,6 +256,8 @@ def _describe(form: Any) -> str:
 def holes(form: Any) -> Iterator[Hole]:
     if isinstance(form, Hole):
         yield form
+    elif isinstance(form, Buffer) and form.is_resizable:
+        yield from [Hole(Kind(I64, weak=True))] * form.rank
     elif isinstance(form, Node) and form.merged:
         for part in form.parts:
             yield from holes(part)
@@ -300,6 +305,8 @@ def supply(b: Builder, form: Any, path: Any) -> Iterator[Value]:
         yield from (zero for hole in holes(form) for zero in hole.zeros())
     elif isinstance(form, Hole):
         yield from form.supply(b, path)
+    elif isinstance(form, Buffer) and form.is_resizable:
+        yield from checked_extents(b, form, path.like)
     elif isinstance(form, Node) and form.merged:
         if isinstance(path, Scalar):  # A partial sum is broadcast.
             yield from (v for hole in holes(form) for v in hole.supply(b, path))
@@ -308,6 +315,32 @@ def supply(b: Builder, form: Any, path: Any) -> Iterator[Value]:
             path = snapshot(access.load(b, path.like), {})
         for part, supplied in zip(form.parts, path.parts, strict=True):
             yield from supply(b, part, supplied)
+
+
+def extents_of(b: Builder, source: View | Tensor) -> list[Value]:
+    return access.dims(b, source) if isinstance(source, View) else list(map(const, source.shape))
+
+
+def checked_extents(b: Builder, buffer: Buffer, source: View | Tensor) -> list[Value]:
+    """Returns the extents of `source`, and tests that it suits the buffer.
+
+    The test is an optional `index` that the extents depend on, so that it disappears with a copy
+    that nothing reads. A variable may thus be reused for arrays of several shapes.
+    """
+    target = buffer.view
+    assert isinstance(target, View)
+    old, new = access.dims(b, target), extents_of(b, source)
+    tests = map(functools.partial(b, "le" if buffer.is_resizable else "eq"), new, old)
+    suits = functools.reduce(functools.partial(b, "and"), tests)
+    message = (
+        f"{access.escape(target.label)} has the shape {access.shape_template(2, len(old))} before "
+        f"this loop and {access.shape_template(2 + len(old), len(new))} after an iteration; "
+        "a kernel cannot give it more room, so make an array of the greatest size and use slices"
+    )
+    bounds = Bounds(Failure(ValueError, message), required=target.memory.is_read)
+    zero = b.index(b("select", suits, 0, 1), const(1), (*old, *new), bounds)
+    target.memory.shape_tests += [zero.op] if zero.op else []
+    return [b("add", n, zero) for n in (new if buffer.is_resizable else old)]
 
 
 def buffer_sources(form: Any, path: Any) -> Iterator[tuple[Buffer, View | Tensor]]:
@@ -327,7 +360,7 @@ def buffer_sources(form: Any, path: Any) -> Iterator[tuple[Buffer, View | Tensor
             yield from buffer_sources(part, supplied)
 
 
-def fill(form: Any, values: Iterator[Value], name: str = "") -> Any:
+def fill(b: Builder, form: Any, values: Iterator[Value], name: str = "") -> Any:
     """Returns the value of `form`, with the next of `values` in each hole."""
     if isinstance(form, Hole):
         filled = form.fill(values)
@@ -337,13 +370,18 @@ def fill(form: Any, values: Iterator[Value], name: str = "") -> Any:
     if isinstance(form, Buffer):
         if not isinstance(form.view, View):
             return form.view or _ESCAPES
-        return replace(form.view, name=name if name.isidentifier() else "")
+        view = replace(form.view, name=name if name.isidentifier() else "")
+        if not form.is_resizable:
+            return view
+        # The `min` changes nothing, but is a bound for the host and for later buffers.
+        axes = tuple(Axis(b("min", next(values), n), k) for k, n in enumerate(access.dims(b, view)))
+        return replace(view, window=Window((ZERO,) * form.rank, axes))
     if not isinstance(form, Node):
         return form
     like = form.like
     if not form.merged:
         return like
-    parts = [fill(part, values, name) for part in form.parts]
+    parts = [fill(b, part, values, name) for part in form.parts]
     if isinstance(like, Tensor):
         return Tensor(like.shape, parts[0], form.sources)
     if isinstance(like, Struct):

@@ -6,6 +6,8 @@
 
 Arrays do not flow through the IR's branches and loops, so each path copies its array into a buffer
 that was allocated beforehand. A copy that nothing reads is dead code, and fusion removes many more.
+An array whose size changes, as in `x = x[x > 0]`, lies in a corner of a buffer with room for the
+largest, and its extents flow through the branch or loop as numbers.
 
 In Python the variable would be one of those arrays, and not a copy. The buffer and the arrays that
 it may stand for are therefore `Memory.partners`, and writing one makes the others unusable. A
@@ -18,10 +20,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from undertow.frontend.arrays import access, whole_arrays
-from undertow.frontend.control.merging import Buffer, buffer_sources
+from undertow.frontend.arrays.extents import upper_bound
+from undertow.frontend.control.merging import Buffer, buffer_sources, checked_extents, extents_of
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import Memory, Mutable, Tensor, Unusable, View
-from undertow.ir.attributes import Bounds, Failure
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import TRUE, Block, Const, Value, const
 from undertow.ir.scalar import SCALAR
@@ -50,13 +52,48 @@ def allocate(
     b = context.b
     for buffer in [buffer for buffer in first | second if buffer.view is None]:
         sources = [path[buffer] for path in (first, second) if buffer in path]
-        own = [n for x in sources[: 1 if condition is TRUE else 2] for n in _extents(b, x)]
+        own = [n for x in sources[: 1 if condition is TRUE else 2] for n in extents_of(b, x)]
         if (outer := hoisted_extents(b, own, blocks)) is None:
+            outer = hoisted_extents(b, own, blocks, or_bounds=True)
+            buffer.is_resizable = outer is not None
+        if outer is None:
             buffer.view = _UNKNOWN_SIZE
             continue
         pairs = zip(outer[: buffer.rank], outer[len(outer) - buffer.rank :], strict=True)
-        extents = [b("select", condition, n, m) for n, m in pairs]
+        extents = [
+            b("max", n, m) if buffer.is_resizable else b("select", condition, n, m)
+            for n, m in pairs
+        ]
         buffer.view = context.view(b.alloc(buffer.dtype, extents), buffer.name, buffer.element)
+
+
+def allow_resizing(b: Builder, last: Sources, body: Block) -> bool:
+    """Makes resizable the buffers whose shape a loop seems to change, and returns whether any are.
+
+    The others keep fixed extents, which lets their loops fuse, and a check keeps them right.
+    """
+    inner, found = _defined_in([body]), False
+    for buffer, source in last.items():
+        if isinstance(buffer.view, View) and not buffer.is_resizable:
+            pairs = zip(access.dims(b, buffer.view), extents_of(b, source), strict=True)
+            if any(_example(n, inner) is not _example(m, inner) for n, m in pairs):
+                buffer.is_resizable = found = True
+    return found
+
+
+def _example(extent: Value, inner: set[Value]) -> Value:
+    """Returns the constant that an extent would be if all given sizes were one large number."""
+    b = Builder()
+
+    @functools.cache
+    def example(value: Value) -> Value:
+        op = value.op
+        if op and op.code in SCALAR:
+            return b(op.code, *map(example, op.args), attr=op.attr)
+        is_given = value not in inner or (op and op.code == "dim")
+        return const(5040, value.dtype) if is_given and not isinstance(value, Const) else value
+
+    return example(extent)
 
 
 def note_choices(
@@ -80,14 +117,19 @@ def note_choices(
 
 
 def hoisted_extents(
-    b: Builder, extents: list[Value], blocks: Sequence[Block]
+    b: Builder, extents: list[Value], blocks: Sequence[Block], or_bounds: bool = False
 ) -> list[Value] | None:
-    """Returns the extents as computed ahead of `blocks`, or None if they cannot be."""
+    """Returns the extents, or bounds on them, as computed ahead of `blocks`, or else None."""
     inner = _defined_in(blocks)
-    try:
-        return [_nonnegative(b, _hoisted(b, n, inner)) for n in extents]
-    except _DependsOnBlock:
-        return None
+
+    def exact(value: Value) -> Value | None:
+        try:
+            return _hoisted(b, value, inner)
+        except _DependsOnBlock:
+            return None
+
+    found = [upper_bound(b, n, exact) if or_bounds else exact(n) for n in extents]
+    return [_nonnegative(b, n) for n in found if n] if all(found) else None
 
 
 class _DependsOnBlock(Exception):
@@ -118,10 +160,6 @@ def _nonnegative(b: Builder, extent: Value) -> Value:
         return extent
     is_clipped = op and (op.code == "dim" or (op.code == "max" and op.args[1] is const(0)))
     return extent if is_clipped or isinstance(extent, Const) else b("max", extent, 0)
-
-
-def _extents(b: Builder, source: Source) -> list[Value]:
-    return access.dims(b, source) if isinstance(source, View) else list(map(const, source.shape))
 
 
 def _allocated(sources: Sources) -> list[tuple[View, Source]]:
@@ -158,42 +196,23 @@ def fill_buffers(context: Context, sources: Sources, check_shapes: bool = False)
     """Copies each source into its buffer. A source may itself be one of the buffers."""
     b, copies = context.b, []
     targets = {view.memory for view, _ in _allocated(sources)}
-    for target, source in _allocated(sources):
+    for buffer, source in sources.items():
+        if not isinstance(target := buffer.view, View):
+            continue
         array = whole_arrays.as_array(context, source)
         if array.memory is target.memory and array.is_whole:
             continue
+        extents = checked_extents(b, buffer, array) if check_shapes else access.dims(b, array)
+        is_overwritten = targets & {*array.memory.originals}
         copies.append(
-            (
-                target,
-                whole_arrays.copy(context, array) if targets & {*array.memory.originals} else array,
-            )
+            (target, whole_arrays.copy(context, array) if is_overwritten else array, extents)
         )
-    for target, array in copies:
-        extents = _checked_extents(b, target, array) if check_shapes else access.dims(b, array)
-        whole_arrays.for_each_index(
-            context, extents, functools.partial(copy_element, b, target, array)
-        )
+    for target, array, extents in copies:
+        copy = functools.partial(copy_element, b, target, array)
+        whole_arrays.for_each_index(context, extents, copy)
 
 
 def copy_element(b: Builder, target: View, source: View, index: tuple[Value, ...]) -> None:
     """Copies without `note_write`, since the program itself changes nothing."""
     value = b.cast(access.read(b, source, index).value, target.dtype)
     b.store(target.array, value, access.address(b, target, index))
-
-
-def _checked_extents(b: Builder, target: View, source: View) -> list[Value]:
-    """Returns the extents of a loop's buffer, and tests that `source` has them.
-
-    The test is an optional `index` that the extents depend on, so that it disappears with a copy
-    that nothing reads. A variable may thus be reused for arrays of several shapes.
-    """
-    old, new = access.dims(b, target), access.dims(b, source)
-    equal = functools.reduce(functools.partial(b, "and"), map(functools.partial(b, "eq"), old, new))
-    message = (
-        f"{access.escape(target.label)} has the shape {access.shape_template(2, len(old))} before "
-        f"an iteration of this loop and {access.shape_template(2 + len(old), len(new))} after it; "
-        "a kernel needs one shape, so make an array of the greatest size and use slices of it"
-    )
-    bounds = Bounds(Failure(ValueError, message), required=False)
-    zero = b.index(b("select", equal, 0, 1), const(1), (*old, *new), bounds)
-    return [b("add", n, zero) for n in old]

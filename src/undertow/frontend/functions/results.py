@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from undertow.frontend.arrays import access, struct_arrays, tensors, views, whole_arrays
+from undertow.frontend.arrays.extents import upper_bound
 from undertow.frontend.functions import flattening
 from undertow.frontend.functions.signature import (
     ArrayOutputs,
@@ -15,7 +16,7 @@ from undertow.frontend.functions.signature import (
     ReturnedView,
 )
 from undertow.frontend.functions.sizes import Sizes
-from undertow.frontend.unsupported import Unsupported, mistyped
+from undertow.frontend.unsupported import mistyped
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
     GrowingList,
@@ -26,12 +27,8 @@ from undertow.frontend.values.traced import (
     kind_of,
     map_parts,
 )
-from undertow.ir.nodes import Const, Value, const
+from undertow.ir.nodes import Value, const
 from undertow.ir.types import I64, ArrayType
-
-
-def _is_positive(value: Value) -> bool:
-    return isinstance(value, Const) and value.value > 0
 
 
 class Results:
@@ -115,32 +112,13 @@ class Results:
         return all(self.sizes.add(n) is not None for n in self.context.b.dims(view.array))
 
     def _output_extents(self, view: View) -> list[Value]:
-        found = [self._upper_bound(n) for n in self.context.b.dims(view.array)]
-        extents = [n for n in found if n is not None]
-        if len(extents) < len(found):
-            self.context.b.loc = view.array.op.loc if view.array.op else None
-            raise Unsupported(
-                f"`{self.name}` returns {view.label}, whose size depends on more than the shapes "
-                "and numbers that are passed",
-                "make an array of the greatest size, and return a slice of it",
-            )
-        return extents
+        """Returns for each extent a bound that the host can work out, or else the extent itself."""
+        b = self.context.b
 
-    def _upper_bound(self, extent: Value) -> Value | None:
-        """Returns the extent if the host can work it out, and otherwise perhaps a bound on it."""
-        b, op = self.context.b, extent.op
-        if self.sizes.add(extent) is not None:
-            return extent
-        if op is None or op.code not in ("select", "max", "min", "add", "sub", "shr", "floordiv"):
-            return None
-        if op.code in ("sub", "shr", "floordiv"):  # These rise with their first operand.
-            first, second = self._upper_bound(op.args[0]), op.args[1]
-            rises = self.sizes.add(second) is not None if op.code == "sub" else _is_positive(second)
-            return b(op.code, first, second) if first and rises else None
-        bounds = [n for n in map(self._upper_bound, op.args[-2:]) if n is not None]
-        if op.code == "min":
-            return bounds[0] if bounds else None
-        return b("add" if op.code == "add" else "max", *bounds) if len(bounds) == 2 else None
+        def on_host(value: Value) -> Value | None:
+            return None if self.sizes.add(value) is None else value
+
+        return [upper_bound(b, n, on_host) or n for n in b.dims(view.array)]
 
     def _position(self, value: Value) -> int:
         """Returns where the host finds an integer. See `ReturnedView`."""
@@ -161,9 +139,13 @@ class Results:
             output = self._add_output(ArrayType(source.dtype, source.extents))
             if extents != access.dims(b, source):  # A launch must write all of an output.
                 access.write(context, output, 0)
-            copy = partial(self._copy_element, output, source)
-            whole_arrays.for_each_index(context, access.dims(b, source), copy)
             described.append(NewArray(source.dtype, tuple(map(self._position, extents))))
+            copied = access.dims(b, source)
+            if min(described[-1].extents) < 0:  # The output has no room until it has been measured.
+                copied = list(map(partial(b, "min"), copied, access.dims(b, output)))
+            whole_arrays.for_each_index(
+                context, copied, partial(self._copy_element, output, source)
+            )
         if self.measured:
             output = self._add_output(ArrayType(I64, (len(self.measured),)))
             for k, value in enumerate(reversed(self.measured)):

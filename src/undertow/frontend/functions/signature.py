@@ -122,6 +122,11 @@ class ArrayOutputs(NamedTuple):
     new_arrays: tuple[NewArray, ...]
     measured: int  # The kernel stores this many integers that depend on data in a last output.
 
+    @property
+    def needs_two_runs(self) -> bool:
+        """Whether a first run must measure a new array, before that can be allocated."""
+        return any(k < 0 for array in self.new_arrays for k in array.extents)
+
 
 Returned = Output | ReturnedView | Group | None
 

@@ -43,6 +43,7 @@ _GENERAL_FORMS: dict[str, Any] = {
     "normalize": None,  # NumPy has no such function.
     "where": np.where,
 }
+_MAY_BE_CUT = (*_REDUCTIONS, "matmul", "dot", "outer", "norm", "any", "all", "trace")
 _MOST_UNROLLED_PRODUCTS = 512  # A product of matrices that needs more becomes loops.
 _MOST_EYE_ROWS = {"eye": 32, "numpy_eye": 12}  # `ut.eye` is weak, which an array cannot be.
 
@@ -71,7 +72,26 @@ def call_builtin(
         if not _suits_builtin(meaning, args, kwargs):
             general = function if has_definition(function) else general
             return call(context, general, args, kwargs, function)
+        if name in _MAY_BE_CUT and whole_arrays.may_be_cut(context, args, anywhere=False):
+            return _call_on_cut_slices(context, partial(builtin, **kwargs), general, args, kwargs)
     return builtin(*args, **kwargs)
+
+
+def _call_on_cut_slices(
+    context: Context,
+    builtin: Callable[..., Any],
+    general: Any,
+    args: Sequence[Any],
+    kwargs: Keywords,
+) -> Any:
+    """Calls the general form, and lets its result serve as the builtin's would if none is cut."""
+    b = context.b
+    with b.block():  # This code is dropped.
+        like = builtin(*(access.assume_uncut(b, x) if _may_be_cut_short(x) else x for x in args))
+    cut = [access.assume_cut(b, x) if _may_be_cut_short(x) else x for x in args]
+    result = context.call(general, cut, kwargs)
+    is_array = isinstance(result, View) and isinstance(like, Tensor)
+    return whole_arrays.as_short_slice(b, result, like.shape) if is_array else result
 
 
 def _may_be_cut_short(value: Any) -> bool:

@@ -25,7 +25,7 @@ from undertow.frontend.definitions.source import (
     only_raises,
 )
 from undertow.frontend.functions.calls import Closure, conform
-from undertow.frontend.syntax import expressions, formatting, methods, updates, yields
+from undertow.frontend.syntax import expressions, formatting, masked, methods, updates, yields
 from undertow.frontend.syntax.reductions import trace_reduction
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
@@ -196,7 +196,10 @@ def _split(context: Context, targets: Sequence[ast.expr], value: Any) -> Sequenc
 def _assignment(context: Context, node: ast.Assign) -> None:
     if isinstance(node.value, ast.GeneratorExp) and isinstance(node.targets[0], ast.Name):
         raise _iterator_refusal(node.targets[0].id)
-    if len(node.targets) > 1 or not trace_reduction(context, node.targets[0], node.value):
+    special = (
+        trace(context, node.targets[0], node.value) for trace in (trace_reduction, masked.trace)
+    )
+    if len(node.targets) > 1 or not any(special):
         value = context.evaluate(node.value)
         for target in node.targets:
             assign(context, target, value)
@@ -228,7 +231,8 @@ def _array_type(context: Context, note: ast.expr) -> ArrayOf | None:
 
 def _augmented(context: Context, node: ast.AugAssign) -> None:
     code = expressions.OPERATORS[type(node.op)]
-    updates.update(context, node.target, code, partial(context.evaluate, node.value))
+    if not masked.trace(context, node.target, node.value, code):
+        updates.update(context, node.target, code, partial(context.evaluate, node.value))
 
 
 def _expression(context: Context, node: ast.Expr) -> None:

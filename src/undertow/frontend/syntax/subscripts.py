@@ -393,6 +393,8 @@ def read_variable(context: Context, cell: Cell) -> Any:
         message = f"`{cell.name}` is read before it is assigned; give it a value on every path"
         numbers.check(context.b, numbers.truth(context.b, value.assigned), UnassignedError, message)
         value = value.value
+    if isinstance(value, View):
+        value.memory.note_read()
     if isinstance(value, Tensor) and not context.frame.is_library:
         value.cells[0].name = cell.name
     return value

@@ -5,8 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from undertow.frontend.arrays import access, selections, struct_arrays, tensors, whole_arrays
+from undertow.frontend.arrays import (
+    access,
+    reshaping,
+    selections,
+    struct_arrays,
+    tensors,
+    whole_arrays,
+)
 from undertow.frontend.arrays.selections import Selection
+from undertow.frontend.control import lists
 from undertow.frontend.control.parallel import Shared
 from undertow.frontend.definitions.annotations import StructOf
 from undertow.frontend.definitions.source import root_name
@@ -35,6 +43,7 @@ from undertow.frontend.values.traced import (
     Scalar,
     Struct,
     Tensor,
+    Unusable,
     View,
     kind_of,
     leaves,
@@ -44,6 +53,10 @@ from undertow.ir.nodes import TRUE
 
 def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -> None:
     """Traces `target = value`."""
+    match target:
+        case ast.Attribute(ast.Name(name) as array, "shape"):
+            if isinstance(view := context.evaluate(array), View):
+                return _reshape_in_place(context, name, view, value)
     place, root = _locate_target(context, target), root_name(target)
     if isinstance(place, Field):
         context.before_mutation(place.owner, root)
@@ -60,6 +73,27 @@ def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -
         shape, found = tensors.choices(context, place.tensor.shape, place.keys, place.name)
         values = tensors.broadcast(tensors.operand(context.b, value, shape), shape)
         _replace(context, place.tensor, found, values, root)
+
+
+def _reshape_in_place(context: Context, name: str, view: View, shape: Any) -> None:
+    """Traces `name.shape = shape`, by giving a new view to each variable that holds the array."""
+    new = reshaping.reshape(context, view, shape)
+    cells = [cell for frame in context.frames for cell in frame.variables.values()]
+    held = (x for cell in cells for x in lists.inside(cell.value))
+    is_the_callers = view.is_whole and any(x.array.op is None for x in view.memory.originals)
+    if is_the_callers or new.memory is not view.memory or any(x is view for x in held):
+        raise Unsupported(
+            f"a kernel cannot assign `{name}.shape` here", f"write `{name} = {name}.reshape(...)`"
+        )
+    for cell in cells:
+        if cell.value is view:
+            context.write(cell, new)
+        elif isinstance(cell.value, View) and _is_same_view(cell.value, view):
+            context.write(cell, Unusable(f"may be `{name}`, whose shape has been assigned"))
+
+
+def _is_same_view(x: View, y: View) -> bool:
+    return (x.memory, x.prefix, x.window) == (y.memory, y.prefix, y.window)
 
 
 def _write_by_methods(place: Accessor, value: Any, target: ast.expr) -> None:
@@ -123,12 +157,12 @@ def _write_through_arrays(
         raise Unsupported("`@=` cannot follow an array of indices", "write `a[k] = a[k] @ b`")
     if isinstance(place, Selection):
         if code:
-            _refuse_truncation(place.view, code, value)
+            refuse_truncation(place.view, code, value)
         return selections.write(context, place, value, code)
     array = whole_arrays.as_array(context, place.tensor)
     part = array_place(context, array, place.keys)
     if code:
-        _refuse_truncation(replace(array, name=place.name), code, value)
+        refuse_truncation(replace(array, name=place.name), code, value)
     if isinstance(part, Selection):
         selections.write(context, part, value, code)
     else:
@@ -209,15 +243,15 @@ def _update_view(context: Context, view: View, code: str, operand: Callable[[], 
             f"the right side of this update writes {view.label} too",
             "assign the right side to a variable first",
         )
-    if view.window and view.small_shape is None:
-        _refuse_truncation(view, code, value)
+    if view.extents:
+        refuse_truncation(view, code, value)
     if code == "matmul":
         write_view(context, view, combine(context, code, view, value), None)
     else:
         write_view(context, view, value, code)
 
 
-def _refuse_truncation(view: View, code: str, value: Any) -> None:
+def refuse_truncation(view: View, code: str, value: Any) -> None:
     """Refuses, as NumPy does, to update an array of integers with a result that is a float."""
     dtypes = (x.dtype if isinstance(x, View) else kind_of(x).dtype for x in leaves(value))
     if not view.dtype.is_inexact and (code == "div" or any(d.is_float for d in dtypes)):

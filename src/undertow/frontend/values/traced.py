@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from undertow.frontend.unsupported import Unsupported
 from undertow.frontend.values.windows import Window
-from undertow.ir.nodes import FALSE, Const, Value
+from undertow.ir.nodes import FALSE, Const, Op, Value
 from undertow.ir.types import BOOL, C128, F64, I64, DType
 
 # Timestamps tell whether an object was created before or after a branch or a loop was entered.
@@ -206,6 +206,9 @@ class Memory(Mutable):
         # If the array is `Chosen`, these are the others that it may be. Each has it in `choices`.
         self.originals: list[Memory] = [self]
         self.choices: list[Memory] = []
+        # A buffer has these optional tests of its shape, which count once a variable is read.
+        self.shape_tests: list[Op] = []
+        self.is_read = False
         self.frozen = Unusable(
             "may be a view of an array", "index the array itself, as in `a[1:3] *= 2`"
         )
@@ -213,6 +216,11 @@ class Memory(Mutable):
     @property
     def label(self) -> str:
         return quoted(self.name, "a temporary array")
+
+    def note_read(self) -> None:
+        self.is_read = True
+        for test in self.shape_tests:
+            test.attr = test.attr._replace(required=True)
 
     def and_partners(self) -> list[Mutable]:
         return [x for same in self.overlapping() for x in (same, *same.partners)]

@@ -264,7 +264,9 @@ def _run(plan: _Plan, slots: list[Any]) -> Any:
     if plan.arrays is None:
         launch(plan.program, slots + values)
         return results.build(plan.returned, iter(values), None)
-    outputs = [allocate(layout, device) for layout in results.array_layouts(plan.arrays, slots)]
+    needs_sizes = plan.arrays.needs_two_runs
+    measured = results.measure(plan.program, plan.arrays, slots + values) if needs_sizes else ()
+    outputs = [allocate(x, device) for x in results.array_layouts(plan.arrays, slots, measured)]
     launch(plan.program, slots + values + outputs)
     arrays = results.ReturnedArrays(plan.arrays, slots, outputs)
     return results.build(plan.returned, iter(values), arrays)

@@ -19,10 +19,12 @@ from undertow.frontend.functions.signature import (
 from undertow.ir.types import I64
 from undertow.runtime.array import copying
 from undertow.runtime.array.host_array import deliver, wrap
-from undertow.runtime.launch.dispatch import is_recording, running
+from undertow.runtime.devices import device_among
+from undertow.runtime.launch.dispatch import execute, is_recording, running
+from undertow.runtime.launch.program import Program
 from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.layout import Layout, dense, numpy_at, strided
-from undertow.runtime.memory.storage import Span, ValueNeeded, registry
+from undertow.runtime.memory.storage import Span, ValueNeeded, allocate, registry, split_complex
 
 _MOST_ELEMENTS = 2**48
 
@@ -37,11 +39,26 @@ def value_layouts(returned: Returned) -> Iterator[Layout]:
             yield from value_layouts(item)
 
 
-def array_layouts(arrays: ArrayOutputs | None, slots: Sequence[Any]) -> list[Layout]:
+def measure(program: Program, arrays: ArrayOutputs, slots: list[Any]) -> list[int]:
+    """Returns the sizes that depend on data, from a run that changes none of the `slots`."""
+    if is_recording():
+        raise ValueNeeded
+    device = device_among(slots)
+    outputs = [allocate(layout, device) for layout in array_layouts(arrays, slots)]
+    copies = [copying.snapshot(x) if k in program.writes else x for k, x in enumerate(slots)]
+    only_sizes = program.without_prints.assuming((), program.writes[:-1])
+    execute(only_sizes, split_complex(copies + outputs))
+    sizes: list[int] = host_memory.peek(outputs[-1]).tolist()
+    return sizes
+
+
+def array_layouts(
+    arrays: ArrayOutputs | None, slots: Sequence[Any], measured: Sequence[int] = ()
+) -> list[Layout]:
     """Returns the layouts of the outputs that follow the `value_layouts`."""
     if arrays is None:
         return []
-    sizes = arrays.sizes.evaluate(slots)
+    sizes = [*arrays.sizes.evaluate(slots), *(measured or [0] * arrays.measured)]
     for _, extents in arrays.new_arrays:
         if (size := math.prod(max(sizes[k], 1) for k in extents)) > _MOST_ELEMENTS:
             raise MemoryError(f"a returned array of {size} elements is too large")
@@ -63,6 +80,9 @@ class ReturnedArrays:
             if is_recording():
                 raise ValueNeeded
             self._sizes = self._sizes + host_memory.peek(outputs[-1]).tolist()
+            for (_, extents), output in zip(arrays.new_arrays, outputs, strict=False):
+                if any(self._sizes[k] > n for k, n in zip(extents, output.shape, strict=True)):
+                    raise ValueError("the size of a returned array differs from run to run")
 
     def span(self, view: ReturnedView) -> Span:
         whole: Span = self._spans[self._sizes[view.array]]
