@@ -30,6 +30,8 @@ def program(text):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
+    if sys.platform == "win32" and "import mpi" in page.read_text("utf-8"):
+        pytest.skip("MPICH has no wheel for Windows")
     script = tmp_path / f"page_{page.stem}.py"
     script.write_text(program(page.read_text("utf-8")), "utf-8")
     result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)

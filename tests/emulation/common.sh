@@ -25,7 +25,7 @@ install_wheels() {
     local list='import tomllib
 print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])'
     python3 -m pip install --quiet --no-compile --upgrade --only-binary :all: --target "$bed/site" "$@" \
-        $(python3 -c "$list") colorama pillow pytest
+        $(python3 -c "$list") colorama mpmath pillow pytest
     touch "$bed/has-wheels"
 }
 

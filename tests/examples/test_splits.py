@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import undertow as ut
 from examples import split_shots
@@ -32,6 +33,7 @@ def assert_as_in_one_process(value, gradient):
     np.testing.assert_allclose(gradient, whole[1], atol=1e-3 * np.abs(whole[1]).max())
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="MPICH has no wheel for Windows")
 def test_by_domain(tmp_path):
     mpiexec = Path(sys.executable).with_name("mpiexec")
     command = [mpiexec, "-n", "3", sys.executable, "-c", RANK, tmp_path]

@@ -33,7 +33,8 @@ def attempt(text, backend):
 
 
 def _attempt_in_time(text, backend):
-    signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)  # nothing handles it, so it kills
+    if hasattr(signal, "setitimer"):  # Windows has no such timer.
+        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)  # nothing handles it, so it kills
     return attempt(text, backend)
 
 

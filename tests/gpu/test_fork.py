@@ -1,10 +1,13 @@
 """A child can use the simulator, whatever other threads were doing when it was forked."""
 
+import os
 import subprocess
 import sys
 import textwrap
 
 import pytest
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 SCRIPT = """
 import os, signal, threading, warnings

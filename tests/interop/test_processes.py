@@ -1,5 +1,6 @@
 """Living beside other libraries: imports, workers, pickles and the command line."""
 
+import multiprocessing
 import subprocess
 import sys
 
@@ -84,7 +85,9 @@ def test_a_missing_extra_is_named(tmp_path, extra, module):
     assert f"[{extra}]" in run(tmp_path, "-c", code)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize(
+    "method", sorted({"fork", "spawn"} & {*multiprocessing.get_all_start_methods()})
+)
 def test_data_loader_workers(tmp_path, method):
     (tmp_path / "workers.py").write_text(WORKERS)
     assert run(tmp_path, "workers.py", method) == "0 1 2 3"
