@@ -1,7 +1,6 @@
 """C functions from libm and BLAS, called from IR and differentiated by rules of their own."""
 
 import ctypes
-import ctypes.util
 
 import numpy as np
 import pytest
@@ -15,10 +14,11 @@ from undertow.ir.attributes import External
 from undertow.ir.nodes import Callee, const
 from undertow.ir.types import F32, F64, I32, ArrayType
 from undertow.runtime.launch.program import prepare
+from undertow.system import c_library
 
 
 def from_libm(name, writes=()):
-    function = getattr(ctypes.CDLL(ctypes.util.find_library("m")), name)
+    function = getattr(c_library, name)
     address = ctypes.cast(function, ctypes.c_void_p).value
     return External(f"libm.{name}", lambda: address, frozenset(), frozenset(writes))
 

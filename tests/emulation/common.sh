@@ -24,7 +24,7 @@ install_wheels() {
     [ "$bed/has-wheels" -nt pyproject.toml ] && return
     local list='import tomllib
 print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])'
-    python3 -m pip install --quiet --no-compile --upgrade --only-binary :all: --target "$bed/site" "$@" \
+    python3 -m pip install --quiet --no-compile --no-warn-conflicts --upgrade --only-binary :all: --target "$bed/site" "$@" \
         $(python3 -c "$list") colorama mpmath pillow pytest
     touch "$bed/has-wheels"
 }
