@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 
 if sys.platform == "win32":
+    import msvcrt
+
     c_library = ctypes.CDLL("ucrtbase")
 
     def physical_memory() -> int:
@@ -24,12 +26,21 @@ if sys.platform == "win32":
         ctypes.WinDLL("kernel32").K32QueryWorkingSetEx(this_process, pages, ctypes.sizeof(pages))
         return any(flags & 1 for flags in pages[1::2])
 
+    def change_time(path: str) -> float:
+        """Returns when a file or its attributes last changed. Here `st_ctime` is its creation."""
+        times = (ctypes.c_int64 * 5)()  # A FILE_BASIC_INFO counts units of 100 ns since 1601.
+        with open(path, "rb") as file:
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+            ctypes.WinDLL("kernel32").GetFileInformationByHandleEx(handle, 0, times, 40)
+        return int(times[3]) / 1e7 - 11_644_473_600
+
     def register_at_fork(**hooks: Callable[[], object]) -> None:
         """Does nothing, since Windows does not fork."""
 
 else:
     c_library = ctypes.CDLL(None)
     register_at_fork: Callable[..., None] = os.register_at_fork
+    change_time: Callable[[str], float] = os.path.getctime
 
     def physical_memory() -> int:
         """Returns the size of the machine's memory in bytes."""

@@ -205,6 +205,7 @@ def test_empty_operands(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.skipif(not hasattr(c_library, "frexpf"), reason="Windows defines it inline")
 def test_narrow_operands_and_results(backend):
     @ir(F32, I32, ArrayType(I32, ()))
     def narrow(b, x, n, exponent):

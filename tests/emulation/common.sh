@@ -21,12 +21,14 @@ unpack() {
 
 # install_wheels PIP_OPTION...: installs undertow's dependencies and the tests' for another platform.
 install_wheels() {
-    [ "$bed/has-wheels" -nt pyproject.toml ] && return
-    local list='import tomllib
+    local read='import tomllib
 print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"])'
-    python3 -m pip install --quiet --no-compile --no-warn-conflicts --upgrade --only-binary :all: --target "$bed/site" "$@" \
-        $(python3 -c "$list") colorama mpmath pillow pytest
-    touch "$bed/has-wheels"
+    local packages="$(python3 -c "$read") colorama mpmath pillow pytest"
+    grep -qsxF "$packages" "$bed/has-wheels" && return
+    rm -rf "$bed/site"
+    python3 -m pip install --quiet --no-compile --no-warn-conflicts --only-binary :all: \
+        --target "$bed/site" "$@" $packages
+    echo "$packages" > "$bed/has-wheels"
 }
 
 # With no arguments, the scripts run the core tests. Otherwise they pass their arguments to Python.

@@ -117,3 +117,18 @@ def test_jax(jax):
     ours = ut.zeros(COUNT, ut.f32, "cuda")
     slowly_add(ours, 5000)
     assert float(jax.numpy.from_dlpack(ours).min()) == 5000
+
+
+def test_wrapped_functions_in_jax(jax):
+    import undertow.jax
+
+    x, wrapped = jax.numpy.arange(COUNT, dtype=np.float32) % 7, undertow.jax.wrap(energy)
+    for gradient in (jax.grad(wrapped), jax.jit(jax.grad(wrapped))):
+        assert bool((gradient(x + 1) == 2 * x + 2).all())
+
+
+def test_pytorchs_cuda_graphs_leave_wrapped_functions_out(torch):
+    wrapped = ut.torch.wrap(energy)
+    compiled = torch.compile(lambda x: wrapped(x + 1) * 2, mode="reduce-overhead")
+    for k in range(4):
+        assert compiled(torch.full((9,), float(k), device="cuda")).item() == 18 * (k + 1) ** 2

@@ -53,6 +53,9 @@ def call_from_python(op: Op, args: Sequence[Any]) -> list[Any]:
         ctypes.c_void_p if v.is_array else np.ctypeslib.as_ctypes_type(v.dtype.numpy)
         for v in (*op.results, *op.args)
     ]
+    for k, v in enumerate(op.args, len(op.results)):
+        if not v.is_array and v.dtype.is_integer and v.dtype.size < 4:
+            types[k] = ctypes.c_int  # On Windows, ctypes would not extend the sign.
     function = ctypes.CFUNCTYPE(*(types if op.results else [None, *types]))(op.attr.find())
     dense = {k: np.require(x, requirements="C") for k, x in enumerate(args) if op.args[k].is_array}
     result = function(*(dense[k].ctypes.data if k in dense else x for k, x in enumerate(args)))

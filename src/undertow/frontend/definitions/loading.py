@@ -21,6 +21,7 @@ from importlib.machinery import SourceFileLoader
 
 from undertow.frontend.definitions.source import Definition
 from undertow.frontend.unsupported import Unsupported
+from undertow.system import change_time
 
 # The times of files come from a coarser clock, which may be a little behind this one.
 _IMPORT_TIME = time.time() - 0.05
@@ -60,10 +61,10 @@ def may_have_changed(function: types.FunctionType) -> bool:
     """
     path, module = function.__code__.co_filename, function.__globals__
     try:
-        status = os.stat(path)
+        status, changed = os.stat(path), change_time(path)
     except (OSError, ValueError):  # it is a notebook cell, or a member of an archive
         return False
-    if max(status.st_mtime, status.st_ctime) >= _IMPORT_TIME:
+    if max(status.st_mtime, changed) >= _IMPORT_TIME:
         return True
     if type(module.get("__loader__")) is not SourceFileLoader or module.get("__file__") != path:
         return False

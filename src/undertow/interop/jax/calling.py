@@ -1,5 +1,6 @@
 """Calls a user's function on JAX's arrays and tracers."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from undertow.interop.captures import UndeclaredInput
 from undertow.interop.functions import Call, extract_arrays, insert_arrays
+from undertow.interop.jax import gpu
 from undertow.interop.jax.computations import Computation, Primal, is_tracer, run_on_host, spec_of
 from undertow.interop.jax.primitive import primitive
 from undertow.interop.specs import parse_declared
@@ -31,12 +33,15 @@ def call(
     arrays = [x if isinstance(x, jax.Array) else _canonical(x) for x in arrays]
     primal = Primal(Call(f, template), arrays, memory)
     if not any(map(is_tracer, arrays)):
+        if not out and gpu.device_of(arrays):  # Only a trace can be moved to the GPU.
+            with contextlib.suppress(ShapesUnknown):
+                arrays += primal.make_trace()
         try:
-            results = run_on_host(primal.run_python, arrays)
+            if not primal.trace:
+                results = run_on_host(primal.run_python, arrays)
+                return primal.call.unflatten([jax.device_put(result) for result in results])
         except UndeclaredInput:
             arrays += primal.make_trace()
-        else:
-            return primal.call.unflatten([jax.device_put(result) for result in results])
     elif out:
         positional, named = insert_arrays(template, primal.input_specs)
         declared = parse_declared(out(*positional, **named), jax.dtypes.canonicalize_dtype)

@@ -1,6 +1,6 @@
-; The handler of XLA's typed FFI. Its first argument is what `Table.export` returns, and the other
-; arguments and then the results are that table's base addresses. The structs after %Header are
-; those of XLA's c_api.h.
+; The handlers of XLA's typed FFI. On the CPU, the first argument is what `Table.export` returns, and
+; the other arguments and then the results are that table's base addresses. On a GPU, Python does the
+; work. The structs after %Header are those of XLA's c_api.h.
 
 %Header = type { ptr, ptr, i64, i64 }       ; entry, kernel, threads, number of rows
 %List = type { i64, ptr, i64, ptr, ptr }    ; 2 size, 4 items
@@ -13,8 +13,19 @@
 
 declare ptr @ut_launch_natively(ptr, ptr, ptr, i64)
 declare void @describe(ptr, ptr, i64)
+declare ptr @run_on_gpu(ptr)
 
-define ptr @handle(ptr %frame) nounwind {
+define ptr @handle_on_cpu(ptr %frame) nounwind {
+  %error = call ptr @handle(ptr %frame, ptr @run)
+  ret ptr %error
+}
+
+define ptr @handle_on_gpu(ptr %frame) nounwind {
+  %error = call ptr @handle(ptr %frame, ptr @run_on_gpu)
+  ret ptr %error
+}
+
+define internal ptr @handle(ptr %frame, ptr %run) nounwind {
   %extension.at = getelementptr %Frame, ptr %frame, i32 0, i32 1
   %extension = load ptr, ptr %extension.at
   %is_extended = icmp ne ptr %extension, null
@@ -28,10 +39,10 @@ answer:
   %metadata.at = getelementptr %Extension, ptr %extension, i32 0, i32 3
   %metadata = load ptr, ptr %metadata.at
   %version.at = getelementptr %Metadata, ptr %metadata, i32 0, i32 3
-  store [3 x i32] [i32 0, i32 1, i32 0], ptr %version.at  ; version 0.1, and no traits
+  store [3 x i32] [i32 0, i32 3, i32 0], ptr %version.at  ; version 0.3, and no traits
   ret ptr null
 start:
-  %exception = call ptr @run(ptr %frame)
+  %exception = call ptr %run(ptr %frame)
   %has_failed = icmp ne ptr %exception, null
   br i1 %has_failed, label %fail, label %finish
 fail:

@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from undertow.interop.derivatives import Derivative
-from undertow.interop.jax import ffi
+from undertow.interop.jax import ffi, gpu
 from undertow.interop.jax.computations import Computation, run_on_host, spec_of
 from undertow.interop.specs import is_float
 from undertow.runtime.options import settings
@@ -21,6 +21,9 @@ primitive.multiple_results = True
 
 @primitive.def_impl  # type: ignore[untyped-decorator]
 def _run(*args: Any, f: Computation) -> list[Any]:
+    inputs = [*map(spec_of, args)]
+    if (device := gpu.device_of(args)) and (trace := f.trace(inputs)):
+        return gpu.run(trace, f.output_specs(inputs), args, device)
     return [jax.device_put(result) for result in run_on_host(f.function(), args)]
 
 
@@ -63,6 +66,13 @@ def _lower_on_cpu(*args: Any, f: Computation) -> Any:
     if trace is None:
         return _lower_to_callback(*args, f=f)
     return ffi.call(trace, f.output_specs(inputs), *args)
+
+
+def _lower_on_gpu(*args: Any, f: Computation) -> Any:
+    inputs = [*map(spec_of, args)]
+    if settings.options.debug or (trace := f.trace(inputs)) is None:
+        return _lower_to_callback(*args, f=f)
+    return ffi.call_on_gpu(trace, f.output_specs(inputs), *args)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], f: Computation) -> tuple[Any, Any]:
@@ -126,6 +136,7 @@ def _batch(args: Sequence[Any], axes: Sequence[int | None], f: Computation) -> t
 _lowering = functools.partial(mlir.lower_fun, multiple_results=True)
 mlir.register_lowering(primitive, _lowering(_lower_to_callback))
 mlir.register_lowering(primitive, _lowering(_lower_on_cpu), platform="cpu")
+mlir.register_lowering(primitive, _lowering(_lower_on_gpu), platform="cuda")
 ad.primitive_jvps[primitive] = _jvp
 ad.primitive_transposes[primitive] = _transpose
 batching.primitive_batchers[primitive] = _batch

@@ -87,7 +87,8 @@ def decode(
     return Computation(target, call, tuple(Derivative(*x) for x in derivatives), *options)
 
 
-@torch.library.custom_op("undertow::call", mutates_args=())
+# A CUDA graph of PyTorch's must leave the operator out, since it may wait, and has its own memory.
+@torch.library.custom_op("undertow::call", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
 def operator(
     handle: str,
     description: str,
@@ -102,7 +103,20 @@ def operator(
     if isinstance(target, FunctionTarget) and target.out and not computation.derivatives:
         declared = computation.output_specs(specs_of(tensors))
         require_specs(computation.name, specs_of(results[:-1]), declared[:-1])
-    return results
+    return [
+        x.to(on)
+        for x, on in zip(results, _devices(computation, tensors, len(results)), strict=True)
+    ]
+
+
+def _devices(computation: Computation, tensors: Sequence[Tensor], count: int) -> list[Any]:
+    """Returns the device of each result, which a graph must know beforehand."""
+    derivatives = computation.derivatives
+    if derivatives and derivatives[-1].mode == "vjp":
+        return [tensors[k].device for k in derivatives[-1].active]
+    # A kernel runs on the GPU even if some of its numbers are on the host, as a residual is.
+    device = next((x.device for x in tensors if x.device.type != "cpu"), "cpu")
+    return [device] * count if derivatives else [device] * (count - 1) + ["cpu"]
 
 
 @operator.register_fake
@@ -119,9 +133,7 @@ def _(
     _last_call.structure = computation.call.structure
     depends_on_data = any(n is None for spec in specs for n in spec.shape)
     size: Any = torch.library.get_ctx().new_dynamic_size() if depends_on_data else None
-    devices = [tensors[0].device if tensors else "cpu"] * len(specs)
-    if not computation.derivatives:
-        devices[-1] = "cpu"  # The residual is always on the host.
+    devices = _devices(computation, tensors, len(specs))
     return [
         torch.empty([size if n is None else n for n in shape], dtype=TORCH_DTYPES[dtype], device=on)
         for (shape, dtype), on in zip(specs, devices, strict=True)

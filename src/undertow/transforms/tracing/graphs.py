@@ -161,10 +161,10 @@ class GraphReplay:
 
         for launch, executable in self._launches:
             args = [argument(slot) for slot in launch.slots]
-            if not launch.is_copy:
-                executable.run(args, 1)
-            elif nbytes := launch.slots[0].layout.nbytes:
+            if launch.is_copy and (nbytes := launch.slots[0].layout.nbytes):
                 builder.copy(args[1].address, args[0].address, nbytes)
+            elif not (launch.is_copy or launch.program.is_idle):
+                executable.run(args, 1)
         for buffer in list(unstarted):
             start(buffer)
 
