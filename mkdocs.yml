@@ -19,6 +19,7 @@ nav:
       - operators.md
       - geometry.md
       - frameworks.md
+      - platforms.md
       - gpu.md
       - scale.md
       - performance.md

@@ -14,6 +14,12 @@
 ;
 ; Only a worker that has accepted touches the job or the shares. So the job can live on the caller's
 ; stack, and a worker that is slow to wake, or has no core, delays nobody.
+;
+; Note [Memory ordering]
+; Each change of state is an acquire-release exchange. So a worker that accepts sees the job, its
+; share and all that the caller wrote, and a caller that finds it idle, or is woken by it, sees all
+; that it wrote. That covers the arrays, so their atomics and the counts of the shares are relaxed.
+; A spin only decides when to try an exchange. `@busy` hands the pool from one caller to the next.
 
 %Job = type { ptr, ptr, ptr, i64 }  ; ctx, function, env, number of workers
 
