@@ -6,11 +6,17 @@ With `deep=True` dataclasses are taken apart too. Otherwise one is a leaf, and k
 import copy
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from undertow.frontend.definitions.annotations import is_struct, struct_fields
+from undertow.runtime.array.host_array import Array
 from undertow.runtime.calling.results import make_struct
+
+_HOLE = object()
+_USUAL_LEAVES = frozenset({Array, np.ndarray, float, int, bool, str})
 
 
 def fields_of(x: Any) -> tuple[str, ...]:
@@ -34,6 +40,8 @@ def with_fields(instance: Any, names: Iterable[str], items: Iterable[Any]) -> An
 
 def _children(tree: Any, deep: bool) -> dict[Any, Any] | None:
     """Returns the children of a container by key, or None for a leaf."""
+    if type(tree) in _USUAL_LEAVES:
+        return None
     if isinstance(tree, dict):
         return tree
     if isinstance(tree, tuple | list):
@@ -73,15 +81,18 @@ def _rebuild(like: Any, values: Iterator[Any], deep: bool) -> Any:
     if children is None:
         return next(values)
     items = [_rebuild(child, values, deep) for child in children.values()]
+    return make_struct(type(like), items) if is_struct(type(like)) else _like(like, children, items)
+
+
+def _like(like: Any, keys: Iterable[Any], items: list[Any]) -> Any:
+    """Returns a container of the class of `like`, with these children."""
     kind = type(like)
     if isinstance(like, dict):
-        pairs = zip(children, items, strict=True)
+        pairs = zip(keys, items, strict=True)
         return kind(like.default_factory, pairs) if isinstance(like, defaultdict) else kind(pairs)
     if isinstance(like, tuple | list):
         return kind(*items) if hasattr(like, "_fields") else kind(items)
-    if is_struct(kind):
-        return make_struct(kind, items)
-    return None if like is None else with_fields(like, children, items)
+    return None if like is None else with_fields(like, keys, items)
 
 
 def matching(like: Any, tree: Any, name: str, deep: bool = False) -> list[tuple[str, Any]]:
@@ -101,3 +112,47 @@ def matching(like: Any, tree: Any, name: str, deep: bool = False) -> list[tuple[
         for key, child in children.items()
         for leaf in matching(child, given[key], _path(like, name, key), deep)
     ]
+
+
+class Template:
+    """A tree with holes for some leaves, to be filled with others later.
+
+    It takes apart every attribute of a struct or dataclass. `key` is equal for templates whose
+    structures and other leaves, the `constants`, are equal.
+    """
+
+    def __init__(self, tree: Any, is_hole: Callable[[Any], bool], taken: list[Any]) -> None:
+        """Appends to `taken` the leaves that become holes."""
+        self.key: list[Any] = []
+        self.constants: list[Any] = []
+        self._skeleton = self._visit(tree, is_hole, taken)
+
+    def _visit(self, tree: Any, is_hole: Callable[[Any], bool], taken: list[Any]) -> Any:
+        if not isinstance(tree, (tuple, list, dict)) and is_hole(tree):
+            taken.append(tree)
+            self.key.append(_HOLE)
+            return _HOLE
+        if (children := _all_children(tree)) is None:
+            self.key += type(tree), tree
+            self.constants.append(tree)
+            return tree
+        self.key += type(tree), tuple(children)
+        return _like(tree, children, [self._visit(x, is_hole, taken) for x in children.values()])
+
+    def fill(self, values: Iterable[Any]) -> Any:
+        return _fill(self._skeleton, iter(values))
+
+
+def _all_children(tree: Any) -> dict[Any, Any] | None:
+    children = _children(tree, deep=True)
+    if children is None or isinstance(tree, (tuple, list, dict)):
+        return children
+    return {name: getattr(tree, name) for name in fields_of(tree)}
+
+
+def _fill(tree: Any, values: Iterator[Any]) -> Any:
+    if tree is _HOLE:
+        return next(values)
+    if (children := _all_children(tree)) is None:
+        return tree
+    return _like(tree, children, [_fill(x, values) for x in children.values()])

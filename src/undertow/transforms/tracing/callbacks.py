@@ -11,7 +11,7 @@ from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.storage import Span
 from undertow.transforms.arguments import is_numeric
 from undertow.transforms.tracing.current import current_recorder
-from undertow.transforms.tracing.templates import Template
+from undertow.transforms.trees import Template
 
 if TYPE_CHECKING:
     from undertow.transforms.tracing.recorder import Recorder

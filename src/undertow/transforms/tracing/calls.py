@@ -14,7 +14,7 @@ from undertow.runtime.memory.storage import UNCLAIMED, Span
 from undertow.runtime.options import settings
 from undertow.transforms import trees
 from undertow.transforms.arguments import name_of, parameter_name
-from undertow.transforms.tracing.templates import Template
+from undertow.transforms.trees import Template
 
 
 def is_array(x: Any) -> bool:
@@ -23,6 +23,8 @@ def is_array(x: Any) -> bool:
 
 def is_variable(x: Any) -> bool:
     """Whether `x` is an array or a float, whose value may change between calls of one kind."""
+    if type(x) is Array or type(x) is np.ndarray:
+        return True
     if isinstance(x, np.generic):
         return x.dtype.kind in "fcV" and not x.dtype.names
     return isinstance(x, float | complex) or is_array(x)
@@ -79,8 +81,9 @@ class Call:
 
     def bytes_of(self, group: Group) -> Span:
         """Returns a span of all the group's bytes, which is volatile if any member is."""
-        members = [self.spans[k] for k in group.members]
-        like = next((span for span in members if span.is_volatile), members[0])
+        like = self.spans[group.members[0]]
+        for k in group.members[1:]:
+            like = self.spans[k] if self.spans[k].is_volatile else like
         layout = dense(U8, (group.nbytes,))
         return Span(like.storage, self.address(group), layout, True, like.source, like.is_promised)
 
@@ -91,6 +94,8 @@ def _span_of(x: Any, name: str = "an argument") -> Span:
 
 
 def _groups(spans: Sequence[Span]) -> list[Group]:
+    if len({span.storage for span in spans}) == len(spans):
+        return [Group([k], x.layout.low, x.layout.high - x.layout.low) for k, x in enumerate(spans)]
     bounds = sorted(
         (span.storage.serial, span.view[0] + span.layout.low, span.view[0] + span.layout.high, k)
         for k, span in enumerate(spans)

@@ -29,8 +29,8 @@ from undertow.transforms.tracing.pruning import optimised
 from undertow.transforms.tracing.recorder import Recorder
 from undertow.transforms.tracing.replaying import Replay
 from undertow.transforms.tracing.shared_memory import tensor_under
-from undertow.transforms.tracing.templates import Template
 from undertow.transforms.tracing.trace import Buffer, Launch, Trace
+from undertow.transforms.trees import Template
 
 
 class WrongExpectation(Exception):
@@ -65,6 +65,7 @@ class Recording:
         self._trace = trace = optimised(trace)
         self._is_first_stage = is_first_stage
         self._written = trace.written()
+        self._writes_outside = any(buffer.kind != "local" for buffer in self._written)
         self._captured = _captured_ranges(trace)
         # The tensors that the function used may have been temporary views, so ours are watched too.
         ours = [tensor_under(span.storage) for span in self._captured.values()]
@@ -107,6 +108,8 @@ class Recording:
     @property
     def is_stale(self) -> bool:
         """Whether something that it captured has changed in a way that calls for other launches."""
+        if not (self._masks or self._writeable or self._tensors or self._active):
+            return False
         if any(host_memory.peek(mask).tobytes() != contents for mask, contents in self._masks):
             return True
         if not (all(x.flags.writeable for x in self._writeable) or is_recording()):
@@ -125,7 +128,7 @@ class Recording:
     def is_repeatable(self) -> bool:
         """Whether a run has no effect but its results."""
         steps = self._trace.steps
-        if self._trace.sources or any(buffer.kind != "local" for buffer in self._written):
+        if self._trace.sources or self._writes_outside:
             return False
         programs = {step.program if isinstance(step, Launch) else None for step in steps}
         return all(p and codes_run(p.function).isdisjoint(("print", "external")) for p in programs)
@@ -133,7 +136,7 @@ class Recording:
     def aliases(self, call: Call) -> dict[int, Hashable]:
         """Returns where each group of arguments lies that shares written memory with a capture."""
         found: dict[int, Hashable] = {}
-        for buffer, used in self._captured.items():
+        for buffer, used in self._captured.items() if self._writes_outside else ():
             for n, argument in zip(self._groups, self._trace.inputs, strict=False):
                 group = call.groups[n]
                 is_written = buffer in self._written or argument in self._written
@@ -159,7 +162,8 @@ class Recording:
             else:
                 outputs = self._replay(inputs)
         finally:
-            self._report_writes(call)
+            if self._writes_outside:
+                self._report_writes(call)
         for test in reversed(self._tests):
             if not test(float(host_memory.read_number(outputs.pop()))):
                 raise WrongExpectation
