@@ -6,7 +6,7 @@ import torch
 
 import undertow as ut
 from tests.programs.tapes import normalise_rows
-from undertow.transforms.tape import tallies
+from undertow.transforms.tape import sweep, tallies
 
 ROWS, COLUMNS = 45, 19
 X, W = np.random.default_rng(0).uniform(0.5, 1.5, (2, ROWS, COLUMNS))
@@ -156,7 +156,9 @@ def masked_root(x, out):
         out[i, j] = ut.where(x[i, j] > 1.0, ut.sqrt(x[i, j] - 1.0), 0.0)
 
 
-def test_a_dropped_nan_stays_out_and_leaves_no_trace(monkeypatch):
+@pytest.mark.parametrize("least", [0, 1 << 30], ids=["summed by the kernel", "searched"])
+def test_a_dropped_nan_stays_out_and_leaves_no_trace(monkeypatch, least):
+    monkeypatch.setattr(sweep, "_WORTH_SPECIALISING", least)
     monkeypatch.setattr(tallies, "_SEARCH_COST", 0)
     fast, counts = ut.jit(ut.grad(lambda x: ut.sum(made(masked_root, x)))), []
     for x in X + 1, X, X + 1:
@@ -166,6 +168,8 @@ def test_a_dropped_nan_stays_out_and_leaves_no_trace(monkeypatch):
         counts.append([(row.kernel, row.phase, row.launches) for row in profile.rows])
         assert [row.phase for row in profile.rows if "+" in row.kernel] == ["backward"]
     assert sorted(counts[0]) == sorted(counts[2])
+    twice = ut.grad(lambda x: ut.sum(made(masked_root, x)) + ut.sum(ut.sqrt(x)))(X)
+    np.testing.assert_allclose(twice, fast(X) + 0.5 / np.sqrt(X))
 
 
 def test_a_sum_or_an_array_may_be_returned_beside_the_loss():

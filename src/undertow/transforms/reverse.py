@@ -300,21 +300,23 @@ class Reverse(Transform):
         tick: Callable[[], Any] | None = None if bar is None else bar.update
         size = sum(layout.size for _, _, layout in inputs)
 
-        def run(without_zero_tests: frozenset[Derivatives], is_last: bool) -> list[Span]:
-            sweep = Sweep(without_zero_tests, self._tallies.frequent(), tick)
+        def run(sweep: Sweep, records: list[Record]) -> list[Span]:
             for place, cotangent in seeds:
                 sweep.seed(place, cotangent)
-            sweep.run(self._records if is_last else self._records.copy())
+            sweep.run(records)
             return [sweep.result(place) for place in inputs]
 
         # A sweep without zero tests is faster, and is wrong only where it gives NaN.
-        is_careful = self.runs_host_code or self.expects_nans
+        is_careful, frequent = self.runs_host_code or self.expects_nans, self._tallies.frequent()
         if not is_careful and (without_zero_tests := self._tallies.fast_reverse(size)):
-            if not shows_nan(adjoints := run(without_zero_tests, False)):
+            sweep = Sweep(without_zero_tests, frequent, tick, inputs)
+            adjoints = run(sweep, self._records.copy())
+            if not shows_nan([*map(sweep.to_search, inputs, adjoints)]):
                 return adjoints
+            del sweep, adjoints
             if bar is not None:
                 bar.reset()
-        return run(frozenset(), last)
+        return run(Sweep((), frequent, tick), self._records if last else self._records.copy())
 
     def release(self) -> None:
         """Frees the launch tape. It may be called again, as it must be if Ctrl-C stops it."""

@@ -24,6 +24,13 @@ class Shadow:
         words = dense(F64, (-(-(origin + nbytes) // 8),))
         return cls((copying.zeros if zeroed else copying.empty)(words, device).storage, origin)
 
+    @classmethod
+    def of(cls, span: Span) -> Self:
+        """Makes a shadow of the storage that `span` fills."""
+        shadow = cls(span.storage)
+        shadow._spans[0, span.layout] = span
+        return shadow
+
     def span(self, offset: int, layout: Layout) -> Span:
         span = self._spans.get((offset, layout))
         if span is None:

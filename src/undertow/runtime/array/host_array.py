@@ -22,9 +22,12 @@ from undertow.runtime.memory.storage import Borrowed, Span, allocate
 
 def _operator(f: Any, reflected: bool = False) -> Callable[["Array", Any], Any]:
     def method(self: "Array", other: Any) -> Any:
-        if not is_operand(other):
+        if type(other) is Array:
+            operands = [self._span, other._span]
+        elif type(other) is float or is_operand(other):
+            operands = [self._span, as_operand(other)]
+        else:
             return NotImplemented
-        operands = [self._span, as_operand(other)]
         return wrap(operations.combine(f, operands[::-1] if reflected else operands))
 
     return method
@@ -348,6 +351,8 @@ def as_span(x: Any, name: str = "an operand") -> Span:
     """Returns a span of any kind of array, or of a copy of a number or of nested lists."""
     if type(x) is Array:
         return x._span
+    if type(x) is np.ndarray:
+        return foreign.plain_span(x, name)
     if kind := foreign.kind_of(x):
         return kind.device_span(x, name) or foreign.plain_span(kind.to_numpy(x, name), name)
     if isinstance(x, list | tuple) and any(item.is_active for item in _spans_in(x)):

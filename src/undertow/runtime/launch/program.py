@@ -27,6 +27,7 @@ from undertow.passes.batch import batch
 from undertow.passes.loops import stages
 from undertow.passes.relocate import relocate
 from undertow.passes.split_complex import split_kernel
+from undertow.passes.sum_writes import sum_writes
 from undertow.runtime.options import BACKENDS, Options
 
 Slots = Sequence[Any]  # A launch has a span for each array, and a Python number for each scalar.
@@ -80,7 +81,7 @@ class Program:
         self.is_idle = is_idle(function)
         self.executables: dict[tuple[Any, ...], Executable] = {}
         self._derivatives: dict[tuple[int, ...], Derivatives] = {}
-        self._assuming: dict[tuple[tuple[int, ...], tuple[int, ...]], Program] = {}
+        self._assuming: dict[tuple[tuple[int, ...], ...], Program] = {}
         self._batched: dict[tuple[int, ...], Program] = {}
         self._is_linear: dict[tuple[int, ...], bool] = {}
         self._relocated: dict[Location, Program] = {}
@@ -165,14 +166,20 @@ class Program:
         program.has_zero_tests, program.is_builtin = self.has_zero_tests, self.is_builtin
         return program
 
-    def assuming(self, zeroed: tuple[int, ...], discarded: tuple[int, ...]) -> "Program":
-        """Returns a variant that takes `zeroed` for zeros, and need not write `discarded`."""
-        if (zeroed, discarded) not in self._assuming:
+    def assuming(
+        self, zeroed: tuple[int, ...], discarded: tuple[int, ...], summed: tuple[int, ...] = ()
+    ) -> "Program":
+        """Returns a variant that takes `zeroed` for zeros, and need not write `discarded`.
+
+        For each of `summed` it takes one more array, of rank 0, which sums what it writes there.
+        """
+        if (key := (zeroed, discarded, summed)) not in self._assuming:
             with compiler.lock:
-                function = assume(self.function, frozenset(zeroed), frozenset(discarded))
+                function = sum_writes(self.function, summed) if summed else self.function
+                function = assume(function, frozenset(zeroed), frozenset(discarded))
                 program = Program(function, self.name, self.phase, (*self.fills, *zeroed))
-                self._assuming.setdefault((zeroed, discarded), program)
-        return self._assuming[zeroed, discarded]
+                self._assuming.setdefault(key, program)
+        return self._assuming[key]
 
     def batched(self, positions: tuple[int, ...]) -> "Program":
         """Returns a variant for `ut.vmap`, whose arrays at `positions` have an axis of samples."""

@@ -1,6 +1,7 @@
 """Recycles host memory, so that a repeated call takes no page faults."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,8 @@ _MOST_IDLE = min(physical_memory() // 8, 4 << 30)
 _ALWAYS_KEPT = 16 << 20
 
 
-class _Block(NamedTuple):
+@dataclass(slots=True)
+class _Block:
     address: int
     size: int
     memory: Any
@@ -79,10 +81,13 @@ class Lease:
     __slots__ = ("address", "block")
 
     def __init__(self, nbytes: int) -> None:
-        step = 1 << max(6, nbytes.bit_length() - 4)  # Each power of two has eight sizes.
+        # Each power of two has eight sizes.
+        step = ALIGNMENT if nbytes < 1024 else 1 << nbytes.bit_length() - 4
         self.block = block = pool.take(nbytes + -nbytes % step or step)
         self.address = block.address
 
     def __del__(self, pool: Pool = pool) -> None:  # Globals are gone when Python exits.
-        if block := getattr(self, "block", None):  # `__init__` may have raised.
-            pool.give(block)
+        try:
+            pool.give(self.block)
+        except AttributeError:  # `__init__` raised.
+            pass

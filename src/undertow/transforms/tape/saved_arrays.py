@@ -60,9 +60,11 @@ class SavedArray:
         self.tangent_version: _Version | None = None
 
     def __del__(self) -> None:
-        if getattr(self, "cost", 0):  # Ctrl-C may have stopped `__init__`.
+        try:
             self.saved_arrays.bytes -= self.cost
-        if watched := getattr(self, "watched", None):
+        except AttributeError:  # Ctrl-C stopped `__init__`.
+            return
+        if watched := self.watched:
             watched[0].forget(watched[1])
 
     def charge(self, nbytes: int) -> None:
@@ -226,7 +228,7 @@ class SavedArrays:
         if entry and (known := entry[0]()):
             return known  # type: ignore[no-any-return]
         saved = SavedArray(self, span, program, box, is_sparse)
-        watch.add(key, saved, part := span.within(box))
+        watch.add(key, saved, part := span.within(box) if box else span)
         if storage.serial > self._serial and not storage.is_foreign:
             saved.charge(min(part.layout.nbytes, storage.end - storage.start))
         return saved

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 from undertow.errors import DifferentiationError, Location
+from undertow.ir.types import F32, F64
 from undertow.runtime.array import copying, operations
 from undertow.runtime.launch.dispatch import Slots, launch, running
 from undertow.runtime.launch.program import Derivatives, Program
-from undertow.runtime.memory.layout import Layout, share_bytes
+from undertow.runtime.memory.layout import Layout, dense, share_bytes
 from undertow.runtime.memory.storage import Span, Storage, shape_only
 from undertow.transforms.shadow import Shadow, covers
 from undertow.transforms.tape.saved_arrays import Restorer, SavedArray, SavedArrays
@@ -56,10 +57,15 @@ class Sweep:
         without_zero_tests: Collection[Derivatives] = (),
         frequent: Collection[Derivatives] = (),
         tick: Callable[[], Any] | None = None,
+        inputs: Sequence[Place] = (),
     ) -> None:
         self.adjoints: dict[AdjointKey, Shadow] = {}
         self._fast, self._frequent, self._tick = without_zero_tests, frequent, tick
         self.restore = Restorer().restore
+        # Without zero tests, the adjoints of the `inputs` will be searched for NaN. If one launch
+        # has written all of such an adjoint, it has left the sum of that here.
+        self._searched = {key for key, _, _ in inputs} if without_zero_tests else ()
+        self._sums: dict[AdjointKey, Span] = {}
 
     def run(self, records: list[Record]) -> None:
         """Runs the derivative of each record, last first, and empties the list."""
@@ -73,14 +79,28 @@ class Sweep:
         key, offset, layout = place
         shadow = self.adjoints.get(key)
         if shadow is None:
-            shadow = self.adjoints[key] = key.shadow()
+            return self._new_adjoint(place, zeroed=True)
         return shadow.span(offset, layout)
+
+    def _new_adjoint(self, place: Place, zeroed: bool) -> Span:
+        """Makes the adjoint of a storage. Whatever lies outside `place` is always zeroed."""
+        key, offset, layout = place
+        if key.origin or not covers(layout, key.nbytes):
+            shadow = self.adjoints[key] = key.shadow()
+            return shadow.span(offset, layout)
+        span = (copying.zeros if zeroed else copying.empty)(layout, key.device)
+        self.adjoints[key] = Shadow.of(span)
+        return span
 
     def result(self, place: Place) -> Span:
         """Returns an adjoint, once the sweep is over."""
         if place[0] in self.adjoints:
             return self.adjoint(place)
         return copying.zeros(place[2].packed(), place[0].device)
+
+    def to_search(self, place: Place, result: Span) -> Span:
+        """Returns an array that has a NaN if the `result` for `place` has one."""
+        return self._sums.get(place[0], result)
 
     def seed(self, place: Place, value: Span) -> None:
         """As `add`, for a value that does not change during the sweep, and so can be borrowed."""
@@ -94,11 +114,11 @@ class Sweep:
     def add(self, place: Place, value: Span) -> None:
         """Adds `value` to the adjoint at `place`."""
         key, _, layout = place
+        self._sums.pop(key, None)
         if key in self.adjoints or layout.overlaps_itself:
             operations.add_into(self.adjoint(place), value)
             return
-        self.adjoints[key] = key.shadow(zeroed=not covers(layout, key.nbytes))
-        copying.assign(self.adjoint(place), value)
+        copying.assign(self._new_adjoint(place, zeroed=False), value)
 
     def launch(
         self,
@@ -116,6 +136,8 @@ class Sweep:
         else:
             return
         program = derivatives.fast_reverse if derivatives in self._fast else derivatives.reverse
+        for key, _, _ in places if self._sums else ():
+            self._sums.pop(key, None)
         keys = set()
         is_large = False
         for key, _, layout in places:
@@ -125,25 +147,36 @@ class Sweep:
             keys.add(key)
             is_large |= layout.nbytes >= _WORTH_SPECIALISING
         if is_large and _is_final() and derivatives not in self._frequent:
-            program = self._specialise(program, len(slots), places, created)
-        launch(program, [*slots, *map(self.adjoint, places)])
+            self._launch_specialised(program, slots, places, created)
+        else:
+            launch(program, [*slots, *map(self.adjoint, places)])
 
-    def _specialise(
-        self, program: Program, first: int, places: list[Place], created: Sequence[AdjointKey]
-    ) -> Program:
-        """Returns a variant that clears new adjoints itself, and skips those that die with it."""
-        if not program.is_cheap_to_compile:
-            return program
-        zeroed, discarded = [], []
-        for k, (key, _, layout) in enumerate(places, first):
+    def _launch_specialised(
+        self, program: Program, slots: list[Any], places: list[Place], created: Sequence[AdjointKey]
+    ) -> None:
+        """Launches a variant that clears new adjoints itself, and skips those that die with it."""
+        zeroed, discarded = {}, []
+        for k, place in enumerate(places if program.is_cheap_to_compile else (), len(slots)):
+            key, _, layout = place
             if layout.nbytes < _WORTH_SPECIALISING:
                 continue
             if key in created:
                 discarded.append(k)
             if key not in self.adjoints and covers(layout, key.nbytes):
-                self.adjoints[key] = key.shadow(zeroed=False)
-                zeroed.append(k)
-        return program.assuming(tuple(zeroed), tuple(discarded)) if zeroed or discarded else program
+                self._new_adjoint(place, zeroed=False)
+                zeroed[k] = key
+        slots = [*slots, *map(self.adjoint, places)]
+        summed = [
+            k
+            for k, key in zeroed.items()
+            if key in self._searched and _is_written_once(program, slots, k)
+        ]
+        if zeroed or discarded:
+            program = program.assuming(tuple(zeroed), tuple(discarded), tuple(summed))
+        for k in summed:
+            slots.append(copying.zeros(dense(slots[k].layout.dtype, ())))
+            self._sums[zeroed[k]] = slots[-1]
+        launch(program, slots)
 
     def _launch_overlapping(self, program: Program, slots: list[Any], places: list[Place]) -> None:
         """Gives overlapping views separate adjoints, which are written, and adds those up after."""
@@ -160,6 +193,13 @@ class Sweep:
         launch(program, slots + shadows)
         for n, span in separate.items():
             self.add(places[n], span)
+
+
+def _is_written_once(program: Program, slots: Slots, k: int) -> bool:
+    """Whether summing what a launch writes to an array costs less than a pass over that array."""
+    span = slots[k]
+    is_usual = span.layout.dtype in (F32, F64) and span.storage.device == "cpu"
+    return is_usual and program.write_footprint.count(k, slots) <= 2 * span.layout.size
 
 
 def _is_final() -> bool:
