@@ -1,4 +1,4 @@
-"""What a launch, a recorded launch and a warm start cost, beside PyTorch and NumPy in the same run.
+"""What a launch, a recorded launch and a warm start cost, beside their peers in the same run.
 
 python -m benchmarks.overhead
 """
@@ -12,6 +12,7 @@ import time
 import timeit
 from pathlib import Path
 
+import jax
 import numpy as np
 import torch
 
@@ -59,11 +60,11 @@ def least(ours, theirs, number, repeat):
 
 
 def launch(x):
-    tensor = torch.zeros(16)
-    return 1e6 * least(lambda: increment(x), lambda: tensor.add_(1.0), 200, 200)
+    theirs, add = jax.numpy.zeros(16), jax.jit(lambda x: x + 1)
+    return 1e6 * least(lambda: increment(x), lambda: add(theirs).block_until_ready(), 200, 200)
 
 
-def recorded(ours, theirs):
+def recorded(ours, theirs, prepare=lambda f: f):
     """Forward and backward through a chain of operations on 16 floats, for each operation."""
 
     def chain(step, x):
@@ -71,7 +72,7 @@ def recorded(ours, theirs):
             x = step(x)
         return x.sum()
 
-    gradient, start = ut.grad(lambda x: chain(ours, x)), np.ones(16, np.float32)
+    gradient, start = prepare(ut.grad(lambda x: chain(ours, x))), np.ones(16, np.float32)
     return (1e6 / CHAIN) * least(
         lambda: gradient(start),
         lambda: chain(theirs, torch.ones(16, requires_grad=True)).backward(),
@@ -97,8 +98,16 @@ class Square(torch.autograd.Function):
         return 2 * g * ctx.saved_tensors[0]
 
 
-def wrapped():
-    f, x, g = ut.torch.wrap(in_place(square)), torch.ones(16, requires_grad=True), torch.ones(16)
+class Model:
+    """A method may do anything with `self`, so `wrap` runs its Python at each call."""
+
+    def step(self, x):
+        square(x)
+        return x
+
+
+def wrapped(step):
+    f, x, g = ut.torch.wrap(step), torch.ones(16, requires_grad=True), torch.ones(16)
     return 1e6 * least(lambda: f(x).backward(g), lambda: Square.apply(x).backward(g), 50, 50)
 
 
@@ -122,12 +131,16 @@ def warm_start():
 
 def main():
     rows = {
-        "launch, NumPy array (us) | `add_`": launch(np.zeros(16, np.float32)),
-        "launch, `ut.Array` (us) | `add_`": launch(ut.zeros(16, ut.f32)),
+        "launch, NumPy array (us) | `jax.jit`": launch(np.zeros(16, np.float32)),
+        "launch, `ut.Array` (us) | `jax.jit`": launch(ut.zeros(16, ut.f32)),
         "recorded linear kernel (us) | `x + 1`": recorded(in_place(increment), lambda x: x + 1.0),
         "recorded in-place square (us) | `x * x`": recorded(in_place(square), lambda x: x * x),
         "recorded `x * x` on the host (us) | `x * x`": recorded(lambda x: x * x, lambda x: x * x),
-        "`torch.wrap`, forward and backward (us) | `autograd.Function`": wrapped(),
+        "the same under `ut.jit` (us) | `x * x`": recorded(
+            lambda x: x * x, lambda x: x * x, ut.jit
+        ),
+        "`torch.wrap`, replayed (us) | `autograd.Function`": wrapped(in_place(square)),
+        "`torch.wrap`, run each time (us) | `autograd.Function`": wrapped(Model().step),
         "process to a first gradient, warm cache (ms) | `import numpy`": warm_start(),
     }
     print("| measure | peer | undertow | peer's | ratio |\n|---|---|---|---|---|")

@@ -128,7 +128,7 @@ class TaichiWalker:
 def main():
     weights = np.random.default_rng(0).normal(0, 0.3, (5, MUSCLES)).astype(np.float32)
     makers = {
-        "undertow": lambda: ut.value_and_grad(walker.loss),
+        "undertow": lambda: ut.jit(ut.value_and_grad(walker.loss)),
         "Taichi, grids kept": lambda: TaichiWalker(keep_grids=True),
         "Taichi, grids recomputed": lambda: TaichiWalker(keep_grids=False),
     }

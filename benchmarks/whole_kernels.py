@@ -56,7 +56,7 @@ def expression_rows(shape: tuple[int, ...], by_hand: Any) -> list[list[Any]]:
         kernel(x, y, result := ut.empty_like(x))
         return ut.sum(result)
 
-    kernels, gradient = (expression, by_hand), ut.value_and_grad(loss, (0, 1))
+    kernels, gradient = (expression, by_hand), ut.jit(ut.value_and_grad(loss, (0, 1)))
     forward = least(*[lambda k=k: k(x, y, out) for k in kernels])
     both = least(*[lambda k=k: gradient(x, y, k) for k in kernels])
     return [

@@ -38,24 +38,30 @@ def energy(x: Points, coasting: Points):
     return total
 
 
+def objective(coordinates, coasting):
+    return energy(coordinates.reshape(coasting.shape), coasting)
+
+
+objective_and_gradient = ut.jit(ut.value_and_grad(objective))
+
+
+@ut.jit
+def hessian_times(coordinates, direction, coasting):
+    return ut.hvp(lambda moved: objective(moved, coasting), (coordinates,), (direction,))[0]
+
+
 def step(x, previous):
     """Returns the next positions, and the energy before and after each Newton iteration."""
     coasting = 2 * x - previous
-
-    def objective(coordinates):
-        return energy(coordinates.reshape(x.shape), coasting)
-
-    def product(coordinates, direction):
-        return ut.hvp(objective, (coordinates,), (direction,))[0]
-
-    energies = [objective(x)]
+    energies = [objective(x, coasting)]
     found = minimize(
-        ut.value_and_grad(objective),
+        objective_and_gradient,
         x.ravel(),
+        args=(coasting,),
         method="Newton-CG",
         jac=True,
-        hessp=product,
-        callback=lambda coordinates: energies.append(objective(coordinates)),
+        hessp=hessian_times,
+        callback=lambda coordinates: energies.append(objective(coordinates, coasting)),
     )
     return found.x.reshape(x.shape), energies
 

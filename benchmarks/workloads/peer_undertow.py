@@ -144,6 +144,7 @@ def build(case_name: str, inputs: Inputs) -> Built:
     program, wrt = PROGRAMS[case_name], CASES[case_name].wrt
     a = {k: ut.asarray(v) if isinstance(v, np.ndarray) else v for k, v in inputs.items()}
 
+    @ut.jit
     @ut.value_and_grad
     def loss(varied: Inputs) -> Any:
         return weighted_sum(program(a | varied).reshape(-1), a["weight"].reshape(-1))
@@ -152,4 +153,5 @@ def build(case_name: str, inputs: Inputs) -> Built:
         value, grads = loss({k: a[k] for k in wrt})
         return float(value), {k: np.asarray(g) for k, g in grads.items()}
 
-    return lambda: np.asarray(program(a)), value_and_grad
+    forward = ut.jit(program)
+    return lambda: np.asarray(forward(a)), value_and_grad
