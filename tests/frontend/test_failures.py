@@ -43,7 +43,7 @@ def test_slice_past_the_end(x, i):
 
 @fails(r"only the shape \(0,\)", X, -1, error=IndexError)
 def test_slice_across_zero(x, i):
-    return 2 * x[i : i + 3]  # here
+    return ut.vec(1, 2, 3) * x[i : i + 3]  # here
 
 
 @fails("by zero", K, error=ZeroDivisionError)

@@ -3,7 +3,7 @@
 import numpy as np
 
 import undertow as ut
-from tests.frontend.cases import X, agrees, fails
+from tests.frontend.cases import M, X, agrees, assert_same, fails
 
 
 @agrees((X,))
@@ -107,15 +107,6 @@ def test_changing_an_item(y, steps):
     path[-1][0] = 0  # here
 
 
-@fails("no more room", 5, error=IndexError)
-def test_appends_in_an_inner_loop(n):
-    found = []
-    for i in range(n):
-        for j in range(n):
-            found.append(i * j)  # here
-    return len(found)
-
-
 @fails("a list cannot be changed.*`items`", [1.0])
 def test_appending_to_an_argument(items):
     items.append(2.0)  # here
@@ -130,3 +121,65 @@ def test_derivatives():
         return np.array(path)
 
     ut.check_grads(lambda y, rate: trajectory(y, rate, 5), (X, 0.1), order=2)
+
+
+def orbit(x, m):
+    path, pairs = [x], []
+    while np.sum(path[-1] ** 2) > 0.5:
+        path.append(0.5 * np.sin(path[-1]))
+    for i in range(len(m)):
+        for j in range(i):
+            if m[i, 0] < m[j, 0]:
+                pairs.append((m[i, 1], j * m[j, 2]))
+    pairs.append([1, 2])
+    return np.array(path) ** 2, np.array(pairs) * path[1][:2], path[-1]
+
+
+def test_a_list_grows_without_a_bound():
+    kernel = ut.kernel(orbit)
+    slope = ut.grad(lambda x: sum(map(ut.sum, kernel(x, M))))
+    ut.check_grads(kernel, (X[:2], M[:3]))
+    right = slope(X)
+    for backend in ("cpu", "cuda-sim"):
+        with ut.config(backend=backend):
+            assert_same(kernel(X, M), orbit(X, M), dtypes=True)
+    with ut.config(backend="cpu"):
+        assert np.allclose(slope(X), right)
+
+
+@agrees((X, M), (X[:1], M[:1]), dtypes=True)
+def test_comprehensions_of_any_length(x, m):
+    table = [[a * b for b in x] for a in m[:, 0]]
+    positive = [v for v in x if v > 0]
+    return (
+        np.array(table),
+        np.stack([2 * row for row in m]),
+        positive,
+        np.mean(positive) + x @ list(x),
+    )
+
+
+@agrees((6, X), (1, X))
+def test_items_are_assigned_and_widen_the_list(n, x):
+    counts, bins, late = [0] * (n + 1), [0, 0], []
+
+    def note(v):
+        late.append(v)
+
+    counts[1] = 1
+    for k in range(2, n + 1):
+        counts[k] = counts[k - 1] + counts[k - 2]
+    for k in range(len(x)):
+        bins[k % 2] += x[k]
+        late.append(k)
+        if k == 1:
+            note(k)
+    late.append(0.5)
+    return counts, bins, late
+
+
+@fails("changes `items`, which it runs over", X)
+def test_a_loop_over_a_list_would_not_see_a_change(x):
+    items = [1.0, 2.0]
+    for item in items:  # here
+        items[1] = item * x[0]

@@ -8,7 +8,7 @@ import numpy as np
 import undertow as ut
 from tests.frontend.cases import K, M, X, fails
 
-TABLE, STEPS, UP = np.ones(3), [1, 2], ut.vec(0.0, 1.0)
+TABLE, UP = np.ones(3), ut.vec(0.0, 1.0)
 
 
 @ut.func
@@ -25,11 +25,6 @@ def clear(v):
 def only_if_positive(x):
     if x > 0:
         return x
-
-
-@ut.func
-def takes_options(**options):
-    pass
 
 
 @ut.func
@@ -58,14 +53,6 @@ class Fixed:
     x: float
 
 
-@ut.struct
-class Checked:
-    x: float
-
-    def __post_init__(self):
-        self.x = abs(self.x)
-
-
 # Syntax
 
 
@@ -92,12 +79,12 @@ def test_global():
     global TABLE  # here
 
 
-@fails("`del` is not part", X)
+@fails("`del` in a kernel takes only variables", X)
 def test_del(x):
-    del x  # here
+    del x[0]  # here
 
 
-@fails(r"`\*\*` is not part", X)
+@fails(r"`\*\*` takes a dict", X)
 def test_double_star(x):
     return clear(**x)  # here
 
@@ -105,11 +92,6 @@ def test_double_star(x):
 @fails("`:=` cannot be used inside", X)
 def test_assignment_in_a_comprehension(x):
     return sum((t := a) * t for a in x)  # here
-
-
-@fails("must be a small constant", X)
-def test_comprehension_of_unknown_length(x):
-    return [a for a in x]  # noqa: C416  # here
 
 
 @fails("`if` of a comprehension must be constant", X)
@@ -127,12 +109,6 @@ def test_named_generator(x):
 def test_named_iterator(x):
     pairs = enumerate(x)  # here
     return pairs
-
-
-@fails("list cannot be changed.*ut.zeros")
-def test_list_item():
-    items = [0.0] * 3
-    items[0] = 1.0  # here
 
 
 @fails("list cannot be changed")
@@ -171,11 +147,6 @@ def test_misspelt_name(height):
 @fails("`y` is read before it is assigned")
 def test_read_before_assignment():
     y += 1  # noqa: F821, F841  # here
-
-
-@fails("`STEPS` is a captured list.*use a tuple")
-def test_captured_list():
-    return STEPS[0]  # here
 
 
 @fails("`UP` in place: it is a captured constant")
@@ -224,9 +195,9 @@ def test_foreign_function(x):
     return np.unique(x)  # here
 
 
-@fails("`sorted` is not part of the kernel language", X)
+@fails("`next` is not part of the kernel language", X)
 def test_python_builtin(x):
-    return sorted(x)  # here
+    return next(x)  # here
 
 
 @fails("a float cannot be called", 1.0)
@@ -247,11 +218,6 @@ def test_wrong_arguments():
 @fails("`sin` takes 1 operand, not 2")
 def test_wrong_operand_count():
     return ut.sin(1, 2)  # here
-
-
-@fails(r"cannot take `\*\*options`")
-def test_func_with_double_star():
-    takes_options()  # here
 
 
 @fails("only `for`.* can run over a generator")
@@ -460,11 +426,6 @@ def test_frozen_struct():
     p.x = 2.0  # here
 
 
-@fails("cannot run the initialiser of `Checked`")
-def test_struct_with_an_initialiser():
-    return Checked(-1.0)  # here
-
-
 @fails("field `x` of `Point` must be float, not a vector")
 def test_field_type():
     return Point(UP)  # here
@@ -577,11 +538,6 @@ def test_reading_one_of_two_slices_after_its_array_changed(x, k):
 @fails("too many indices for a temporary array", X)
 def test_an_array_without_a_name(x):
     return (2 * x)[0, 0]  # here
-
-
-@fails(r"^`sum\(\.\.\.\)` is a number on one path", np.ones((2, 99)))
-def test_a_sum_of_long_rows_is_named_as_written(m):
-    return sum(row for row in m)[0]  # here
 
 
 @fails("cannot read the annotation.*`vector` is not defined", X)

@@ -180,6 +180,8 @@ class Builder:
             return self.pick(array.selector, [self.dim(option, axis) for option in array.options])
         if array.op and array.op.code == "alloc":
             return array.op.args[axis]
+        if array.op and array.op.code == "tape":
+            return self.length(array)
         if array.op and array.op.code == "clone":
             return self.dim(array.op.args[0], axis)
         return self._pure("dim", (array,), I64, axis)
@@ -205,6 +207,9 @@ class Builder:
         return self.emit("alloc", shape, (ArrayType(dtype, extents),), attr=zeroed).result
 
     def clone(self, array: Value) -> Value:
+        if array.op and array.op.code == "tape":  # Its length may change after this.
+            self.copy(copy := self.alloc(array.dtype, self.dims(array), zeroed=False), array)
+            return copy
         return self.emit("clone", (array,), (array.type,)).result
 
     def length(self, tape: Value) -> Value:

@@ -7,7 +7,7 @@ from typing import Any
 
 from undertow.frontend.arrays import access, struct_arrays, tensors, whole_arrays
 from undertow.frontend.definitions.annotations import ValueOf, is_packed, is_struct, packed_size
-from undertow.frontend.definitions.builtin import as_dtype
+from undertow.frontend.definitions.builtin import as_dtype, scalar_type
 from undertow.frontend.definitions.struct_array import array_class, element_types
 from undertow.frontend.unsupported import mistyped
 from undertow.frontend.values import numbers
@@ -37,13 +37,14 @@ def dtype_of(value: Any) -> DType:
 
 def _allocate(context: Context, extents: Sequence[Value], dtype: DType, fill: Any) -> View:
     view = context.view(context.b.alloc(dtype, extents), "")
-    value = tensors.scalar(context.b, fill, "the fill value")
-    if repr(value) not in ("0", "0.0", "False"):
-        access.write(context, view, value)
+    if repr(fill) not in ("0", "0.0", "False"):
+        whole_arrays.write(context, view, fill)
     return view
 
 
-def _full(context: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+def _full(
+    context: Context, shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C"
+) -> Any:
     if is_packed(dtype):
         floats = _full(context, shape, fill_value, ValueOf((packed_size(dtype),)))
         return struct_arrays.unpacked(context.b, floats, dtype)
@@ -60,8 +61,9 @@ def _full(context: Context, shape: Any, fill_value: Any, dtype: Any = None) -> A
         size = b("mul", size, b.cast(n, F64))
     message = "a scratch array of {:.0f} elements is too large"
     numbers.check(b, b("le", size, _MOST_ELEMENTS), MemoryError, message, size)
-    natural = kind_of(tensors.scalar(b, fill_value, "the fill value")).dtype
-    return _allocate(context, extents, natural if dtype is None else dtype_of(dtype), fill_value)
+    fill = fill_value if isinstance(fill_value, View) else tensors.operand(b, fill_value)
+    natural = (fill if isinstance(fill, View) else kind_of(tensors.items_of(fill)[0])).dtype
+    return _allocate(context, extents, natural if dtype is None else dtype_of(dtype), fill)
 
 
 def uninitialised(context: Context, shape: Any, dtype: Any) -> View:
@@ -78,8 +80,19 @@ def _structs(kind: type, make_field: Callable[[Any], Any]) -> Struct:
     return Struct(array_class(kind), {name: make_field(dtype) for name, dtype in dtypes.items()})
 
 
-def _full_like(context: Context, a: Any, fill_value: Any, dtype: Any = None) -> Any:
+def _full_like(
+    context: Context,
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    *,
+    shape: Any = None,
+) -> Any:
     b = context.b
+    if shape is not None:
+        own = whole_arrays.as_array(context, a).dtype
+        return _full(context, shape, fill_value, scalar_type(own) if dtype is None else dtype)
     if struct_arrays.is_array(a) and dtype is None:
 
         def column(view: View) -> View:
@@ -109,12 +122,20 @@ def copy(context: Context, view: View) -> Any:
     return whole_arrays.copy(context, view)
 
 
-def _filled(value: float, context: Context, shape: Any, dtype: Any = None) -> Any:
+def _filled(value: float, context: Context, shape: Any, dtype: Any = None, order: Any = "C") -> Any:
     return _full(context, shape, value, float if dtype is None else dtype)
 
 
-def _filled_like(value: float, context: Context, a: Any, dtype: Any = None) -> Any:
-    return _full_like(context, a, value, dtype)
+def _filled_like(
+    value: float,
+    context: Context,
+    a: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    *,
+    shape: Any = None,
+) -> Any:
+    return _full_like(context, a, value, dtype, shape=shape)
 
 
 _FILLS = {"zeros": 0, "empty": 0, "ones": 1}

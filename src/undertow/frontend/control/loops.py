@@ -82,13 +82,11 @@ def trace_while(context: Context, node: ast.While, condition: Callable[[], Value
 
 
 def trace_for(context: Context, node: ast.For, items: Items) -> None:
-    lists.refuse_appends_to_sequence(context, node)
+    lists.refuse_changes_to_sequence(context, node)
     if items.unrolled or _is_worth_unrolling(context, node, items):
         return _unroll(context, node, items)
     count = numbers.value_of(context.b, items.count)
-    lists.trace_appending(
-        context, node, count, partial(_trace_counted, context, node, items, count)
-    )
+    lists.trace_changing(context, node, count, partial(_trace_counted, context, node, items, count))
 
 
 def _trace_counted(context: Context, node: ast.For, items: Items, count: Value) -> None:
@@ -432,7 +430,7 @@ class _SerialLoop:
                 entries[cell] = DEAD
             elif cell.name and isinstance(cell.value, Unusable):
                 entries[cell] = UNASSIGNED
-            forms[cell] = join(entries[cell], lasts[cell], self.start)
+            forms[cell] = join_in(cell, entries[cell], lasts[cell], self.start)
         self._fill_buffers_at_end(block, forms, entries, lasts)
         block.params += _params(form for cell, form in forms.items() if cell not in self.carried)
         nexts = [v for cell, form in forms.items() for v in supply(b, form, lasts[cell])]

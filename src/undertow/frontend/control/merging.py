@@ -19,6 +19,7 @@ from undertow.frontend.values.context import Changes
 from undertow.frontend.values.holes import Hole
 from undertow.frontend.values.traced import (
     DEAD,
+    UNASSIGNED,
     Cell,
     Kind,
     List,
@@ -124,7 +125,7 @@ def _is_same(a: Any, b: Any) -> bool:
 def _as_maybe(form: Any) -> Node:
     if isinstance(form, Node) and isinstance(form.like, MaybeAssigned):
         return form
-    parts = (False, DEAD) if isinstance(form, Unassigned) else (True, form)
+    parts = (False, DEAD) if form is None or isinstance(form, Unassigned) else (True, form)
     return Node(MaybeAssigned(*parts), parts)
 
 
@@ -138,7 +139,11 @@ def _layout(node: Node) -> Any:
     if isinstance(like, View):
         return like.memory, like.element, len(node.parts), like.window and like.window.layout
     if isinstance(like, Mutable):
-        return like.shape if isinstance(like, Tensor) else getattr(like, "kind", None)
+        return (
+            like.shape
+            if isinstance(like, Tensor)
+            else (getattr(like, "kind", None), *getattr(like, "fields", ()))
+        )
     return len(node.parts), tuple if isinstance(like, List) else type(like)
 
 
@@ -157,17 +162,37 @@ def _as_tensor(form: Any, other: Any) -> Any:
 
 
 def _broadcast(form: Any, other: Any) -> Any:
-    """Returns a number that meets a vector or matrix as one of that shape."""
+    """Returns a number that meets a vector, a matrix or an array as one of that shape."""
     if isinstance(form, Scalar | Hole) and _is_a(other, Tensor):
         items = Node((), (Hole.of(form),) * math.prod(other.like.shape), True)
         return Node(other.like, (items,), True)
-    return form
+    if isinstance(form, Scalar | Hole) and _is_a(other, View):
+        buffer = Buffer.like(other.like)
+        return replace(
+            buffer, dtype=numbers.promote((Kind(buffer.dtype), Hole.of(form).kind)).dtype
+        )
+    return other if isinstance(form, Scalar) and isinstance(other, Buffer) else form
+
+
+def _clear(b: Builder, buffer: Buffer, start: Scalar) -> list[Value]:
+    """Fills the buffer of a sum that is still the number `start`, and returns its extents."""
+    message = "a sum of arrays must start from 0, or from an array of their shape"
+    numbers.check(b, b("not", numbers.truth(b, start)), ValueError, message)
+    if not isinstance(buffer.view, View):
+        return []
+    array = buffer.view.memory.array
+    b.parallel(b.dims(array), lambda index: b.store(array, const(0, array.dtype), index))
+    return b.dims(array)
 
 
 def join_in(cell: Cell, a: Any, b: Any, start: int, own: frozenset[Value] = frozenset()) -> Any:
     """Returns the `join` of two values of `cell`."""
-    if cell.is_partial_sum:
+    if cell.is_sum:
         a, b = _broadcast(a, b), _broadcast(b, a)
+    values = [x for x in (a, b) if isinstance(x, Scalar | Hole | Node | Buffer)]
+    if cell.name and values and (a is None or b is None):
+        cell.may_be_none = True
+        a, b = (UNASSIGNED if x is None else x for x in (a, b))
     return join(a, b, start, own)
 
 
@@ -305,10 +330,12 @@ def supply(b: Builder, form: Any, path: Any) -> Iterator[Value]:
         yield from (zero for hole in holes(form) for zero in hole.zeros())
     elif isinstance(form, Hole):
         yield from form.supply(b, path)
+    elif isinstance(form, Buffer) and isinstance(path, Scalar):
+        yield from _clear(b, form, path)[: form.rank * form.is_resizable]
     elif isinstance(form, Buffer) and form.is_resizable:
         yield from checked_extents(b, form, path.like)
     elif isinstance(form, Node) and form.merged:
-        if isinstance(path, Scalar):  # A partial sum is broadcast.
+        if isinstance(path, Scalar):  # A sum is broadcast.
             yield from (v for hole in holes(form) for v in hole.supply(b, path))
             return
         if isinstance(form.like, Tensor) and isinstance(path.like, View):

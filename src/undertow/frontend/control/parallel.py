@@ -91,6 +91,8 @@ class Shared(Unusable):
         """Combines `values` into the items that `found` picks."""
         b, items = context.b, self._items()
         operator = "add" if code == "sub" else code
+        if all(kind_of(x).dtype is BOOL for x in (*items, *values)):
+            operator = {"or": "max", "and": "min"}.get(code, operator)
         if operator not in ("add", "mul", "min", "max"):
             raise self.error(self.label)
         if self.code not in (None, operator):

@@ -9,6 +9,7 @@ from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
+    Dict,
     GrowingList,
     Scalar,
     Scoped,
@@ -19,6 +20,7 @@ from undertow.frontend.values.traced import (
     known,
     number,
 )
+from undertow.ir.attributes import Bounds, Failure
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import ONE, ZERO, Const, Value
 from undertow.ir.types import I64, U64
@@ -46,6 +48,7 @@ class Parallel(Scoped):
     """The result of `ut.parallel(...)`."""
 
     axes: list[Items]
+    is_optional: bool = False  # A `prange` that is left early is a plain `range`, as in Numba.
     description = "`ut.parallel(...)`"
 
 
@@ -123,6 +126,8 @@ def items_of(context: Context, value: Any) -> Items:
         return Items(count, lambda k: items_of(context, rows_of(context.b, value)).item(k))
     if isinstance(value, range):
         return make_range(context, value.start, value.stop, value.step)
+    if isinstance(value, Dict):
+        value = tuple(value.entries)
     if isinstance(value, tuple):
         return Items(len(value), lambda k: value[known(k)], unrolled=True)
     if isinstance(value, Tensor):
@@ -136,7 +141,7 @@ def items_of(context: Context, value: Any) -> Items:
         )
     if isinstance(value, Generator):
         raise Unsupported(
-            "only `for`, `enumerate`, `sum`, `min`, `max`, `any` and `all` can run over a generator"
+            "only `for`, `list` and the like can run over a generator", "make a `list(...)` of it"
         )
     if struct_arrays.is_array(value):
         count, *_ = struct_arrays.shape_of(context.b, value)
@@ -154,7 +159,8 @@ def rows_of(b: Builder, items: GrowingList) -> View:
         )
     first, *rest = views.window_of(b, items.array).axes
     # The `min` changes nothing, but tells the host how much room a returned copy may need.
-    count = b("min", numbers.value_of(b, items.count.read()), first.extent)
+    count = numbers.value_of(b, items.count.read())
+    count = b("min", count, items.capacity) if items.capacity else count
     return views.with_axes(b, items.array, [replace(first, extent=count), *rest])
 
 
@@ -165,6 +171,14 @@ def constant_count(items: Items) -> int:
             "the length of this sequence must be a small constant", "write a `for` statement"
         )
     return max(int(count), 0)
+
+
+def has_constant_length(context: Context, value: Any) -> bool:
+    if isinstance(value, Generator | GrowingList):
+        return False
+    is_short = isinstance(value, View) and value.may_be_cut_short and value.small_shape[0] <= 4  # type: ignore[index]
+    count = 0 if is_short else known(items_of(context, value).count)
+    return count is not None and count <= _MOST_UNROLLED
 
 
 def unpack(context: Context, value: Any) -> tuple[Any, ...]:
@@ -183,6 +197,13 @@ def length(context: Context, value: Any) -> Scalar:
     items = items_of(context, value)
     items.require_exact_count()
     return _clamped_count(context.b, items) if items.is_range or items is value else items.count
+
+
+def position(context: Context, items: Items, key: Scalar) -> Scalar:
+    """Returns an index of a range, wrapped and tested."""
+    b, bounds = context.b, Bounds(Failure(IndexError, "index {0} is outside a range of {1}"))
+    count = numbers.value_of(b, length(context, items))
+    return number(b.index(numbers.as_index(b, key, "an index"), count, (), bounds), weak=True)
 
 
 def _clamped_count(b: Builder, items: Items) -> Scalar:

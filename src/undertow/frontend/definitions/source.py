@@ -62,6 +62,8 @@ class Facts:
         """Records what `node` itself does, and returns the children that remain to be visited."""
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
             self.reads[node.id] += 1
+            if isinstance(node.ctx, ast.Del) and not in_nested_scope:
+                self.bound[node.id] = None
         elif isinstance(node, ast.Subscript | ast.Attribute):
             root = root_name(node)
             if root and isinstance(node.ctx, ast.Store):
@@ -95,6 +97,41 @@ def facts(node: ast.AST) -> Facts:
 
 
 @functools.lru_cache(maxsize=4096)
+def sums(node: Definition) -> set[str]:
+    """Returns the variables that start as a literal 0, and are then only updated by arithmetic."""
+    started, others = (
+        set[str](),
+        Counter(
+            part.id
+            for part in ast.walk(node)
+            if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
+        ),
+    )
+    for part in ast.walk(node):
+        for name in _set_to_zero(part):
+            started.add(name)
+            others[name] -= 1
+        match part:
+            case ast.AugAssign(ast.Name(name), ast.Add() | ast.Sub() | ast.Mult() | ast.Div()):
+                others[name] -= 1
+            case ast.Assign([ast.Name(name)], ast.BinOp() as value) if name in names_in(value):
+                others[name] -= 1
+    return {name for name in started if not others[name]}
+
+
+def _set_to_zero(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+            pairs = [*zip(targets, values, strict=False)]
+        case ast.Assign(targets, value):
+            pairs = [(target, value) for target in targets]
+        case _:
+            return []
+    zeros = (x for x, value in pairs if isinstance(value, ast.Constant) and value.value == 0)
+    return [x.id for x in zeros if isinstance(x, ast.Name)]
+
+
+@functools.lru_cache(maxsize=4096)
 def repeated_reads(loop: ast.For | ast.While) -> Counter[str]:
     """Returns the loop's reads, without those in the parts that run only once."""
     once = [*loop.orelse, *([ast.Expr(loop.iter)] if isinstance(loop, ast.For) else [])]
@@ -112,6 +149,8 @@ def jumps(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
             pending += reversed(statement.body + statement.orelse)
         elif isinstance(statement, ast.For | ast.While):
             pending += reversed(statement.orelse)
+        elif isinstance(statement, ast.With):
+            pending += reversed(statement.body)
 
 
 def breaks(loop: ast.For | ast.While) -> bool:

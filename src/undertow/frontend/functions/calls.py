@@ -22,14 +22,16 @@ from undertow.frontend.definitions.annotations import (
     struct_fields,
 )
 from undertow.frontend.definitions.func import Func, Transformed
-from undertow.frontend.definitions.source import Definition, body_of, facts
+from undertow.frontend.definitions.source import Definition, body_of, facts, sums
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context, Frame
 from undertow.frontend.values.traced import (
     DEAD,
+    PARTIAL_SUM,
     UNASSIGNED,
     Cell,
+    Dict,
     Kind,
     Mutable,
     Scalar,
@@ -105,7 +107,12 @@ def bind_func(
     values = {}
     for name, parameter in func.signature.parameters.items():
         if parameter.kind is Parameter.VAR_KEYWORD:
-            raise Unsupported(f"`{func.__name__}` cannot take `**{name}`", "name each parameter")
+            if not context.frames:
+                raise Unsupported(
+                    f"`{func.__name__}` cannot take `**{name}`", "name each parameter"
+                )
+            values[name] = Dict(given.get(name, {}))
+            continue
         if parameter.kind is Parameter.VAR_POSITIONAL:
             values[name] = given.get(name, ())
             continue
@@ -120,7 +127,7 @@ def bind_func(
 def conform(context: Context, value: Any, annotation: Annotation | None, subject: str) -> Any:
     """Returns `value` as `annotation` reads it, or refuses it. Errors call it `subject`."""
     b = context.b
-    if annotation is None:
+    if annotation is None or value is UNASSIGNED:
         return value
     if isinstance(annotation, NumberOf):
         if isinstance(value, View) and not value.extents:
@@ -176,18 +183,42 @@ def _with_element(context: Context, view: View, element: tuple[int, ...]) -> Vie
 
 
 def construct(context: Context, kind: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Struct:
-    """Traces a call of the struct class `kind`."""
-    if hasattr(kind, "__post_init__") or kind.__init__.__code__.co_filename != "<string>":
-        raise Unsupported(f"a kernel cannot run the initialiser of `{kind.__name__}`", "use a func")
+    """Traces a call of a struct class, a dataclass or an ordinary class."""
+    if _has_own_initialiser(kind):
+        if kind.__new__ is not object.__new__ or kind.__setattr__ is not object.__setattr__:
+            raise Unsupported(f"a kernel cannot make a `{kind.__name__}`", "make it on the host")
+        made = _initialised(context, Struct(kind, {}), kind.__init__, *args, **kwargs)
+        values = {name: cell.value for name, cell in made.fields.items()}
+        declared = struct_fields(kind) if hasattr(kind, "__dataclass_fields__") else {}
+        return Struct(kind, {name: values[name] for name in declared if name in values} | values)
     values = bind(inspect.signature(kind), kind.__name__, args, kwargs).arguments
     for field in dataclasses.fields(kind):
         if field.name not in values:
             factory = field.default_factory
             default = field.default if factory is dataclasses.MISSING else factory()
+            default = UNASSIGNED if default is dataclasses.MISSING else default
             values[field.name] = map_leaves(
                 context.captures.constant(default, field.name), _identity
             )
-    return make_struct(context, kind, values)
+    made = make_struct(context, kind, values)
+    return (
+        _initialised(context, made, kind.__post_init__) if hasattr(kind, "__post_init__") else made
+    )
+
+
+def _has_own_initialiser(kind: Any) -> bool:
+    """Returns whether a class has an `__init__` in Python, other than the one of a dataclass."""
+    code = getattr(getattr(kind.__init__, "py_func", kind.__init__), "__code__", None)
+    return code is not None and code.co_filename != "<string>"
+
+
+def _initialised(
+    context: Context, made: Struct, method: Any, /, *args: Any, **kwargs: Any
+) -> Struct:
+    made.is_being_made = True
+    context.call(method, (made, *args), kwargs)
+    made.is_being_made = False
+    return made
 
 
 def named_tuple(context: Context, kind: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -248,6 +279,8 @@ def inline(
     node = rewritten or node
     body_facts = facts(node)
     variables = {name: Cell(UNASSIGNED, name) for name in body_facts.bound | body_facts.updated}
+    for name in variables.keys() & {PARTIAL_SUM, *sums(node)}:
+        variables[name].is_sum = True
     variables |= {name: Cell(value, name) for name, value in values.items()}
     loaded = tuple(x for x in values.values() if isinstance(x, Mutable) and x.is_element)
     elements = {part: part.frozen for part in mutables(loaded)}

@@ -6,6 +6,8 @@ from typing import Any
 
 from undertow.frontend.arrays import access, struct_arrays, tensors, views, whole_arrays
 from undertow.frontend.arrays.extents import upper_bound
+from undertow.frontend.control import lists
+from undertow.frontend.definitions.annotations import struct_fields
 from undertow.frontend.functions import flattening
 from undertow.frontend.functions.signature import (
     ArrayOutputs,
@@ -41,15 +43,17 @@ class Results:
         self.new_arrays: dict[Memory, list[Value]] = {}  # Each has the extents of its output.
         self.measured: list[Value] = []
         self.has_arrays = False
+        self.lists: set[View] = set()  # These arrays are returned as lists of their rows.
 
     def check(self, result: Any) -> Any:
         """Returns `result` with small scratch arrays read as vectors, or refuses it."""
 
         def part(x: Any) -> Any:
             if isinstance(x, GrowingList):
-                raise mistyped(
-                    f"`{self.name}` cannot return {describe(x)}", f"return `np.array({x.name})`"
-                )
+                self.lists.add(rows := lists.as_array(self.context, x))
+                return rows
+            if isinstance(x, View) and x.memory.holds_a_list and x.extents:
+                x = whole_arrays.copy(self.context, x)  # The list's own array may be a tape.
             if isinstance(x, View) and x.extents:
                 if (
                     x.array in self.arguments
@@ -69,13 +73,14 @@ class Results:
             kind = type(value) if hasattr(value, "_fields") else tuple
             return Group(kind, tuple(map(self.store, value)))
         if isinstance(value, Struct):
-            if not dataclasses.is_dataclass(value.kind):
+            is_plain = dataclasses.is_dataclass(value.kind)
+            if not (is_plain and [*value.fields] == [*struct_fields(value.kind)]):
                 raise mistyped(
                     f"`{self.name}` cannot return {describe(value)}", "return its attributes"
                 )
             return Group(value.kind, tuple(self.store(cell.value) for cell in value.cells))
         if isinstance(value, View):
-            return self._describe(value)
+            return self._describe(value)._replace(is_list=value in self.lists)
         (dtype, weak), shape = kind_of(tensors.items_of(value)[0]), tensors.shape_of(value)
         access.write(self.context, self._add_output(ArrayType(dtype, shape)), value)
         return Output(dtype, shape, weak)

@@ -106,6 +106,7 @@ class ReturnedView(NamedTuple):
     axes: tuple[tuple[int, int | None, int], ...] = ()  # Each is an extent, a source and a step.
     is_flat: bool = False
     part: int | None = None
+    is_list: bool = False  # If so, Python gets a list of its rows.
 
 
 class NewArray(NamedTuple):

@@ -14,15 +14,17 @@ from undertow.frontend.arrays import (
     vector_builtins,
     whole_arrays,
 )
-from undertow.frontend.control import sequences
+from undertow.frontend.control import lists, sequences
 from undertow.frontend.functions import derivatives, routines
 from undertow.frontend.syntax import elementwise, formatting, library, standard_names, subscripts
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
+    GrowingList,
     Number,
     Scalar,
+    Tensor,
     View,
     kind_of,
     known,
@@ -36,7 +38,7 @@ from undertow.ir.types import BOOL
 Meaning = Callable[..., Any]
 
 
-def _copy(context: Context, value: Any) -> Any:
+def _copy(context: Context, value: Any, order: Any = "C") -> Any:
     if isinstance(value, View):
         return scratch.copy(context, value)
     if struct_arrays.is_array(value):
@@ -44,11 +46,36 @@ def _copy(context: Context, value: Any) -> Any:
     return map_leaves(value, lambda leaf: leaf)
 
 
-def _astype(context: Context, value: Any, dtype: Any) -> Any:
+def _astype(context: Context, value: Any, dtype: Any, *, copy: Any = True) -> Any:
+    if copy is False:
+        return (
+            context.call(np.asarray, (value, dtype), {})
+            if isinstance(value, View | Tensor)
+            else _astype(context, value, dtype)
+        )
     return elementwise.cast_to(scratch.dtype_of(dtype), context, value)
 
 
-def _array(context: Context, object: Any, dtype: Any = None) -> Any:
+def _array(
+    context: Context,
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: Any = True,
+    order: Any = "C",
+    ndmin: Any = 0,
+) -> Any:
+    if ndmin != 0 or copy is not True:
+        made = context.call(np.array if copy is True else np.asarray, (object, dtype), {})
+        rank = len(made.extents if isinstance(made, View) else tensors.shape_of(made))
+        added = tuple(range(known(ndmin) - rank))
+        return context.call(np.expand_dims, (made, added), {}) if added else made
+    if isinstance(object, GrowingList):
+        object = lists.as_array(context, object)
+    if isinstance(object, tuple) and any(isinstance(x, GrowingList) for x in object):
+        object = tuple(
+            lists.as_array(context, x) if isinstance(x, GrowingList) else x for x in object
+        )
     if isinstance(object, tuple) and not any(mutables(object)):
         if any(map(whole_arrays.is_long, leaves(object))):
             object = context.call(np.stack, (object,), {})

@@ -8,6 +8,8 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from undertow.frontend.arrays import vector_builtins
 from undertow.frontend.control import sequences
 from undertow.frontend.definitions.annotations import ValueOf
@@ -16,17 +18,18 @@ from undertow.frontend.definitions.func import Func, Helper, Rules, Transformed,
 from undertow.frontend.definitions.routine import CompileTime, Routine
 from undertow.frontend.definitions.source import facts
 from undertow.frontend.functions import calls, derivatives, routines, rules, separate
-from undertow.frontend.syntax import formatting, library, methods
+from undertow.frontend.syntax import formatting, library, methods, standard_library
 from undertow.frontend.syntax.builtins import MEANINGS
 from undertow.frontend.syntax.methods import Method
 from undertow.frontend.unsupported import Unsupported, mistyped
-from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import Callback, describe
+from undertow.frontend.values.context import LANGUAGE_SOURCES, Context
+from undertow.frontend.values.traced import Callback, LocalList, describe, leaves
 
 _signature = functools.cache(inspect.signature)
 # The source of these packages is not in the kernel language, so a refusal names the call instead.
 _NEVER_READ = {"numpy", "scipy", "numba", "jax", "torch", "undertow", *sys.stdlib_module_names}
-_OWN_SOURCES = ("undertow.language", "undertow.library")  # These packages are, though.
+_STRING_METHODS = ("lower", "upper", "strip", "startswith", "endswith")
+_OWN_SOURCES = (*LANGUAGE_SOURCES, "undertow.library")  # These packages are, though.
 
 
 def call(
@@ -46,7 +49,11 @@ def call(
         return library.run_now(context, function, args)
     if isinstance(function, Routine):
         return routines.call(context, function, args, kwargs)
+    if on_numbers := _vectorised(function):
+        return context.call(standard_library.on_each, (on_numbers, *args), kwargs)
     function = without_numba(meaning or function)
+    if isinstance(function, functools._lru_cache_wrapper):
+        function = function.__wrapped__
     if _is_helper(function):
         function = _as_func(function, function.__code__)
     if isinstance(function, Func):
@@ -84,17 +91,26 @@ def call(
         return function.apply(context, args[0])
     if isinstance(function, ValueOf) and not kwargs:
         return vector_builtins.make_value(context, function.shape, *args)
-    if isinstance(function, type) and dataclasses.is_dataclass(function):
+    if isinstance(function, type) and (
+        dataclasses.is_dataclass(function) or _is_helper(function.__init__)  # type: ignore[misc]
+    ):
         return calls.construct(context, function, args, kwargs)
     if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_make"):
         return calls.named_tuple(context, function, args, kwargs)
     if isinstance(getattr(function, "__self__", None), str):
         if function.__name__ == "format":
             return formatting.format_method(context, function.__self__, args, kwargs)
-        if function.__name__ in ("lower", "upper") and not (args or kwargs):
-            return function()
-    if _package_of(function) == "numba" and getattr(function, "__name__", "") == "prange":
-        return sequences.make_parallel(context, context.call(range, args, kwargs))
+        if not (kwargs or any(leaves(tuple(args)))) and function.__name__ in _STRING_METHODS:
+            return function(*args)
+    if _is_helper(inspect.getattr_static(type(function), "__call__", None)) and not isinstance(
+        function, type
+    ):
+        return context.call(function.__call__, args, kwargs)
+    if (
+        _package_of(function) == "numba"
+        and (result := _call_numba(context, function, args)) is not None
+    ):
+        return result
     if library.has_definition(function):
         return library.call(context, function, args, kwargs)
     raise _not_callable(context, function)
@@ -106,6 +122,29 @@ def _call_builtin(
     name = getattr(function, "__name__", meaning)
     calls.bind(_signature(MEANINGS[meaning]), name, (context, *args), kwargs)
     return MEANINGS[meaning](context, *args, **kwargs)
+
+
+def _vectorised(function: Any) -> Any:
+    """Returns the function of numbers behind one from `np.vectorize` or `numba.vectorize`."""
+    if isinstance(function, np.vectorize):
+        return (
+            None if function.signature or function.excluded or function.otypes else function.pyfunc
+        )
+    return function.__wrapped__ if type(function).__name__ == "DUFunc" else None
+
+
+def _call_numba(context: Context, function: Any, args: Sequence[Any]) -> Any:
+    """Traces a call of one of Numba's own functions, or returns None."""
+    match getattr(function, "__name__", ""), args:
+        case "prange", _:
+            return sequences.Parallel([context.call(range, args, {})], is_optional=True)
+        case "literal_unroll", [items]:
+            return items
+        case "List", []:
+            return LocalList()
+        case "get_num_threads", []:
+            return int(function())
+    return None
 
 
 def _package_of(function: Any) -> str:

@@ -11,11 +11,17 @@ import numpy as np
 from undertow.frontend.arrays import tensors, whole_arrays
 from undertow.frontend.control import lists
 from undertow.frontend.control.branches import LONGEST_CHAIN, Arm, branch, first_true
-from undertow.frontend.control.sequences import Generator, rows_of, unpack
+from undertow.frontend.control.sequences import Generator, has_constant_length, unpack
 from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.source import names_in, root_name
 from undertow.frontend.functions.calls import Closure
-from undertow.frontend.syntax import formatting, generators, methods, subscripts, yields
+from undertow.frontend.syntax import (
+    formatting,
+    generators,
+    methods,
+    standard_library,
+    subscripts,
+)
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.captures import MISSING
@@ -23,9 +29,11 @@ from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
     UNASSIGNED,
     Cell,
+    Dict,
     GrowingList,
     List,
     LocalList,
+    MaybeAssigned,
     Scalar,
     Scoped,
     Struct,
@@ -55,10 +63,6 @@ OPERATORS: dict[type, str] = {
 _UNARY: dict[type, str] = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 _COMPARISONS: dict[type, str] = {ast.Lt: "lt", ast.LtE: "le", ast.Eq: "eq", ast.NotEq: "ne"}
 _MIRRORED: dict[type, type] = {ast.Gt: ast.Lt, ast.GtE: ast.LtE}
-_READ_LISTS_AS_ARRAYS = (
-    *(np.array, np.sum, np.mean, np.std, np.var, np.min, np.max, np.argmin, np.argmax),
-    *(np.cumsum, np.diff, sum, min, max),
-)
 _TRACED = Scalar | Tensor | View | Struct | Scoped
 
 
@@ -100,7 +104,9 @@ def _name(context: Context, node: ast.Name) -> Any:
 
 
 def _place(context: Context, node: ast.Attribute | ast.Subscript) -> Any:
-    return subscripts.read(context, subscripts.locate(context, node), node)
+    value = subscripts.read(context, subscripts.locate(context, node), node)
+    is_flat_slice = getattr(node.value, "attr", None) == "flat" and isinstance(node, ast.Subscript)
+    return whole_arrays.copy(context, value) if is_flat_slice and isinstance(value, View) else value
 
 
 def _slice(context: Context, node: ast.Slice) -> slice:
@@ -117,8 +123,14 @@ def _items(context: Context, nodes: Sequence[ast.expr]) -> tuple[Any, ...]:
     return tuple(items)
 
 
-def _comprehension(context: Context, node: generators.Comprehension) -> List:
+def _comprehension(context: Context, node: generators.Comprehension) -> Any:
     generators.refuse_assignments(node)
+    first, *_ = node.generators
+    sequence = context.evaluate(first.iter)
+    if not has_constant_length(context, sequence):
+        loop = Closure.define(context, generators.as_function("python_list", node, True))
+        with context.within(node):
+            return context.usable(context.call(loop, (sequence,), {}), "this list")
     frame, items = context.frame, list[Any]()
 
     def generate(clauses: Sequence[ast.comprehension]) -> None:
@@ -126,7 +138,7 @@ def _comprehension(context: Context, node: generators.Comprehension) -> List:
             with context.within(len(items)):
                 return items.append(context.evaluate(node.elt))
         clause, outer = clauses[0], frame.variables
-        values = unpack(context, context.evaluate(clause.iter))
+        values = unpack(context, sequence if clause is first else context.evaluate(clause.iter))
         frame.variables = outer | {name: Cell(UNASSIGNED, name) for name in names_in(clause.target)}
         for value in values:
             context.assign(clause.target, value)
@@ -224,7 +236,20 @@ def _conditional(context: Context, node: ast.IfExp) -> Any:
     return _usable(branch(context, condition(context, node.test), then, otherwise))
 
 
+def optional(context: Context, node: ast.expr) -> MaybeAssigned | None:
+    """Returns the contents of a variable that is None on some paths, and None for anything else."""
+    cell = context.frame.find(node.id) if isinstance(node, ast.Name) else None
+    is_optional = cell and cell.may_be_none and isinstance(cell.value, MaybeAssigned)
+    return cell.value if cell and is_optional else None
+
+
 def _comparison(context: Context, node: ast.Compare) -> Any:
+    match node:
+        case ast.Compare(left, [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
+            if held := optional(context, left):
+                return numbers.compare(context.b, "eq", held.assigned, isinstance(op, ast.IsNot))
+        case ast.Compare(left, [ast.In() | ast.NotIn() as op], [ast.Set(items)]):
+            return _compare(context, type(op), context.evaluate(left), _items(context, items))
     values = [context.evaluate(node.left)]
 
     def link(op: ast.cmpop, right: ast.expr) -> Any:
@@ -248,7 +273,12 @@ def _compare(context: Context, op: type, x: Any, y: Any) -> Any:
         return (x is y) == (op is ast.Is)
     if op in (ast.In, ast.NotIn):
         both_text = isinstance(x, str) and isinstance(y, str)
-        found = x in y if both_text else _any_equal(context, x, unpack(context, y))
+        if both_text:
+            found = x in y
+        elif isinstance(y, View) or not has_constant_length(context, y):
+            found = context.call(standard_library.contains, (y, x), {})
+        else:
+            found = _any_equal(context, x, unpack(context, y))
         return found if op is ast.In else numbers.compare(b, "eq", found, False)
     if any(isinstance(z, Tensor | View) for z in (x, y)) or all(
         isinstance(z, Scalar) for z in (x, y)
@@ -288,35 +318,43 @@ def call(context: Context, node: ast.Call) -> Any:
             Closure.define(context, generators.as_function(meaning, given[0])),
             given[1:],
         )
-    args, kwargs = _items(context, given), {}
+    args, kwargs = _items(context, given), dict[str, Any]()
     for keyword in node.keywords:
         if keyword.arg is None:
-            raise Unsupported("`**` is not part of the kernel language", "name each argument")
-        kwargs[keyword.arg] = context.evaluate(keyword.value)
-    if args and isinstance(args[0], Generator):
-        if reduction := generators.of_items(meaning, node):
-            function, kwargs["__items"], args = (
-                Closure.define(context, reduction),
-                args[0],
-                args[1:],
-            )
-        elif function is enumerate:
-            function = yields.numbered
-    if args and isinstance(args[0], GrowingList):
-        if _stacks(function, args, kwargs):
-            function = np.array
-        if any(function is reader for reader in _READ_LISTS_AS_ARRAYS):
-            args = (rows_of(context.b, args[0]), *args[1:])
+            if not isinstance(named := context.evaluate(keyword.value), Dict):
+                raise mistyped(f"`**` takes a dict, not {describe(named)}", "name each argument")
+            given_by_name = {str(key): x for key, x in named.entries.items()}
+        else:
+            given_by_name = {keyword.arg: context.evaluate(keyword.value)}
+        for name in kwargs.keys() & given_by_name.keys():
+            raise mistyped(f"the argument `{name}` is given twice")
+        kwargs |= given_by_name
+    if args and isinstance(args[0], Generator | GrowingList):
+        function, args, kwargs = _over_loop(context, node, function, args, kwargs)
     passed = (node.func, *node.args, *(keyword.value for keyword in node.keywords))
-    context.frame.passed_names = frozenset(map(root_name, passed))
+    names = {*map(root_name, passed)}
+    if "super" in names_in(node.func):  # It passes `self`.
+        names.update(arg.arg for arg in context.frame.node.args.args[:1])
+    context.frame.passed_names = frozenset(names)
     with context.within(node):
         return context.call(function, args, kwargs)
 
 
-def _stacks(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Returns whether a call makes an array whose rows are the items of its first argument."""
-    is_plain_stack = function is np.stack and len(args) == 1 and not kwargs
-    return is_plain_stack or function is np.array or function is np.asarray
+def _over_loop(
+    context: Context, node: ast.Call, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """Returns what a call means whose first argument is a generator or a list that grows."""
+    items, *rest = args
+    meaning = meaning_of(function)
+    if len(rest) <= (meaning == "python_sum") and not kwargs:
+        if reduction := generators.of_items(meaning, node):
+            return Closure.define(context, reduction), tuple(rest), {"__items": items}
+    if isinstance(items, Generator):
+        return standard_library.numbered if function is enumerate else function, args, kwargs
+    if not str(getattr(function, "__module__", "")).startswith("numpy"):
+        return function, args, kwargs
+    is_stack = function is np.stack and not (rest or kwargs)
+    return np.asarray if is_stack else function, (lists.as_array(context, items), *rest), kwargs
 
 
 def _walrus(context: Context, node: ast.NamedExpr) -> Any:

@@ -92,7 +92,18 @@ def format_method(
     return _joined(parts, "")
 
 
-def percent_formatted(context: Context, template: str, values: Any) -> Text:
+def combine(context: Context, code: str, x: str | Text, y: Any) -> Any:
+    """Applies `+` or `%` to a string."""
+    if code == "mod" and isinstance(x, str):
+        return _percent_formatted(context, x, y)
+    if code != "add" or not isinstance(y, str | Text):
+        raise Unsupported("a string in a kernel has only `+` and `%`", "use an f-string")
+    if isinstance(x, str) and isinstance(y, str):
+        return x + y
+    return _joined([show(context, x), show(context, y)], "")
+
+
+def _percent_formatted(context: Context, template: str, values: Any) -> Text:
     """Returns the text of `template % values`."""
     given = values if isinstance(values, tuple) else (values,)
     literals, fields = _PERCENT_FIELD.split(template)[::2], _PERCENT_FIELD.findall(template)

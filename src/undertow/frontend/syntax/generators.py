@@ -1,4 +1,4 @@
-"""`sum`, `min`, `max`, `any` and `all` of a generator expression, rewritten as loops.
+"""`sum`, `min`, `max`, `any`, `all` and `list` of a generator expression, rewritten as loops.
 
 sum(x[i] for i in range(n) if keep[i])    ->    def reduction(result=0):
                                                     for i in range(n):
@@ -50,6 +50,13 @@ def reduction(__items=FIRST):
             return False
     return True
 """,
+    "python_list": """
+def reduction(__items=FIRST):
+    result = []
+    for _ in LOOPS:
+        result.append(ITEM)
+    return result
+""",
     "python_min": _EXTREME,
     "python_max": _EXTREME,
 }
@@ -58,6 +65,8 @@ def reduction(__items=FIRST):
 def is_reduction(meaning: object, node: ast.Call) -> bool:
     """Returns whether a call reduces a generator, and so can be rewritten as a loop."""
     if not isinstance(meaning, str) or meaning not in _TEMPLATES or node.keywords or not node.args:
+        return False
+    if meaning == "python_list":  # A comprehension of constant length is no loop.
         return False
     stops_early = meaning in ("python_any", "python_all")  # A list must still be made in full.
     kinds = ast.GeneratorExp if stops_early else Comprehension
@@ -80,13 +89,18 @@ def _each_item(like: ast.Call) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def as_function(meaning: str, node: Comprehension) -> ast.FunctionDef:
-    """Returns a function that takes the rest of the call's arguments, and gives its result."""
+def as_function(meaning: str, node: Comprehension, is_given: bool = False) -> ast.FunctionDef:
+    """Returns a function that takes the rest of the call's arguments, and gives its result.
+
+    If the first sequence `is_given`, that is the argument `__items`, and is not evaluated again.
+    """
     refuse_assignments(node)
     template = ast.parse(_TEMPLATES[meaning]).body[0]
     for part in ast.walk(template):
         ast.copy_location(part, node)
     function: ast.FunctionDef = _Splice(meaning, node).visit(template)
+    if is_given:
+        function.args.defaults[-1] = ast.copy_location(ast.Constant(None), node)
     return function
 
 

@@ -10,18 +10,22 @@ from typing import Any
 import numpy as np
 
 from undertow.frontend.arrays import tensors
+from undertow.frontend.control import sequences
 from undertow.frontend.definitions.annotations import is_struct
 from undertow.frontend.definitions.builtin import Builtin, ScalarType
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.definitions.vector import Vector
 from undertow.frontend.unsupported import mistyped
+from undertow.frontend.values import numbers
 from undertow.frontend.values.captures import MISSING
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
+    Callback,
     Dict,
     GrowingList,
     List,
     Number,
+    Scalar,
     Scoped,
     Struct,
     Tensor,
@@ -54,6 +58,15 @@ class Method(Scoped):
     function: Any
     owner: Any
     description = "a method"
+
+
+@dataclass(eq=False)
+class Super(Scoped):
+    """The result of `super()` in a method of the class `kind`."""
+
+    kind: type
+    instance: Any
+    description = "`super()`"
 
 
 @dataclass
@@ -142,8 +155,21 @@ def _as_bool(context: Context, value: Any, wanted: bool) -> Any:
 
 def truth(context: Context, value: Any) -> Value:
     """Returns `bool(value)` as an IR value."""
+    b = context.b
+    if isinstance(value, GrowingList | Dict):
+        return numbers.truth(b, sequences.length(context, value))
+    if isinstance(value, View | Tensor) and (item := _only_item(context, value)) is not None:
+        return numbers.truth(b, item)
     method = special(context, value, "__bool__") or special(context, value, "__len__")
     return tensors.truth(context.b, result(context, method) if method else value)
+
+
+def _only_item(context: Context, a: View | Tensor) -> Scalar | None:
+    """Returns the number in an array whose shape is all 1s, or else None."""
+    shape = a.shape if isinstance(a, Tensor) else a.small_shape
+    if shape is None or any(n != 1 for n in shape):
+        return None
+    return tensors.items_of(tensors.operand(context.b, a))[0]
 
 
 def call_builtin(context: Context, meaning: str, args: Sequence[Any]) -> Any:
@@ -172,6 +198,11 @@ def _accessor(
 
 def member(context: Context, owner: Any, node: ast.Attribute) -> Any:
     """Returns an attribute that `owner` has from its class, or MISSING."""
+    if isinstance(owner, Super):
+        inherited = getattr(super(owner.kind, class_of(owner.instance)), node.attr, MISSING)
+        if inherited is object.__init__:
+            return Callback(lambda: None)
+        return Method(inherited, owner.instance) if _has_source(inherited) else MISSING
     if (kind := _own_class(owner)) is None:
         return MISSING
     context.captures.require_bound(kind, node.attr)
@@ -187,6 +218,26 @@ def member(context: Context, owner: Any, node: ast.Attribute) -> Any:
     if isinstance(declared, Func | types.FunctionType):
         return Method(found, owner)
     return context.captures.constant(found, ast.unparse(node))
+
+
+def make_super(context: Context, *given: Any) -> Super:
+    if len(given) == 2:
+        return Super(*given)
+    frame = context.frame
+    kind = context.captures.variable(frame.func.py_func, "__class__")
+    if given or kind is MISSING:
+        raise mistyped("`super()` takes no arguments or two, and is for methods")
+    return Super(kind, frame.variables[frame.node.args.args[0].arg].read())
+
+
+def has_attribute(context: Context, value: Any, name: str, /) -> bool:
+    """Traces `hasattr`, whose result is known when compiling."""
+    if isinstance(value, Struct):
+        context.captures.require_bound(value.kind, name)
+        return name in value.fields or hasattr(value.kind, name)
+    if isinstance(value, Number | Tensor | View | Scoped):
+        return hasattr(class_of(value), name)
+    return context.captures.attribute(value, name) is not MISSING
 
 
 def class_of(value: Any) -> type:

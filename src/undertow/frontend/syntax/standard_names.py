@@ -13,15 +13,16 @@ from undertow.frontend.arrays import scratch, tensors, vector_builtins, whole_ar
 from undertow.frontend.control import sequences
 from undertow.frontend.definitions.builtin import Builtin, define
 from undertow.frontend.functions import calls
-from undertow.frontend.syntax import elementwise, formatting, methods, subscripts
+from undertow.frontend.syntax import elementwise, formatting, methods, standard_library, subscripts
 from undertow.frontend.unsupported import mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
     Kind,
-    List,
+    LocalList,
     Scalar,
     View,
+    kind_of,
     known,
     number,
 )
@@ -99,11 +100,19 @@ def _to_python(dtype: DType, context: Context, x: Any) -> Scalar:
     return number(numbers.cast(context, x, dtype), weak=True)
 
 
-def _python_round(context: Context, number: Any) -> Scalar:
+def _python_round(context: Context, number: Any, ndigits: Any = None) -> Any:
+    if ndigits is not None:
+        x = tensors.scalar(context.b, number, "the argument of `round`")
+        if kind_of(x).weak:  # Python rounds the exact decimal value.
+            raise mistyped("a kernel cannot round a Python number to digits", "use `np.round`")
+        return context.call(np.round, (x, ndigits), {})
     return _to_python(I64, context, elementwise.apply("round", context, number))
 
 
-def _python_extreme(code: str, context: Context, first: Any, *rest: Any) -> Any:
+def _python_extreme(code: str, context: Context, first: Any, *rest: Any, **options: Any) -> Any:
+    if options:
+        items = (first, *rest) if rest else first
+        return context.call(standard_library.extreme, (code == "max", items), options)
     if not rest and whole_arrays.are_vectors(first):
         return vector_builtins.reduction(f"a{code}", context, first)
     items = (first, *rest) if rest else sequences.unpack(context, first)
@@ -117,6 +126,8 @@ def _python_sum(context: Context, items: Any, start: Any = 0) -> Any:
         return tensors.binary(
             context.b, "add", start, vector_builtins.reduction("sum", context, items)
         )
+    if not sequences.has_constant_length(context, items):
+        return context.call(standard_library.total, (items, start), {})
     return reduce(
         partial(subscripts.combine, context, "add"), sequences.unpack(context, items), start
     )
@@ -135,6 +146,12 @@ def _any_or_all(code: str, context: Context, items: Any) -> Any:
     items = items if isinstance(items, tuple) else tensors.items_of(tensors.operand(b, items))
     tests = [number(tensors.truth(b, x), weak=True) for x in items]
     return tensors.combine(b, code, [code == "and", *tests])
+
+
+def _list(context: Context, items: Any = ()) -> Any:
+    if sequences.has_constant_length(context, items):
+        return LocalList(sequences.unpack(context, items))
+    return context.call(standard_library.collected, (items,), {})
 
 
 def _divmod(context: Context, x: Any, y: Any) -> Any:
@@ -166,7 +183,7 @@ _PYTHON: dict[Any, Callable[..., Any]] = {
     enumerate: sequences.number_items,
     zip: sequences.zip_items,
     tuple: sequences.unpack,
-    list: lambda context, items: List(sequences.unpack(context, items)),
+    list: _list,
     int: partial(_to_python, I64),
     float: partial(_to_python, F64),
     bool: partial(_to_python, BOOL),
@@ -182,6 +199,9 @@ _PYTHON: dict[Any, Callable[..., Any]] = {
     any: partial(_any_or_all, "or"),
     all: partial(_any_or_all, "and"),
     divmod: _divmod,
+    super: methods.make_super,
+    hasattr: methods.has_attribute,
+    np.issubdtype: lambda context, x, y: bool(np.issubdtype(x, y)),
     isinstance: methods.is_instance,
     type: lambda context, value, /: context.captures.constant(methods.class_of(value), "type"),
     print: formatting.print_values,

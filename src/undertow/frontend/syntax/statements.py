@@ -9,8 +9,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from undertow.frontend.arrays import access
-from undertow.frontend.control import loops
+from undertow.frontend.control import lists, loops
 from undertow.frontend.control.branches import LONGEST_CHAIN, branch, first_true
 from undertow.frontend.control.merging import give_name
 from undertow.frontend.control.parallel import trace_parallel
@@ -32,7 +34,9 @@ from undertow.frontend.values import numbers
 from undertow.frontend.values.captures import MISSING
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
+    UNASSIGNED,
     Cell,
+    GrowingList,
     List,
     Number,
     Scalar,
@@ -160,6 +164,8 @@ def _assign_variable(context: Context, name: str, value: Any) -> None:
             value.memory.name = value.memory.name or name
         if name in frame.declared:
             value = conform(context, value, frame.declared[name], f"`{name}`")
+    elif isinstance(value, GrowingList):
+        value.name = value.name if value.name.isidentifier() else name
     elif isinstance(value, Items) and value.is_iterator:
         raise _iterator_refusal(name)
     context.write(frame.variables[name], value)
@@ -196,6 +202,8 @@ def _split(context: Context, targets: Sequence[ast.expr], value: Any) -> Sequenc
 def _assignment(context: Context, node: ast.Assign) -> None:
     if isinstance(node.value, ast.GeneratorExp) and isinstance(node.targets[0], ast.Name):
         raise _iterator_refusal(node.targets[0].id)
+    if _pass_on_optional(context, node):
+        return
     special = (
         trace(context, node.targets[0], node.value) for trace in (trace_reduction, masked.trace)
     )
@@ -203,6 +211,39 @@ def _assignment(context: Context, node: ast.Assign) -> None:
         value = context.evaluate(node.value)
         for target in node.targets:
             assign(context, target, value)
+
+
+def _pass_on_optional(context: Context, node: ast.Assign) -> bool:
+    """Traces `a = b` if `b` may be None, which no other use of it allows. Returns whether so."""
+    match node:
+        case ast.Assign([ast.Name(name)], source) if held := expressions.optional(context, source):
+            context.frame.variables[name].may_be_none = True
+            context.write(context.frame.variables[name], held)
+            return True
+    return False
+
+
+def _delete(context: Context, node: ast.Delete) -> None:
+    for target in node.targets:
+        if not isinstance(target, ast.Name):
+            raise Unsupported("`del` in a kernel takes only variables")
+        context.evaluate(ast.copy_location(ast.Name(target.id, ast.Load()), target))
+        context.write(context.frame.variables[target.id], UNASSIGNED)
+
+
+def _with(context: Context, node: ast.With) -> None:
+    """Traces the blocks that silence warnings, of which kernels give none."""
+    for item in node.items:
+        call = item.context_expr
+        is_plain = isinstance(call, ast.Call) and not item.optional_vars
+        manager = context.evaluate(call.func) if is_plain else None  # type: ignore[attr-defined]
+        modes = [context.evaluate(each.value) for each in getattr(call, "keywords", ())]
+        if manager is not np.errstate or not all(mode in ("ignore", "warn") for mode in modes):
+            raise Unsupported(
+                "`with` is not part of the kernel language, but for an `np.errstate` that ignores",
+                "do this outside the kernel",
+            )
+    run(context, node.body)
 
 
 def _annotated(context: Context, node: ast.AnnAssign) -> None:
@@ -268,16 +309,9 @@ def _raise(context: Context, node: ast.Raise) -> None:
         raise mistyped(f"`{ast.unparse(call.func)}` is not a class of exceptions", hint)
     if len(call.args) > 1 or call.keywords or inspect.isfunction(error.__init__):
         raise Unsupported("an exception in a kernel is made from one message alone", hint)
-    shown = formatting.show(context, _message(context, call.args[0]) if call.args else "")
+    shown = formatting.show(context, context.evaluate(call.args[0]) if call.args else "")
     numbers.check(context.b, FALSE, error, shown.template, *shown.values)
     context.write(context.frame.running, False)
-
-
-def _message(context: Context, node: ast.expr) -> Any:
-    match node:
-        case ast.BinOp(ast.Constant(str(template)), ast.Mod(), values):
-            return formatting.percent_formatted(context, template, context.evaluate(values))
-    return context.evaluate(node)
 
 
 def _import(context: Context, node: ast.Import | ast.ImportFrom) -> None:
@@ -314,12 +348,15 @@ def _loop(context: Context, node: ast.For | ast.While) -> None:
 
 def _loop_without_else(context: Context, node: ast.For | ast.While) -> None:
     if isinstance(node, ast.While):
-        return loops.trace_while(context, node, partial(expressions.condition, context, node.test))
+        test = partial(expressions.condition, context, node.test)
+        trace = partial(loops.trace_while, context, node, test)
+        return lists.trace_changing(context, node, None, trace)
     sequence = context.evaluate(node.iter)
     if iterate := methods.special(context, sequence, "__iter__"):
         sequence = context.call(iterate, (), {})
     if isinstance(sequence, Generator):
-        return yields.trace_loop(context, node, sequence)
+        trace = partial(yields.trace_loop, context, node, sequence)
+        return lists.trace_changing(context, node, None, trace)
     if not isinstance(sequence, Parallel):
         return loops.trace_for(context, node, items_of(context, sequence))
     if LOOP_BODY in facts(node).reads:
@@ -327,6 +364,8 @@ def _loop_without_else(context: Context, node: ast.For | ast.While) -> None:
     if node.orelse:
         raise Unsupported("a parallel loop cannot have an `else`", "put that code after the loop")
     exits = [x for x in jumps(node.body) if isinstance(x, ast.Break)] + facts(node).returns
+    if exits and sequence.is_optional:
+        return loops.trace_for(context, node, *sequence.axes)
     if exits:
         context.move_to(exits[0].lineno)
         raise Unsupported(
@@ -377,5 +416,7 @@ _HANDLERS: dict[type, Callable[[Context, Any], None]] = {
     ast.Continue: _jump,
     ast.Return: _jump,
     ast.FunctionDef: _definition,
+    ast.Delete: _delete,
+    ast.With: _with,
     ast.Pass: lambda context, node: None,
 }

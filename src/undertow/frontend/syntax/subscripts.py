@@ -20,13 +20,14 @@ from undertow.frontend.arrays import (
     whole_arrays,
 )
 from undertow.frontend.arrays.selections import Selection
+from undertow.frontend.control import lists, sequences
 from undertow.frontend.control.branches import branch, switch
-from undertow.frontend.control.sequences import rows_of
+from undertow.frontend.control.sequences import Items, rows_of
 from undertow.frontend.definitions.builtin import Builtin, ScalarType, scalar_type
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.definitions.source import root_name
 from undertow.frontend.definitions.vector import COMPONENTS
-from undertow.frontend.syntax import elementwise, methods
+from undertow.frontend.syntax import elementwise, formatting, methods, standard_library
 from undertow.frontend.syntax.methods import Accessor, Method
 from undertow.frontend.unsupported import UnassignedError, Unsupported, mistyped
 from undertow.frontend.values import numbers
@@ -93,10 +94,11 @@ class Field:
 
 @dataclass
 class Entry:
-    """An item of a list or a dict, as a place. It cannot be assigned."""
+    """An item of a list or a dict, as a place."""
 
     value: Any
     container: List | GrowingList | Dict
+    key: Any
 
 
 @dataclass
@@ -178,20 +180,28 @@ def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any
             return TensorPart(base.tensor, base.keys + keys, name)
         base = tensors.get(context, base.tensor, base.keys, name)
     if isinstance(base, GrowingList) and isinstance(key, Scalar):
-        return Entry(access.index(context, rows_of(context.b, base), keys), base)
+        return Entry(access.index(context, rows_of(context.b, base), keys), base, key)
     if struct_arrays.is_array(base):
         return struct_arrays.subscript(context, base, keys)
     if accessor := methods.item(context, base, key):
         return accessor
     if isinstance(base, Dict):
-        return Entry(_entry(base, key, name), base)
+        return Entry(_entry(base, key, name), base, key)
     if isinstance(base, View):
         return array_place(context, base, keys)
     if isinstance(base, Tensor):
         return TensorPart(base, keys, name)
     if isinstance(base, tuple):
         item = _tuple_item(context, base, key, name)
-        return Entry(item, base) if isinstance(base, List) else item
+        return Entry(item, base, key) if isinstance(base, List) else item
+    if isinstance(base, Items) and base.is_range and isinstance(key, Scalar):
+        return base.item(sequences.position(context, base, key))
+    if base is np.s_ or base is np.index_exp:
+        return key if base is np.s_ else tuple(keys)
+    if base is np.r_ or base is np.c_:
+        if any(isinstance(x, slice | str) for x in keys):
+            raise Unsupported("`np.r_` and `np.c_` take only arrays and numbers in a kernel")
+        return context.call(np.hstack if base is np.r_ else np.column_stack, (tuple(keys),), {})
     if base is np.mgrid and all(isinstance(k, slice) for k in keys):
         ranges = tuple((k.start, k.stop, k.step) for k in keys)
         return context.call(base, (ranges, isinstance(key, tuple)), {})
@@ -242,12 +252,18 @@ def _would_change_integers(items: Sequence[Scalar]) -> bool:
 def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
     name = node.attr
     if isinstance(owner, Scalar | Tensor | View):
-        if name in ("shape", "ndim", "size", "dtype"):
+        if name in ("shape", "ndim", "size", "dtype", "itemsize"):
             return _layout(context, owner, name)
         if name in _PARTS:
             return elementwise.part(_PARTS[name], context, owner)
         if name == "T":
             return reshaping.transpose(context, owner)
+        if name == "mT":
+            return context.call(np.swapaxes, (owner, -1, -2), {})
+        if name == "flat":
+            return reshaping.reshape(context, owner, -1)
+        if name == "tolist":
+            return Method(standard_library.to_list, owner)
         if name in reshaping.METHODS:
             return Method(Builtin(name, id), owner)
         if name in _METHODS or name in _RENAMED:
@@ -263,8 +279,10 @@ def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
     elif isinstance(owner, Dict):
         if name in ("keys", "values", "items"):
             return Method(Builtin("python_tuple", id), tuple(getattr(owner.entries, name)()))
-    elif isinstance(owner, List):
-        raise list_change_refusal()
+        if name == "get":
+            return Method(standard_library.get, owner)
+    elif isinstance(owner, List | GrowingList):
+        raise lists.change_refusal()
     elif isinstance(owner, ScalarType):
         if name in ("kind", "itemsize", "type"):
             return {"kind": owner.ir.kind, "itemsize": owner.ir.size, "type": owner}[name]
@@ -281,10 +299,9 @@ def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
 def _layout(context: Context, owner: Scalar | Tensor | View, name: str) -> Any:
     """Returns `.shape`, `.ndim`, `.size` or `.dtype`."""
     b = context.b
-    if name == "dtype":
-        if isinstance(owner, View):
-            return scalar_type(owner.dtype)
-        return scalar_type(kind_of(tensors.items_of(owner)[0]).dtype)
+    if name in ("dtype", "itemsize"):
+        dtype = (owner if isinstance(owner, View) else kind_of(tensors.items_of(owner)[0])).dtype
+        return scalar_type(dtype) if name == "dtype" else dtype.size
     if isinstance(owner, View) and context.frame.is_library:
         owner = access.require_uncut(b, owner)  # Built-ins for vectors need a constant shape.
     shape = access.shape_of(b, owner) if isinstance(owner, View) else tensors.shape_of(owner)
@@ -367,18 +384,28 @@ def _swap(kind: str, context: Context, a: Any, index: Any, *operands: Any) -> Sc
     return Number(op.result)
 
 
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, Scalar)
+
+
 def combine(context: Context, code: str, x: Any, y: Any) -> Any:
     """Applies a binary operator to any operands, tuples included."""
     if (result := methods.binary(context, code, x, y)) is not NotImplemented:
         return result
+    if isinstance(x, str | formatting.Text):
+        return formatting.combine(context, code, x, y)
+    if isinstance(x, GrowingList) != isinstance(y, GrowingList) and View in (type(x), type(y)):
+        x, y = (lists.as_array(context, z) if isinstance(z, GrowingList) else z for z in (x, y))
     if code == "or" and isinstance(y, type | ScalarType):  # `isinstance` takes a tuple too.
         return x, y
     if isinstance(x, tuple) and isinstance(y, tuple) and code == "add":
-        return List(x + y) if isinstance(x, List) else x + y
+        return LocalList(x + y) if isinstance(x, List) else x + y
     items, times = (x, y) if isinstance(x, tuple) else (y, x)
     if isinstance(items, tuple) and not isinstance(times, Tensor | View):
         if code == "mul" and isinstance(known(times), int) and known(times) <= 1024:
-            return (List if isinstance(items, List) else tuple)(items * known(times))
+            return (LocalList if isinstance(items, List) else tuple)(items * known(times))
+        if code == "mul" and isinstance(items, List) and [*map(_is_scalar, items)] == [True]:
+            return lists.repeated(context, items[0], times)
         raise mistyped("tuples have no arithmetic", "make a vector with `ut.vec(*numbers)`")
     if code == "matmul":
         return context.call(Builtin("matmul", id), (x, y), {})
@@ -390,18 +417,13 @@ def read_variable(context: Context, cell: Cell) -> Any:
     value = context.usable(cell.value, quoted(cell.name))
     if isinstance(value, MaybeAssigned):
         context.maybe_unassigned.add(cell)
-        message = f"`{cell.name}` is read before it is assigned; give it a value on every path"
-        numbers.check(context.b, numbers.truth(context.b, value.assigned), UnassignedError, message)
+        error: type[Exception] = TypeError if cell.may_be_none else UnassignedError
+        fault = "is None here" if cell.may_be_none else "is read before it is assigned"
+        message = f"`{cell.name}` {fault}; give it a value on every path"
+        numbers.check(context.b, numbers.truth(context.b, value.assigned), error, message)
         value = value.value
     if isinstance(value, View):
         value.memory.note_read()
     if isinstance(value, Tensor) and not context.frame.is_library:
         value.cells[0].name = cell.name
     return value
-
-
-def list_change_refusal() -> Unsupported:
-    return Unsupported(
-        "a list cannot be changed in a kernel, except by `name.append(item)`",
-        "use a `ut.vec` or a scratch array from `ut.zeros`, or make a new list with `+`",
-    )

@@ -29,8 +29,8 @@ from undertow.frontend.syntax.subscripts import (
     TensorPart,
     array_place,
     combine,
-    list_change_refusal,
     locate,
+    read,
     read_variable,
     write_view,
 )
@@ -54,11 +54,17 @@ from undertow.ir.nodes import TRUE
 def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -> None:
     """Traces `target = value`."""
     match target:
+        case ast.Attribute(ast.Name(name), field) if cell := context.frame.find(name):
+            if isinstance(cell.value, Struct) and cell.value.is_being_made:
+                cell.value.declare(field)
+    match target:
         case ast.Attribute(ast.Name(name) as array, "shape"):
             if isinstance(view := context.evaluate(array), View):
                 return _reshape_in_place(context, name, view, value)
     place, root = _locate_target(context, target), root_name(target)
-    if isinstance(place, Field):
+    if isinstance(place, Entry):
+        lists.assign(context, context.frame.find(str(root)), place.key, value)  # type: ignore[arg-type]
+    elif isinstance(place, Field):
         context.before_mutation(place.owner, root)
         context.write(place.cell, value)
     elif isinstance(place, View):
@@ -119,7 +125,7 @@ def _write_structs(context: Context, array: Any, value: Any) -> None:
 
 def _locate_target(
     context: Context, target: ast.Subscript | ast.Attribute, is_update: bool = False
-) -> View | Selection | TensorPart | Field | Accessor | Struct:
+) -> View | Selection | TensorPart | Field | Accessor | Struct | Entry:
     place = locate(context, target)
     if isinstance(place, Column):
         return place.value  # type: ignore[no-any-return]
@@ -128,21 +134,21 @@ def _locate_target(
     if isinstance(target, ast.Subscript) and struct_arrays.is_array(place):
         return place  # type: ignore[no-any-return]
     if isinstance(place, Entry):
-        if (
-            is_update and isinstance(place.value, View) and place.value.extents
-        ):  # The item stays the same array.
-            return place.value
-        if not isinstance(place.container, Dict):
-            raise list_change_refusal()
-        raise Unsupported(
-            "a dict cannot be changed in a kernel", "write into its arrays with `[:]`"
-        )
+        if is_update and isinstance(place.value, View) and place.value.extents:
+            return place.value  # The item stays the same array.
+        if isinstance(place.container, Dict):
+            raise Unsupported(
+                "a dict cannot be changed in a kernel", "write into its arrays with `[:]`"
+            )
+        if isinstance(target.value, ast.Name) and context.frame.find(target.value.id):
+            return place
+        raise lists.change_refusal()
     own = isinstance(target, ast.Subscript) or target.attr in COMPONENTS
     if isinstance(place, Field) or (own and isinstance(place, View | Selection | TensorPart)):
         return place
     cell = context.frame.find(root_name(target) or "")
     if cell and isinstance(cell.value, List):
-        raise list_change_refusal()
+        raise lists.change_refusal()
     raise Unsupported(
         f"cannot assign to `{ast.unparse(target)}`",
         "only arrays, vectors, matrices and structs can be changed in place",
@@ -191,6 +197,9 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
         place: Any = _locate_target(context, target, is_update=True)
     else:
         place = context.frame.variables[str(root)]
+    if isinstance(place, Entry):
+        value = _updated(context, code, read(context, place, target), operand())
+        return lists.assign(context, context.frame.find(str(root)), place.key, value)  # type: ignore[arg-type]
     if isinstance(place, Accessor):
         return _write_by_methods(place, _updated(context, code, place.read(), operand()), target)
     if isinstance(place, Struct):
@@ -204,7 +213,7 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
             return _reduce(context, cell.value, code, operand())
         place = read_variable(context, cell)
         if isinstance(place, List):
-            raise list_change_refusal()
+            raise lists.change_refusal()
         if not isinstance(place, Tensor | View):
             value = _updated(context, code, place, operand())
             if owner:
@@ -286,5 +295,7 @@ def _update_part(
 def _reduce(context: Context, variable: Shared, code: str, value: Any) -> None:
     """Updates the whole of a reduction variable."""
     shape = variable.shape
+    if code == "div":
+        code, value = "mul", combine(context, "div", 1, value)
     values = tensors.broadcast(tensors.operand(context.b, value, shape), shape)
     variable.update(context, code, [(TRUE, list(range(len(values))))], values)

@@ -148,11 +148,3 @@ class _Rewrite(ast.NodeTransformer):
 
 def _bare_return(like: ast.AST) -> ast.Return:
     return ast.copy_location(ast.Return(None), like)
-
-
-@Func
-def numbered(items: Any, start: Any = 0) -> Any:
-    """Implements `enumerate` of a generator."""
-    for item in items:
-        yield start, item
-        start = start + 1

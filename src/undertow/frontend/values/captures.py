@@ -1,5 +1,6 @@
 """The Python objects that a kernel captures, and the test of whether they have been rebound."""
 
+import operator
 import types
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +13,16 @@ from undertow.frontend.definitions.builtin import as_dtype, scalar_type
 from undertow.frontend.definitions.struct_array import StructArray
 from undertow.frontend.definitions.vector import Vector
 from undertow.frontend.unsupported import Unsupported
-from undertow.frontend.values.traced import PYTHON_NUMBERS, Number, Struct, Tensor, View, freeze
+from undertow.frontend.values.traced import (
+    PYTHON_NUMBERS,
+    Dict,
+    List,
+    Number,
+    Struct,
+    Tensor,
+    View,
+    freeze,
+)
 from undertow.ir.nodes import const
 from undertow.ir.types import FROM_NUMPY
 
@@ -27,6 +37,7 @@ _COMPARABLE = (
     types.MethodType,
     types.BuiltinMethodType,
 )
+_MOST_ITEMS = 1024
 _TO_CHANGE = "pass it as an argument, or change a `.copy()` if the original is meant to stay"
 
 
@@ -131,7 +142,11 @@ class Captures:
         if isinstance(value, tuple):
             items = [self.constant(item, name) for item in value]
             return getattr(type(value), "_make", tuple)(items)
-        if isinstance(value, Vector) and value.dtype in FROM_NUMPY and 0 < value.size <= 1024:
+        if (
+            isinstance(value, Vector)
+            and value.dtype in FROM_NUMPY
+            and 0 < value.size <= _MOST_ITEMS
+        ):
             before = value.tobytes()
             self._watch(value, "", self.tests, lambda: value.tobytes() == before)
             items = [x.item() if value.weak else self.constant(x, name) for x in value.flat]
@@ -158,12 +173,31 @@ class Captures:
                 f"`{name}` is an array captured from outside the kernel",
                 "pass it as an argument; a small constant can be a tuple or a `ut.vec`",
             )
+        if type(value).__module__ == "numba.core.types.scalars" and (dtype := as_dtype(str(value))):
+            return scalar_type(dtype)
+        if isinstance(value, list | dict) and len(value) <= _MOST_ITEMS:
+            return self._container(value, name)
         if isinstance(value, list | dict | set):
             raise Unsupported(
-                f"`{name}` is a captured {type(value).__name__}, which could change unnoticed",
+                f"`{name}` is a captured {type(value).__name__}, which a kernel cannot read",
                 "use a tuple, or pass an array",
             )
         return value
+
+    def _container(self, value: list[Any] | dict[Any, Any], name: str) -> Any:
+        """Returns a list or a dict as a constant, which goes out of date if an item changes."""
+
+        def contents() -> list[Any]:
+            return [*value, *value.values()] if isinstance(value, dict) else [*value]
+
+        def unchanged() -> bool:
+            return len(now := contents()) == len(before) and all(map(operator.is_, now, before))
+
+        before = contents()
+        self._watch(value, "", self.tests, unchanged)
+        if isinstance(value, list):
+            return List(self.constant(item, name) for item in value)
+        return Dict({key: self.constant(item, f"{name}[{key!r}]") for key, item in value.items()})
 
 
 def _with_element(column: Any, element: tuple[int, ...], name: str) -> View:

@@ -30,6 +30,8 @@ from undertow.ir.nodes import Value
 
 Changes = dict[Cell, Any]
 
+LANGUAGE_SOURCES = ("undertow.language", "undertow.frontend.syntax.standard_library")
+
 
 @dataclass(eq=False)
 class OpenLoop:
@@ -68,7 +70,7 @@ class Frame:
     @property
     def is_library(self) -> bool:
         """Whether the func is undertow's own, whose lines and variables messages never show."""
-        return (self.func.py_func.__module__ or "").startswith("undertow.language")
+        return (self.func.py_func.__module__ or "").startswith(LANGUAGE_SOURCES)
 
 
 @dataclass(eq=False)

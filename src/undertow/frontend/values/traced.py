@@ -16,12 +16,12 @@ import itertools
 import math
 import types
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from undertow.frontend.unsupported import Unsupported
 from undertow.frontend.values.windows import Window
-from undertow.ir.nodes import FALSE, Const, Op, Value
+from undertow.ir.nodes import FALSE, Block, Const, Op, Value
 from undertow.ir.types import BOOL, C128, F64, I64, DType
 
 # Timestamps tell whether an object was created before or after a branch or a loop was entered.
@@ -29,7 +29,7 @@ timestamp = itertools.count().__next__
 
 MOST_ITEMS = 64  # A view of a constant size up to this can stand for a vector or matrix.
 
-# `sum` adds up a generator in this variable, which alone may turn from a number into a vector.
+# `sum` adds up a generator in this variable.
 PARTIAL_SUM = "sum(...)"
 
 
@@ -127,14 +127,12 @@ class MaybeAssigned:
 class Cell:
     """A variable, or the contents of a mutable value. Only `Context.write` changes one."""
 
-    __slots__ = ("created", "name", "value")
+    __slots__ = ("created", "is_sum", "may_be_none", "name", "value")
 
     def __init__(self, value: Any, name: str = "") -> None:
         self.value, self.name, self.created = value, name, timestamp()
-
-    @property
-    def is_partial_sum(self) -> bool:
-        return self.name == PARTIAL_SUM
+        self.is_sum = False  # If so, it may turn from the number 0 into a vector or an array.
+        self.may_be_none = False  # If so, a `MaybeAssigned` in it is None where it has no value.
 
     def read(self) -> Any:
         if isinstance(self.value, Unusable):
@@ -185,6 +183,13 @@ class Struct(Mutable):
         self.kind = kind
         if getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
             self.frozen = Unusable("is a frozen dataclass", "make a new one")
+        self.is_being_made = False  # If so, its initialiser is running, and may add fields.
+
+    def declare(self, name: str) -> None:
+        """Adds a field with no value, unless it is there or is a property."""
+        if name not in self.fields and not isinstance(getattr(self.kind, name, None), property):
+            self.fields[name] = cell = Cell(UNASSIGNED, name)
+            cell.created, self.cells = self.created, (*self.cells, cell)
 
 
 class Memory(Mutable):
@@ -335,14 +340,18 @@ class Dict(Scoped):
 
 @dataclass(eq=False)
 class GrowingList(Scoped):
-    """A list to which a loop appends. Its items are the first `count` rows of `array`."""
+    """A list of run-time length. Its items are the first `count` rows of `array`."""
 
     name: str
-    first: List  # the items that it had before the loop
+    first: List  # the items that it had before it was given an array
     count: Cell
+    block: Block  # Its array is allocated here.
+    capacity: Value | None  # With None, its array is a tape, which has room for any number.
     dtype: DType | None = None
     extents: list[Value] | None = None  # of an item
     array: View | None = None
+    appenders: set[object] = field(default_factory=set)  # the functions that have appended to it
+    is_on_trial: bool = False  # If so, a loop is being traced only to find the type of its items.
     holds_a_variable: bool = False  # If so, a variable still held a vector that was appended.
     description = "a list that grows in a loop"
 

@@ -123,7 +123,7 @@ class Binding:
             return NamedArg(dict, tuple((k, self._bind(x[k], f"{name}[{k!r}]", None)) for k in x))
         self.owners[id(x)] += 1
         declared = [f.name for f in dataclasses.fields(x)] if dataclasses.is_dataclass(x) else []
-        others = set(getattr(x, "__dict__", ())).difference(declared)
+        others = {*getattr(x, "__dict__", ()), *_slots(x)}.difference(declared)
         # Other attributes are bound only once a trace reads them, since they may hold anything.
         read = sorted(key for key in others if (kind, key) in self.extras.attributes)
         items = tuple((k, self._bind(getattr(x, k), f"{name}.{k}", None)) for k in declared + read)
@@ -265,7 +265,17 @@ def _has_attributes(x: Any) -> bool:
     """Whether `x` is an instance of a dataclass, or of an ordinary class written in Python."""
     if isinstance(x, tuple | types.ModuleType | types.MethodType | functools.partial):
         return False
-    return dataclasses.is_dataclass(x) or hasattr(x, "__dict__")
+    return dataclasses.is_dataclass(x) or hasattr(x, "__dict__") or bool(_slots(x))
+
+
+def _slots(x: Any) -> list[str]:
+    """Returns the attributes that `x` has in `__slots__`."""
+    members = (
+        each for kind in type(x).__mro__ if "__slots__" in vars(kind) for each in vars(kind).items()
+    )
+    return [
+        k for k, each in members if isinstance(each, types.MemberDescriptorType) and hasattr(x, k)
+    ]
 
 
 def _is_function(x: Any) -> bool:

@@ -90,6 +90,8 @@ class ReturnedArrays:
         return span if view.part is None else span.part(view.part)
 
     def deliver(self, view: ReturnedView) -> Any:
+        if view.is_list:
+            return list(self.deliver(view._replace(is_list=False)))
         position = self._sizes[view.array]
         whole, span = self._spans[position], self.span(view)
         layout = span.layout
