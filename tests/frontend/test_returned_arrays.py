@@ -40,6 +40,7 @@ def test_a_new_array_whose_size_depends_on_data(x):
 def test_such_an_array_has_a_gradient_but_cannot_be_recorded():
     repeated = ut.kernel(lambda x: np.full(int(x[2]), x[0] ** 2))
     assert ut.grad(lambda x: ut.sum(repeated(x)))(X[:3]).tolist() == [3, 0, 0]
+    assert ut.grad(lambda x: ut.sum(np.repeat(x, np.array([2, 0, 3]))))(X[:3]).tolist() == [2, 0, 3]
     with pytest.raises(Exception, match=r"ut\.kernel|value"):
         ut.jit(repeated)(X)
 

@@ -264,9 +264,7 @@ def _run(plan: _Plan, slots: list[Any]) -> Any:
     if plan.arrays is None:
         launch(plan.program, slots + values)
         return results.build(plan.returned, iter(values), None)
-    needs_sizes = plan.arrays.needs_two_runs
-    measured = results.measure(plan.program, plan.arrays, slots + values) if needs_sizes else ()
-    outputs = [allocate(x, device) for x in results.array_layouts(plan.arrays, slots, measured)]
+    outputs = results.allocate_arrays(plan.program, plan.arrays, slots + values, device)
     launch(plan.program, slots + values + outputs)
     arrays = results.ReturnedArrays(plan.arrays, slots, outputs)
     return results.build(plan.returned, iter(values), arrays)

@@ -19,7 +19,6 @@ from undertow.frontend.functions.signature import (
 from undertow.ir.types import I64
 from undertow.runtime.array import copying
 from undertow.runtime.array.host_array import deliver, wrap
-from undertow.runtime.devices import device_among
 from undertow.runtime.launch.dispatch import execute, is_recording, running
 from undertow.runtime.launch.program import Program
 from undertow.runtime.memory import foreign, host_memory
@@ -39,11 +38,18 @@ def value_layouts(returned: Returned) -> Iterator[Layout]:
             yield from value_layouts(item)
 
 
-def measure(program: Program, arrays: ArrayOutputs, slots: list[Any]) -> list[int]:
+def allocate_arrays(
+    program: Program, arrays: ArrayOutputs, slots: list[Any], device: str
+) -> list[Span]:
+    """Returns the outputs that have the `array_layouts`. `slots` are all that come before them."""
+    measured = _measure(program, arrays, slots, device) if arrays.needs_two_runs else ()
+    return [allocate(layout, device) for layout in array_layouts(arrays, slots, measured)]
+
+
+def _measure(program: Program, arrays: ArrayOutputs, slots: list[Any], device: str) -> list[int]:
     """Returns the sizes that depend on data, from a run that changes none of the `slots`."""
     if is_recording():
         raise ValueNeeded
-    device = device_among(slots)
     outputs = [allocate(layout, device) for layout in array_layouts(arrays, slots)]
     copies = [copying.snapshot(x) if k in program.writes else x for k, x in enumerate(slots)]
     only_sizes = program.without_prints.assuming((), program.writes[:-1])

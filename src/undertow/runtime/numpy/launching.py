@@ -78,6 +78,9 @@ def run(definition: Definition, /, *args: Any, **kwargs: Any) -> Any:
         slots = [copying.copy(x) if _overlaps(x, target) else x for x in slots]
     device = device_among(spans)
     outputs = [allocate(layout, device) for layout in plan.outputs]
+    if plan.arrays and plan.arrays.needs_two_runs:
+        del outputs[plan.value_count :]
+        outputs += results.allocate_arrays(plan.program, plan.arrays, slots + outputs, device)
     everything = slots + outputs
     launch(plan.program, split_complex(everything) if plan.program.takes_complex else everything)
     arrays = plan.arrays and results.ReturnedArrays(plan.arrays, slots, outputs[plan.value_count :])
