@@ -1,6 +1,6 @@
 """A potential is fitted to forces. Run `python -m examples.molecules`; it writes molecules.png.
 
-Atoms in a periodic box find their neighbours through a list of cells. Forces are the gradient of
+Atoms in a periodic box find their neighbours through a hash grid. Forces are the gradient of
 the energy in the positions, so the fit differentiates a derivative.
 """
 
@@ -11,7 +11,7 @@ import undertow as ut
 from examples.common import minimise
 
 SIDE, SPACING, CUTOFF = 10, 1.1, 2.5  # `SIDE` counts atoms, and the others are lengths.
-KNOTS, CAPACITY = 32, 48  # The spline has `KNOTS` knots, and a cell holds `CAPACITY` atoms.
+KNOTS = 32  # The spline has this many.
 TRUTH = (1.0, 2.5, 1.15)  # These are the parameters of `morse`.
 
 Points = ut.Array[ut.vec3]
@@ -35,35 +35,19 @@ def spline(r, heights):
 
 
 @ut.kernel
-def fill_cells(x: Points, box, counts, members):
+def energy(x: Points, box, grid, potential, parameters):
+    total = 0.0
     for i in ut.parallel(len(x)):
-        cell = ut.i32(ut.floor(x[i] / box * len(counts))) % len(counts)
-        slot = ut.atomic_add(counts, (*cell,), 1)
-        members[*cell, slot] = i
-
-
-@ut.kernel
-def energy(x: Points, box, counts, members, potential, parameters):
-    n, total = len(counts), 0.0
-    for a, b, c in ut.parallel(n, n, n):
-        for around in range(27):
-            near = (ut.vec(a, b, c) + ut.vec(around // 9, around // 3 % 3, around % 3) - 1) % n
-            for own in range(counts[a, b, c]):
-                for other in range(counts[*near]):
-                    i, j = members[a, b, c, own], members[*near, other]
-                    gap = x[i] - x[j]
-                    r = ut.norm(gap - box * ut.round(gap / box))
-                    if i < j and r < CUTOFF:
-                        total += potential(r, parameters)
+        for j in grid.near(x[i], CUTOFF):
+            if i < j:
+                gap = x[i] - x[j]
+                total += potential(ut.norm(gap - box * ut.round(gap / box)), parameters)
     return total
 
 
 def forces(x, box, potential, parameters):
-    cells = (int(box / CUTOFF),) * 3
-    assert cells[0] >= 3, "in a smaller box, a cell would meet a neighbour twice"
-    counts, members = ut.zeros(cells, ut.i32), ut.empty((*cells, CAPACITY), ut.i32)
-    fill_cells(x, box, counts, members)
-    return -ut.grad(energy)(x, box, counts, members, potential, parameters)
+    grid = ut.geometry.HashGrid(x, CUTOFF, period=box)
+    return -ut.grad(energy)(x, box, grid, potential, parameters)
 
 
 def experiment(side):

@@ -23,7 +23,7 @@ def test_the_gradient_agrees_with_differences(data):
     ut.check_grads(lambda heights: molecules.loss(heights, *data), (np.cos(np.arange(8.0)),))
 
 
-def test_the_cells_find_every_pair(data):
+def test_the_grid_finds_every_pair(data):
     x, box, measured = data
     gaps = x[:, None] - x
     gaps -= box * np.round(gaps / box)
