@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import undertow as ut
 import undertow.torch
@@ -76,7 +77,7 @@ def test_a_rebound_name_is_noticed(change, monkeypatch):
         monkeypatch.setitem(globals(), *next(iter(change.items())))
 
 
-def test_what_needs_values_captures_arrays_or_draws_still_runs():
+def test_what_needs_values_a_table_or_a_seed_gets_them_at_each_call():
     branch = ut.torch.wrap(lambda x: x if ut.sum(x) > 0 else -x)
     shift = ut.torch.wrap(lambda x: add_table(x) or x)
     drop = ut.torch.wrap(lambda x: ut.ops.dropout(x))
@@ -86,6 +87,28 @@ def test_what_needs_values_captures_arrays_or_draws_still_runs():
             x = torch.full((4,), k, dtype=torch.float64)
             assert_close([branch(x), shift(x)], [x.abs(), 2 * x])
         assert len({tuple(drop(torch.ones(64)).tolist()) for _ in range(4)}) == 4
+
+
+def test_captured_arrays_are_read_at_each_call_and_kept_for_the_backward_pass():
+    weight, mask = np.arange(6.0), np.array([True, False, True, False])
+    scale = ut.torch.wrap(ut.jit(lambda x: x * weight[1:5]))
+    select = ut.torch.wrap(ut.jit(lambda x: ut.sum(x[mask])))
+    x = torch.arange(4.0, dtype=torch.float64, requires_grad=True)
+    for _ in range(4):
+        y, right = scale(x), torch.tensor(weight[1:5])
+        weight += 1
+        mask[:] = ~mask
+        assert_close([y, *torch.autograd.grad(y.sum(), x)], [x * right, right])
+        with torch.no_grad():
+            assert_close(select(x), x[mask].sum())
+    assert all(scale._target.replays.values())
+
+
+def test_a_checkpoint_runs_the_same_way_twice():
+    f, x = ut.torch.wrap(lambda x: x * x), torch.arange(3.0, requires_grad=True)
+    for _ in range(2):
+        y = checkpoint(f, x, use_reentrant=False)
+        assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * x)
 
 
 def test_only_a_function_that_reaches_nothing_mutable_is_pure():

@@ -68,7 +68,7 @@ def trace_with_captures(
     f: Callable[[Sequence[Span], AddInput], list[Span]], specs: Sequence[ArraySpec], name: str
 ) -> TracedFunction:
     """Traces a function that may add inputs as it runs. They follow those given by `specs`."""
-    recorder = without_transforms(PureRecorder)
+    recorder = without_transforms(_PureRecorder)
     impurities = recorder.impurities
 
     def body() -> list[Span]:
@@ -85,17 +85,14 @@ def trace_with_captures(
         ) from error
 
 
-class PureRecorder(Recorder):
-    """`impurities` lists the launches that write memory which others can reach, and `captures`
-    those that read such memory.
-    """
+class _PureRecorder(Recorder):
+    """`impurities` lists the launches that write memory which others can reach."""
 
     is_recorder = False  # It takes no callbacks, and reads nothing afresh at a replay.
 
     def __init__(self) -> None:
         super().__init__()
         self.impurities: list[Program] = []
-        self.captures: list[Program] = []
         self._constants: dict[tuple[int, int], Buffer] = {}
 
     def add_argument(self, spec: ArraySpec) -> Span:
@@ -108,8 +105,6 @@ class PureRecorder(Recorder):
         return copying.copy(span, super().launch)
 
     def launch(self, program: Program, slots: Slots) -> None:
-        if not all(self._is_own(slots[k]) for k in program.reads):
-            self.captures.append(program)
         is_constant = not any(slots[k].storage.is_traced for k in program.arrays)
         if not all(self._is_own(slots[k]) for k in program.writes):
             self.impurities.append(program)

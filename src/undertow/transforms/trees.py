@@ -128,6 +128,9 @@ class Template:
         self._skeleton = self._visit(tree, is_hole, taken)
 
     def _visit(self, tree: Any, is_hole: Callable[[Any], bool], taken: list[Any]) -> Any:
+        if type(tree) is tuple:  # The usual container takes a shorter way.
+            self.key += tuple, len(tree)
+            return tuple([self._visit(x, is_hole, taken) for x in tree])
         if not isinstance(tree, (tuple, list, dict)) and is_hole(tree):
             taken.append(tree)
             self.key.append(_HOLE)
@@ -153,6 +156,8 @@ def _all_children(tree: Any) -> dict[Any, Any] | None:
 def _fill(tree: Any, values: Iterator[Any]) -> Any:
     if tree is _HOLE:
         return next(values)
+    if type(tree) is tuple:
+        return tuple([_fill(x, values) for x in tree])
     if (children := _all_children(tree)) is None:
         return tree
     return _like(tree, children, [_fill(x, values) for x in children.values()])

@@ -17,9 +17,9 @@ from undertow.interop.functions import SCALAR_TYPES, Call, extract_arrays
 from undertow.interop.purity import purity_test
 from undertow.interop.staging import NotReplayable, stage
 from undertow.interop.torch import autograd
-from undertow.interop.torch.computations import Computation, specs_of
+from undertow.interop.torch.computations import Computation
 from undertow.interop.torch.targets import Target
-from undertow.interop.torch.tensors import TORCH_DTYPES
+from undertow.interop.torch.tensors import TORCH_DTYPES, span_of
 from undertow.ir.types import U8, DType
 from undertow.runtime.launch.dispatch import live
 from undertow.runtime.options import settings
@@ -34,9 +34,11 @@ def find_replay(target: Target, args: tuple[Any, ...]) -> tuple["Replay | None",
     """Returns the replay that suits a call, or None, and the tensors among its arguments."""
     options = settings.options
     key: list[Hashable] = [options, torch.is_grad_enabled()]
-    tensors = []
+    tensors: list[Tensor] = []
     if live or not options.is_native or _is_watched():
         return None, []
+    if torch._C._autograd._top_saved_tensors_default_hooks(False):
+        return None, []  # `checkpoint` requires that a second run saves what the first one did.
     for x in args:
         if _is_plain(x):
             key += x.dtype, x.shape, x.requires_grad
@@ -100,12 +102,15 @@ class _Stage:
     def __init__(self, trace: Trace) -> None:
         from undertow.transforms.tracing.native import NativeReplay  # It loads LLVM.
 
-        self._run = NativeReplay(trace, trace.inputs, settings.options).run
+        captured = trace.captured_ranges()
+        self._captured = [buffer.contents for buffer in captured if buffer.contents]
+        self._run = NativeReplay(trace, [*captured, *trace.inputs], settings.options).run
         self.models = [_model(x.layout.shape, x.layout.dtype) for x in trace.outputs]
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         results = [*map(torch.empty_like, self.models)]
-        self._run(map(Tensor.data_ptr, inputs), map(Tensor.data_ptr, results))
+        captured = [span.view[0] for span in self._captured] if self._captured else ()
+        self._run([*captured, *map(Tensor.data_ptr, inputs)], map(Tensor.data_ptr, results))
         return results
 
 
@@ -122,7 +127,8 @@ class Replay:
     def __init__(self, target: Target, args: tuple[Any, ...], tensors: list[Tensor]) -> None:
         template, _ = extract_arrays(args, {}, lambda x: isinstance(x, Tensor))
         self._call, self.active = Call(target.f, template), autograd.active_positions(tensors)
-        stages = stage(self._call, specs_of(tensors), self.active, target.memory)
+        layouts = [span_of(x.detach()).layout for x in tensors]
+        stages = stage(self._call, layouts, self.active, target.memory)
         is_current = purity_test(target.f)  # Its kernels have now been traced.
         if not is_current or stages.saved.nbytes > _MOST_SAVED_BYTES:
             raise NotReplayable

@@ -14,7 +14,7 @@ from undertow.frontend.definitions.vector import vector
 from undertow.ir.types import FROM_NUMPY, DType
 from undertow.runtime.array import copying, indexing, kernels, operations
 from undertow.runtime.devices import device_among, require_device
-from undertow.runtime.launch.dispatch import inspect_values, is_differentiating, is_recording
+from undertow.runtime.launch.dispatch import inspect_values, is_recording, outermost
 from undertow.runtime.memory import dlpack, foreign, host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Borrowed, Span, allocate
@@ -423,7 +423,8 @@ def deliver(span: Span, kind: foreign.Kind | None) -> Any:
         span = copying.copy(span)
     if span.storage.is_traced and kind is foreign.NUMPY and not span.shape and is_recording():
         # It stands for a NumPy number, which is not weak, unless a derivative may follow it.
-        if not (span.layout.dtype.is_inexact and is_differentiating()):
+        around = (*span.storage.shadows, *getattr(outermost(), "hidden", ()))
+        if not span.layout.dtype.is_inexact or all(each.is_recorder for each in around):
             span = span.seen_as(dense(span.layout.dtype, ()))
     if kind is None or span.is_active or span.storage.is_traced:
         copying.settle(span)

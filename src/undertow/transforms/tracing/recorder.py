@@ -11,9 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from undertow.errors import located, users_line
-from undertow.frontend.definitions.builtin import scalar_type
 from undertow.ir.types import U8
-from undertow.runtime.array import copying, kernels
+from undertow.runtime.array import copying
 from undertow.runtime.launch.dispatch import (
     Slots,
     Transform,
@@ -42,7 +41,15 @@ from undertow.transforms.tracing.births import is_born_since, noting_births
 from undertow.transforms.tracing.decoys import Decoys
 from undertow.transforms.tracing.replaying import Memory
 from undertow.transforms.tracing.shared_memory import SharedMemory, is_abandoned
-from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Step, Trace, View
+from undertow.transforms.tracing.trace import (
+    Buffer,
+    Callback,
+    Launch,
+    Step,
+    Trace,
+    View,
+    copy_launch,
+)
 
 _NOWHERE = 1 << 12  # An input has no memory, and its storage starts at this address.
 
@@ -148,12 +155,8 @@ class Recorder(Transform):
         """Makes each run restore the contents of an array that the function made, and has kept."""
         assert buffer.contents
         first = Buffer("local", buffer.nbytes, buffer.device, buffer.contents)
-
-        def prepend(program: Program, slots: Slots) -> None:
-            views = [View(first, 0, slots[0].layout), View(buffer, 0, slots[1].layout)]
-            self.steps.insert(0, Launch(program, views))
-
-        kernels.elementwise(scalar_type(U8), [buffer.contents], send=prepend)
+        row = buffer.contents.layout
+        self.steps.insert(0, copy_launch(View(first, 0, row), View(buffer, 0, row)))
 
     # Inputs and outputs
 

@@ -11,13 +11,11 @@ import numpy as np
 from undertow.analysis.effects import codes_run
 from undertow.caching import cached_property
 from undertow.errors import Location, is_library_file, located, users_line
-from undertow.ir.types import U8
 from undertow.runtime import profiling
 from undertow.runtime.array.host_array import as_span, deliver, kind_among, wrap
 from undertow.runtime.devices import GPU_BACKENDS, opened
 from undertow.runtime.launch.dispatch import is_recording, live, require_reach, running
 from undertow.runtime.memory import foreign, host_memory
-from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
 from undertow.transforms.arguments import name_of
@@ -29,7 +27,7 @@ from undertow.transforms.tracing.pruning import optimised
 from undertow.transforms.tracing.recorder import Recorder
 from undertow.transforms.tracing.replaying import Replay
 from undertow.transforms.tracing.shared_memory import tensor_under
-from undertow.transforms.tracing.trace import Buffer, Launch, Trace
+from undertow.transforms.tracing.trace import Launch
 from undertow.transforms.trees import Template
 
 
@@ -66,7 +64,7 @@ class Recording:
         self._is_first_stage = is_first_stage
         self._written = trace.written()
         self._writes_outside = any(buffer.kind != "local" for buffer in self._written)
-        self._captured = _captured_ranges(trace)
+        self._captured = trace.captured_ranges()
         # The tensors that the function used may have been temporary views, so ours are watched too.
         ours = [tensor_under(span.storage) for span in self._captured.values()]
         tensors = [*ours, *(reference() for reference in self._seen_tensors)]
@@ -250,18 +248,3 @@ def _require_unswapped(f: Any, arguments: Any, given: list[Any], results: list[A
             f"`{name_of(f)}` swaps arrays inside an argument, but under ut.jit it has only a copy "
             "of that container; return the container, or swap the arrays in the caller"
         )
-
-
-def _captured_ranges(trace: Trace) -> dict[Buffer, Span]:
-    """Returns the bytes of each captured buffer, from the first to the last that a step uses."""
-    bounds: dict[Buffer, tuple[int, int]] = {}
-    for step in trace.steps:
-        for buffer, offset, layout in step.views():
-            if buffer.kind == "captured":
-                low, high = bounds.get(buffer, (buffer.nbytes, 0))
-                bounds[buffer] = min(low, offset + layout.low), max(high, offset + layout.high)
-    return {
-        buffer: buffer.contents.seen_as(dense(U8, (max(0, high - low),)), low)
-        for buffer, (low, high) in bounds.items()
-        if buffer.contents
-    }

@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from undertow.runtime.launch.program import Program
-from undertow.runtime.memory.layout import Layout
-from undertow.runtime.memory.storage import Span
+from undertow.frontend.definitions.builtin import scalar_type
+from undertow.ir.types import U8
+from undertow.runtime.array.kernels import elementwise
+from undertow.runtime.launch.program import Program, Slots
+from undertow.runtime.memory.layout import Layout, dense
+from undertow.runtime.memory.storage import UNCLAIMED, Span
 
 
 @dataclass(eq=False, slots=True)
@@ -85,6 +88,21 @@ class Callback(NamedTuple):
         return results
 
 
+def copy_launch(source: View, target: View) -> Launch:
+    """Returns a launch that copies between two rows of bytes."""
+    launches: list[Launch] = []
+
+    def send(program: Program, slots: Slots) -> None:
+        views = [
+            view._replace(layout=x.layout) for view, x in zip((source, target), slots, strict=True)
+        ]
+        launches.append(Launch(program, views))
+
+    first, second = (Span(UNCLAIMED, k, view.layout) for k, view in enumerate((source, target)))
+    elementwise(scalar_type(U8), [first], second, send)
+    return launches[0]
+
+
 def _describe(arrays: Sequence[Span | View]) -> list[str]:
     return [f"{each.layout.dtype.numpy_name} of shape {each.layout.shape}" for each in arrays]
 
@@ -115,3 +133,17 @@ class Trace:
         """Maps each buffer to the position of its last step. Outputs are used after them all."""
         last = {view.buffer: n for n, step in enumerate(self.steps) for view in step.views()}
         return last | {view.buffer: len(self.steps) for view in self.outputs}
+
+    def captured_ranges(self) -> dict[Buffer, Span]:
+        """Returns the bytes of each captured buffer, from the first to the last that is used."""
+        bounds: dict[Buffer, tuple[int, int]] = {}
+        for step in self.steps:
+            for buffer, offset, layout in step.views():
+                if buffer.kind == "captured":
+                    low, high = bounds.get(buffer, (buffer.nbytes, 0))
+                    bounds[buffer] = min(low, offset + layout.low), max(high, offset + layout.high)
+        return {
+            buffer: buffer.contents.seen_as(dense(U8, (max(0, high - low),)), low)
+            for buffer, (low, high) in bounds.items()
+            if buffer.contents
+        }
