@@ -194,6 +194,8 @@ def test_scratch_takes_the_place_of_unused_blocks(driver, is_lent):
         ((5, 2_000_000), lambda x: ut.sum(x, axis=1), 1),
         ((3000, 3000, 2), lambda x: ut.sum(x, axis=(0, 1)), 1),
         ((100, 100, 1000), lambda x: ut.sum(x, axis=(0, 2)), 1),
+        ((300, 33_333), lambda x: ut.sum(x, axis=1), 1),
+        ((1000, 10_000), lambda x: ut.sum(x, axis=0), 1),
         ((4, 625_000, 4), lambda x: ut.mean(x, axis=1), 1),
     ],
 )
@@ -207,6 +209,19 @@ def test_long_reductions_fill_the_device(driver, shape, function, passes, determ
     is_wide = [launch.blocks >= driver.multiprocessors for launch in driver.launches]
     assert sum(is_wide[:forward]) >= passes
     assert any(is_wide[forward:])
+
+
+def test_numpys_argmax_and_scatter_fill_the_device(driver):
+    @ut.kernel
+    def scatter(out, index, x):
+        np.add.at(out, index, x)
+
+    x, index = (ut.empty(10**7, dtype, driver.name) for dtype in (ut.f32, ut.i32))
+    scatter(x[:1000].copy(), index, x)
+    assert driver.launches[-1].blocks >= driver.multiprocessors
+    driver.launches.clear()
+    ut.kernel(lambda x: np.argmax(x))(x)
+    assert sum(launch.blocks >= driver.multiprocessors for launch in driver.launches) == 2
 
 
 @pytest.mark.parametrize(

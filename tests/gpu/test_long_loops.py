@@ -16,6 +16,7 @@ def spread(monkeypatch):
     """Makes short loops count as long, and gives a list that grows whenever a loop is spread."""
     monkeypatch.setattr(long_loops, "ALONG_MEMORY", (256, 20))
     monkeypatch.setattr(long_loops, "ACROSS_MEMORY", (256, 20))
+    monkeypatch.setattr(long_loops, "LEAST_WORK", 1)
     monkeypatch.setattr(long_loops, "PARTS", {3: 64, 256: 8})
     monkeypatch.setattr(cache, "variants", lambda key: [])
     monkeypatch.setattr(cache, "add", lambda *args: None)

@@ -13,11 +13,13 @@ from undertow.language.elementwise import detach, erf, exp, lgamma, log, log1p, 
 from undertow.language.intrinsics import copysign, require
 from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
+    Shape,
     as_array,
     as_tuple,
     broadcast_shapes,
     copied,
     delivered,
+    for_each,
     generate,
     is_complex,
     is_inexact,
@@ -73,7 +75,7 @@ def outer(ufunc: Any, a: Any, b: Any, /) -> Any:
 
 @implements("ufunc.at")
 def at(ufunc: Any, a: Any, indices: Any, b: Any, /) -> None:
-    """Updates the elements one after another, so an index may repeat."""
+    """An index may repeat. Sums run in parallel, and other updates one after another."""
     keys = [
         as_array(key)
         for key in (indices if is_tuple(indices) and not is_list(indices) else (indices,))
@@ -82,7 +84,16 @@ def at(ufunc: Any, a: Any, indices: Any, b: Any, /) -> None:
     shape = broadcast_shapes(*[key.shape for key in keys])
     values = as_array(b)
     values = stretch(as_array(copied(values, values.dtype)), shape + a.shape[len(keys) :])
-    _update_at(ufunc, a, [stretch(key, shape) for key in keys], values)
+    keys = [stretch(key, shape) for key in keys]
+
+    def add(index: Shape) -> None:
+        place = tuple([item(key, index[: len(shape)]) + 0 for key in keys])
+        a[place + index[len(shape) :]] += item(values, index)
+
+    if ufunc is np.add and values.dtype == a.dtype and a.dtype.kind in "iuf":
+        for_each(values.shape, add)
+    else:
+        _update_at(ufunc, a, keys, values)
 
 
 def _update_at(ufunc: Any, a: Any, keys: Any, values: Any) -> None:

@@ -213,16 +213,17 @@ def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any
     return delivered(amax(a, axis, keepdims=keepdims) - amin(a, axis, keepdims=keepdims), out)
 
 
-def _position_of_best(a: Any, axis: Any, keepdims: Any, is_better: Any) -> Any:
-    """As in NumPy, the first NaN beats everything."""
+def _position_of_best(a: Any, axis: Any, keepdims: Any, code: str) -> Any:
+    """As in NumPy, the first NaN beats everything. Both passes over the values are parallel."""
 
     def combine(shape: Shape, element: Any) -> Any:
-        best, position = element((0,)), 0
-        for k in range(1, shape[0]):
-            x = element((k,))
-            wins = (is_better(x, best) | (x != x)) & (best == best)
-            best, position = where(wins, x, best), where(wins, k, position)
-        return np.int64(position)
+        best = fold(code, shape, lambda index: detach(element(index)), values.dtype)
+
+        def position_if_best(index: Shape) -> Any:
+            x = element(index)
+            return np.int64(where((x == best) | (x != x), index[0], shape[0]))
+
+        return fold("min", shape, position_if_best, np.int64)
 
     values, along = flat_unless(a, axis)
     _require_elements(values, along, "argmin` or `argmax")
@@ -232,12 +233,12 @@ def _position_of_best(a: Any, axis: Any, keepdims: Any, is_better: Any) -> Any:
 
 @implements("np.argmin")
 def argmin(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
-    return delivered(_position_of_best(a, axis, keepdims, lambda x, best: x < best), out)
+    return delivered(_position_of_best(a, axis, keepdims, "min"), out)
 
 
 @implements("np.argmax")
 def argmax(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Any:
-    return delivered(_position_of_best(a, axis, keepdims, lambda x, best: x > best), out)
+    return delivered(_position_of_best(a, axis, keepdims, "max"), out)
 
 
 def scan(combine: Any, a: Any, axis: int, dtype: Any) -> Any:

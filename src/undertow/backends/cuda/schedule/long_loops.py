@@ -35,11 +35,12 @@ from undertow.ir.types import BOOL
 from undertow.ir.verify import compiler_pass
 
 # A parallel loop of up to so many iterations splits its reductions into so many parts.
-PARTS = {1: 1 << 16, 16: 1 << 14, 256: 1 << 11, 4096: 1 << 7}
+PARTS = {1: 1 << 16, 16: 1 << 14, 256: 1 << 11, 4096: 1 << 7, 1 << 15: 16}
 # Each pair is the most iterations of the parallel loop, and the trips that an inner loop must
 # exceed. A team runs a loop well if it walks along memory, so spreading then pays less often.
 ALONG_MEMORY = (256, 1 << 16)
-ACROSS_MEMORY = (4096, 4096)
+ACROSS_MEMORY = (1 << 15, 256)
+LEAST_WORK = 1 << 16  # Fewer trips in all iterations together do not repay more launches.
 _MOST_SCRATCH = 1 << 28  # All iterations' copies of a scratch array may have this many elements.
 
 
@@ -121,7 +122,8 @@ def _is_worth_spreading(mapper: Mapper, inner: Op, loop: Op) -> bool:
     is_short = ranges.nonnegative(-iterations + most_iterations)
     if not (is_short and ranges.nonnegative(ranges[inner.args[0]] - 2)):
         return False
-    return any(ranges.nonnegative(n - trips - 1) for n in _nest_sizes(mapper, inner, loop))
+    long = (n for n in _nest_sizes(mapper, inner, loop) if ranges.nonnegative(n - trips - 1))
+    return any(ranges.nonnegative(n * iterations - LEAST_WORK) for n in long)
 
 
 def _nest_sizes(mapper: Mapper, inner: Op, loop: Op) -> Iterator[Polynomial]:

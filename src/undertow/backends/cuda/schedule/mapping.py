@@ -22,9 +22,9 @@ from undertow.ir.types import I64, U32, DType
 
 WARP = 32
 _TEAMS = (4, 8, WARP, 128, 512)
-_SATURATION = 1 << 16  # This many threads keep a device busy.
+_SATURATION = 1 << 18  # A large device holds this many threads at once.
 # Code is specialised on the first of these that a count does not exceed.
-_ITERATION_CLASSES = (1, 16, 256, 4096, _SATURATION)
+_ITERATION_CLASSES = (1, 16, 256, 1024, 4096, 1 << 14, 1 << 16, _SATURATION)
 _TRIP_CLASSES = (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 1 << 16)
 _UNKNOWN_TRIPS = 16
 _MOST_ROUNDS, _MOST_UNROLLED = 8, 600  # A shared loop within these limits is unrolled.
