@@ -12,6 +12,7 @@ from undertow.autodiff.linearize import Mode, linearize
 from undertow.autodiff.partials import PARTIALS, PRODUCTS
 from undertow.autodiff.terms import summed, times
 from undertow.autodiff.transpose import transpose_function
+from undertow.autodiff.zero_tests import without_zero_tests
 from undertow.errors import DifferentiationError
 from undertow.ir.nodes import Callee, Differentiate, const
 from undertow.ir.scalar import SCALAR
@@ -21,10 +22,12 @@ from undertow.passes.simplify import simplify
 POINT = [0.7, 0.4, 0.9]
 
 
-def pullback(function, mode=Mode.REVERSE):
+def pullback(function):
     """Returns a function from the arguments and a seed to the value and its cotangents."""
     positions = range(len(function.params))
-    return transpose_function(linearize(function, positions, mode), len(positions), values=1)
+    return transpose_function(
+        linearize(function, positions, Mode.REVERSE), len(positions), values=1
+    )
 
 
 def assert_derivatives(function, *point):
@@ -76,7 +79,7 @@ def test_an_inactive_operand_gets_no_tangent_code():
 def test_only_the_zero_test_keeps_a_dropped_nan_out_of_the_gradient():
     f = ir(F64)(lambda b, x: b("select", b("lt", 0, x), b("sqrt", x), x))
     assert run(pullback(f), -1.0, 1.0) == [-1, 1]
-    assert math.isnan(run(pullback(f, Mode.FAST_REVERSE), -1.0, 1.0)[1])
+    assert math.isnan(run(without_zero_tests(pullback(f)), -1.0, 1.0)[1])
 
 
 def test_a_repeated_factor_gets_one_term():

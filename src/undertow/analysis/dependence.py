@@ -1,8 +1,10 @@
 """Whether two uses of an array can touch the same element, and in which order."""
 
+from collections.abc import Sequence
 from itertools import product
 
 from undertow.analysis.nest import Nest, counters, extents
+from undertow.analysis.ordering import is_always_later
 from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.analysis.touches import Touch, touches
@@ -97,6 +99,11 @@ class Dependence:
         others = self.nest.uses_in(op.args[0], loop)
         return not any(o.code == "accumulate" and self.collide(op, o, loop) for o in others)
 
+    def owns_slice(self, leading: Sequence[Value], loop: Op) -> bool:
+        """Whether each iteration of `loop` has other values of these indices."""
+        known = self._distances([(self.ranges[i], self.ranges[i]) for i in leading], loop) or {}
+        return all(known.get(k) == 0 for k in counters(loop))
+
     def may_precede(self, a: Op, b: Op, array: Value) -> bool:
         """Whether `a` may touch an element of `array` that `b` touches later."""
         if not self.nest.can_precede(a, b):
@@ -151,8 +158,21 @@ class Dependence:
             if array in op.writes and not _have_different_constants(read, op):
                 written = [touch for touch in self._touches(op, array) if touch.writes]
                 if self._any_precedes(read, op, array, seen, written):
-                    return True
+                    if not self._is_always_later(read, op, array):
+                        return True
         return False
+
+    def sees_writes(self, read: Op, array: Value) -> bool:
+        """Whether `read` may see an element of `array` that the block has written."""
+        return any(
+            self.may_precede(op, read, array) and not self._is_always_later(op, read, array)
+            for op in self.nest.uses[array]
+            if array in op.writes and not _have_different_constants(read, op)
+        )
+
+    def _is_always_later(self, a: Op, b: Op, array: Value) -> bool:
+        are_accesses = a.code in ACCESSES and b.code in ACCESSES
+        return are_accesses and is_always_later(self.ranges, a, b, array)
 
     def covers(self, store: Op, use: Op) -> bool:
         """Whether `store` has always written the element before `use` touches it."""

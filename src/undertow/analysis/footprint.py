@@ -34,7 +34,7 @@ class Footprint:
     def __init__(self, function: Function, written: bool) -> None:
         self._nest = nest = Nest(function.body)
         self._accesses: dict[int, list[Op]] = {}
-        self._indices: dict[int, tuple[dict[int, slice], _Evaluator]] = {}
+        self._indices: dict[int, tuple[dict[int, slice], Evaluator]] = {}
         for position, param in enumerate(function.params):
             uses = [op for op in nest.uses[param] if param in (op.writes if written else op.reads)]
             if param.is_array and all(op.code in ACCESSES for op in uses):
@@ -49,7 +49,7 @@ class Footprint:
                     axes[axis] = slice(len(indices), len(indices) + len(along))
                     indices += along
             if axes:
-                self._indices[position] = axes, _Evaluator(nest, indices)
+                self._indices[position] = axes, Evaluator(nest, indices)
 
     def _values_that_move(self) -> set[Value]:
         """Returns the integer parameters and what is computed from them, loop counters aside."""
@@ -86,7 +86,7 @@ class Footprint:
         for op in self._accesses[position]:
             loops = self._nest.loops(op)
             counts = [n for loop in loops if loop.code != "while" for n in extents(loop)]
-            trips = [max(0, high) for _, high, _ in _Evaluator(self._nest, counts)(args)]
+            trips = [max(0, high) for _, high, _ in Evaluator(self._nest, counts)(args)]
             trips += [_UNKNOWN_TRIPS for loop in loops if loop.code == "while"]
             total += math.prod(n if n < _UNKNOWN_TRIPS else _USUAL_TRIPS for n in trips)
         return total
@@ -112,7 +112,7 @@ def _operands(value: Value) -> Sequence[Value]:
     return operands if is_known else ()
 
 
-class _Evaluator:
+class Evaluator:
     """Bounds some integer values, given the arguments of a launch."""
 
     def __init__(self, nest: Nest, wanted: Sequence[Value]) -> None:

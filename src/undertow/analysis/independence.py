@@ -13,7 +13,9 @@ def is_independent(dependence: Dependence, loop: Op) -> bool:
     if not all(reduction_kind(loop, param) for param in loop.body.params[1:]):
         return False
     for op in loop.body.walk():
-        if op.code in ("print", "parallel") or (op.code == "while" and is_observable(op)):
+        if op.code in ("print", "parallel", "matrix_product") or (
+            op.code == "while" and is_observable(op)
+        ):
             return False
         if op.code == "external" or is_separate_call(op) or (op.code == "call" and op.writes):
             return False

@@ -1,6 +1,7 @@
 """Where each operation and value stands in a block: its order, and the regions around it."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from undertow.ir.nodes import Block, Op, Value
 from undertow.ir.operations import LOOPS
@@ -83,6 +84,22 @@ class Nest:
         """Whether only counted loops stand between `region` and `op`."""
         between = self.path[op][len(self.path[region]) + 1 :]
         return all(r.code in ("for", "parallel") for r, _ in between)
+
+
+def outside_loops(block: Block) -> Iterator[Op]:
+    """Yields the operations of a block and of its branches."""
+    for op in block.ops:
+        yield op
+        for arm in op.blocks if op.code == "if" else ():
+            yield from outside_loops(arm)
+
+
+def is_from_memory(value: Value, depth: int = 4) -> bool:
+    """Whether an integer is loaded, or is computed in a few steps from one that is."""
+    op = value.op
+    if op is None or op.code == "dim" or op.blocks or not depth:
+        return False
+    return op.code == "load" or any(is_from_memory(arg, depth - 1) for arg in op.args[:2])
 
 
 def counters(loop: Op) -> tuple[Value, ...]:

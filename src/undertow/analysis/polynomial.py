@@ -1,9 +1,11 @@
 """Integer polynomials, whose variables ("atoms") are IR values."""
 
 from collections.abc import Callable, Iterator
+from functools import partial, reduce
 from math import prod
 
-from undertow.ir.nodes import Value
+from undertow.ir.nodes import ZERO, Value, const
+from undertow.ir.rewrite import Rewriter
 
 Monomial = tuple[Value, ...]  # The atoms are sorted by id. The constant term has none.
 Interval = tuple[int, int]  # the least and the greatest value
@@ -91,6 +93,18 @@ class Polynomial:
                 low, high = min(corners), max(corners)
             least, greatest = least + low, greatest + high
         return least, greatest
+
+    def build(self, rewriter: Rewriter) -> Value:
+        """Emits the polynomial, whose atoms are values of the function that is being rewritten."""
+        b = rewriter.b
+
+        def value(atom: Value) -> Value:  # `Ranges` may choose an equal one that is out of scope.
+            op = atom.op
+            return rewriter.copy(op)[0] if op and op.code in ("dim", "cast") else rewriter[atom]
+
+        products = [(c, map(value, monomial)) for monomial, c in self.terms.items() if monomial]
+        terms = [reduce(partial(b, "mul"), atoms, const(c)) for c, atoms in products]
+        return b("add", reduce(partial(b, "add"), terms, ZERO), self.offset)
 
     def evaluate(self, value: Callable[[Value], int]) -> int:
         return sum(c * prod(map(value, monomial)) for monomial, c in self.terms.items())

@@ -91,7 +91,7 @@ class Ranges:
         if self._proved[p] or at is None:
             return self._proved[p]
         atoms = {atom for atom in p.atoms() if not self.is_launch_constant(atom)}
-        return any(self._attempt(p - f) for f in self._facts(at) if atoms & set(f.atoms()))
+        return any(self._attempt(p - f) for f in self.facts(at) if atoms & set(f.atoms()))
 
     def equal(self, p: Polynomial, q: Polynomial) -> bool:
         """Returns whether `p == q` always."""
@@ -212,9 +212,9 @@ class Ranges:
             if high > _MODERATE and self.nonnegative(-Polynomial.of(atom) + _MODERATE):
                 high = _MODERATE
             return low, high
-        for cases, scale in self._bounds(atom, lower=True):
+        for cases, scale in self.bounds(atom, lower=True):
             low = max(low, min(p.interval(self._interval)[0] for p in cases) // scale)
-        for cases, scale in self._bounds(atom, lower=False):
+        for cases, scale in self.bounds(atom, lower=False):
             high = min(high, max(p.interval(self._interval)[1] for p in cases) // scale)
         return low, max(low, high)  # The counter of a loop that never runs has crossed bounds.
 
@@ -242,7 +242,7 @@ class Ranges:
                 return False
         return any(
             all(self._prove(slope * bound + rest * scale) for bound in cases)
-            for cases, scale in self._bounds(atom, lower)
+            for cases, scale in self.bounds(atom, lower)
         )
 
     def _position(self, atom: Value) -> int:
@@ -260,7 +260,7 @@ class Ranges:
         loop = self.nest.owner.get(atom)
         return loop is not None and atom in counters(loop)
 
-    def _bounds(self, atom: Value, lower: bool) -> Iterator[tuple[list[Polynomial], int]]:
+    def bounds(self, atom: Value, lower: bool) -> Iterator[tuple[list[Polynomial], int]]:
         """Yields pairs (cases, scale), which say that one of the cases bounds `scale * atom`."""
         zero = Polynomial.of(0)
         if lower and self._is_size(atom):
@@ -315,7 +315,7 @@ class Ranges:
                     return rest + 2
         return None
 
-    def _facts(self, at: Op) -> Iterator[Polynomial]:
+    def facts(self, at: Op) -> Iterator[Polynomial]:
         """Yields polynomials that the branches around `at` show to be at least 0."""
         for region, block in self.nest.path[at]:
             if region.code == "if":

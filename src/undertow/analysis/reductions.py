@@ -13,6 +13,11 @@ def reduction_kind(loop: Op, param: Value) -> str | None:
     Every path from the variable to its next value must combine it once, by one operator, and
     nothing else may use it. SIMD lanes or threads can then each keep a part of it.
     """
+    return reduction_chain(loop, param)[0]
+
+
+def reduction_chain(loop: Op, param: Value) -> tuple[str | None, set[Value]]:
+    """Returns the `reduction_kind`, and the values that hold the reduction on its way."""
     chain, kinds = {param}, set()
 
     def passes_on(sources: Iterable[Value], target: Value) -> bool:
@@ -46,7 +51,7 @@ def reduction_kind(loop: Op, param: Value) -> str | None:
         return True
 
     if param.dtype.is_half or not visit(loop.body) or len(kinds) > 1:
-        return None
+        return None, chain
     if any((following in chain) != (p is param) for _, p, following, _ in carried(loop)):
-        return None
-    return kinds.pop() if kinds else "max"  # If no path changes it, any kind will do.
+        return None, chain
+    return kinds.pop() if kinds else "max", chain  # If no path changes it, any kind will do.

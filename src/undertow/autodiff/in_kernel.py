@@ -5,6 +5,7 @@ from functools import cache
 
 from undertow.autodiff.linearize import Mode, linearize
 from undertow.autodiff.transpose import transpose_function
+from undertow.autodiff.zero_tests import KeepingZeroTests
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Callee, Function, Op, is_separate_call
 from undertow.ir.rewrite import Rewriter
@@ -39,7 +40,7 @@ class _Resolver(Rewriter):
         else:
             linear = linearize(function, op.attr.wrt, Mode.REVERSE)
             derivative = transpose_function(linear, len(function.params), len(function.body.yields))
-        return Rewriter(self.b).inline(derivative.body, self.all(op.args))
+        return KeepingZeroTests(self.b).inline(derivative.body, self.all(op.args))
 
 
 def _resolve_nested(function: Function) -> Function:

@@ -7,7 +7,10 @@ from undertow.autodiff.activity import active_parameters
 from undertow.autodiff.in_kernel import resolve
 from undertow.autodiff.linearize import Mode, linearize
 from undertow.autodiff.replay import replay
+from undertow.autodiff.saving import mark_saved, read_saved, write_saved
+from undertow.autodiff.saving_plan import Saving, SavingPlanner
 from undertow.autodiff.transpose import transpose_function
+from undertow.autodiff.zero_tests import without_zero_tests
 from undertow.ir.attributes import Loop
 from undertow.ir.builder import Builder
 from undertow.ir.limits import depth_limit
@@ -18,6 +21,7 @@ from undertow.passes.contract_fma import contract_fma
 from undertow.passes.equal_extents import unify_extents
 from undertow.passes.inline import choose_calls, map_separate_callees
 from undertow.passes.loops.fuse import fuse_loops, has_temporary
+from undertow.passes.memory.rereads import copy_reread_elements
 from undertow.passes.memory.versions import keep_versions
 from undertow.passes.serialise import serialise
 from undertow.passes.simplify import simplify
@@ -67,24 +71,54 @@ def forward(function: Function, active: frozenset[int], zero_tests: bool = True)
         return Derivative(_derive(function, shadows, mode), shadows)
 
 
-def reverse(function: Function, active: frozenset[int], zero_tests: bool = True) -> Derivative:
+def reverse(
+    function: Function, active: frozenset[int], zero_tests: bool = True, saving: Saving = ()
+) -> Derivative:
     """Returns a kernel that turns each shadow from the adjoint after a launch to that before it.
 
     It takes the arrays as they were before the launch, and writes none of them. Without
     `zero_tests` it is faster, and differs only by giving NaN where a zero meets NaN or infinity.
+    Ahead of the shadows, it takes an array for each item of `saving`, as the launch left that.
     """
     shadows = activity(function, active)
-    mode = Mode.REVERSE if zero_tests else Mode.FAST_REVERSE
     with depth_limit(function):
-        return Derivative(_derive(function, shadows, mode), shadows)
+        careful = _reverse(function, shadows, saving)
+        return Derivative(careful if zero_tests else without_zero_tests(careful), shadows)
 
 
-def _derive(function: Function, shadows: tuple[int, ...], mode: Mode) -> Function:
+@per_function
+def _reverse(function: Function, shadows: tuple[int, ...], saving: Saving) -> Function:
+    return _derive(function, shadows, Mode.REVERSE, saving)
+
+
+def saving_planner(function: Function, shadows: tuple[int, ...]) -> SavingPlanner:
+    with depth_limit(function):
+        return SavingPlanner(_for_reverse(function), shadows)
+
+
+def with_saving(function: Function, saving: Saving) -> Function:
+    """Returns what to run in place of the kernel. It takes the arrays that `saving` adds last."""
+    if all(each.value in function.params for each in saving):
+        return with_serial_atomics(function)
+    with depth_limit(function):
+        return verify(simplify(write_saved(_for_reverse(function), saving)), "saving")
+
+
+@per_function
+def _for_reverse(function: Function) -> Function:
+    """Returns an equivalent kernel, of which reverse mode needs to save less."""
+    function = _without_inner_snapshots(with_serial_atomics(function))
+    return keep_versions(copy_reread_elements(function))
+
+
+def _derive(
+    function: Function, shadows: tuple[int, ...], mode: Mode, saving: Saving = ()
+) -> Function:
     if mode.is_forward:
         return _finish(linearize(function, shadows, mode, _make_rule), f"{function.name}_jvp")
-    primals = len(function.params)
-    plain = keep_versions(_without_inner_snapshots(with_serial_atomics(function)))
-    linear = linearize(plain, shadows, mode, _make_rule)
+    plain = mark_saved(_for_reverse(function), saving) if saving else _for_reverse(function)
+    primals, linear = len(plain.params), linearize(plain, shadows, mode, _make_rule)
+    linear = read_saved(linear) if saving else linear
     linear.body.yields = linear.body.yields[len(function.body.yields) :]
     for shadow in linear.params[primals:]:
         shadow.name = shadow.name.removesuffix("_tan") + "_adj"

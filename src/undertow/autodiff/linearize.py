@@ -30,7 +30,6 @@ from undertow.ir.verify import compiler_pass
 class Mode(Enum):
     FORWARD = "forward"
     REVERSE = "reverse"  # The result will be transposed.
-    FAST_REVERSE = "reverse, without zero tests"
     FAST_FORWARD = "forward, without zero tests"
 
     @property
@@ -39,7 +38,7 @@ class Mode(Enum):
 
     @property
     def has_zero_tests(self) -> bool:
-        return self in (Mode.FORWARD, Mode.REVERSE)
+        return self is not Mode.FAST_FORWARD
 
 
 # It gives a separate callee's own `jvp` or `vjp`, as the mode asks, for its active parameters.

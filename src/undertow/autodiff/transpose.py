@@ -182,7 +182,8 @@ class _Transposer:
                 self.add(arg, adjoint)
             else:
                 code = "mul" if op.code == "fma" else op.code
-                self.add(arg, b(code, adjoint, self.primal[args[1 - k]]))
+                factor = self.primal[args[1 - k]]
+                self.add(arg, b(code, adjoint, factor, attr=code == "mul0" or None))
 
     def memory(self, op: Op) -> None:
         b, shadow = self.b, self.adjoints.get(op.args[0])

@@ -4,12 +4,13 @@ Calls are inlined, and transcendental functions become their definitions in `lan
 float remains only as a storage format: its arithmetic is done in f32 and rounded back.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import cache
 
+from undertow.analysis.nest import outside_loops
 from undertow.backends.calls import passed_to_callees
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import Block, Callee, Function, Op, Value, per_function
+from undertow.ir.nodes import Callee, Function, Op, Value, per_function
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F32, F64, U16, DType
@@ -46,7 +47,7 @@ def outline_transcendentals(function: Function) -> Function:
     """
     chosen = {
         op
-        for op in _outside_loops(function.body)
+        for op in outside_loops(function.body)
         if op.code in TRANSCENDENTAL and not op.result.dtype.is_half
     }
 
@@ -57,13 +58,6 @@ def outline_transcendentals(function: Function) -> Function:
             return self.b.call(_helper(op.code, op.result.dtype), self.all(op.args))
 
     return Outliner().function(function) if len(chosen) > _MOST_INLINED_OUTSIDE_LOOPS else function
-
-
-def _outside_loops(block: Block) -> Iterator[Op]:
-    for op in block.ops:
-        yield op
-        for arm in op.blocks if op.code == "if" else ():
-            yield from _outside_loops(arm)
 
 
 @cache

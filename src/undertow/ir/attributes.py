@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, NamedTuple
 
 from undertow.errors import Location, located
@@ -69,6 +70,40 @@ class DeclaresEffects:
 
     reads: frozenset[int]
     writes: frozenset[int]
+
+
+@dataclass(frozen=True)
+class SliceCopy(DeclaresEffects):
+    """What a `copy_slice` does to the slice: "load", "store" or "accumulate"."""
+
+    action: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reads", frozenset({0, 1}))
+        object.__setattr__(self, "writes", frozenset({0} if self.action == "load" else {0, 1}))
+
+
+class Gaps(Enum):
+    """Which elements of a factor leave their products out of a sum, even against an infinity."""
+
+    NONE = "none"
+    POSITIVE_ZEROS = "those that are +0.0"
+    ZEROS = "those that are zeros of either sign"
+
+
+@dataclass(frozen=True)
+class Tiling(DeclaresEffects):
+    """How a `matrix_product` runs. It keeps `rows * vectors` vectors of sums in registers."""
+
+    rows: int
+    vectors: int
+    lanes: int
+    broadcast_gaps: Gaps
+    vector_gaps: Gaps
+    overwrites: bool  # The sums replace what the target held.
+    cycles: int  # This is an estimate.
+    reads: frozenset[int] = field(default=frozenset(range(6)), repr=False)
+    writes: frozenset[int] = field(default=frozenset({0}), repr=False)
 
 
 @dataclass(frozen=True)

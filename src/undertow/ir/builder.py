@@ -37,6 +37,10 @@ class Builder:
     def depth(self) -> int:
         return len(self._frames) - 1
 
+    def depth_of(self, value: Value) -> int:
+        """Returns the depth of the block that defines `value`."""
+        return self._depths.get(value, 0)
+
     @property
     def open_block(self) -> Block:
         return self._frames[-1].block

@@ -11,7 +11,7 @@ import numpy as np
 
 from undertow.ir.nodes import FALSE, TRUE, Const, Value, const
 from undertow.ir.scalar import SCALAR
-from undertow.ir.types import BOOL, DType
+from undertow.ir.types import BOOL, F32, F64, DType
 
 
 class Emit(Protocol):
@@ -46,6 +46,12 @@ def _operand(value: Value, code: str) -> Value | None:
 def _convert(emit: Emit, code: str, x: Value, to: DType) -> Value | None:
     if x.dtype is to:
         return x
+    if code == "cast" and to is F32 and x.op and x.op.code in ("mul", "mul0"):
+        # A product of two f32 is exact in f64, so it is rounded only once either way.
+        factors = [_operand(factor, "cast") for factor in x.op.args]
+        narrow = [factor for factor in factors if factor and factor.dtype is F32]
+        if x.dtype is F64 and len(narrow) == 2:
+            return emit(x.op.code, *narrow, attr=x.op.attr)
     source = _operand(x, code)
     if source is None:
         return None

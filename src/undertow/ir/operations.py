@@ -19,7 +19,9 @@ from undertow.ir.attributes import (
     External,
     Failure,
     Loop,
+    SliceCopy,
     TeamReduction,
+    Tiling,
     While,
     Window,
 )
@@ -75,10 +77,12 @@ _NOTHING, _NUMBERS, _ANYTHING = _of(), _of(rest=NUMBER), _of(rest=ANY)
 _UPDATES = Effect.READS | Effect.WRITES
 
 # The attribute of `mul` is True once its rounding is fixed, so that it is never made an `fma`.
+# That of `mul0` is True if it scales an adjoint, so that its zero test may be omitted.
 _SCALAR_ATTRS: dict[str, type | UnionType] = {
     "cast": DType,
     "bitcast": DType,
     "mul": bool | None,
+    "mul0": bool | None,
     "singular": str,
 }
 _ELEMENTWISE = {
@@ -139,6 +143,9 @@ _CALLS = {
     "jvp": Operation(_ANYTHING, _NUMBERS, DeclaresEffects, Effect.DECLARED),
     # vjp(*args, *cotangents) -> (*results, *cotangents). The attribute is a `Differentiate`.
     "vjp": Operation(_ANYTHING, _NUMBERS, DeclaresEffects, Effect.DECLARED),
+    # saved(a, v, *index). It says that the element holds the number `v`, or that `a` holds the
+    # array `v` as it is at the end. It exists only while a kernel is being linearized.
+    "saved": Operation(_of(ARRAY, ANY, rest=INDEX)),
     # linear_call(*primals, *tangents) -> tangents. It is the linear part of a call, and exists only
     # between linearizing and transposing. The attribute is a `LinearCall`.
     "linear_call": Operation(_ANYTHING, _NUMBERS, DeclaresEffects, Effect.DECLARED),
@@ -161,10 +168,17 @@ _CPU = {
     # accumulate_window(a, *values, *index). It adds each value that many elements past `index` as
     # the attribute lists.
     "accumulate_window": Operation(_of(ARRAY, rest=NUMBER), _NOTHING, Window, _UPDATES),
+    # copy_slice(copy, a, *leading). It moves each lane's dense slice `a[*leading]`, which is at
+    # least a register long, into or out of a scratch array of rank 1.
+    "copy_slice": Operation(_of(ARRAY, ARRAY, rest=INDEX), _NOTHING, SliceCopy, Effect.DECLARED),
     # estimate(x) -> y. The result is 1 / sqrt(x), to about 14 bits.
     "estimate": Operation(_of(NUMBER), _of(ELEMENT)),
     # lane(k) -> l. The result is the SIMD lane that runs iteration `k`, for use as a last index.
     "lane": Operation(_of(INDEX), _of(INDEX)),
+    # matrix_product(c, a, b, rows, columns, steps, c0, a0, b0). The arrays are dense, and indexed
+    # here as if flat. For each (cm, am) in `rows`, (cn, bn) in `columns` and (ak, bk) in `steps`,
+    # it adds a[a0 + am + ak] times the vector at b[b0 + bn + bk] to the vector at c[c0 + cm + cn].
+    "matrix_product": Operation(_of(*[ARRAY] * 6, *[INDEX] * 3), _NOTHING, Tiling, Effect.DECLARED),
     # position(a, *index) -> p. The result is the address of an element, divided by its size.
     "position": Operation(_of(ARRAY, rest=INDEX), _of(INDEX)),
     # prefetch(a, *index). The attribute counts cache lines. The index need not be within bounds.

@@ -8,9 +8,12 @@ from typing import Any, TypeVar
 
 from undertow.errors import users_line
 from undertow.runtime.array import copying
+from undertow.runtime.devices import device_among
 from undertow.runtime.launch.dispatch import Transform, replaying
 from undertow.runtime.launch.program import Derivatives, Program, Slots
 from undertow.runtime.launch.promises import PromiseCheck
+from undertow.runtime.launch.saving import SavingDerivatives, choose_saving
+from undertow.runtime.memory.layout import Layout
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
 from undertow.transforms.checkpoint import budget, stepping
@@ -26,6 +29,7 @@ from undertow.transforms.tape.sweep import (
     Place,
     Record,
     Sweep,
+    keep_slot,
     keep_slots,
 )
 from undertow.transforms.tape.tallies import Tallies, Tally, shows_nan
@@ -125,6 +129,9 @@ class Reverse(Transform):
         if program.has_time_loop and self._is_too_long(program, slots):
             stepping.launch_in_steps(program, slots, self.launch)
             return
+        if self._may_save(program, slots) and (choice := choose_saving(derivatives, slots)):
+            self._launch_saving(*choice, slots)
+            return
         places, created = self._places(derivatives, slots)
         is_taping = not self._checkpoints or self._state is _State.JOURNALLING
         saved = keep_slots(self.saved_arrays, derivatives, slots) if is_taping else []
@@ -139,6 +146,35 @@ class Reverse(Transform):
         if is_taping:
             # The record comes last, because the launch may have set off copies that were recorded.
             self._records.append(Launched(derivatives, saved, places, created))
+
+    def _may_save(self, program: Program, slots: Slots) -> bool:
+        """Whether a launch may save values for its derivative, which otherwise replays it.
+
+        Checkpoints always replay. When they start depends on free memory, so a deterministic run
+        does too. A composed loss has no forward run.
+        """
+        options = settings.options
+        if self._checkpoints or options.deterministic or options.debug:
+            return False
+        key = slots[program.arrays[-1]].storage.shadows.get(self)
+        return self.loss_scale is None or key is not self.loss_scale[0]
+
+    def _launch_saving(
+        self, derivatives: SavingDerivatives, layouts: list[Layout], slots: Slots
+    ) -> None:
+        device = device_among(slots)
+        given = [*slots, *(copying.empty(layout, device) for layout in layouts)]
+        taken = [*slots, *(given[k] for k in derivatives.kept)]
+        places, created = self._places(derivatives, taken)
+        saved = keep_slots(self.saved_arrays, derivatives, taken)
+        try:
+            self.send(derivatives.saver, given)
+        except BaseException:
+            self.append(Failed(derivatives, users_line(), places, created))
+            raise
+        for k in range(len(slots), len(taken)):
+            saved[k] = keep_slot(self.saved_arrays, derivatives, taken, k)
+        self._records.append(Launched(derivatives, saved, places, created))
 
     def _places(
         self, derivatives: Derivatives, slots: Slots

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 
 from undertow.analysis.aliasing import Element, ElementMap
 from undertow.ir.builder import Values
-from undertow.ir.nodes import Block, Const, Function, Op, Value, carried
+from undertow.ir.nodes import Block, Const, Function, Op, Value, carried, const
 from undertow.ir.operations import SWAPS, WRITES
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.types import BOOL
 from undertow.ir.verify import compiler_pass
 
 
@@ -50,7 +51,10 @@ class _Forwarder(Rewriter):
             return self.region(op)
         if op.reads or op.writes:
             self.forget({self[array] for array in op.writes})
-        return self.copy(op)
+        results = self.copy(op)
+        if op.code == "alloc" and op.attr and not op.args:
+            self.memory.known[results[0], ()] = const(0, op.result.dtype)
+        return results
 
     def forget(self, written: set[Value]) -> None:
         """Accounts for an operation that may read any element, and may change these arrays."""
@@ -103,6 +107,12 @@ class _Forwarder(Rewriter):
         return new.results
 
     def region(self, op: Op) -> Values:
+        if op.code == "if" and all(result.dtype is BOOL for result in op.results):
+            if op.results and not any(arm.ops for arm in op.blocks):  # It is an `and` or an `or`.
+                arms = [self.all(arm.yields) for arm in op.blocks]
+                return [
+                    self.b("select", self[op.args[0]], *pair) for pair in zip(*arms, strict=True)
+                ]
         outer = self.memory
         survivors = self.survivors(op, outer)
         self.memory = _Memory(outer.known.without() if op.code == "if" else survivors)

@@ -84,10 +84,10 @@ class _Shrinker(Rewriter):
                     break
             else:
                 return None
-        if allocation.code == "clone" and self.dependence.is_overwritten(
-            allocation, allocation.args[0]
-        ):
-            return None
+        if allocation.code == "clone":  # Copying a row of any length would cost as much as before.
+            has_fixed_size = all(n for axis, n in enumerate(array.shape) if axis not in axes)
+            if not has_fixed_size or self.dependence.is_overwritten(allocation, allocation.args[0]):
+                return None
         return loop, axes
 
     def visit(self, op: Op) -> Values:

@@ -41,12 +41,13 @@ def _renewing_loops(dependence: Dependence, allocation: Op) -> list[Op]:
     ]
     if not all(depths) or max(depths[0]) <= max(depths[1]):
         return []
-    if any(op.code == "parallel" for u in uses for op in nest.loops(u, allocation.result)):
+    around = [op for op in nest.loops(uses[0]) if all(nest.is_inside(u, op) for u in uses)]
+    if any(op.code == "parallel" for op in around[len(nest.loops(allocation)) :]):
         return []
     loops = nest.loops(allocation)
     needy = [op for op in uses if op.code != "store"]
     if all(any(dependence.covers(store, op) for store in uses) for op in needy):
-        loops = [op for op in nest.loops(uses[0]) if all(nest.is_inside(u, op) for u in uses)]
+        loops = around
     while any(op.code == "parallel" for op in loops):
         loops.pop(0)
     sizes = [*allocation.args, *(op.args[0] for op in loops)]

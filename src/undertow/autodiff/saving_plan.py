@@ -1,0 +1,293 @@
+"""Chooses what a launch saves for its reverse derivative, which need not compute that again.
+
+The backward sweep wants some values of the forward one. Each is either saved, at the price of its
+memory traffic, or computed from others, which are then wanted in turn. The cheapest choice is a
+minimum cut in the graph of dependencies. Both prices are weighted by how often the code runs, for
+the sizes of the launch rounded up to powers of two.
+
+A number is saved in an array with an axis for each loop around it. A whole array can be saved as
+it is after the launch, which serves the reads that nothing overwrites later.
+"""
+
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from math import inf, prod
+from typing import Any, NamedTuple
+
+from undertow.analysis.dependence import Dependence, is_read
+from undertow.analysis.footprint import Evaluator
+from undertow.analysis.independence import is_independent
+from undertow.analysis.min_cut import Edge, minimum_cut
+from undertow.analysis.nest import counters, extents, is_from_memory, outside_loops
+from undertow.autodiff.activity import active_values
+from undertow.autodiff.partials import PARTIALS, PRODUCTS
+from undertow.ir.builder import Builder
+from undertow.ir.nodes import Const, Function, Op, Value, carried
+from undertow.ir.operations import ACCESSES, LOOPS
+from undertow.ir.scalar import SCALAR
+from undertow.ir.types import F64
+
+# Prices are in cycles.
+_LEAST_GAIN = 50_000  # A smaller gain is not worth compiling the kernel once more.
+_ARRAY_PRICE = 4000  # Python spends this on each array that is saved.
+_CACHED_BYTE, _UNCACHED_BYTE = 0.1, 0.4
+_KEPT_BYTE = 0.05  # An argument is copied only if a later launch overwrites it.
+_VECTOR_OP, _SCALAR_OP, _GATHER = 1 / 12, 0.5, 1.5
+_CALL_BYTE = 2.0  # A call is taken to spend this on each byte of its arrays.
+_CACHE = 1 << 19
+_USUAL_TRIPS = 16  # This is assumed of a loop whose length the arguments do not give.
+_MOST_TRIPS = 1 << 30  # A bound beyond this is only that of an integer's type.
+# The iterations of a parallel loop can be replayed in no memory, so what is saved of one may have
+# at most this many times as many elements as the arguments.
+_MOST_GROWTH = 4
+_MOST_BYTES = 1 << 30
+
+
+class Saved(NamedTuple):
+    """A number that is saved at the indices `counters`, or an array."""
+
+    value: Value
+    counters: tuple[Value, ...]
+    shape: tuple[Value, ...]  # The arguments give these bounds. A parameter needs none.
+
+
+Saving = tuple[Saved, ...]
+
+
+class _Final(NamedTuple):
+    """This node stands for an array as it is after the launch."""
+
+    array: Value
+    is_final: bool = True  # With False, it stands for the contents at earlier times.
+
+
+class _Rerun(NamedTuple):
+    """This node stands for running a loop forwards, apart from its run in the backward sweep."""
+
+    loop: Op
+    is_rerun: bool = True
+
+
+def may_gain(function: Function) -> bool:
+    """Whether it is more than one loop of straight code, which is quickest to run again."""
+    loops = [op for op in function.body.walk() if op.code in LOOPS]
+    return len(loops) > 1 or any(op.code != "parallel" for op in loops) or _has_calls(function)
+
+
+def _has_calls(function: Function) -> bool:
+    return any(op.code == "call" and op.writes for op in function.body.ops)
+
+
+class SavingPlanner:
+    def __init__(self, function: Function, shadows: Sequence[int]) -> None:
+        self._dependence = Dependence(function.body)
+        self._nest = nest = self._dependence.nest
+        self._params = function.params
+        self._active = active_values(function.body, [function.params[k] for k in shadows])
+        sized = (op for op in nest.order if op.code in ("for", "parallel", "alloc"))
+        sizes = (n for op in sized for n in (op.args if op.code == "alloc" else extents(op)))
+        self._sizes = list(dict.fromkeys(sizes))
+        self._evaluate = Evaluator(nest, self._sizes)
+        self._plan = functools.lru_cache(64)(self._choose)
+        self._is_vectorised = functools.cache(self._may_be_vectorised)
+        self._overwritten: set[Op] = set()
+
+    def plan(self, args: Sequence[Any]) -> tuple[Saving, list[tuple[int, ...]]]:
+        """Returns what to save in a launch, and the shape of each array that it then needs."""
+        bounds = self._evaluate(args)
+        elements = [prod(a.shape) for a, p in zip(args, self._params, strict=True) if p.is_array]
+        classes = [(_rounded(high), not step) for _, high, step in bounds]
+        saving = self._plan(tuple(classes), tuple(map(_rounded, elements)))
+        known = dict(zip(self._sizes, bounds, strict=True)) if saving else {}
+        return saving, [
+            tuple(max(known[n][1], 0) for n in each.shape)
+            for each in saving
+            if each.value not in self._params
+        ]
+
+    def _choose(self, classes: tuple[tuple[int, bool], ...], elements: tuple[int, ...]) -> Saving:
+        self._bounds = {n: bound for n, (bound, _) in zip(self._sizes, classes, strict=True)}
+        self._exact = {n for n, (_, exact) in zip(self._sizes, classes, strict=True) if exact}
+        arrays = [param for param in self._params if param.is_array]
+        self._elements = dict(zip(arrays, elements, strict=True))
+        if sum(self._price(op) for op in self._nest.order) < _LEAST_GAIN:
+            return ()
+        edges: list[Edge] = [("wanted", node, inf) for node in self._wanted]
+        prices, offers = {}, {}
+        for node, needs in self._graph.items():
+            inner = node
+            if offer := self._offer(node):
+                offers[node], inner = offer, ("computed", node)
+                edges.append((node, inner, offer[1]))
+            edges += [(inner, need, inf) for need in needs]
+            if isinstance(node, Op | _Rerun):
+                ops = [node] if isinstance(node, Op) else outside_loops(node.loop.body)
+                prices[node] = sum(self._price(op) for op in ops if op in self._graph)
+                edges.append((node, "paid", prices[node]))
+        needed = minimum_cut(edges, "wanted", "paid")
+        cut = [offers[n] for n in offers if n in needed and ("computed", n) not in needed]
+        avoided = sum(price for node, price in prices.items() if node not in needed)
+        is_worthwhile = avoided - sum(price for _, price in cut) >= _LEAST_GAIN
+        return tuple(saved for saved, _ in cut) if is_worthwhile else ()
+
+    # The graph
+
+    @functools.cached_property
+    def _wanted(self) -> list[Hashable]:
+        """The nodes that the backward sweep reads."""
+        wanted: dict[Hashable, None] = {}
+        for op, path in self._nest.path.items():
+            if not op.blocks and self._active.intersection((*op.results, *op.writes)):
+                wanted.update(dict.fromkeys(self._read_by_derivative(op)))
+                wanted.update(dict.fromkeys(region for region, _ in path))
+        return list(wanted)
+
+    def _read_by_derivative(self, op: Op) -> Iterator[Hashable]:
+        active = [k for k, arg in enumerate(op.args) if arg in self._active]
+        if op.code in ACCESSES:
+            yield from op.indices if op.attr in (None, "add") else [op]
+        elif op.code in PRODUCTS:
+            yield from (op.args[1 - k] for k in active if k < 2)
+        elif op.code in PARTIALS:
+            values = *op.args, op.result
+            yield from (values[n] for k in active for n in _partial_reads(op.code, k))
+        elif op.code == "select":
+            yield op.args[0]
+        elif op.code == "call":
+            yield from (arg for arg in op.args if not arg.is_array)
+            for array in [array for array in op.reads if array not in op.writes]:
+                yield from self._contents(op, array)
+
+    @functools.cached_property
+    def _graph(self) -> dict[Hashable, list[Hashable]]:
+        """Gives what each node that may be needed is computed from."""
+        sources: dict[Value, Sequence[Value]] = {}
+        for op in self._nest.order:
+            if op.code == "if":
+                arms = zip(*(block.yields for block in op.blocks), strict=True)
+                sources.update(zip(op.results, arms, strict=True))
+            for initial, param, following, result in carried(op):
+                sources[result], sources[param] = (param,), (initial, following)
+        graph: dict[Hashable, list[Hashable]] = {}
+        pending = list(self._wanted)
+        while pending:
+            if (node := pending.pop()) not in graph:
+                graph[node] = list(self._needs(node, sources))
+                pending += graph[node]
+        return graph
+
+    def _needs(self, node: Hashable, sources: dict[Value, Sequence[Value]]) -> Iterator[Hashable]:
+        nest = self._nest
+        if isinstance(node, _Final):
+            yield from (op for op in nest.uses[node.array] if node.array in op.writes)
+            yield from [node.array.op] if node.array.op else ()
+        elif isinstance(node, Value):
+            yield from sources.get(node, ())
+            yield from [node.op] if node.op else ()
+            yield from [_Rerun(nest.owner[node])] if node in sources and not node.op else ()
+        elif isinstance(node, Op):
+            args = node.args[:1] if node.code in ("for", "while") else node.args
+            yield from (arg for arg in args if not (arg.is_array or isinstance(arg, Const)))
+            yield from node.body.yields[:1] if node.code == "while" else ()
+            yield from (region for region, _ in nest.path[node][-1:])
+            yield from map(_Rerun, nest.loops(node)[-1:] if node.writes else ())
+            for array in [arg for arg in args if arg.is_array and is_read(node, arg)]:
+                yield from self._contents(node, array)
+
+    def _contents(self, read: Op, array: Value) -> Iterator[_Final]:
+        dependence = self._dependence
+        if array.op or dependence.sees_writes(read, array):
+            if is_overwritten := dependence.is_overwritten(read, array):
+                self._overwritten.add(read)
+            yield _Final(array, not is_overwritten and array not in read.writes)
+
+    # Prices
+
+    def _trips(self, loop: Op) -> int:
+        bounds = [_MOST_TRIPS + 1] if loop.code == "while" else map(self._bounds.get, extents(loop))
+        return prod(n if n and n <= _MOST_TRIPS else _USUAL_TRIPS for n in bounds)
+
+    def _size(self, array: Value) -> int:
+        op = array.op
+        if op and op.code == "clone":
+            return self._size(op.args[0])
+        return (
+            prod(min(self._bounds[n], _MOST_TRIPS) for n in op.args)
+            if op
+            else self._elements[array]
+        )
+
+    def _may_be_vectorised(self, loop: Op) -> bool:
+        return loop.code == "parallel" or (
+            loop.code == "for" and is_independent(self._dependence, loop)
+        )
+
+    def _price(self, op: Op) -> int:
+        """Returns the cost of running an operation again, apart from its blocks."""
+        loops, arrays = self._nest.loops(op), [arg for arg in op.args if arg.is_array]
+        each = _VECTOR_OP if any(map(self._is_vectorised, loops)) else _SCALAR_OP
+        if op.code in SCALAR:
+            cost = SCALAR[op.code].cost
+            each *= cost * (op.args[0].dtype.is_float or cost > 2)  # Cheap indexing is free.
+        elif op.code in ACCESSES:
+            each = _GATHER if any(map(is_from_memory, op.indices)) else 2 * each
+            each += (
+                _UNCACHED_BYTE * op.args[0].dtype.size * (op in self._overwritten)
+            )  # It is taped.
+        elif op.code in ("call", "clone"):
+            data = sum(self._size(array) * array.dtype.size for array in arrays if op.writes)
+            each = (
+                each * (op.code == "call" and len(list(op.attr.function.body.walk())))
+                + _CALL_BYTE * data
+            )
+        else:
+            return 0
+        return int(each * prod(map(self._trips, loops)))
+
+    def _offer(self, node: Hashable) -> tuple[Saved, int] | None:
+        """Returns how a node can be saved, and at what price."""
+        if isinstance(node, _Final) and node.is_final:
+            value, op = node.array, node.array.op
+            if op is None:
+                size = self._elements[value] * value.dtype.size
+                return Saved(value, (), ()), _ARRAY_PRICE + int(_KEPT_BYTE * size)
+            if op.code != "alloc" or self._nest.path[op] or not self._exact.issuperset(op.args):
+                return None
+            return self._priced(Saved(value, (), op.args), is_limited=False)
+        if not isinstance(node, Value) or node.is_array or isinstance(node, Const):
+            return None
+        loops = [region for region, _ in self._nest.home(node) if region.code in LOOPS]
+        is_count = node.op is not None and node.op.code == "while" and node is node.op.result
+        is_given = node.op is None and (not loops or node in counters(loops[-1]))
+        if is_count or is_given or any(loop.code == "while" for loop in loops):
+            return None
+        axes = [axis for loop in loops for axis in zip(counters(loop), extents(loop), strict=True)]
+        # The last axis should be the one that runs across the lanes.
+        last = loops[-1] if loops else None
+        if last and not (self._is_vectorised(last) and self._bounds[axes[-1][1]] >= _USUAL_TRIPS):
+            across = [counters(loop)[-1] for loop in loops if loop.code == "parallel"][:1]
+            axes.sort(key=lambda axis: axis[0] in across)
+        saved = Saved(node, tuple(k for k, _ in axes), tuple(n for _, n in axes))
+        return self._priced(saved, is_limited=bool(loops) and loops[0].code == "parallel")
+
+    def _priced(self, saved: Saved, is_limited: bool) -> tuple[Saved, int] | None:
+        elements = prod(self._bounds[n] for n in saved.shape)
+        size = elements * saved.value.dtype.size
+        is_large = size > _CACHE and elements > _MOST_GROWTH * sum(self._elements.values())
+        if size > _MOST_BYTES or (is_limited and is_large):
+            return None
+        return saved, _ARRAY_PRICE + int(size * (_UNCACHED_BYTE if size > _CACHE else _CACHED_BYTE))
+
+
+def _rounded(n: int) -> int:
+    return n if 0 < n <= 4 else 1 << (max(n, 1) - 1).bit_length()
+
+
+@functools.cache
+def _partial_reads(code: str, position: int) -> list[int]:
+    """Returns which operands, followed by the result, the partial for one operand reads."""
+    *args, result = values = [Value(F64) for _ in range(SCALAR[code].arity + 1)]
+    b = Builder()
+    build = PARTIALS[code](b, result, *args)[position]
+    used = [build(), *(arg for op in b.root.ops for arg in op.args)] if build else []
+    return [n for n, value in enumerate(values) if any(value is v for v in used)]
