@@ -17,6 +17,9 @@ _STEP = 1e-6
 # Sizes past which a launch counts as large. A trial lowers them to its `grain`, so that arrays
 # which CPython can still get through are split among threads, copied privately, and so on.
 _THRESHOLDS = (
+    "autodiff.saving_plan._LEAST_GAIN",
+    "autodiff.saving_plan._ARRAY_PRICE",
+    "backends.cpu.emit.control._MOST_UNROLLED_ACCESSES",
     "backends.cpu.schedule.copies.GRAIN",
     "backends.cpu.schedule.parallel_loops.GRAIN",
     "backends.cpu.schedule.sharing.GRAIN",

@@ -53,6 +53,7 @@ class Source(NamedTuple):
             "sites": lowered.unit.sites.table,
             "calls": lowered.unit.calls,
             "externals": lowered.unit.externals,
+            "routines": lowered.unit.routines,
         }
         return Variant(metadata, jit.compile_object(lowered.unit.text(), self.machine))
 

@@ -1,5 +1,6 @@
 """Links a kernel's variants into the process, and runs the one that accepts a launch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
@@ -8,10 +9,10 @@ from undertow.backends import native
 from undertow.backends.cpu.compile import Source
 from undertow.backends.external import external_calls
 from undertow.backends.interface import Argument, Executable, Target
-from undertow.backends.llvm import jit
+from undertow.backends.llvm import cache, jit
 from undertow.backends.llvm.arguments import block_size, packer, unpack
 from undertow.backends.llvm.sites import Sites
-from undertow.backends.llvm.variants import Variant
+from undertow.backends.llvm.variants import Variant, find_or_compile
 from undertow.backends.native.call import CallTable, failure
 from undertow.errors import InternalError
 from undertow.ir.nodes import Function, Value, per_function
@@ -66,9 +67,21 @@ class _Compiled:
             imports[f"callee{number}"] = callee.call_table.address
         for number, symbol in enumerate(metadata["externals"]):
             imports[f"external{number}"] = external_calls(self._source.function)[symbol].attr.find()
+        for name, text in metadata["routines"].items():
+            imports[name] = _routine(name, text, self._source.machine)[name]
         library, sites = jit.link(variant.code, ["kernel"], imports), Sites(metadata["sites"])
         on_failure = partial(failure, sites)
         return native.Entry(library["kernel"], (library, callees), on_failure, sites.print)
+
+
+@functools.cache
+def _routine(name: str, text: str, machine: jit.Machine) -> jit.Library:
+    """Returns a function that kernels share. It is never unloaded."""
+
+    def compile() -> Variant:
+        return Variant({"specialised": True, "guards": []}, jit.compile_object(text, machine))
+
+    return jit.link(find_or_compile(cache.key(text, repr(machine)), (), compile).code, [name], {})
 
 
 @per_function

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from undertow.analysis.dependence import Dependence
+from undertow.analysis.nest import outside_loops
 from undertow.backends.calls import only_calls, separate_callees
+from undertow.backends.cpu.contraction.extract import extract_contractions
 from undertow.backends.cpu.emit.avx512 import has_avx512, use_estimates
 from undertow.backends.cpu.emit.entry import emit_kernel
 from undertow.backends.cpu.emit.memory.indices import mark_short_extents
@@ -13,17 +15,18 @@ from undertow.backends.cpu.emit.unit import KernelUnit
 from undertow.backends.cpu.layout.alignment import align_loops
 from undertow.backends.cpu.layout.aos_to_soa import split_planes
 from undertow.backends.cpu.layout.caches import add_cache_hints
-from undertow.backends.cpu.layout.packing import pack_rows
+from undertow.backends.cpu.layout.packing import pack_slices
 from undertow.backends.cpu.layout.rows import join_rows
 from undertow.backends.cpu.schedule.axes import Axes, Width
 from undertow.backends.cpu.schedule.parallel_loops import schedule
+from undertow.backends.cpu.schedule.sharing import DETERMINISTIC_WORKERS
 from undertow.backends.cpu.schedule.unroll_and_jam import unroll_and_jam
 from undertow.backends.expand import expand, inline_calls, outline_transcendentals
 from undertow.backends.external import make_operands_dense
 from undertow.backends.guards import Guard, Specialiser
 from undertow.backends.interface import Argument, Target
 from undertow.backends.llvm.jit import Machine
-from undertow.ir.nodes import Block, Function, Value
+from undertow.ir.nodes import Block, Function, Value, const
 from undertow.ir.types import I64
 from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks
@@ -67,17 +70,19 @@ def lower(
     fuse_loops(function, shape_facts)
     sink_fills(function, shape_facts)
     function = hoist(serialise_nested(drop_unit_axes(function)), shape_facts)
+    width = Width(machine.vector_bits, machine.vector_registers, target.lanes)
+    workers = const(DETERMINISTIC_WORKERS) if target.deterministic else function.params[-1]
+    function = extract_contractions(function, shape_facts, contiguities, width, workers)
     function = speculate_loads(function, shape_facts)
     merge_writes(function)
     split_planes(function, contiguities, shape_facts)
-    width = Width(machine.vector_bits, target.lanes)
     short = short_extents(function, shape_facts, shape_facts.exactly)
     function = schedule(function, shape_facts, contiguities, width, target.deterministic)
-    function = pack_rows(function)
     function = unroll_and_jam(
         function, Axes(Dependence(function.body, shape_facts), contiguities, width)
     )
-    scheduled = verify(hoist(specialise_extents(function, short), shape_facts), "scheduling")
+    function = hoist(specialise_extents(function, short), shape_facts)
+    scheduled = verify(pack_slices(function, contiguities, shape_facts), "scheduling")
     function = outline_transcendentals(use_estimates(scheduled, machine))
     function = expand(function, keeps_ldexp=has_avx512(machine))
     join_windows(function, contiguities)
@@ -87,4 +92,18 @@ def lower(
     mark_short_extents(function, shape_facts)
     join_rows(function, contiguities)
     guards = shape_facts.guards()
-    return Lowered(scheduled, emit_kernel(function, contiguities, callees, guards, machine), guards)
+    is_optimised = not _only_prepares_products(function)
+    unit = emit_kernel(function, contiguities, callees, guards, machine, is_optimised)
+    return Lowered(scheduled, unit, guards)
+
+
+def _only_prepares_products(function: Function) -> bool:
+    """Whether tasks compute products, and the long code around them has next to nothing to do."""
+    serial = [op for op in outside_loops(function.body) if op.code in ("for", "while")]
+    loops = [
+        op for loop in serial for op in loop.walk() if op.blocks or op.code == "matrix_product"
+    ]
+    is_light = all(op.code == "for" and not op.attr.lanes for op in loops)
+    moves_floats = any(op.writes and op.args[0].dtype.is_float for x in serial for op in x.walk())
+    has_products = any(op.code == "matrix_product" for op in function.body.walk())
+    return has_products and is_light and not moves_floats

@@ -39,6 +39,10 @@ class Machine(NamedTuple):
         features = self.features.split(",")
         return 512 if "+avx512f" in features else 256 if "+avx" in features else 128
 
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.triple.startswith("x86_64") and self.vector_bits < 512 else 32
+
 
 class Library(Protocol):
     """Linked code. It is unmapped when the last reference to it goes."""

@@ -7,6 +7,7 @@ from undertow.backends.cpu.emit.blocks import BlockEmitter
 from undertow.backends.cpu.emit.descriptors import (
     allocate_described,
 )
+from undertow.backends.cpu.emit.matrix_product import product_routine
 from undertow.backends.cpu.emit.memory.access import RowAccess
 from undertow.backends.cpu.emit.memory.indices import detect_consecutive
 from undertow.backends.cpu.emit.memory.windows import WindowEmitter
@@ -51,6 +52,17 @@ class ArrayEmitter(BlockEmitter):
         copy = out.offset(stored_type(array.dtype), copies.pointer, offset)
         pointer = out.select(out.compare("icmp eq", task, i64(0)), array.pointer, copy)
         self.arrays[op.result] = replace(array, pointer=pointer)
+
+    def matrix_product(self, op: Op) -> None:
+        out, dtype = self.out, op.args[0].dtype
+        operands, tables = (list(map(self.array, op.args[n : n + 3])) for n in (0, 3))
+        starts = [
+            out.offset(stored_type(dtype), array.pointer, self.simd.as_operand(self[offset]))
+            for array, offset in zip(operands, op.args[6:], strict=True)
+        ]
+        args = [*starts, *(t.pointer for t in tables), *(t.shape[0] for t in tables)]
+        out.call("void", product_routine(self.unit, dtype, op.attr), *args)
+        out.count_iterations(i64(op.attr.cycles))
 
     def window(self, op: Op) -> None:
         array, operands = self.array(op.args[0]), [self[v] for v in op.args[1:]]

@@ -7,6 +7,7 @@ from undertow.backends.cpu.emit.blocks import BlockEmitter
 from undertow.backends.cpu.emit.simd import Register, Varying, as_register
 from undertow.backends.cpu.emit.vector_loops import VectorLoop
 from undertow.backends.cpu.lanes import diverges, varying_values
+from undertow.backends.cpu.layout.rows import access_of
 from undertow.backends.llvm.text import Operand, i64, literal, type_of, zero
 from undertow.ir.nodes import Block, Const, Op
 from undertow.ir.operations import LOOPS
@@ -15,6 +16,9 @@ from undertow.ir.scalar import SCALAR, identity
 _WORTH_SKIPPING = 24  # An arm of this cost is skipped if no lane takes it.
 _MOST_TRIPS_WITHOUT_POLLING = 1024
 _WORTH_UNROLLING = 128  # A loop is unrolled if that gives at most this many operations.
+_MOST_UNROLLED_ACCESSES = (
+    48  # In a vector loop with more, a gather or scatter has no code per lane.
+)
 
 
 class ControlEmitter(BlockEmitter):
@@ -95,6 +99,7 @@ class ControlEmitter(BlockEmitter):
         """Emits a vector loop. The lanes keep partial reductions, and combine them at the end."""
         simd, lanes, params = self.simd, op.attr.lanes, op.body.params[1:]
         simd.lanes, self.varying = lanes, varying_values(op.body, op.body.params)
+        simd.is_compact = sum(map(bool, map(access_of, op.body.walk()))) > _MOST_UNROLLED_ACCESSES
         dtypes = [p.dtype for p in params]
         parts = [literal(identity(k, d), d, lanes) for k, d in zip(kinds, dtypes, strict=True)]
         parts = VectorLoop(self, op, count, bounded).run(parts, _is_worth_unrolling(op))

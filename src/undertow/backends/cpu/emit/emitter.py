@@ -11,6 +11,7 @@ from undertow.backends.cpu.emit.control import ControlEmitter
 from undertow.backends.cpu.emit.descriptors import clone
 from undertow.backends.cpu.emit.memory.access import prefetch
 from undertow.backends.cpu.emit.memory.indices import checked_index
+from undertow.backends.cpu.emit.memory.slices import copy_slice
 from undertow.backends.cpu.emit.simd import Combine, Register, as_register
 from undertow.backends.cpu.layout.caches import LINE
 from undertow.backends.cpu.layout.rows import access_of
@@ -55,6 +56,12 @@ class Emitter(ControlEmitter, ArrayEmitter, CallEmitter):
                 return [as_register(estimate(simd, simd.as_operand(self[op.args[0]])))]
             case "accumulate_window":
                 self.window(op)
+            case "copy_slice":
+                copy, array = map(self.array, op.args[:2])
+                leading = [self[i] for i in op.args[2:]]
+                copy_slice(self.unit, simd, op.attr.action, copy, array, leading)
+            case "matrix_product":
+                self.matrix_product(op)
             case "skew":
                 pass  # `VectorLoop` has already used it.
             case "position":

@@ -43,6 +43,7 @@ class Simd:
     def __init__(self, out: Frame) -> None:
         self.out = out
         self.lanes = 0  # It is 0 outside vector loops.
+        self.is_compact = False  # The loop is so long that compile time matters more than speed.
         self.mask: Operand | None = None  # With None, every lane is enabled.
         # This is the range of enabled lanes in a partial group.
         self.span: tuple[Operand, Operand] | None = None

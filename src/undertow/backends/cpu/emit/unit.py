@@ -1,9 +1,11 @@
 """The LLVM module of one CPU kernel."""
 
+from collections.abc import Callable, Sequence
+
 from undertow.backends.interface import Contiguity
 from undertow.backends.llvm.jit import Machine
 from undertow.backends.llvm.sites import Sites
-from undertow.backends.llvm.text import Module
+from undertow.backends.llvm.text import FunctionBuilder, Module, Operand
 from undertow.ir.nodes import Function, Value
 
 
@@ -27,3 +29,15 @@ class KernelUnit(Module):
         self.sites = Sites()
         self.helpers: dict[tuple[Function, int], str] = {}  # A key also has the number of lanes.
         self.task_count = 0
+        # It imports each of these functions from a module of its own, which all kernels share.
+        self.routines: dict[str, str] = {}
+
+    def add_routine(
+        self, name: str, params: Sequence[Operand], define: Callable[[FunctionBuilder], None]
+    ) -> None:
+        if name not in self.routines:
+            out = FunctionBuilder(Module(), f"void @{name}({', '.join(map(str, params))}) nounwind")
+            define(out)
+            out.append("ret void")
+            out.finish()
+            self.routines[name] = out.module.text()

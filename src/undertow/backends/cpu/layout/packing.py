@@ -1,95 +1,211 @@
-"""Gathers a row once for each lane, where an inner loop would gather it again and again.
+"""Gives each lane a copy of its slice of an array, where inner loops would gather from that.
 
     for i in range(n):  # 8 lanes           for i in range(n):  # 8 lanes
-        for c in range(k):                      for j in range(d):
-            for j in range(d):          ->          row[j] = x[i, j]
-                use(x[i, j], c)                 for c in range(k):
-                                                    for j in range(d):
+        for c in range(k):                      row = copy of x[i, :]
+            for j in range(d):          ->      for c in range(k):
+                use(x[i, j], c)                     for j in range(d):
                                                         use(row[j], c)
 
-A scratch array keeps the lanes side by side, so each later read is one vector load.
+A scratch array keeps the lanes side by side, so each later access moves one vector. The copy is a
+transposition in registers, which is cheaper than even one gather. A slice that is written is copied
+back, and one that is only added to starts as zeros and is added back.
 """
 
-from typing import NamedTuple
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import takewhile
+from math import prod
 
-from undertow.analysis.nest import Nest
+from undertow.analysis.dependence import Dependence
+from undertow.analysis.nest import extents
+from undertow.analysis.polynomial import Polynomial
+from undertow.analysis.ranges import ShapeFacts
 from undertow.backends.cpu.lanes import varying_values
+from undertow.backends.interface import Contiguity
+from undertow.ir.attributes import Atomic, SliceCopy
 from undertow.ir.builder import Values
-from undertow.ir.nodes import Function, Op, Value
-from undertow.ir.operations import WRITES
+from undertow.ir.nodes import ONE, TRUE, ZERO, Function, Op, Value
+from undertow.ir.operations import ACCESSES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 
+_UNKNOWN_TRIPS = 16
+_LONG_SLICE = 16  # A slice of this many elements fills a register, and can be transposed.
+_SMALL_SLICE = 64  # A slice of at most this many elements is copied even if it may not be used.
+_MOST_BYTES = 256 << 10  # No larger slice is copied.
 
-class Packing(NamedTuple):
-    inner_loop: Op  # This loop's counter is the load's last index.
-    repeats: list[Op]  # The load ignores these enclosing loops. The outermost comes first.
+
+@dataclass(eq=False)
+class Slice:
+    """The part of an array at the indices `leading`, which differ between lanes."""
+
+    array: Value
+    leading: tuple[Value, ...]
+    accesses: list[Op]
+    span: list[Op]  # These operations of one block hold the accesses.
+    is_transposed: bool
+    reuse: int  # Each element is accessed at least this often. With 0, half of them are.
+
+    @property
+    def is_sum(self) -> bool:
+        return all((op.code, op.attr) == ("accumulate", "add") for op in self.accesses)
 
 
-def packing(nest: Nest, load: Op, vector: Op, varying: set[Value]) -> Packing | None:
-    """Returns how to pack the row that `load` reads in a vector loop, or None if it cannot be."""
-    if load.code != "load" or len(load.indices) < 2 or nest.is_defined_in(load.args[0], vector):
+def find_slices(
+    dependence: Dependence, contiguities: dict[Value, Contiguity], loop: Op, varying: set[Value]
+) -> list[Slice]:
+    """Returns the slices that are worth copying in a vector loop."""
+    nest = dependence.nest
+    groups: dict[tuple[Value, tuple[Value, ...]], list[Op]] = defaultdict(list)
+    for op in loop.body.walk() if any(op.blocks for op in loop.body.ops) else ():
+        if op.code in ACCESSES and not nest.is_defined_in(op.args[0], loop):
+            count = max((n for n, i in enumerate(op.indices, 1) if i in varying), default=0)
+            if 0 < count < len(op.indices):
+                groups[op.args[0], op.indices[:count]].append(op)
+    found = (_slice(dependence, contiguities, loop, *key, ops) for key, ops in groups.items())
+    return [each for each in found if each]
+
+
+def _slice(
+    dependence: Dependence,
+    contiguities: dict[Value, Contiguity],
+    loop: Op,
+    array: Value,
+    leading: tuple[Value, ...],
+    accesses: list[Op],
+) -> Slice | None:
+    nest, ranges = dependence.nest, dependence.ranges
+    depth = max(len(nest.home(i)) for i in leading)
+    common = zip(*(nest.path[op][depth:] for op in accesses), strict=False)
+    depth += len(
+        list(takewhile(lambda steps: steps[0][0].code == "if" and len(set(steps)) == 1, common))
+    )
+    paths = [[region for region, _ in nest.path[op][depth:]] for op in accesses]
+    if all(region.code == "if" for path in paths for region in path):
         return None
-    *leading, last = load.indices
-    inner_loop = nest.owner.get(last)
-    if (
-        not inner_loop
-        or inner_loop.code != "for"
-        or last is not inner_loop.body.params[0]
-        or last in varying
-    ):
+    block = nest.path[accesses[0]][depth - 1][1]
+    first, last = (block.ops.index([*paths[n], accesses[n]][0]) for n in (0, -1))
+    span = block.ops[first : last + 1]
+    if not _can_copy(dependence, loop, leading, accesses, span):
         return None
-    if varying.isdisjoint(leading) or inner_loop.args[0] in varying:
+    lengths = (ranges.extent(array, axis) for axis in range(len(leading), len(array.shape)))
+    size = prod(lengths, start=Polynomial.of(1))
+    if not ranges.nonnegative(-size * array.dtype.size + _MOST_BYTES):
         return None
-    repeats: list[Op] = []
-    for region, _ in reversed(nest.path[inner_loop][len(nest.path[vector]) + 1 :]):
-        needed = [*leading, inner_loop.args[0], *(loop.args[0] for loop in repeats)]
-        if region.code != "for" or any(nest.is_defined_in(v, region) for v in needed):
-            break
-        repeats.insert(0, region)
-    if not repeats or load not in inner_loop.body.ops:
-        return None
-    is_written = any(op.code in WRITES for op in nest.uses_in(load.args[0], repeats[0]))
-    return None if is_written else Packing(inner_loop, repeats)
+    is_small = ranges.nonnegative(-size + _SMALL_SLICE)
+    runs = sum((_runs(dependence, path, is_small) for path in paths), Polynomial.of(0))
+    is_dense = contiguities.get(array, "dense") == "dense" and array.dtype.size >= 4
+    is_transposed = is_dense and ranges.nonnegative(size - _LONG_SLICE)
+    reuse = next((n for n in (16, 2) if ranges.nonnegative(runs - size * n)), 0)
+    if reuse or (is_transposed and ranges.nonnegative(runs * 2 - size)):
+        return Slice(array, leading, accesses, span, is_transposed, reuse)
+    return None
+
+
+def _can_copy(
+    dependence: Dependence, loop: Op, leading: Values, accesses: list[Op], span: list[Op]
+) -> bool:
+    nest, array = dependence.nest, accesses[0].args[0]
+    others = [op for top in span for op in top.walk() if op.code != "dim" and array in op.args]
+    if all(op.code == "load" for op in accesses):
+        return not any(array in op.writes for op in others)
+    if len(others) > len(accesses) or array.dtype.size < 4:
+        return False
+    if any(op.code != "load" and (op.results or isinstance(op.attr, Atomic)) for op in accesses):
+        return False
+    # Once a loop is scheduled, its axes are independent loops, which the tasks only divide.
+    shared = [
+        outer
+        for outer in nest.loops(loop, array)
+        if (outer.code == "for" and outer.attr.independent)
+        or (outer.code == "parallel" and not (loop.attr and loop.attr.lanes))
+    ]
+    return all(dependence.owns_slice(leading, each) for each in (loop, *shared))
+
+
+def _runs(dependence: Dependence, regions: list[Op], is_hopeful: bool) -> Polynomial:
+    """Estimates the runs of the innermost region. A branch counts as taken only if `is_hopeful`."""
+    ranges, runs = dependence.ranges, Polynomial.of(1)
+    for region in regions:
+        if region.code == "if":
+            runs *= int(is_hopeful)
+            continue
+        counts = [] if region.code == "while" else [ranges[n] for n in extents(region)]
+        is_known = counts and all(ranges.is_launch_constant(v) for n in counts for v in n.atoms())
+        runs = prod(counts if is_known else [Polynomial.of(_UNKNOWN_TRIPS)], start=runs)
+    return runs
 
 
 @compiler_pass
-def pack_rows(function: Function) -> Function:
-    """Packs the rows in a function that has been scheduled."""
-    nest = Nest(function.body)
-    packings: dict[Op, Packing] = {}
-    for vector in nest.order:
-        if vector.code == "for" and vector.attr.lanes:
-            varying = varying_values(vector.body, vector.body.params)
-            found = {op: packing(nest, op, vector, varying) for op in vector.body.walk()}
-            packings |= {op: plan for op, plan in found.items() if plan}
-    return _Packer(packings).function(function) if packings else function
+def pack_slices(
+    function: Function, contiguities: dict[Value, Contiguity], shape_facts: ShapeFacts
+) -> Function:
+    """Packs the slices in a function that has been scheduled."""
+    dependence, slices = Dependence(function.body, shape_facts), []
+    for loop in dependence.nest.order:
+        if loop.code == "for" and loop.attr.lanes and any(op.blocks for op in loop.body.ops):
+            varying = varying_values(loop.body, loop.body.params)
+            slices += find_slices(dependence, contiguities, loop, varying)
+    return _Packer(slices).function(function) if slices else function
 
 
 class _Packer(Rewriter):
-    def __init__(self, packings: dict[Op, Packing]) -> None:
+    def __init__(self, slices: list[Slice]) -> None:
         super().__init__()
-        self.packings = packings
-        self.rows: dict[Op, Value] = {}
+        self.slices = slices
+        self.owners = {op: each for each in slices for op in each.accesses}
+        self.copies: dict[Slice, Value] = {}
 
     def visit(self, op: Op) -> Values:
-        if op in self.packings:
-            return (self.b.load(self.rows[op], [self[op.indices[-1]]]),)
-        for load, plan in self.packings.items():
-            if op is plan.repeats[0]:
-                self.rows[load] = self.pack(load, plan)
-        return self.copy(op)
+        b = self.b
+        for each in self.slices:
+            if op is each.span[0]:
+                size = reduce(partial(b, "mul"), self.shape(each), ONE)
+                self.copies[each] = b.alloc(each.array.dtype, [size], zeroed=each.is_sum)
+                if not each.is_sum:
+                    self.transfer(each, "load")
+        if owner := self.owners.get(op):
+            position = self.position(owner, self.all(op.indices[len(owner.leading) :]))
+            results = self.copy(op, [self.copies[owner], *self.all(op.operands), position])
+        else:
+            results = self.copy(op)
+        for each in self.slices:
+            if op is each.span[-1] and any(access.writes for access in each.accesses):
+                self.transfer(each, "accumulate" if each.is_sum else "store")
+        return results
 
-    def pack(self, load: Op, plan: Packing) -> Value:
-        b, (array, *leading, _) = self.b, self.all(load.args)
-        count = self[plan.inner_loop.args[0]]
-        row = b.alloc(array.dtype, [count], zeroed=False)
-        runs = b("lt", 0, count)
-        for loop in plan.repeats:
-            runs = b("and", runs, b("lt", 0, self[loop.args[0]]))
+    def shape(self, each: Slice) -> list[Value]:
+        return self.b.dims(self[each.array])[len(each.leading) :]
 
-        def copy(j: Value) -> None:
-            b.store(row, b.load(array, [*leading, j]), [j])
+    def position(self, each: Slice, index: Values) -> Value:
+        position = ZERO
+        for i, length in zip(index, self.shape(each), strict=True):
+            position = self.b("add", self.b("mul", position, length), i)
+        return position
 
-        b.branch(runs, lambda: b.loop(count, (), copy))
-        return row
+    def transfer(self, each: Slice, action: str) -> None:
+        """Applies `action` to the slice of the array, if that exists."""
+        b, copy, array, leading = (
+            self.b,
+            self.copies[each],
+            self[each.array],
+            self.all(each.leading),
+        )
+        shape, exists = self.shape(each), TRUE
+        for i, length in zip(leading, b.dims(array), strict=False):
+            exists = b("and", exists, b("and", b("le", 0, i), b("lt", i, length)))
+
+        def elements(index: list[Value]) -> None:
+            if len(index) < len(shape):
+                b.loop(shape[len(index)], (), lambda k: elements([*index, k]))
+            elif action == "load":
+                b.store(copy, b.load(array, [*leading, *index]), [self.position(each, index)])
+            else:
+                value = b.load(copy, [self.position(each, index)])
+                (b.store if action == "store" else b.accumulate)(array, value, [*leading, *index])
+
+        def transpose() -> None:
+            b.emit("copy_slice", (copy, array, *leading), attr=SliceCopy(action))
+
+        b.branch(exists, transpose if each.is_transposed else lambda: elements([]))

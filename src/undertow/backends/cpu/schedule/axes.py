@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 from undertow.analysis.dependence import Dependence
 from undertow.analysis.independence import is_independent
-from undertow.analysis.nest import counters, extents
-from undertow.backends.cpu.lanes import varying_values
-from undertow.backends.cpu.layout.packing import packing
+from undertow.analysis.nest import counters, extents, is_from_memory
+from undertow.backends.cpu.lanes import diverges, varying_values
+from undertow.backends.cpu.layout.packing import Slice, find_slices
 from undertow.backends.cpu.layout.rows import row_axes
 from undertow.backends.interface import Contiguity
+from undertow.caching import cached_property
 from undertow.ir.nodes import Block, Op, Value
 from undertow.ir.operations import ACCESSES, LOOPS
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
@@ -32,6 +33,10 @@ _TRIP_CLASSES = (
     (96, 32),
 )  # A count of up to the first number is treated as the second.
 _REDUCTION_COST = 8  # This is the cost of combining the lanes of a vector.
+_TRANSPOSE_COST = 0.75  # This is for each element.
+# A loop over a row of a sparse structure is short and ends in a partial group, in which a gather
+# costs this many times as much for each element that is used.
+_RAGGED_FACTOR = 4
 _NEARLY_LINEAR = ("index", "mod", "min", "max")
 _TINY_BODY, _SMALL_BODY, _LARGE_BODY = 12, 40, 200  # These count operations.
 _CHEAP_BODY = 100  # This is a cost, in additions.
@@ -49,9 +54,10 @@ Choice = tuple[float, dict[Op, Vector]]
 
 
 class Width(NamedTuple):
-    """The size of a SIMD register, and the number of lanes if that is prescribed."""
+    """The size and the number of SIMD registers, and the number of lanes if that is prescribed."""
 
     bits: int
+    registers: int
     lanes: int | None
 
     def lanes_for(self, block: Block) -> int:
@@ -107,6 +113,8 @@ class Axes:
         chosen = {loop: vector for _, loops in inner for loop, vector in loops.items()}
         if op.code != "parallel" and not (op.code == "for" and is_independent(self.dependence, op)):
             return cost * self.iterations(op), chosen
+        if any(inner.code == "matrix_product" for inner in op.walk()):  # It uses the lanes itself.
+            return cost * self.iterations(op), chosen
         # With nothing else to choose, the length of a loop is not worth specialising on.
         is_only_choice = (
             len(counters(op)) == 1 and not chosen and not self.dependence.nest.loops(op)
@@ -120,6 +128,8 @@ class Axes:
             run = -(-trips // lanes) * candidate.cost(op.body) + _REDUCTION_COST * (
                 1 + candidate.reductions
             )
+            if any(candidate.would_gather_in_search(*inside) for inside in chosen.items()):
+                continue
             if trips == _LONG_TRIPS and not self.width.lanes:
                 lanes *= candidate.registers(extent)
             options.append((run * iterations / trips, {op: Vector(counter, lanes)}))
@@ -138,6 +148,11 @@ class _Candidate:
         self.reductions = len(carried)
         self.scattered: set[Op] = set()  # `cost` has met these gathers and scatters.
 
+    @cached_property
+    def slices(self) -> dict[Op, Slice]:
+        found = find_slices(self.dependence, self.axes.contiguities, self.loop, self.varying)
+        return {op: each for each in found for op in each.accesses}
+
     def registers(self, extent: Value) -> int:
         """Returns how many registers each value gets.
 
@@ -146,8 +161,8 @@ class _Candidate:
         nest, ranges = self.dependence.nest, self.dependence.ranges
         ops = list(self.loop.body.walk())
         inner = [op for op in ops if op.code in LOOPS]
-        diverges = any(op.code == "while" or op.args[0] in self.varying for op in inner)
-        if diverges and self.axes.width.bits >= _WIDE_REGISTER:
+        is_divergent = any(op.code == "while" or op.args[0] in self.varying for op in inner)
+        if is_divergent and self.axes.width.bits >= _WIDE_REGISTER:
             return 1
         deepest = max(len(nest.loops(op)) for op in (self.loop, *inner))
         hot = [op for op in ops if len(nest.loops(op)) > deepest]
@@ -158,9 +173,20 @@ class _Candidate:
         if not inner:
             return 2
         is_tiny = sum(map(scalar_cost, ops)) <= _CHEAP_BODY and len(hot) <= _TINY_BODY
-        most = 4 if is_tiny and not diverges else 2
+        most = 4 if is_tiny and not is_divergent else 2
         options = (n for n in (most, 2) if ranges.nonnegative(ranges[extent] - 32 * n * self.lanes))
         return next(options, 1)
+
+    def would_gather_in_search(self, inner: Op, vector: Vector) -> bool:
+        """Whether it would gather what a short loop in a divergent `while` loads as vectors.
+
+        That is a search of a wide tree or a grid. Lanes idle there far more than `cost` assumes.
+        """
+        count = self.dependence.ranges[inner.args[0]].constant
+        if not count or count % vector.lanes or self.scattered.isdisjoint(inner.body.walk()):
+            return False
+        loops = self.dependence.nest.loops(inner)
+        return any(op.code == "while" and diverges(op, self.varying) for op in loops)
 
     def cost(self, block: Block) -> float:
         total = 0.0
@@ -192,10 +218,15 @@ class _Candidate:
         is_wide = any(n != 1 for n in array.shape[len(steps) - rows :])
         if is_shared and layout != "strided" and _is_unit(steps[: len(steps) - rows]):
             return cost * (2 if is_wide else 1)
-        if plan := packing(nest, op, self.loop, self.varying):
-            return cost + 2 * self.lanes / max(1, prod(map(self.axes.iterations, plan.repeats)))
+        if packed := self.slices.get(op):
+            each = _TRANSPOSE_COST if packed.is_transposed else 2
+            return cost + each * self.lanes * (1 + bool(op.writes)) / max(1, packed.reuse) ** 2
         self.scattered.add(op)
-        return (cost + 1) * self.lanes * (0.5 if is_wide else 1)
+        loops = nest.loops(op)[len(nest.loops(self.loop)) :]
+        is_ragged = any(loop.code == "for" and is_from_memory(loop.args[0]) for loop in loops)
+        return (
+            (cost + 1) * self.lanes * (0.5 if is_wide else 1) * (_RAGGED_FACTOR if is_ragged else 1)
+        )
 
     def step(self, index: Value) -> int | None:
         """Returns an index's growth from lane to lane, away from borders, or None if irregular."""

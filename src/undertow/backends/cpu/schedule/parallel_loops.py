@@ -11,10 +11,9 @@
 Afterwards a `parallel` has one axis and hands its iterations to threads.
 """
 
-from functools import partial, reduce
+from functools import partial
 
 from undertow.analysis.dependence import Dependence
-from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import ShapeFacts
 from undertow.backends.cpu.schedule.axes import Axes, Vector, Width
 from undertow.backends.cpu.schedule.copies import Copies
@@ -78,24 +77,9 @@ class _Scheduler(Rewriter):
             return self.b.emit(op.code, args, types, attr=Atomic(op.attr)).results
         return self.copy(op)
 
-    def build(self, p: Polynomial) -> Value:
-        """Emits a polynomial in the launch constants."""
-        b, total = self.b, const(0)
-
-        def atom(v: Value) -> Value:  # A launch constant can be computed anywhere.
-            return Rewriter(b).copy(v.op)[0] if v.op else v
-
-        def place(v: Value) -> tuple[int, int]:  # This order makes equal kernels give equal text.
-            source = v.op.args[0] if v.op else v
-            return b.root.params.index(source), v.op.attr if v.op and v.op.code == "dim" else 0
-
-        products = ((sorted(m, key=place), c) for m, c in p.terms.items())
-        terms = (reduce(partial(b, "mul"), map(atom, m), const(c)) for m, c in products)
-        return reduce(partial(b, "add"), terms, total)
-
     def task_limit(self, plan: Plan) -> Value:
         """Returns the greatest number of tasks that the loop's work and private copies justify."""
-        b, work = self.b, self.build(plan.work)
+        b, work = self.b, plan.work.build(self)
         if plan.serial:
             return ONE
         arrays = [copies for copies in self.copies.values() if copies.shape]

@@ -31,6 +31,7 @@ from undertow.ir.types import BOOL
 
 # Work is counted in operations of vector code, of which a core does about 100 in a nanosecond.
 GRAIN = 400_000  # Less work than this is not worth a task.
+_WORK_PER_CYCLE = 32
 _SCALAR_COST = 8  # An operation that is done lane by lane counts as this many.
 _ATOMIC_COST = 800
 _COPY_COST = 32  # This is the work of clearing and merging one element.
@@ -134,6 +135,8 @@ class Planner:
         for op in block.ops:
             if op.code in ACCESSES:
                 total += 6 if self._is_regular([op]) else 2 * _SCALAR_COST
+            elif op.code == "matrix_product":
+                total += op.attr.cycles * _WORK_PER_CYCLE
             else:
                 total += SCALAR[op.code].cost if op.code in SCALAR else 3
             for nested in op.blocks:

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from undertow.analysis.independence import is_independent
 from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.schedule.axes import Axes, scalar_cost
+from undertow.ir.attributes import Loop
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Block, Function, Op, Value
 from undertow.ir.operations import ACCESSES, LOOPS
@@ -101,8 +102,9 @@ class _Jammer(Rewriter):
                 copy.env = self.env | {op.body.params[0]: b("add", first, k)}
             self.interleave(op.body, copies)
 
-        b.loop(groups, (), group)
-        b.loop(b("sub", count, done), (), lambda k: self.inline(op.body, [b("add", done, k)]))
+        attr = Loop(independent=op.attr.independent)
+        b.loop(groups, (), group, attr)
+        b.loop(b("sub", count, done), (), lambda k: self.inline(op.body, [b("add", done, k)]), attr)
         return ()
 
     def interleave(self, block: Block, copies: Sequence[Rewriter]) -> Values:

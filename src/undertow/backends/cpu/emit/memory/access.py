@@ -9,7 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from undertow.backends.cpu.emit.frame import Frame
-from undertow.backends.cpu.emit.memory.gather_scatter import gather, scatter, spilled
+from undertow.backends.cpu.emit.memory.gather_scatter import (
+    gather,
+    scatter,
+    scatter_in_loop,
+    spilled,
+)
 from undertow.backends.cpu.emit.memory.shuffles import components, interleaved
 from undertow.backends.cpu.emit.simd import Combine, Register, Simd, Varying, as_register
 from undertow.backends.cpu.layout.caches import LINE, PREFETCH_DISTANCE
@@ -349,7 +354,7 @@ class RowAccess:
 
     def _gather(self, offsets: Varying) -> list[Operand]:
         simd = self.simd
-        if self.width > 1 or self._indirect:
+        if (self.width > 1 or self._indirect) and not simd.is_compact:
             pointers = list(self._pointers(offsets, None))
             return gather(simd, pointers, self.element, self.dtype.size, self.width)
         places = self.pointer(simd.fill_disabled(offsets.build(), zero(vector("i64", simd.lanes))))
@@ -358,10 +363,20 @@ class RowAccess:
             Operand(vector("i1", simd.lanes), "splat (i1 true)"),
         )
         name = f"llvm.masked.gather.{mangled(type)}.{mangled(places.type)}"
-        return [self.out.call(type, name, places, i32(self.dtype.size), enabled, zero(type))]
+        columns = [self.out.offset(self.element, places, i64(k)) for k in range(self.width)]
+        return [
+            self.out.call(type, name, c, i32(self.dtype.size), enabled, zero(type)) for c in columns
+        ]
 
     def _scatter(self, parts: Sequence[Operand], offsets: Varying, combine: Combine | None) -> None:
         row = vector(self.element, self.width)
         # Disabled lanes write to a dummy, which saves a branch for each lane.
         dummy = self.out.alloca(row, zero(row)) if self.simd.mask else None
-        scatter(self.simd, self._pointers(offsets, dummy), parts, self.dtype, combine)
+        if not self.simd.is_compact:
+            scatter(self.simd, self._pointers(offsets, dummy), parts, self.dtype, combine)
+            return
+        pointers = self.pointer(offsets.build())
+        pointers = (
+            self.simd.fill_disabled(pointers, self.simd.as_vector(dummy)) if dummy else pointers
+        )
+        scatter_in_loop(self.simd, pointers, parts, self.dtype, combine)

@@ -58,7 +58,37 @@ def scatter(
     type = vector(slots.element, padded if padded > 1 else 0)
     values = spilled(out, slots, type, [rows.index(lane) for lane in range(lanes)])
     for pointer, row in zip(pointers, values, strict=True):
-        value = out.shuffle(row, None, range(width)) if row.lanes else row
-        if combine:
-            value = combine(out.load(value.type, pointer, dtype.size), value)
-        out.store(value, pointer, dtype.size)
+        _write_row(out, pointer, row, width, dtype, combine)
+
+
+def scatter_in_loop(
+    simd: Simd, pointers: Operand, parts: Sequence[Operand], dtype: DType, combine: Combine | None
+) -> None:
+    """Does what `scatter` does for a vector of pointers, more slowly and in less code."""
+    out, lanes, width = simd.out, simd.lanes, len(parts)
+    padded = 1 << (width - 1).bit_length()
+    order = [min(k, width - 1) * lanes + lane for lane in range(lanes) for k in range(padded)]
+    rows = out.concatenate(permuted(out, parts, order))
+    types = "ptr", vector(rows.element, padded if padded > 1 else 0)
+    slots = [out.alloca(value.type, align=64) for value in (pointers, rows)]
+    for value, slot in zip((pointers, rows), slots, strict=True):
+        out.store(value, slot, 64)
+
+    def two_lanes(first: Operand) -> Sequence[Operand]:
+        for lane in (first, out.binary("or", first, i64(1)))[:lanes]:
+            pointer, row = (
+                out.load(t, out.offset(t, s, lane)) for t, s in zip(types, slots, strict=True)
+            )
+            _write_row(out, pointer, row, width, dtype, combine)
+        return ()
+
+    out.counted_loop(i64(0), i64(lanes), 2, (), two_lanes)
+
+
+def _write_row(
+    out: Frame, pointer: Operand, row: Operand, width: int, dtype: DType, combine: Combine | None
+) -> None:
+    value = out.shuffle(row, None, range(width)) if row.lanes else row
+    if combine:
+        value = combine(out.load(value.type, pointer, dtype.size), value)
+    out.store(value, pointer, dtype.size)
