@@ -240,6 +240,34 @@ class _Trial:
         found = [*value, *pullback([np.stack([w] * 3) for w in self.weights])]
         _require("gradient of vmap", _arrays(found), expected, tolerance)
 
+    def jacobians(self, kind):
+        """One kind of Jacobian, whose product with `direction` must be the forward derivative."""
+        positions, point = tuple(range(len(self.point))), tuple(self.point)
+        slope = np.concatenate(
+            [np.ravel(x) for x in ut.jvp(self.compiled, point, self.direction)[1]]
+        )
+        direction = np.concatenate([np.ravel(x) for x in self.direction])
+        if kind in ("few", "many"):
+            shares = np.linspace(0.5, 1, 3 if kind == "few" else 11)
+
+            def moved(steps):
+                step = ut.sum(steps * shares)
+                pairs = zip(point, self.direction, strict=True)
+                return self.compiled(
+                    *[x + (step * v).astype(np.asarray(x).dtype) for x, v in pairs]
+                )
+
+            blocks = ut.jacobian(moved, mode="forward")(np.zeros_like(shares))
+            found = np.concatenate([np.reshape(x, (-1, len(shares))) for x in blocks]) / shares
+        elif max(len(slope), len(direction)) > 2000:
+            return
+        else:
+            found = (
+                ut.jacobian(self.compiled, positions, mode=kind, sparse=True)(*point) @ direction
+            )
+        tolerance = 100 * self.precision * max(self.scale, _largest([slope]))
+        _require(f"a Jacobian, {kind}", [found.T], [slope], tolerance)
+
     def same_error(self, error):
         try:
             self.compiled(*self.point)
@@ -267,6 +295,7 @@ class _Trial:
             self.second_order()
         if self.options.get("is_batched"):
             self.in_a_batch()
+            self.jacobians(["few", "many", "forward", "reverse"][sum(self.options["sizes"][0]) % 4])
 
 
 def check(text, backend="cpu"):

@@ -242,7 +242,8 @@ class _Widener(Rewriter):
             body.yields = tuple(self.all(self.shared(old.yields, op.results)))
         b.loc = op.loc
         args = self.all(self.shared(op.args, old.params))
-        return b.emit(op.code, args, [v.type for v in body.yields], (body,), op.attr).results
+        types = [v.type for v in self.shared(op.results, op.results)]
+        return b.emit(op.code, args, types, (body,), op.attr).results
 
     def flush(self, moves: _Moves = ()) -> None:
         """Builds the operations that were held back, and then `moves`, for each direction."""
