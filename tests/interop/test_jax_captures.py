@@ -88,6 +88,19 @@ def test_eager_derivatives_draw_one_mask_for_each_call(drop):
     assert not np.array_equal(value, jax.vjp(drop, ONES)[0])
 
 
+def test_vmap_makes_the_same_launches_for_any_batch():
+    f, counts = ut.jax.wrap(swirled), []
+    for size in 2, 30:
+        with ut.profile() as profile:
+            jax.vmap(jax.grad(lambda x: f(x, W).sum()))(jnp.tile(X, (size, 1)))
+        counts.append(sum(row.launches for row in profile.rows))
+    assert counts[0] == counts[1] > 0
+    xs = jnp.stack([X, W])
+    linear = jax.vmap(lambda x, t: jax.jvp(lambda x: f(x, W), (x,), (t,))[1])
+    (found,) = jax.linear_transpose(lambda ts: linear(xs, ts), xs)(xs)
+    np.testing.assert_allclose(found[1], jax.vjp(lambda x: f(x, W), W)[1](W)[0], rtol=1e-5)
+
+
 def test_vmap_takes_an_empty_batch():
     none = jnp.zeros((0, 4))
     assert jax.vmap(jax.grad(lambda x: ut.jax.wrap(swirled)(x, x).sum()))(none).shape == (0, 4)

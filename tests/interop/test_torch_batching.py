@@ -84,6 +84,22 @@ def test_a_compiled_vmap_honours_randomness(randomness, count):
     assert distinct(torch.cat([f(ONES), f(ONES)])) == 2 * count
 
 
+def test_the_launches_do_not_grow_with_the_batch():
+    gradient, counts = vmap(grad(lambda k, x: ours(x, k).sum()), (None, 1)), []
+    for size in 2, 40:
+        xs = torch.rand(4, size, dtype=torch.float64)
+        with ut.profile() as profile:
+            found = gradient(X, xs)
+        counts.append(sum(row.launches for row in profile.rows))
+    assert counts[0] == counts[1]
+    assert_close(found, vmap(grad(lambda k, x: subjects.twin(torch, x, k).sum()), (None, 1))(X, xs))
+
+
+def test_a_host_branch_takes_the_items_in_turn():
+    absolute = ut.torch.wrap(lambda x: x if ut.sum(x) > 0 else -x)
+    assert_close(vmap(absolute)(torch.stack([X, -X])), X.expand(2, 4))
+
+
 def test_an_empty_batch_has_shapes_and_gradients():
     none, k = torch.zeros(4, 0, dtype=torch.float64), X.clone().requires_grad_()
     y = vmap(ours, (1, None))(none, k)

@@ -224,6 +224,52 @@ def test_a_custom_function_gets_one_sample_at_a_time(size):
     assert_allclose(ut.grad(lambda xs: ut.sum(ut.vmap(cube)(xs)))(xs), 3 * xs**2)
 
 
+def test_a_custom_function_is_called_once_for_each_sample():
+    seen = []
+    note = ut.custom(lambda x: seen.append(x[0]) or 2 * x)
+    assert_array_equal(ut.vmap(note)(XS), 2 * XS)
+    assert seen == [0, 2, 4]
+
+
+def scaled_down(x, w):
+    w = ut.asarray(w) * 1
+    while ut.sum(w * w) > 1:
+        w *= 0.5
+    if (w > 0).all():
+        w[1:] += x[1:]
+    return ut.sum(w * x)
+
+
+def test_host_code_may_branch_on_what_all_samples_share():
+    xs, w = uniform(5, 6), uniform(6)
+    mapped, slopes = (
+        ut.vmap(scaled_down, (0, None)),
+        loop(lambda x: ut.grad(scaled_down, 1)(x, w), xs),
+    )
+    assert_allclose(mapped(xs, w), loop(lambda x: scaled_down(x, w), xs))
+    assert_allclose(ut.vmap(ut.grad(scaled_down, 1), (0, None))(xs, w), slopes)
+    assert_allclose(ut.grad(lambda w: ut.sum(mapped(xs, w)))(w), slopes.sum(0))
+    with pytest.raises(ut.DifferentiationError):
+        ut.grad(lambda w: ut.sum(ut.vmap(lambda x: x * float(ut.sum(w)))(xs)))(w)
+    with pytest.raises(ValueError, match="needs the value"):
+        ut.jit(mapped)(xs, w)
+
+
+def test_a_mapped_index_picks_a_row():
+    table, rows = uniform(4, 3), np.array([0, 3, -1, 1, 0])
+    pick = ut.vmap(lambda table, i: ut.asarray(table)[i], (None, 0))
+    assert_array_equal(pick(table, rows), table[rows])
+    assert_array_equal(ut.grad(lambda t: ut.sum(pick(t, rows)))(table)[:, 0], [2, 1, 0, 2])
+
+    def stale(x, i):
+        row = x[i]
+        x += 1
+        return row
+
+    with pytest.raises(ValueError, match="still in use"):
+        ut.vmap(stale)(uniform(5, 4, 3), rows)
+
+
 def test_it_pickles():
     xs = uniform(3, 2)
     assert_allclose(pickle.loads(pickle.dumps(ut.vmap(ut.sum, 1)))(xs), xs.sum(0))

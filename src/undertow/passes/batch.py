@@ -13,6 +13,7 @@ from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import Function, Op, Value
 from undertow.ir.operations import ACCESSES
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.scalar import SCALAR
 from undertow.ir.types import ArrayType
 from undertow.ir.verify import compiler_pass
 from undertow.passes.inline import inline
@@ -54,7 +55,22 @@ def batch(function: Function, positions: Collection[int], fills: Collection[int]
                 _copy_sample(b, params[k], sample, args[k], is_back=True)
 
     b.parallel([b.dim(params[min(positions)], 0)], run_sample)
+    _collapse(b.last)
     return Function(function.name, b.root)
+
+
+def _collapse(loop: Op) -> None:
+    """Joins the loop over samples with a sample's only loop, so that threads can share a sample."""
+    *before, inner = loop.body.ops or [loop]
+    is_pure = all(op.code in SCALAR or op.code in ("load", "dim") for op in before)
+    if inner is loop or inner.code != "parallel" or not is_pure:
+        return
+    written = {array for op in inner.walk() for array in op.writes}
+    defined = {*loop.body.params, *(op.result for op in before)}
+    if defined.isdisjoint(inner.args) and not any(written.intersection(op.reads) for op in before):
+        loop.args += inner.args
+        loop.body.params += inner.body.params
+        loop.body.ops = before + inner.body.ops
 
 
 def _takes_arrays_plainly(call: Op) -> bool:

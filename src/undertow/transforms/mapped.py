@@ -8,6 +8,7 @@ import numpy as np
 from undertow.ir.types import U8
 from undertow.runtime.array import copying, indexing
 from undertow.runtime.array.host_array import as_span, deliver, kind_among, wrap
+from undertow.runtime.launch.dispatch import is_recording
 from undertow.runtime.memory import foreign
 from undertow.runtime.memory.layout import Layout, dense, strided
 from undertow.runtime.memory.storage import Span, ValueNeeded
@@ -17,11 +18,13 @@ from undertow.transforms.recorded_function import RecordedFunction, asks_for_val
 from undertow.transforms.tracing.batching import BatchMemory
 from undertow.transforms.tracing.calls import is_array
 from undertow.transforms.tracing.current import current_recorder
-from undertow.transforms.tracing.pruning import without_dead_launches
-from undertow.transforms.tracing.recorder import Recorder
+from undertow.transforms.tracing.pruning import optimised, without_dead_launches
 from undertow.transforms.tracing.recording import value_needed
 from undertow.transforms.tracing.replaying import Memory
+from undertow.transforms.tracing.sample_recorder import SampleRecorder
 from undertow.transforms.tracing.trace import Trace
+
+_WORTH_FUSING = 128 << 10  # This is the size of a batch's largest array, in bytes.
 
 
 class _Argument(NamedTuple):
@@ -51,8 +54,15 @@ class Mapped(RecordedFunction):
         except (ValueNeeded, ValueError) as error:
             if not asks_for_value(error):
                 raise
-            raise value_needed(self._f, error, "vmap", ValueError) from None
-        return call.run(without_dead_launches(trace), self._out_axes)
+            refusal = value_needed(self._f, error, "vmap", ValueError)
+            refusal.add_note(
+                "Python sees only values that are the same for all samples, and under ut.jit none. "
+                "To index a NumPy array by a mapped value, pass it through ut.asarray first."
+            )
+            raise refusal from None
+        # Launches cannot be fused once they are batched, but fusing takes time.
+        is_large = is_recording() or call.nbytes(trace) >= _WORTH_FUSING
+        return call.run((optimised if is_large else without_dead_launches)(trace), self._out_axes)
 
     def _state(self) -> dict[str, Any]:
         return {"f": self._f, "in_axes": self._in_axes, "out_axes": self._out_axes}
@@ -112,7 +122,7 @@ class _Call:
         # A sample that is not dense is copied, since its bytes may lie among those of the others.
         self._inputs = [x.span if x.sample.dense else copying.copy(x.span) for x in self._arguments]
         firsts = [self._first_sample(span) for span in self._inputs]
-        enclosing, recorder = current_recorder(), Recorder()
+        enclosing, recorder = current_recorder(), SampleRecorder()
 
         def run_python() -> list[Span]:
             samples = []
@@ -149,9 +159,13 @@ class _Call:
         layout = dense(U8, (nbytes,))
         return span.seen_as(layout) if self._size else copying.zeros(layout, span.storage.device)
 
+    def nbytes(self, trace: Trace) -> int:
+        made = [buffer.nbytes for buffer in trace.written()]
+        return self._size * max(made, default=0)
+
     def run(self, trace: Trace, out_axes: Any) -> Any:
         is_written = self._check_writes(trace)
-        memory = BatchMemory(trace, self._size)
+        memory = BatchMemory(trace, self._size, trace.inputs)
         try:
             memory.replay(self._inputs)
         finally:
@@ -166,13 +180,12 @@ class _Call:
         axes = _with_axes(self._result, out_axes, "the result")
         results = []
         for view, (name, _, axis) in zip(trace.outputs, axes, strict=True):
-            is_batched = view.buffer in memory.batched
             if axis is not None:
-                span = memory.samples(view) if is_batched else copying.copy(memory.samples(view))
+                span = memory.result(view)
                 order = list(range(1, len(span.shape)))
                 order.insert(_checked_axis(axis, len(span.shape), name), 0)
                 span = indexing.transpose(span, order)
-            elif is_batched:
+            elif view.buffer in memory.batched:
                 raise ValueError(f"`out_axes` is None for {name}, which differs between samples")
             else:
                 span = memory.span(view)

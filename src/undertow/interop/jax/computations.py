@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from undertow.interop import residuals, seeds, tracing
+from undertow.interop.batching import mapped_call
 from undertow.interop.captures import Hook, intercept, undeclared_input
 from undertow.interop.derivatives import Derivative, derivative_specs, differentiate
 from undertow.interop.functions import Call, SpanFunction, read_only, unaliased, without_transforms
@@ -61,6 +62,7 @@ class Primal:
         self.output_specs: list[ArraySpec] = []
         self.seed = CallSeed()
         self.trace: tracing.TracedFunction | None = None
+        self.is_derivative = False  # True if it is a derivative of another, mapped over a batch.
         self._is_weak = [_is_weak(x) for x in arrays]
 
     def run_python(self, spans: Sequence[Span], on_capture: Hook | None = None) -> list[Span]:
@@ -156,6 +158,17 @@ class Computation:
         if self.derivatives:
             return differentiate(self.primal.rerun, self.derivatives, self.primal.memory)
         return self.primal.run
+
+    def mapped(self, arrays: Sequence[Any], is_mapped: Sequence[bool]) -> "Computation":
+        """Returns a new primal, which takes a batch on axis 0. This one must have a trace."""
+        pairs = zip(map(spec_of, arrays), is_mapped, strict=True)
+        trace = self.trace([ArraySpec(x.shape[int(batched) :], x.dtype) for x, batched in pairs])
+        assert trace
+        call = mapped_call(trace, is_mapped, f"{self!r}_vmap")
+        primal = Primal(call, arrays, self.primal.memory)
+        primal.is_derivative = bool(self.derivatives) or self.primal.is_derivative
+        primal.make_trace()
+        return Computation(primal)
 
     def trace(self, inputs: Sequence[ArraySpec]) -> Trace | None:
         if self.primal.trace and self.derivatives:

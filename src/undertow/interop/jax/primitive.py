@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from undertow.interop import residuals
 from undertow.interop.derivatives import Derivative
 from undertow.interop.jax import ffi, gpu
 from undertow.interop.jax.computations import Computation, run_on_host, spec_of
@@ -93,13 +94,13 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], f: Computation) -> tup
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, f: Computation) -> list[Any]:
-    if not f.derivatives:
+    if not (f.derivatives or f.primal.is_derivative):
         raise TypeError(f"`{f}` is not known to be linear, so it cannot be transposed; use jax.vjp")
     linear = [k for k, x in enumerate(args) if ad.is_undefined_primal(x)]
     nonzero = {k: g for k, g in enumerate(cotangents) if type(g) is not ad.Zero}
-    outermost = f.derivatives[-1]
-    count = len(args) - outermost.added_arguments
-    if outermost.mode == "jvp" and linear[0] >= count:
+    outermost = f.derivatives[-1] if f.derivatives else None
+    count = len(args) - (outermost.added_arguments if outermost else 0)
+    if outermost and outermost.mode == "jvp" and linear[0] >= count:
         # The transpose of a function's jvp, in its tangents, is that function's vjp.
         f, primals = Computation(f.primal, f.derivatives[:-1]), args[:count]
         specs = f.output_specs([*map(spec_of, primals)])
@@ -111,6 +112,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, f: Computation) -> list[An
         primals = tuple(
             jnp.zeros(x.aval.shape, x.aval.dtype) if k in linear else x for k, x in enumerate(args)
         )
+        primals += () if outermost else (jnp.zeros(*residuals.spec(())),)
         vjp = Derivative("vjp", tuple(linear), tuple(nonzero))
     # JAX's cotangents are the conjugates of undertow's.
     given = [jnp.conj(g) for g in nonzero.values()]
@@ -120,11 +122,17 @@ def _transpose(cotangents: Sequence[Any], *args: Any, f: Computation) -> list[An
 
 
 def _batch(args: Sequence[Any], axes: Sequence[int | None], f: Computation) -> tuple[Any, Any]:
-    """Runs the items one after another, since each is already parallel within itself."""
+    """Maps the trace as `ut.vmap` does. A function without one takes the items in turn."""
     if not f.derivatives:
         f.primal.seed.forbid()
     pairs = enumerate(zip(args, axes, strict=True))
     mapped = {k: jnp.moveaxis(x, axis, 0) for k, (x, axis) in pairs if axis is not None}
+    if f.primal.trace:
+        args = [mapped.get(k, x) for k, x in enumerate(args)]
+        batched = f.mapped(args, [axis is not None for axis in axes])
+        *results, residual = primitive.bind(*args, f=batched)
+        found = [0] * len(results)
+        return (results, found) if f.derivatives else ([*results, residual], [*found, None])
 
     def run_item(item: dict[int, Any]) -> Any:
         return primitive.bind(*[item.get(k, x) for k, x in enumerate(args)], f=f)

@@ -1,17 +1,39 @@
-"""Runs a computation on each item of a batch, for PyTorch's two implementations of vmap."""
+"""Runs a computation on a batch, for PyTorch's two implementations of vmap.
+
+A call that has been traced makes the launches of `ut.vmap`. Any other takes the items in turn.
+"""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 
+from undertow.interop import tracing
+from undertow.interop.batching import mapped_call
+from undertow.interop.derivatives import differentiate
+from undertow.interop.specs import ArraySpec
 from undertow.interop.torch.computations import Computation, specs_of
-from undertow.interop.torch.tensors import TORCH_DTYPES
+from undertow.interop.torch.targets import FunctionTarget
+from undertow.interop.torch.tensors import TORCH_DTYPES, is_inexact
+from undertow.transforms.tracing.pruning import optimised
+from undertow.transforms.tracing.trace import Trace
 
 Apply = Callable[[Computation, Sequence[Tensor], Tensor | None], Sequence[Tensor]]
 
 _LEGACY_LEVELS = 64  # PyTorch's kVmapNumLevels limits how deeply the legacy vmap nests.
+
+
+class TracedTarget(FunctionTarget):
+    """A function that only replays launches on its arguments. It may know their `trace`."""
+
+    def __init__(self, f: Callable[..., Any], memory: int | None, trace: Trace | None) -> None:
+        super().__init__(f, None, memory)
+        self.trace = trace
+
+    def may_draw_seed(self, template: Any) -> bool:
+        return False
 
 
 def map_items(
@@ -26,9 +48,33 @@ def map_items(
     if size == 0:
         tensors = [(x, axis) for x, axis in pairs[1:] if x is not None]
         return _empty_results(apply, computation, tensors)
+    if isinstance(computation.target, TracedTarget) and computation.target.memory is None:
+        tensors = [(x, axis) for x, axis in pairs[1:] if x is not None]
+        return _map_trace(apply, computation, size, tensors)
     columns = [[x] * size if x is None or axis is None else x.unbind(axis) for x, axis in pairs]
     rows = [apply(computation, item[1:], item[0]) for item in zip(*columns, strict=True)]
     return tuple(torch.stack(column) for column in zip(*rows, strict=True))
+
+
+def _map_trace(
+    apply: Apply, computation: Computation, size: int, inputs: Sequence[tuple[Tensor, int | None]]
+) -> tuple[Tensor, ...]:
+    tensors = [x.movedim(axis, 0) if axis else x for x, axis in inputs]
+    is_mapped = [axis is not None for _, axis in inputs]
+    pairs = zip(specs_of(tensors), is_mapped, strict=True)
+    items = [ArraySpec(x.shape[int(batched) :], x.dtype) for x, batched in pairs]
+    call = mapped_call(_trace_item(computation, items), is_mapped, computation.name)
+    *results, residual = apply(Computation(TracedTarget(call.f, None, None), call), tensors, None)
+    return (*results,) if computation.derivatives else (*results, residual.expand(size, -1))
+
+
+def _trace_item(computation: Computation, specs: Sequence[ArraySpec]) -> Trace:
+    call, target, name = computation.call, computation.target, computation.name
+    if computation.derivatives:
+        f = differentiate(lambda spans: call(spans[:-1]), computation.derivatives)
+        return optimised(tracing.trace(f, specs, name).recorded, keeps_errors=False)
+    assert isinstance(target, TracedTarget)
+    return target.trace or tracing.trace(call, specs, name).trace
 
 
 def _empty_results(
@@ -41,9 +87,9 @@ def _empty_results(
         specs = specs_of(apply(computation, item, None))
     device = item[0].device if item else None
     # Adding this to an empty result keeps the inputs in the graph, with gradients of zero.
-    link = sum(x.sum().to(device) for x in item if x.is_floating_point())
+    link = sum(x.sum().to(device) for x in item if is_inexact(x)).real
     results = [torch.zeros(0, *shape, dtype=TORCH_DTYPES[t], device=device) for shape, t in specs]
-    return tuple(x + link if x.is_floating_point() else x for x in results)
+    return tuple(x + link if is_inexact(x) else x for x in results)
 
 
 def map_legacy_batch(

@@ -1,5 +1,6 @@
 """Calls a wrapped function or an operator on tensors. See Note [Captured tensors]."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_all_functorch
 
 from undertow.interop import seeds, tracing
 from undertow.interop.captures import UndeclaredInput, intercept, undeclared_input
-from undertow.interop.functions import Call, extract_arrays, without_transforms
+from undertow.interop.functions import PLACEHOLDER, Call, extract_arrays, without_transforms
 from undertow.interop.torch import autograd, captures, eager
+from undertow.interop.torch.batching import TracedTarget
 from undertow.interop.torch.computations import Computation, specs_of
 from undertow.interop.torch.replaying import find_replay
 from undertow.interop.torch.targets import FunctionTarget, Target
@@ -35,6 +37,9 @@ def call(target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     template, arrays = extract_arrays(args, kwargs, _is_array)
     tensors = [unwrap_if_dead(as_tensor(x)) for x in arrays]
     computation = _describe(target, template, tensors)
+    if _is_worth_mapping(target, tensors):
+        with contextlib.suppress(UndeclaredInput):  # It has no trace, so it runs for each item.
+            return computation.call.unflatten(_call_trace(computation, tensors))
     # TorchScript's tracer crashes if it carries on after an operator has raised.
     if target.is_operator or torch._C._get_tracing_state():
         results = _apply_with_seed(computation, tensors)[:-1]
@@ -71,13 +76,27 @@ def _is_transformed(tensors: Sequence[Tensor]) -> bool:
     )
 
 
+def _running_vmaps() -> list[VmapInterpreter]:
+    return [x for x in retrieve_all_functorch_interpreters() if isinstance(x, VmapInterpreter)]
+
+
+def _is_worth_mapping(target: Target, tensors: Sequence[Tensor]) -> bool:
+    """Whether the call is under a `vmap` that could run its trace on the whole batch at once."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        and bool(_running_vmaps())
+        and all(x.is_cpu for x in tensors)
+        and not (autograd.needs_graph_operator(tensors) or captures.is_compiling())
+        and not (isinstance(target, FunctionTarget) and target.out)
+    )
+
+
 def _apply_with_seed(computation: Computation, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Under vmap, draws the seed out here, where PyTorch applies `randomness=` to the draw."""
     seed = None
     target, template = computation.target, computation.call.template
     if torch._C._are_functorch_transforms_active() and target.may_draw_seed(template):
-        interpreters = retrieve_all_functorch_interpreters()
-        modes = [x.randomness() for x in interpreters if isinstance(x, VmapInterpreter)]
+        modes = [x.randomness() for x in _running_vmaps()]
         if "error" in modes:
             computation = computation._replace(forbids_randomness=True)
         elif modes:
@@ -108,15 +127,21 @@ def _recover(
         raise error
     if captures.is_compiling():  # The graph cannot be given another input.
         _leave_to_eager_mode(str(error))
+    return _call_trace(computation, tensors)
+
+
+def _call_trace(computation: Computation, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Traces a call, and returns the results of a node that replays it."""
     trace, captured = _trace(computation, tensors)
 
     def replay(*arrays: Array) -> list[Array]:
         return [wrap(span) for span in trace([array._span for array in arrays])]
 
     replay.__name__ = computation.name
-    target = FunctionTarget(replay, None, computation.target.memory)
-    results: list[Tensor] = call(target, (*tensors, *captured), {})
-    return results
+    inputs = [*tensors, *captured]
+    target = TracedTarget(replay, computation.target.memory, trace.trace)
+    replayed = Computation(target, Call(replay, ([PLACEHOLDER] * len(inputs), {})))
+    return autograd.apply(replayed, inputs)[:-1]
 
 
 def _trace(

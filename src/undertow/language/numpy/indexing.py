@@ -13,6 +13,10 @@ def gather(a: Any, kinds: Any, indices: Any) -> Any:
     return a[_key(kinds, indices)]
 
 
+def gather_copy(a: Any, kinds: Any, indices: Any) -> Any:
+    return gather(a, kinds, indices).copy()
+
+
 def scatter(a: Any, kinds: Any, indices: Any, value: Any) -> None:
     key = _key(kinds, indices)
     a[key]  # Reading tests every index before anything is written.

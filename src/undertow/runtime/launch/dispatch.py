@@ -21,7 +21,7 @@ from undertow.runtime.launch.program import Derivatives, Program
 from undertow.runtime.launch.program import Slots as Slots
 from undertow.runtime.launch.promises import PromiseCheck, ViewCheck, warn_of_view
 from undertow.runtime.memory import foreign
-from undertow.runtime.memory.storage import Borrowed, Span, Storage, split_complex
+from undertow.runtime.memory.storage import Borrowed, Span, Storage, ValueNeeded, split_complex
 from undertow.runtime.options import settings
 from undertow.system import register_at_fork
 
@@ -66,6 +66,10 @@ class Transform(ABC):
 
     def depends_on(self, mask: Span) -> None:  # noqa: B027
         """Called on a recorder when the contents of a mask decide which launches are made."""
+
+    def in_place_of_view(self, base: Span, copy: Span) -> Span:
+        """Called on a recorder for a view of `base` whose address only a value can give."""
+        raise ValueNeeded
 
     def prefer_reverse(self) -> None:  # noqa: B027
         """Called ahead of host code that may have only a reverse derivative."""

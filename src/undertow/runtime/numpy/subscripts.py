@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from undertow.language.numpy.indexing import gather, scatter
+from undertow.language.numpy.indexing import gather, gather_copy, scatter
 from undertow.runtime.array import copying, indexing
 from undertow.runtime.array.host_array import Array, as_operand, as_span, wrap
 from undertow.runtime.array.indexing import Key
 from undertow.runtime.launch.dispatch import is_recording, outermost
 from undertow.runtime.memory import host_memory
-from undertow.runtime.memory.storage import Span, ValueNeeded
+from undertow.runtime.memory.storage import Span
 from undertow.runtime.numpy import launching
 
 _ALL = slice(None)
@@ -23,8 +23,10 @@ def read(array: Array, key: Any) -> Array:
         part = indexing.view(array._span, key)
         return wrap(part if part.shape or ... in key else copying.copy(part))
     span, kinds, indices = _selection(array._span, key)
-    if ":" in kinds and not any(k and k.shape for k in indices):
-        raise ValueNeeded  # Eager code gets a view, whose address only a value can give.
+    if ":" in kinds and not any(k and k.shape for k in indices) and (recorder := outermost()):
+        return wrap(
+            recorder.in_place_of_view(span, launching.run(gather_copy, span, kinds, indices))
+        )
     return wrap(launching.run(gather, span, kinds, indices))
 
 

@@ -1,5 +1,6 @@
 """Runs the trace of one sample on a whole batch, with one launch for each of its launches."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -14,16 +15,25 @@ from undertow.transforms.tracing.replaying import Memory
 from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Trace, View
 
 
+def run_batch(trace: Trace, inputs: Sequence[Span], is_mapped: Sequence[bool]) -> list[Span]:
+    """Runs a trace that takes dense inputs and writes none. A batch is on axis 0."""
+    size = inputs[list(is_mapped).index(True)].shape[0]
+    memory = BatchMemory(trace, size, list(itertools.compress(trace.inputs, is_mapped)))
+    memory.replay([x if x.layout.dense else copying.copy(x) for x in inputs])
+    return [memory.result(view) for view in trace.outputs]
+
+
 class BatchMemory(Memory):
     """The memory of a batch. A buffer in `batched` has a part for each of `size` samples.
 
-    The others are the same for all samples, so the launches that write them are made unchanged.
+    Those are the `mapped` inputs, and all that depends on them. The others are the same for all
+    samples, so the launches that write them are made unchanged.
     """
 
-    def __init__(self, trace: Trace, size: int) -> None:
+    def __init__(self, trace: Trace, size: int, mapped: Sequence[Buffer]) -> None:
         super().__init__(trace.written())
         self._trace, self._size = trace, size
-        self.batched = _batched_buffers(trace)
+        self.batched = _batched_buffers(trace, mapped)
         self._strides: dict[Buffer, int] = {}  # These are the bytes from one part to the next.
 
     def __missing__(self, buffer: Buffer) -> Span:
@@ -37,9 +47,10 @@ class BatchMemory(Memory):
         return span
 
     def _hold(self, buffer: Buffer, span: Span) -> None:
-        """Takes for `buffer` a span whose first axis is the batch, and whose samples are dense."""
+        """Takes a span with dense samples for `buffer`. If it is mapped, they are on axis 0."""
         self[buffer] = span
-        self._strides[buffer] = span.layout.strides[0] * span.layout.dtype.size
+        if buffer in self.batched:
+            self._strides[buffer] = span.layout.strides[0] * span.layout.dtype.size
 
     def samples(self, view: View) -> Span:
         """Returns `view` in all samples, along a new first axis."""
@@ -48,6 +59,11 @@ class BatchMemory(Memory):
         assert not remainder, "a buffer holds whole elements"
         shape, strides = (self._size, *layout.shape), (stride, *layout.strides)
         return span.seen_as(strided(layout.dtype, shape, strides))
+
+    def result(self, view: View) -> Span:
+        """As `samples`, but no two of them share memory."""
+        span = self.samples(view)
+        return span if view.buffer in self.batched else copying.copy(span)
 
     def replay(self, inputs: Sequence[Span]) -> None:
         """Runs the steps, and keeps the buffers of the outputs. `inputs` are as for `_hold`."""
@@ -97,9 +113,9 @@ class BatchMemory(Memory):
                 copying.assign(indexing.view(self.samples(view), (k,)), result)
 
 
-def _batched_buffers(trace: Trace) -> set[Buffer]:
+def _batched_buffers(trace: Trace, mapped: Sequence[Buffer]) -> set[Buffer]:
     """Returns the buffers that differ between samples, or are written together with such."""
-    pending, writes_beside = list(trace.inputs), defaultdict[Buffer, list[list[Buffer]]](list)
+    pending, writes_beside = list(mapped), defaultdict[Buffer, list[list[Buffer]]](list)
     for step in trace.steps:
         written = [view.buffer for view in step.written()]
         if isinstance(step, Callback):
