@@ -223,6 +223,11 @@ def test_a_plain_array_starts_each_call_afresh(backend):
         assert_allclose([f(X), f(X)], [right, right])
 
 
+def test_an_array_over_new_bytes_starts_each_call_afresh():
+    fast = ut.jit(lambda x: add_into(x, total := np.frombuffer(bytearray(72))) or total)
+    assert_array_equal([fast(X), fast(X)], [X, X])
+
+
 def test_tensors_are_written_in_place_or_made_afresh():
     torch = pytest.importorskip("torch")
     state = torch.zeros(2, dtype=torch.float64)
@@ -311,12 +316,17 @@ def test_a_loop_on_a_plain_flag_or_a_tensor_is_refused():
     torch = pytest.importorskip("torch")
 
     def f(x, make):
-        total = make(np.zeros(9))
-        first = total[:1]
+        total, first = make(np.zeros(9))
         while first[0] < 1:
             add_into(x, total)
 
-    for make in np.array, torch.tensor:
+    for make in (
+        lambda a: (a, a[:1]),
+        lambda a: (a, memoryview(a)),
+        lambda a: (a, torch.from_numpy(a)[:1]),
+        lambda a: (torch.from_numpy(a), a),
+        lambda a: (t := torch.tensor(a), t[:1]),
+    ):
         with pytest.raises(TypeError, match="plain array"):
             ut.jit(f)(X, make)
 

@@ -74,10 +74,8 @@ def _is_beyond_caches() -> bool:
     return pool.total - pool.idle > _BEYOND_CACHES
 
 
-def snapshot_options(nbytes: int) -> tuple[int, bool]:
-    """Returns the number of threads for saving an array, and whether to bypass the caches."""
-    threads = settings.options.threads if nbytes >= _WORTH_THREADS else 1
-    return threads, _is_beyond_caches()
+def threads_for_copy(nbytes: int) -> int:
+    return settings.options.threads if nbytes >= _WORTH_THREADS else 1
 
 
 def empty(layout: Layout, device: str = "cpu") -> Span:

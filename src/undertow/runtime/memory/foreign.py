@@ -302,6 +302,9 @@ def claimed(span: Span) -> Span:
     return Span(storage, span.view[0], span.layout, span.writeable, is_promised=True)
 
 
+_OWNERS = memoryview, bytearray
+
+
 def is_held_elsewhere(storage: Storage) -> bool:
     """Whether the user may still have an array of another library over this memory.
 
@@ -312,8 +315,10 @@ def is_held_elsewhere(storage: Storage) -> bool:
         return storage.exports > 0
     array = storage.owner
     alone = object()
-    while isinstance(array, np.ndarray) and sys.getrefcount(array) == sys.getrefcount(alone) + 1:
-        array = array.base
+    while type(array) in _OWNERS or isinstance(array, np.ndarray):
+        if sys.getrefcount(array) != sys.getrefcount(alone) + 1:
+            break
+        array = array.obj if type(array) is memoryview else getattr(array, "base", None)
     return array is not None
 
 

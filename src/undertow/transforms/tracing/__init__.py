@@ -1,6 +1,7 @@
-"""What `ut.jit` and `ut.vmap` are made of.
+"""What `ut.jit`, `ut.vmap` and the frameworks' wrappers are made of.
 
-`recorder` watches a run and makes a `trace`, which lists its launches. `pruning` and `fusing`
-shorten that list. `replaying` runs it through the running transforms, and `native` runs it as one
-table, in the memory that `planning` lays out. `batching` runs it on a batch, for `ut.vmap`.
+`recorder` watches a run and makes a `trace`, which lists its launches. `shared_memory` and `decoys`
+notice what NumPy does meanwhile. `pruning`, `fusing` and `losses` shorten the list. `replaying`
+runs it through the running transforms, `native` as one table in the memory that `planning` lays
+out, and `graphs` as a CUDA graph. `batching` runs it on a batch, for `ut.vmap`.
 """

@@ -46,11 +46,11 @@ class Decoys:
 
     def hide(self, storage: Storage, source: Any, description: str) -> None:
         """Hides memory that a launch writes, through the array `source` if there is one."""
-        arrays = [*_with_bases(source)]
+        arrays: list[Any] = [*_with_bases(source)]
         if storage not in self._hidden:
             frames = [*self._users_frames()]
             self._hidden[storage], self._outermost = _Hidden(storage, description), frames[-1:]
-            arrays += [*_with_bases(storage.owner), *_arrays_in_reach(frames)]
+            arrays += [*_with_bases(storage.owner), tensor_under(storage), *_in_reach(frames)]
         self._hidden[storage].hide(arrays)
 
     def _users_frames(self) -> Iterator[FrameType]:
@@ -67,13 +67,13 @@ class Decoys:
 
     def reveal(self) -> None:
         """Points the arrays at their own memory, those made since they were hidden too."""
-        arrays = _arrays_in_reach(self._outermost) if self._hidden else []
+        arrays = _in_reach(self._outermost) if self._hidden else []
         for hidden in self._hidden.values():
             hidden.reveal(arrays)
 
     def hide_again(self) -> None:
         for hidden in self._hidden.values():
-            hidden.hide(hidden.arrays.values())
+            hidden.hide([*hidden.arrays.values()])
 
     def close(self) -> None:
         """It may be called again, as it must be if Ctrl-C stops it."""
@@ -86,53 +86,85 @@ class _Hidden:
 
     def __init__(self, real: Storage, description: str) -> None:
         self._description, self._at = description, users_line()
-        self.arrays: dict[int, np.ndarray] = {}
+        self.arrays: dict[int, Any] = {}
         self._pages = np.frombuffer(mmap.mmap(-1, real.nbytes + ALIGNMENT), np.uint8)
         start = address_of(self._pages) + real.start % ALIGNMENT
         self._decoy = foreign.Decoy(start, start + real.nbytes, self._pages)
         self._decoy.real = real
         registry.add(self._decoy)
-        # All views of a tensor share one block, whose memory is swapped with that of a twin.
-        tensor = tensor_under(real)
-        self._block = None if tensor is None else tensor.untyped_storage()
-        self._twin: Any = None
+        self._twins: dict[
+            int, Any
+        ] = {}  # A hidden tensor has swapped its memory with one of these.
 
-    def hide(self, arrays: Iterable[np.ndarray]) -> None:
+    def hide(self, objects: list[Any]) -> None:
         real, decoy = self._decoy.real, self._decoy
-        for array in _within(arrays, real):
+        for x in objects:
+            if type(x) is memoryview and _is_view_of(x, real):  # It cannot be pointed elsewhere.
+                raise self._error()
+            if (block := _block_within(x, real)) is not None:
+                start = block.data_ptr() - real.start + real.start % ALIGNMENT
+                part = self._pages[start : start + block.nbytes()]
+                twin = sys.modules["torch"].from_numpy(part).untyped_storage()
+                self.arrays[id(x)], self._twins[id(x)] = x, (block, twin)
+                block._swap_data_ptr_(twin)
+        for array in _within(objects, real):
             self.arrays[id(array)] = array
             if not isinstance(array.base, np.ndarray):  # A view of it may never be found again.
                 weakref.finalize(array, id, self._pages)
             set_address(array, address_of(array) - real.start + decoy.start)
-        if self._block is not None and real.start <= self._block.data_ptr() < real.end:
-            start = self._block.data_ptr() - real.start + real.start % ALIGNMENT
-            part = self._pages[start : start + self._block.nbytes()]
-            self._twin = sys.modules["torch"].from_numpy(part).untyped_storage()
-            self._block._swap_data_ptr_(self._twin)
 
-    def reveal(self, others: Iterable[np.ndarray]) -> None:
+    def reveal(self, others: Iterable[Any]) -> None:
         real, decoy = self._decoy.real, self._decoy
         for array in _within([*self.arrays.values(), *others], decoy):
             self.arrays[id(array)] = array
             set_address(array, address_of(array) - decoy.start + real.start)
-        if self._block is not None and decoy.start <= self._block.data_ptr() < decoy.end:
-            self._block._swap_data_ptr_(self._twin)
+        for block, twin in self._twins.values():
+            if decoy.start <= block.data_ptr() < decoy.end:
+                block._swap_data_ptr_(twin)
 
     def verify(self) -> None:
         if is_touched(address_of(self._pages), self._pages.nbytes):
-            raise PlainArrayUsed(
-                located(
-                    f"Python uses the plain array that is {self._description} after this launch, "
-                    "which has only been recorded, and so has not written it",
-                    self._at,
-                    "make the array with ut.zeros or ut.asarray and use that ut.Array; move a "
-                    "branch on its contents into a @ut.kernel",
-                )
+            raise self._error()
+
+    def _error(self) -> PlainArrayUsed:
+        return PlainArrayUsed(
+            located(
+                f"Python uses the plain array that is {self._description} after this launch, "
+                "which has only been recorded, and so has not written it",
+                self._at,
+                "make the array with ut.zeros or ut.asarray and use that ut.Array; move a "
+                "branch on its contents into a @ut.kernel",
             )
+        )
 
 
-def _within(arrays: Iterable[np.ndarray], storage: Storage) -> Iterator[np.ndarray]:
+def _is_view_of(view: memoryview, storage: Storage) -> bool:
+    try:
+        return any(True for _ in _within([view.obj], storage))
+    except ValueError:  # It has been released.
+        return False
+
+
+def _within(objects: Iterable[Any], storage: Storage) -> Iterator[np.ndarray]:
+    """Yields those that are NumPy arrays over the storage."""
+    arrays = (x for x in objects if isinstance(x, np.ndarray))
     return (x for x in arrays if x.size and storage.start <= address_of(x) < storage.end)
+
+
+def _tensor_types() -> tuple[type, ...]:
+    torch = sys.modules.get("torch")
+    return (torch.Tensor, torch.nn.Parameter) if torch else ()
+
+
+def _block_within(x: Any, storage: Storage) -> Any:
+    """Returns the block that all views of a tensor share, if `x` is a tensor over the storage."""
+    if type(x) not in _tensor_types() or not x.is_cpu or x.layout != sys.modules["torch"].strided:
+        return None
+    if sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(x):
+        return None
+    block = x.untyped_storage()
+    start = block.data_ptr()
+    return block if storage.start <= start < start + block.nbytes() <= storage.end else None
 
 
 def _with_bases(array: Any) -> Iterator[np.ndarray]:
@@ -141,8 +173,8 @@ def _with_bases(array: Any) -> Iterator[np.ndarray]:
         array = array.base
 
 
-def _arrays_in_reach(frames: Iterable[FrameType]) -> list[np.ndarray]:
-    """Returns the NumPy arrays that the variables of these frames lead to."""
+def _in_reach(frames: Iterable[FrameType]) -> list[Any]:
+    """Returns the arrays, tensors and memory views that the variables of these frames lead to."""
     level: list[Any] = []
     for frame in frames:
         level += [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
@@ -151,7 +183,9 @@ def _arrays_in_reach(frames: Iterable[FrameType]) -> list[np.ndarray]:
         fresh = {id(x): x for x in level if id(x) not in seen}
         seen |= fresh
         level = [each for x in fresh.values() for each in _referents(x)]
-    return [x for x in seen.values() if issubclass(type(x), np.ndarray)]
+    return [
+        x for x in seen.values() if issubclass(type(x), (np.ndarray, memoryview, *_tensor_types()))
+    ]
 
 
 def _referents(x: Any) -> list[Any]:

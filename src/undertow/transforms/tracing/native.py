@@ -92,7 +92,7 @@ class NativeReplay:
 
     def _add_copy(self, target: Address, source: Address | None, nbytes: int) -> None:
         if nbytes:
-            self._table.add_copy(target, source, nbytes, copying.snapshot_options(nbytes)[0])
+            self._table.add_copy(target, source, nbytes, copying.threads_for_copy(nbytes))
             self._name_row("copy" if source else "zeros", "forward")
 
     def _add_launch(self, step: Launch) -> None:
