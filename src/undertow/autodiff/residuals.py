@@ -27,13 +27,14 @@ from undertow.analysis.dependence import Dependence
 from undertow.analysis.liveness import liveness
 from undertow.analysis.nest import Path
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import ZERO, Block, Op, Value, const
-from undertow.ir.operations import LOOPS
+from undertow.ir.nodes import TRUE, ZERO, Block, Op, Value, const
+from undertow.ir.operations import ACCESSES, LOOPS
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
 from undertow.ir.types import BOOL, ArrayType, DType
 
 T = TypeVar("T")
+Fixed = tuple[Value | None, ...]  # A slice has an index for some axes, and None for the others.
 
 _WORTH_TAPING = 8  # This is the cost of a store and a load, in additions.
 
@@ -173,26 +174,54 @@ class Residuals:
         return self[self._build(block, home, lambda b: b.length(tape))]
 
     def snapshot(self, array: Value, before: Op) -> Value:
-        """Returns an array for the backward sweep, with what `array` held ahead of `before`."""
-        path, ahead = self.nest.path[before], self.added[before]
+        """Returns an array for the backward sweep, with what `array` held ahead of `before`.
+
+        Only the rows or columns that `before` reads are saved, and the rest is undefined.
+        """
+        path = self.nest.path[before]
         if not path:
-            return ahead.clone(array)
-        tape = self._tape(array.dtype, array.name)
-        first = self._build(before, path, lambda b: b.length(tape))
+            return self.added[before].clone(array)
         shape = self._build(before, path, lambda b: b.dims(array))
-        size = reduce(partial(ahead, "mul"), shape, const(1))
+        copy = self.b.alloc(array.dtype, self.all(shape), zeroed=False)
+        for fixed in self._slices_read(array, before):
+            self._restore_slice(copy, array, before, shape, fixed)
+        return copy
+
+    def _slices_read(self, array: Value, region: Op) -> list[Fixed]:
+        whole: Fixed = (None,) * len(array.shape)
+        if region.code != "parallel":
+            return [whole]
+
+        def fixed_indices(op: Op) -> Fixed:
+            if op.code not in ACCESSES:
+                return whole
+            # An axis of constant extent is taken whole, since the loop is likely to use all of it.
+            pairs = zip(op.indices, array.shape, strict=True)
+            return tuple(None if n or self.nest.is_defined_in(i, region) else i for i, n in pairs)
+
+        reads = [op for op in self.nest.uses_in(array, region) if array in op.reads]
+        slices = list(dict.fromkeys(map(fixed_indices, reads)))
+        return [whole] if whole in slices else slices
+
+    def _restore_slice(
+        self, copy: Value, array: Value, before: Op, shape: Values, fixed: Fixed
+    ) -> None:
+        """Puts a slice of `array` on a tape, and in the backward sweep from there into `copy`."""
+        ahead, tape = self.added[before], self._tape(array.dtype, array.name)
+        first = self._build(before, self.nest.path[before], lambda b: b.length(tape))
+        extents = [n for n, i in zip(shape, fixed, strict=True) if not i]
+        size = reduce(partial(ahead, "mul"), extents, const(1))
         ahead.emit("reserve", (tape, ahead("add", first, size)))
 
-        def save(i: Values) -> None:
-            ahead.store(tape, ahead.load(array, i), [_flatten(ahead, first, i, shape)])
+        def save(index: Values, position: Value) -> None:
+            ahead.store(tape, ahead.load(array, index), [position])
 
-        ahead.parallel(shape, save)
-        b, start, extents = self.b, self[first], self.all(shape)
-        copy = b.alloc(array.dtype, extents, zeroed=False)
-        b.parallel(
-            extents, lambda i: b.store(copy, b.load(tape, [_flatten(b, start, i, extents)]), i)
-        )
-        return copy
+        def restore(index: Values, position: Value) -> None:
+            self.b.store(copy, self.b.load(tape, [position]), index)
+
+        _each_in_slice(ahead, shape, fixed, first, save)
+        again = tuple(i and self[i] for i in fixed)
+        _each_in_slice(self.b, self.all(shape), again, self[first], restore)
 
     def finish(self) -> None:
         """Splices the added code into the forward sweep, in place."""
@@ -206,6 +235,22 @@ class Residuals:
                     spliced.append(anchor)
             block.ops = spliced
         self.nest.root.ops[:0] = self.declarations.root.ops
+
+
+def _each_in_slice(
+    b: Builder, shape: Values, fixed: Fixed, first: Value, visit: Callable[[Values, Value], None]
+) -> None:
+    """Calls `visit` with the index of each element, and its position in a run from `first`."""
+    pairs = list(zip(fixed, shape, strict=True))
+    extents = [n for i, n in pairs if not i]
+
+    def body(free: Values) -> None:
+        rest = iter(free)
+        visit([i or next(rest) for i in fixed], _flatten(b, first, free, extents))
+
+    # A fixed index may be out of bounds if the loop never uses it.
+    tests = [test for i, n in pairs if i for test in (b("le", 0, i), b("lt", i, n))]
+    b.branch(reduce(partial(b, "and"), tests, TRUE), lambda: b.parallel(extents, body))
 
 
 def _flatten(b: Builder, start: Value, index: Values, shape: Values) -> Value:
