@@ -65,6 +65,24 @@ def test_a_temporary_between_two_loops_disappears(first, second, x):
     assert [count(after, code) for code in ("alloc", "load", "store")] == [0, 1, 1]
 
 
+def test_loops_over_elements_join_a_loop_over_rows():
+    @ir(MATRIX)
+    def f(b, x):
+        t, sums = b.alloc(F64, b.dims(x)), b.alloc(F64, b.dims(x)[:1])
+
+        def sum_row(i):
+            total = b.alloc(F64)
+            b.parallel(b.dims(x)[1:], lambda j: b.accumulate(total, b.load(t, [*i, *j])))
+            b.store(sums, b.load(total), i)
+
+        b.parallel(b.dims(x), lambda i: b.store(t, b("sin", b.load(x, i)), i))
+        b.parallel(b.dims(x)[:1], sum_row)
+        b.parallel(b.dims(x), lambda i: b.store(x, b("add", b.load(t, i), b.load(sums, i[:1])), i))
+
+    after = fused(f, M)
+    assert [op.code for op in after.body.ops].count("parallel") == 1
+
+
 def test_fused_reductions_keep_their_results():
     @ir(VECTOR, F64)
     def f(b, x, start):

@@ -5,8 +5,9 @@
     for i, j in parallel(n, m):         ->          t[i, j] = 2 * x[i, j]
         y[i, j] = t[i, j] + 1                       y[i, j] = t[i, j] + 1
 
-Simplification then forwards the values, and the temporary disappears. Serial loops are fused if
-their iterations are independent, and nests are fused one level in each round.
+Simplification then forwards the values, and the temporary disappears. A loop with more axes than
+the other, such as one that feeds a sum along rows, keeps the rest in an inner loop. Serial loops
+are fused if their iterations are independent, and nests are fused one level in each round.
 
 Array expressions are full of such loops, so this runs before differentiation. Derivatives are too,
 with tapes for temporaries, so each backend runs it again once it knows the sizes of a launch.
@@ -151,12 +152,17 @@ def _pays(dependence: Dependence, first: _Group, second: _Group) -> bool:
         return False
     if first.last.code != second.last.code:
         return has_temporary and first.last.code == "parallel" and _is_light(first)
-    is_nest = first.depth > len(counters(first.last))
+    loops = first.members + second.members
+    is_nest = first.depth > _shared_axes(loops)
     if first.last.code == "for" and not is_nest:
         return True
     # A scatter decides how the whole of its loop is divided among threads and lanes.
-    loops = (*first.members, *second.members)
     return (has_temporary or not is_nest) and not any(_scatters(dependence, x) for x in loops)
+
+
+def _shared_axes(loops: list[Op]) -> int:
+    """The fused loop has this many axes. The others become inner loops."""
+    return min(len(counters(loop)) for loop in loops)
 
 
 def _is_light(group: _Group) -> bool:
@@ -181,16 +187,14 @@ def _is_legal(dependence: Dependence, first: _Group, second: _Group) -> bool:
     ranges, loops = dependence.ranges, first.members + second.members
     if second.must_start_after(first):
         return False
-    axes = len(counters(second.last))
-    if first.last.code == second.last.code and len(counters(first.last)) != axes:
-        return False
+    axes = _shared_axes(loops)
     for array in (first.used & second.written) | (first.written & second.used):
         if not all(_meet_in_step(dependence, array, loops, axis) for axis in range(axes)):
             return False
     if not all(loop.code == "parallel" or is_independent(dependence, loop) for loop in loops):
         return False
     # This comes last, since each question about sizes becomes a guard.
-    pairs = zip(extents(first.last), extents(second.last), strict=False)
+    pairs = zip(extents(first.last)[:axes], extents(second.last), strict=False)
     return all(ranges.equal(ranges[n], ranges[m]) for n, m in pairs)
 
 
@@ -215,11 +219,13 @@ def _fused(loops: list[Op]) -> Op:
     *others, last = loops
     if not others:
         return last
-    ops: list[Op] = []
+    shared, ops = _shared_axes(loops), list[Op]()
+    if last.code == "parallel":
+        body = Block(last.body.params[:shared], _inner_loops(last, shared, last.code))
+        last.args, last.blocks = last.args[:shared], (body,)
     for loop in others:
-        shared = len(counters(last))
         _rename(loop.body, dict(zip(counters(loop), counters(last), strict=False)))
-        ops += _inner_loops(loop, shared)
+        ops += _inner_loops(loop, shared, last.code)
         if loop.code == "for":
             last.args += loop.args[1:]
             last.body.params += loop.body.params[1:]
@@ -233,9 +239,11 @@ def _fused(loops: list[Op]) -> Op:
     return last
 
 
-def _inner_loops(loop: Op, shared: int) -> list[Op]:
-    """Returns the body of a loop, inside a serial loop for each axis after the first `shared`."""
+def _inner_loops(loop: Op, shared: int, code: str) -> list[Op]:
+    """Returns the body of a loop, inside loops of this code for all but its first axes."""
     ops = loop.body.ops
+    if code == "parallel" and (rest := counters(loop)[shared:]):
+        return [Op(code, loop.args[shared:], (), (Block(tuple(rest), ops),), None, loop.loc)]
     for counter, extent in reversed(list(zip(counters(loop), extents(loop), strict=True))[shared:]):
         ops = [Op("for", (extent,), (), (Block((counter,), ops),), Loop(), loop.loc)]
     return ops
