@@ -78,7 +78,7 @@ SHAPES = [
     lambda x, b: (np.column_stack((x, b)), *np.split(b, 2, axis=1), *np.split(x, [2, 3])),
     lambda a, n: (np.roll(a, n), np.roll(a, -n, 0), np.roll(a, (1, 2), (0, 1)), a[0, :1].item()),
     lambda a, i: (np.repeat(a, 2, 1), a.repeat(2), np.tile(a, (2, 1, 2)), np.take(a, -i, 1)),
-    lambda x, a, i: (np.repeat(x, i)[4], np.repeat(a, i, 1).std(1), a.repeat([2], 0).sum()),
+    lambda x, a, i: (np.repeat(x, i), np.repeat(a, i, 1), a.repeat([2], 0), np.bincount(i, x)),
     lambda a, c: (np.pad(a, 1), np.pad(a, ((1, 0), (2, 3)), constant_values=(c, 2))),
     lambda v: [np.pad(v, (2, 11), mode) for mode in ("edge", "wrap", "reflect", "symmetric")],
     lambda a: (np.diff(a), np.diff(a, 2, 0), np.diff(a > 0)),

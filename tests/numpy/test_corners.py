@@ -75,12 +75,24 @@ def test_nans_and_ties(values):
             assert_array_equal(ours, right)
 
 
-def test_long_lines_are_sorted_in_parts():
-    sort = ut.kernel(lambda a: np.argsort(a, 0))
-    for n in (249, 250, 251, 512, 1000, 70_001):
-        a = np.random.default_rng(n).integers(0, n // 3, (n, 5)).astype(float)
+def test_long_lines_are_sorted():
+    order = ut.kernel(lambda a: np.argsort(a, 0))
+    for backend, n in [("cpu", 250), ("cpu", 251), ("cpu", 999), ("cpu", 5000), ("cuda-sim", 1025)]:
+        a = np.random.default_rng(n).integers(0, n // 3, (n, 1)).astype(float)
         a[::17] = np.nan
-        assert_array_equal(sort(a), np.argsort(a, 0, kind="stable"))
+        with ut.config(backend=backend), warnings.catch_warnings(action="error"):
+            assert_array_equal(order(a), np.argsort(a, 0, kind="stable"))
+
+
+def test_the_derivatives_of_a_large_sort():
+    a, weights, direction = np.random.default_rng(0).normal(size=(3, 40, 30))
+    loss = ut.kernel(lambda a, weights: np.sum(np.sort(a, 0) ** 2 * weights))
+    ranked = np.take_along_axis(weights, a.argsort(0).argsort(0), 0)
+    with ut.config(backend="python"):
+        value, slope = ut.jvp(lambda a: loss(a, weights), (a,), (direction,))
+        (curvature,) = ut.hvp(lambda a: loss(a, weights), (a,), (direction,))
+    assert_allclose([value, slope], [np.sum(a**2 * ranked), np.sum(2 * a * ranked * direction)])
+    assert_allclose(curvature, 2 * ranked * direction)
 
 
 def test_least_squares_at_repeated_singular_values():

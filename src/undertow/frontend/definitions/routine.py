@@ -17,11 +17,12 @@ class CompileTime:
 
 
 class Routine:
-    """A function of whole float arrays that calls BLAS or LAPACK, and so needs derivative rules.
+    """A function of whole arrays that calls another library, and so needs derivative rules.
 
     It takes arrays by position and constants by keyword, and adds its results to arrays among its
-    arguments. Each rule takes the arrays, then a shadow for each, then the constants. The forward
-    rule does the function's work too. The reverse rule adds to the adjoints of the inputs.
+    arguments, or stores them in new ones. Each rule takes the arrays, then a shadow for each, then
+    the constants. The forward rule does the function's work too. The reverse rule adds to the
+    adjoints of the inputs.
     """
 
     forward: Function

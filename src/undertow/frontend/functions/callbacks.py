@@ -34,7 +34,7 @@ def emit(
     extents = [n for array in arrays for n in b.dims(array)]
     status = b.emit("external", [*arrays, *extents], [I64], attr=external).result
     for code, (error, fault) in enumerate([*_ERRORS.items(), (RuntimeError, "failed")], 1):
-        numbers.check(b, b("ne", status, code), error, f"a call of SciPy {fault}")
+        numbers.check(b, b("ne", status, code), error, f"a call of NumPy or SciPy {fault}")
 
 
 @functools.cache

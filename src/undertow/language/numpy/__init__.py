@@ -15,7 +15,7 @@ Definition = Callable[..., Any]
 Defined = TypeVar("Defined", bound=Definition)
 
 _SOURCES = """contractions creation decompositions elementwise factorisations fourier least_squares
-norms order products reductions shapes solvers statistics""".split()
+norms order products reductions shapes solvers sorting statistics""".split()
 _NAMESPACES = {
     "numpy": "np",
     "numpy.linalg": "np.linalg",

@@ -1,10 +1,10 @@
-"""Sorting, searching and counting."""
+"""Searching and counting."""
 
 from typing import Any
 
 import numpy as np
 
-from undertow.language.elementwise import detach, where
+from undertow.language.elementwise import where
 from undertow.language.intrinsics import require
 from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
@@ -16,105 +16,13 @@ from undertow.language.numpy.primitives import (
     fold,
     for_each,
     generate,
-    inserted,
     is_complex,
     item,
-    one_axis,
     put,
-    removed,
-    replaced,
     require_equal,
     require_rank,
 )
-
-_MERGED_AT_ONCE = 250  # With a power of two, the parts would share cache sets.
-
-
-def _precedes(x: Any, y: Any) -> Any:
-    """Compares as NumPy's sort does, which puts NaN last."""
-    return (x < y) | ((y != y) & (x == x))
-
-
-def _merge_part(keys: Any, positions: Any, line: Shape, row: Any, width: Any, first: Any) -> None:
-    """Merges sorted runs of `width` from one row into the other, but only from position `first`.
-
-    A search finds how much of each run comes before that, so all the parts are independent.
-    """
-    n = keys.shape[-1]
-
-    def key(k: Any) -> Any:
-        return item(keys, (row, *line, min(k, n - 1)))
-
-    start = first & -(2 * width)
-    middle, stop = min(start + width, n), min(start + 2 * width, n)
-    i, high = max(start, first - (stop - middle)), min(first, middle)
-    while i < high:
-        guess = (i + high) >> 1
-        is_past = _precedes(key(middle + first - guess - 1), key(guess))
-        i, high = where(is_past, i, guess + 1), where(is_past, guess, high)
-    j = middle + first - i
-    for k in range(first, min(first + _MERGED_AT_ONCE, n)):
-        is_next_pair = k == stop
-        middle = where(is_next_pair, min(k + width, n), middle)
-        stop = where(is_next_pair, min(k + 2 * width, n), stop)
-        i, j = where(is_next_pair, k, i), where(is_next_pair, middle, j)
-        left, right = key(i), key(j)
-        takes_right = (i >= middle) | ((j < stop) & _precedes(right, left))
-        source = item(positions, (row, *line, where(takes_right, j, i)))
-        put(keys, (1 - row, *line, k), where(takes_right, right, left))
-        put(positions, (1 - row, *line, k), source)
-        i, j = where(takes_right, i, i + 1), where(takes_right, j + 1, j)
-
-
-@implements("np.argsort")
-def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    """It is a stable merge sort, each round of which is one parallel loop."""
-    a, axis = flat_unless(a, axis)
-    lines = np.moveaxis(a, axis, -1)
-    keys, positions = np.empty((2, *lines.shape), a.dtype), np.empty((2, *lines.shape), np.int64)
-
-    def load(index: Shape) -> None:
-        put(keys, (0, *index), detach(item(lines, index)))
-        put(positions, (0, *index), index[-1])
-
-    def merge_all(row: Any, width: Any) -> None:
-        def merge(index: Shape) -> None:
-            _merge_part(keys, positions, index[:-1], row, width, index[-1] * _MERGED_AT_ONCE)
-
-        for_each((*lines.shape[:-1], (a.shape[axis] - 1) // _MERGED_AT_ONCE + 1), merge)
-
-    for_each(lines.shape, load)
-    width, row = 1, 0
-    while width < a.shape[axis]:
-        merge_all(row, width)
-        width, row = 2 * width, 1 - row
-    return generate(a.shape, lambda i: item(positions, (row, *removed(i, axis), i[axis])))
-
-
-@implements("np.sort")
-def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    a, axis = flat_unless(a, axis)
-    order = argsort(a, axis)
-    return generate(a.shape, lambda index: item(a, replaced(index, axis, item(order, index))))
-
-
-@implements("ndarray.sort")
-def sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> None:
-    a[...] = sort(a, one_axis(axis, a.ndim))
-
-
-@implements("np.median")
-def median(a: Any, axis: Any = None) -> Any:
-    a, axis = flat_unless(a, axis)
-    n, dtype, ordered = a.shape[axis], float_dtype(a.dtype), sort(a, axis)
-    require(n > 0, ValueError, "an empty array has no median")
-
-    def element(others: Shape) -> Any:
-        positions = (n - 1) // 2, n // 2, n - 1
-        low, high, last = [dtype(item(ordered, inserted(others, axis, k))) for k in positions]
-        return where(last != last, last, where(n % 2 == 1, low, (low + high) / 2))
-
-    return generate(removed(a.shape, axis), element)
+from undertow.language.numpy.sorting import precedes
 
 
 def _insertion_point(a: Any, x: Any, side: str) -> Any:
@@ -122,7 +30,7 @@ def _insertion_point(a: Any, x: Any, side: str) -> Any:
     while low < high:
         middle = (low + high) >> 1
         y = item(a, (middle,))
-        is_below = _precedes(y, x) if side == "left" else not _precedes(x, y)
+        is_below = precedes(y, x) if side == "left" else not precedes(x, y)
         low, high = where(is_below, middle + 1, low), where(is_below, high, middle)
     return np.int64(low)
 

@@ -19,6 +19,7 @@ from undertow.language.numpy.primitives import (
     flat_unless,
     for_each,
     generate,
+    inserted,
     is_in_registers,
     is_one,
     is_tuple,
@@ -208,17 +209,6 @@ def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
     return [swapaxes(moved[bounds[k] : bounds[k + 1]], 0, axis) for k in range(len(bounds) - 1)]
 
 
-def _remapped(a: Any, axis: int, length: Any, source: Any) -> Any:
-    """Returns an array whose position `k` along the axis holds position `source(k)` of `a`."""
-    result = np.empty(replaced(a.shape, axis, length), a.dtype)
-
-    def move(index: Shape) -> None:
-        put(result, index, item(a, replaced(index, axis, source(index[axis]))))
-
-    for_each(result.shape, move)
-    return result
-
-
 @implements("np.roll")
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     a = as_array(a)
@@ -251,6 +241,17 @@ def _rolled(a: Any, shift: Any, axis: int) -> Any:
     return result
 
 
+def _repeated(a: Any, axis: int, count: Any) -> Any:
+    result = np.empty(replaced(a.shape, axis, a.shape[axis] * count), a.dtype)
+
+    def move(index: Shape) -> None:
+        source = removed(index, axis + 1)
+        put(result, replaced(source, axis, index[axis] * count + index[axis + 1]), item(a, source))
+
+    for_each(inserted(a.shape, axis + 1, count), move)
+    return result
+
+
 @implements("np.repeat")
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     a, axis = flat_unless(a, axis)
@@ -258,14 +259,15 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     require(counts.dtype.kind != "f", TypeError, "`repeats` must be integers")
     require(np.all(counts >= 0), ValueError, "`repeats` must not be negative")
     if counts.ndim == 0:
-        return _remapped(a, axis, n * int(repeats), lambda k: k // max(int(repeats), 1))
+        return _repeated(a, axis, int(repeats))
     counts = np.broadcast_to(counts, (n,))
     sources, start = np.empty(np.sum(counts, dtype=np.int64), np.int64), 0
     for k in range(n):
         for _ in range(int(item(counts, (k,)))):
             put(sources, (start,), k)
             start += 1
-    return _remapped(a, axis, len(sources), lambda k: item(sources, (k,)))
+    shape = replaced(a.shape, axis, len(sources))
+    return generate(shape, lambda i: item(a, replaced(i, axis, item(sources, (i[axis],)))))
 
 
 @implements("np.tile")

@@ -87,14 +87,6 @@ def _stack(arrays: Sequence[Any], axis: int = 0) -> Any:
     return _view(np.moveaxis, stack(list(map(as_span, arrays))), 0, axis)
 
 
-def _repeat(a: Array, repeats: Any, axis: Any = None) -> Any:
-    """A kernel cannot return an array whose size depends on the counts, so this indexes."""
-    if not np.ndim(repeats):
-        return _launch(np.repeat, (a, repeats, axis), {})
-    a, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
-    return a[(*[slice(None)] * axis, np.repeat(np.arange(a.shape[axis]), np.asarray(repeats)))]
-
-
 def _view(f: Any, span: Span, *args: Any, **kwargs: Any) -> Any:
     found = indexing.view_by(f, span, *args, **kwargs)
     return list(map(wrap, found)) if isinstance(found, list) else wrap(found)
@@ -124,7 +116,6 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
         if np.ndim(a) and 0 < np.ndim(b) <= 2
         else _launch(np.dot, (a, b), {})
     ),
-    np.repeat: _repeat,
     np.real: lambda val: val.real,
     np.imag: lambda val: val.imag,
     np.angle: lambda z, deg=False: _elementwise(np.angle, z) * (180 / np.pi if deg else 1),
