@@ -24,8 +24,8 @@ def test_quaternions_of_any_length_and_sign():
             b = ut.quat.from_axis_angle(3 * w[i], ut.norm(w[i])) * ut.quat.identity()
             out[i, 0] = (-2 * a[i]).log()
             out[i, 1] = (a[i] / 3).inverse().rotate(w[i])
-            out[i, 2] = (a[i] + a[i]).matrix() @ ut.skew(w[i])[0]
-            out[i, 3] = ut.slerp(a[i], -b, 0.3).normalized().log()
+            out[i, 2] = (a[i] + a[i]).normalized().matrix() @ ut.skew(w[i])[0]
+            out[i, 3] = ut.normalize(ut.slerp(a[i], -b, 0.3)).log()
             out[i, 4] = ut.quat.from_matrix(b.matrix()).log()
 
     rng = np.random.default_rng(0)
@@ -36,7 +36,7 @@ def test_quaternions_of_any_length_and_sign():
     right = a.as_rotvec(), a.inv().apply(w), a.apply(np.cross([1, 0, 0], w)), between, w
     assert_allclose(out, np.stack(right, axis=1), atol=1e-14)
     half_turn = ut.quat(0.0, -1.0, 0.0, 0.0)
-    assert_allclose([half_turn.log(), (-half_turn).log()], [[0, np.pi, 0]] * 2)
+    assert_allclose([half_turn.log(), (np.float64(-2) * half_turn).log()], [[0, np.pi, 0]] * 2)
     assert_allclose(half_turn, [0, -1, 0, 0])
 
 
@@ -62,11 +62,13 @@ def test_rigid_motions_are_matrix_exponentials():
 def test_third_derivatives_are_exact_at_rest():
     @ut.func
     def along(t):
-        twist = t * ut.vec(1.0, 2.0, -1.0, 0.5, 0.0, 3.0)
-        motion = ut.transform.exp(twist)
+        motion = ut.transform.exp(t * ut.vec(1.0, 2.0, -1.0, 0.5, 0.0, 3.0))
         return motion.point(ut.vec(1.0, 0.0, 0.0)).y + ut.sum(motion.log() ** 3)
+
+    def slope(f):
+        return lambda t: ut.jvp(f, (t,), (1.0,))[1]
 
     generator = np.array([[0, 1, 2, 0.5], [-1, 0, -1, 0], [-2, 1, 0, 3], [0, 0, 0, 0]])
     right = (np.linalg.matrix_power(generator, 3) @ [1, 0, 0, 1])[1] + 6 * (8 + 0.125 + 27)
     with ut.config(backend="python"):
-        assert_allclose(ut.grad(ut.grad(ut.grad(along)))(0.0), right)
+        assert_allclose(slope(slope(slope(along)))(0.0), right)

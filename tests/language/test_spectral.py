@@ -72,11 +72,24 @@ def test_a_third_derivative_is_right_or_nan_and_captured_numbers_have_derivative
         assert_allclose(ut.grad(ut.grad(cubed), 2)(0.0, 0.0, 3.0), 1)
 
 
-def test_projection_and_signed_singular_values():
-    m = LEFT * [-1e-5, 1e-5, 2] @ LEFT.T
-    found = ut.jvp(ut.project_psd, (m + ut.skew(ut.vec(1.0, 2.0, 3.0)),), (DIRECTION,))
-    right = exact((m + m.T) / 2, (DIRECTION + DIRECTION.T) / 2, lambda w: max(w, 0), True)
-    assert_allclose(found, right[:2], atol=1e-9)
+@pytest.mark.parametrize("values", [(-1e-3, 1e-3, 2), (-1, -1, 2, 2, 2, 3)], ids=len)
+def test_projection_has_two_derivatives(values):
+    @ut.kernel
+    def derivatives(m: ut.Mat[len(values), len(values)], direction):
+        def slope(t):
+            return ut.jvp(lambda t: ut.project_psd(m + t * direction), (t,), (1.0,))[1]
+
+        return (ut.project_psd(m), *ut.jvp(slope, (0.0,), (1.0,)))
+
+    direction, other = np.random.default_rng(0).normal(size=(2, len(values), len(values)))
+    basis = np.linalg.qr(other)[0]
+    m = basis * values @ basis.T
+    right = exact((m + m.T) / 2, (direction + direction.T) / 2, lambda w: max(w, 0), True)
+    with ut.config(backend="python"):
+        assert_allclose(derivatives(m + other - other.T, ut.mat(direction)), right, 1e-8, 1e-12)
+
+
+def test_signed_singular_values():
     for m in DIRECTION, -DIRECTION, np.zeros((3, 3)):
         u, s, vt = ut.svd(m, signed=True)
         assert_allclose((u * s) @ vt, m, atol=1e-14)

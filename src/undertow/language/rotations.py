@@ -67,6 +67,7 @@ class quat:
     w: float
 
     __packed__ = True
+    __array_priority__ = 1  # A NumPy number then leaves `number * q` to `__rmul__`.
 
     @staticmethod
     @func

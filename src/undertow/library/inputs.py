@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 import undertow as ut
+from undertow.language.intrinsics import require
 from undertow.runtime.array.host_array import as_span, wrap
 from undertow.runtime.memory.layout import strided
 
@@ -43,6 +44,13 @@ def require_rows(x: ut.Array, name: str, widths: tuple[int, ...]) -> None:
         shapes = " or ".join(f"(n, {width})" for width in widths)
         raise ValueError(f"`{name}` must have shape {shapes}, not {x.shape}")
     require_count(len(x), f"rows in `{name}`")
+
+
+@ut.func
+def refuse_construction(self: Any, *args: Any, **kwargs: Any) -> None:
+    """Stands in kernels for the initialiser of a grid, a mesh or a tree."""
+    hint = "make it in Python and pass it in; the kernel can then call `rebuild` or `refit`"
+    require(False, TypeError, f"a kernel cannot make a grid, a mesh or a tree; {hint}")
 
 
 def require_count(count: int, what: str) -> None:

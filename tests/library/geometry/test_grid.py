@@ -30,18 +30,18 @@ def check(grid, x, queries, radius, period=np.inf, groups=None):
 def test_each_neighbour_is_found_once_whatever_the_points_and_the_radius():
     rng = np.random.default_rng(0)
     lattice = np.indices((7, 7, 7)).reshape(3, -1).T - 3.0  # Many are exactly a radius apart.
-    clouds = [lattice, np.zeros((700, 3)), np.zeros((0, 3)), rng.normal(size=(2, 3))]
+    clouds = [lattice, np.zeros((700, 3))]
     clouds += [
         rng.normal(size=(900, 3)) * 10.0 ** rng.integers(-2, 30, (900, 1)),
         lattice + 2.0**40,
     ]
     grid = HashGrid(lattice.tolist(), 1)
     for x in clouds:
-        grid.rebuild(x[:, ::-1][:, ::-1])
+        grid.rebuild(x)
         assert sorted(np.asarray(grid.order)) == list(range(len(x)))
         for radius in 0.0, 0.3, 1.0, 3.0, 1e6, np.inf:
             check(grid, x, np.r_[x[:30], rng.normal(size=(9, 3))], radius)
-    check(pickle.loads(pickle.dumps(grid)), x, x[:9], 2.0)
+    check(pickle.loads(pickle.dumps(grid)), x, x[:39], 2.0)
 
 
 def test_periods_and_groups_in_two_dimensions():
@@ -78,8 +78,10 @@ def test_a_kernel_rebuilds_a_grid_in_its_own_time_loop_and_is_differentiated():
         assert_allclose(np.vdot(gradient(x.copy()), direction), slope, rtol=1e-7)
 
 
-def test_bad_input_to_a_grid_is_named():
+def test_few_points_and_bad_input(interpreted):
     x = np.eye(3)
+    for points in x[:0], x[:1], x[::-1, ::-1]:
+        check(HashGrid(points, 1), points, x, 1.5)
     for args, message in [
         ((np.r_[x, [[0, np.nan, 0]]], 1), r"points\[3\]` holds NaN"),
         ((x.ravel(), 1), "must have shape"),
@@ -98,22 +100,32 @@ def test_bad_input_to_a_grid_is_named():
             visits(HashGrid(x, 1), queries, radius, np.zeros(3, int), np.zeros((3, 3), int))
 
 
-def test_a_tree_finds_the_boxes_that_overlap_or_touch():
-    @ut.kernel
-    def overlaps(bvh, lower, upper, counts):
-        for i in ut.parallel(len(lower)):
-            for k in bvh.overlapping(lower[i], upper[i]):
-                counts[i, k] += 1
+@ut.kernel
+def overlaps(bvh, lower, upper, counts):
+    for i in ut.parallel(len(lower)):
+        for k in bvh.overlapping(lower[i], upper[i]):
+            counts[i, k] += 1
 
+
+def check_tree(n, queries):
     rng = np.random.default_rng(0)
-    low = np.r_[rng.integers(0, 20, (30, 2)), [[-np.inf] * 2]]
-    high = np.r_[low[:-1] + rng.integers(0, 4, (30, 2)), [[np.inf] * 2]]
-    for n in 0, 1, 16, 17, 257, 5000:
-        lower = rng.integers(0, 20, (n, 2))
-        bvh = Bvh(lower, upper := lower + rng.integers(0, 3, (n, 2)))
-        for _ in range(2):
-            overlaps(bvh, low, high, counts := np.zeros((len(low), n), int))
-            assert_array_equal(counts, ((low[:, None] <= upper) & (lower <= high[:, None])).all(2))
-            bvh.refit(lower := lower[::-1], upper := upper[::-1])
+    low = np.r_[rng.integers(0, 20, (queries, 2)), [[-np.inf] * 2]]
+    high = np.r_[low[:-1] + rng.integers(0, 4, (queries, 2)), [[np.inf] * 2]]
+    lower = rng.integers(0, 20, (n, 2))
+    bvh = Bvh(lower, upper := lower + rng.integers(0, 3, (n, 2)))
+    for _ in range(2):
+        overlaps(bvh, low, high, counts := np.zeros((len(low), n), int))
+        assert_array_equal(counts, ((low[:, None] <= upper) & (lower <= high[:, None])).all(2))
+        bvh.refit(lower := lower[::-1], upper := upper[::-1])
+
+
+def test_a_tree_finds_the_boxes_that_overlap_or_touch():
+    for n in 4096, 4097:
+        check_tree(n, 30)
+
+
+def test_small_trees(interpreted):
+    for n in 0, 1, 16, 17:
+        check_tree(n, 1)
     with pytest.raises(ValueError, match=r"`lower\[0\]` exceeds"):
         Bvh([[1, 1]], [[2, 0]])

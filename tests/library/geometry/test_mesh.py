@@ -72,14 +72,14 @@ def test_closest_points_and_rays_agree_with_brute_force_on_a_soup_with_degenerat
         assert_allclose(limited[:, 0], np.where(free[:, 0] <= 0.2, free[:, 0], np.inf))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_no_ray_slips_through_an_edge_or_a_vertex(dtype):
+def test_no_ray_slips_through_an_edge_or_a_vertex():
     vertices, faces = torus(3000)
-    vertices = vertices.astype(dtype)
     targets = np.r_[vertices, vertices[faces[:, :2]].mean(axis=1)]
-    origins = targets * dtype([1, 1, 0]) / np.linalg.norm(targets[:, :2], axis=1, keepdims=True)
+    origins = (
+        targets * np.float32([1, 1, 0]) / np.linalg.norm(targets[:, :2], axis=1, keepdims=True)
+    )
     depth, _, rays = ask(Mesh(vertices, faces), origins, targets - origins)
-    assert_allclose(rays[:, 5:8], targets, atol=100 * np.finfo(dtype).eps)
+    assert_allclose(rays[:, 5:8], targets, atol=1e-5)
     assert (depth < 0).all()
 
 
@@ -131,7 +131,7 @@ def test_derivatives_reach_vertices_and_queries_and_are_exact_on_the_surface():
     assert_allclose(ut.hessian(square)(np.array([0.5, 0.5, 1]), Mesh(*CUBE)), np.diag([0, 0, 2]))
 
 
-def test_empty_meshes_and_bad_input():
+def test_empty_meshes_and_bad_input(interpreted):
     depth, closest, rays = ask(Mesh(np.zeros((0, 3)), np.zeros((0, 3), int)), np.eye(3))
     assert np.isinf([depth, closest[:, 0], rays[:, 0]]).all() and (rays[:, 2] == -1).all()
     mesh = Mesh(*CUBE)

@@ -12,6 +12,7 @@ from undertow.frontend.arrays import (
     lengths,
     reshaping,
     scratch,
+    struct_arrays,
     tensors,
     views,
     whole_arrays,
@@ -24,6 +25,7 @@ from undertow.frontend.values.traced import (
     Kind,
     Number,
     Scalar,
+    Struct,
     Tensor,
     View,
     describe,
@@ -157,6 +159,8 @@ def _normalize(context: Context, v: Any) -> Any:
     items = [number(b.cast(x, kind.dtype), kind.weak) for x in lengths.direction(b, components)]
     if numbers.is_complex(items_of(value)[0]):
         items = list(map(partial(numbers.from_parts, b), items[::2], items[1::2]))
+    if isinstance(v, Struct):  # A quaternion stays one.
+        return struct_arrays.from_numbers(iter(items), v.kind)
     return tensors.make(b, shape_of(value), items)
 
 

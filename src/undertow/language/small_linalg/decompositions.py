@@ -29,7 +29,7 @@ from undertow.language.small_linalg.operands import (
 )
 from undertow.language.vectors import cross, dot, mat, trace, vec
 
-_ROUNDING = 32  # equal values may come out this many units in the last place apart
+ROUNDING = 32  # equal values may come out this many units in the last place apart
 
 # These describe the singular points in the warning of `debug=True`.
 _EIGH = "`eigh` with repeated eigenvalues"
@@ -51,7 +51,7 @@ def _divide_by_gap(x: Any, gap: Any, values: Any, point: str) -> Any:
     See Note [Repeated values]. `point` describes that case in the warning of `debug=True`.
     """
     limits = np.finfo(values.dtype)
-    is_repeated = abs(gap) <= greatest_magnitude(values) * (_ROUNDING * limits.eps) + limits.tiny
+    is_repeated = abs(gap) <= greatest_magnitude(values) * (ROUNDING * limits.eps) + limits.tiny
     return x * singular(
         where(is_repeated, 0, 1 / where(is_repeated, 1, gap)), not is_repeated, point
     )

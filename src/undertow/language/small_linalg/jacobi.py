@@ -1,4 +1,4 @@
-"""Computes the 2 x 2 and 3 x 3 decompositions by Jacobi rotations. Vectors are rows here.
+"""Computes the decompositions of small matrices by Jacobi rotations. Vectors are rows here.
 
 A 3 x 3 loop rotates one pair of axes and then renames the axes cyclically, so its code is one
 rotation long. The caller has scaled every matrix to a magnitude of about 1.
@@ -10,10 +10,12 @@ import numpy as np
 
 from undertow.frontend.definitions.func import func
 from undertow.language.elementwise import rsqrt, sqrt, where
-from undertow.language.intrinsics import copysign
+from undertow.language.intrinsics import copysign, unrolled
+from undertow.language.small_linalg.operands import loaded
 from undertow.language.vectors import cross, dot, eye, mat, vec
 
 _MOST_ROTATIONS = 60  # about 15 are needed in f64
+_MOST_SWEEPS = 30  # about 8 are needed for 12 rows
 
 
 @func
@@ -56,9 +58,34 @@ def _sort(*columns: Any) -> Any:
     return columns
 
 
+@func(checked=False)
+def _large_eigenpairs(m: Any) -> Any:
+    """Sweeps over the pairs of axes in loops, since unrolled code would be far too long."""
+    n = len(m)
+    a, vectors = np.zeros((n, n), m.dtype), np.zeros((n, n), m.dtype)
+    a[...], vectors[...] = m, eye(n)
+    sweeps, coupling = 0, m.dtype.type(1)
+    while (coupling > np.finfo(m.dtype).eps / 4) & (sweeps < _MOST_SWEEPS):
+        sweeps, coupling = sweeps + 1, m.dtype.type(0)
+        for q in range(1, n):
+            for p in range(q):
+                coupling += abs(a[p, q])
+                cosine, sine, tangent = _rotation(a[p, p], a[q, q], a[p, q])
+                first, second = a[p, p] - tangent * a[p, q], a[q, q] + tangent * a[p, q]
+                for k in range(n):
+                    vectors[p, k], vectors[q, k] = _rotate(
+                        vectors[p, k], vectors[q, k], cosine, sine
+                    )
+                    a[p, k], a[q, k] = a[k, p], a[k, q] = _rotate(a[k, p], a[k, q], cosine, sine)
+                a[p, p], a[q, q], a[p, q], a[q, p] = first, second, 0, 0
+    return vec(*[a[k, k] for k in unrolled(n)]) + coupling * 0, loaded(vectors)
+
+
 @func
 def eigenpairs(m: Any) -> Any:
-    """Returns the ascending eigenvalues of a symmetric matrix, and its eigenvectors."""
+    """Returns the eigenvalues and eigenvectors of a symmetric matrix, ascending up to 3 x 3."""
+    if len(m) > 3:
+        return _large_eigenpairs(m)
     if len(m) == 2:
         cosine, sine, tangent = _rotation(m[0, 0], m[1, 1], m[1, 0])
         shift = tangent * m[1, 0]

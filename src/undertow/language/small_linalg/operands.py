@@ -7,7 +7,8 @@ import numpy as np
 from undertow.frontend.definitions.func import func
 from undertow.language.dtypes import f32, f64, i32, i64
 from undertow.language.elementwise import detach, where
-from undertow.language.intrinsics import bitcast, is_weak, require, weak
+from undertow.language.intrinsics import bitcast, is_weak, require, unrolled, weak
+from undertow.language.vectors import mat
 
 
 @func
@@ -28,6 +29,12 @@ def square_matrix(m: Any, name: str, largest: int) -> Any:
 
 
 @func
+def loaded(m: Any) -> Any:
+    """Returns a square array of constant size as a matrix, however large it is."""
+    return mat([[m[i, j] for j in unrolled(len(m))] for i in unrolled(len(m))])
+
+
+@func
 def cast_like(result: Any, source: Any) -> Any:
     """Returns `result` in the dtype of `source`, or in that of its conversion to a float."""
     return weak(result) if is_weak(source) else result.astype((source * 1.0).dtype)
@@ -36,10 +43,14 @@ def cast_like(result: Any, source: Any) -> Any:
 @func
 def greatest_magnitude(x: Any) -> Any:
     """Returns the greatest magnitude in a vector or matrix. For speed, it may ignore a NaN."""
-    items = [item for row in x for item in row] if x.ndim == 2 else [item for item in x]  # noqa: C416
-    best = abs(items[0])
-    for item in items[1:]:
-        best = where(abs(item) > best, abs(item), best)
+    return _greatest([_greatest(abs(row)) for row in x] if x.ndim == 2 else abs(x))
+
+
+@func
+def _greatest(items: Any) -> Any:
+    best = items[0]
+    for k in unrolled(1, len(items)):
+        best = where(items[k] > best, items[k], best)
     return best
 
 

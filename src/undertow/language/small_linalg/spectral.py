@@ -176,10 +176,3 @@ def spectral_map(m: Any, f: Any, symmetric: Const[bool] = False) -> Any:
     if symmetric:
         return cast_like(_symmetric_map(from_lower_triangle(value), f), m)
     return cast_like(_singular_map(value, f), m)
-
-
-@func
-def project_psd(m: Any) -> Any:
-    """Returns the symmetric positive semidefinite matrix that is nearest to `m`."""
-    value = square_matrix(m, "ut.project_psd", 3)
-    return cast_like(_symmetric_map((value + value.T) / 2, lambda w: max(w, 0)), m)

@@ -11,7 +11,7 @@ from undertow.language.intrinsics import require
 from undertow.language.numpy import primitives
 from undertow.library.geometry.points import as_vector, require_finite_rows
 from undertow.library.geometry.tree import Tree, empty_tree, spatial_order
-from undertow.library.inputs import as_floats, require_rows
+from undertow.library.inputs import as_floats, refuse_construction, require_rows
 
 
 @ut.struct
@@ -66,4 +66,5 @@ def _refit(bvh: Bvh, lower: Any, upper: Any) -> None:
     bvh._tree.fit(lambda leaf, axis: (lower[bvh._order[leaf], axis], upper[bvh._order[leaf], axis]))
 
 
+define(Bvh.__init__, refuse_construction)
 define(Bvh.refit, _refit)

@@ -17,7 +17,7 @@ from undertow.language.intrinsics import require, uninitialised, unrolled
 from undertow.language.numpy import primitives
 from undertow.library.geometry.cells import Cells, hash_bits, row_key
 from undertow.library.geometry.points import as_point, require_finite_rows
-from undertow.library.inputs import as_floats, as_integers, require_rows
+from undertow.library.inputs import as_floats, as_integers, refuse_construction, require_rows
 from undertow.library.sorting import sum_preceding
 
 _LANES = 16
@@ -226,4 +226,5 @@ def _rebuild(grid: HashGrid, given: Any) -> None:
             grid._sorted_groups[k] = grid._groups[i]
 
 
+define(HashGrid.__init__, refuse_construction)
 define(HashGrid.rebuild, _rebuild)

@@ -17,7 +17,7 @@ from undertow.library.geometry import triangles
 from undertow.library.geometry.points import as_point, require_finite_rows
 from undertow.library.geometry.tree import WIDTH, Tree, empty_tree, spatial_order
 from undertow.library.geometry.triangles import rounding
-from undertow.library.inputs import as_floats, as_integers, require_rows
+from undertow.library.inputs import as_floats, as_integers, refuse_construction, require_rows
 
 _NO_FACE = 2**31 - 1
 
@@ -287,4 +287,5 @@ def _refit_in_kernel(mesh: Mesh, vertices: Any) -> None:
     mesh.vertices[...] = primitives.as_array(vertices)
 
 
+define(Mesh.__init__, refuse_construction)
 define(Mesh.refit, _refit_in_kernel)

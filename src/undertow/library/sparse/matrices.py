@@ -85,7 +85,7 @@ class Matrix:
     def _is_in_blocks(self, shape: tuple[int, ...]) -> bool:
         """Whether an array of this shape is one vector, with a row for each column of blocks."""
         size = self._slots.shape[-1] if self._slots is not None and self._slots.ndim == 3 else 1
-        return size > 1 and shape == (self.shape[1] // size, size)
+        return shape == (self.shape[1] // size, size) and shape[0] != self.shape[1]
 
     def _on(self, device: str) -> "Matrix":
         if device == self._values.device:
@@ -206,4 +206,11 @@ def _product_in_kernel(a: Matrix, x: Any) -> Any:
     return out
 
 
+@ut.func
+def _diagonal_in_kernel(a: Matrix) -> Any:
+    _diagonal(a, out := np.empty(min(a.shape), a._values.dtype))
+    return out
+
+
+define(Matrix.diagonal, _diagonal_in_kernel)
 define(Matrix.__matmul__, _product_in_kernel)
