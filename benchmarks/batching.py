@@ -1,13 +1,20 @@
 """Per-sample gradients and Jacobians, beside JAX: `python -m benchmarks.batching`."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 
 import undertow as ut
+import undertow.jax
+import undertow.torch
 from benchmarks.timing import least, table
+
+TIMES = np.linspace(0, 1, 75)
 
 
 @ut.kernel
@@ -22,15 +29,58 @@ def recurrence_in_jax(rate: Any, series: Any) -> Any:
     return jax.lax.scan(lambda state, x: (jnp.sin(rate * state + x), None), 0.0, series)[0]
 
 
-def bratu(x: Any, exp: Any = ut.exp) -> Any:
-    return x[:-2] - 2 * x[1:-1] + x[2:] + 1e-4 * exp(x[1:-1])
+def bratu(x: Any, m: Any = ut) -> Any:
+    return x[:-2] - 2 * x[1:-1] + x[2:] + 1e-4 * m.exp(x[1:-1])
+
+
+@ut.kernel
+def bratu_kernel(x):
+    out = np.empty(len(x) - 2)
+    for i in ut.parallel(len(out)):
+        out[i] = x[i] - 2 * x[i + 1] + x[i + 2] + 1e-4 * ut.exp(x[i + 1])
+    return out
+
+
+def coupled(x: Any, m: Any = ut) -> Any:
+    return m.sin(x) * m.sum(x * x)
+
+
+def decay(p: Any, m: Any = ut) -> Any:
+    return p[0] * m.exp(-p[1] * TIMES) + p[2]
 
 
 def beside_jax(name: str, ours: Any, theirs: Any, *args: Any) -> list[Any]:
-    compiled, on_device = jax.jit(theirs), jax.device_put(args)
-    np.testing.assert_allclose(ours(*args), compiled(*on_device), rtol=1e-9, atol=1e-12)
-    times = least(lambda: ours(*args), lambda: compiled(*on_device).block_until_ready())
-    return [name, *times, times[1] / times[0]]
+    jitted, compiled, on_device = ut.jit(ours), jax.jit(theirs), jax.device_put(args)
+    for f in ours, jitted:
+        np.testing.assert_allclose(f(*args), compiled(*on_device), rtol=1e-9, atol=1e-12)
+    calls = lambda: ours(*args), lambda: jitted(*args)
+    return [name, *least(*calls, lambda: compiled(*on_device).block_until_ready())]
+
+
+def through_frameworks(data: Any) -> Iterator[list[Any]]:
+    """Yields the time of the per-sample gradients by each framework's own `vmap`."""
+    tensors = torch.tensor(0.9, dtype=torch.float64), torch.from_numpy(data)
+    arrays = jax.device_put((np.float64(0.9), data))
+    inside = torch.func.vmap(undertow.torch.wrap(ut.grad(recurrence)), (None, 0))
+    outside = torch.func.vmap(torch.func.grad(undertow.torch.wrap(recurrence)), (None, 0))
+    in_jax = jax.jit(jax.vmap(jax.grad(undertow.jax.wrap(recurrence)), (None, 0)))
+    mapped = ut.vmap(ut.grad(recurrence), (None, 0))
+    calls = {
+        "`ut.vmap(ut.grad(f))`": lambda: mapped(0.9, data),
+        "`torch.func.vmap(wrap(ut.grad(f)))`": lambda: inside(*tensors),
+        "`torch.func.vmap(torch.func.grad(wrap(f)))`": lambda: outside(*tensors),
+        "`jax.jit(jax.vmap(jax.grad(wrap(f))))`": lambda: in_jax(*arrays).block_until_ready(),
+    }
+    for call in calls.values():
+        np.testing.assert_allclose(call(), mapped(0.9, data))
+    times = least(*calls.values())
+    yield from ([name, ms, ms / times[0]] for name, ms in zip(calls, times, strict=True))
+
+
+def sparse(name: str, f: Any, x: Any) -> list[Any]:
+    kept, array = ut.jacobian(f, sparse=True), ut.asarray(x)
+    times = least(lambda: f(array), lambda: ut.jacobian(f, sparse=True)(x), lambda: kept(x))
+    return [name, *times, times[2] / times[0]]
 
 
 def main() -> None:
@@ -39,16 +89,20 @@ def main() -> None:
     data, x = rng.random((1000, 100)), rng.random(100_000)
     mapped = ut.vmap(ut.grad(recurrence), (None, 0))
     theirs = jax.vmap(jax.grad(recurrence_in_jax), (None, 0))
-    dense = jax.jacrev(lambda x: bratu(x, jnp.exp))
-    rows = [
-        beside_jax("1,000 gradients of 100 steps, `ut.vmap`", mapped, theirs, 0.9, data),
-        beside_jax("the same under `ut.jit`", ut.jit(mapped), theirs, 0.9, data),
-        beside_jax("dense Jacobian, 2,000 points", ut.jacobian(bratu), dense, x[:2000]),
-    ]
-    table(["float64, ms", "undertow", "JAX", "JAX / undertow"], rows)
-    sparse, array = ut.jacobian(bratu, sparse=True), ut.asarray(x)
-    whole, forward = least(lambda: sparse(x), lambda: bratu(array))
-    print(f"\nThe sparse Jacobian at 100,000 points took {whole / forward:.0f} forward runs.")
+    rows = [beside_jax("1,000 gradients of 100 steps", mapped, theirs, 0.9, data)]
+    for name, f, point in [
+        ("Jacobian of Bratu's residual, 1,998 x 2,000", bratu, x[:2000]),
+        ("Jacobian of `sin(x) * sum(x * x)`, 2,000 x 2,000", coupled, x[:2000]),
+        ("Jacobian of a decay, 75 x 3", decay, x[:3]),
+    ]:
+        rows.append(beside_jax(name, ut.jacobian(f), jax.jacfwd(partial(f, m=jnp)), point))
+    table(["float64, ms", "undertow", "under `ut.jit`", "`jax.jit`"], rows)
+    print()
+    table(["1,000 gradients of 100 steps", "ms", "times the first"], through_frameworks(data))
+    print()
+    headings = ["function, ms", "first Jacobian, ms", "later ones, ms", "later ones / function"]
+    rows = [sparse("array operations", bratu, x), sparse("one kernel", bratu_kernel, x)]
+    table(["Bratu, 100,000 points", *headings], rows)
 
 
 if __name__ == "__main__":
