@@ -1,5 +1,6 @@
 """vmap, vectorised Jacobians, and the masks that dropout draws under PyTorch's transforms."""
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd.functional import hessian, jacobian
@@ -93,6 +94,27 @@ def test_the_launches_do_not_grow_with_the_batch():
         counts.append(sum(row.launches for row in profile.rows))
     assert counts[0] == counts[1]
     assert_close(found, vmap(grad(lambda k, x: subjects.twin(torch, x, k).sum()), (None, 1))(X, xs))
+
+
+GAIN, TABLE = 2.0, np.ones(4)
+
+
+@ut.kernel
+def gained(x):
+    return GAIN * x
+
+
+@ut.kernel
+def weighted(x):
+    return TABLE * x
+
+
+def test_a_trace_is_not_reused_once_what_it_captured_has_changed(monkeypatch):
+    xs, functions = X.expand(2, 4), [vmap(ut.torch.wrap(f)) for f in (gained, weighted)]
+    for gain in 2.0, 2.0, 3.0:
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        TABLE[:] = gain
+        assert_close([f(xs) for f in functions], [gain * xs] * 2)
 
 
 def test_a_host_branch_takes_the_items_in_turn():

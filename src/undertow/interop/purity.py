@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from undertow.frontend.definitions.builtin import Builtin
-from undertow.frontend.definitions.func import Func
+from undertow.frontend.definitions.func import Func, Transformed
 from undertow.frontend.values.captures import Captures
 from undertow.runtime.array.host_array import Array
 from undertow.transforms.jitted import Jitted
@@ -64,6 +64,8 @@ class _Proof:
         if id(x) in self._seen:
             return True
         self._seen.add(id(x))
+        if isinstance(x, Transformed):
+            return self.is_pure(x.function) and getattr(x, "sparse", False) is False
         if isinstance(x, Func):
             if launcher := vars(x).get("_launcher"):
                 self.captures.tests += [each.is_current for each in launcher.current_captures()]

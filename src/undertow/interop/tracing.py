@@ -36,6 +36,7 @@ class TracedFunction:
 
     recorded: Trace
     is_replayable: bool
+    reads_other_arrays: bool  # If so, it holds them as they were when it was made.
 
     @property
     def output_specs(self) -> list[ArraySpec]:
@@ -69,14 +70,14 @@ def trace_with_captures(
 ) -> TracedFunction:
     """Traces a function that may add inputs as it runs. They follow those given by `specs`."""
     recorder = without_transforms(_PureRecorder)
-    impurities = recorder.impurities
+    impurities, readers = recorder.impurities, recorder.readers
 
     def body() -> list[Span]:
         results = f([*map(recorder.add_argument, specs)], recorder.add_argument)
         return [recorder.recorded_copy(span) for span in results]
 
     try:
-        return TracedFunction(recorder.record(body), not impurities)
+        return TracedFunction(recorder.record(body), not impurities, bool(readers))
     except ValueNeeded as error:
         raise ShapesUnknown(
             f"the shapes that `{name}` returns are needed before it runs, but its host "
@@ -86,13 +87,17 @@ def trace_with_captures(
 
 
 class _PureRecorder(Recorder):
-    """`impurities` lists the launches that write memory which others can reach."""
+    """`impurities` lists the launches that write memory which others can reach.
+
+    `readers` lists those that read such memory.
+    """
 
     is_recorder = False  # It takes no callbacks, and reads nothing afresh at a replay.
 
     def __init__(self) -> None:
         super().__init__()
         self.impurities: list[Program] = []
+        self.readers: list[Program] = []
         self._constants: dict[tuple[int, int], Buffer] = {}
 
     def add_argument(self, spec: ArraySpec) -> Span:
@@ -105,6 +110,8 @@ class _PureRecorder(Recorder):
         return copying.copy(span, super().launch)
 
     def launch(self, program: Program, slots: Slots) -> None:
+        if not all(self._is_own(slots[k]) for k in program.reads):
+            self.readers.append(program)
         is_constant = not any(slots[k].storage.is_traced for k in program.arrays)
         if not all(self._is_own(slots[k]) for k in program.writes):
             self.impurities.append(program)

@@ -3,7 +3,7 @@
 A call that has been traced makes the launches of `ut.vmap`. Any other takes the items in turn.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,8 @@ class TracedTarget(FunctionTarget):
     def __init__(self, f: Callable[..., Any], memory: int | None, trace: Trace | None) -> None:
         super().__init__(f, None, memory)
         self.trace = trace
+        # This has the call that maps it, or a derivative of it, over each kind of batch.
+        self.mapped: dict[Hashable, Computation] = {}
 
     def may_draw_seed(self, template: Any) -> bool:
         return False
@@ -63,18 +65,22 @@ def _map_trace(
     is_mapped = [axis is not None for _, axis in inputs]
     pairs = zip(specs_of(tensors), is_mapped, strict=True)
     items = [ArraySpec(x.shape[int(batched) :], x.dtype) for x, batched in pairs]
-    call = mapped_call(_trace_item(computation, items), is_mapped, computation.name)
-    *results, residual = apply(Computation(TracedTarget(call.f, None, None), call), tensors, None)
+    target, kind = computation.target, (computation.derivatives, *items, *is_mapped)
+    assert isinstance(target, TracedTarget)
+    if kind not in target.mapped:
+        trace = None if computation.derivatives else target.trace
+        call = mapped_call(trace or _trace_item(computation, items), is_mapped, computation.name)
+        target.mapped[kind] = Computation(TracedTarget(call.f, None, None), call)
+    *results, residual = apply(target.mapped[kind], tensors, None)
     return (*results,) if computation.derivatives else (*results, residual.expand(size, -1))
 
 
 def _trace_item(computation: Computation, specs: Sequence[ArraySpec]) -> Trace:
-    call, target, name = computation.call, computation.target, computation.name
+    call, name = computation.call, computation.name
     if computation.derivatives:
         f = differentiate(lambda spans: call(spans[:-1]), computation.derivatives)
         return optimised(tracing.trace(f, specs, name).recorded, keeps_errors=False)
-    assert isinstance(target, TracedTarget)
-    return target.trace or tracing.trace(call, specs, name).trace
+    return tracing.trace(call, specs, name).trace
 
 
 def _empty_results(

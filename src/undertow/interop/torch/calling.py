@@ -10,17 +10,14 @@ from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor, unwrap_if_dead
 from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_all_functorch_interpreters
 
-from undertow.interop import seeds, tracing
-from undertow.interop.captures import UndeclaredInput, intercept, undeclared_input
-from undertow.interop.functions import PLACEHOLDER, Call, extract_arrays, without_transforms
+from undertow.interop.captures import UndeclaredInput
+from undertow.interop.functions import Call, extract_arrays, without_transforms
 from undertow.interop.torch import autograd, captures, eager
-from undertow.interop.torch.batching import TracedTarget
-from undertow.interop.torch.computations import Computation, specs_of
+from undertow.interop.torch.computations import Computation
 from undertow.interop.torch.replaying import find_replay
 from undertow.interop.torch.targets import FunctionTarget, Target
-from undertow.interop.torch.tensors import as_tensor, spec_of
-from undertow.runtime.array.host_array import Array, wrap
-from undertow.runtime.memory.storage import Span
+from undertow.interop.torch.tensors import as_tensor
+from undertow.interop.torch.traced import call_trace
 
 
 def _is_array(x: Any) -> bool:
@@ -39,7 +36,7 @@ def call(target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     computation = _describe(target, template, tensors)
     if _is_worth_mapping(target, tensors):
         with contextlib.suppress(UndeclaredInput):  # It has no trace, so it runs for each item.
-            return computation.call.unflatten(_call_trace(computation, tensors))
+            return computation.call.unflatten(call_trace(computation, tensors))
     # TorchScript's tracer crashes if it carries on after an operator has raised.
     if target.is_operator or torch._C._get_tracing_state():
         results = _apply_with_seed(computation, tensors)[:-1]
@@ -127,47 +124,4 @@ def _recover(
         raise error
     if captures.is_compiling():  # The graph cannot be given another input.
         _leave_to_eager_mode(str(error))
-    return _call_trace(computation, tensors)
-
-
-def _call_trace(computation: Computation, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Traces a call, and returns the results of a node that replays it."""
-    trace, captured = _trace(computation, tensors)
-
-    def replay(*arrays: Array) -> list[Array]:
-        return [wrap(span) for span in trace([array._span for array in arrays])]
-
-    replay.__name__ = computation.name
-    inputs = [*tensors, *captured]
-    target = TracedTarget(replay, computation.target.memory, trace.trace)
-    replayed = Computation(target, Call(replay, ([PLACEHOLDER] * len(inputs), {})))
-    return autograd.apply(replayed, inputs)[:-1]
-
-
-def _trace(
-    computation: Computation, tensors: Sequence[Tensor]
-) -> tuple[tracing.TracedFunction, list[Tensor]]:
-    """Traces a call under the caller's transforms. Returns the trace and its added inputs."""
-    captured: list[Tensor] = []
-
-    def run(spans: Sequence[Span], add_input: tracing.AddInput) -> list[Span]:
-        def add(tensor: Tensor) -> Span:
-            captured.append(tensor)
-            return add_input(spec_of(tensor))
-
-        def capture(tensor: Tensor, number: int) -> Span | None:
-            return add(captures.snapshot(tensor)) if captures.is_tracked(tensor) else None
-
-        with (
-            intercept(captures.NumberingHook(capture)),
-            seeds.Stream(lambda: wrap(add(eager.draw_seed()))),
-        ):
-            return computation.call(spans)
-
-    try:
-        trace = tracing.trace_with_captures(run, specs_of(tensors), computation.name)
-    except tracing.ShapesUnknown as error:
-        raise undeclared_input(computation.name, "PyTorch") from error.__cause__
-    if not trace.is_replayable:
-        raise undeclared_input(computation.name, "PyTorch")
-    return trace, captured
+    return call_trace(computation, tensors)

@@ -28,6 +28,7 @@ class Target:
     handle: str
     f: Callable[..., Any]
     # Each kind of call has its `Replay`, or None if it has come once, or False if it can have none.
+    # `traced` keeps its traces here too.
     replays: dict[Hashable, Any]
     memory: int | None = None
     is_operator = False
