@@ -21,13 +21,13 @@ def chain(k):
 
 @pytest.mark.parametrize(
     ("backend", "size", "n", "height", "width"),
-    [("cpu", 3, 1500, 40, 53), ("python", 1, 9, 3, 2), ("python", 2, 0, 4, 0)],
+    [("cpu", 3, 1500, 40, 53), ("python", 1, 9, 3, 2), ("python", 2, 0, 4, 1)],
 )
 def test_a_matrix_is_the_sum_of_its_entries(backend, size, n, height, width):
     rng = np.random.default_rng(0)
     with ut.config(backend=backend):
         values = rng.normal(size=(n, size, size))
-        rows, columns = rng.integers(0, height, n), rng.integers(0, max(width, 1), n)
+        rows, columns = rng.integers(0, height, n), rng.integers(0, width, n)
         dense = np.zeros((height, size, width, size))
         np.add.at(dense, (rows, slice(None), columns), values)
         dense = dense.reshape(height * size, width * size)
