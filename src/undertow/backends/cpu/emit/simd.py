@@ -195,8 +195,13 @@ class Simd:
         number = None if not y.is_constant else int(y.text)
         if code == "mul" and number is not None and not y_step and abs(x_step * number) < 1 << 32:
             return out.binary(code, x, y), x_step * number, []
+        if code in ("mul", "floordiv", "mod") and not (x_step or y_step):
+            return arithmetic(out, code, I64, [x, y], I64), 0, []
         if x_step != 1 or y_step:
             return None
+        if code == "floordiv":  # A quotient is the same in all lanes, unless the remainder wraps.
+            remainder = self._linear("mod", a, b)
+            return remainder and (arithmetic(out, code, I64, [x, y], I64), 0, remainder[2])
         if code == "max":
             return x, 1, [out.compare("icmp sge", x, y)]
         # A mask of low bits, or a remainder, is linear as long as no lane wraps around.

@@ -18,7 +18,7 @@ from undertow.backends.cpu.layout.packing import Slice, find_slices
 from undertow.backends.cpu.layout.rows import row_axes
 from undertow.backends.interface import Contiguity
 from undertow.caching import cached_property
-from undertow.ir.nodes import Block, Op, Value
+from undertow.ir.nodes import Block, Const, Op, Value
 from undertow.ir.operations import ACCESSES, LOOPS
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F64
@@ -196,7 +196,7 @@ class _Candidate:
             elif op.code in ACCESSES:
                 total += self.access_cost(op)
             elif op.code in ("floordiv", "mod") and op.result in self.varying:
-                linear = op.code == "mod" and self.step(op.result) == 1
+                linear = self.step(op.result) == 1 or self._is_nearly_uniform(op)
                 total += scalar_cost(op) * (1 if linear else self.lanes)
             else:
                 total += scalar_cost(op) * (2 if op.code == "index" else 1)
@@ -237,6 +237,8 @@ class _Candidate:
             op = monomial[0].op
             if monomial == (self.counter,):
                 step += c
+            elif len(monomial) == 1 and op and self._is_nearly_uniform(op):
+                continue
             elif len(monomial) == 1 and op and op.code in _NEARLY_LINEAR:
                 if [self.step(arg) for arg in op.args[:2]] not in ([1, 0], [0, 1]):
                     return None
@@ -244,6 +246,13 @@ class _Candidate:
             else:
                 return None
         return step
+
+    def _is_nearly_uniform(self, op: Op) -> bool:
+        """Whether it is a leading part of a flat index, which changes only at the end of a row."""
+        if op.code not in ("floordiv", "mod") or isinstance(op.args[1], Const):
+            return False
+        steps = [self.step(arg) for arg in op.args]
+        return steps == [0, 0] or (steps == [1, 0] and op.code == "floordiv")
 
 
 def _is_unit(steps: Sequence[int | None]) -> bool:
