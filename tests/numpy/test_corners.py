@@ -194,6 +194,12 @@ def test_einsum_calls_blas_for_a_product_of_matrices():
     assert "gemm" not in ut.kernel(lambda a, x: np.einsum("ij,j", a, x)).inspect(A, X)
 
 
+def test_a_few_rows_times_a_large_matrix():
+    rng = np.random.default_rng(0)
+    a, b = rng.random((3, 9001), np.float32), rng.random((9001, 250), np.float32)
+    assert_allclose(ut.kernel(lambda a, b: a @ b)(a, b), a.astype(float) @ b, 1e-6)
+
+
 def test_a_gpu_multiplies_matrices_itself():
     product = ut.kernel(lambda a, b: a @ b)
     assert "gemm" in product.inspect(A, B)

@@ -38,13 +38,42 @@ from undertow.language.numpy.reductions import float_sums
 
 # In a stack of matrices, a product with fewer multiplications is not worth a call of BLAS.
 _LEAST_STACKED_WORK = 2048
+# Loops beat BLAS if the left matrix has fewer rows than this, and the right one more elements.
+_FEW_ROWS, _BEYOND_CACHE = 9, 1 << 21
+_TERMS_IN_BLOCK = 1024  # Summing in blocks keeps rounding errors as small as BLAS's.
 
 
 @Routine
 def _gemm(a: Any, b: Any, c: Any, *, flip_a: bool, flip_b: bool) -> None:
     """Adds `a @ b` to `c`. A flipped operand is transposed first."""
-    rows, columns = c.shape
-    inner = a.shape[0 if flip_a else 1]
+    margin = min(_FEW_ROWS - len(a), b.size - _BEYOND_CACHE)
+    # The backend settles a test of this form when compiling, and so can omit the loops.
+    if flip_a or flip_b or is_complex(c) or max(margin, 0) == 0:
+        _call_gemm(a, b, c, flip_a, flip_b)
+    else:
+        _add_product_of_few_rows(a, b, c)
+
+
+def _add_product_of_few_rows(a: Any, b: Any, c: Any) -> None:
+    """Reads `b` once and in order. BLAS would spend most of its time making a copy of it."""
+
+    def add_block(first: Any) -> None:
+        totals = np.zeros(c.shape, c.dtype)
+
+        def add_terms(index: Shape) -> None:
+            k, j = first + index[0], index[1]
+            for i in range(len(a)):
+                put(totals, (i, j), item(a, (i, k)) * item(b, (k, j)), "add")
+
+        for_each((min(len(b) - first, _TERMS_IN_BLOCK), b.shape[1]), add_terms)
+        add_to(c, totals)
+
+    for first in range(0, len(b), _TERMS_IN_BLOCK):
+        add_block(first)
+
+
+def _call_gemm(a: Any, b: Any, c: Any, flip_a: bool, flip_b: bool) -> None:
+    (rows, columns), inner = c.shape, a.shape[0 if flip_a else 1]
     # Fortran sees each matrix transposed, so it is asked for `b.T @ a.T`.
     letters = "T" if flip_b else "N", "T" if flip_a else "N"
     operands = b, max(b.shape[1], 1), a, max(a.shape[1], 1)
