@@ -109,3 +109,15 @@ def test_views_reach_a_func_that_is_called_at_many_places():
             scale(part)
 
     agrees((X, WIDE))(scale_parts)()
+
+
+def test_the_host_works_out_a_size_that_is_a_power():
+    @ut.kernel
+    def levels(k, base):
+        return np.ones(base**3 - base ** len(k[:2])), np.ones(2**base), base**k
+
+    for backend in ("cpu", "cuda-sim"):
+        with ut.config(backend=backend):
+            first, second, powers = ut.jit(levels)(np.arange(0, 90, 3), 3)
+        assert (len(first), len(second)) == (18, 8)
+        assert np.array_equal(powers, 3 ** np.arange(0, 90, 3))

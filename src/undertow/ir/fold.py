@@ -145,6 +145,7 @@ _RULES: dict[str, Callable[..., Value | None]] = {
     "div": _div,
     "floordiv": _floordiv,
     "mod": _mod,
+    "ipow": lambda emit, x, n: emit("shl", 1, emit("max", n, 0)) if _is(x, 2) else None,
     "and": _and,
     "or": _or,
     "select": _select,

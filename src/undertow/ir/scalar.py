@@ -144,6 +144,8 @@ SCALAR: dict[str, Scalar] = {
     # The attr describes that singular point, and `debug=True` warns of it.
     "singular": Scalar(2, "f", lambda a, b: a, 0),
     "sub_saturated": Scalar(2, "i", _sub_saturated, 2),
+    # It is an integer to the power of another, and 1 if that is negative.
+    "ipow": Scalar(2, "i", lambda a, n: np.power(a, max(n, type(n)(0))), 20),
     "floordiv": Scalar(2, "iu", np.floor_divide, 20),
     "mod": Scalar(2, "iu", np.mod, 20),
     "and": Scalar(2, "biu", np.bitwise_and),

@@ -91,6 +91,8 @@ def _integer(out: FunctionBuilder, code: str, dtype: DType, a: Operand, *rest: O
             return out.intrinsic(f"{sign}{code}", a, *rest)
         case "sub_saturated":
             return out.intrinsic("ssub.sat", a, *rest)
+        case "ipow":
+            return _power(out, dtype, a, *rest)
         case "floordiv" | "mod":
             return _divide(out, dtype, a, *rest)[code == "mod"]
         case "shr" if sign == "s":
@@ -100,6 +102,25 @@ def _integer(out: FunctionBuilder, code: str, dtype: DType, a: Operand, *rest: O
             shifted = out.binary("shl" if code == "shl" else "lshr", a, *rest)
             return out.select(fits, shifted, number(0))
     return out.binary(code, a, *rest)
+
+
+def _power(out: FunctionBuilder, dtype: DType, base: Operand, exponent: Operand) -> Operand:
+    """Squares repeatedly, until no lane has a bit of its exponent left."""
+    zero, one = literal(0, dtype, base.lanes), literal(1, dtype, base.lanes)
+    all_lanes = f"i{8 * dtype.size * (base.lanes or 1)}"
+
+    def step(product: Operand, square: Operand, bits: Operand) -> Sequence[Operand]:
+        is_odd = out.compare("icmp ne", out.binary("and", bits, one), zero)
+        product = out.select(is_odd, out.binary("mul", product, square), product)
+        bits = out.binary("lshr", bits, one)
+        again = out.compare(
+            "icmp ne", out.convert("bitcast", bits, all_lanes), Operand(all_lanes, "0")
+        )
+        return again, product, out.binary("mul", square, square), bits
+
+    return out.loop(
+        Operand("i1", "true"), [one, base, out.intrinsic("smax", exponent, zero)], step
+    )[0]
 
 
 def _divide(out: FunctionBuilder, dtype: DType, a: Operand, b: Operand) -> tuple[Operand, Operand]:

@@ -304,7 +304,7 @@ def _complex_power(b: Builder, base: Value, y: Scalar) -> Value:
     if not kind_of(y).dtype.is_integer:
         return b("pow", base, convert(b, y, base.dtype))
     count = as_index(b, y, "")
-    product = _integer_power(b, base, b("abs", count))
+    product = _by_squaring(b, base, b("abs", count))
     return b.branch(b("lt", count, 0), lambda: [b("div", 1, product)], lambda: [product])[0]
 
 
@@ -316,17 +316,22 @@ def _repeated_product(b: Builder, base: Value, exponent: int) -> Value:
     return b("mul", square, base) if exponent % 2 else square
 
 
-def _integer_power(b: Builder, base: Value, exponent: Value) -> Value:
-    """Raises to a run-time power, by repeated squaring."""
-    message = "an integer cannot be raised to the negative power {}; make either one a float"
-    check(b, b("le", 0, exponent), ValueError, message, exponent)
+def _by_squaring(b: Builder, base: Value, exponent: Value) -> Value:
+    """Returns `base ** exponent`."""
     inits = (const(1, base.dtype), base, exponent)
-    with b.block([Value(I64), *(Value(v.type) for v in inits)], is_loop=True) as block:
+    types = [I64, *(v.type for v in inits)]
+    with b.block([Value(type) for type in types], is_loop=True) as block:
         _, product, square, bits = block.params
         product = b("select", b("ne", b("and", bits, 1), 0), b("mul", product, square), product)
         block.yields = (b("lt", 1, bits), product, b("mul", square, square), b("shr", bits, 1))
-    types = [I64, *(v.type for v in inits)]
-    return b.emit("while", (b("lt", 0, exponent), *inits), types, (block,)).results[1]
+    starts = b("lt", 0, exponent)
+    return b.emit("while", (starts, *inits), types, (block,)).results[1]
+
+
+def _integer_power(b: Builder, base: Value, exponent: Value) -> Value:
+    message = "an integer cannot be raised to the negative power {}; make either one a float"
+    check(b, b("le", 0, exponent), ValueError, message, exponent)
+    return b.cast(b("ipow", b.cast(base, I64), exponent), base.dtype)
 
 
 def compare(b: Builder, code: str, x: Scalar, y: Scalar) -> Scalar:
