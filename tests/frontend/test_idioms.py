@@ -140,7 +140,18 @@ def test_attributes_and_options_of_arrays(m, x, method):
     sign = 1 if x[:1] > 0 and method.startswith("rk") else -1
     facts = np.isscalar(sign), np.issubdtype(x.dtype, np.floating), round(x[1], 1)
     converted = np.array(x, ndmin=2), x.astype(int, copy=False), m[0].tolist()
-    return logs, diagonal, filled, m[tuple(key)], np.r_[x, sign], np.c_[x, x], facts, converted
+    picked = m[range(len(m)), [k % 3 for k in range(len(m))]], np.sqrt(range(len(x))) * range(7)
+    return (
+        picked,
+        logs,
+        diagonal,
+        filled,
+        m[tuple(key)],
+        np.r_[x, sign],
+        np.c_[x, x],
+        facts,
+        converted,
+    )
 
 
 def test_numba():

@@ -183,3 +183,38 @@ def test_a_loop_over_a_list_would_not_see_a_change(x):
     items = [1.0, 2.0]
     for item in items:  # here
         items[1] = item * x[0]
+
+
+@agrees((X, M))
+def test_slices_joins_and_other_methods(x, m):
+    rows, order = [], [1.0]
+    for k in range(len(m)):
+        rows.append(np.outer(m[k], x))
+    order.extend((2.0, x[0]))
+    order += [order.pop(0)]
+    order.insert(-1, 7.0)
+    order.reverse()
+    joined = np.concatenate(rows, axis=1), np.vstack(rows), np.stack(rows[::-2], -1)
+    return joined, rows[-2:][0], order
+
+
+def test_each_lane_has_its_own_list():
+    @ut.kernel
+    def signs(x, out):
+        for i in ut.parallel(len(x)):
+            marks = []
+            while len(marks) < 2:
+                marks.append(0.5)
+            if x[i] > 0:
+                marks.append(1.0)
+                out[i] = 1
+            else:
+                marks.append(-1.0)
+            for j in range(i):
+                marks.append(x[j])
+            out[i] += sum(marks)
+
+    for backend in ("cpu", "cuda-sim"):
+        with ut.config(backend=backend):
+            signs(X, out := np.zeros(7))
+        assert np.allclose(out, np.where(X > 0, 3, 0) + np.cumsum(X) - X)

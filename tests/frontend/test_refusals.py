@@ -112,16 +112,9 @@ def test_named_iterator(x):
 
 
 @fails("list cannot be changed")
-def test_list_append():
+def test_list_cleared():
     items = []
-    items.insert(0, 1)  # here
-
-
-@fails("list cannot be changed")
-def test_list_extended_in_place():
-    items = alias = [1]
-    items += [2]  # here
-    return alias
+    items.clear()  # here
 
 
 @fails("takes no decorator")

@@ -139,7 +139,7 @@ def test_operators_methods_and_properties(x):
 def test_items_of_structs_and_methods_of_named_tuples(ring, span):
     ring[9] = ring[-8] + len(ring)
     ring[10] += 2.0
-    return 7.0 in ring, 6.5 not in ring, (span | Span(ring[1], 0.5)).width()
+    return 7.0 in ring, 6.5 not in ring, (span | span._replace(low=ring[1])).width()
 
 
 @fails("not defined for a float and a Dual.*__rtruediv__")

@@ -1,5 +1,6 @@
 """Finds the values that differ between the SIMD lanes of a vector loop."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from undertow.ir.nodes import Block, Op, Value, carried
@@ -11,12 +12,14 @@ def varying_values(body: Block, sources: Iterable[Value]) -> set[Value]:
 
     An array in the result needs a copy for each lane. A value that is the same in all lanes that
     compute it is uniform, even under a varying branch. So is a tape of such values, because no row
-    is written twice and a lane reads only the rows that it wrote.
+    is written twice and a lane reads only the rows that it wrote. That needs it to have one store:
+    with two, lanes that take different branches could write the same row.
     """
     varying = set(sources)
     ops = list(body.walk())
-    tapes = {op.result for op in ops if op.code == "tape"}
-    varying.update(op.result for op in ops if op.code in ALLOCATIONS and op.code != "tape")
+    stores = Counter(op.args[0] for op in ops if op.code in WRITES)
+    tapes = {op.result for op in ops if op.code == "tape" and stores[op.result] < 2}
+    varying.update(op.result for op in ops if op.code in ALLOCATIONS and op.result not in tapes)
     while True:
         before = len(varying)
         for op in ops:

@@ -15,18 +15,20 @@ import numpy as np
 from undertow.frontend.arrays import access, tensors, views, whole_arrays
 from undertow.frontend.control import rebinding
 from undertow.frontend.control.retracing import traces
-from undertow.frontend.control.sequences import rows_of
+from undertow.frontend.control.sequences import Items, length, rows_of, unpack
 from undertow.frontend.definitions.source import facts, jumps
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
+    MOST_ITEMS,
     Cell,
     Dict,
     GrowingList,
     Kind,
     List,
     LocalList,
+    Number,
     Scalar,
     Struct,
     Tensor,
@@ -44,6 +46,7 @@ from undertow.ir.types import ArrayType, DType
 
 Loop = ast.For | ast.While
 
+METHODS = ("extend", "insert", "pop", "reverse")
 _PREALLOCATE = "make an array of the greatest size, and assign its rows"
 
 
@@ -71,6 +74,21 @@ def append(context: Context, name: str, item: Any) -> None:
     else:
         assert cell and isinstance(items, List)
         _replace_list(context, cell, LocalList((*items, item)))
+
+
+def change(context: Context, cell: Cell, method: str, *args: Any) -> Any:
+    """Traces one of `METHODS` on the list in the variable `cell`, whose length is constant."""
+    items = list(cell.value)
+    if method == "extend":
+        args = tuple(unpack(context, x) for x in args)
+    elif args and (position := known(args[0])) is not None:
+        args = (position, *args[1:])
+    try:
+        result = getattr(items, method)(*args)
+    except (TypeError, IndexError):
+        raise change_refusal() from None
+    _replace_list(context, cell, LocalList(items))
+    return result
 
 
 def assign(context: Context, cell: Cell, key: Any, item: Any) -> None:
@@ -104,17 +122,41 @@ def change_refusal() -> Unsupported:
 
 def repeated(context: Context, item: Scalar, count: Scalar) -> GrowingList:
     """Returns `[item] * count`, for a count that is not a small constant."""
-    b = context.b
-    size = b("max", numbers.as_index(b, count, "the length of a list"), 0)
-    rows = GrowingList("", List(), Cell(number(size, weak=True)), b.open_block, size)
-    rows.dtype, rows.extents = kind_of(item).dtype, []
-    rows.array = context.call(np.full, (rows.count.value, item), {})
+    size = numbers.binary(
+        context.b,
+        "max",
+        number(numbers.as_index(context.b, count, "the length of a list"), True),
+        0,
+    )
+    return of_rows(context, context.call(np.full, (size, item), {}))
+
+
+def of_rows(context: Context, array: View) -> GrowingList:
+    """Returns the list of the rows of a new array."""
+    count, *extents = access.dims(context.b, array)
+    rows = GrowingList("", List(), Cell(number(count, weak=True)), context.b.open_block, count)
+    rows.dtype, rows.extents, rows.array = array.dtype, extents, array
+    array.memory.holds_a_list = True
     return rows
 
 
 def as_array(context: Context, rows: GrowingList) -> View:
     """Returns a new array whose rows are the items."""
     return whole_arrays.copy(context, rows_of(context.b, rows))
+
+
+def arrays_for_sequences(context: Context, values: Sequence[Any]) -> list[Any]:
+    """Returns `values` with an array for each range or list of run-time length, as NumPy would."""
+
+    def convert(x: Any) -> Any:
+        if isinstance(x, Items) and x.is_range:
+            if 0 < (known(x.count) or 0) <= MOST_ITEMS:  # It may list axes, which must be constant.
+                return List(unpack(context, x))
+            count = numbers.value_of(context.b, length(context, x))
+            return whole_arrays.generate(context, [count], lambda k: x.item(Number(k[0], True)))
+        return as_array(context, x) if isinstance(x, GrowingList) else x
+
+    return [convert(x) for x in values]
 
 
 def _replace_list(context: Context, cell: Cell, new: LocalList | GrowingList) -> None:
@@ -148,7 +190,9 @@ def refuse_changes_to_sequence(context: Context, node: ast.For) -> None:
     sequences = [context.frame.find(x.id) for x in given if isinstance(x, ast.Name)]
     held = [cell.value for cell in sequences if cell and isinstance(cell.value, List | GrowingList)]
     for part in ast.walk(node) if held else ():
-        cell = context.frame.find(appended_name(part) or _assigned_name(part) or "")
+        method_of = getattr(part, "value", None) if getattr(part, "attr", "") in METHODS else None
+        name = appended_name(part) or _assigned_name(part) or getattr(method_of, "id", "")
+        cell = context.frame.find(name)
         if cell and any(cell.value is x for x in held):
             if appended_name(part) or isinstance(cell.value, List):
                 verb = "appends to" if appended_name(part) else "changes"
@@ -202,7 +246,7 @@ def _capacity(
     sites, spare = (_changes(each)[0].count(name) for each in (node, root))
     others = (x for x in facts(root).loops if x is not node and node not in facts(x).loops)
     is_bounded = (count or not sites) and not any(name in _changes(x)[0] for x in others)
-    if not (is_bounded or context.in_parallel):
+    if not is_bounded:
         return None
     return b("add", b("mul", b("max", count or ZERO, 0), sites), first + spare)
 

@@ -16,12 +16,17 @@ from undertow.frontend.arrays import (
 )
 from undertow.frontend.control import lists, sequences
 from undertow.frontend.functions import derivatives, routines
-from undertow.frontend.syntax import elementwise, formatting, library, standard_names, subscripts
+from undertow.frontend.syntax import (
+    elementwise,
+    formatting,
+    library,
+    standard_names,
+    stores,
+)
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
-    GrowingList,
     Number,
     Scalar,
     Tensor,
@@ -70,12 +75,8 @@ def _array(
         rank = len(made.extents if isinstance(made, View) else tensors.shape_of(made))
         added = tuple(range(known(ndmin) - rank))
         return context.call(np.expand_dims, (made, added), {}) if added else made
-    if isinstance(object, GrowingList):
-        object = lists.as_array(context, object)
-    if isinstance(object, tuple) and any(isinstance(x, GrowingList) for x in object):
-        object = tuple(
-            lists.as_array(context, x) if isinstance(x, GrowingList) else x for x in object
-        )
+    if isinstance(object, tuple):
+        object = tuple(lists.arrays_for_sequences(context, object))
     if isinstance(object, tuple) and not any(mutables(object)):
         if any(map(whole_arrays.is_long, leaves(object))):
             object = context.call(np.stack, (object,), {})
@@ -134,7 +135,7 @@ def _limits(kind: type, context: Context, dtype: Any) -> Any:
 
 MEANINGS: dict[str, Meaning] = {
     **{
-        f"atomic_{code}": partial(subscripts.atomic, f"atomic_{code}")
+        f"atomic_{code}": partial(stores.atomic, f"atomic_{code}")
         for code in ("add", "mul", "min", "max")
     },
     **{
@@ -146,8 +147,8 @@ MEANINGS: dict[str, Meaning] = {
     **vector_builtins.MEANINGS,
     **primitives.MEANINGS,
     **scratch.MEANINGS,
-    "atomic_cas": subscripts.atomic_cas,
-    "atomic_exchange": subscripts.atomic_exchange,
+    "atomic_cas": stores.atomic_cas,
+    "atomic_exchange": stores.atomic_exchange,
     "call_by_name": library.call_by_name,
     "fortran": routines.call_fortran,
     "jvp": derivatives.jvp,

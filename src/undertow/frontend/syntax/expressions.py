@@ -19,6 +19,7 @@ from undertow.frontend.syntax import (
     formatting,
     generators,
     methods,
+    operators,
     standard_library,
     subscripts,
 )
@@ -168,7 +169,7 @@ def _binary(context: Context, node: ast.BinOp) -> Any:
             values.append(context.evaluate(part))
         elif has_operands:
             context.move_to(part.lineno)
-            values[-2:] = [subscripts.combine(context, OPERATORS[type(part.op)], *values[-2:])]
+            values[-2:] = [operators.combine(context, OPERATORS[type(part.op)], *values[-2:])]
         else:
             pending += [(part, True), (part.right, False), (part.left, False)]
     return values[0]
@@ -312,6 +313,10 @@ def call(context: Context, node: ast.Call) -> Any:
     if (name := lists.appended_name(node)) and (cell := context.frame.find(name)):
         if isinstance(cell.value, List | GrowingList):
             return lists.append(context, name, context.evaluate(node.args[0]))
+    match node:
+        case ast.Call(ast.Attribute(ast.Name(name), method), given, []) if method in lists.METHODS:
+            if (cell := context.frame.find(name)) and isinstance(cell.value, List):
+                return lists.change(context, cell, method, *_items(context, given))
     function, given = context.evaluate(node.func), node.args
     if generators.is_reduction(meaning := meaning_of(function), node):
         function, given = (
@@ -331,6 +336,10 @@ def call(context: Context, node: ast.Call) -> Any:
         kwargs |= given_by_name
     if args and isinstance(args[0], Generator | GrowingList):
         function, args, kwargs = _over_loop(context, node, function, args, kwargs)
+    if isinstance(function, np.ufunc) or str(getattr(function, "__module__", "")).startswith(
+        "numpy"
+    ):
+        args = tuple(lists.arrays_for_sequences(context, args))
     passed = (node.func, *node.args, *(keyword.value for keyword in node.keywords))
     names = {*map(root_name, passed)}
     if "super" in names_in(node.func):  # It passes `self`.
@@ -349,12 +358,8 @@ def _over_loop(
     if len(rest) <= (meaning == "python_sum") and not kwargs:
         if reduction := generators.of_items(meaning, node):
             return Closure.define(context, reduction), tuple(rest), {"__items": items}
-    if isinstance(items, Generator):
-        return standard_library.numbered if function is enumerate else function, args, kwargs
-    if not str(getattr(function, "__module__", "")).startswith("numpy"):
-        return function, args, kwargs
-    is_stack = function is np.stack and not (rest or kwargs)
-    return np.asarray if is_stack else function, (lists.as_array(context, items), *rest), kwargs
+    is_numbered = isinstance(items, Generator) and function is enumerate
+    return standard_library.numbered if is_numbered else function, args, kwargs
 
 
 def _walrus(context: Context, node: ast.NamedExpr) -> Any:

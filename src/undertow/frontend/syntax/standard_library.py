@@ -10,7 +10,7 @@ import numpy as np
 from undertow.frontend.definitions.builtin import Builtin, define
 
 _NOTHING = object()
-_map_elements = Builtin("map_elements", id)
+_map_elements, _require = Builtin("map_elements", id), Builtin("require", id)
 
 
 def numbered(items: Any, start: Any = 0) -> Any:
@@ -32,6 +32,14 @@ def to_list(a: Any) -> Any:
     if a.ndim == 0:
         return a.item()
     return [to_list(row) for row in a]
+
+
+def replace_items(items: Any, /, **changes: Any) -> Any:
+    """Implements `_replace` of a named tuple."""
+    _require(all([name in items._fields for name in changes]), ValueError, "no such field")  # noqa: C419
+    return type(items)(
+        *[changes.get(*pair) for pair in zip(type(items)._fields, items, strict=True)]
+    )
 
 
 def get(mapping: Any, key: Any, default: Any = None) -> Any:
@@ -116,6 +124,13 @@ def _pairwise(items: Any, /) -> Any:
         previous = item
 
 
+def _accumulate(items: Any, func: Any = operator.add) -> Any:
+    result = None
+    for item in items:
+        result = item if result is None else func(result, item)
+        yield result
+
+
 def _count(start: Any = 0, step: Any = 1) -> Any:
     while True:
         yield start
@@ -166,6 +181,7 @@ _DEFINITIONS: dict[Any, Any] = {
     itertools.product: _product,
     itertools.combinations: _combinations,
     itertools.pairwise: _pairwise,
+    itertools.accumulate: _accumulate,
     itertools.count: _count,
     itertools.chain: _chain,
     np.ndenumerate: _ndenumerate,

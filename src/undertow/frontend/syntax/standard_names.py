@@ -13,7 +13,13 @@ from undertow.frontend.arrays import scratch, tensors, vector_builtins, whole_ar
 from undertow.frontend.control import sequences
 from undertow.frontend.definitions.builtin import Builtin, define
 from undertow.frontend.functions import calls
-from undertow.frontend.syntax import elementwise, formatting, methods, standard_library, subscripts
+from undertow.frontend.syntax import (
+    elementwise,
+    formatting,
+    methods,
+    operators,
+    standard_library,
+)
 from undertow.frontend.unsupported import mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -129,7 +135,7 @@ def _python_sum(context: Context, items: Any, start: Any = 0) -> Any:
     if not sequences.has_constant_length(context, items):
         return context.call(standard_library.total, (items, start), {})
     return reduce(
-        partial(subscripts.combine, context, "add"), sequences.unpack(context, items), start
+        partial(operators.combine, context, "add"), sequences.unpack(context, items), start
     )
 
 
@@ -155,7 +161,7 @@ def _list(context: Context, items: Any = ()) -> Any:
 
 
 def _divmod(context: Context, x: Any, y: Any) -> Any:
-    return tuple(tensors.binary(context.b, code, x, y) for code in ("floordiv", "mod"))
+    return tuple(whole_arrays.binary(context, code, x, y) for code in ("floordiv", "mod"))
 
 
 def _ndindex(context: Context, *shape: Any) -> sequences.Items:

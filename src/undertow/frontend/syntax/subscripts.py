@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import types
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +11,6 @@ import numpy as np
 from undertow.frontend.arrays import (
     access,
     choices,
-    reshaping,
     selections,
     slices,
     struct_arrays,
@@ -21,17 +19,14 @@ from undertow.frontend.arrays import (
 )
 from undertow.frontend.arrays.selections import Selection
 from undertow.frontend.control import lists, sequences
-from undertow.frontend.control.branches import branch, switch
+from undertow.frontend.control.branches import switch
 from undertow.frontend.control.sequences import Items, rows_of
-from undertow.frontend.definitions.builtin import Builtin, ScalarType, scalar_type
-from undertow.frontend.definitions.func import Func
 from undertow.frontend.definitions.source import root_name
 from undertow.frontend.definitions.vector import COMPONENTS
-from undertow.frontend.syntax import elementwise, formatting, methods, standard_library
-from undertow.frontend.syntax.methods import Accessor, Method
+from undertow.frontend.syntax import attributes, elementwise, methods
+from undertow.frontend.syntax.methods import Accessor
 from undertow.frontend.unsupported import UnassignedError, Unsupported, mistyped
 from undertow.frontend.values import numbers
-from undertow.frontend.values.captures import MISSING
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.holes import Hole
 from undertow.frontend.values.traced import (
@@ -41,9 +36,7 @@ from undertow.frontend.values.traced import (
     List,
     LocalList,
     MaybeAssigned,
-    Number,
     Scalar,
-    Scoped,
     Struct,
     Tensor,
     View,
@@ -52,11 +45,7 @@ from undertow.frontend.values.traced import (
     known,
     quoted,
 )
-from undertow.ir.nodes import TRUE, Value
-
-_METHODS = {"copy", "astype", "sum", "mean", "dot", "any", "all", "trace", "conjugate"}
-_RENAMED = {"min": "amin", "max": "amax", "conj": "conjugate"}
-_PARTS = {"real": 0, "imag": 1}
+from undertow.ir.nodes import Value
 
 
 @dataclass
@@ -131,13 +120,13 @@ def locate(context: Context, node: ast.expr) -> Any:
         return _subscript(context, base, list(key) if is_several else [key], name, key)
     if node.attr in COMPONENTS and _rank(base) == 1:
         return _subscript(context, base, [COMPONENTS[node.attr]], name, None)
-    if node.attr in _PARTS and isinstance(base, View):
+    if node.attr in attributes.PARTS and isinstance(base, View):
         if base.dtype.is_complex or node.attr == "real":
-            return Column(elementwise.part(_PARTS[node.attr], context, base))
+            return Column(elementwise.part(attributes.PARTS[node.attr], context, base))
     if isinstance(base, Struct) and node.attr in base.fields:
         cell = base.fields[node.attr]
         return Column(cell.read()) if struct_arrays.is_array(base) else Field(base, cell)
-    return _attribute(context, read(context, base, node.value), node)
+    return attributes.read(context, read(context, base, node.value), node)
 
 
 def read(context: Context, place: Any, node: ast.expr) -> Any:
@@ -175,12 +164,17 @@ def _is_position(key: Any) -> bool:
 
 
 def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any) -> Any:
+    if isinstance(base, View | Tensor | TensorPart):
+        keys = lists.arrays_for_sequences(context, keys)
     if isinstance(base, TensorPart):
         if all(map(_is_position, base.keys)) and not any(map(selections.is_array_key, keys)):
             return TensorPart(base.tensor, base.keys + keys, name)
         base = tensors.get(context, base.tensor, base.keys, name)
     if isinstance(base, GrowingList) and isinstance(key, Scalar):
         return Entry(access.index(context, rows_of(context.b, base), keys), base, key)
+    if isinstance(base, GrowingList) and isinstance(key, slice):
+        part = slices.subscript(context, rows_of(context.b, base), keys)
+        return Entry(lists.of_rows(context, whole_arrays.copy(context, part)), base, key)
     if struct_arrays.is_array(base):
         return struct_arrays.subscript(context, base, keys)
     if accessor := methods.item(context, base, key):
@@ -247,169 +241,6 @@ def _would_change_integers(items: Sequence[Scalar]) -> bool:
     """Returns whether promoting the items to one dtype could change the value of an integer."""
     hole = functools.reduce(Hole.join, map(Hole.of, items))
     return hole.is_mixed or hole.kind != numbers.promote(map(kind_of, items))
-
-
-def _attribute(context: Context, owner: Any, node: ast.Attribute) -> Any:
-    name = node.attr
-    if isinstance(owner, Scalar | Tensor | View):
-        if name in ("shape", "ndim", "size", "dtype", "itemsize"):
-            return _layout(context, owner, name)
-        if name in _PARTS:
-            return elementwise.part(_PARTS[name], context, owner)
-        if name == "T":
-            return reshaping.transpose(context, owner)
-        if name == "mT":
-            return context.call(np.swapaxes, (owner, -1, -2), {})
-        if name == "flat":
-            return reshaping.reshape(context, owner, -1)
-        if name == "tolist":
-            return Method(standard_library.to_list, owner)
-        if name in reshaping.METHODS:
-            return Method(Builtin(name, id), owner)
-        if name in _METHODS or name in _RENAMED:
-            return Method(Builtin(_RENAMED.get(name, name), id), owner)
-        if callable(method := getattr(np.ndarray, name, None)):
-            return Method(method, owner)
-    elif struct_arrays.is_array(owner) and name in ("shape", "ndim", "size"):
-        return _layout(context, struct_arrays.columns(owner)[0], name)
-    elif name in getattr(type(owner), "_fields", ()) and isinstance(owner, tuple):
-        return getattr(owner, name)
-    elif (member := methods.member(context, owner, node)) is not MISSING:
-        return member
-    elif isinstance(owner, Dict):
-        if name in ("keys", "values", "items"):
-            return Method(Builtin("python_tuple", id), tuple(getattr(owner.entries, name)()))
-        if name == "get":
-            return Method(standard_library.get, owner)
-    elif isinstance(owner, List | GrowingList):
-        raise lists.change_refusal()
-    elif isinstance(owner, ScalarType):
-        if name in ("kind", "itemsize", "type"):
-            return {"kind": owner.ir.kind, "itemsize": owner.ir.size, "type": owner}[name]
-    elif not isinstance(owner, Scoped | Struct | tuple):
-        member = context.captures.attribute(owner, name)
-        if member is not MISSING:
-            plain = isinstance(member, types.ModuleType | Builtin | Func | np.ufunc)
-            return member if plain else context.captures.constant(member, ast.unparse(node))
-    raise Unsupported(
-        f"`{ast.unparse(node.value)}` is {describe(owner)}, which has no `.{name}` here"
-    )
-
-
-def _layout(context: Context, owner: Scalar | Tensor | View, name: str) -> Any:
-    """Returns `.shape`, `.ndim`, `.size` or `.dtype`."""
-    b = context.b
-    if name in ("dtype", "itemsize"):
-        dtype = (owner if isinstance(owner, View) else kind_of(tensors.items_of(owner)[0])).dtype
-        return scalar_type(dtype) if name == "dtype" else dtype.size
-    if isinstance(owner, View) and context.frame.is_library:
-        owner = access.require_uncut(b, owner)  # Built-ins for vectors need a constant shape.
-    shape = access.shape_of(b, owner) if isinstance(owner, View) else tensors.shape_of(owner)
-    if name == "size":
-        return tensors.combine(b, "mul", (1, *shape))
-    return shape if name == "shape" else len(shape)
-
-
-def write_view(context: Context, view: View, value: Any, code: str | None) -> Any:
-    """Stores `value` in a part of an array, or combines it with that by the operator `code`."""
-    b, shape = context.b, view.small_shape
-    is_array = isinstance(value, View) and bool(value.extents)
-    if view.may_be_cut_short and not isinstance(value, Tensor | tuple):
-        return _write_short_slice(context, view, value, code)
-    if is_array and (shape is None or _needs_broadcasting(context, value, shape)):
-        return whole_arrays.write(context, view, value, code)
-    value = tensors.operand(b, value, shape and shape[-len(value.extents) :] if is_array else shape)
-    if shape is None and isinstance(value, Tensor):
-        if len(value.shape) != len(view.extents) or 1 in value.shape:
-            return whole_arrays.write(context, view, value, code)
-    if shape is not None and (isinstance(value, Tensor) or code not in (None, "add", "sub")):
-        value = tensors.make(b, shape, tensors.broadcast(value, shape))
-    return access.write(context, view, value, code)
-
-
-def _needs_broadcasting(context: Context, value: View, shape: tuple[int, ...]) -> bool:
-    """Returns whether an array of run-time size may differ from the last extents of `shape`."""
-    if value.small_shape is not None:
-        return False
-    extents = access.dims(context.b, value)
-    return len(extents) > len(shape) or any(n in context.unit_extents for n in extents)
-
-
-def _write_short_slice(context: Context, view: View, value: Any, code: str | None) -> None:
-    """Writes a short slice item by item if it is whole, and in a loop if it was cut short."""
-    b = context.b
-    is_short = isinstance(value, View) and value.may_be_cut_short
-    is_whole = b("and", access.is_uncut(b, view), access.is_uncut(b, value) if is_short else TRUE)
-
-    def write_whole() -> None:
-        source = access.assume_uncut(b, value) if is_short else value
-        write_view(context, access.assume_uncut(b, view), source, code)
-
-    branch(context, is_whole, write_whole, lambda: whole_arrays.write(context, view, value, code))
-
-
-def _atomic_place(code: str, context: Context, a: Any, index: Any) -> View:
-    if not isinstance(a, View):
-        raise mistyped(
-            f"an atomic updates an array, not {describe(a)}", f"write `ut.{code}(a, i, v)`"
-        )
-    return access.index(context, a, index if isinstance(index, tuple) else [index])
-
-
-def atomic(code: str, context: Context, a: Any, index: Any, v: Any) -> Any:
-    return write_view(context, _atomic_place(code, context, a, index), v, code)
-
-
-def atomic_exchange(context: Context, a: Any, index: Any, v: Any) -> Scalar:
-    return _swap("exchange", context, a, index, v)
-
-
-def atomic_cas(context: Context, a: Any, index: Any, expected: Any, new: Any) -> Scalar:
-    return _swap("cas", context, a, index, new, expected)
-
-
-def _swap(kind: str, context: Context, a: Any, index: Any, *operands: Any) -> Scalar:
-    b, view = context.b, _atomic_place(f"atomic_{kind}", context, a, index)
-    dtype = view.dtype
-    if view.extents:
-        raise mistyped(f"`atomic_{kind}` needs an index for each axis of {view.label}")
-    values = [tensors.scalar(b, x, f"an operand of `atomic_{kind}`") for x in operands]
-    if not all(each.is_integer for each in (dtype, *(kind_of(x).dtype for x in values))):
-        raise mistyped(
-            f"`atomic_{kind}` works only on integers", "convert a float's bits with `ut.bitcast`"
-        )
-    args = [view.array, *(numbers.convert_exactly(b, x, dtype) for x in values)]
-    op = b.emit("accumulate", [*args, *access.address(b, view, ())], [dtype], attr=kind)
-    access.note_write(context, view)
-    return Number(op.result)
-
-
-def _is_scalar(x: Any) -> bool:
-    return isinstance(x, Scalar)
-
-
-def combine(context: Context, code: str, x: Any, y: Any) -> Any:
-    """Applies a binary operator to any operands, tuples included."""
-    if (result := methods.binary(context, code, x, y)) is not NotImplemented:
-        return result
-    if isinstance(x, str | formatting.Text):
-        return formatting.combine(context, code, x, y)
-    if isinstance(x, GrowingList) != isinstance(y, GrowingList) and View in (type(x), type(y)):
-        x, y = (lists.as_array(context, z) if isinstance(z, GrowingList) else z for z in (x, y))
-    if code == "or" and isinstance(y, type | ScalarType):  # `isinstance` takes a tuple too.
-        return x, y
-    if isinstance(x, tuple) and isinstance(y, tuple) and code == "add":
-        return LocalList(x + y) if isinstance(x, List) else x + y
-    items, times = (x, y) if isinstance(x, tuple) else (y, x)
-    if isinstance(items, tuple) and not isinstance(times, Tensor | View):
-        if code == "mul" and isinstance(known(times), int) and known(times) <= 1024:
-            return (LocalList if isinstance(items, List) else tuple)(items * known(times))
-        if code == "mul" and isinstance(items, List) and [*map(_is_scalar, items)] == [True]:
-            return lists.repeated(context, items[0], times)
-        raise mistyped("tuples have no arithmetic", "make a vector with `ut.vec(*numbers)`")
-    if code == "matmul":
-        return context.call(Builtin("matmul", id), (x, y), {})
-    return whole_arrays.binary(context, code, x, y)
 
 
 def read_variable(context: Context, cell: Cell) -> Any:

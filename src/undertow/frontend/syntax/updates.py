@@ -22,23 +22,24 @@ from undertow.frontend.definitions.vector import COMPONENTS
 from undertow.frontend.functions.calls import conform
 from undertow.frontend.syntax import methods
 from undertow.frontend.syntax.methods import Accessor
+from undertow.frontend.syntax.operators import combine
+from undertow.frontend.syntax.stores import write_view
 from undertow.frontend.syntax.subscripts import (
     Column,
     Entry,
     Field,
     TensorPart,
     array_place,
-    combine,
     locate,
     read,
     read_variable,
-    write_view,
 )
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
     Cell,
     Dict,
+    GrowingList,
     List,
     Scalar,
     Struct,
@@ -212,7 +213,9 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
         if isinstance(cell.value, Shared):
             return _reduce(context, cell.value, code, operand())
         place = read_variable(context, cell)
-        if isinstance(place, List):
+        if isinstance(place, List) and code == "add" and not owner:
+            return lists.change(context, cell, "extend", operand())  # type: ignore[no-any-return]
+        if isinstance(place, List | GrowingList):
             raise lists.change_refusal()
         if not isinstance(place, Tensor | View):
             value = _updated(context, code, place, operand())

@@ -150,6 +150,8 @@ def _copy_into(result: Any, part: Any, axis: int, start: Any) -> None:
 @implements("np.concatenate")
 def concatenate(arrays: Any, axis: Any = 0, out: Any = None) -> Any:
     require(len(arrays) > 0, ValueError, "there are no arrays to join")
+    if not is_tuple(arrays):
+        return delivered(_joined_rows(np.array(arrays), axis), out)
     parts = [flat_unless(a, axis)[0] for a in arrays]
     first = parts[0]
     axis = 0 if axis is None else one_axis(axis, first.ndim)
@@ -163,6 +165,14 @@ def concatenate(arrays: Any, axis: Any = 0, out: Any = None) -> Any:
         _copy_into(result, part, axis, start)
         start += part.shape[axis]
     return delivered(result, out)
+
+
+def _joined_rows(rows: Any, axis: Any) -> Any:
+    if axis is None:
+        return rows.flatten()
+    shape, axis = rows.shape[1:], one_axis(axis, rows.ndim - 1)
+    moved = as_array(moveaxis(rows, 0, axis).copy())
+    return moved.reshape(replaced(shape, axis, len(rows) * shape[axis]))
 
 
 @implements("np.stack")
