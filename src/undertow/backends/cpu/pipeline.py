@@ -86,7 +86,7 @@ def lower(
     function = outline_transcendentals(use_estimates(scheduled, machine))
     function = expand(function, keeps_ldexp=has_avx512(machine))
     join_windows(function, contiguities)
-    if not target.deterministic:
+    if machine.has_masked_memory and not target.deterministic:
         align_loops(function, contiguities, shape_facts, machine.vector_bits)
     add_cache_hints(function, contiguities, shape_facts)
     mark_short_extents(function, shape_facts)

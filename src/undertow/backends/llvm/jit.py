@@ -40,8 +40,13 @@ class Machine(NamedTuple):
         return 512 if "+avx512f" in features else 256 if "+avx" in features else 128
 
     @property
+    def has_masked_memory(self) -> bool:
+        """Whether it can load and store just some lanes of a vector. SSE and NEON cannot."""
+        return self.vector_bits > 128
+
+    @property
     def vector_registers(self) -> int:
-        return 16 if self.triple.startswith("x86_64") and self.vector_bits < 512 else 32
+        return 32 if self.is_arm or self.vector_bits == 512 else 16
 
 
 class Library(Protocol):

@@ -17,7 +17,7 @@ class Frame(FunctionBuilder):
     def __init__(self, module: Module, header: str, machine: Machine) -> None:
         # This keeps spills within cache lines.
         super().__init__(module, f"{header} alignstack(64)")
-        self._machine = machine
+        self._machine, self.has_masked_memory = machine, machine.has_masked_memory
         self._exits: list[tuple[Operand, str]] = []  # Each is a status and the block that it ends.
         self._until_poll = self.alloca("i64", i64(_POLL_EVERY))
         self._slots: list[Operand] = []

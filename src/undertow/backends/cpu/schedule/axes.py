@@ -170,12 +170,17 @@ class _Candidate:
         fits = len(hot) <= (_LARGE_BODY if has_long_chains else _SMALL_BODY)
         if not fits or len(ops) > _LARGE_BODY or self.scattered.intersection(hot):
             return 1
+        # NEON has many short registers, and up to four pipelines for them.
+        is_neon = (self.axes.width.bits, self.axes.width.registers) == (128, 32)
+        factor = 2 if is_neon and not (has_long_chains or is_divergent) else 1
         if not inner:
-            return 2
+            return 2 * factor
         is_tiny = sum(map(scalar_cost, ops)) <= _CHEAP_BODY and len(hot) <= _TINY_BODY
         most = 4 if is_tiny and not is_divergent else 2
-        options = (n for n in (most, 2) if ranges.nonnegative(ranges[extent] - 32 * n * self.lanes))
-        return next(options, 1)
+        counts = (most * factor, most, 2)
+        return next(
+            (n for n in counts if ranges.nonnegative(ranges[extent] - 32 * n * self.lanes)), 1
+        )
 
     def would_gather_in_search(self, inner: Op, vector: Vector) -> bool:
         """Whether it would gather what a short loop in a divergent `while` loads as vectors.

@@ -16,6 +16,7 @@ from undertow.backends.cpu.emit.memory.gather_scatter import (
     spilled,
 )
 from undertow.backends.cpu.emit.memory.shuffles import components, interleaved
+from undertow.backends.cpu.emit.memory.unmasked import load_lanes, store_lanes
 from undertow.backends.cpu.emit.simd import Combine, Register, Simd, Varying, as_register
 from undertow.backends.cpu.layout.caches import LINE, PREFETCH_DISTANCE
 from undertow.backends.llvm.arithmetic import arithmetic
@@ -262,6 +263,8 @@ class RowAccess:
             prefetch(self.out, pointer, PREFETCH_DISTANCE, self.simd.lanes * self.dtype.size)
         if mask is None or self.exclusive:
             return self._read(type, pointer)
+        if self._avoids_branches():
+            return load_lanes(self.out, type, pointer, mask, self.dtype.size)
         args = pointer, i32(self.dtype.size), mask, zero(type)
         loaded = self.out.call(type, f"llvm.masked.load.{mangled(type)}.p0", *args)
         # LLVM 22's InstCombine folds a select on the same mask into the load, and in doing so moves
@@ -279,8 +282,15 @@ class RowAccess:
             self._write(self.out.select(mask, value, old), pointer)
         elif self.out.shuffles_by_blocks and self.simd.head and self.simd.head[0] is mask:
             self._write_head(value, pointer, mask, self.simd.head[1])
+        elif self._avoids_branches():
+            store_lanes(self.out, value, pointer, mask, self.dtype.size)
         else:
             self._write_masked(value, pointer, mask)
+
+    def _avoids_branches(self) -> bool:
+        """Whether to use `unmasked`. At the end of a loop, branches on lanes are predictable."""
+        simd = self.simd
+        return not (self.out.has_masked_memory or (simd.head and simd.head[0] is simd.mask))
 
     def _write_masked(self, value: Operand, pointer: Operand, mask: Operand) -> None:
         args = value, pointer, i32(self.dtype.size), mask
@@ -318,7 +328,8 @@ class RowAccess:
         )
 
     def _load_consecutive(self, pointer: Operand) -> list[Operand]:
-        tests_mask = not self.exclusive and (self.width > 1 or self.dtype.size < 4)
+        is_slow = self.width > 1 or self.dtype.size < 4 or not self.out.has_masked_memory
+        tests_mask = is_slow and not self.exclusive
         pieces = self._each_piece(
             pointer, lambda _, at, mask: self._read_piece(at, mask), tests_mask
         )
