@@ -104,6 +104,17 @@ def test_captured_arrays_are_read_at_each_call_and_kept_for_the_backward_pass():
     assert all(scale._target.replays.values())
 
 
+def test_unusual_tensors_and_cotangents_take_the_general_route():
+    f, x = ut.torch.wrap(lambda x: x * x), torch.arange(3.0, requires_grad=True)
+    compiled = torch.compile(lambda x: f(x).sum().backward(), backend="eager")
+    for _ in range(3):
+        x.grad = None
+        compiled(x)
+        assert_close([f(x), f(torch._neg_view(x)), x.grad], [x * x, x * x, 2 * x])
+        rows = torch.autograd.grad(f(x), x, torch.eye(3), is_grads_batched=True)[0]
+        assert_close(rows, torch.diag(2 * x))
+
+
 def test_a_checkpoint_runs_the_same_way_twice():
     f, x = ut.torch.wrap(lambda x: x * x), torch.arange(3.0, requires_grad=True)
     for _ in range(2):

@@ -10,6 +10,7 @@ from torch._C._functorch import is_legacy_batchedtensor, unwrap_if_dead
 from undertow.interop.derivatives import Derivative
 from undertow.interop.torch import batching, eager, graphs
 from undertow.interop.torch.computations import Computation
+from undertow.interop.torch.dynamo import uncompiled
 from undertow.interop.torch.tensors import is_inexact
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
@@ -53,7 +54,7 @@ def _restore(ctx: Any) -> list[Tensor]:
 
 
 # After a graph break, torch.compile would otherwise try to compile the derivatives' Python.
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@uncompiled
 def _backward(ctx: Any, needed: Sequence[bool], cotangents: Sequence[Any]) -> list[Tensor | None]:
     return gradients(ctx.computation, _restore(ctx), needed, cotangents)
 

@@ -14,6 +14,7 @@ from undertow.interop.captures import UndeclaredInput
 from undertow.interop.functions import Call, extract_arrays, without_transforms
 from undertow.interop.torch import autograd, captures, eager
 from undertow.interop.torch.computations import Computation
+from undertow.interop.torch.dynamo import uncompiled
 from undertow.interop.torch.replaying import find_replay
 from undertow.interop.torch.targets import FunctionTarget, Target
 from undertow.interop.torch.tensors import as_tensor
@@ -25,7 +26,7 @@ def _is_array(x: Any) -> bool:
 
 
 # When torch.compile leaves a call to eager mode, it must not go on to compile undertow's own code.
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@uncompiled
 def call(target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not (kwargs or target.is_operator):
         replay, tensors = find_replay(target, args)

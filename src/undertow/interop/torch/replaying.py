@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
+from torch.autograd import forward_ad
 
 from undertow.interop import residuals
 from undertow.interop.functions import SCALAR_TYPES, Call, extract_arrays
@@ -18,12 +18,17 @@ from undertow.interop.purity import purity_test
 from undertow.interop.staging import NotReplayable, stage
 from undertow.interop.torch import autograd
 from undertow.interop.torch.computations import Computation
+from undertow.interop.torch.dynamo import uncompiled
 from undertow.interop.torch.targets import Target
 from undertow.interop.torch.tensors import TORCH_DTYPES, span_of
 from undertow.ir.types import U8, DType
 from undertow.runtime.launch.dispatch import live
 from undertow.runtime.options import settings
 from undertow.transforms.tracing.trace import Trace
+
+_saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+_is_transformed = torch._C._are_functorch_transforms_active
 
 _MOST_KINDS = 64
 # Past these sizes in bytes, eager code is as fast, and can save less or skip zero tests.
@@ -32,13 +37,11 @@ _MOST_ARGUMENT_BYTES, _MOST_SAVED_BYTES = 1 << 20, 16 << 20
 
 def find_replay(target: Target, args: tuple[Any, ...]) -> tuple["Replay | None", list[Tensor]]:
     """Returns the replay that suits a call, or None, and the tensors among its arguments."""
-    options = settings.options
-    key: list[Hashable] = [options, torch.is_grad_enabled()]
+    key: list[Hashable] = [id(settings.options), torch.is_grad_enabled()]
     tensors: list[Tensor] = []
-    if live or not options.is_native or _is_watched():
+    # `checkpoint` sets hooks, and requires that a second run saves what the first one did.
+    if live or _is_watched() or _saved_tensors_hooks(False):
         return None, []
-    if torch._C._autograd._top_saved_tensors_default_hooks(False):
-        return None, []  # `checkpoint` requires that a second run saves what the first one did.
     for x in args:
         if _is_plain(x):
             key += x.dtype, x.shape, x.requires_grad
@@ -64,31 +67,26 @@ def find_replay(target: Target, args: tuple[Any, ...]) -> tuple["Replay | None",
 
 def _is_watched() -> bool:
     """Whether forward mode, a torch.func transform or a tracer has to see the call."""
-    return (
-        torch.autograd.forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or autograd.needs_graph_operator(())
-    )
+    return forward_ad._current_level >= 0 or _is_transformed() or autograd.needs_graph_operator(())
 
 
 def _is_plain(x: Any) -> bool:
     """Whether `x` is a tensor whose elements simply lie at an aligned address on the host."""
-    return (
-        type(x) in autograd.PLAIN_TYPES
-        and x.is_cpu
-        and x.layout is torch.strided
-        and not (is_functorch_wrapped_tensor(x) or is_legacy_batchedtensor(x) or x.is_nested)
-        and not (x.is_neg() or x.is_conj())
-        and (address := x.data_ptr()) != 0
-        and address % x.itemsize == 0
-    )
+    if type(x) not in autograd.PLAIN_TYPES or not x.is_cpu or x.is_nested:
+        return False
+    try:
+        address = x.data_ptr()
+    except RuntimeError:  # It is sparse, or a transform has wrapped it.
+        return False
+    return address != 0 and not (address % x.itemsize or x.is_neg() or x.is_conj())
 
 
 def _record(
     target: Target, args: tuple[Any, ...], tensors: list[Tensor]
 ) -> "Replay | Literal[False]":
     """Returns False if this kind of call cannot be replayed."""
-    if sum(x.nbytes for x in tensors) > _MOST_ARGUMENT_BYTES or not purity_test(target.f):
+    is_small = sum(x.nbytes for x in tensors) <= _MOST_ARGUMENT_BYTES
+    if not (is_small and settings.options.is_native and purity_test(target.f)):
         return False
     try:
         return Replay(target, args, tensors)
@@ -162,7 +160,7 @@ class Replay:
 
 class Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, replay: Replay, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, replay: Replay, *tensors: Tensor) -> Any:
         saved, results = replay.forward(tensors)
         ctx.replay = replay
         ctx.set_materialize_grads(False)
@@ -170,10 +168,10 @@ class Replayed(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         replay, (*tensors, saved) = ctx.replay, ctx.saved_tensors
-        if torch._C._autograd._get_current_graph_task_keep_graph():
+        if _keeps_graph():
             saved = saved.clone()
         is_usual = not (torch.is_grad_enabled() or _is_watched())
         if (found := replay.backward(saved, cotangents) if is_usual else None) is None:
