@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from undertow.ir.nodes import Op, Value
+from undertow.ir.nodes import Function, Op, Value, is_separate_call, per_function
 from undertow.passes.loops import stages
 from undertow.passes.loops.stages import Stage
 from undertow.runtime.array import copying
@@ -20,12 +20,32 @@ def history_bytes(program: Program, slots: Slots, guess: float) -> float:
     function = program.function
     known = {p: x.shape if p.is_array else x for p, x in zip(function.params, slots, strict=True)}
     steps = stages.count_steps(function.body, known, guess)
-    sizes = [slots[k].layout.nbytes for k in program.arrays]
-    for op in function.body.ops:
-        if op.code == "alloc":
-            extents = [stages.evaluate(n, known) or 1 for n in op.args]
-            sizes.append(math.prod(extents) * op.result.dtype.size)
-    return steps * max(*sizes, 1) if steps > 1 else 0
+    spans = [slots[k] for k in program.arrays]
+    longest = max((n for span in spans for n in span.shape), default=1)
+    largest = max((span.layout.nbytes for span in spans), default=1)
+
+    def size(array: Value) -> int:
+        if array.op is None:
+            return math.prod(known[array]) * array.dtype.size
+        if array.op.code != "alloc":
+            return largest
+        extents = [stages.evaluate(n, known) for n in array.op.args]
+        estimate = math.prod(longest if n is None else n for n in extents) * array.dtype.size
+        return min(estimate, largest) if None in extents else estimate
+
+    return steps * max(map(size, _states(function)), default=8) if steps > 1 else 0
+
+
+@per_function
+def _states(function: Function) -> set[Value]:
+    """Returns the arrays that a time loop may have to save: those that it both reads and writes."""
+    states: set[Value] = set()
+    for loop in filter(stages.is_time_loop, function.body.ops):
+        ops = list(loop.walk())
+        states |= {a for op in ops for a in op.reads} & {a for op in ops for a in op.writes}
+        # A callee's own scratch arrays are likely to be the size of its arguments.
+        states.update(a for op in filter(is_separate_call, ops) for a in op.args if a.is_array)
+    return states
 
 
 def launch_in_steps(program: Program, slots: Slots, send: Send) -> None:
