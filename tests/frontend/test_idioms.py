@@ -84,6 +84,21 @@ def test_none_until_the_first_iteration(x, m):
     return total, -1 if best is None else best, row
 
 
+def first_above(x, limit):
+    for k in range(len(x)):
+        if x[k] > limit:
+            return k, x[k:] * 2
+    return None
+
+
+@agrees((X, 1.0), (X, 9.0), (abs(X), 9.0))
+def test_a_result_may_be_none(x, limit):
+    found = first_above(x, limit)
+    if found is None and first_above(x, -limit) is not None:
+        return first_above(-x, 0.0)
+    return found
+
+
 @fails("`best` is None here", -abs(X), error=TypeError)
 def test_none_is_not_a_number(x):
     best = None

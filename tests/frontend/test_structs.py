@@ -184,6 +184,7 @@ def test_arrays_of_structs_on_the_host_and_as_scratch():
     assert np.array_equal(pickle.loads(pickle.dumps(bodies[:2]))[..., 0], [1, 2, 3, 0, 0])
     assert bodies.charge.slope.tolist() == [0, 5, 2, 2, 2, 2, 2]
     ut.check_grads(lambda x: step(ut.zeros(7, Body), x)[0], (X,))
+    assert ut.jit(ut.kernel(lambda a: a[1].charge.slope))(bodies) == 5
     assert ut.ones((2, 1), ut.mat23).shape == (2, 1, 2, 3)
     with pytest.raises(TypeError, match="field `data`"):
         ut.zeros(2, Ring)

@@ -190,7 +190,7 @@ def join_in(cell: Cell, a: Any, b: Any, start: int, own: frozenset[Value] = froz
     if cell.is_sum:
         a, b = _broadcast(a, b), _broadcast(b, a)
     values = [x for x in (a, b) if isinstance(x, Scalar | Hole | Node | Buffer)]
-    if cell.name and values and (a is None or b is None):
+    if (cell.name or cell.may_be_none) and values and (a is None or b is None):
         cell.may_be_none = True
         a, b = (UNASSIGNED if x is None else x for x in (a, b))
     return join(a, b, start, own)

@@ -52,9 +52,11 @@ def allocate(
     b = context.b
     for buffer in [buffer for buffer in first | second if buffer.view is None]:
         sources = [path[buffer] for path in (first, second) if buffer in path]
-        own = [n for x in sources[: 1 if condition is TRUE else 2] for n in extents_of(b, x)]
+        sources = sources[: 1 if condition is TRUE else 2]
+        own = [n for x in sources for n in extents_of(b, x)]
         if (outer := hoisted_extents(b, own, blocks)) is None:
-            outer = hoisted_extents(b, own, blocks, or_bounds=True)
+            room = [n for x in sources for n in _room(b, x)]
+            outer = hoisted_extents(b, own, blocks, True) or hoisted_extents(b, room, blocks, True)
             buffer.is_resizable = outer is not None
         if outer is None:
             buffer.view = _UNKNOWN_SIZE
@@ -65,6 +67,17 @@ def allocate(
             for n, m in pairs
         ]
         buffer.view = context.view(b.alloc(buffer.dtype, extents), buffer.name, buffer.element)
+
+
+def _room(b: Builder, source: Source) -> list[Value]:
+    """Returns the extents of the array that `source` is a slice of, or else its own."""
+    if not (isinstance(source, View) and source.window and source.array.op):
+        return extents_of(b, source)
+    is_slice = source.array.op.code == "alloc" and not source.window.is_flat
+    return [
+        b.dim(source.array, axis.source) if is_slice and axis.source is not None else axis.extent
+        for axis in source.window.axes
+    ]
 
 
 def allow_resizing(b: Builder, last: Sources, body: Block) -> bool:

@@ -169,6 +169,12 @@ def always_exits(body: Sequence[ast.stmt]) -> bool:
     return True
 
 
+def returns_none(node: Definition) -> bool:
+    """Returns whether a function has `return None` written out, and so means to."""
+    values = (getattr(statement, "value", None) for statement in facts(node).returns)
+    return any(isinstance(x, ast.Constant) and x.value is None for x in values)
+
+
 def only_raises(body: Sequence[ast.stmt]) -> bool:
     """Returns whether `body` ends in `raise`, and has no other way out."""
     if not (body and isinstance(body[-1], ast.Raise)):

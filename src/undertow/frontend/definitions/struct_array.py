@@ -68,6 +68,9 @@ class StructArray:
     def copy(self) -> "StructArray":
         return _mapped(self, lambda field: field.copy())
 
+    def __copy__(self) -> "StructArray":
+        return _new(type(self), vars(self))
+
     def __reduce__(self) -> Any:
         return hooks.zeros, (_shape(self), self.__element__), vars(self)
 

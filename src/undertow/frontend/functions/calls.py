@@ -22,7 +22,7 @@ from undertow.frontend.definitions.annotations import (
     struct_fields,
 )
 from undertow.frontend.definitions.func import Func, Transformed
-from undertow.frontend.definitions.source import Definition, body_of, facts, sums
+from undertow.frontend.definitions.source import Definition, body_of, facts, returns_none, sums
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context, Frame
@@ -33,7 +33,9 @@ from undertow.frontend.values.traced import (
     Cell,
     Dict,
     Kind,
+    MaybeAssigned,
     Mutable,
+    Optional,
     Scalar,
     Scoped,
     Struct,
@@ -295,6 +297,7 @@ def inline(
     frame = Frame(
         func, node, variables, loc if context.frames else context.site, enclosing, identity
     )
+    frame.result.may_be_none = returns_none(node) and not frame.is_library
     frame.consumer = (context.frame, consumer) if consumer else None
     context.frames.append(frame)
     context.checked = checked and func.checked
@@ -305,4 +308,7 @@ def inline(
         element.frozen = frozen
     if frame.returned.value is False and context.frames:
         return Unusable("does not exist, since it always raises for arguments such as these")
-    return None if frame.result.value is DEAD else frame.result.value
+    result = frame.result.value
+    if isinstance(result, MaybeAssigned):
+        return Optional(result.assigned, result.value)
+    return None if result is DEAD else result

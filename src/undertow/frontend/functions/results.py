@@ -12,6 +12,7 @@ from undertow.frontend.functions import flattening
 from undertow.frontend.functions.signature import (
     ArrayOutputs,
     Group,
+    MaybeNone,
     NewArray,
     Output,
     Returned,
@@ -23,6 +24,7 @@ from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
     GrowingList,
     Memory,
+    Optional,
     Struct,
     View,
     describe,
@@ -64,6 +66,8 @@ class Results:
                     return x
             return flattening.result_values(self.context.b, x, self.name)[0]
 
+        if isinstance(result, Optional):
+            result = MaybeNone(result.is_present, result.value)
         return map_parts(struct_arrays.repacked(self.context, result), part)
 
     def store(self, value: Any) -> Returned:

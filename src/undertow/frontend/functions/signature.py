@@ -93,6 +93,13 @@ class Group(NamedTuple):
     items: tuple["Returned", ...]
 
 
+class MaybeNone(NamedTuple):
+    """The `kind` of a returned group that stands for its `value`, or else for None."""
+
+    is_present: object
+    value: object
+
+
 class ReturnedView(NamedTuple):
     """A returned array, which is all or part of an argument or of a `NewArray`.
 

@@ -168,7 +168,8 @@ def _as_func(function: types.FunctionType, code: types.CodeType) -> Func:
 def _not_callable(context: Context, function: Any) -> Unsupported:
     if not (callable(function) and hasattr(function, "__name__")):
         return mistyped(f"{describe(function)} cannot be called like this in a kernel")
-    return Unsupported(
-        f"`{calls.written_name(context, function)}` is not part of the kernel language",
-        "write it as a function of your own, or call it on the host and pass the result",
-    )
+    name = calls.written_name(context, function)
+    hint = "write it as a function of your own, or call it on the host and pass the result"
+    if "random." in name:
+        hint = "use `ut.random`, or draw the numbers on the host and pass them"
+    return Unsupported(f"`{name}` is not part of the kernel language", hint)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import tensors, whole_arrays
+from undertow.frontend.arrays import access, tensors, whole_arrays
 from undertow.frontend.control import lists
 from undertow.frontend.control.branches import LONGEST_CHAIN, Arm, branch, first_true
 from undertow.frontend.control.sequences import Generator, has_constant_length, unpack
@@ -35,6 +35,7 @@ from undertow.frontend.values.traced import (
     List,
     LocalList,
     MaybeAssigned,
+    Optional,
     Scalar,
     Scoped,
     Struct,
@@ -237,18 +238,30 @@ def _conditional(context: Context, node: ast.IfExp) -> Any:
     return _usable(branch(context, condition(context, node.test), then, otherwise))
 
 
-def optional(context: Context, node: ast.expr) -> MaybeAssigned | None:
-    """Returns the contents of a variable that is None on some paths, and None for anything else."""
+def optional_value(context: Context, node: ast.expr) -> Any:
+    """Evaluates `node`, but gives a `MaybeAssigned` for a variable or a call that may be None."""
     cell = context.frame.find(node.id) if isinstance(node, ast.Name) else None
-    is_optional = cell and cell.may_be_none and isinstance(cell.value, MaybeAssigned)
-    return cell.value if cell and is_optional else None
+    if cell and cell.may_be_none and isinstance(cell.value, MaybeAssigned):
+        context.maybe_unassigned.add(cell)
+        return cell.value
+    if not isinstance(node, ast.Call):
+        return context.evaluate(node)
+    loc = context.b.loc
+    context.move_to(node.lineno)
+    result = call(context, node)
+    if isinstance(result, Optional):
+        result = MaybeAssigned(result.is_present, result.value)
+    result, context.b.loc = _usable_result(context, node, result), loc
+    return result
 
 
 def _comparison(context: Context, node: ast.Compare) -> Any:
     match node:
         case ast.Compare(left, [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
-            if held := optional(context, left):
-                return numbers.compare(context.b, "eq", held.assigned, isinstance(op, ast.IsNot))
+            value = optional_value(context, left)
+            if isinstance(value, MaybeAssigned):
+                return numbers.compare(context.b, "eq", value.assigned, isinstance(op, ast.IsNot))
+            return _compare(context, type(op), value, None)
         case ast.Compare(left, [ast.In() | ast.NotIn() as op], [ast.Set(items)]):
             return _compare(context, type(op), context.evaluate(left), _items(context, items))
     values = [context.evaluate(node.left)]
@@ -305,7 +318,17 @@ def _any_equal(context: Context, x: Any, items: Sequence[Any]) -> Any:
 
 
 def _call(context: Context, node: ast.Call) -> Any:
-    return context.usable(call(context, node), f"the result of `{ast.unparse(node.func)}`")
+    return _usable_result(context, node, call(context, node))
+
+
+def _usable_result(context: Context, node: ast.Call, result: Any) -> Any:
+    if isinstance(result, Optional):
+        message = f"the result of `{access.escape(ast.unparse(node.func))}` is None here"
+        numbers.check(context.b, numbers.truth(context.b, result.is_present), TypeError, message)
+        return result.value
+    if not isinstance(result, Unusable):
+        return result
+    return context.usable(result, f"the result of `{ast.unparse(node.func)}`")
 
 
 def call(context: Context, node: ast.Call) -> Any:

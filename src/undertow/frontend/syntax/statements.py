@@ -38,6 +38,7 @@ from undertow.frontend.values.traced import (
     Cell,
     GrowingList,
     List,
+    MaybeAssigned,
     Number,
     Scalar,
     Struct,
@@ -202,23 +203,22 @@ def _split(context: Context, targets: Sequence[ast.expr], value: Any) -> Sequenc
 def _assignment(context: Context, node: ast.Assign) -> None:
     if isinstance(node.value, ast.GeneratorExp) and isinstance(node.targets[0], ast.Name):
         raise _iterator_refusal(node.targets[0].id)
-    if _pass_on_optional(context, node):
-        return
     special = (
         trace(context, node.targets[0], node.value) for trace in (trace_reduction, masked.trace)
     )
-    if len(node.targets) > 1 or not any(special):
+    if len(node.targets) > 1 or not (any(special) or _assign_optional(context, node)):
         value = context.evaluate(node.value)
         for target in node.targets:
             assign(context, target, value)
 
 
-def _pass_on_optional(context: Context, node: ast.Assign) -> bool:
-    """Traces `a = b` if `b` may be None, which no other use of it allows. Returns whether so."""
+def _assign_optional(context: Context, node: ast.Assign) -> bool:
+    """Traces `a = b` and `a = f(...)`, whose value alone may be None. Returns whether it is one."""
     match node:
-        case ast.Assign([ast.Name(name)], source) if held := expressions.optional(context, source):
-            context.frame.variables[name].may_be_none = True
-            context.write(context.frame.variables[name], held)
+        case ast.Assign([ast.Name(name)], ast.Name() | ast.Call() as source):
+            value = expressions.optional_value(context, source)
+            context.frame.variables[name].may_be_none |= isinstance(value, MaybeAssigned)
+            _assign_variable(context, name, value)
             return True
     return False
 
@@ -390,7 +390,8 @@ def _jump(context: Context, node: ast.Break | ast.Continue | ast.Return) -> None
 
 def _result(context: Context, node: ast.expr) -> Any:
     """Evaluates a returned value. All of it is read now, so that an error names this line."""
-    value = context.evaluate(node)
+    value = expressions.optional_value(context, node)
+    context.frame.result.may_be_none |= isinstance(value, MaybeAssigned)
     list(leaves(value))
     return value
 

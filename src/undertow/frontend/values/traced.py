@@ -124,6 +124,14 @@ class MaybeAssigned:
     value: Any
 
 
+class Optional(Unusable):
+    """The result of a function that returns `value` if `is_present`, and otherwise None."""
+
+    def __init__(self, is_present: Scalar, value: Any) -> None:
+        super().__init__("may be None", "assign it to a variable, and test that with `is None`")
+        self.is_present, self.value = is_present, value
+
+
 class Cell:
     """A variable, or the contents of a mutable value. Only `Context.write` changes one."""
 

@@ -12,6 +12,7 @@ from undertow.frontend.definitions.vector import Vector
 from undertow.frontend.functions.signature import (
     ArrayOutputs,
     Group,
+    MaybeNone,
     Output,
     Returned,
     ReturnedView,
@@ -140,6 +141,8 @@ def build(returned: Returned, values: Iterator[Span], arrays: ReturnedArrays | N
     if not isinstance(returned, Group):
         return returned and arrays and arrays.deliver(returned)
     items = [build(item, values, arrays) for item in returned.items]
+    if returned.kind is MaybeNone:
+        return items[1] if items[0] else None
     if issubclass(returned.kind, tuple):
         return getattr(returned.kind, "_make", tuple)(items)
     return make_struct(returned.kind, items)
