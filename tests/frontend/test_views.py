@@ -290,3 +290,12 @@ def test_the_shape_of_an_argument_stays(m):
 @fails("`k` holds i64, so a float result", K, error=TypeError)
 def test_an_update_never_truncates_an_array(k):
     k *= 0.5  # here
+
+
+@agrees((X,), (M,))
+def test_an_ellipsis_gives_a_view_of_one_element(x):
+    first, second = x[..., 0], x[..., 1]
+    last = x[..., -1]
+    x[..., -1] = first + second
+    last *= 2
+    return np.sin(last) + 1, max(np.max(last), 0)

@@ -25,9 +25,18 @@ from undertow.frontend.definitions.source import (
     imported_name,
     jumps,
     only_raises,
+    root_name,
 )
 from undertow.frontend.functions.calls import Closure, conform
-from undertow.frontend.syntax import expressions, formatting, masked, methods, updates, yields
+from undertow.frontend.syntax import (
+    expressions,
+    formatting,
+    masked,
+    methods,
+    subscripts,
+    updates,
+    yields,
+)
 from undertow.frontend.syntax.reductions import trace_reduction
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
@@ -207,9 +216,22 @@ def _assignment(context: Context, node: ast.Assign) -> None:
         trace(context, node.targets[0], node.value) for trace in (trace_reduction, masked.trace)
     )
     if len(node.targets) > 1 or not (any(special) or _assign_optional(context, node)):
-        value = context.evaluate(node.value)
+        value = _assigned_value(context, node)
         for target in node.targets:
             assign(context, target, value)
+
+
+def _assigned_value(context: Context, node: ast.Assign) -> Any:
+    """`v = x[..., k]` is a view even of one element, which matters if either is changed later."""
+    match node:
+        case ast.Assign([ast.Name(name)], ast.Subscript(_, ast.Tuple(keys)) as source):
+            known = facts(context.frame.node)
+            is_changed = {name, root_name(source)} & {*known.changed, *known.updated}
+            if is_changed and any(getattr(key, "value", None) is Ellipsis for key in keys):
+                place = subscripts.locate(context, source)
+                is_element = isinstance(place, View) and not (place.extents or place.element)
+                return place if is_element else subscripts.read(context, place, source)
+    return context.evaluate(node.value)
 
 
 def _assign_optional(context: Context, node: ast.Assign) -> bool:
