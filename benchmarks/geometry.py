@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+import scipy.sparse.csgraph
 import scipy.sparse.linalg
 
 import undertow as ut
@@ -122,8 +123,15 @@ def laplacian(side: int) -> Any:
 
 def sparse() -> Rows:
     elastic = scipy.sparse.kron(laplacian(24) @ laplacian(24), np.eye(3) + 1).tocsr()
-    for name, theirs in ("7 entries a row", laplacian(48)), ("70 entries a row", elastic):
-        yield from _beside_scipy(name, theirs)
+    scattered = scipy.sparse.random_array(
+        (100_000,) * 2, density=5e-5, random_state=np.random.default_rng(0)
+    )
+    graph = scipy.sparse.csgraph.laplacian(scattered + scattered.T) + scipy.sparse.eye_array(
+        100_000
+    )
+    yield from _beside_scipy("a grid of 48³", laplacian(48))
+    yield from _beside_scipy("70 entries a row", elastic)
+    yield from _beside_scipy("a random graph", graph.tocsr())
 
 
 def _beside_scipy(name: str, theirs: Any) -> Rows:

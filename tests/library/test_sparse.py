@@ -47,6 +47,12 @@ def test_a_matrix_is_the_sum_of_its_entries(backend, size, n, height, width):
             assert_allclose(ours, right, atol=1e-11)
 
 
+def test_a_stencil_is_multiplied_by_runs_and_an_infinity_stays_in_its_rows():
+    a = scipy.sparse.diags_array([1.0, 2.0, 3.0], offsets=[-7, 0, 1], shape=(5000, 4990))
+    x = np.r_[np.inf, np.random.default_rng(0).normal(size=4989)]
+    assert_allclose(matrix(a) @ x, a.tocsr() @ x)
+
+
 def test_a_kernel_multiplies_and_jit_takes_new_places():
     @ut.kernel
     def quadratic(a, x):

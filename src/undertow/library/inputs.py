@@ -9,7 +9,7 @@ from undertow.language.intrinsics import require
 from undertow.runtime.array.host_array import as_span, wrap
 from undertow.runtime.memory.layout import strided
 
-_MOST_ITEMS = 2**30  # Positions are held in 32 bits.
+_MOST_ITEMS = 2**28 - 1  # Positions have 32 bits, and a sparse matrix may use 16 for an entry.
 
 
 def as_array(x: Any, name: str) -> ut.Array:

@@ -15,16 +15,16 @@ _DIGITS = 1 << _DIGIT_BITS
 
 @ut.func(checked=False)
 def sum_preceding(counts: Any) -> None:
-    """Replaces each element of an `i32` array by the sum of those before it."""
+    """Replaces each element of a 32-bit array by the sum of those before it."""
     n = len(counts)
     blocks = (n + _BLOCK - 1) // _BLOCK
-    totals = np.empty(blocks, np.int32)
+    totals = np.empty(blocks, counts.dtype)
     for block in ut.parallel(blocks):
-        total = np.int32(0)
+        total = counts.dtype.type(0)
         for k in range(block * _BLOCK, min(n, (block + 1) * _BLOCK)):
             total += counts[k]
         totals[block] = total
-    before = np.int32(0)
+    before = counts.dtype.type(0)
     for block in range(blocks):
         totals[block], before = before, before + totals[block]
     for block in ut.parallel(blocks):

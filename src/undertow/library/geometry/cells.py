@@ -112,4 +112,4 @@ def row_key(y: Any, z: Any) -> Any:
 
 def hash_bits(points: int) -> int:
     """Returns the bits of a hash that has two to four values for each point."""
-    return min(max(points.bit_length() + 1, 2), 29)
+    return max(points.bit_length() + 1, 2)

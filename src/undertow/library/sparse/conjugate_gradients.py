@@ -13,7 +13,8 @@ import numpy as np
 
 import undertow as ut
 from undertow.library.inputs import as_array, as_floats
-from undertow.library.sparse.matrices import Matrix, as_matrix, is_sparse, row_times
+from undertow.library.sparse.matrices import as_matrix, is_sparse
+from undertow.library.sparse.slices import Slices, multiply
 from undertow.runtime.array.host_array import deliver, kind_among
 from undertow.runtime.launch.dispatch import in_force
 from undertow.runtime.memory.storage import ValueNeeded
@@ -44,7 +45,7 @@ def cg(a: Any, b: Any, x0: Any = None, rtol: float = 1e-8, maxiter: int | None =
         if a.shape[0] != a.shape[1] or not fits:
             raise ValueError(f"cannot solve with `a` of shape {a.shape} and `b` of {side.shape}")
         side = side if side.dtype.itemsize >= a.dtype.itemsize else side.astype(a.dtype)
-        system, operands = _MatrixSolver(side, most), (a._values, a._indices, a._starts)
+        system, operands = _MatrixSolver(side, most), (a._values, *vars(a._slices).values())
     else:
         function = a if callable(a) else _dense_product(as_floats(a, "a"), side)
         system, operands = _for_function(function, side, most, kind_among([b]))
@@ -102,7 +103,7 @@ class _Solver(System):
             x[...] = as_array(hints[0], "x0").reshape(-1).to(self._device) / scale
             residual -= self.apply(x, operands)
         most = self._most_steps if hints else max(self._most_steps, 10 * b.size)
-        vectors = x, residual, residual.copy(), ut.empty_like(b)
+        vectors = x, residual, residual.copy()
         steps, square, is_definite = self._run(operands, *vectors, rtol**2, most)
         if not square <= rtol**2:
             raise LinAlgError(_failure(int(steps), float(square), bool(is_definite), rtol, hints))
@@ -118,15 +119,17 @@ class _Solver(System):
 
 
 class _MatrixSolver(_Solver):
-    def _matrix(self, operands: Operands) -> Matrix:
-        values, indices, starts = (as_array(x, "a").to(self._device) for x in operands[1:])
-        return Matrix(values, indices, starts, None, (len(starts) - 1,) * 2)
+    def _matrix(self, operands: Operands) -> tuple[Slices, ut.Array]:
+        values, *layout = (as_array(x, "a").to(self._device) for x in operands[1:])
+        return Slices(*layout), values
 
     def apply(self, x: Any, operands: Operands) -> Any:
-        return self._matrix(operands) @ as_array(x, "x").to(self._device)
+        x = as_array(x, "x").to(self._device)
+        multiply(*self._matrix(operands), x, out := ut.empty_like(x))
+        return out
 
     def _run(self, operands: Operands, *state: Any) -> Any:
-        return _iterate_with_matrix(self._matrix(operands), *state)
+        return _iterate_with_matrix(*self._matrix(operands), *state)
 
 
 class _FunctionSolver(_Solver):
@@ -143,11 +146,7 @@ class _FunctionSolver(_Solver):
 
     def _run(self, operands: Operands, *state: Any) -> Any:
         operands = [ut.asarray(x) for x in operands]
-
-        def multiply(x: Any, out: Any) -> Any:
-            return _store_product(x, self.apply(x, operands), out)
-
-        return _iterate(multiply, *state)
+        return _iterate(lambda x: self.apply(x, operands), *state)
 
 
 class _OpaqueSolver(_FunctionSolver):
@@ -174,16 +173,12 @@ def _failure(steps: int, square: float, is_definite: bool, rtol: float, hints: O
     )
 
 
-def _iterate(
-    multiply: Any, x: Any, residual: Any, direction: Any, product: Any, goal: Any, most: Any
-) -> Any:
-    """Returns the steps taken, the squared residual, and whether all curvatures were positive.
-
-    `multiply(v, out)` writes the product of the matrix with `v`, and returns `v @ out`.
-    """
-    steps, square, is_definite = 0, _advance(residual, direction, 0.0), True
+def _iterate(times: Any, x: Any, residual: Any, direction: Any, goal: Any, most: Any) -> Any:
+    """Returns the steps taken, the squared residual, and whether all curvatures were positive."""
+    steps, square, is_definite = 0, _dot(residual, residual), True
     while goal < square < math.inf and steps < most:
-        curvature = multiply(direction, product)
+        product = times(direction)
+        curvature = _dot(direction, product)
         is_definite = is_definite and not curvature <= 0
         if curvature == 0:
             break
@@ -211,24 +206,21 @@ def _turn(x: Any, direction: Any, residual: Any, step: Any, memory: Any) -> None
 
 
 @ut.kernel(checked=False)
-def _store_product(x: Any, product: Any, out: Any) -> Any:
+def _dot(a: Any, b: Any) -> Any:
     total = np.float64(0)
-    for i in ut.parallel(len(x)):
-        out[i] = product[i]
-        total += np.float64(x[i]) * product[i]
+    for i in ut.parallel(len(a)):
+        total += np.float64(a[i]) * b[i]
     return total
 
 
 @ut.kernel(checked=False)
 def _iterate_with_matrix(
-    a: Matrix, x: Any, residual: Any, direction: Any, product: Any, goal: Any, most: Any
+    slices: Slices, values: Any, x: Any, residual: Any, direction: Any, goal: Any, most: Any
 ) -> Any:
-    def multiply(v: Any, out: Any) -> Any:
-        total = np.float64(0)
-        for row in ut.parallel(len(v)):
-            element = row_times(a, row, lambda column: v[column])
-            out[row] = element
-            total += np.float64(v[row]) * element
-        return total
+    out = np.empty_like(x)
 
-    return _iterate(multiply, x, residual, direction, product, goal, most)
+    def times(v: Any) -> Any:
+        multiply(slices, values, v, out)
+        return out
+
+    return _iterate(times, x, residual, direction, goal, most)

@@ -1,5 +1,6 @@
-"""Sparse matrices in compressed rows. Blocks are stored as their numbers."""
+"""Sparse matrices. Blocks are stored as their numbers."""
 
+import dataclasses
 import operator
 import sys
 from typing import Any
@@ -11,17 +12,21 @@ from undertow.frontend.definitions.builtin import define
 from undertow.language.intrinsics import require
 from undertow.library.inputs import as_array, as_floats, as_integers, require_count
 from undertow.library.sparse.assembly import add_up, compress, expand_rows
+from undertow.library.sparse.slices import Slices, multiply, sliced
 from undertow.runtime.array.host_array import deliver, kind_among
+from undertow.runtime.launch.dispatch import in_force, is_recording
 
 
 @ut.struct
 class Matrix:
     """A sparse matrix, made by `ut.sparse.matrix`. `shape` counts numbers, not blocks."""
 
-    _values: ut.Array
-    _indices: ut.Array  # These are columns. They are unsigned, so none is tested for wrapping.
-    _starts: ut.Array
-    _slots: ut.Array | None  # Each number that the matrix was given was added at its slot.
+    _values: ut.Array  # These are in the order of `_slices`.
+    _slices: Slices
+    _starts: ut.Array  # These three list the entries in compressed rows.
+    _indices: ut.Array
+    _places: ut.Array
+    _slots: ut.Array | None  # Each number that the matrix was given was added at this place.
     shape: tuple[int, int]
 
     __array_ufunc__ = None  # NumPy then leaves `x @ a` to `__rmatmul__`.
@@ -35,7 +40,7 @@ class Matrix:
 
     @property
     def T(self) -> "Matrix":
-        return matrix(self._values, self._indices, self._rows(), self.shape[::-1])
+        return matrix(self._values[self._places], self._indices, self._rows(), self.shape[::-1])
 
     def with_values(self, values: Any) -> "Matrix":
         """Returns what `matrix` would for these values and the same places, without sorting."""
@@ -44,38 +49,39 @@ class Matrix:
         given = as_floats(values, "values").to(self._slots.device)
         if given.shape != self._slots.shape:
             raise ValueError(f"`values` must have shape {self._slots.shape}, not {given.shape}")
-        sums = ut.zeros(len(self._indices), given.dtype, given.device)
-        add_up(given.reshape(-1), self._slots.reshape(-1), sums)
-        return Matrix(sums, self._indices, self._starts, self._slots, self.shape)
+        return dataclasses.replace(self, _values=_summed(given, self._slots, self._slices))
 
     def diagonal(self) -> Any:
         """Returns the numbers on the main diagonal."""
-        out = ut.empty(min(self.shape), self.dtype, self._values.device)
-        _diagonal(self, out)
-        return deliver(out._span, kind_among([]) if out.device == "cpu" else None)
+        return _diagonal(self)
 
     def to_scipy(self) -> Any:
         """Returns a copy as a SciPy CSR array."""
         import scipy.sparse
 
         starts = np.array(self._starts, np.int32)
-        values, indices = np.array(self._values), np.array(self._indices, np.int32)
+        values, indices = np.array(self._values)[self._places], np.array(self._indices, np.int32)
         parts = values[: starts[-1]], indices[: starts[-1]], starts
         return scipy.sparse.csr_array(parts, self.shape)
 
     def __matmul__(self, x: Any) -> Any:
         """Multiplies a vector, a dense matrix, a sparse one, or a vector with a row for a block."""
+        # The usual call skips the conversions below, which would be much of a small product's time.
+        is_plain = type(x) is np.ndarray and not in_force() and self._values.device == "cpu"
+        if is_plain and x.shape == self.shape[1:] and x.dtype == self.dtype:
+            multiply(self._slices, self._values, x, product := np.empty(self.shape[0], x.dtype))
+            return product
         if is_sparse(x):
             return self._times_sparse(as_matrix(x))
         given = as_array(x, "x")
         vector = given.reshape(-1) if self._is_in_blocks(given.shape) else given
         if vector.ndim not in (1, 2) or len(vector) != self.shape[1]:
             raise ValueError(f"cannot multiply shapes {self.shape} and {given.shape}")
-        dtype = np.result_type(self.dtype, vector.dtype)
-        out = ut.empty((self.shape[0], *vector.shape[1:]), dtype, vector.device)
-        multiply(self._on(vector.device), vector, out)
+        dtype, device = np.result_type(self.dtype, vector.dtype), self._values.device
+        out = ut.empty((self.shape[0], *vector.shape[1:]), dtype, device)
+        multiply(self._slices, self._values, vector.to(device), out)
         out = out if vector is given else out.reshape(-1, given.shape[1])
-        return deliver(out._span, kind_among([x]))
+        return deliver(out.to(given.device)._span, kind_among([x]))
 
     def __rmatmul__(self, x: Any) -> Any:
         if is_sparse(x):
@@ -87,14 +93,8 @@ class Matrix:
         size = self._slots.shape[-1] if self._slots is not None and self._slots.ndim == 3 else 1
         return shape == (self.shape[1] // size, size) and shape[0] != self.shape[1]
 
-    def _on(self, device: str) -> "Matrix":
-        if device == self._values.device:
-            return self
-        parts = self._values.to(device), self._indices.to(device), self._starts.to(device)
-        return Matrix(*parts, None, self.shape)
-
     def _rows(self) -> ut.Array:
-        rows = ut.zeros_like(self._indices)  # Room to spare counts as zeros at (0, 0).
+        rows = ut.zeros_like(self._indices)  # Spare entries count as zeros at (0, 0).
         expand_rows(self._starts, rows)
         return rows
 
@@ -106,7 +106,7 @@ class Matrix:
         counts = np.diff(starts)[middle]
         left = np.repeat(np.arange(len(middle)), counts)
         right = np.arange(len(left)) + (starts[middle] + counts - np.cumsum(counts))[left]
-        values = self._values[left] * other._values[right]
+        values = self._values[self._places[left]] * other._values[other._places[right]]
         shape = self.shape[0], other.shape[1]
         return matrix(values, self._rows()[left], other._indices[right], shape)
 
@@ -136,10 +136,17 @@ def matrix(values: Any, rows: Any = None, columns: Any = None, shape: Any = None
     starts, slots = ut.empty(height * size + 1, ut.u32, device), ut.empty_like(values, ut.u32)
     indices = ut.zeros(values.size, ut.u32, device)
     compress(rows, columns, width, starts, indices, slots.reshape(len(values), size, size))
-    if not starts._span.storage.is_traced:  # Under `ut.jit`, no size may depend on the data.
+    if not is_recording():  # Under `ut.jit`, no size may depend on the data.
         indices = indices[: int(starts[-1])].copy()
-    empty = Matrix(values, indices, starts, slots, (height * size, width * size))
-    return empty.with_values(values)
+    slices, places = sliced(starts, indices, width * size)
+    slots, shape = places[slots], (height * size, width * size)
+    return Matrix(_summed(values, slots, slices), slices, starts, indices, places, slots, shape)
+
+
+def _summed(values: ut.Array, slots: ut.Array, slices: Slices) -> ut.Array:
+    sums = ut.zeros_like(slices.columns, values.dtype)
+    add_up(values.reshape(-1), slots.reshape(-1), sums)
+    return sums
 
 
 def is_sparse(a: Any) -> bool:
@@ -155,8 +162,11 @@ def as_matrix(a: Any) -> Matrix:
     require_count(max(a.nnz, height, width), "entries, rows or columns")
     a = a.tocsr(copy=True)
     a.check_format(full_check=True)
+    a.sum_duplicates()
     indices, starts = (ut.asarray(x.astype(np.uint32)) for x in (a.indices, a.indptr))
-    return Matrix(as_floats(ut.asarray(a.data), "a"), indices, starts, None, (height, width))
+    slices, places = sliced(starts, indices, width)
+    values = _summed(as_floats(a.data, "a"), places, slices)
+    return Matrix(values, slices, starts, indices, places, None, (height, width))
 
 
 def _extents(shape: Any) -> tuple[int, int]:
@@ -169,32 +179,14 @@ def _extents(shape: Any) -> tuple[int, int]:
     return height, width
 
 
-@ut.func(checked=False)
-def row_times(a: Matrix, row: Any, element: Any) -> Any:
-    """Returns the product of one row with the vector that has `element(column)`."""
-    total = 0.0
-    for k in range(a._starts[row], a._starts[row + 1]):
-        total += a._values[k] * element(a._indices[k])
-    return total
-
-
 @ut.kernel(checked=False)
-def multiply(a: Matrix, x: Any, out: Any) -> None:
-    if x.ndim == 1:
-        for row in ut.parallel(len(out)):
-            out[row] = row_times(a, row, lambda column: x[column])
-    else:
-        for row, k in ut.parallel(*out.shape):
-            out[row, k] = row_times(a, row, lambda column: x[column, k])  # noqa: B023
-
-
-@ut.kernel(checked=False)
-def _diagonal(a: Matrix, out: Any) -> None:
+def _diagonal(a: Matrix) -> Any:
+    out = np.zeros(min(len(a._starts) - 1, a.shape[1]), a._values.dtype)
     for row in ut.parallel(len(out)):
-        total = 0.0
         for k in range(a._starts[row], a._starts[row + 1]):
-            total += ut.where(a._indices[k] == row, a._values[k], 0)
-        out[row] = total
+            if a._indices[k] == row:
+                out[row] = a._values[a._places[k]]
+    return out
 
 
 @ut.func
@@ -202,15 +194,9 @@ def _product_in_kernel(a: Matrix, x: Any) -> Any:
     require(len(x) == a.shape[1], ValueError, f"cannot multiply shapes {a.shape} and {x.shape}")
     dtype = (a._values.dtype.type(0) * x.dtype.type(0)).dtype
     out = np.empty((len(a._starts) - 1, *x.shape[1:]), dtype)
-    multiply(a, x, out)
+    multiply(a._slices, a._values, x, out)
     return out
 
 
-@ut.func
-def _diagonal_in_kernel(a: Matrix) -> Any:
-    _diagonal(a, out := np.empty(min(a.shape), a._values.dtype))
-    return out
-
-
-define(Matrix.diagonal, _diagonal_in_kernel)
+define(Matrix.diagonal, _diagonal)
 define(Matrix.__matmul__, _product_in_kernel)
