@@ -172,8 +172,11 @@ class Reverse(Transform):
         except BaseException:
             self.append(Failed(derivatives, users_line(), places, created))
             raise
-        for k in range(len(slots), len(taken)):
-            saved[k] = keep_slot(self.saved_arrays, derivatives, taken, k)
+        for k, position in enumerate(derivatives.kept, len(slots)):
+            if position < len(slots):
+                saved[k] = keep_slot(self.saved_arrays, derivatives, taken, k)
+            else:
+                saved[k] = self.saved_arrays.own(taken[k], derivatives.program)
         self._records.append(Launched(derivatives, saved, places, created))
 
     def _places(

@@ -233,6 +233,14 @@ class SavedArrays:
             saved.charge(min(part.layout.nbytes, storage.end - storage.start))
         return saved
 
+    def own(self, span: Span, program: Program) -> SavedArray:
+        """Keeps a new array that nothing else can reach, and that so needs no watcher."""
+        saved = SavedArray(self, span, program, None, False)
+        saved.charge(span.layout.nbytes)
+        if profiling.active:
+            profiling.count(program.name, program.phase, saved=span.layout.nbytes)
+        return saved
+
     def _snapshot(
         self, span: Span, program: Program, box: Box | None, is_sparse: bool
     ) -> SavedArray:
