@@ -125,3 +125,15 @@ def test_a_shared_mask_needs_no_list_of_positions():
         x[x < 0] = -(x[x < 0] ** 2)
 
     assert "range" not in rectify.inspect(X)
+
+
+@agrees((X, K, 3))
+def test_a_mask_that_is_used_again_after_it_has_changed(x, k, steps):
+    m = x > 0
+    total = x[m] @ k[m]
+    np.logical_not(m, m)
+    total += x[m].sum()
+    for step in range(steps):
+        total += x[m] @ k[m]
+        m[step] = True
+    return total, x[m], k[m[::-1]]

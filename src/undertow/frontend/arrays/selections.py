@@ -106,6 +106,14 @@ def _true_positions(context: Context, mask: View) -> list[View]:
     return [views.with_axes(b, column, [Axis(count, 0)]) for column in columns]
 
 
+def _shared_positions(context: Context, mask: View) -> list[View]:
+    """Returns the `_true_positions`, which a block lists once while the mask is unchanged."""
+    key = context.b.open_block, mask.memory, mask.memory.writes, mask.prefix, mask.window
+    if key not in context.mask_positions:
+        context.mask_positions[key] = _true_positions(context, mask)
+    return context.mask_positions[key]
+
+
 def _resolve(context: Context, selection: Selection) -> tuple[list[Value], Callable[[Index], View]]:
     """Returns the shape of a selection, and a function that gives its element at an index."""
     b, view, first = context.b, selection.view, selection.position
@@ -113,7 +121,7 @@ def _resolve(context: Context, selection: Selection) -> tuple[list[Value], Calla
     for key in selection.keys:
         if key.dtype is BOOL:
             require_mask_shape(b, key, own[len(columns) :][: len(key.extents)])
-            columns += _true_positions(context, key)
+            columns += _shared_positions(context, key)
         else:
             columns.append(
                 whole_arrays.copy(context, key) if key.memory.overlaps(view.memory) else key

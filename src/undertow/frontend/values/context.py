@@ -98,6 +98,7 @@ class Context(ABC):
         self.loop_types: dict[Hashable, Any] = {}  # what each loop carried when it was last traced
         self.callees: dict[Hashable, Any] = {}
         self.memories: dict[Value, Memory] = {}
+        self.mask_positions: dict[Hashable, list[View]] = {}
         self.unit_extents = UnitExtents()
         self.strided_arrays = StridedArrays()
         self._regions: list[Region] = []
