@@ -49,12 +49,15 @@ def decay(p: Any, m: Any = ut) -> Any:
     return p[0] * m.exp(-p[1] * TIMES) + p[2]
 
 
-def beside_jax(name: str, ours: Any, theirs: Any, *args: Any) -> list[Any]:
-    jitted, compiled, on_device = ut.jit(ours), jax.jit(theirs), jax.device_put(args)
-    for f in ours, jitted:
-        np.testing.assert_allclose(f(*args), compiled(*on_device), rtol=1e-9, atol=1e-12)
-    calls = lambda: ours(*args), lambda: jitted(*args)
-    return [name, *least(*calls, lambda: compiled(*on_device).block_until_ready())]
+def beside_jax(name: str, ours: Any, theirs: list[Any], *args: Any) -> list[Any]:
+    """JAX gets the time of the fastest of `theirs`."""
+    compiled, on_device = [*map(jax.jit, theirs)], jax.device_put(args)
+    calls = [partial(f, *args) for f in (ours, ut.jit(ours))]
+    calls += [lambda f=f: f(*on_device).block_until_ready() for f in compiled]
+    for call in calls:
+        np.testing.assert_allclose(call(), calls[-1](), rtol=1e-9, atol=1e-12)
+    eager, jitted, *others = least(*calls)
+    return [name, eager, jitted, min(others)]
 
 
 def through_frameworks(data: Any) -> Iterator[list[Any]]:
@@ -89,13 +92,14 @@ def main() -> None:
     data, x = rng.random((1000, 100)), rng.random(100_000)
     mapped = ut.vmap(ut.grad(recurrence), (None, 0))
     theirs = jax.vmap(jax.grad(recurrence_in_jax), (None, 0))
-    rows = [beside_jax("1,000 gradients of 100 steps", mapped, theirs, 0.9, data)]
+    rows = [beside_jax("1,000 gradients of 100 steps", mapped, [theirs], 0.9, data)]
     for name, f, point in [
         ("Jacobian of Bratu's residual, 1,998 x 2,000", bratu, x[:2000]),
         ("Jacobian of `sin(x) * sum(x * x)`, 2,000 x 2,000", coupled, x[:2000]),
         ("Jacobian of a decay, 75 x 3", decay, x[:3]),
     ]:
-        rows.append(beside_jax(name, ut.jacobian(f), jax.jacfwd(partial(f, m=jnp)), point))
+        modes = [mode(partial(f, m=jnp)) for mode in (jax.jacfwd, jax.jacrev)]
+        rows.append(beside_jax(name, ut.jacobian(f), modes, point))
     table(["float64, ms", "undertow", "under `ut.jit`", "`jax.jit`"], rows)
     print()
     table(["1,000 gradients of 100 steps", "ms", "times the first"], through_frameworks(data))

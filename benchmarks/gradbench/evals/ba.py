@@ -13,6 +13,7 @@ _SHOWN = 30  # the eval wants this many entries of each array, and the last
 
 Cameras: Any = ut.Array[ut.Vec[_CAMERA]]
 Points: Any = ut.Array[ut.vec3]
+Pixels: Any = ut.Array[ut.vec2]
 
 
 @ut.func
@@ -30,22 +31,32 @@ def _weight_error(weight: Any) -> Any:
     return 1 - weight * weight
 
 
-def _for_each_observation(error: Any, weight_error: Any) -> Any:
-    @ut.kernel
-    def observe(cameras: Cameras, points: Points, i: Any, weight: Any, feature: ut.vec2) -> Any:
-        unknowns = ut.vec(*cameras[i % len(cameras)], *points[i % len(points)], weight)
-        return error(unknowns, feature), weight_error(weight)
-
-    return ut.vmap(observe, in_axes=(None, None, 0, 0, 0))
+@ut.func
+def _unknowns(cameras: Any, points: Any, i: Any, weight: Any) -> Any:
+    """All that observation `i` depends on, in the order of the Jacobian's columns."""
+    return ut.vec(*cameras[i % len(cameras)], *points[i % len(points)], weight)
 
 
-_errors = ut.jit(_for_each_observation(_reprojection_error, _weight_error))
-_slopes = _for_each_observation(ut.jacobian(_reprojection_error), ut.grad(_weight_error))
+@ut.kernel
+def _errors(cameras: Cameras, points: Points, weights: Any, features: Pixels) -> Any:
+    errors, weight_errors = np.empty((len(weights), 2)), np.empty(len(weights))
+    for i in ut.parallel(len(weights)):
+        errors[i] = _reprojection_error(_unknowns(cameras, points, i, weights[i]), features[i])
+        weight_errors[i] = _weight_error(weights[i])
+    return errors, weight_errors
+
+
+@ut.kernel
+def _rows(cameras: Cameras, points: Points, i: Any, weight: Any, feature: ut.vec2) -> Any:
+    unknowns = _unknowns(cameras, points, i, weight)
+    return ut.jacobian(_reprojection_error)(unknowns, feature), ut.grad(_weight_error)(weight)
 
 
 @ut.jit
-def _entries(*problem: Any) -> Any:
-    return np.concatenate([rows.ravel() for rows in _slopes(*problem)])
+def _entries(cameras: Any, points: Any, weights: Any, features: Any) -> Any:
+    each = ut.vmap(_rows, in_axes=(None, None, 0, 0, 0))
+    blocks = each(cameras, points, np.arange(len(weights)), weights, features)
+    return np.concatenate([rows.ravel() for rows in blocks])
 
 
 def objective(_: Any, *problem: Any) -> Any:
@@ -63,7 +74,7 @@ def jacobian(pattern: Any, *problem: Any) -> Any:
 
 
 def _pattern(n: int, m: int, p: int) -> Any:
-    """The eval wants whole blocks stored, although two entries of each are always zero."""
+    """The eval wants whole blocks, zeros included. They are laid out once, and copied each time."""
 
     def blocks(count: int, width: int) -> Any:
         return sparse.kron(
@@ -77,10 +88,7 @@ def _pattern(n: int, m: int, p: int) -> Any:
 def arguments(given: Any) -> tuple[Any, ...]:
     n, m, p = given["n"], given["m"], given["p"]
     counts = {"cam": n, "x": m, "w": p, "feat": p}
-    cameras, points, weights, features = [
-        reals([given[name]] * count) for name, count in counts.items()
-    ]
-    return _pattern(n, m, p), cameras, points, np.arange(p), weights, features
+    return _pattern(n, m, p), *(reals([given[name]] * count) for name, count in counts.items())
 
 
 FUNCTIONS = {"objective": objective, "jacobian": jacobian}

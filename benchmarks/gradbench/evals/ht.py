@@ -62,7 +62,7 @@ def _skin(
     for v in ut.parallel(len(rest)):
         blend = ut.vec(0.0, 0.0, 0.0, 0.0)
         for b in range(len(bones)):
-            if weights[v, b] != 0:
+            if weights[v, b] != 0:  # a vertex follows at most four bones
                 blend += weights[v, b] * (bones[b] @ rest[v])
         out[v] = turn @ ut.vec(side * blend.x, blend.y, blend.z) + shift
 

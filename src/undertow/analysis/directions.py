@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from undertow.ir.nodes import Block, Const, Op, Value, carried
+from undertow.analysis.nest import region_flows
+from undertow.ir.nodes import Block, Const, Op, Value
 from undertow.ir.operations import ACCESSES
 
 
@@ -41,12 +42,8 @@ def wide_values(block: Block, inputs: Iterable[Value]) -> Wide:
 
 
 def _flows(op: Op) -> Iterator[tuple[Value, Value]]:
-    if op.code == "if":
-        for block in op.blocks:
-            yield from zip(block.yields, op.results, strict=True)
-    elif op.blocks:
-        for initial, param, following, result in carried(op):
-            yield from ((initial, param), (following, param), (param, result))
+    if op.blocks:
+        yield from region_flows(op)
     elif op.code not in ("dim", "length"):
         yield from ((arg, target) for arg in op.args for target in (*op.results, *op.writes))
 

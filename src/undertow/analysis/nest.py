@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from undertow.ir.nodes import Block, Op, Value
+from undertow.ir.nodes import Block, Op, Value, carried
 from undertow.ir.operations import LOOPS
 from undertow.ir.scalar import SCALAR
 
@@ -109,3 +109,11 @@ def counters(loop: Op) -> tuple[Value, ...]:
 def extents(loop: Op) -> tuple[Value, ...]:
     """Returns the trip counts of a `for` or `parallel`, one for each of its counters."""
     return loop.args if loop.code == "parallel" else loop.args[:1]
+
+
+def region_flows(region: Op) -> Iterator[tuple[Value, Value]]:
+    """Yields each value that a branch or loop passes on, with the value that receives it."""
+    for block in region.blocks if region.code == "if" else ():
+        yield from zip(block.yields, region.results, strict=True)
+    for initial, param, following, result in carried(region):
+        yield from ((initial, param), (following, param), (param, result))

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from undertow.analysis.nest import region_flows
 from undertow.autodiff.partials import PARTIALS, PRODUCTS
-from undertow.ir.nodes import Block, Const, Function, Op, Value, carried, per_function
+from undertow.ir.nodes import Block, Const, Function, Op, Value, per_function
 from undertow.ir.operations import WRITES
 
 Flow = tuple[Value, Value]  # A flow is a source, and a target that gets data from it.
@@ -35,12 +36,8 @@ def active_parameters(function: Function, active: Iterable[int]) -> tuple[int, .
 def _flows(op: Op) -> Iterator[Flow]:
     if op.code in WRITES:
         yield op.args[1], op.args[0]
-    elif op.code == "if":
-        for block in op.blocks:
-            yield from zip(block.yields, op.results, strict=True)
     elif op.blocks:
-        for initial, param, following, result in carried(op):
-            yield from ((initial, param), (following, param), (param, result))
+        yield from region_flows(op)
     elif op.code != "dim":
         yield from ((arg, target) for arg in op.args for target in (*op.results, *op.writes))
 

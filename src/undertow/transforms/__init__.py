@@ -4,7 +4,7 @@ Read `forward` and `reverse` first, which are the two kinds of transform. `tape`
 mode records and its backward sweep, and `checkpoint` keeps that within a memory budget. The public
 functions are in `derivatives`, `jacobians`, `checking`, `custom` and `implicit`. `jitting` has
 `ut.jit`, which is built from `jitted` and `tracing`. `mapping` has `ut.vmap`, which `mapped` builds
-on the same recorder.
+on the same recorder. Jacobians are made by `directions` and `sparse`.
 """
 
 from undertow.transforms.checking import check_grads

@@ -17,6 +17,8 @@ Rule = Callable[[Sequence[Span | None]], tuple[Any, list[Span | None]]]
 class Forward(Transform):
     """One run of a function in forward mode. An active storage's `Shadow` holds its tangent."""
 
+    directions = 1  # Each element has this many tangents.
+
     def __init__(self) -> None:
         super().__init__()
         self.promises = PromiseCheck() if settings.options.debug else None

@@ -23,6 +23,7 @@ from undertow.transforms.derivatives import Derived, Function, Gradient, Recordi
 
 # Forward mode is cheap for this many inputs, so it is chosen before the outputs are known.
 _FEW_INPUTS = 8
+_MOST_TANGENTS = 256  # With more inputs, columns come from a launch tape, a few at a time.
 _WORTH_TRANSPOSING = 64  # Saving fewer directions does not repay the time that it takes to compile.
 
 
@@ -74,7 +75,7 @@ class _Jacobian(Derived):
 
     def _starts_forward(self, inputs: Sequence[Span]) -> bool:
         size = sum(span.layout.size for span in inputs)
-        if not size or device_among(inputs) != "cpu":
+        if not 0 < size <= _MOST_TANGENTS or device_among(inputs) != "cpu":
             return False
         # The inner half of a Hessian usually has one output.
         is_cheap = size <= _FEW_INPUTS and self.memory is None and not self.public_name
@@ -113,10 +114,12 @@ class _Jacobian(Derived):
         width, height = pullback.shape
         matrix = allocate(dense(pullback.dtype, (height, width)), device_among(inputs))
         # A column costs about half as much as a row, because its launches fuse better.
-        is_tall = self.mode != "reverse" and width + _WORTH_TRANSPOSING < 2 * height
-        if width and is_tall and (pushforward := pullback.transposed()):
+        is_tall = self.mode == "auto" and width + _WORTH_TRANSPOSING < 2 * height
+        if not matrix.layout.size:
+            pass
+        elif (is_tall or self.mode == "forward") and (pushforward := pullback.transposed()):
             pushforward.fill(matrix)
-        elif width and height:
+        else:
             pullback.fill(indexing.transpose(matrix, (1, 0)))
         return [
             matrix.seen_as(dense(pullback.dtype, (*y.shape, width)), start * width)
@@ -157,9 +160,8 @@ def _blocks(
         part = indexing.view(row, (..., slice(start, start + x.layout.size)))
         is_ready = len(rows) == 1 and part.layout.dense and part.layout.dtype is x.layout.dtype
         if not is_ready or part.storage.device != x.storage.device:
-            copying.assign(
-                copy := allocate(dense(x.layout.dtype, part.shape), x.storage.device), part
-            )
+            copy = allocate(dense(x.layout.dtype, part.shape), x.storage.device)
+            copying.assign(copy, part)
             part = copy
         return part.seen_as(dense(x.layout.dtype, y.shape + x.shape))
 

@@ -72,8 +72,8 @@ class Reverse(Transform):
         self._records: list[Record] = []
         self._tallies = Tallies()
         self._progress, self._launches = progress, 0
-        # Each forward transform around this one keeps a tangent beside all that is saved.
-        self._copies: int = 2 ** sum(isinstance(outer, Forward) for outer in self.outers)
+        # Each forward transform around this one keeps its tangents beside all that is saved.
+        self._copies = math.prod(1 + x.directions for x in self.outers if isinstance(x, Forward))
         self._memory = memory
         self._budget: int | None = None if memory is None else memory // self._copies
         self._state = _State.TAPING

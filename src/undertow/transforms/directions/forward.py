@@ -37,7 +37,7 @@ class WideForward(Forward):
 
     def __init__(self, shift: Span, inputs: Sequence[Span]) -> None:
         super().__init__()
-        self._shift, self._inputs, self._count = shift, inputs, shift.layout.size
+        self._shift, self._inputs, self.directions = shift, inputs, shift.layout.size
         self._final: dict[Storage, Span] = {}
         self.has_handed_over = False
 
@@ -45,7 +45,7 @@ class WideForward(Forward):
         super()._start()
         first = 0
         for span in self._inputs:
-            units = np.eye(span.layout.size, self._count, first, span.layout.dtype.numpy)
+            units = np.eye(span.layout.size, self.directions, first, span.layout.dtype.numpy)
             self.seed(span, copying.copy(as_span(units), self.send))
             first += span.layout.size
 
@@ -61,7 +61,7 @@ class WideForward(Forward):
         if span.layout.dtype.is_complex:  # Launches see two floats, each with its own directions.
             span, pairs = split_complex([span, tangent])
             tangent = _swap_last_axes(pairs)
-        shape = span.layout.size, self._count
+        shape = span.layout.size, self.directions
         self.activate(span.storage, tangent.seen_as(dense(span.layout.dtype, shape)))
 
     def tangent(self, span: Span) -> Span | None:
@@ -75,21 +75,24 @@ class WideForward(Forward):
         """Returns the tangent that a float array had at the end of the run."""
         if rows := self._final.get(span.storage):
             return self._view(rows, span)
-        return copying.zeros(dense(span.layout.dtype, (*span.shape, self._count)))
+        return copying.zeros(dense(span.layout.dtype, (*span.shape, self.directions)))
 
     def _view(self, rows: Span, span: Span) -> Span:
-        layout, count = span.layout, self._count
+        layout, count = span.layout, self.directions
         wide = wide_layout(layout, count, (count, 1), layout.dtype)
         return rows.seen_as(wide, span.offset // layout.dtype.size * count)
 
     def launch(self, program: Program, slots: Slots) -> None:
         derivatives = self.derivatives(program, slots)
-        wide = derivatives and self._widened(derivatives, slots)
-        if not (derivatives and wide):
-            if derivatives:
-                self.prefer_reverse()
-            self.send(program, slots)
+        if derivatives and (wide := self._widened(derivatives, slots)):
+            self._launch_wide(wide, derivatives, slots)
             return
+        if derivatives:
+            self.prefer_reverse()
+        self.send(program, slots)
+
+    def _launch_wide(self, wide: Program, derivatives: Derivatives, slots: Slots) -> None:
+        program = derivatives.program
         zeroed = []
         for position, k in enumerate(derivatives.shadows, len(slots)):
             storage, layout = slots[k].storage, slots[k].layout
@@ -98,10 +101,10 @@ class WideForward(Forward):
             # A watcher may copy the storage, tangent and all, before the launch fills it.
             is_watched = any(type(each) is not Untouched for each in storage.watchers.values())
             is_whole = covers(layout, storage.nbytes) and not is_watched
-            if is_whole and k not in program.fills and layout.nbytes * self._count >= _LARGE:
+            if is_whole and k not in program.fills and layout.nbytes * self.directions >= _LARGE:
                 zeroed.append(position)
             is_filled = is_whole and (k in program.fills or position in zeroed)
-            rows = dense(layout.dtype, (storage.nbytes // layout.dtype.size, self._count))
+            rows = dense(layout.dtype, (storage.nbytes // layout.dtype.size, self.directions))
             self.activate(storage, (copying.empty if is_filled else copying.zeros)(rows))
         wide = wide.assuming(tuple(zeroed), ()) if zeroed else wide
         self.send(wide, [*slots, *(self.tangent(slots[k]) for k in derivatives.shadows)])
@@ -122,7 +125,7 @@ class WideForward(Forward):
         tangents = tuple(range(len(slots), len(forward.function.params)))
         if wide_positions(forward, tangents) != tangents:  # A rule mixes values and tangents.
             return None
-        return wide_program(forward, tangents, self._count)
+        return wide_program(forward, tangents, self.directions)
 
     def apply_rule(self, rule: Rule, tangents: Sequence[Span | None]) -> tuple[Any, list[Any]]:
         def along(k: int) -> list[Span | None]:
@@ -136,7 +139,7 @@ class WideForward(Forward):
             return indexing.transpose(together, [*range(1, len(together.shape)), 0])
 
         values, found = [], []
-        for k in range(self._count):
+        for k in range(self.directions):
             value, parts = rule(along(k))
             values.append(value)
             found.append([x and copying.copy(x) for x in parts])  # A rule may reuse its buffer.

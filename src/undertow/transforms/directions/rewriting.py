@@ -93,24 +93,18 @@ def widened(trace: Trace, kind: Kind, x: Layout, out: Layout) -> Trace:
         return View(buffers[old], offset // unit * new_unit * step, wide)
 
     steps: list[Any] = []
-    for position, ((program, slots), chosen) in enumerate(
-        zip(launches(trace), positions, strict=True)
-    ):
-        if chosen:
+    for position, (program, slots) in enumerate(launches(trace)):
+        if chosen := positions[position]:
             program = wide_program(program, chosen, count, kind)
             # A kernel that clears an array itself can often do so in the loop that first uses it.
             fresh = [k for k in chosen if first_uses[slots[k].buffer] == position]
-            zeroed = tuple(
-                k
-                for k in fresh
-                if k in program.writes and slots[k].is_whole and slots[k].buffer.is_zeroed
-            )
+            whole = [k for k in fresh if k in program.writes and slots[k].is_whole]
+            if zeroed := tuple(k for k in whole if slots[k].buffer.is_zeroed):
+                program = program.assuming(zeroed, ())
             for k in zeroed:
                 buffers[slots[k].buffer].is_zeroed = False
-            program = program.assuming(zeroed, ()) if zeroed else program
-        steps.append(
-            _launch(program, [wide_view(x) if k in chosen else x for k, x in enumerate(slots)])
-        )
+        slots = [wide_view(x) if k in chosen else x for k, x in enumerate(slots)]
+        steps.append(_launch(program, slots))
     inputs = [buffers.get(old, old) for old in trace.inputs]
     return without_dead_launches(Trace(inputs, [], steps, []), keeps_errors=False)
 

@@ -95,7 +95,8 @@ class _Search:
         is_hint = is_mixed[found // size]
         self._found.append(found[~is_hint])
         self.is_open, kept = is_mixed, self._hints[is_mixed[self._hints // size]]
-        self._hints = np.unique(np.concatenate([kept, found[is_hint], *others]))
+        hints = np.sort(np.concatenate([kept, found[is_hint], *others]))
+        self._hints = hints[np.diff(hints, prepend=-1) > 0]  # `np.unique` takes far longer.
         longest = np.bincount(self._hints // size).max(initial=0)
         self.count = max(self.count * (1 + (len(self._hints) == len(kept))), 2 * int(longest))
         self.count += -self.count % _WIDTH

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from undertow.language import parallel
-from undertow.runtime.array.host_array import as_span
+from undertow.runtime.array.host_array import Array, as_span, asarray
 from undertow.runtime.calling.kernel import kernel
 from undertow.runtime.numpy.functions import empty, zeros
 from undertow.transforms.directions.linear_maps import LinearMap
@@ -15,6 +15,7 @@ from undertow.transforms.sparse.colouring import colour_columns
 from undertow.transforms.sparse.patterns import Part, find_entries, probe
 
 _WIDEST = 32  # One product has at most this many colours.
+_MOST_KEPT = 2  # This many products keep their seeds between calls.
 
 
 class _Product(NamedTuple):
@@ -58,20 +59,19 @@ class Plan:
             for part, is_forward in sides
         ]
         found = np.concatenate(keys)
-        stored = np.sort(found) if pattern is None else _keys_of(pattern)
-        # The entries outside a given pattern go after the result's own, where they are checked.
-        self._outside = found[:0] if pattern is None else np.setdiff1d(found, stored, True)
-        order = np.concatenate([stored, self._outside])
-        sorter = np.argsort(order, kind="stable")
+        order, places = np.argsort(found, kind="stable"), np.empty(len(found), np.int64)
+        stored, self._outside, places[order] = _arranged(found[order], pattern)
         self._products = [
             product
-            for side, own in zip(sides, keys, strict=True)
-            for product in _products(*side, sorter[np.searchsorted(order, own, sorter=sorter)])
+            for side, own in zip(sides, np.split(places, [len(keys[0])]), strict=False)
+            for product in _products(*side, own)
         ]
-        self._is_full = len(found) == len(order)
+        self._seeds: dict[int, Array] = {}
+        self._is_full = len(found) == len(stored) + len(self._outside)
         rows, columns = np.divmod(stored, max(1, width))
-        self._indices = columns.astype(index := _index_type(len(stored), *self._shape))
-        self._indptr = np.r_[0, np.bincount(rows, minlength=height).cumsum()].astype(index)
+        starts = np.r_[0, np.bincount(rows, minlength=height).cumsum()]
+        index = _index_type(len(stored), *self._shape)
+        self._indices, self._indptr = asarray(columns, index), asarray(starts, index)
         self._structure = self._structure_of(pullback)
 
     def _structure_of(self, pullback: LinearMap) -> Hashable | None:
@@ -102,11 +102,15 @@ class Plan:
     def matrix(self, pullback: LinearMap, dtype: Any) -> Any:
         count = len(self._indices)
         values = (empty if self._is_full else zeros)(count + len(self._outside), dtype)
-        for product in self._products:
+        for number, product in enumerate(self._products):
             matrix = product.matrix(pullback)
             assert matrix, "the plan suits this call"
-            out, seeds = (empty((n, product.width), matrix.dtype.numpy) for n in matrix.shape)
-            _seed(product.colours, product.first, seeds)
+            out = empty((matrix.shape[0], product.width), matrix.dtype.numpy)
+            if (seeds := self._seeds.get(number)) is None or seeds.dtype != out.dtype:
+                seeds = empty((matrix.shape[1], product.width), out.dtype)
+                _seed(product.colours, product.first, seeds)
+                if number < _MOST_KEPT:
+                    self._seeds[number] = seeds
             matrix.multiply(as_span(seeds), as_span(out))
             _move(out.reshape(-1), product.cells, values, product.places)
         data = np.asarray(values)
@@ -115,17 +119,28 @@ class Plan:
                 f"entry {divmod(int(key), self._shape[1])} is not zero, but is outside the "
                 "pattern; widen the pattern, or pass sparse=True"
             )
-        arrays = data[:count], self._indices.copy(), self._indptr.copy()
-        return scipy.sparse.csr_array(arrays, self._shape)
+        indices = [np.asarray(each.copy()) for each in (self._indices, self._indptr)]
+        return scipy.sparse.csr_array((data[:count], *indices), self._shape)
 
 
 def _index_type(*sizes: int) -> Any:
     return np.int32 if max(sizes) < 2**31 else np.int64
 
 
-def _keys_of(pattern: Any) -> np.ndarray:
-    entries = scipy.sparse.coo_array(pattern)
-    return np.unique(entries.row.astype(np.int64) * entries.shape[1] + entries.col)
+def _arranged(found: np.ndarray, pattern: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the result's entries, those outside `pattern`, and the place of each of `found`.
+
+    The entries outside go after the result's own, where they are checked. All are in order.
+    """
+    if pattern is None:
+        return found, found[:0], np.arange(len(found))
+    entries = scipy.sparse.coo_array(pattern, copy=True)
+    entries.sum_duplicates()
+    stored = np.sort(entries.row.astype(np.int64) * entries.shape[1] + entries.col)
+    places = np.searchsorted(stored, found)
+    is_outside = np.append(stored, -1)[places] != found
+    places[is_outside] = len(stored) + np.arange(np.count_nonzero(is_outside))
+    return stored, found[is_outside], places
 
 
 def _products(part: Part, is_forward: bool, places: np.ndarray) -> list[_Product]:
@@ -134,21 +149,15 @@ def _products(part: Part, is_forward: bool, places: np.ndarray) -> list[_Product
     if not min(shape):
         return []
     colours = np.where(part.seeded, colour_columns(part.rows, part.columns, shape), -1)
-    colours, index = (
-        colours.astype(np.int32),
-        _index_type(shape[0] * _WIDEST, places.max(initial=0)),
-    )
+    colours = colours.astype(np.int32)
+    index = _index_type(shape[0] * _WIDEST, shape[1], places.max(initial=0))
     own, count, skipped = colours[part.columns], colours.max() + 1, np.flatnonzero(~part.wanted)
     products = []
     for first in range(0, count, _WIDEST):
         width = int(min(_WIDEST, count - first))
         chosen = np.flatnonzero((first <= own) & (own < first + width))
-        arrays = (
-            part.columns[chosen],
-            part.rows[chosen] * width + own[chosen] - first,
-            places[chosen],
-        )
-        entries = (array.astype(index) for array in arrays)
+        cells = part.rows[chosen] * width + own[chosen] - first
+        entries = (x.astype(index) for x in (part.columns[chosen], cells, places[chosen]))
         products.append(_Product(is_forward, colours, first, width, skipped, *entries))
     return products
 
@@ -160,7 +169,7 @@ def _seed(colours: Any, first: int, seeds: Any) -> None:
             seeds[j, k] = 1.0 if colours[j] == first + k else 0.0
 
 
-@kernel
+@kernel(checked=False)
 def _move(product: Any, cells: Any, values: Any, places: Any) -> None:
     for n in parallel(len(cells)):
         values[places[n]] = product[cells[n]]

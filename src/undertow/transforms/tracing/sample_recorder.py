@@ -35,13 +35,12 @@ class SampleRecorder(Recorder):
             return
         known = [span.storage for span in used if not span.storage.is_traced]
         written = [slots[k].storage for k in program.writes]
+        is_private = all(slots[k].source is None for k in program.writes)
+        runs_now = runs_now and is_private and not any(storage.is_foreign for storage in written)
+        # If it runs now, a transform around this one has yet to see it, so it will run again.
         super().launch(program, slots)
-        runs_now = runs_now and not any(
-            slots[k].storage.is_foreign or slots[k].source is not None for k in program.writes
-        )
         for storage in written:
             storage.is_traced |= storage in self._computed
-        # A transform around this one must see the launch, so it will run again.
         for storage in known:
             if self in storage.shadows and (runs_now or storage not in written):
                 storage.is_traced = False
@@ -77,9 +76,11 @@ class SampleRecorder(Recorder):
         if self.hidden or self._sources:
             return super().call_back(function, spans, name)
         first: list[list[Span]] = []
-        results = super().call_back(
-            lambda given: first.pop() if first else function(given), spans, name
-        )
+
+        def call(given: list[Span]) -> list[Span]:
+            return first.pop() if first else function(given)
+
+        results = super().call_back(call, spans, name)
         first.append([copying.snapshot(self._values[self._view(x).buffer]) for x in results])
         return results
 
