@@ -50,6 +50,9 @@ CREATION = [
     ),
     lambda x, v: (*np.meshgrid(x, v), *np.meshgrid(x, v, x, indexing="ij"), np.copy(x)),
     lambda n: (np.mgrid[0:n, 1:7:2], np.mgrid[:n:0.5]),
+    lambda n, c: (np.logspace(c, 2, n), np.indices((n, 2)), np.fromfunction(np.add, (n, 3))),
+    lambda n: (np.tri(n, 3, -1), *np.tril_indices(n), *np.triu_indices(n, 1), *np.diag_indices(n)),
+    lambda n: (np.hanning(n), np.hamming(n - 5), np.blackman(n + 1)),
 ]
 ELEMENTWISE = [
     lambda x, y: (np.less(x, y), np.less_equal(x, y), np.greater(x, y), np.greater_equal(x, y)),
@@ -68,6 +71,17 @@ ELEMENTWISE = [
     lambda a: (np.add.reduce(a), np.maximum.reduce(a, 1), np.subtract.reduce(a, keepdims=True)),
     lambda a: (np.logical_or.reduce(a > 1), np.maximum.accumulate(a, 1), np.add.accumulate(a > 0)),
     lambda x, y, i: (z := x.copy(), np.add.at(z, i, y), np.multiply.at(z, i, 2))[:1],
+    lambda x, y, i: (
+        *np.divmod(y, x),
+        *np.modf(9 * y),
+        *np.frexp(y),
+        np.ldexp(x, i),
+        np.sinc(x / 9),
+    ),
+    lambda x, y: (np.logaddexp2(x, y), sp.gamma(4 * y), np.select([y > 1, y > 0], [x, y], 2)),
+    lambda x, y: (z := x.copy(), np.array_equal(x, y[1:]), np.array_equal(x, x), np.copyto(z, y))[
+        :3
+    ],
 ]
 SHAPES = [
     lambda t: (np.swapaxes(t, 0, -1), np.moveaxis(t, 0, -1), np.expand_dims(t, (0, 2))),
@@ -84,6 +98,7 @@ SHAPES = [
     lambda a: (np.diff(a), np.diff(a, 2, 0), np.diff(a > 0)),
     lambda a, v, c: (z := a.copy(), np.fill_diagonal(z, v), z[1].fill(c))[:1],
     lambda x, y: (np.array([x, y]), np.array([[x, y], [y, x]], float)),
+    lambda a, x, i: (np.dstack((x, x)), np.take_along_axis(a, i[None] - 3, 1), np.atleast_3d(a)),
 ]
 REDUCTIONS = [
     lambda t: (np.sum(t), t.sum(1), np.sum(t, (0, -1), keepdims=True), t.sum(keepdims=True)),
@@ -99,6 +114,9 @@ REDUCTIONS = [
     lambda a, x: (a.sum(1, where=x > 0.5), np.prod(a, where=a > 1, initial=2), a.any(where=a < 0)),
     lambda a, i: (a.max(0, where=a < 0, initial=-1), i[:0].min(initial=3), np.all(a, where=a > 0)),
     lambda a, x: (a.mean(1, where=a > -1), np.std(a, where=x > 0.5), a.var(0, where=a > -1)),
+    lambda a: (np.corrcoef(a), np.gradient(a, axis=1), *np.gradient(a, 0.5, edge_order=2)),
+    lambda x, y, a: (np.gradient(y, x, edge_order=2), np.trapezoid(a, x), np.trapezoid(a, axis=0)),
+    lambda x, y, v: (np.polyval(v, x), np.polyfit(x, y, 2), np.vander(x, 3, True)),
 ]
 ORDER = [
     lambda a, i: (np.sort(a), np.sort(a, 0), np.sort(a, None), np.argsort(i, kind="stable")),
@@ -109,6 +127,13 @@ ORDER = [
     lambda x, y: (*np.histogram(x, 3), *np.histogram(x, 2, (0.2, 0.8), weights=y)),
     lambda x: np.histogram(x, np.array([0, 0.5, 0.6, 2]))[:1],
     lambda a: (np.where(a > 0)[0].sum(), sum(i * a[i, j] for i, j in np.ndindex(a.shape))),
+    lambda a, i: (np.quantile(a, 0.3), np.percentile(a, [10, 100], 1), np.isin(i, i[:3] + 1)),
+    lambda i, y: (*np.unique(i, True, True, True), np.unique(y), np.argwhere(np.outer(i, i) > 8)),
+    lambda i: (
+        np.digitize(i, [5, 3, 0]),
+        np.digitize(i, [1, 3], True),
+        *np.unravel_index(i, (2, 4)),
+    ),
 ]
 PRODUCTS = [
     lambda a, b: (a @ b, b.T @ a.T, a @ a.T, a.T @ a, a[1:, ::2] @ b[::2]),
@@ -125,6 +150,12 @@ PRODUCTS = [
     lambda a: (np.cross(a[:, :3], a[:, 4:]),),
     lambda x, v: [np.convolve(v[:4], x, mode) for mode in ("full", "same", "valid")],
     lambda t, x, y: (np.trace(t, 1, 2, 0), np.mean((x, y), axis=0), np.ascontiguousarray(t.T)),
+    lambda x, v: (
+        np.correlate(x, v),
+        np.correlate(v[:4], x, "same"),
+        np.correlate(x, v[:4], "same"),
+    ),
+    lambda a, x, s, n: (np.vecdot(a, x), np.kron(s, x), np.linalg.matrix_power(s / 9, 1 - n)),
 ]
 LINALG = [
     lambda s, a, v: (np.linalg.solve(s, a), np.linalg.solve(s, v)),
@@ -146,6 +177,7 @@ LINALG = [
     lambda b, x: np.linalg.lstsq(b, x),
     lambda a, s: (*np.linalg.lstsq(a, s, rcond=None), np.linalg.pinv(a[:, :2] @ a[:2], 1e-6)),
     lambda a: [np.linalg.norm(a, order) for order in (1, -np.inf, 2, "nuc")],
+    lambda s, v: (scipy.linalg.cho_solve(scipy.linalg.cho_factor(s), v), scipy.linalg.cholesky(s)),
 ]
 fft = np.fft
 FOURIER = [

@@ -14,8 +14,9 @@ from undertow.frontend.hooks import hooks
 Definition = Callable[..., Any]
 Defined = TypeVar("Defined", bound=Definition)
 
-_SOURCES = """contractions creation decompositions elementwise factorisations fourier least_squares
-norms order products reductions shapes solvers sorting statistics""".split()
+_SOURCES = """calculus contractions creation decompositions elementwise factorisations
+floats fourier integers least_squares norms order products reductions shapes solvers
+sorting statistics""".split()
 _NAMESPACES = {
     "numpy": "np",
     "numpy.linalg": "np.linalg",
@@ -79,7 +80,7 @@ def find_definition(function: Any) -> tuple[Definition, tuple[Any, ...]] | None:
     if name is None:
         return None
     table = definitions()
-    if isinstance(function, np.ufunc) and function.signature is None:
+    if isinstance(function, np.ufunc) and function.signature is None and function.nout == 1:
         on_numbers = table.get(name) or (function if meaning_of(function) else None)
         return (table[f"ufunc.call{function.nin}"], (on_numbers,)) if on_numbers else None
     if definition := table.get(name):

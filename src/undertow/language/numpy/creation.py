@@ -163,3 +163,62 @@ def mgrid(ranges: Any, is_stacked: bool) -> Any:
         for start, stop, step in ranges
     ]
     return np.stack(meshgrid(*lines, indexing="ij")) if is_stacked else lines[0]
+
+
+@implements("np.logspace")
+def logspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: Any = True, base: Any = 10.0, dtype: Any = None
+) -> Any:
+    points = base ** linspace(start, stop, num, endpoint)
+    return points.astype(named_dtype(dtype, points.dtype))
+
+
+@implements("np.indices")
+def indices(dimensions: Any, dtype: Any = int) -> Any:
+    return np.stack(meshgrid(*[np.arange(n, dtype=dtype) for n in dimensions], indexing="ij"))
+
+
+@implements("np.fromfunction")
+def fromfunction(function: Any, shape: Any, *, dtype: Any = float) -> Any:
+    return function(*meshgrid(*[np.arange(n, dtype=dtype) for n in shape], indexing="ij"))
+
+
+@implements("np.tri")
+def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Any:
+    return _filled((N, N if M is None else M), dtype, lambda index: index[1] - index[0] <= k)
+
+
+@implements("np.tril_indices")
+def tril_indices(n: Any, k: Any = 0, m: Any = None) -> Any:
+    return np.nonzero(tri(n, m, k, bool))
+
+
+@implements("np.triu_indices")
+def triu_indices(n: Any, k: Any = 0, m: Any = None) -> Any:
+    return np.nonzero(~tri(n, m, k - 1, bool))
+
+
+@implements("np.diag_indices")
+def diag_indices(n: Any) -> Any:
+    return (np.arange(n),) * 2
+
+
+def _cosine_window(count: Any, constant_term: float, first: float, second: float = 0.0) -> Any:
+    angles = np.arange(1 - count, count, 2) * (math.pi / max(count - 1, 1))
+    window = constant_term + first * np.cos(angles)
+    return window + second * np.cos(2 * angles) if second else window
+
+
+@implements("np.hanning")
+def hanning(M: Any) -> Any:
+    return _cosine_window(M, 0.5, 0.5)
+
+
+@implements("np.hamming")
+def hamming(M: Any) -> Any:
+    return _cosine_window(M, 0.54, 0.46)
+
+
+@implements("np.blackman")
+def blackman(M: Any) -> Any:
+    return _cosine_window(M, 0.42, 0.5, 0.08)

@@ -19,6 +19,8 @@ from undertow.language.numpy.primitives import (
     broadcast_shapes,
     copied,
     delivered,
+    float_dtype,
+    fold,
     for_each,
     generate,
     is_complex,
@@ -105,7 +107,7 @@ def _update_at(ufunc: Any, a: Any, keys: Any, values: Any) -> None:
             _update_at(ufunc, a, [key[k] for key in keys], values[k])
 
 
-def _as_float(x: Any) -> Any:
+def as_float(x: Any) -> Any:
     """Converts an integer as `np.sin` would."""
     return x.astype(np.sqrt(x).dtype)
 
@@ -117,7 +119,7 @@ def _swapped(z: Any) -> Any:
 def _arcsinh(x: Any) -> Any:
     if is_complex(x):
         return _swapped(np.arcsin(_swapped(x)))
-    x = _as_float(x)
+    x = as_float(x)
     sign = copysign(x.dtype(1), detach(x))
     size = np.float64(sign * x)
     if size > 1e8:
@@ -129,7 +131,7 @@ def _arccosh(x: Any) -> Any:
     if is_complex(x):
         angle, sign = np.arccos(x), copysign(1.0, np.float64(detach(x.imag)))
         return x.dtype(complex(-sign * angle.imag, sign * angle.real))
-    dtype, excess = _as_float(x).dtype, np.float64(x) - 1
+    dtype, excess = as_float(x).dtype, np.float64(x) - 1
     if excess > 1e8:
         return dtype(log(np.float64(x)) + math.log(2))
     return dtype(log1p(excess + sqrt(excess) * sqrt(excess + 2)))
@@ -138,13 +140,13 @@ def _arccosh(x: Any) -> Any:
 def _arctanh(x: Any) -> Any:
     if is_complex(x):
         return _swapped(np.arctan(_swapped(x)))
-    x = _as_float(x)
+    x = as_float(x)
     return (log1p(x) - log1p(-x)) / 2
 
 
 def _logaddexp(x: Any, y: Any) -> Any:
     high, low = where(x > y, x, y), where(x > y, y, x)
-    high, low = _as_float(high), _as_float(low)
+    high, low = as_float(high), as_float(low)
     return high if np.isinf(high) and high == low else high + log1p(exp(low - high))
 
 
@@ -162,6 +164,20 @@ def _erfc(x: Any) -> Any:
 @jvp_of(_erfc)
 def _(x: Any, x_tan: Any) -> Any:
     return _erfc(x), -2 / math.sqrt(math.pi) * exp(-x * x) * x_tan
+
+
+def _gamma(x: Any) -> Any:
+    """It moves `x` between 1 and 2 first, since `exp(lgamma(x))` is accurate only there."""
+    if x < 0 and x == np.floor(x):
+        return np.float64(math.nan)
+    product, rest = np.float64(1), x
+    while rest >= 2 and product < math.inf:
+        rest -= 1
+        product *= rest
+    while rest < 1 and product != 0:
+        product /= rest
+        rest += 1
+    return product * exp(lgamma(rest)) if product != 0 else product
 
 
 def _logit(x: Any) -> Any:
@@ -197,11 +213,13 @@ _UFUNCS: dict[str, Any] = {
     "np.signbit": lambda x: copysign(1.0, np.float64(x)) < 0,
     "np.fmin": lambda x, y: where(x != x, y, where(y != y, x, np.minimum(x, y))),
     "np.fmax": lambda x, y: where(x != x, y, where(y != y, x, np.maximum(x, y))),
-    "np.heaviside": lambda x, y: _as_float(where(x == 0, y, np.maximum(np.sign(x), 0))),
+    "np.heaviside": lambda x, y: as_float(where(x == 0, y, np.maximum(np.sign(x), 0))),
     "np.arcsinh": _arcsinh,
     "np.arccosh": _arccosh,
     "np.arctanh": _arctanh,
     "np.logaddexp": _logaddexp,
+    "np.logaddexp2": lambda x, y: _logaddexp(x * math.log(2), y * math.log(2)) / math.log(2),
+    "scipy.special.gamma": _in_float64(_gamma),
     "scipy.special.erf": _in_float64(erf),
     "scipy.special.erfc": _in_float64(_erfc),
     "scipy.special.expit": _in_float64(sigmoid),
@@ -218,7 +236,7 @@ def _on_python_complex(f: Any) -> Any:
     return lambda z: complex(f(np.complex128(z)))
 
 
-_MATH = {"asinh": _arcsinh, "acosh": _arccosh, "atanh": _arctanh, "erfc": _erfc}
+_MATH = {"asinh": _arcsinh, "acosh": _arccosh, "atanh": _arctanh, "erfc": _erfc, "gamma": _gamma}
 
 for _name, _definition in _UFUNCS.items():
     implements(_name)(_definition)
@@ -305,3 +323,42 @@ def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
         return x.dtype(where(x != x, nan, where(np.isinf(x), where(x > 0, high, low), x)))
 
     return map_elements(on_number, x)
+
+
+@implements("np.divmod")
+def divmod_(x1: Any, x2: Any, /) -> Any:
+    return np.floor_divide(x1, x2), np.mod(x1, x2)
+
+
+@implements("np.sinc")
+def sinc(x: Any) -> Any:
+    def on_number(x: Any) -> Any:
+        angle = float_dtype(x.dtype)(x) * math.pi
+        square = angle * angle
+        if abs(angle) < 0.1:  # The derivatives of the quotient would cancel here.
+            series = 1 - square / 42 * (1 - square / 72 * (1 - square / 110))
+            return 1 - square / 6 * (1 - square / 20 * series)
+        return np.sin(angle) / angle
+
+    return map_elements(on_number, x)
+
+
+@implements("np.select")
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    require(len(condlist) == len(choicelist), ValueError, "each condition needs one choice")
+    if len(condlist) == 0:
+        return default
+    return np.where(condlist[0], choicelist[0], select(condlist[1:], choicelist[1:], default))
+
+
+@implements("np.array_equal")
+def array_equal(a1: Any, a2: Any) -> Any:
+    a, b = as_array(a1), as_array(a2)
+    if a.ndim != b.ndim or any([n != m for n, m in zip(a.shape, b.shape, strict=True)]):  # noqa: C419
+        return False
+    return bool(fold("min", a.shape, lambda index: item(a, index) == item(b, index), np.bool_))
+
+
+@implements("np.copyto")
+def copyto(dst: Any, src: Any, *, where: Any = None) -> None:
+    _apply(lambda x: x, (src,), dst, None, where)

@@ -29,7 +29,7 @@ from undertow.language.numpy.primitives import (
     is_complex,
     item,
 )
-from undertow.language.numpy.solvers import solve, substitute
+from undertow.language.numpy.solvers import require_finite, solve, substitute
 
 
 @Routine
@@ -72,6 +72,17 @@ def cholesky(a: Any, /, *, upper: Any = False) -> Any:
         return (copied(_lower_factor(m.T).T, dtype) if constant(upper) else _lower_factor(m),)
 
     return over_stack(factorise, ((a.shape[-2:], dtype),), a)[0]
+
+
+@implements("scipy.linalg.cholesky")
+def scipy_cholesky(a: Any, lower: Any = False, *, check_finite: Any = True) -> Any:
+    require_finite(check_finite, a)
+    return cholesky(a, upper=not constant(lower))
+
+
+@implements("scipy.linalg.cho_factor")
+def cho_factor(a: Any, lower: Any = False, *, check_finite: Any = True) -> Any:
+    return scipy_cholesky(a, lower, check_finite=check_finite), lower
 
 
 @Routine

@@ -1,5 +1,6 @@
 """Searching and counting."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
     Shape,
     as_array,
+    constant,
     copied,
     flat_unless,
     float_dtype,
@@ -91,9 +93,12 @@ def flatnonzero(a: Any) -> Any:
 def nonzero(a: Any) -> Any:
     a = as_array(a)
     require(a.ndim > 0, ValueError, "`nonzero` takes an array, not a number")
-    rest = flatnonzero(a)
+    return _unravelled(flatnonzero(a), a.shape)
+
+
+def _unravelled(rest: Any, shape: Shape) -> Any:
     later: Any = ()
-    for n in reversed(a.shape[1:]):
+    for n in reversed(shape[1:]):
         rest, later = rest // max(n, 1), (rest % max(n, 1), *later)
     return (rest, *later)
 
@@ -172,3 +177,54 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None)
 
     dtype = np.int64 if weights is None else weights.dtype
     return _bin_totals(count, len(a), weights, dtype, bin_of), edges
+
+
+@implements("np.argwhere")
+def argwhere(a: Any) -> Any:
+    return np.stack(nonzero(a), 1)
+
+
+@implements("np.unravel_index")
+def unravel_index(indices: Any, shape: Any) -> Any:
+    is_inside = np.all((indices >= 0) & (indices < math.prod(shape)))
+    require(is_inside, ValueError, f"an index is out of bounds for shape {shape}")
+    return _unravelled(np.int64(indices), shape)
+
+
+@implements("np.digitize")
+def digitize(x: Any, bins: Any, right: Any = False) -> Any:
+    bins, side = as_array(bins), "left" if constant(right) else "right"
+    if np.all(np.diff(bins) >= 0):
+        return searchsorted(bins, x, side)
+    require(np.all(np.diff(bins) <= 0), ValueError, "the bins must rise or fall throughout")
+    return len(bins) - searchsorted(bins[::-1], x, side)
+
+
+@implements("np.isin")
+def isin(element: Any, test_elements: Any) -> Any:
+    ordered = np.sort(test_elements, None)
+    is_found = searchsorted(ordered, element, "right") > searchsorted(ordered, element)
+    return is_found & ~np.isnan(element)
+
+
+@implements("np.unique")
+def unique(
+    ar: Any, return_index: Any = False, return_inverse: Any = False, return_counts: Any = False
+) -> Any:
+    a, _ = flat_unless(ar, None)
+    order = np.argsort(a)
+
+    def starts_group(index: Shape) -> Any:
+        x, y = [item(a, (item(order, (k,)),)) for k in (max(index[0] - 1, 0), index[0])]
+        return (index[0] == 0) | precedes(x, y)
+
+    is_first = generate(a.shape, starts_group)
+    starts = flatnonzero(is_first)
+    extras: Any = (order[starts],) if constant(return_index) else ()
+    if constant(return_inverse):
+        inverse = np.empty(a.shape, np.int64)
+        inverse[order] = np.cumsum(is_first) - 1
+        extras = (*extras, inverse.reshape(np.shape(ar)))
+    if constant(return_counts):
+        extras = (*extras, np.diff(np.append(starts, len(a))))
+    return (a[order[starts]], *extras) if extras else a[order[starts]]

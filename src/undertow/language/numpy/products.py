@@ -334,3 +334,49 @@ def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
         )
 
     return generate((count,), element)
+
+
+@implements("np.correlate")
+def correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
+    a, v = as_array(a), as_array(v)
+    if mode == "same" and len(a) < len(v):  # NumPy then centres the result on the other side.
+        return convolve(a[::-1], conjugated(v), mode)[::-1].copy()
+    return convolve(a, conjugated(v)[::-1], mode)
+
+
+@implements("np.vecdot")
+def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1) -> Any:
+    x, y = np.moveaxis(as_array(x1), axis, -1), np.moveaxis(as_array(x2), axis, -1)
+    require_equal(x.shape[-1:], y.shape[-1:], f"cannot multiply shapes {x.shape} and {y.shape}")
+    return np.einsum("...i,...i", conjugated(x), y)
+
+
+@implements("np.kron")
+def kron(a: Any, b: Any) -> Any:
+    a, b = as_array(a), as_array(b)
+    x, y = [as_array(z[(*(None,) * (max(a.ndim, b.ndim) - z.ndim), ...)]) for z in (a, b)]
+    pairs = tuple(zip(x.shape, y.shape, strict=True))
+    blocks = generate(
+        tuple([n for pair in pairs for n in pair]), lambda i: item(x, i[::2]) * item(y, i[1::2])
+    )
+    return blocks.reshape(tuple([n * m for n, m in pairs]))
+
+
+@implements("np.linalg.matrix_power")
+def matrix_power(a: Any, n: Any) -> Any:
+    a = as_array(a)
+    require(a.ndim == 2, TypeError, "`matrix_power` takes one matrix in a kernel")
+    require(len(a) == a.shape[1], np.linalg.LinAlgError, f"shape {a.shape} is not square")
+    if is_inexact(a.dtype):
+        square = copied(as_array(np.linalg.inv(a)), a.dtype) if n < 0 else copied(a, a.dtype)
+    else:
+        require(n >= 0, ValueError, "convert the matrix to floats for a negative power")
+        square = copied(a, a.dtype)
+    result, rest = np.eye(len(a), dtype=a.dtype), abs(n)
+    while rest > 0:
+        if rest & 1:
+            result = result @ square
+        rest >>= 1
+        if rest > 0:
+            square = square @ square
+    return result

@@ -393,3 +393,21 @@ def fill_diagonal(a: Any, val: Any) -> None:
     if len(values) > 0:
         for k in unroll_if_short(range(min(a.shape))):
             a[k, k] = item(values, (k % len(values),))
+
+
+@implements("np.atleast_3d")
+def atleast_3d(a: Any) -> Any:
+    a = atleast_2d(a)
+    return a if a.ndim > 2 else a[..., None]
+
+
+@implements("np.dstack")
+def dstack(tup: Any) -> Any:
+    return concatenate([atleast_3d(as_array(a)) for a in tup], 2)
+
+
+@implements("np.take_along_axis")
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+    (a, axis), indices = flat_unless(arr, axis), as_array(indices)
+    require(a.ndim == indices.ndim, ValueError, "the array and its indices differ in rank")
+    return a[replaced(np.ix_(*[np.arange(n) for n in a.shape]), axis, indices)]

@@ -203,9 +203,9 @@ def substitute(a: Any, b: Any, lower: bool) -> Any:
     return _by_routine(lambda *arrays: _solve_triangle(*arrays, lower=lower), a, b)
 
 
-def _require_finite(check_finite: Any, a: Any, b: Any) -> None:
+def require_finite(check_finite: Any, *arrays: Any) -> None:
     if check_finite:
-        is_finite = np.all(np.isfinite(a)) & np.all(np.isfinite(b))
+        is_finite = all([np.all(np.isfinite(a)) for a in arrays])  # noqa: C419
         require(is_finite, ValueError, "the arrays must not hold infinities or NaNs")
 
 
@@ -213,7 +213,7 @@ def _require_finite(check_finite: Any, a: Any, b: Any) -> None:
 def solve_triangular(
     a: Any, b: Any, trans: Any = 0, lower: Any = False, *, check_finite: Any = True
 ) -> Any:
-    _require_finite(check_finite, a, b)
+    require_finite(check_finite, a, b)
     trans, lower = constant(trans), bool(constant(lower))
     require(trans in (0, 1, 2, "N", "T", "C"), ValueError, f"`trans` cannot be {trans}")
 
@@ -228,7 +228,7 @@ def solve_triangular(
 @implements("scipy.linalg.cho_solve")
 def cho_solve(c_and_lower: Any, b: Any, *, check_finite: Any = True) -> Any:
     factors, lower = c_and_lower
-    _require_finite(check_finite, factors, b)
+    require_finite(check_finite, factors, b)
 
     def solve_one(factor: Any, sides: Any) -> Any:
         left, right = (factor, adjoint(factor)) if constant(lower) else (adjoint(factor), factor)

@@ -19,6 +19,7 @@ from undertow.language.numpy.primitives import (
     generate,
     in_parallel,
     inserted,
+    is_tuple,
     item,
     one_axis,
     put,
@@ -175,3 +176,32 @@ def median(a: Any, axis: Any = None) -> Any:
         return where(last != last, last, where(n % 2 == 1, low, (low + high) / 2))
 
     return generate(removed(a.shape, axis), element)
+
+
+@implements("np.quantile")
+def quantile(a: Any, q: Any, axis: Any = None) -> Any:
+    (a, axis), levels = flat_unless(a, axis), as_array(q)
+    n, dtype, ordered = (
+        a.shape[axis],
+        (float_dtype(a.dtype)(0) * (levels if is_tuple(q) else q)).dtype,
+        sort(a, axis),
+    )
+    require(n > 0, IndexError, "an empty array has no quantile")
+    require(np.all((levels >= 0) & (levels <= 1)), ValueError, "a quantile must be from 0 to 1")
+
+    def element(index: Shape) -> Any:
+        position, others = (
+            np.float64(item(levels, index[: levels.ndim])) * (n - 1),
+            index[levels.ndim :],
+        )
+        k = int(position)
+        places = k, min(k + 1, n - 1), n - 1
+        low, high, last = [dtype(item(ordered, inserted(others, axis, j))) for j in places]
+        return where(last != last, last, dtype(low + (high - low) * (position - k)))
+
+    return generate(levels.shape + removed(a.shape, axis), element)
+
+
+@implements("np.percentile")
+def percentile(a: Any, q: Any, axis: Any = None) -> Any:
+    return quantile(a, (np.array(q) if is_tuple(q) else q) / 100, axis)

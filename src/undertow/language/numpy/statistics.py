@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from undertow.language.elementwise import sqrt
-from undertow.language.intrinsics import require
+from undertow.language.intrinsics import graft, require
 from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
     Shape,
@@ -17,6 +17,7 @@ from undertow.language.numpy.primitives import (
     delivered,
     float_dtype,
     generate,
+    is_complex,
     is_inexact,
     item,
     named_dtype,
@@ -151,3 +152,51 @@ def _variables(m: Any, rowvar: Any) -> Any:
     m = as_array(m)
     require(m.ndim in (1, 2), ValueError, "`np.cov` takes vectors and matrices")
     return m[None] if m.ndim == 1 else m if constant(rowvar) else m.T
+
+
+@implements("np.corrcoef")
+def corrcoef(x: Any, y: Any = None, rowvar: Any = True) -> Any:
+    c = cov(x, y, rowvar)
+    if c.ndim == 0:
+        return c / c
+    spreads = np.sqrt(np.diag(c).real)
+    result = c / spreads[:, None] / spreads
+    # Only rounding takes it beyond 1, so the derivative is not clipped.
+    return result if is_complex(result) else graft(np.clip(result, -1, 1), result)
+
+
+def _skipping_nans(reduction: Any) -> Any:
+    def definition(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+        return reduction(a, axis, keepdims=keepdims, where=~np.isnan(as_array(a)))
+
+    return definition
+
+
+def _spread_skipping_nans(reduction: Any) -> Any:
+    def definition(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
+        return reduction(a, axis, ddof=ddof, keepdims=keepdims, where=~np.isnan(as_array(a)))
+
+    return definition
+
+
+def _extreme_skipping_nans(reduction: Any, worst: float) -> Any:
+    def definition(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+        a = as_array(a)
+        if a.dtype.kind != "f":
+            return reduction(a, axis, keepdims=keepdims)
+        found = reduction(np.where(a != a, worst, a), axis, keepdims=keepdims)
+        return np.where(np.all(a != a, axis, keepdims=keepdims), math.nan, found)
+
+    return definition
+
+
+for _name, _definition in {
+    "nansum": _skipping_nans(sum_),
+    "nanmean": _skipping_nans(mean),
+    "nanvar": _spread_skipping_nans(var),
+    "nanstd": _spread_skipping_nans(std),
+    "nanmin": _extreme_skipping_nans(np.min, math.inf),
+    "nanmax": _extreme_skipping_nans(np.max, -math.inf),
+}.items():
+    _definition.__name__ = _name
+    implements(f"np.{_name}")(_definition)

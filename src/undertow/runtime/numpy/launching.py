@@ -27,7 +27,8 @@ Definition = Callable[..., Any]
 # A kernel is compiled for the values of these parameters.
 OPTIONS = frozenset(
     """axes axis axis1 axis2 compute_uv destination flips full_matrices indices_or_sections keepdims
-    lower n ord retstep rowvar source trans upper""".split()
+    edge_order increasing lower n ord retstep return_counts return_index return_inverse rowvar
+    source trans upper""".split()
 )
 _MOST_PLANS = 4096
 

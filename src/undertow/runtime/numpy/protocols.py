@@ -42,10 +42,21 @@ _OPERATORS = {
 _VIEWS = {
     getattr(np, name)
     for name in """transpose matrix_transpose swapaxes moveaxis expand_dims squeeze flip flipud
-    fliplr diagonal broadcast_to atleast_1d atleast_2d split array_split""".split()
+    fliplr diagonal broadcast_to atleast_1d atleast_2d split array_split hsplit vsplit
+    atleast_3d rot90""".split()
 } | {np.lib.stride_tricks.sliding_window_view}
 # A list that is given for one of these is a sequence of separate values, and not an array.
-_SEQUENCES = launching.OPTIONS | {"constant_values", "pad_width", "reps", "s", "shift", "tup"}
+_SEQUENCES = launching.OPTIONS | {
+    "arrays",
+    "choicelist",
+    "condlist",
+    "constant_values",
+    "pad_width",
+    "reps",
+    "s",
+    "shift",
+    "tup",
+}
 
 _signature = functools.cache(inspect.signature)
 
@@ -231,7 +242,8 @@ def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *args: Any, **kwargs
 
 @functools.cache
 def _is_defined(ufunc: np.ufunc) -> bool:
-    return find_definition(ufunc) is not None
+    """Whether it is defined as a function of numbers, with one result."""
+    return ufunc.nout == 1 and not ufunc.signature and find_definition(ufunc) is not None
 
 
 @functools.lru_cache(1024)

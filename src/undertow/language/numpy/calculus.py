@@ -1,0 +1,106 @@
+"""Differences, integrals and polynomials of sampled functions."""
+
+from typing import Any
+
+import numpy as np
+
+from undertow.language.elementwise import where
+from undertow.language.intrinsics import require
+from undertow.language.numpy import implements
+from undertow.language.numpy.primitives import (
+    Shape,
+    as_array,
+    common_dtype,
+    constant,
+    float_dtype,
+    generate,
+    item,
+    map_elements,
+    one_axis,
+    replaced,
+    require_equal,
+    require_rank,
+    some_axes,
+)
+
+
+def _slopes(f: Any, spacing: Any, axis: int, edge_order: int) -> Any:
+    """Differentiates the parabola through three points, or at an edge perhaps a line."""
+    n, dtype, grid = f.shape[axis], float_dtype(f.dtype), as_array(spacing)
+    require(n > edge_order, ValueError, f"`np.gradient` needs more than {edge_order} points")
+    if grid.ndim:
+        require_equal(grid.shape, (n,), "the coordinates and the axis differ in length")
+
+    def element(index: Shape) -> Any:
+        def step(k: Any) -> Any:
+            return 1.0 * item(grid, (k + 1,)) - item(grid, (k,)) if grid.ndim else spacing
+
+        def rise(k: Any) -> Any:
+            low, high = [dtype(item(f, replaced(index, axis, j))) for j in (k, k + 1)]
+            return (high - low) / step(k)
+
+        k = index[axis]
+        if 0 < k < n - 1:
+            if grid.ndim:
+                return dtype(
+                    rise(k - 1) + (rise(k) - rise(k - 1)) * step(k - 1) / (step(k - 1) + step(k))
+                )
+            low, high = [dtype(item(f, replaced(index, axis, j))) for j in (k - 1, k + 1)]
+            return dtype((high - low) / (2 * spacing))
+        outer, inner = where(k == 0, 0, n - 2), where(k == 0, 1, n - 3)
+        if edge_order == 1:
+            return dtype(rise(outer))
+        share = step(outer) / (step(outer) + step(inner))
+        return dtype(rise(outer) + (rise(outer) - rise(inner)) * share)
+
+    return generate(f.shape, element)
+
+
+@implements("np.gradient")
+def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
+    f, edge_order = as_array(f), constant(edge_order)
+    axes = some_axes(axis, f.ndim)
+    require(edge_order in (1, 2), ValueError, "`edge_order` must be 1 or 2")
+    spacings = varargs if len(varargs) > 1 else (varargs if varargs else (1.0,)) * len(axes)
+    require(len(spacings) == len(axes), TypeError, "`np.gradient` takes one spacing for each axis")
+    slopes = [_slopes(f, h, k, edge_order) for h, k in zip(spacings, axes, strict=True)]
+    return tuple(slopes) if len(axes) > 1 else slopes[0]
+
+
+@implements("np.trapezoid")
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
+    y = as_array(y)
+    lines = np.moveaxis(y, one_axis(axis, y.ndim), -1)
+    if x is not None:
+        dx = np.diff(x if np.ndim(x) == 1 else np.moveaxis(x, axis, -1))
+    return np.sum(dx * (lines[..., 1:] + lines[..., :-1]) / 2.0, -1)
+
+
+@implements("np.polyval")
+def polyval(p: Any, x: Any) -> Any:
+    p = as_array(p)
+    require_rank(p, 1, "np.polyval")
+
+    def on_number(x: Any) -> Any:
+        total = common_dtype(p, x)(0)
+        for k in range(len(p)):
+            total = total * x + item(p, (k,))
+        return total
+
+    return map_elements(on_number, x)
+
+
+@implements("np.vander")
+def vander(x: Any, N: Any = None, increasing: Any = False) -> Any:
+    x = as_array(x)
+    require_rank(x, 1, "np.vander")
+    powers = np.arange(len(x) if N is None else N)
+    return x[:, None] ** (powers if constant(increasing) else powers[::-1])
+
+
+@implements("np.polyfit")
+def polyfit(x: Any, y: Any, deg: Any) -> Any:
+    require(deg >= 0, ValueError, "the degree must not be negative")
+    powers = vander(np.float64(x), deg + 1)
+    scales = np.linalg.norm(powers, axis=0)
+    return (np.linalg.lstsq(powers / scales, y)[0].T / scales).T
