@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import undertow as ut
+from undertow.runtime import devices
 
 
 @ut.kernel
@@ -169,3 +170,21 @@ def test_running_out_of_memory_leaves_the_device_usable(device):
             greedy(x, n)
     greedy(x, 3)
     assert x.tolist() == [1, 0]
+
+
+def test_a_failure_does_not_spoil_the_guess_of_a_later_loop(device):
+    @ut.kernel
+    def count(x, index):
+        for i in ut.parallel(len(x)):
+            x[i] = index[index[i]]
+        for i in ut.parallel(len(x)):
+            x[i] = len(ones := ut.zeros(int(x[i]) + 1)) + ones[int(x[i])]
+
+    x, opened = ut.zeros(3, device=device), devices.gpu(ut.empty(1, device=device).device)
+    with opened:  # Scratch holds whatever the last kernel left there.
+        opened.api.cuMemsetD8Async(opened.context.workspace, 0x3F, 4096, opened.context.stream)
+    with pytest.raises(IndexError):
+        count(x, ut.asarray(np.array([0, 1, 9]), device=device))
+        ut.synchronize()
+    count(x, ut.asarray(np.array([0, 1, 2]), device=device))
+    assert x.tolist() == [1, 2, 3]

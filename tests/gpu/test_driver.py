@@ -6,7 +6,7 @@ import pytest
 import undertow as ut
 from tests.gpu.stand_in import Illegal
 from undertow.backends.cuda import allocator
-from undertow.runtime.memory import dlpack
+from undertow.runtime.memory import dlpack, foreign
 
 
 @ut.kernel
@@ -129,21 +129,33 @@ def test_another_librarys_capture_is_refused(driver, libraries):
     fill(x)
 
 
-def test_a_graph_layer_does_not_wait(driver):
-    def layer(x, sources, targets):
-        messages = x[sources]
-        scores = ut.ops.scatter_softmax(ut.sum(messages, axis=1), targets, dim=0, dim_size=500)
-        mean = ut.ops.scatter_mean(messages * scores[:, None], targets, dim=0, dim_size=500)
-        greatest, _ = ut.ops.scatter_max(messages, targets, dim=0, dim_size=500)
-        return ut.ops.dropout(ut.ops.relu(mean + greatest), seed=1)
+def test_a_graph_layer_in_pytorch_does_not_wait(driver, monkeypatch):
+    """Tensors on PyTorch's "meta" device, which has no memory, stand for those on a GPU."""
+    import torch
 
-    x = ut.zeros((500, 16), ut.f32, driver.name)
-    edges = [ut.zeros(4000, ut.i64, driver.name) for _ in range(2)]
-    out, pullback = ut.vjp(lambda x: layer(x, *edges), x)
-    positions = ut.ops.scatter_max(x, edges[0][:500], dim=0, dim_size=9)[1]
-    for result in (out, positions, *pullback(ut.ones_like(out))):
-        result.__dlpack__(stream=1)
-    assert driver.syncs() == 0
+    def device_span(x, name):
+        span = ut.empty(tuple(x.shape), str(x.dtype).removeprefix("torch."), driver.name)._span
+        span.storage.is_foreign, span.source = True, x
+        return span
+
+    def from_device(array):
+        array.__dlpack__(stream=1)
+        return torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="meta")
+
+    monkeypatch.setattr(foreign.KINDS["torch", "Tensor"], "device_span", device_span)
+    monkeypatch.setattr(foreign.KINDS["torch", "Tensor"], "from_device", from_device)
+    monkeypatch.setattr("undertow.interop.torch.autograd.needs_graph_operator", lambda _: False)
+    x = torch.empty(500, 16, device="meta", requires_grad=True)
+    sources, targets = torch.empty(2, 4000, dtype=torch.int64, device="meta")
+    messages, buckets = x[sources], {"index": targets, "dim": 0, "dim_size": 500}
+    scores = ut.ops.scatter_softmax(messages.sum(1), **buckets)
+    mean = ut.ops.scatter_mean(messages * scores[:, None], **buckets)
+    greatest, _ = ut.ops.scatter_max(messages, **buckets)
+    out = ut.ops.dropout(ut.ops.relu(mean + greatest))
+    forward = len(driver.launches)
+    out.sum().backward()
+    assert len(driver.launches) > forward > 5
+    assert driver.syncs() == driver.calls.count("cuMemcpyDtoHAsync") == 0
 
 
 def test_an_immutable_array_is_given_back_after_the_next_wait(driver):

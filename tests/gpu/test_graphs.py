@@ -56,7 +56,7 @@ def built(monkeypatch):
     return built
 
 
-def test_the_readmes_gradient_waits_twice(driver):
+def test_the_readmes_gradient_waits_at_most_twice(driver):
     gradient = ut.jit(ut.value_and_grad(simulate, argnums=(0, 1)))
     for _ in range(3):
         x = ut.zeros(10**5, device=driver.name)

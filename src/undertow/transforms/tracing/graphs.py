@@ -5,7 +5,7 @@ staged: they get a place among the temporaries, and are copied in before the lau
 All that lives on the host is staged too. The addresses of the rest pick one of a few graphs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,6 +35,14 @@ class _Extent(NamedTuple):
     low: int
     nbytes: int
     skew: int = 0
+
+
+class _Place(NamedTuple):
+    """Where the caller has a buffer, or wants it."""
+
+    buffer: Buffer
+    device: str
+    address: int
 
 
 def graph_replay(
@@ -98,7 +106,7 @@ class GraphReplay:
         anywhere = dict.fromkeys(self._extents, _ALIGNMENT)
         needs = measure(self._device, partial(self._add_nodes, anywhere))
         most_staged = _STAGED_FOR_EACH_LAUNCH * len(self._launches)
-        results = {view.buffer for view in self._trace.outputs}
+        results = {view.buffer for view, name in self._outputs if name != "cpu"}
         self._in_place = [
             buffer
             for buffer, extent in self._extents.items()
@@ -108,10 +116,11 @@ class GraphReplay:
             # A graph that may have to be repeated must leave its inputs as they were.
             and not (needs.can_run_out and buffer.kind != "local" and buffer in self._written)
         ]
+        changing = self._written | {view.buffer for view in self._trace.outputs}
         self._constants = {
             buffer: span.view[0]
             for buffer, span in self._contents.items()
-            if buffer not in self._written and buffer not in results
+            if buffer not in changing
         }
         self._offsets, size = self._lay_out({*self._in_place, *self._constants})
         self._scratch = size + -size % _ALIGNMENT
@@ -123,7 +132,7 @@ class GraphReplay:
         arena, starts, last_uses = Arena(), dict[Buffer, int](), self._trace.last_uses()
         sizes = {b: e.skew + e.nbytes for b, e in self._extents.items() if b not in elsewhere}
 
-        def place(buffers: Any) -> None:
+        def place(buffers: Iterable[Buffer]) -> None:
             for buffer in buffers:
                 if buffer in sizes and buffer not in starts:
                     starts[buffer] = arena.take(sizes[buffer])
@@ -174,9 +183,9 @@ class GraphReplay:
             (view.buffer, name): allocate(dense(U8, (view.buffer.nbytes,)), name)
             for view, name in dict.fromkeys(self._outputs)
         }
-        given = [(b, b.device, at) for b, at in zip(self._external, addresses, strict=True)]
-        given = [each for each in given if each[0] in self._extents]
-        made = [(buffer, name, span.view[0]) for (buffer, name), span in results.items()]
+        pairs = zip(self._external, addresses, strict=True)
+        given = [_Place(b, b.device, at) for b, at in pairs if b in self._extents]
+        made = [_Place(buffer, name, span.view[0]) for (buffer, name), span in results.items()]
         with (device := self._device):
             while not self._try(given, made):
                 self._plan()
@@ -188,8 +197,8 @@ class GraphReplay:
             for start, view in zip(starts, self._trace.outputs, strict=True)
         ]
 
-    def _try(self, given: list[Any], made: list[Any]) -> bool:
-        """Runs on these (buffer, device, address) triples. Returns False if a tape ran out."""
+    def _try(self, given: list[_Place], made: list[_Place]) -> bool:
+        """Returns False if a tape ran out, and then leaves the arguments as they were."""
         device, block = self._device, DeviceLease(self._size, self._device.name)
         theirs = {buffer: at for buffer, name, at in (*given, *made) if name != "cpu"}
         in_place = {buffer: theirs[buffer] for buffer in self._in_place}
@@ -204,7 +213,7 @@ class GraphReplay:
                 copy_in(address(buffer) + low, at + low, nbytes)
         if not self._graph(block.address, in_place).launch():
             return False
-        written = [each for each in given if each[0] in self._written]
+        written = [each for each in given if each.buffer in self._written]
         for buffer, name, at in written + made:
             low, nbytes, _ = self._extents[buffer]
             if nbytes and at != address(buffer):

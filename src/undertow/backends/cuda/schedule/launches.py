@@ -186,7 +186,10 @@ class _Launch(Rewriter):
     def iterate(self, workers: Value) -> None:
         b, loop = self.b, self.loop
         # What a failed launch left unwritten may be used as an index, or make a loop endless.
-        if self.host.after_failure or any(op.code == "while" for op in loop.body.walk()):
+        # The counters that the host reads must be reset all the same.
+        is_reset = all(op.code == "store" and op.args[0].op for op in loop.body.ops)
+        has_while = any(op.code == "while" for op in loop.body.walk())
+        if has_while or (self.host.after_failure and not is_reset):
             self.attempt(self.team, lambda: b.emit("healthy", ()).results)
         worker = b("shr", self.thread, self.team.bit_length() - 1)
         self.scratch.enter(self.thread, worker)
