@@ -17,15 +17,20 @@ def rounding(x: Any) -> Any:
 
 @ut.func
 def _area_vector(ab: Any, ac: Any) -> Any:
-    """Returns the cross product of two edges, and whether it is more than rounding error."""
-    normal = ut.cross(ab, ac)
-    return normal, normal @ normal > rounding(normal) ** 2 * (ab @ ab) * (ac @ ac)
+    """Returns `cross(ab, ac) * scale`, that `scale`, and whether it is more than rounding error.
+
+    The scale brings it near 1, so that its square is in range for a triangle of any usual size.
+    """
+    scale = ut.detach(1 / (ab @ ab + ac @ ac))
+    normal = ut.cross(ab, ac) * scale
+    error = rounding(normal) ** 2 * (ab @ ab * scale) * (ac @ ac * scale)
+    return normal, scale, normal @ normal > error
 
 
 @ut.func
 def unit_normal(a: Any, b: Any, c: Any) -> Any:
     """Returns zeros if the triangle is degenerate."""
-    normal, has_area = _area_vector(b - a, c - a)
+    normal, _, has_area = _area_vector(b - a, c - a)
     return ut.where(has_area, normal * ut.rsqrt(normal @ normal), 0)
 
 
@@ -48,8 +53,8 @@ def closest(p: Any, a: Any, b: Any, c: Any) -> Any:
     t, other = _closest_on_edge(c - b, p - b)
     uv = ut.where(other < square, ut.vec(1 - t, t), uv)
     square = ut.where(other < square, other, square)
-    normal, has_area = _area_vector(ab, ac)
-    turned = ut.cross(normal, ap) * (1 / (normal @ normal))
+    normal, scale, has_area = _area_vector(ab, ac)
+    turned = ut.cross(normal, ap) * (scale / (normal @ normal))
     u, v = turned @ ac, -(turned @ ab)
     gap = ap - u * ab - v * ac
     # In a sliver, rounding can put `u` and `v` far off, and an edge is then nearer.
@@ -61,12 +66,14 @@ def closest(p: Any, a: Any, b: Any, c: Any) -> Any:
 @ut.func
 def angle_around(p: Any, a: Any, b: Any, c: Any, tolerance: Any) -> Any:
     """Returns the angle that the triangle fills around `p`, which is on an edge or is apart."""
+    normal, scale, has_area = _area_vector(b - a, c - a)
     along, across = -1.0, 0.0
     for corner, second, third in (a, b, c), (b, c, a), (c, a, b):
         is_here = (p - corner) @ (p - corner) <= tolerance**2
-        along = ut.where(is_here, (second - corner) @ (third - corner), along)
-        across = ut.where(is_here, ut.sqrt(ut.sum(ut.cross(b - a, c - a) ** 2)), across)
-    return ut.where(closest(p, a, b, c)[1] <= tolerance**2, ut.atan2(across, along), 0)
+        along = ut.where(is_here, (second - corner) @ (third - corner) * scale, along)
+        across = ut.where(is_here, ut.sqrt(normal @ normal), across)
+    touches = has_area & (closest(p, a, b, c)[1] <= tolerance**2)
+    return ut.where(touches, ut.atan2(across, along), 0)
 
 
 @ut.func

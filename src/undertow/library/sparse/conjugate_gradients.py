@@ -66,10 +66,10 @@ def _for_function(f: Any, b: ut.Array, most: int, kind: Any) -> tuple["_Solver",
 
         try:
             converted, captured = without_captures(f, b)
-            return _FunctionSolver(b, most, ut.jit(converted)), captured
+            return _FunctionSolver(b, most, ut.jit(converted), captured), captured
         except ValueNeeded:
             pass
-    solver = _OpaqueSolver(b, most, lambda x: f(deliver(x.copy()._span, kind)))
+    solver = _OpaqueSolver(b, most, lambda x: f(deliver(x.copy()._span, kind)), ())
     if in_force():
         require_constant(
             lambda: f(np.zeros(b.shape, b.dtype)),
@@ -133,19 +133,24 @@ class _MatrixSolver(_Solver):
 
 
 class _FunctionSolver(_Solver):
-    def __init__(self, like: ut.Array, most_steps: int, function: Callable[..., Any]) -> None:
+    def __init__(self, like: ut.Array, most_steps: int, function: Any, captured: Operands) -> None:
         super().__init__(like, most_steps)
-        self._function = function
+        self._function, self._devices = function, [x.device for x in captured]
+
+    def _on_devices(self, operands: Operands) -> Operands:
+        """Rules get arrays on the host, so this returns each to where it was captured."""
+        pairs = zip(operands[1:], self._devices, strict=True)
+        return operands[0], *[ut.asarray(x, device=device) for x, device in pairs]
 
     def apply(self, x: Any, operands: Operands) -> Any:
         x = as_array(x, "x").to(self._device).reshape(self._shape)
-        product = as_array(self._function(x, *operands[1:]), "a(x)")
+        product = as_array(self._function(x, *self._on_devices(operands)[1:]), "a(x)")
         if product.shape != self._shape:
             raise ValueError(f"`a` must return the shape {self._shape}, not {product.shape}")
         return product.reshape(-1)
 
     def _run(self, operands: Operands, *state: Any) -> Any:
-        operands = [ut.asarray(x) for x in operands]
+        operands = self._on_devices(operands)
         return _iterate(lambda x: self.apply(x, operands), *state)
 
 

@@ -42,7 +42,6 @@ def without_captures(f: Callable[[Any], Any], x: Array) -> tuple[Callable[..., A
         spans = [(x if x.dtype == layout.dtype.numpy else x.astype(layout.dtype.numpy))._span]
         spans += [as_span(array) for array in arrays]
         for k, buffer in enumerate(given):
-            spans[k] = copying.moved(spans[k], buffer.device)
             if buffer in written or not spans[k].layout.dense:
                 spans[k] = copying.copy(spans[k])
         return wrap(replay([*spans, *[source() for source in sources]])[0])
