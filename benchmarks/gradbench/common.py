@@ -16,7 +16,7 @@ def reals(values: Any) -> Any:
 def log_sum_exp(values: Any) -> Any:
     peak = -np.inf
     for i in range(len(values)):
-        peak = max(peak, ut.detach(values[i]))  # the result does not depend on the shift
+        peak = max(peak, values[i])
     total = 0.0
     for i in range(len(values)):
         total += ut.exp(values[i] - peak)

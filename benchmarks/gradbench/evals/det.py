@@ -57,4 +57,4 @@ def arguments(given: Any) -> tuple[Any, ...]:
     return reals(given["A"]), given["ell"]
 
 
-FUNCTIONS = {"primal": primal, "gradient": ut.grad(primal)}
+FUNCTIONS = {"primal": primal, "gradient": ut.jit(ut.grad(primal))}

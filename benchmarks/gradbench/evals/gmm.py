@@ -47,11 +47,11 @@ def _posterior(alpha: Any, mu: Any, q: Any, lower: Any, x: Any, gamma: float, m:
     return total
 
 
-def constant_terms(n: int, k: int, d: int, gamma: float, m: int) -> float:
+def constant_terms(n: int, k: int, d: int, gamma: float, m: int) -> Any:
     nu = d + m + 1
     log_gamma = d * (d - 1) / 4 * math.log(math.pi)
     log_gamma += sum(math.lgamma((nu - j) / 2) for j in range(d))
-    prior = nu * d * math.log(gamma / math.sqrt(2)) - log_gamma
+    prior = nu * d * ut.log(gamma / math.sqrt(2)) - log_gamma
     return k * prior - n * d / 2 * math.log(2 * math.pi)
 
 
@@ -66,4 +66,4 @@ def arguments(given: Any) -> tuple[Any, ...]:
     return model, reals(given["x"]), float(given["gamma"]), given["m"]
 
 
-FUNCTIONS = {"objective": objective, "jacobian": ut.grad(objective)}
+FUNCTIONS = {"objective": objective, "jacobian": ut.jit(ut.grad(objective))}

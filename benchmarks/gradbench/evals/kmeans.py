@@ -17,30 +17,17 @@ def _squared_distance(a: Any, b: Any) -> Any:
 
 
 @ut.kernel
-def _assign(centroids: Any, points: Any, clusters: Any) -> None:
-    for i in ut.parallel(len(points)):
-        nearest, least = 0, np.inf
-        for j in range(len(centroids)):
-            distance = _squared_distance(points[i], centroids[j])
-            if distance < least:
-                nearest, least = j, distance
-        clusters[i] = nearest
-
-
-@ut.kernel
-def _spread(centroids: Any, points: Any, clusters: Any) -> Any:
+def cost(centroids: Any, points: Any) -> Any:
     total = 0.0
     for i in ut.parallel(len(points)):
-        total += _squared_distance(points[i], centroids[clusters[i]])
+        least = np.inf
+        for j in range(len(centroids)):
+            least = min(least, _squared_distance(points[i], centroids[j]))
+        total += least
     return total
 
 
-def cost(centroids: Any, points: Any) -> Any:
-    clusters = ut.empty(len(points), ut.i32)
-    _assign(centroids, points, clusters)
-    return _spread(centroids, points, clusters)
-
-
+@ut.jit
 def direction(centroids: Any, points: Any) -> Any:
     """The Hessian is diagonal, so its product with ones is that diagonal."""
     slope = ut.grad(lambda moved: cost(moved, points))

@@ -22,4 +22,4 @@ def arguments(given: Any) -> tuple[Any, ...]:
     return reals(given["x"]), given["n"]
 
 
-FUNCTIONS = {"primal": primal, "gradient": ut.grad(primal)}
+FUNCTIONS = {"primal": primal, "gradient": ut.jit(ut.grad(primal))}

@@ -12,7 +12,7 @@ from benchmarks.gradbench.common import reals
 def primal(x: Any) -> Any:
     peak = -np.inf
     for i in ut.parallel(len(x)):
-        peak = max(peak, ut.detach(x[i]))  # the result does not depend on the shift
+        peak = max(peak, x[i])
     total = 0.0
     for i in ut.parallel(len(x)):
         total += ut.exp(x[i] - peak)
@@ -23,4 +23,4 @@ def arguments(given: Any) -> tuple[Any, ...]:
     return (reals(given["x"]),)
 
 
-FUNCTIONS = {"primal": primal, "gradient": ut.grad(primal)}
+FUNCTIONS = {"primal": primal, "gradient": ut.jit(ut.grad(primal))}

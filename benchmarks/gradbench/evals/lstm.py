@@ -40,8 +40,11 @@ def _loss(main: Any, extra: Any, start: Any, sequence: Any) -> Any:
     return -total / (steps * width)
 
 
+_gradient = ut.jit(ut.grad(_loss, (0, 1)))
+
+
 def jacobian(*args: Any) -> Any:
-    return np.concatenate([np.asarray(part).ravel() for part in ut.grad(_loss, (0, 1))(*args)])
+    return np.concatenate([np.asarray(part).ravel() for part in _gradient(*args)])
 
 
 def arguments(given: Any) -> tuple[Any, ...]:

@@ -37,4 +37,4 @@ def arguments(given: Any) -> tuple[Any, ...]:
     return reals(given["x"]), given["s"]
 
 
-FUNCTIONS = {"primal": primal, "gradient": ut.grad(lambda x, steps: primal(x, steps)[-1])}
+FUNCTIONS = {"primal": primal, "gradient": ut.jit(ut.grad(lambda x, steps: primal(x, steps)[-1]))}
