@@ -143,7 +143,7 @@ def reverse_of(function, *active):
 
 @pytest.mark.parametrize(("kernel", "tapes"), [(stencil, 0), (running_sum, 0), (recurrence, 1)])
 def test_only_a_value_that_cannot_be_recomputed_is_taped(kernel, tapes):
-    assert count(reverse_of(kernel, 0), "tape", "clone") == tapes
+    assert count(reverse_of(kernel, 0), "tape", "clone", "alloc") == tapes
 
 
 def test_the_adjoint_of_a_linear_kernel_reads_none_of_its_arrays():

@@ -151,6 +151,8 @@ class Dependence:
 
     def is_overwritten(self, read: Op, array: Value) -> bool:
         """Whether what `read` sees of `array` may have changed by the end of the block."""
+        if array.op and array.op.code == "tape":  # Each element is written once.
+            return False
         seen = [touch for touch in self._touches(read, array) if touch.reads]
         for op in reversed(self.nest.uses[array] if seen else []):
             if not self.nest.can_precede(read, op):

@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 from undertow.analysis.nest import Nest
-from undertow.autodiff.activity import active_parameters
+from undertow.autodiff.activity import active_parameters, active_values
 from undertow.autodiff.in_kernel import resolve
 from undertow.autodiff.linearize import Mode, linearize
 from undertow.autodiff.replay import replay
 from undertow.autodiff.saving import mark_saved, read_saved, write_saved
 from undertow.autodiff.saving_plan import Saving, SavingPlanner
 from undertow.autodiff.transpose import transpose_function
+from undertow.autodiff.winners import isolate_winners
 from undertow.autodiff.zero_tests import without_zero_tests
 from undertow.ir.attributes import Loop
 from undertow.ir.builder import Builder
@@ -93,22 +94,25 @@ def _reverse(function: Function, shadows: tuple[int, ...], saving: Saving) -> Fu
 
 def saving_planner(function: Function, shadows: tuple[int, ...]) -> SavingPlanner:
     with depth_limit(function):
-        return SavingPlanner(_for_reverse(function), shadows)
+        return SavingPlanner(_for_reverse(function, shadows), shadows)
 
 
-def with_saving(function: Function, saving: Saving) -> Function:
+def with_saving(function: Function, shadows: tuple[int, ...], saving: Saving) -> Function:
     """Returns what to run in place of the kernel. It takes the arrays that `saving` adds last."""
     if all(each.value in function.params for each in saving):
         return with_serial_atomics(function)
     with depth_limit(function):
-        return verify(simplify(write_saved(_for_reverse(function), saving)), "saving")
+        return verify(simplify(write_saved(_for_reverse(function, shadows), saving)), "saving")
 
 
 @per_function
-def _for_reverse(function: Function) -> Function:
+def _for_reverse(function: Function, shadows: tuple[int, ...]) -> Function:
     """Returns an equivalent kernel, of which reverse mode needs to save less."""
-    function = _without_inner_snapshots(with_serial_atomics(function))
-    return keep_versions(copy_reread_elements(function))
+    function = with_serial_atomics(function)
+    inputs = [function.params[k] for k in shadows]
+    function = isolate_winners(function, active_values(function.body, inputs))
+    function = _without_inner_snapshots(function)
+    return keep_versions(copy_reread_elements(function, active_values(function.body, inputs)))
 
 
 def _derive(
@@ -116,7 +120,8 @@ def _derive(
 ) -> Function:
     if mode.is_forward:
         return _finish(linearize(function, shadows, mode, _make_rule), f"{function.name}_jvp")
-    plain = mark_saved(_for_reverse(function), saving) if saving else _for_reverse(function)
+    plain = _for_reverse(function, shadows)
+    plain = mark_saved(plain, saving) if saving else plain
     primals, linear = len(plain.params), linearize(plain, shadows, mode, _make_rule)
     linear = read_saved(linear) if saving else linear
     linear.body.yields = linear.body.yields[len(function.body.yields) :]

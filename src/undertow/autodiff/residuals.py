@@ -12,7 +12,8 @@ matching backward block if that is possible and cheap, and otherwise goes on a t
 
 A tape has a row for each run of the innermost loop body around its value. Rows are addressed by
 counters, not pushed and popped, so a tape is ordinary memory: it differentiates like any array,
-and SIMD lanes whose loops differ in length still use the same row together.
+and SIMD lanes whose loops differ in length still use the same row together. In a nest of known
+shape it is simply an array with an axis for each loop.
 
 A parallel loop keeps no tapes across its iterations. Its adjoint replays each iteration, from a
 snapshot of those arrays that have changed since.
@@ -25,9 +26,9 @@ from typing import TypeVar
 
 from undertow.analysis.dependence import Dependence
 from undertow.analysis.liveness import liveness
-from undertow.analysis.nest import Path
+from undertow.analysis.nest import Path, is_from_memory
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import TRUE, ZERO, Block, Op, Value, const
+from undertow.ir.nodes import TRUE, ZERO, Block, Op, Value, const, free_values
 from undertow.ir.operations import ACCESSES, LOOPS
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
@@ -37,6 +38,11 @@ T = TypeVar("T")
 Fixed = tuple[Value | None, ...]  # A slice has an index for some axes, and None for the others.
 
 _WORTH_TAPING = 8  # This is the cost of a store and a load, in additions.
+_MOST_RECOMPUTED_IN_BRANCH = 8  # This counts operations.
+
+
+def _is_costly(op: Op) -> bool:
+    return op.code in SCALAR and SCALAR[op.code].cost >= _WORTH_TAPING
 
 
 class Residuals:
@@ -66,6 +72,12 @@ class Residuals:
             return False
         if op.code == "load" and op in self.nest.order:
             return self.is_intact(op.args[0], [op])
+        if op.code == "if":
+            inner = [each for block in op.blocks for each in block.ops]
+            is_short = len(inner) <= _MOST_RECOMPUTED_IN_BRANCH and not any(map(_is_costly, inner))
+            return is_short and all(
+                each.results and self._can_recompute(each.result) for each in inner
+            )
         return op.code in SCALAR or op.code in ("dim", "index")
 
     def _sources(self, wanted: Iterable[Value]) -> list[Value]:
@@ -77,7 +89,7 @@ class Residuals:
                 continue
             seen.add(value)
             if value.op and self._home(value) and self._can_recompute(value):
-                work += value.op.args
+                work += [*value.op.args, *free_values(value.op)]
             else:
                 sources.append(value)
         return sources
@@ -108,22 +120,38 @@ class Residuals:
     def _recover(self, value: Value, home: Path) -> Value:
         op = value.op
         if op and self._can_recompute(value):
-            costly = op.code in SCALAR and SCALAR[op.code].cost >= _WORTH_TAPING
-            if not costly or op not in self.computed:
+            if not _is_costly(op) or op not in self.computed:
+                again = Rewriter(self.b)
+                again.env = {v: self[v] for v in (*op.args, *free_values(op))}
                 loc, self.b.loc = self.b.loc, op.loc
-                (again,) = Rewriter(self.b).copy(op, self.all(op.args))
+                results = again.copy(op)
                 self.b.loc = loc
-                return again
+                return results[op.results.index(value)]
         loops = [region for region, _ in home if region.code in LOOPS]
         if not loops:
             cell = self.declarations.alloc(value.dtype, zeroed=False)
             self.added[home[-1][1]].store(cell, value)
             return self.b.load(cell)
+        if value.dtype.is_float and self._is_box(home, loops):
+            ahead, counters = self.added[loops[0]], [loop.body.params[0] for loop in loops]
+            shape = [ahead("max", loop.args[0], 0) for loop in loops]
+            array = ahead.alloc(value.dtype, shape, zeroed=False)
+            array.name = f"{value.name or 'saved'}_tape"
+            self.added[home[-1][1]].store(array, value, counters)
+            return self.b.load(array, self.all(counters))
         row, reserve = self._row(loops[-1])
         tape = self._tape(value.dtype, value.name)
         reserve(tape)
         self.added[home[-1][1]].store(tape, value, [row])
         return self.b.load(tape, [self[row]])
+
+    def _is_box(self, home: Path, loops: list[Op]) -> bool:
+        """Whether the loops always run, with counts that are known before they start."""
+        return [region for region, _ in home[: len(loops)]] == loops and all(
+            loop.code == "for"
+            and not (self.nest.home(count := loop.args[0]) or is_from_memory(count))
+            for loop in loops
+        )
 
     def _tape(self, dtype: DType, name: str) -> Value:
         tape = self.declarations.emit("tape", (), [ArrayType(dtype, (None,))]).result

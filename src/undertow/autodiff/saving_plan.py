@@ -29,17 +29,17 @@ from undertow.ir.types import F64
 
 # Prices are in cycles.
 _LEAST_GAIN = 50_000  # A smaller gain is not worth compiling the kernel once more.
-_ARRAY_PRICE = 4000  # Python spends this on each array that is saved.
-_CACHED_BYTE, _UNCACHED_BYTE = 0.1, 0.4
+_ARRAY_PRICE = 20_000  # Python spends this on each array that is saved.
+_SAVED_BYTE = 0.5  # It is read only after all later launches, when it has left the caches.
 _KEPT_BYTE = 0.05  # An argument is copied only if a later launch overwrites it.
 _VECTOR_OP, _SCALAR_OP, _GATHER = 1 / 12, 0.5, 1.5
 _CALL_BYTE = 2.0  # A call is taken to spend this on each byte of its arrays.
-_CACHE = 1 << 19
 _USUAL_TRIPS = 16  # This is assumed of a loop whose length the arguments do not give.
 _MOST_TRIPS = 1 << 30  # A bound beyond this is only that of an integer's type.
 # The iterations of a parallel loop can be replayed in no memory, so what is saved of one may have
 # at most this many times as many elements as the arguments.
 _MOST_GROWTH = 4
+_SMALL = 1 << 19  # An array of this many bytes may grow by more.
 _MOST_BYTES = 1 << 30
 
 
@@ -231,9 +231,7 @@ class SavingPlanner:
             each *= cost * (op.args[0].dtype.is_float or cost > 2)  # Cheap indexing is free.
         elif op.code in ACCESSES:
             each = _GATHER if any(map(is_from_memory, op.indices)) else 2 * each
-            each += (
-                _UNCACHED_BYTE * op.args[0].dtype.size * (op in self._overwritten)
-            )  # It is taped.
+            each += _SAVED_BYTE * op.args[0].dtype.size * (op in self._overwritten)  # It is taped.
         elif op.code in ("call", "clone"):
             data = sum(self._size(array) * array.dtype.size for array in arrays if op.writes)
             each = (
@@ -273,10 +271,10 @@ class SavingPlanner:
     def _priced(self, saved: Saved, is_limited: bool) -> tuple[Saved, int] | None:
         elements = prod(self._bounds[n] for n in saved.shape)
         size = elements * saved.value.dtype.size
-        is_large = size > _CACHE and elements > _MOST_GROWTH * sum(self._elements.values())
+        is_large = size > _SMALL and elements > _MOST_GROWTH * sum(self._elements.values())
         if size > _MOST_BYTES or (is_limited and is_large):
             return None
-        return saved, _ARRAY_PRICE + int(size * (_UNCACHED_BYTE if size > _CACHE else _CACHED_BYTE))
+        return saved, _ARRAY_PRICE + int(size * _SAVED_BYTE)
 
 
 def _rounded(n: int) -> int:

@@ -26,6 +26,13 @@ class Atomic(str):
     """The kind of an accumulate whose element other threads may update at the same time."""
 
 
+class Blocked(str):
+    """The kind of an accumulate that adds up f32 terms in an f64 cell, and may do so by blocks."""
+
+    def __repr__(self) -> str:
+        return f"blocked {self}"
+
+
 class Failure(NamedTuple):
     """An error that running code may raise. `template` is formatted with the values it reports."""
 

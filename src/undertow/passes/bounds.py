@@ -37,6 +37,11 @@ def _tests_a_slice(test: Value) -> bool:
     return clipped is not None and clipped.code == "max"
 
 
+def _guards_a_load(branch: Op) -> bool:
+    then, otherwise = branch.blocks
+    return [op.code for op in then.ops] == ["load"] and not otherwise.ops
+
+
 class _Remover(Rewriter):
     def __init__(self, ranges: Ranges) -> None:
         super().__init__()
@@ -50,8 +55,9 @@ class _Remover(Rewriter):
             return (self.b("sub", *self.all(op.args)),)
         if self.ranges.is_never_negative_case(op):
             return (self[op.args[2]],)
-        if op.code == "if" and _tests_a_slice(op.args[0]) and self._holds(op.args[0], op):
-            return self.inline(op.body)
+        if op.code == "if" and (_tests_a_slice(op.args[0]) or _guards_a_load(op)):
+            if self._holds(op.args[0], op):
+                return self.inline(op.body)
         if op.code == "parallel":
             return self.copy(op, [self._capped(extent) for extent in op.args])
         return self._index(op) if op.code == "index" else self.copy(op)

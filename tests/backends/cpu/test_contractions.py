@@ -13,13 +13,13 @@ def normal(*shapes, dtype=np.float64):
     return [random.normal(0, 0.3, shape).astype(dtype) for shape in shapes]
 
 
-def check(kernel, reference, inputs, shape, products, tolerance=1e-11):
+def check(kernel, reference, inputs, shape, products, tolerance=1e-11, options=()):
     """Compares the output and its gradients with PyTorch's, and counts the matrix products."""
     (weights,) = normal(shape, dtype=inputs[0].dtype)
 
     def run(*arrays):
         out = ut.zeros(shape, weights.dtype)
-        kernel(*arrays, out)
+        kernel(*arrays, *options, out)
         return out
 
     value, pullback = ut.vjp(run, *inputs)
@@ -30,7 +30,10 @@ def check(kernel, reference, inputs, shape, products, tolerance=1e-11):
     for ours, theirs in pairs:
         theirs = theirs.detach().numpy()
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * abs(theirs).max())
-    assert kernel.inspect(*inputs, weights, stage="llvm").count("call void @matrix") >= products
+    assert (
+        kernel.inspect(*inputs, *options, weights, stage="llvm").count("call void @matrix")
+        >= products
+    )
 
 
 @ut.kernel
@@ -93,29 +96,33 @@ def test_a_nan_in_a_row_that_is_dropped_does_not_reach_the_gradient():
 
 
 @ut.kernel
-def strided(signal, w, out):
+def strided(signal, w, dilation, out):
     for n, t, o in ut.parallel(*out.shape):
         for tap in range(w.shape[0]):
-            source = 2 * t - tap
+            source = 2 * t - tap * dilation
             if source >= 0:
                 for c in range(w.shape[1]):
                     out[n, t, o] += signal[n, source, c] * w[tap, c, o]
 
 
-def test_a_causal_strided_convolution_with_channels_last():
+def test_a_causal_strided_dilated_convolution_with_channels_last():
     def reference(signal, w):
-        signal = functional.pad(signal.mT, (4, 0))
-        return functional.conv1d(signal, w.flip(0).permute(2, 1, 0), stride=2).mT
+        signal = functional.pad(signal.mT, (12, 0))
+        return functional.conv1d(signal, w.flip(0).permute(2, 1, 0), stride=2, dilation=3).mT
 
-    check(strided, reference, normal((2, 150, 24), (5, 24, 30)), (2, 75, 30), 1)
+    inputs = normal((2, 150, 24), (5, 24, 30))
+    check(strided, reference, inputs, (2, 75, 30), 1, options=[3])
 
 
 @ut.kernel
 def attend(q, k, v, out):
     for h, i in ut.parallel(q.shape[0], q.shape[1]):
-        weights, total = ut.zeros(k.shape[1]), 0.0
+        weights, peak, total = ut.zeros(k.shape[1]), -np.inf, 0.0
         for j in range(i + 1):
-            weights[j] = ut.exp(q[h, i] @ k[h, j])
+            weights[j] = q[h, i] @ k[h, j]
+            peak = max(peak, weights[j])
+        for j in range(i + 1):
+            weights[j] = ut.exp(weights[j] - peak)
             total += weights[j]
         for d in range(v.shape[2]):
             mixed = 0.0

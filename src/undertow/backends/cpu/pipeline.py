@@ -32,6 +32,7 @@ from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks
 from undertow.passes.loops.fuse import fuse_loops
 from undertow.passes.loops.hoist import hoist
+from undertow.passes.loops.short_sums import narrow_short_sums
 from undertow.passes.loops.specialise_extents import short_extents, specialise_extents
 from undertow.passes.loops.speculate import speculate_loads
 from undertow.passes.loops.unit_axes import drop_unit_axes
@@ -67,6 +68,7 @@ def lower(
         unit = emit_kernel(expand(function), contiguities, callees, (), machine, is_optimised=False)
         return Lowered(function, unit, [])
     function = remove_bounds_checks(function, shape_facts)
+    function = narrow_short_sums(function, shape_facts)
     fuse_loops(function, shape_facts)
     sink_fills(function, shape_facts)
     function = hoist(serialise_nested(drop_unit_axes(function)), shape_facts)

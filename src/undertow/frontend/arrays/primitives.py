@@ -32,6 +32,7 @@ from undertow.frontend.values.traced import (
     number,
 )
 from undertow.frontend.values.windows import Axis
+from undertow.ir.attributes import Blocked
 from undertow.ir.nodes import ZERO, Const, Value, const
 from undertow.ir.scalar import identity
 from undertow.ir.types import BOOL, F32
@@ -97,6 +98,7 @@ def _fold(context: Context, code: str, shape: Sequence[Scalar], term: Any, dtype
         code = {"add": "max", "mul": "min"}.get(code, code)
     if not shape:  # A lone term must not tie with the initial value.
         return Number(numbers.cast(context, _apply(context, term, ()), wanted))
+    code = Blocked(code) if wanted is F32 and code == "add" else code
     total = b.alloc(wide, zeroed=False)
     b.store(total, const(identity(code, wide), wide))
 

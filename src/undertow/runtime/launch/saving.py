@@ -23,7 +23,7 @@ class SavingDerivatives(Derivatives):
     def __init__(self, program: Program, shadows: tuple[int, ...], saving: Saving) -> None:
         super().__init__(program, shadows)
         self._saving, params = saving, program.function.params
-        function = autodiff.with_saving(program.function, saving)
+        function = autodiff.with_saving(program.function, shadows, saving)
         self.saver = program
         if function is not program.function:
             self.saver = Program(function, program.name, program.phase, program.fills)

@@ -14,9 +14,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 
+from undertow.analysis.nest import Nest
 from undertow.backends.cpu.contraction.contractions import Contraction, as_contraction, merge_taps
-from undertow.backends.cpu.contraction.costs import CACHE, MOST_SCRATCH, Planner, size_of
-from undertow.backends.cpu.contraction.operands import Formula, Operand, Window
+from undertow.backends.cpu.contraction.costs import CACHE, MOST_SCRATCH, Planner
+from undertow.backends.cpu.contraction.operands import Formula, Window
 from undertow.backends.cpu.contraction.terms import Term
 from undertow.ir.attributes import Loop
 from undertow.ir.builder import Values
@@ -24,6 +25,7 @@ from undertow.ir.nodes import Block, Op, Value, carried, free_values
 from undertow.ir.operations import ACCESSES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
+from undertow.ir.types import I64
 
 _ROWS = 32  # A block that moves inside a serial loop has this many iterations, if it can.
 
@@ -54,13 +56,11 @@ def plan_blocking(planner: Planner, loop: Op, terms: Sequence[Term]) -> Blocking
                 break
     found = merge_taps(found)
     counts = [planner.size(planner.ranges[n]) or 0 for n in loop.args]
-    if not found or not all(counts):
+    if not found or not all(counts) or _grows_tape_twice(planner.nest, loop, blocking):
         return None
     for axis, count in enumerate(counts):
-        each = _bytes(planner, loop, found) * prod(counts[axis + 1 :])
-        shared = sum(_shared_bytes(planner, c, loop, axis) for c in found if c.root is loop)
-        scratch = _scratch_bytes(planner, loop, blocking) * prod(counts[axis + 1 :])
-        each += shared + scratch
+        each = sum(_operand_bytes(planner, c, loop, axis, counts) for c in found)
+        each += _scratch_bytes(planner, loop, blocking) * prod(counts[axis + 1 :])
         if axis + 1 == len(counts) or (count > 1 and each <= 4 * CACHE):
             wanted = max(CACHE // max(each, 1), _ROWS if blocking.entered else 1)
             most = min(MOST_SCRATCH // max(each, 1), -(-count // 2))
@@ -69,10 +69,29 @@ def plan_blocking(planner: Planner, loop: Op, terms: Sequence[Term]) -> Blocking
     return blocking if blocking.size else None
 
 
-def _follows(planner: Planner, operand: Operand, loop: Op) -> bool:
-    """Whether an operand of an inner root may differ between the iterations of `loop`."""
-    is_given = isinstance(operand, Window | Formula)
-    return not is_given or any(planner.nest.is_defined_in(v, loop) for v in operand.inputs)
+def _grows_tape_twice(nest: Nest, loop: Op, blocking: Blocking) -> bool:
+    """Whether a tape grows in several pieces, so that an iteration's rows would not be together."""
+    for region in (loop, *blocking.entered):
+        pieces = {op: n for n, piece in enumerate(_pieces(region.body, blocking)) for op in piece}
+        depth = len(nest.path[region]) + 1
+        for tape in [op.result for op in region.body.ops if op.code == "tape"]:
+            sizers = [op for op in nest.uses[tape] if op.code not in ACCESSES]
+            if any(op.code not in ("reserve", "length") for op in sizers):
+                return True
+            users = {[*(r for r, _ in nest.path[op]), op][depth] for op in sizers}
+            if len({pieces[op] for op in users}) > 1 or not users.isdisjoint(blocking.entered):
+                return True
+    return False
+
+
+def _pieces(body: Block, blocking: Blocking) -> list[list[Op]]:
+    pieces: list[list[Op]] = [[]]
+    for op in body.ops:
+        if op in blocking.apart:
+            pieces += [[op], []]
+        else:
+            pieces[-1].append(op)
+    return pieces
 
 
 def _shares_work(planner: Planner, c: Contraction, loop: Op) -> bool:
@@ -90,13 +109,13 @@ def _is_private(planner: Planner, value: Value, loop: Op) -> bool:
 
 
 def _allocations(regions: Sequence[Op]) -> list[Op]:
-    return [op for region in regions for op in region.body.ops if op.results and op.result.is_array]
+    return [op for region in regions for op in region.body.ops if op.code == "alloc"]
 
 
 def _can_distribute(planner: Planner, loop: Op, regions: Sequence[Op]) -> bool:
     """Whether the bodies of `loop` and of the loops that follow it in `regions` can be cut up."""
     nest, allocations = planner.nest, _allocations(regions)
-    if any(op.code != "for" for op in regions[1:]) or any(op.code != "alloc" for op in allocations):
+    if any(op.code != "for" for op in regions[1:]):
         return False
     if any(use.code not in ACCESSES for op in allocations for use in nest.uses[op.result]):
         return False
@@ -106,24 +125,22 @@ def _can_distribute(planner: Planner, loop: Op, regions: Sequence[Op]) -> bool:
     )
 
 
-def _bytes(planner: Planner, loop: Op, found: list[Contraction]) -> int:
-    """Estimates what one iteration adds to the operands of the contractions with inner roots."""
-    return sum(
-        size_of(operand, planner.sizes(c) or {}) * c.terms[0].dtype.size
-        for c in found
-        if c.root is not loop and planner.sizes(c)
-        for operand in c.operands
-        if _follows(planner, operand, loop)
-    )
-
-
-def _shared_bytes(planner: Planner, c: Contraction, loop: Op, axis: int) -> int:
-    sizes, counter = planner.sizes(c), loop.body.params[axis]
+def _operand_bytes(planner: Planner, c: Contraction, loop: Op, axis: int, counts: list[int]) -> int:
+    """Estimates what each further index along an axis of `loop` adds to the operands."""
+    sizes, counters, total = planner.sizes(c), loop.body.params, 0
     if sizes is None:
         return 0
-    sizes |= dict.fromkeys(loop.body.params[: axis + 1], 1)
-    elements = sum(size_of(each, sizes) for each in c.operands if counter in each.counters)
-    return elements * c.terms[0].dtype.size
+    for operand in c.operands:
+        is_given = isinstance(operand, Window | Formula)
+        is_own = any(_is_private(planner, v, loop) for v in operand.inputs)
+        is_own |= c.root is not loop and not is_given
+        if is_own or counters[axis] in operand.counters | operand.inputs:
+            later = list(zip(counters, counts, strict=True))[axis + 1 :]
+            copies = prod(n for k, n in later if is_own or k in operand.inputs)
+            total += copies * planner.elements(
+                operand, sizes | dict.fromkeys(counters[: axis + 1], 1)
+            )
+    return total * c.terms[0].dtype.size
 
 
 def _scratch_bytes(planner: Planner, loop: Op, blocking: Blocking) -> int:
@@ -186,6 +203,7 @@ class _Block:
         self.inner = {v for op in loop.walk() for v in (*op.results, *_params(op))}
         self.counters: dict[Value, Value] = {}  # These belong to the entered loops.
         self.expanded: dict[Value, Value] = {}  # The keys are numbers and scratch arrays.
+        self.starts: dict[Value, Value] = {}  # These have each iteration's first row of a tape.
 
     def is_cheap(self, value: Value) -> bool:
         op = value.op
@@ -200,7 +218,10 @@ class _Block:
         return is_pure and all(map(self.is_cheap, op.args))
 
     def expand(self, value: Value) -> Value:
-        if value not in self.expanded:
+        if value.op and value.op.code == "tape":  # The iterations use one tape in turn.
+            self.expanded[value] = self.b.emit("tape", (), [value.type]).result
+            self.starts[value] = self.b.alloc(I64, self.shape)
+        elif value not in self.expanded:
             own = self.outer.all(value.op.args) if value.op and value.is_array else []
             zeroed = bool(value.op and value.is_array and value.op.attr)
             self.expanded[value] = self.b.alloc(value.dtype, [*self.shape, *own], zeroed)
@@ -208,12 +229,7 @@ class _Block:
 
     def distribute(self, body: Block, updates: list[tuple[Value, Value]]) -> None:
         """Builds a body in pieces. The last one sets each variable in `updates` to its value."""
-        pieces: list[list[Op]] = [[]]
-        for op in body.ops:
-            if op in self.blocking.apart:
-                pieces += [[op], []]
-            else:
-                pieces[-1].append(op)
+        pieces = _pieces(body, self.blocking)
         needs = [_used(piece) for piece in pieces]
         needs[-1] += [value for _, value in updates]
         for n, piece in enumerate(pieces):
@@ -242,6 +258,8 @@ class _Block:
     def piece(self, ops: list[Op], needs: Values, stores: list[tuple[Value, Value]]) -> None:
         """Builds loops over the block that run `ops`, and then store values in expanded ones."""
         b, defined = self.b, {v for op in ops for v in op.results}
+        sizers = (op for top in ops for op in top.walk() if op.code in ("reserve", "length"))
+        grown = dict.fromkeys(op.args[0] for op in sizers if op.args[0] in self.starts)
 
         def nest(index: list[Value]) -> None:
             if len(index) < len(self.shape):
@@ -249,6 +267,8 @@ class _Block:
                     self.shape[len(index)], (), lambda k: nest([*index, k]), Loop(independent=True)
                 )
                 return
+            for tape in grown:
+                b.store(self.starts[tape], b.length(self.expanded[tape]), index)
             iteration = _Iteration(self, index)
             for value in needs:
                 if value not in defined:
@@ -270,11 +290,11 @@ class _Iteration(Rewriter):
         self.env.update(zip(block.loop.body.params, own, strict=True))
 
     def bring(self, value: Value) -> None:
-        """Makes a number from another piece available."""
-        if value in self.env or value.is_array or value not in self.block.inner:
+        """Makes a value from another piece available."""
+        if value in self.env or value not in self.block.inner:
             return
-        if value in self.block.expanded:
-            self.env[value] = self.b.load(self.block.expanded[value], self.index)
+        if array := self.block.expanded.get(value):
+            self.env[value] = value if value.is_array else self.b.load(array, self.index)
         elif value.op:
             for arg in value.op.args:
                 self.bring(arg)
@@ -282,8 +302,15 @@ class _Iteration(Rewriter):
 
     def visit(self, op: Op) -> Values:
         expanded = self.block.expanded
-        if op.code == "alloc" and op.result in expanded:
+        if op.code in ("alloc", "tape") and op.result in expanded:
             return op.results
+        if op.args and op.args[0] in self.block.starts:
+            b, tape = self.b, expanded[op.args[0]]
+            start = b.load(self.block.starts[op.args[0]], self.index)
+            if op.code == "length":
+                return (b("sub", b.length(tape), start),)
+            *rest, row = self.all(op.args[1:])
+            return self.copy(op, [tape, *rest, b("add", start, row)])
         if op.code in ACCESSES and op.args[0] in expanded:
             value = self.all(op.args[1 : len(op.args) - len(op.indices)])
             return self.copy(op, [expanded[op.args[0]], *value, *self.index, *self.all(op.indices)])

@@ -7,6 +7,7 @@ concern a single operand, and leaves gaps in it.
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 
 from undertow.analysis.dependence import Dependence
 from undertow.analysis.nest import counters, extents
@@ -227,23 +228,36 @@ class _Analysis:
         if array.op and array.op.code == "tape":
             return None
         for n, index in enumerate(access.indices):
-            rest, slopes = self.ranges[index], {}
-            for counter in [k for k in self.extents if k in rest.atoms()]:
-                slope, rest = rest.split(counter)
-                if slope.constant is None:
-                    return None
-                slopes[counter] = slope.constant
-            if any(map(self.is_inside, rest.atoms())):
+            if not (axis := self.axis(self.ranges[index], is_packed)):
                 return None
-            axes.append(axis := Axis(slopes, [rest.offset], rest - rest.offset))
+            axes.append(axis)
             first = axis.base + axis.least(self.extents)
             spare = self.ranges.extent(array, n) - first - axis.length(self.extents)
             overhangs.append(not all(map(self.ranges.nonnegative, (first, spare))))
         used = [k for axis in axes for k in axis.slopes]
         if is_packed and len(used) > len(set(used)):
             return None
-        inputs = {array, *(atom for axis in axes for atom in axis.base.atoms())}
+        inputs = {
+            array,
+            *(atom for a in axes for p in (a.base, *a.slopes.values()) for atom in p.atoms()),
+        }
         return Window(axes, any(overhangs), inputs, array=array, overhangs=overhangs)
+
+    def axis(self, index: Polynomial, is_packed: bool) -> Axis | None:
+        slopes, holds = {}, self.ranges.nonnegative
+        for counter in [k for k in self.extents if k in index.atoms()]:
+            slopes[counter], index = index.split(counter)
+        if any(self.is_inside(v) for p in (index, *slopes.values()) for v in p.atoms()):
+            return None
+        falling = frozenset(k for k, slope in slopes.items() if not holds(slope))
+        if not all(holds(-slopes[k]) for k in falling):
+            return None
+        axis = Axis(slopes, falling, [index.offset], index - index.offset)
+        if is_packed and any(slope.constant is None for slope in slopes.values()):
+            # A flattened index is better packed with an axis for each of its counters.
+            points = prod((self.extents[k] for k in slopes), start=Polynomial.of(1))
+            return axis if holds(points - axis.length(self.extents) - 1) else None
+        return axis
 
     def is_implied(self, gap: Polynomial, window: Window) -> bool:
         """Whether `gap >= 0` wherever the index of `window` is within bounds."""

@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from undertow.analysis.dependence import Dependence
-from undertow.analysis.nest import extents
+from undertow.analysis.nest import extents, is_from_memory
 from undertow.analysis.polynomial import Polynomial
 from undertow.backends.cpu.contraction.contractions import (
     Contraction,
@@ -29,6 +29,8 @@ _SIZES = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, *(4**n for n in
 # stays in a register, and an accumulate does not.
 _CARRIED_CYCLES, _ACCUMULATED_CYCLES = 2.0, 4.0
 _LEAST_GAIN = 1.0
+_LEFT_IN_BLOCK = 3.0  # A sum that stays in a blocked loop takes this many times as long as it did.
+_UNIT = Polynomial.of(1)
 _COPY_CYCLES = 3.0  # This is for a vector.
 _TRANSPOSE_CYCLES = 1.5  # This is for an element.
 _UNCACHED_CYCLES = 40.0  # A vector takes this much longer if it does not stay in the cache.
@@ -79,7 +81,10 @@ class Planner:
         return None if None in found.values() else {k: n or 1 for k, n in found.items()}
 
     def choose(self, terms: Sequence[Term], barriers: Container[Op]) -> list[Plan]:
-        """Returns the best plan for each term that gains by one. None leaves a `barriers` loop."""
+        """Returns the best plan for each term that gains by one. None leaves a `barriers` loop.
+
+        Those loops have been cut into blocks, which makes the nests that remain in them slower.
+        """
         by_root: dict[Op, list[Contraction]] = {}
         for term in terms:
             inside = reversed(self.nest.loops(term.place)[:-1])
@@ -92,10 +97,26 @@ class Planner:
         plans = [p for group in by_root.values() for c in merge_taps(group) for p in self.plans(c)]
         chosen, taken = [], set[Term]()
         for plan in sorted(plans, key=lambda plan: -plan.gain):
-            if plan.gain > _LEAST_GAIN and taken.isdisjoint(plan.contraction.terms):
+            is_blocked = any(loop in barriers for loop in self.nest.loops(plan.contraction.root))
+            least = _LEAST_GAIN / (_LEFT_IN_BLOCK if is_blocked else 1)
+            if plan.gain > least and taken.isdisjoint(plan.contraction.terms):
                 taken.update(plan.contraction.terms)
                 chosen.append(plan)
         return chosen
+
+    def pays(self, loop: Op, terms: Sequence[Term], plans: Sequence[Plan]) -> bool:
+        """Whether the sums in a blocked loop take less time in all than they did before."""
+        gains = {term: plan.gain for plan in plans for term in plan.contraction.terms}
+        inside = [term for term in terms if self.nest.is_inside(term.place, loop)]
+        before = after = 0.0
+        for term in inside:
+            counts = [
+                n for op in self.nest.loops(term.place) if op.code != "while" for n in extents(op)
+            ]
+            known = (1 if is_from_memory(n) else self.size(self.ranges[n]) or 1 for n in counts)
+            cycles = _usual_cycles(term) * prod(known)
+            before, after = before + cycles, after + cycles / gains.get(term, 1 / _LEFT_IN_BLOCK)
+        return any(term in gains for term in inside) and before > after * _LEAST_GAIN
 
     def plans(self, c: Contraction) -> Iterator[Plan]:
         """Yields a plan for each counter that could run across the lanes."""
@@ -106,7 +127,7 @@ class Planner:
         for broadcast, vector in (c.factors, c.factors[::-1]):
             for counter in [k for k in sizes if k not in broadcast.counters]:
                 axes = [axis_of(operand, counter) for operand in (vector, c.target)]
-                units = [axis for axis in axes if axis and axis.slopes.get(counter) == 1]
+                units = [axis for axis in axes if axis and axis.slopes.get(counter) == _UNIT]
                 # Lanes past the end must meet gaps in the factor, or spare room in the target.
                 if len(units) == 2 and any(len(axis.counters) == 1 for axis in units):
                     if plan := self.plan(c, broadcast, vector, counter, sizes, depths):
@@ -134,7 +155,7 @@ class Planner:
         cycles = calls * _product_cycles(tile, m, n, k)
         in_place = self.is_readable(broadcast, term)
         for operand in c.operands:
-            elements = size_of(operand, sizes)
+            elements = self.elements(operand, sizes)
             if elements * term.dtype.size > MOST_SCRATCH:
                 return None
             copies = isinstance(operand, Captured) + (operand is not broadcast or not in_place)
@@ -143,8 +164,7 @@ class Planner:
             is_transposed = operand is not broadcast and counter not in moving[-1].slopes
             each = copies * each / lanes + _TRANSPOSE_CYCLES * is_transposed
             cycles += elements * each / self.repeats(c.root, depths[operand])
-        usual = _CARRIED_CYCLES if term.total else _ACCUMULATED_CYCLES
-        gain = usual * prod(sizes.values()) / lanes / 2**c.triangles / cycles
+        gain = _usual_cycles(term) * prod(sizes.values()) / lanes / 2**c.triangles / cycles
         groups = rows, columns, steps, batches
         size = sizes[counter]
         fills = (
@@ -155,6 +175,14 @@ class Planner:
         return Plan(
             c, broadcast, vector, *groups, lanes, fills, tile, depths, in_place, cycles, gain
         )
+
+    def elements(self, operand: Operand, sizes: dict[Value, int]) -> int:
+        total = 1
+        for axis in operand.axes:
+            steps = {k: self.size(axis.step(k)) or MOST_SCRATCH for k in axis.slopes}
+            spans = sum((sizes[k] - 1) * step for k, step in steps.items())
+            total *= spans + max(axis.shifts) - min(axis.shifts) + 1
+        return total
 
     def tiles(self) -> Iterator[tuple[int, int]]:
         """Yields the tiles whose sums and operands fit in the vector registers."""
@@ -207,9 +235,8 @@ def axis_of(operand: Operand, counter: Value) -> Axis | None:
     return next((axis for axis in operand.axes if counter in axis.counters), None)
 
 
-def size_of(operand: Operand, sizes: dict[Value, int]) -> int:
-    known = {k: Polynomial.of(n) for k, n in sizes.items()}
-    return prod(axis.length(known).offset for axis in operand.axes)
+def _usual_cycles(term: Term) -> float:
+    return _CARRIED_CYCLES if term.total else _ACCUMULATED_CYCLES
 
 
 def _product_cycles(tile: tuple[int, int], m: int, n: int, k: int) -> float:

@@ -44,13 +44,13 @@ def extract_contractions(
         for loop, inside in by_loop.items()
         if (blocking := plan_blocking(planner, loop, inside))
     }
-    # A loop is left as it was if no product comes of cutting it up.
+    # A loop is left as it was unless cutting it up pays.
     while terms:
         blocker = Blocker(blockings, workers)
         blocked = blocker.function(function) if blockings else function
         after, found = analyse(blocked) if blockings else (planner, terms)
         plans = after.choose(found, set(blocker.blocked.values()))
-        useful = {loop for plan in plans for loop in after.nest.loops(plan.contraction.root)}
+        useful = {loop for loop in blocker.blocked.values() if after.pays(loop, found, plans)}
         if useful.issuperset(blocker.blocked.values()):
             if not plans:
                 break

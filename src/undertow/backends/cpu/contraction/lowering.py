@@ -294,7 +294,8 @@ class _Product:
         """Returns how far apart in its buffer the operand's elements are along a counter."""
         scale = self.plan.lanes if counter is self.across else 1
         axes = self.buffers[operand].axes
-        return self.offset(operand, [axis.slopes.get(counter, 0) * scale for axis in axes])
+        slopes = [axis.slopes.get(counter, Polynomial.of(0)) for axis in axes]
+        return self.offset(operand, [self.build(slope * scale) for slope in slopes])
 
     def tap(self, operand: Operand, n: int) -> Value:
         """Returns how far a tap's element is from that of the first tap."""

@@ -26,7 +26,8 @@ class Condition(NamedTuple):
 class Axis:
     """Its index is `base`, plus multiples of counters, plus the shift of a tap."""
 
-    slopes: dict[Value, int]
+    slopes: dict[Value, Polynomial]
+    falling: frozenset[Value] = frozenset()  # These counters have a negative slope.
     shifts: list[int] = field(default_factory=lambda: [0])
     base: Polynomial = field(default_factory=lambda: Polynomial.of(0))
 
@@ -37,15 +38,18 @@ class Axis:
     @property
     def is_plain(self) -> bool:
         """Whether at most one counter moves along it, an element at a time."""
-        return [abs(self.slopes.get(k, 0)) for k in self.counters] in ([], [1])
+        return [k in self.slopes and self.step(k).constant for k in self.counters] in ([], [1])
+
+    def step(self, counter: Value) -> Polynomial:
+        return self.slopes[counter] * (-1 if counter in self.falling else 1)
 
     def least(self, extents: Extents) -> Polynomial:
         """Returns the least index, apart from `base`."""
-        falls = ((extents[k] - 1) * slope for k, slope in self.slopes.items() if slope < 0)
+        falls = ((extents[k] - 1) * self.slopes[k] for k in self.slopes if k in self.falling)
         return sum(falls, Polynomial.of(min(self.shifts)))
 
     def length(self, extents: Extents) -> Polynomial:
-        spans = ((extents[k] - 1) * abs(slope) for k, slope in self.slopes.items())
+        spans = ((extents[k] - 1) * self.step(k) for k in self.slopes)
         return sum(spans, Polynomial.of(max(self.shifts) - min(self.shifts) + 1))
 
 
@@ -91,4 +95,4 @@ class Captured(Operand):
 
 
 def counter_axes(counters: list[Value]) -> list[Axis]:
-    return [Axis({k: 1}) for k in counters]
+    return [Axis({k: Polynomial.of(1)}) for k in counters]
