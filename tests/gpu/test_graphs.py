@@ -154,3 +154,14 @@ def test_a_kernel_that_needs_the_host_is_launched_as_usual(device, built, capsys
 
     assert_allclose(np.asarray(run(ut.ones(9, device=device))), -np.asarray(smooth(ut.ones(9))))
     assert (capsys.readouterr().out, built) == ("True\n", [])
+
+
+@pytest.mark.parametrize("size", [2, 500])
+def test_arrays_move_between_devices(device, size):
+    def loss(x, y):
+        moved, scaled = x.to(device) * 2, x * 3
+        return ut.sum((moved * y).to("cpu") * scaled)
+
+    x, y = np.linspace(0, 1, size), ut.full(size, 0.5, device=device)
+    assert_allclose(np.asarray(ut.jit(lambda x: x.to(device) * 2)(ut.asarray(x))), 2 * x)
+    assert_allclose(np.asarray(ut.jit(ut.grad(loss))(x, y)), 6 * x)

@@ -1,6 +1,5 @@
 """Code for processors other than the host's."""
 
-import platform
 import re
 
 import numpy as np
@@ -35,15 +34,15 @@ def arguments(dtype):
     return x, points, np.zeros(301, np.int8), rng.integers(9, size=301), np.zeros(9, dtype)
 
 
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="it runs code for SSE")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_without_masked_loads_and_stores(monkeypatch, dtype):
-    """SSE lacks them as NEON does, so this runs that code without an emulator."""
-    actual, expected = arguments(dtype), arguments(dtype)
-    total = ut.kernel(mixed)(*expected)
-    sse = jit.host()._replace(cpu="x86-64-v2", features="+sse4.2")
-    monkeypatch.setattr(jit, "host", lambda: sse)
-    kernel = ut.kernel(mixed)
+    """SSE lacks them as NEON does, so x86 can run that code too."""
+    if not jit.host().is_arm:
+        sse = jit.host()._replace(cpu="x86-64-v2", features="+sse4.2")
+        monkeypatch.setattr(jit, "host", lambda: sse)
+    kernel, actual, expected = ut.kernel(mixed), arguments(dtype), arguments(dtype)
+    with ut.config(backend="python"):
+        total = kernel(*expected)
     assert "=r,0" in kernel.inspect(*actual, stage="llvm")
     np.testing.assert_allclose(kernel(*actual), total, rtol=1e-5)
     for found, wanted in zip(actual, expected, strict=True):

@@ -82,20 +82,21 @@ def _is_elementwise(function: Function) -> bool:
     return all(map(is_in_step, function.body.walk()))
 
 
-def _length(step: Step) -> int | None:
-    """Returns the number of iterations of an elementwise launch, and None for any other step."""
+def _domain(step: Step) -> tuple[int, frozenset[str]] | None:
+    """Returns the length and the device of an elementwise launch, and None for any other step."""
     if not (isinstance(step, Launch) and _is_elementwise(step.program.function)):
         return None
     if step.program.name == _NAME:  # Fusing it or its derivative again would compile for minutes.
         return None
     shapes = {step.slots[k].layout.shape for k in step.program.arrays} - {()}
     (length, *axes), *others = shapes
-    return None if axes or others else int(length)
+    devices = frozenset(view.buffer.device for view in step.views() if view.layout.shape)
+    return None if axes or others or len(devices) > 1 else (length, devices)
 
 
 def _runs(steps: Sequence[Step]) -> Iterator[range]:
     """Yields the positions of each run of launches that can share one loop."""
-    start, length = 0, None
+    start, domain = 0, None
     views: dict[Buffer, set[View]] = {}
     written: set[Buffer] = set()
 
@@ -110,12 +111,12 @@ def _runs(steps: Sequence[Step]) -> Iterator[range]:
         return is_legal
 
     for position, step in enumerate(steps):
-        own = _length(step)
-        if own is None or own != length or not add(step):
+        own = _domain(step)
+        if own is None or own != domain or not add(step):
             yield from _pieces(steps, range(start, position))
             views.clear()
             written.clear()
-            start, length = position, own if own is not None and add(step) else None
+            start, domain = position, own if own is not None and add(step) else None
     yield from _pieces(steps, range(start, len(steps)))
 
 
