@@ -53,7 +53,7 @@ def test_a_stencil_is_multiplied_by_runs_and_an_infinity_stays_in_its_rows():
     assert_allclose(matrix(a) @ x, a.tocsr() @ x)
 
 
-def test_a_kernel_multiplies_and_jit_takes_new_places():
+def test_a_kernel_multiplies_and_jit_takes_new_places(interpreted):
     @ut.kernel
     def quadratic(a, x):
         return x @ (a @ x)
@@ -88,10 +88,14 @@ def test_solves_of_every_kind_and_their_errors():
     assert_allclose(cg(a, b, x0=x, maxiter=0), x)
     assert not cg(a, 0 * b, x0=x).any()
     assert_allclose(ut.grad(lambda v: b @ cg(lambda y: a @ y, v))(x), x)
+    free = chain(np.linspace(1, 2, N - 1)).to_scipy()
+    free[0, 0] -= 1
     skewed = a + 99 * scipy.sparse.eye_array(N) + scipy.sparse.eye_array(N, k=1)
     for call, error, message in [
         (lambda: cg(a, b, maxiter=3), LinAlgError, "after 3 steps"),
         (lambda: cg(0 * a, b), LinAlgError, "singular"),
+        (lambda: cg(lambda v: a @ v + 1, b, maxiter=999), LinAlgError, "did not converge"),
+        (lambda: cg(free, b), LinAlgError, "singular"),
         (lambda: cg(a * np.nan, b), LinAlgError, "NaN"),
         (lambda: cg(a, b * np.nan), ValueError, "`b` holds NaN"),
         (lambda: cg(a, b[1:]), ValueError, r"\(11,\)"),

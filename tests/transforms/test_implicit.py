@@ -8,6 +8,12 @@ from numpy.testing import assert_allclose
 import undertow as ut
 
 
+@pytest.fixture(autouse=True)
+def interpreted():
+    with ut.config(backend="python"):  # The arrays are tiny, and no kernel is under test.
+        yield
+
+
 def test_a_scalar_root_has_three_derivatives_in_either_mode():
     root = ut.implicit(
         lambda x, c, power: x**power - c,

@@ -107,14 +107,22 @@ class _Solver(System):
         steps, square, is_definite = self._run(operands, *vectors, rtol**2, most)
         if not square <= rtol**2:
             raise LinAlgError(_failure(int(steps), float(square), bool(is_definite), rtol, hints))
-        if transposed:
-            self._require_symmetry(x, b / scale, operands, rtol)
+        self._verify(x, b / scale, operands, rtol, transposed)
         return x * scale
 
-    def _require_symmetry(self, x: Any, b: Any, operands: Operands, rtol: float) -> None:
-        """Reverse mode needs the transposed system, so `x` must solve that one too."""
-        own, other = (ut.norm(b - self.product(x, operands, flip)) for flip in (False, True))
-        if other > 10 * (own + rtol + math.sqrt(np.finfo(b.dtype).eps)):
+    def _verify(self, x: Any, b: Any, operands: Operands, rtol: float, transposed: bool) -> None:
+        """Computes the residual afresh, since rounding can part it from the one that steps update.
+
+        Reverse mode needs the transposed system, so there `x` must solve that one too.
+        """
+        eps, error = float(np.finfo(b.dtype).eps), float(ut.norm(b - self.apply(x, operands)))
+        if not error <= 2 * rtol + eps**0.25:
+            raise LinAlgError(
+                f"ut.sparse.cg did not converge: the residual is still {error:.3g} of `b`, so `a` "
+                f"is singular, is not linear, or is too ill-conditioned for {b.dtype}"
+            )
+        allowed = 10 * (error + rtol + eps**0.5)
+        if transposed and ut.norm(b - self.product(x, operands, transposed)) > allowed:
             raise LinAlgError("ut.sparse.cg has no derivative here, since `a` is not symmetric")
 
 
