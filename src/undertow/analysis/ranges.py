@@ -84,6 +84,23 @@ class Ranges:
             atom = op.args[0]
         return atom in self.nest.root.params
 
+    def estimate(self, count: Value) -> Polynomial | None:
+        """Returns the likely value of a count in launch constants, for a cost model.
+
+        It sees through the `min` and `max` that keep a slice within its array.
+        """
+        p = self[count]
+        for _ in range(_MOST_DEPTH):
+            atom = next((x for x in p.atoms() if x.op and x.op.code in ("min", "max")), None)
+            if atom is None or atom.op is None:
+                break
+            wanted, limit = map(self.__getitem__, atom.op.args)
+            excess = wanted - limit if atom.op.code == "min" else limit - wanted
+            is_given = all(map(self.is_launch_constant, excess.atoms()))
+            slope, rest = p.split(atom)
+            p = slope * (limit if is_given and self.nonnegative(excess - 1) else wanted) + rest
+        return p if all(map(self.is_launch_constant, p.atoms())) else None
+
     def nonnegative(self, p: Polynomial, at: Op | None = None) -> bool:
         """Returns whether `p >= 0` always, or, given `at`, whenever that operation runs."""
         if p not in self._proved:

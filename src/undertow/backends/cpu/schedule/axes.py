@@ -80,7 +80,7 @@ class Axes:
 
     def _trips(self, count: Value) -> int:
         ranges = self.dependence.ranges
-        n = ranges[count]
+        n = ranges.estimate(count) or ranges[count]
         if n.constant is not None:
             return max(0, min(n.constant, _LONG_TRIPS))
         is_known = all(map(ranges.is_launch_constant, n.atoms()))

@@ -24,7 +24,7 @@ from undertow.backends.cpu.schedule.sharing import (
     Planner,
     TaskCopy,
 )
-from undertow.backends.cpu.schedule.tasks import split
+from undertow.backends.cpu.schedule.tasks import product_of, split
 from undertow.backends.interface import Contiguity
 from undertow.ir.attributes import Atomic, Loop
 from undertow.ir.builder import Values
@@ -77,11 +77,15 @@ class _Scheduler(Rewriter):
             return self.b.emit(op.code, args, types, attr=Atomic(op.attr)).results
         return self.copy(op)
 
-    def task_limit(self, plan: Plan) -> Value:
+    def task_limit(self, op: Op, plan: Plan) -> Value:
         """Returns the greatest number of tasks that the loop's work and private copies justify."""
-        b, work = self.b, plan.work.build(self)
         if plan.serial:
             return ONE
+        # The extents are known by now, even those that depend on data.
+        b, work = (
+            self.b,
+            product_of(self.b, [*self.all(op.args), plan.work_of_iteration.build(self)]),
+        )
         arrays = [copies for copies in self.copies.values() if copies.shape]
         workers = self.workers
         most = b("mul", self.workers, _TASKS_PER_THREAD)
@@ -110,7 +114,7 @@ class _Scheduler(Rewriter):
         }
         unit = vector.lanes if vector and vector.counter is op.body.params[plan.axis] else 1
         seam = 0 if plan.serial else plan.reach
-        pieces, size = split(b, extent, self.task_limit(plan), 2 * seam, unit)
+        pieces, size = split(b, extent, self.task_limit(op, plan), 2 * seam, unit)
         tasks = b("add", b("mul", pieces, 2), -1) if seam else pieces
 
         def bounds(task: Value) -> tuple[Value, Value]:

@@ -57,6 +57,7 @@ class TaskCopy:
 @dataclass
 class Plan:
     work: Polynomial
+    work_of_iteration: Polynomial
     axis: int  # This axis is split among the tasks.
     privates: dict[Op, TaskCopy] = field(default_factory=dict)
     atomics: set[Op] = field(default_factory=set)
@@ -79,8 +80,9 @@ class Planner:
     def plan(self, loop: Op, lanes: int) -> Plan:
         """Plans a parallel loop. `lanes` is 0 unless one of its own counters runs across lanes."""
         scalar = not lanes and not any(op.code == "for" for op in loop.body.walk())
-        work = self._trips(loop) * self._work(loop.body) * (_SCALAR_COST if scalar else 1)
-        plan = Plan(work, self._axis(loop))
+        each = self._work(loop.body) * (_SCALAR_COST if scalar else 1)
+        work = self._trips(loop) * each
+        plan = Plan(work, each, self._axis(loop))
         inner = (op for op in loop.body.walk() if op.code in ("for", "while"))
         plan.is_uneven = any(
             op.code == "while" or self.nest.is_defined_in(op.args[0], loop) for op in inner
@@ -119,10 +121,7 @@ class Planner:
         return Polynomial.of(DETERMINISTIC_WORKERS if self.deterministic else self.threads)
 
     def _estimate(self, count: Value) -> Polynomial:
-        n = self.ranges[count]
-        if all(map(self.ranges.is_launch_constant, n.atoms())):
-            return n
-        return Polynomial.of(_UNKNOWN_TRIPS)
+        return self.ranges.estimate(count) or Polynomial.of(_UNKNOWN_TRIPS)
 
     def _trips(self, op: Op) -> Polynomial:
         trips = Polynomial.of(_UNKNOWN_TRIPS if op.code == "while" else 1)
