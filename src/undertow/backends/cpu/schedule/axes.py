@@ -201,7 +201,7 @@ class _Candidate:
             elif op.code in ACCESSES:
                 total += self.access_cost(op)
             elif op.code in ("floordiv", "mod") and op.result in self.varying:
-                linear = self.step(op.result) == 1 or self._is_nearly_uniform(op)
+                linear = self._step_of(op) is not None
                 total += scalar_cost(op) * (1 if linear else self.lanes)
             else:
                 total += scalar_cost(op) * (2 if op.code == "index" else 1)
@@ -242,22 +242,21 @@ class _Candidate:
             op = monomial[0].op
             if monomial == (self.counter,):
                 step += c
-            elif len(monomial) == 1 and op and self._is_nearly_uniform(op):
-                continue
-            elif len(monomial) == 1 and op and op.code in _NEARLY_LINEAR:
-                if [self.step(arg) for arg in op.args[:2]] not in ([1, 0], [0, 1]):
-                    return None
-                step += c
+            elif len(monomial) == 1 and op and (own := self._step_of(op)) is not None:
+                step += c * own
             else:
                 return None
         return step
 
-    def _is_nearly_uniform(self, op: Op) -> bool:
-        """Whether it is a leading part of a flat index, which changes only at the end of a row."""
-        if op.code not in ("floordiv", "mod") or isinstance(op.args[1], Const):
-            return False
-        steps = [self.step(arg) for arg in op.args]
-        return steps == [0, 0] or (steps == [1, 0] and op.code == "floordiv")
+    def _step_of(self, op: Op) -> int | None:
+        """Does what `step` does, for the result of an operation that is not a polynomial."""
+        is_quotient = op.code == "floordiv" and not isinstance(op.args[1], Const)
+        if not (is_quotient or op.code in _NEARLY_LINEAR):
+            return None
+        steps = [self.step(arg) for arg in op.args[:2]]
+        if steps == [0, 0] or (is_quotient and steps == [1, 0]):
+            return 0  # The leading parts of a flat index change only at the end of a row.
+        return 1 if not is_quotient and steps in ([1, 0], [0, 1]) else None
 
 
 def _is_unit(steps: Sequence[int | None]) -> bool:
