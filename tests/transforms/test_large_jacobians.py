@@ -131,6 +131,14 @@ def test_an_infinite_slope_stays_in_its_entry(mode):
     assert_allclose(found.toarray(), np.diag([0.25, np.inf, 1, 4, 1]))
 
 
+@pytest.mark.parametrize("size", [2, 100])
+def test_zero_times_infinity_is_zero(size):
+    factors, x = np.r_[np.inf, np.ones(size - 1)], np.r_[1.0, np.zeros(size - 1)]
+    assert_allclose(ut.jacobian(lambda x: x * factors)(x + 1), np.diag(factors))
+    found = ut.jacobian(lambda x: ut.asin(x[0]) * x[1:])(x)
+    assert_allclose(found, np.eye(size)[1:] * np.pi / 2)
+
+
 @pytest.mark.parametrize("size", [0, 1, 5])
 def test_small_and_constant_functions(size):
     assert_allclose(ut.jacobian(ut.sin, sparse=True)(np.zeros(size)).toarray(), np.eye(size))

@@ -96,6 +96,18 @@ class Direction(Rewriter):
         b.parallel(b.dims(part), move)
 
 
+class StrongDirection(Direction):
+    """Gives products the zero tests that a forward derivative omits. See Note [Strong zeros]."""
+
+    def visit(self, op: Op) -> Values:
+        if op.code not in ("mul", "fma") or not op.result.dtype.is_float:
+            return super().visit(op)
+        left, right, *addend = self.all(op.args)
+        code = "mul" if self.widener.wide.isdisjoint(op.args[:2]) else "mul0"
+        product = self.b(code, left, right)
+        return (self.b("add", product, *addend) if addend else product,)
+
+
 def widened_parameters(
     function: Function, positions: Collection[int], kind: type[Direction] = Direction
 ) -> tuple[int, ...]:

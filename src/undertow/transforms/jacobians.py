@@ -90,7 +90,7 @@ class _Jacobian(Derived):
         made: list[WideForward] = []
 
         def run(shift: Any) -> Any:
-            made.append(forward := WideForward(shift._span, inputs.spans))
+            made.append(forward := WideForward(shift._span, inputs.spans, self.mode == "auto"))
             return forward.run(lambda: inputs.call(forward, kwargs))
 
         size = sum(span.layout.size for span in inputs.spans)

@@ -16,6 +16,7 @@ from undertow.errors import DifferentiationError
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import Function, Value, const
 from undertow.ir.types import F64, ArrayType, DType
+from undertow.passes.widen import Direction, StrongDirection
 from undertow.runtime.array import copying, indexing
 from undertow.runtime.array.host_array import as_span, stack
 from undertow.runtime.launch.dispatch import Slots
@@ -32,11 +33,13 @@ _LARGE = 128 << 10  # A kernel is compiled again to clear tangents of this many 
 class WideForward(Forward):
     """Each element of `inputs` has a direction, and an element in `shift`, the tape's input.
 
-    The shadow of an active storage is a matrix with a row for each of its elements.
+    The shadow of an active storage is a matrix with a row for each of its elements. With
+    `strong_zeros`, zero times infinity is zero in a derivative, as it is in reverse mode.
     """
 
-    def __init__(self, shift: Span, inputs: Sequence[Span]) -> None:
+    def __init__(self, shift: Span, inputs: Sequence[Span], strong_zeros: bool) -> None:
         super().__init__()
+        self._kind = StrongDirection if strong_zeros else Direction
         self._shift, self._inputs, self.directions = shift, inputs, shift.layout.size
         self._final: dict[Storage, Span] = {}
         self.has_handed_over = False
@@ -125,7 +128,7 @@ class WideForward(Forward):
         tangents = tuple(range(len(slots), len(forward.function.params)))
         if wide_positions(forward, tangents) != tangents:  # A rule mixes values and tangents.
             return None
-        return wide_program(forward, tangents, self.directions)
+        return wide_program(forward, tangents, self.directions, self._kind)
 
     def apply_rule(self, rule: Rule, tangents: Sequence[Span | None]) -> tuple[Any, list[Any]]:
         def along(k: int) -> list[Span | None]:
