@@ -187,6 +187,26 @@ def test_a_sum_or_an_array_may_be_returned_beside_the_loss():
             np.testing.assert_allclose(found, expected, atol=1e-15)
 
 
+def test_a_factor_of_zero_or_infinity_does_not_hide_a_nan_loss():
+    @ut.kernel
+    def scaled(x, times, over):
+        total = 0.0
+        for i in ut.parallel(len(x)):
+            total += x[i] * x[i]
+        return total * times / over
+
+    for loss, x, expected in [
+        (lambda x: scaled(x * 2, 3.0, 2.0), [1.0, 2.0], 30),
+        (lambda x: scaled(x * 2, 0.0, 1.0), [np.inf, 2.0], np.nan),
+        (lambda x: scaled(x * 2, 1.0, 0.0), [0.0, 0.0], np.nan),
+        (lambda x: scaled(x * 2, 1.0, x[0]), [0.0, 0.0], np.nan),
+        (lambda x: ut.mean(x * x), [], np.nan),
+    ]:
+        with ut.profile() as profile:
+            np.testing.assert_equal(ut.jit(ut.value_and_grad(loss))(np.array(x))[0], expected)
+        assert is_composed(profile) == (expected == 30)
+
+
 def test_a_kernel_that_fails_is_not_composed():
     @ut.kernel
     def shifted(x, out):

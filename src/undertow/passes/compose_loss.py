@@ -10,8 +10,11 @@ are handed on, and has that row as scratch. Later kernels run over the row.
 
 Every term of the sum is multiplied by a last parameter, `scale`. The result is proportional to it,
 so where it is 1, its adjoint is the result. The reverse derivative alone then gives the value too.
+A derivative takes zero times infinity for zero, so the sum may be multiplied only by factors that
+are known to be finite and not zero.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -36,6 +39,7 @@ class Composable:
     The `owned` parameters are used only there, each iteration keeping to its own row. In an
     `is_elementwise` loop those rows are single elements, and its counters have no other use.
     `total` is the cell of a sum, if the output is a multiple of that; else the output is owned.
+    The float parameters at `factors` multiply that sum, and the caller must check `is_safe_factor`.
     """
 
     function: Function
@@ -44,6 +48,11 @@ class Composable:
     owned: frozenset[int]
     is_elementwise: bool
     total: Value | None
+    factors: list[int]
+
+
+def is_safe_factor(x: float) -> bool:
+    return math.isfinite(x) and x != 0
 
 
 def as_composable(function: Function, output: int, shape_facts: ShapeFacts) -> Composable | None:
@@ -56,26 +65,32 @@ def as_composable(function: Function, output: int, shape_facts: ShapeFacts) -> C
         return None
     if out.dtype not in (F32, F64) or not nest.uses[out]:
         return None
-    total = None if out.shape else _total(nest, out)
+    ranges, factors = Ranges(nest, shape_facts), list[Value]()
+    total = None if out.shape else _total(ranges, out, factors)
     writes = [op for op in nest.uses[total] if op.code == "accumulate"] if total else nest.uses[out]
     loop, *others = {nest.path[op][0][0] if nest.path[op] else op for op in writes}
     if others or loop.code != "parallel":
         return None
-    ranges = Ranges(nest, shape_facts)
     owned = frozenset(k for k, p in enumerate(function.params) if _is_owned(ranges, p, loop))
     if not total and output not in owned:
         return None
     arrays = {function.params[k] for k in owned}
-    return Composable(function, loop, output, owned, _is_elementwise(loop, arrays), total)
+    positions = [*map(function.params.index, factors)]
+    is_elementwise = _is_elementwise(loop, arrays)
+    return Composable(function, loop, output, owned, is_elementwise, total, positions)
 
 
-def _total(nest: Nest, out: Value) -> Value | None:
-    """The cell that starts at zero, is only added to, and is then multiplied into `out`."""
+def _total(ranges: Ranges, out: Value, factors: list[Value]) -> Value | None:
+    """The cell that starts at zero, is only added to, and is then multiplied into `out`.
+
+    The parameters that it is multiplied by are added to `factors`.
+    """
+    nest = ranges.nest
     store, *others = nest.uses[out]
     if others or store.code != "store" or nest.path[store]:
         return None
     value = store.args[1]
-    while (op := value.op) and (op.code == "neg" or _is_multiple(op)):
+    while (op := value.op) and _is_multiple(ranges, op, factors):
         value = op.args[0]
     cell = op.args[0] if op and op.code == "load" else None
     if not cell or not cell.op or cell.op.code != "alloc" or cell.shape:
@@ -89,18 +104,24 @@ def _total(nest: Nest, out: Value) -> Value | None:
     return cell if starts_at_zero and is_sum and load is op else None
 
 
-def _is_multiple(op: Op) -> bool:
-    """Of its first operand, by a factor that does not depend on the sum."""
+def _is_multiple(ranges: Ranges, op: Op, factors: list[Value]) -> bool:
+    """Whether `op` is its first operand times a safe factor."""
     if op.code == "cast":
         return op.result.dtype in (F32, F64) and op.args[0].dtype in (F32, F64)
-    return op.code in ("mul", "div") and _is_given(op.args[1])
+    return op.code == "neg" or (op.code in ("mul", "div") and _is_safe(ranges, op.args[1], factors))
 
 
-def _is_given(value: Value) -> bool:
-    op = value.op
-    if op is None or op.code == "dim":
+def _is_safe(ranges: Ranges, value: Value, factors: list[Value]) -> bool:
+    """Whether `value` is finite and not zero, if the parameters that it adds to `factors` are."""
+    if isinstance(value, Const):
+        return is_safe_factor(value.value)
+    if not value.dtype.is_float:
+        return value.dtype.is_integer and ranges.nonnegative(ranges[value] - 1)
+    if (op := value.op) is None:
+        factors.append(value)
         return True
-    return not op.blocks and op.code != "alloc" and all(map(_is_given, op.args))
+    is_product = op.code in ("mul", "div", "neg", "cast")
+    return is_product and all(_is_safe(ranges, arg, factors) for arg in op.args)
 
 
 def _is_owned(ranges: Ranges, array: Value, loop: Op) -> bool:

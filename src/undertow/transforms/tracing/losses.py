@@ -14,7 +14,7 @@ from typing import Any
 from undertow.analysis.cost import count_runs
 from undertow.backends.guards import Specialiser
 from undertow.ir.types import F64, Type
-from undertow.passes.compose_loss import Composable, Link, as_composable, compose
+from undertow.passes.compose_loss import Composable, Link, as_composable, compose, is_safe_factor
 from undertow.runtime.array.host_array import as_span
 from undertow.runtime.launch.dispatch import running
 from undertow.runtime.launch.program import Program, compiler, prepare
@@ -75,7 +75,8 @@ def _is_composable(step: Step) -> bool:
     (out,) = step.written()
     is_new = out.is_whole and out.buffer.kind == "local" and not out.buffer.contents
     is_alone = sum(view.buffer is out.buffer for view in step.views()) == 1
-    return is_new and is_alone and _part(step.program, step.sizes()) is not None
+    part = _part(step.program, step.sizes()) if is_new and is_alone else None
+    return part is not None and all(is_safe_factor(step.slots[k]) for k in part.factors)
 
 
 @functools.lru_cache(256)
