@@ -138,7 +138,12 @@ def test_only_a_function_that_reaches_nothing_mutable_is_pure():
     def remembers(x, seen=[]):  # noqa: B006
         seen.append(x)
 
+    def centres(x):
+        return x - centres.mean
+
+    centres.mean, draw = 1.0, np.frompyfunc(np.random.rand, 1, 1)
     impure = [
+        *(centres, lambda x: x * draw(1)[0]),
         *(counts, forgives, remembers, print, lambda x: [CALLS.append(y) for y in x]),
         *(lambda x: x * TABLE, lambda x: x * np.random.rand(), lambda x: ours.calls),
         *(lambda x: counts(x), lambda x: (np if x else ut).sum(x), lambda x: ut.config(threads=1)),

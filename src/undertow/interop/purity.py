@@ -21,7 +21,8 @@ from undertow.runtime.array.host_array import Array
 from undertow.transforms.jitted import Jitted
 
 _CONSTANT_TYPES = (type(None), bool, int, float, complex, str, np.number, np.dtype)
-_PURE_TYPES = (np.ufunc, type(np.sum), Builtin, Jitted)  # A jitted function is pure by contract.
+_PURE_TYPES = (type(np.sum), Builtin, Jitted)  # A jitted function is pure by contract.
+_FUNCTION_TYPES = (FunctionType, Func, Transformed, Jitted)
 _PURE_MODULES = ("undertow.runtime.numpy.", "undertow.runtime.array.", "undertow.library.ops.")
 _BUILTINS = "abs bool enumerate float int len list max min range reversed slice sum tuple zip"
 _PURE_OBJECTS = {
@@ -57,6 +58,10 @@ class _Proof:
         self._seen: set[int] = set()
 
     def is_pure(self, x: Any) -> bool:
+        if isinstance(x, _FUNCTION_TYPES) and not _ATTRIBUTES.isdisjoint(vars(x)):
+            return False  # An attribute such as `f.mean` would pass for a method of an array.
+        if isinstance(x, np.ufunc):  # One that takes only objects comes from `np.frompyfunc`.
+            return any("O" not in loop for loop in x.types)
         if isinstance(x, _CONSTANT_TYPES + _PURE_TYPES) or id(x) in _PURE_OBJECTS:
             return True
         if type(x) is tuple:
