@@ -312,6 +312,39 @@ def test_python_may_not_use_a_plain_array_that_a_launch_has_written(name, dtype)
     assert_array_equal(captured, x)
 
 
+TOTAL = np.zeros(9)
+TAIL, KEPT = TOTAL[1:], []
+
+
+class Gauge:
+    @property
+    def level(self):
+        return TAIL[0]
+
+    def keep(self):
+        KEPT.append(TOTAL[2:])
+
+    def fail(self):
+        raise KeyError(TOTAL[2:])
+
+
+def test_views_are_found_through_methods_modules_and_inner_functions():
+    gauge, module = Gauge(), sys.modules[__name__]
+    gradient = ut.grad(lambda x: ut.sum(x) * TAIL[0])
+    for read in (
+        lambda x: gauge.level,
+        lambda x: module.TAIL[0],
+        lambda x: sum(TAIL[k] for k in range(2)),
+        gradient,
+    ):
+        with pytest.raises(TypeError, match="plain array"):
+            ut.jit(lambda x, read: add_into(x, TOTAL) or read(x))(X, read)
+    ut.jit(lambda x: add_into(x, TOTAL) or gauge.keep())(X)
+    with pytest.raises(KeyError) as caught:
+        ut.jit(lambda x: add_into(x, TOTAL) or gauge.fail())(X)
+    assert_array_equal([KEPT[0], caught.value.args[0]], [X[2:], X[2:]])
+
+
 def test_a_loop_on_a_plain_flag_or_a_tensor_is_refused():
     torch = pytest.importorskip("torch")
 

@@ -6,12 +6,12 @@ a mapping of the same size that nothing else uses. Kernels that are given them s
 memory. The operating system knows whether a page of the decoy has been touched.
 """
 
-import gc
 import mmap
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from types import FrameType, FunctionType, ModuleType
+from traceback import walk_tb
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,8 @@ from undertow.runtime.memory.host_memory import address_of, set_address
 from undertow.runtime.memory.pool import ALIGNMENT
 from undertow.runtime.memory.storage import Span, Storage, ValueNeeded, registry
 from undertow.system import is_touched
+from undertow.transforms.tracing.reachable import reachable
 from undertow.transforms.tracing.shared_memory import tensor_under
-
-_DEPTH = 6  # Views are looked for this many references away from a variable.
 
 
 class PlainArrayUsed(ValueNeeded):
@@ -50,13 +49,14 @@ class Decoys:
         if storage not in self._hidden:
             frames = [*self._users_frames()]
             self._hidden[storage], self._outermost = _Hidden(storage, description), frames[-1:]
-            arrays += [*_with_bases(storage.owner), tensor_under(storage), *_in_reach(frames)]
+            arrays += [*_with_bases(storage.owner), tensor_under(storage)]
+            arrays += _arrays_in_reach(frames)
         self._hidden[storage].hide(arrays)
 
     def _users_frames(self) -> Iterator[FrameType]:
         frame: FrameType | None = sys._getframe()
         while frame and frame is not self._top:
-            if not is_library_file(frame.f_code.co_filename):
+            if _runs_users_code(frame):
                 yield frame
             frame = frame.f_back
 
@@ -67,7 +67,11 @@ class Decoys:
 
     def reveal(self) -> None:
         """Points the arrays at their own memory, those made since they were hidden too."""
-        arrays = _in_reach(self._outermost) if self._hidden else []
+        if not self._hidden:
+            return
+        error, traceback = sys.exc_info()[1:]  # Its handler or a debugger may look at views.
+        frames = [frame for frame, _ in walk_tb(traceback) if _runs_users_code(frame)]
+        arrays = _arrays_in_reach([*self._outermost, *frames], error)
         for hidden in self._hidden.values():
             hidden.reveal(arrays)
 
@@ -92,9 +96,7 @@ class _Hidden:
         self._decoy = foreign.Decoy(start, start + real.nbytes, self._pages)
         self._decoy.real = real
         registry.add(self._decoy)
-        self._twins: dict[
-            int, Any
-        ] = {}  # A hidden tensor has swapped its memory with one of these.
+        self._twins: dict[int, Any] = {}  # A hidden tensor has swapped memory with one of these.
 
     def hide(self, objects: list[Any]) -> None:
         real, decoy = self._decoy.real, self._decoy
@@ -138,6 +140,10 @@ class _Hidden:
         )
 
 
+def _runs_users_code(frame: FrameType) -> bool:
+    return not is_library_file(frame.f_code.co_filename)
+
+
 def _is_view_of(view: memoryview, storage: Storage) -> bool:
     try:
         return any(True for _ in _within([view.obj], storage))
@@ -173,26 +179,5 @@ def _with_bases(array: Any) -> Iterator[np.ndarray]:
         array = array.base
 
 
-def _in_reach(frames: Iterable[FrameType]) -> list[Any]:
-    """Returns the arrays, tensors and memory views that the variables of these frames lead to."""
-    level: list[Any] = []
-    for frame in frames:
-        level += [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
-    seen: dict[int, Any] = {}
-    for _ in range(_DEPTH):
-        fresh = {id(x): x for x in level if id(x) not in seen}
-        seen |= fresh
-        level = [each for x in fresh.values() for each in _referents(x)]
-    return [
-        x for x in seen.values() if issubclass(type(x), (np.ndarray, memoryview, *_tensor_types()))
-    ]
-
-
-def _referents(x: Any) -> list[Any]:
-    kind = type(x)
-    if kind is FunctionType:
-        if is_library_file(x.__code__.co_filename):
-            return []
-        return [x.__closure__, x.__defaults__, *map(x.__globals__.get, x.__code__.co_names)]
-    is_ours = str(kind.__module__).partition(".")[0] == "undertow"
-    return [] if is_ours or issubclass(kind, type | ModuleType | FrameType) else gc.get_referents(x)
+def _arrays_in_reach(frames: Iterable[FrameType], *others: Any) -> list[Any]:
+    return reachable(frames, others, (np.ndarray, memoryview, *_tensor_types()))
