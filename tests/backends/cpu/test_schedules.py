@@ -150,3 +150,21 @@ def test_it_compiles_for_other_x86s(cpu, features, register, monkeypatch):
     machine = jit.Machine("x86_64-unknown-linux-gnu", cpu, features)
     monkeypatch.setattr(jit, "host", lambda: machine)
     assert register in inspect(springs, stage="asm", grad=True)
+
+
+def test_segments_are_updated_in_place_unless_they_overlap():
+    @ut.kernel
+    def bump(starts, counts):
+        for i in ut.parallel(len(starts) - 1):
+            for k in range(starts[i], starts[i + 1]):
+                counts[k] += 1
+
+    rising = np.cumsum(RNG.integers(0, 9, 200_000), dtype=np.int32)
+    for starts in (rising, np.tile(np.int32([0, 20]), 100_000)):
+        counts, expected = np.zeros((2, rising[-1] + 1))
+        runs = starts[1:] > starts[:-1]
+        np.add.at(expected, starts[:-1][runs], 1)
+        np.add.at(expected, starts[1:][runs], -1)
+        with ut.config(threads=2):
+            bump(starts, counts)
+        assert_allclose(counts, expected.cumsum())

@@ -82,10 +82,8 @@ class _Scheduler(Rewriter):
         if plan.serial:
             return ONE
         # The extents are known by now, even those that depend on data.
-        b, work = (
-            self.b,
-            product_of(self.b, [*self.all(op.args), plan.work_of_iteration.build(self)]),
-        )
+        b = self.b
+        work = product_of(b, [*self.all(op.args), plan.work_of_iteration.build(self)])
         arrays = [copies for copies in self.copies.values() if copies.shape]
         workers = self.workers
         most = b("mul", self.workers, _TASKS_PER_THREAD)
@@ -101,6 +99,10 @@ class _Scheduler(Rewriter):
         if not plan.is_uneven:
             tasks = b("min", tasks, b("max", b("floordiv", tasks, 16), workers))
         tasks = b("min", tasks, most)
+        for each in plan.segments:
+            lanes = self.width.lanes_for(op.body)
+            are_apart = each.are_apart(b, self[each.starts], self[op.args[0]], lanes)
+            tasks = b("select", are_apart, tasks, 1)
         return b(
             "select", b("lt", tasks, workers), tasks, b("sub", tasks, b("mod", tasks, workers))
         )

@@ -5,7 +5,8 @@ In order of preference, an accumulate
 2. goes to a copy private to the task, if its index does not depend on the iteration. The copy has
    only the axes along which the index moves, so a reduction's is a single number;
 3. is left alone, if collisions are between near iterations only, as in a stencil: the tasks then
-   leave gaps between them, called seams, which run afterwards;
+   leave gaps between them, called seams, which run afterwards. So it is if each iteration
+   has its own segment, as the rows of a CSR matrix do;
 4. goes to a private copy anyway, if the copy is small compared with the work;
 5. is atomic, if threads still pay at that price. If they do not, the loop gets one task.
 """
@@ -17,6 +18,7 @@ from undertow.analysis.nest import counters, extents
 from undertow.analysis.polynomial import Polynomial
 from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.layout.rows import row_axes
+from undertow.backends.cpu.schedule.segments import Segments, find_segments
 from undertow.backends.interface import Contiguity
 from undertow.backends.private_copies import (
     FixedIndices,
@@ -63,6 +65,8 @@ class Plan:
     atomics: set[Op] = field(default_factory=set)
     reach: int = 0  # Iterations this far apart may collide, so seams have this length.
     serial: bool = False
+    # The loop gets one task unless these turn out to be apart.
+    segments: dict[Segments, None] = field(default_factory=dict)
     is_uneven: bool = False  # Iterations may differ in length.
 
 
@@ -101,6 +105,8 @@ class Planner:
             reach = self._reach(ops, loop, counters(loop)[plan.axis])
             if reach is not None:
                 plan.reach = max(plan.reach, reach)
+            elif segments := find_segments(self.dependence, loop, uses):
+                plan.segments[segments] = None
             elif not (
                 only_accumulates
                 and self._is_threaded(work - _SHARING_COST)
