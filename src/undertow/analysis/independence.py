@@ -3,26 +3,32 @@
 from undertow.analysis.dependence import Dependence
 from undertow.analysis.effects import is_observable
 from undertow.analysis.reductions import reduction_kind
-from undertow.ir.nodes import Op, is_separate_call
+from undertow.ir.nodes import Op, Value, is_separate_call
 from undertow.ir.operations import WRITES
 
 
 def is_independent(dependence: Dependence, loop: Op) -> bool:
     """Whether the iterations of a `for` are linked only by reductions and accumulates."""
+    return first_link(dependence, loop) is None
+
+
+def first_link(dependence: Dependence, loop: Op) -> Op | Value | None:
+    """Returns a carried variable or an operation that makes the iterations run in order."""
     nest = dependence.nest
-    if not all(reduction_kind(loop, param) for param in loop.body.params[1:]):
-        return False
+    for param in loop.body.params[1:]:
+        if not reduction_kind(loop, param):
+            return param
     for op in loop.body.walk():
         if op.code in ("print", "parallel", "matrix_product") or (
             op.code == "while" and is_observable(op)
         ):
-            return False
+            return op
         if op.code == "external" or is_separate_call(op) or (op.code == "call" and op.writes):
-            return False
+            return op
         if op.code in ("length", "reserve", *WRITES) and not nest.is_defined_in(op.args[0], loop):
             if op.results or op.code == "reserve":
-                return False
+                return op
             for other in nest.uses_in(op.args[0], loop):
                 if not (op.attr and op.attr == other.attr) and dependence.collide(op, other, loop):
-                    return False
-    return True
+                    return op
+    return None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
+from undertow.errors import Location
 from undertow.ir.nodes import Function, Value
 
 # A "dense" array is C-contiguous, a "rows" array has unit stride along its last axis, and a
@@ -19,6 +20,7 @@ class View(NamedTuple):
 
 
 Argument = View | bool | int | float
+Remark = tuple[Location | None, str]  # It says what is slow about a line.
 
 
 class Target(NamedTuple):

@@ -2,8 +2,12 @@
 
 import time
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
+from undertow.errors import Location, is_library_file
+from undertow.runtime.launch.program import compiler
+
+Sample = tuple[Any, list[Any], int]  # These are an executable, its arguments and its threads.
 active: list["profile"] = []
 
 
@@ -25,6 +29,7 @@ class profile:
 
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str], Row] = {}
+        self._launches: dict[tuple[str, str], dict[Any, Sample]] = {}
         self._seconds = self._start = 0.0
 
     @property
@@ -37,6 +42,21 @@ class profile:
         """The time of the `with` block that was not spent in kernels."""
         seconds = self._seconds + (time.perf_counter() - self._start if self in active else 0)
         return max(0.0, seconds - sum(row.seconds for row in self.rows))
+
+    def explain(self) -> str:
+        """Says which lines kept a loop scalar, or cost a gather, an atomic or a tape.
+
+        It compiles each kernel again to find out, slowest first, and covers only the CPU backend.
+        """
+        lines = []
+        for row in self.rows:
+            with compiler.lock:
+                launches = self._launches.get((row.kernel, row.phase), {}).values()
+                remarks = [each for code, *sizes in launches for each in code.remarks(*sizes)]
+            found = sorted({(*at, text) for loc, text in remarks if (at := _users_place(loc))})
+            lines += [f"{row.kernel}, {row.phase}:"] * bool(found)
+            lines += [f"  {file}:{line}: {text}" for file, line, text in found]
+        return "\n".join(lines)
 
     def __enter__(self) -> Self:
         self._start = time.perf_counter()
@@ -57,6 +77,18 @@ class profile:
         ]
         lines.append(f"{'Python':{width}}  {'':8}  {'':8}  {1e3 * self.python_seconds:10.3f}")
         return "\n".join(lines)
+
+
+def _users_place(loc: Location | None) -> tuple[str, int] | None:
+    while loc and is_library_file(loc.file):
+        loc = loc.caller
+    return loc and (loc.file, loc.line)
+
+
+def remember(kernel: str, phase: str, sample: Sample) -> None:
+    """Keeps one launch of each piece of CPU code, for `profile.explain`."""
+    for each in active:
+        each._launches.setdefault((kernel, phase), {}).setdefault(sample[0], sample)
 
 
 def count(kernel: str, phase: str, launches: int = 0, seconds: float = 0, saved: int = 0) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from undertow.backends.calls import callee_target, lower_calls, separate_callees
-from undertow.backends.interface import Argument, Target
+from undertow.backends.interface import Argument, Remark, Target
 from undertow.backends.llvm import cache, jit
 from undertow.backends.llvm.variants import Variant, find_or_compile
 from undertow.ir.limits import depth_limit
@@ -64,6 +64,9 @@ class Source(NamedTuple):
             (functions[number], callee_target(self.target, contiguities), self.machine)
             for number, contiguities in calls
         ]
+
+    def remarks(self, args: Sequence[Argument]) -> list[Remark]:
+        return self._lower(args).remarks()
 
     def text(self, stage: str, args: Sequence[Argument] | None) -> str:
         """Returns the code at a stage. Callees are shown as compiled for all sizes."""

@@ -8,7 +8,7 @@ from typing import Any, cast
 from undertow.backends import native
 from undertow.backends.cpu.compile import Source
 from undertow.backends.external import external_calls
-from undertow.backends.interface import Argument, Executable, Target
+from undertow.backends.interface import Argument, Executable, Remark, Target
 from undertow.backends.llvm import cache, jit
 from undertow.backends.llvm.arguments import block_size, packer, unpack
 from undertow.backends.llvm.sites import Sites
@@ -43,6 +43,10 @@ class _Compiled:
 
     def text(self, stage: str, args: Sequence[Argument], threads: int) -> str:
         return self._source.text(stage, [*args, threads])
+
+    def remarks(self, args: Sequence[Argument], threads: int) -> list[Remark]:
+        """Says what is slow in the code that `run` would use."""
+        return self._source.remarks([*args, threads])
 
     def _find(self, args: Sequence[Argument], threads: int) -> Variant:
         return self._source.variant([*args, threads], len(self._calls))

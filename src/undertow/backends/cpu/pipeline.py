@@ -1,6 +1,6 @@
 """The passes that take a kernel from IR to LLVM text, in order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from undertow.analysis.dependence import Dependence
@@ -17,6 +17,7 @@ from undertow.backends.cpu.layout.aos_to_soa import split_planes
 from undertow.backends.cpu.layout.caches import add_cache_hints
 from undertow.backends.cpu.layout.packing import pack_slices
 from undertow.backends.cpu.layout.rows import join_rows
+from undertow.backends.cpu.remarks import find_remarks
 from undertow.backends.cpu.schedule.axes import Axes, Width
 from undertow.backends.cpu.schedule.parallel_loops import schedule
 from undertow.backends.cpu.schedule.sharing import DETERMINISTIC_WORKERS
@@ -24,7 +25,7 @@ from undertow.backends.cpu.schedule.unroll_and_jam import unroll_and_jam
 from undertow.backends.expand import expand, inline_calls, outline_transcendentals
 from undertow.backends.external import make_operands_dense
 from undertow.backends.guards import Guard, Specialiser
-from undertow.backends.interface import Argument, Target
+from undertow.backends.interface import Argument, Remark, Target
 from undertow.backends.llvm.jit import Machine
 from undertow.ir.nodes import Block, Function, Value, const
 from undertow.ir.types import I64
@@ -45,6 +46,7 @@ class Lowered(NamedTuple):
     scheduled: Function
     unit: KernelUnit
     guards: list[Guard]
+    remarks: Callable[[], list[Remark]] = list
 
 
 def lower(
@@ -96,7 +98,13 @@ def lower(
     guards = shape_facts.guards()
     is_optimised = not _only_prepares_products(function)
     unit = emit_kernel(function, contiguities, callees, guards, machine, is_optimised)
-    return Lowered(scheduled, unit, guards)
+
+    def remarks() -> list[Remark]:
+        return list(
+            find_remarks(Axes(Dependence(scheduled.body, shape_facts), contiguities, width))
+        )
+
+    return Lowered(scheduled, unit, guards, remarks)
 
 
 def _only_prepares_products(function: Function) -> bool:

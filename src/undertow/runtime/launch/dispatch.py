@@ -323,6 +323,8 @@ def execute(program: Program, slots: Slots) -> None:
         start = time.perf_counter()
         executable.run(args, options.threads)
         profiling.count(program.name, program.phase, 1, time.perf_counter() - start)
+        if options.is_native:
+            profiling.remember(program.name, program.phase, (executable, args, options.threads))
     else:
         executable.run(args, options.threads)
         if signature and options.is_native:

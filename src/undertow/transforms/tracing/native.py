@@ -43,6 +43,7 @@ class NativeReplay:
         first = len(external) + len(filled)
         self._places |= {buffer: (n, 0) for n, buffer in enumerate(self._results, first)}
         self.arena, self._arena_base = Arena(), first + len(self._results)
+        self._samples: dict[Any, tuple[str, str, profiling.Sample]] = {}
         self._packers: dict[Program, Callable[..., bytes]] = {}
         # Each part has a table, the rows of each kernel and phase, and the callback that follows.
         self.parts: list[tuple[Table, _Rows, Callback | None]] = []
@@ -116,6 +117,8 @@ class NativeReplay:
             self._packers[program] = packer(program.function.params)
         self._table.add(executable.call_table, self._packers[program](args, 0), relocations)
         self._name_row(program.name, program.phase)
+        sample = executable, args, self._options.threads
+        self._samples.setdefault(executable, (program.name, program.phase, sample))
 
     def _name_row(self, kernel: str, phase: str) -> None:
         self._names.setdefault((kernel, phase), []).append(self._table.count - 1)
@@ -134,6 +137,8 @@ class NativeReplay:
         arena = Lease(self.arena.size) if self.arena.size else None
         addresses = [*external, *self._constant_addresses, *results, arena.address if arena else 0]
         bases = array.array("Q", addresses)
+        for sample in self._samples.values() if profiling.active else ():
+            profiling.remember(*sample)
         for table, names, callback in self.parts:
             if profiling.active:
                 _profile(table, names, bases)

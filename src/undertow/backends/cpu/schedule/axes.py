@@ -98,6 +98,12 @@ class Axes:
             return 1
         return _UNKNOWN_TRIPS if op.code == "while" else prod(map(self.trips, extents(op)))
 
+    def scattered_accesses(self, loop: Op) -> list[Op]:
+        """Returns the gathers and scatters of a `for` whose counter runs across lanes."""
+        candidate = _Candidate(self, loop, loop.body.params[0])
+        candidate.cost(loop.body)
+        return [op for op in loop.body.walk() if op in candidate.scattered]
+
     def _block(self, block: Block) -> Choice:
         total = 0.0
         chosen: dict[Op, Vector] = {}
