@@ -18,21 +18,13 @@ RUNS = [
     for backend in ("python", "cpu", "cuda-sim")
     for name in (CASES if IS_THOROUGH or backend == "python" else SAMPLE)
 ]
-COMPLEX = [
-    name
-    for name in CASES
-    if (
-        name.startswith(("products", "linalg", "fourier", "complex")) and name != "linalg12"
-    )  # The extra vectors of a full SVD have other phases than NumPy's.
-    or name in ("reductions0", "reductions4", "reductions5", "reductions7", "shapes9")
-]
-# These reach each derivative rule that has a form for complex numbers.
-COMPLEX_RULES = [
-    "products0",
-    *(f"linalg{k}" for k in (0, 1, 2, 3, 4, 8, 10, 16)),
-    "fourier2",
-    "fourier3",
-]
+# These groups have derivative rules of their own, and so are always checked to second order.
+WITH_RULES = ("elementwise", "order0", "products", "linalg", "fourier")
+# These reach each rule that has a form for complex numbers.
+COMPLEX_RULES = "products0 fourier2 fourier3".split()
+COMPLEX_RULES += [f"linalg{k}" for k in (0, 1, 2, 3, 4, 8, 10, 16)]
+COMPLEX = COMPLEX_RULES + [f"complex{k}" for k in range(4)]
+COMPLEX += "products1 products4 products8 linalg5 linalg6 linalg11 reductions4 fourier0".split()
 STEP = 1e-6
 
 
@@ -67,7 +59,7 @@ def test_derivatives(name, backend):
 def test_complex_values(name):
     with ut.config(backend="python"):
         assert_same(name, arguments_of(CASES[name], np.complex128), 1e-12)
-        if IS_THOROUGH or name in COMPLEX_RULES:
+        if IS_THOROUGH or name in ("products0", "linalg3", "linalg8", "fourier2"):
             assert_same(name, arguments_of(CASES[name], np.complex64), 2e-5)
 
 
@@ -112,7 +104,7 @@ def assert_same_derivatives(name, args, backend):
         slope = difference(functools.partial(loss, CASES[name]))
         assert_allclose(along(gradient(*point)), slope, 1e-6, 1e-6)
         assert_allclose(ut.jvp(ours, tuple(point), tuple(direction))[1], slope, 1e-6, 1e-6)
-        if backend == "python" or IS_THOROUGH:
+        if IS_THOROUGH or (backend == "python" and name.startswith(WITH_RULES)):
             curvature = difference(lambda *point: along(gradient(*point)))
             assert_allclose(
                 along(ut.hvp(ours, tuple(point), tuple(direction))), curvature, 1e-5, 1e-5

@@ -28,7 +28,7 @@ polygamma = _operation("polygamma")
 # where `probe` is 0. The string `point` describes that place in the warning of `debug=True`.
 singular = Builtin("singular", lambda value, probe, point: value)
 # `array_scale(largest)` returns a factor that keeps in range the squares of an array with that
-# greatest magnitude. It serves `ut.Array`s only, so its plain Python form does not scale.
+# greatest magnitude. It serves kernels only, so its plain Python form does not scale.
 array_scale = Builtin("array_scale", lambda largest: 1.0, elementwise=True)
 # This product is rounded by itself, and is never fused into a sum.
 rounded_product = Builtin("rounded_product", np.multiply, elementwise=True)
