@@ -188,3 +188,24 @@ def test_a_failure_does_not_spoil_the_guess_of_a_later_loop(device):
         ut.synchronize()
     count(x, ut.asarray(np.array([0, 1, 2]), device=device))
     assert x.tolist() == [1, 2, 3]
+
+
+def test_an_unchecked_kernel_does_not_run_before_a_failure_is_known(device, monkeypatch):
+    @ut.kernel
+    def require_short(index):
+        for i in ut.parallel(len(index)):
+            assert index[i] < 2
+
+    @ut.kernel(checked=False)
+    def mark(x, index):
+        for i in ut.parallel(len(index)):
+            x[index[i]] = 1
+
+    x, index = ut.zeros(9, device=device), ut.asarray(np.array([0, 5]), device=device)
+    with monkeypatch.context() as patch:  # This hides the failure, as a busy GPU would.
+        patch.setattr(devices.gpu(x.device), "_record", [0])
+        require_short(index)
+        mark(x[:2], index)
+    with pytest.raises(AssertionError):
+        ut.synchronize()
+    assert not np.asarray(x).any()

@@ -7,7 +7,7 @@ from undertow.backends.cuda.executable import Compiled
 from undertow.backends.interface import Target, View
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Function, Value, const
-from undertow.ir.types import I32, U8, ArrayType, DType
+from undertow.ir.types import BOOL, U8, ArrayType, DType
 
 _THREADS = 1024
 
@@ -25,7 +25,7 @@ def poison_if_failed(device: Device, address: int, nbytes: int, byte: int) -> No
 
 @cache
 def _kernel(device: Device) -> Compiled:
-    claim, target, byte = Value(ArrayType(I32, ())), Value(ArrayType(U8, (None,))), Value(U8)
+    claim, target, byte = Value(ArrayType(BOOL, ())), Value(ArrayType(U8, (None,))), Value(U8)
     b = Builder([claim, target, byte])
 
     def fill(thread: Value) -> None:
@@ -34,5 +34,5 @@ def _kernel(device: Device) -> Compiled:
             count, (), lambda k: b.store(target, byte, [b("add", b("mul", k, _THREADS), thread)])
         )
 
-    b.parallel([const(_THREADS)], lambda i: b.branch(b("ne", b.load(claim), 0), lambda: fill(*i)))
+    b.parallel([const(_THREADS)], lambda i: b.branch(b.load(claim), lambda: fill(*i)))
     return Compiled(Function("poison", b.root), Target(("dense", "dense", None)), device)

@@ -61,6 +61,18 @@ def _can_fail(op: Op) -> bool:
     return op.code == "check" or (op.code == "index" and op.attr.failure is not None)
 
 
+def _trusts_memory(op: Op) -> bool:
+    """Returns whether the remains of a failed launch could make `op` endless, or a wild index.
+
+    The host may not know of the failure yet, and a kernel without checks may rely on another's.
+    """
+    if op.code == "cast":
+        return op.args[0].dtype.is_float and op.result.dtype.is_integer
+    return op.code == "while" or (
+        op.code in ACCESSES and any(r.dtype.is_integer for r in op.results)
+    )
+
+
 class _Host(Rewriter):
     def __init__(self, mapper: Mapper, multiprocessors: Value, is_in_graph: bool) -> None:
         super().__init__()
@@ -185,11 +197,9 @@ class _Launch(Rewriter):
 
     def iterate(self, workers: Value) -> None:
         b, loop = self.b, self.loop
-        # What a failed launch left unwritten may be used as an index, or make a loop endless.
-        # The counters that the host reads must be reset all the same.
+        # The counters that the host reads must be reset even after a failure.
         is_reset = all(op.code == "store" and op.args[0].op for op in loop.body.ops)
-        has_while = any(op.code == "while" for op in loop.body.walk())
-        if has_while or (self.host.after_failure and not is_reset):
+        if any(map(_trusts_memory, loop.body.walk())) or (self.host.after_failure and not is_reset):
             self.attempt(self.team, lambda: b.emit("healthy", ()).results)
         worker = b("shr", self.thread, self.team.bit_length() - 1)
         self.scratch.enter(self.thread, worker)
