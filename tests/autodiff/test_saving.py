@@ -115,3 +115,18 @@ def test_a_factorisation_in_place_needs_no_tape_for_its_inner_loops(derivatives)
     np.testing.assert_allclose(ut.grad(loss)(a.detach().numpy()), a.grad, atol=1e-10)
     text = next(text for name, _, text in derivatives if name == "factorise")
     assert "a_tape" not in text
+
+
+def test_a_test_on_a_sum_is_saved_with_the_values_that_it_guards(derivatives):
+    """A replay might round the sum otherwise, and then read what the launch never stored."""
+
+    @ut.kernel
+    def recur(x, weights):
+        s, is_positive = 0.0, weights.sum() > 0
+        if is_positive:
+            for t in range(len(x)):
+                s = ut.tanh(s / 2 + x[t])
+        return s
+
+    assert ut.grad(recur)(np.zeros(6000), np.ones(9))[-3:].tolist() == [0.25, 0.5, 1]
+    assert "is_positive" in derivatives[0][1]

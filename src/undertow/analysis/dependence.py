@@ -99,10 +99,11 @@ class Dependence:
         others = self.nest.uses_in(op.args[0], loop)
         return not any(o.code == "accumulate" and self.collide(op, o, loop) for o in others)
 
-    def owns_slice(self, leading: Sequence[Value], loop: Op) -> bool:
-        """Whether each iteration of `loop` has other values of these indices."""
-        known = self._distances([(self.ranges[i], self.ranges[i]) for i in leading], loop) or {}
-        return all(known.get(k) == 0 for k in counters(loop))
+    def owns_slice(self, leading: Sequence[Value], write: Op, loop: Op) -> bool:
+        """Whether `write` misses, in other iterations of `loop`, the slice at these indices."""
+        pairs = zip(leading, write.indices if write.code in ACCESSES else (), strict=False)
+        known = self._distances([(self.ranges[i], self.ranges[j]) for i, j in pairs], loop)
+        return known is None or all(known.get(k) == 0 for k in counters(loop))
 
     def may_precede(self, a: Op, b: Op, array: Value) -> bool:
         """Whether `a` may touch an element of `array` that `b` touches later."""
@@ -151,7 +152,7 @@ class Dependence:
 
     def is_overwritten(self, read: Op, array: Value) -> bool:
         """Whether what `read` sees of `array` may have changed by the end of the block."""
-        if array.op and array.op.code == "tape":  # Each element is written once.
+        if array.op and array.op.code == "tape":  # No tape or list changes an item.
             return False
         seen = [touch for touch in self._touches(read, array) if touch.reads]
         for op in reversed(self.nest.uses[array] if seen else []):

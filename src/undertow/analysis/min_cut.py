@@ -23,13 +23,13 @@ def minimum_cut(edges: Iterable[Edge], source: Hashable, sink: Hashable) -> set[
         if sink not in levels:
             return set(levels)
         onward = {
-            node: [n for n in spare[node] if n is sink or levels.get(n) == level + 1]
+            node: [n for n in spare[node] if n == sink or levels.get(n) == level + 1]
             for node, level in levels.items()
         }
         path = [source]
         while path:
             node = path[-1]
-            if node is sink:
+            if node == sink:
                 steps = list(pairwise(path))
                 flow = min(spare[tail][head] for tail, head in steps)
                 for tail, head in steps:
@@ -38,7 +38,7 @@ def minimum_cut(edges: Iterable[Edge], source: Hashable, sink: Hashable) -> set[
                 del path[next(n for n, (t, h) in enumerate(steps, 1) if not spare[t][h]) :]
             elif not onward[node]:
                 path.pop()
-            elif spare[node][head := onward[node][-1]] and (head is sink or onward[head]):
+            elif spare[node][head := onward[node][-1]] and (head == sink or onward[head]):
                 path.append(head)
             else:
                 onward[node].pop()

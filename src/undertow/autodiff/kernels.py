@@ -10,6 +10,7 @@ from undertow.autodiff.replay import replay
 from undertow.autodiff.saving import mark_saved, read_saved, write_saved
 from undertow.autodiff.saving_plan import Saving, SavingPlanner
 from undertow.autodiff.transpose import transpose_function
+from undertow.autodiff.wanted import wanted_values
 from undertow.autodiff.winners import isolate_winners
 from undertow.autodiff.zero_tests import without_zero_tests
 from undertow.ir.attributes import Loop
@@ -112,7 +113,9 @@ def _for_reverse(function: Function, shadows: tuple[int, ...]) -> Function:
     inputs = [function.params[k] for k in shadows]
     function = isolate_winners(function, active_values(function.body, inputs))
     function = _without_inner_snapshots(function)
-    return keep_versions(copy_reread_elements(function, active_values(function.body, inputs)))
+    function = copy_reread_elements(function, active_values(function.body, inputs))
+    active = active_values(function.body, inputs)
+    return keep_versions(function, wanted_values(Nest(function.body), active))
 
 
 def _derive(

@@ -28,7 +28,7 @@ from undertow.analysis.dependence import Dependence
 from undertow.analysis.liveness import liveness
 from undertow.analysis.nest import Path, is_from_memory
 from undertow.ir.builder import Builder, Values
-from undertow.ir.nodes import TRUE, ZERO, Block, Op, Value, const, free_values
+from undertow.ir.nodes import TRUE, ZERO, Block, Op, Value, const
 from undertow.ir.operations import ACCESSES, LOOPS
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
@@ -73,12 +73,30 @@ class Residuals:
         if op.code == "load" and op in self.nest.order:
             return self.is_intact(op.args[0], [op])
         if op.code == "if":
-            inner = [each for block in op.blocks for each in block.ops]
-            is_short = len(inner) <= _MOST_RECOMPUTED_IN_BRANCH and not any(map(_is_costly, inner))
-            return is_short and all(
-                each.results and self._can_recompute(each.result) for each in inner
+            inner = self._parts(value)[0] - {value}
+            return len(inner) <= _MOST_RECOMPUTED_IN_BRANCH and all(
+                v.op and not _is_costly(v.op) and (v.op.code == "if" or self._can_recompute(v))
+                for v in inner
             )
         return op.code in SCALAR or op.code in ("dim", "index")
+
+    def _parts(self, value: Value) -> tuple[set[Value], list[Value]]:
+        """Returns the values from which `value` is computed inside its operation, and outside.
+
+        Of a branch, that leaves out the other results, which may be tangents.
+        """
+        region = value.op
+        assert region
+        inner, outer, pending = set[Value](), dict[Value, None](), [value]
+        while pending:
+            each = pending.pop()
+            if each is not value and not (region.blocks and self.nest.is_defined_in(each, region)):
+                outer[each] = None
+            elif each not in inner and (op := each.op):
+                inner.add(each)
+                arms = op.blocks if op.code == "if" else ()
+                pending += [*op.args, *(arm.yields[op.results.index(each)] for arm in arms)]
+        return inner, list(outer)
 
     def _sources(self, wanted: Iterable[Value]) -> list[Value]:
         """Returns the values that the forward sweep must compute, if all others are recomputed."""
@@ -89,7 +107,7 @@ class Residuals:
                 continue
             seen.add(value)
             if value.op and self._home(value) and self._can_recompute(value):
-                work += [*value.op.args, *free_values(value.op)]
+                work += self._parts(value)[1]
             else:
                 sources.append(value)
         return sources
@@ -121,10 +139,11 @@ class Residuals:
         op = value.op
         if op and self._can_recompute(value):
             if not _is_costly(op) or op not in self.computed:
-                again = Rewriter(self.b)
-                again.env = {v: self[v] for v in (*op.args, *free_values(op))}
+                inner, outer = self._parts(value)
+                again = _Recomputer(self.b, inner)
+                again.env = {v: self[v] for v in reversed(outer)}
                 loc, self.b.loc = self.b.loc, op.loc
-                results = again.copy(op)
+                results = again.visit(op)
                 self.b.loc = loc
                 return results[op.results.index(value)]
         loops = [region for region, _ in home if region.code in LOOPS]
@@ -263,6 +282,26 @@ class Residuals:
                     spliced.append(anchor)
             block.ops = spliced
         self.nest.root.ops[:0] = self.declarations.root.ops
+
+
+class _Recomputer(Rewriter):
+    """Copies only the operations, and the results of branches, that give `values`."""
+
+    def __init__(self, b: Builder, values: set[Value]) -> None:
+        super().__init__(b)
+        self.values = values
+
+    def visit(self, op: Op) -> Values:
+        kept = [k for k, result in enumerate(op.results) if result in self.values]
+        if not kept or op.code != "if":
+            return self.copy(op) if kept else op.results
+
+        def arm(block: Block) -> Values:
+            yields = self.inline(block)
+            return [yields[k] for k in kept]
+
+        results = iter(self.b.branch(self[op.args[0]], *(partial(arm, x) for x in op.blocks)))
+        return [next(results) if old in self.values else old for old in op.results]
 
 
 def _each_in_slice(

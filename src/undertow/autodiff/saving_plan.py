@@ -10,7 +10,7 @@ it is after the launch, which serves the reads that nothing overwrites later.
 """
 
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from math import inf, prod
 from typing import Any, NamedTuple
 
@@ -20,12 +20,10 @@ from undertow.analysis.independence import is_independent
 from undertow.analysis.min_cut import Edge, minimum_cut
 from undertow.analysis.nest import counters, extents, is_from_memory, outside_loops
 from undertow.autodiff.activity import active_values
-from undertow.autodiff.partials import PARTIALS, PRODUCTS
-from undertow.ir.builder import Builder
+from undertow.autodiff.wanted import differentiated, numbers_read
 from undertow.ir.nodes import Const, Function, Op, Value, carried
 from undertow.ir.operations import ACCESSES, LOOPS
 from undertow.ir.scalar import SCALAR
-from undertow.ir.types import F64
 
 # Prices are in cycles.
 _LEAST_GAIN = 50_000  # A smaller gain is not worth compiling the kernel once more.
@@ -125,38 +123,45 @@ class SavingPlanner:
                 prices[node] = sum(self._price(op) for op in ops if op in self._graph)
                 edges.append((node, "paid", prices[node]))
         needed = minimum_cut(edges, "wanted", "paid")
-        cut = [offers[n] for n in offers if n in needed and ("computed", n) not in needed]
+        cut = {n: offers[n] for n in offers if n in needed and ("computed", n) not in needed}
+        for node in list(cut):
+            for test in self._tests_around(node):
+                if test not in cut and self._may_round_otherwise(test, cut):
+                    if not (offer := self._offer(test)):
+                        return ()
+                    cut[test] = offer
         avoided = sum(price for node, price in prices.items() if node not in needed)
-        is_worthwhile = avoided - sum(price for _, price in cut) >= _LEAST_GAIN
-        return tuple(saved for saved, _ in cut) if is_worthwhile else ()
+        is_worthwhile = avoided - sum(price for _, price in cut.values()) >= _LEAST_GAIN
+        return tuple(saved for saved, _ in cut.values()) if is_worthwhile else ()
+
+    def _tests_around(self, node: Hashable) -> list[Value]:
+        """Returns the conditions under which a saved number is stored, and is not undefined."""
+        path = self._nest.home(node) if isinstance(node, Value) else ()
+        return [region.args[0] for region, _ in path if region.code == "if"]
+
+    def _may_round_otherwise(self, value: Value, saved: Container[Hashable]) -> bool:
+        """Whether to compute it again takes a loop, whose sums may run in another order."""
+        seen, pending = set[Hashable](), list[Hashable]([value])
+        while pending:
+            if (node := pending.pop()) not in seen and node not in saved:
+                seen.add(node)
+                pending += self._graph.get(node, ())
+        return any(isinstance(node, _Rerun) for node in seen)
 
     # The graph
 
     @functools.cached_property
     def _wanted(self) -> list[Hashable]:
         """The nodes that the backward sweep reads."""
-        wanted: dict[Hashable, None] = {}
-        for op, path in self._nest.path.items():
-            if not op.blocks and self._active.intersection((*op.results, *op.writes)):
-                wanted.update(dict.fromkeys(self._read_by_derivative(op)))
-                wanted.update(dict.fromkeys(region for region, _ in path))
-        return list(wanted)
-
-    def _read_by_derivative(self, op: Op) -> Iterator[Hashable]:
-        active = [k for k, arg in enumerate(op.args) if arg in self._active]
-        if op.code in ACCESSES:
-            yield from op.indices if op.attr in (None, "add") else [op]
-        elif op.code in PRODUCTS:
-            yield from (op.args[1 - k] for k in active if k < 2)
-        elif op.code in PARTIALS:
-            values = *op.args, op.result
-            yield from (values[n] for k in active for n in _partial_reads(op.code, k))
-        elif op.code == "select":
-            yield op.args[0]
-        elif op.code == "call":
-            yield from (arg for arg in op.args if not arg.is_array)
-            for array in [array for array in op.reads if array not in op.writes]:
-                yield from self._contents(op, array)
+        wanted: list[Hashable] = []
+        for op in differentiated(self._nest, self._active):
+            wanted += numbers_read(op, self._active)
+            wanted += [region for region, _ in self._nest.path[op]]
+            if op.code == "accumulate" and op.attr != "add":
+                wanted.append(op)
+            for array in op.reads if op.code == "call" else ():
+                wanted += self._contents(op, array) if array not in op.writes else ()
+        return list(dict.fromkeys(wanted))
 
     @functools.cached_property
     def _graph(self) -> dict[Hashable, list[Hashable]]:
@@ -279,13 +284,3 @@ class SavingPlanner:
 
 def _rounded(n: int) -> int:
     return n if 0 < n <= 4 else 1 << (max(n, 1) - 1).bit_length()
-
-
-@functools.cache
-def _partial_reads(code: str, position: int) -> list[int]:
-    """Returns which operands, followed by the result, the partial for one operand reads."""
-    *args, result = values = [Value(F64) for _ in range(SCALAR[code].arity + 1)]
-    b = Builder()
-    build = PARTIALS[code](b, result, *args)[position]
-    used = [build(), *(arg for op in b.root.ops for arg in op.args)] if build else []
-    return [n for n, value in enumerate(values) if any(value is v for v in used)]

@@ -13,6 +13,7 @@ last assignment wins. So is a parallel loop that accumulates a minimum or maximu
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from undertow.analysis.effects import codes_in
 from undertow.analysis.nest import Nest, counters, extents
 from undertow.ir.attributes import Loop
 from undertow.ir.builder import Values
@@ -86,10 +87,10 @@ def _slice(nest: Nest, loop: Op, update: Op, arm: list[Op], value: Value) -> lis
     """Returns what computes `value` before `update` or in its arm, if that can run again later."""
     needed, found = {value}, []
     for op in reversed([*loop.body.ops[: loop.body.ops.index(update)], *arm]):
-        written = {array for inner in op.walk() for array in inner.writes}
-        if needed.isdisjoint((*op.results, *written)):
+        changed = [array for inner in op.walk() for array in _changes(inner)]
+        if needed.isdisjoint((*op.results, *changed)):
             continue
-        if any(inner.code == "print" for inner in op.walk()):
+        if "print" in codes_in(op):
             return None
         found.append(op)
         needed.update(op.args, free_values(op))
@@ -97,9 +98,14 @@ def _slice(nest: Nest, loop: Op, update: Op, arm: list[Op], value: Value) -> lis
         if each in loop.body.params[len(counters(loop)) :]:
             return None
         if each.is_array and not nest.is_defined_in(each, loop):
-            if any(each in op.writes or op.code == "reserve" for op in nest.uses_in(each, loop)):
+            if any(each in _changes(op) for op in nest.uses_in(each, loop)):
                 return None
     return found[::-1]
+
+
+def _changes(op: Op) -> Values:
+    """Returns the arrays that an operation writes or makes longer."""
+    return op.args[:1] if op.code == "reserve" else op.writes
 
 
 class _Isolator(Rewriter):

@@ -191,6 +191,23 @@ def test_a_sum_that_reads_its_own_results_stays_in_order():
     np.testing.assert_allclose(x, expected, atol=1e-12)
 
 
+def test_a_sum_that_a_branch_may_drop_is_not_a_product():
+    @ut.kernel
+    def chosen(a, b, out, counts):
+        for i, j in ut.parallel(*out.shape):
+            total = 0.0
+            for k in range(len(b)):
+                proposal = total + a[i, k] * b[k, j]
+                if a[i, k] > 0:
+                    total = proposal
+                    counts[i, j] += 1
+            out[i, j] = total
+
+    a, b, out, counts = normal((90, 70), (70, 80), (90, 80), (90, 80))
+    chosen(a, b, out, counts)
+    np.testing.assert_allclose(out, a.clip(0) @ b, atol=1e-12)
+
+
 def test_the_same_bits_on_any_number_of_threads():
     x, w, b = normal((700, 120), (120, 64), 64, dtype=np.float32)
 

@@ -108,6 +108,7 @@ def test_each_iteration_gets_a_version_unless_it_builds_on_the_last(is_renewed, 
 
         b.loop(rows, (), row)
 
-    after = simplify(keep_versions(f))
+    assert keep_versions(f, set()) is f
+    after = simplify(keep_versions(f, {op.result for op in find(f, "load")}))
     assert [len(op.args) for op in find(after, "alloc")] == [rank]
     assert_same(f, after, M, np.zeros(()))

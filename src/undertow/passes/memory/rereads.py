@@ -14,13 +14,13 @@ that arithmetic leaves the loop too, just as if the user had written it there.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from undertow.analysis.dependence import Dependence
 from undertow.analysis.nest import Nest, counters, extents
 from undertow.analysis.polynomial import Polynomial
-from undertow.analysis.touches import unwrapped
+from undertow.analysis.ranges import Ranges
 from undertow.ir.attributes import Bounds
 from undertow.ir.builder import Values
 from undertow.ir.nodes import TRUE, Function, Op, Value, const
@@ -32,32 +32,61 @@ from undertow.ir.verify import compiler_pass
 _MOST_LOADS = 16
 
 
+class _Side(NamedTuple):
+    """The indices of a box along one axis."""
+
+    start: Polynomial
+    period: Value | None  # A negative index has this added, as it had in the load.
+    length: Value | None = None  # With None, there is one index.
+
+
 class _Box(NamedTuple):
     """The elements of an array that are copied ahead of a loop."""
 
     array: Value
-    starts: tuple[Polynomial, ...]  # A negative index is wrapped, as it was in the load.
-    lengths: tuple[Value | None, ...]  # An axis along which it has one element has None.
+    sides: tuple[_Side, ...]
+
+
+_Copy = tuple[Op, _Box, list[Value]]  # It has the loop, the box, and a load's counters in that.
 
 
 @compiler_pass
 def copy_reread_elements(function: Function, active: set[Value]) -> Function:
-    written = {array for op in function.body.walk() for array in op.writes}
-    dependence, copier = Dependence(function.body), _Copier()
-    for array in [array for array in dependence.nest.uses if array in written]:
-        for load in dependence.nest.uses[array] if array.dtype.is_float and array.shape else ():
-            found = _find_box(dependence, load) if load.code == "load" else None
-            if found and dependence.is_overwritten(load, array):
-                loop, box, index = found
-                copier.boxes[loop][box] = None
-                copier.loads[load] = loop, box, index
-    for loop in dependence.nest.order:
-        for load in _invariant_loads(dependence.nest, loop, active) if loop.code in LOOPS else ():
-            starts = tuple(unwrapped(dependence.ranges, i) for i in load.indices)
-            if not any(dependence.nest.is_defined_in(v, loop) for p in starts for v in p.atoms()):
-                copier.boxes[loop][box := _Box(load.args[0], starts, (None,) * len(starts))] = None
-                copier.loads.setdefault(load, (loop, box, []))
-    return copier.function(function) if copier.loads else function
+    dependence, copies = Dependence(function.body), dict[Op, _Copy]()
+    nest = dependence.nest
+    for array, uses in nest.uses.items():
+        if array.dtype.is_float and array.shape and any(array in op.writes for op in uses):
+            for load in [op for op in uses if op.code == "load"]:
+                if (found := _find_box(dependence, load)) and dependence.is_overwritten(
+                    load, array
+                ):
+                    copies[load] = found
+    for loop in [op for op in nest.order if op.code in LOOPS]:
+        for load in _invariant_loads(nest, loop, active):
+            sides = tuple(_side(dependence.ranges, i, loop) for i in load.indices)
+            if _is_fixed(nest, sides, loop):
+                copies.setdefault(load, (loop, _Box(load.args[0], sides), []))
+    copies = {load: copy for load, copy in copies.items() if not _may_race(nest, load, copy[0])}
+    return _Copier(copies).function(function) if copies else function
+
+
+def _side(ranges: Ranges, index: Value, loop: Op) -> _Side:
+    op = index.op
+    if op and op.code == "index" and not ranges.nest.is_defined_in(op.args[1], loop):
+        return _Side(ranges[op.args[0]], op.args[1])
+    return _Side(ranges[index], None)
+
+
+def _is_fixed(nest: Nest, sides: Sequence[_Side], loop: Op) -> bool:
+    return not any(nest.is_defined_in(v, loop) for side in sides for v in side.start.atoms())
+
+
+def _may_race(nest: Nest, load: Op, loop: Op) -> bool:
+    """Whether a branch may keep the load away from elements that other threads write."""
+    array = load.args[0]
+    shared = [op for op in nest.loops(loop, array) if op.code == "parallel"]
+    is_written = any(array in op.writes for each in shared for op in nest.uses_in(array, each))
+    return is_written and not nest.is_unconditional(load, loop)
 
 
 def _invariant_loads(nest: Nest, loop: Op, active: set[Value]) -> Iterator[Op]:
@@ -67,9 +96,8 @@ def _invariant_loads(nest: Nest, loop: Op, active: set[Value]) -> Iterator[Op]:
         if not all(v in sources or not nest.is_defined_in(v, loop) for v in op.args):
             continue
         if op.code in SCALAR or op.code == "index":
-            sources[op.result] = [load for v in op.args for load in sources.get(v, ())][
-                :_MOST_LOADS
-            ]
+            loads = [load for v in op.args for load in sources.get(v, ())]
+            sources[op.result] = loads[:_MOST_LOADS]
             if op.result in active and op.code not in ("cast", "neg"):
                 yield from sources[op.result]
         elif op.code == "load" and not any(use.writes for use in nest.uses_in(op.args[0], loop)):
@@ -77,7 +105,7 @@ def _invariant_loads(nest: Nest, loop: Op, active: set[Value]) -> Iterator[Op]:
                 sources[op.result] = [op]
 
 
-def _find_box(dependence: Dependence, load: Op) -> tuple[Op, _Box, list[Value]] | None:
+def _find_box(dependence: Dependence, load: Op) -> _Copy | None:
     """Returns the outermost loop that reads a box many times over, and the counters in that box."""
     nest, array = dependence.nest, load.args[0]
     loops = nest.loops(load, array)
@@ -91,24 +119,26 @@ def _find_box(dependence: Dependence, load: Op) -> tuple[Op, _Box, list[Value]] 
             for counter, count in zip(counters(inner), extents(inner), strict=True)
             if not nest.is_defined_in(count, loop)
         }
-        starts, index = [], list[Value | None]()
+        sides, used = [], list[Value]()
         for i in load.indices:
-            p = unwrapped(dependence.ranges, i)
-            counter = next((k for k in p.atoms() if k in counts and k not in index), None)
-            starts.append(p - Polynomial.of(counter or 0))
-            index.append(counter)
-        used = [k for k in index if k]
-        is_fixed = not any(nest.is_defined_in(v, loop) for p in starts for v in p.atoms())
-        if is_fixed and used and len(used) < sum(len(counters(inner)) for inner in loops[n:]):
-            return loop, _Box(array, tuple(starts), tuple(k and counts[k] for k in index)), used
+            side = _side(dependence.ranges, i, loop)
+            if k := next((k for k in side.start.atoms() if k in counts and k not in used), None):
+                side = side._replace(start=side.start - Polynomial.of(k), length=counts[k])
+                used.append(k)
+            sides.append(side)
+        is_reread = 0 < len(used) < sum(len(counters(inner)) for inner in loops[n:])
+        if is_reread and _is_fixed(nest, sides, loop):
+            return loop, _Box(array, tuple(sides)), used
     return None
 
 
 class _Copier(Rewriter):
-    def __init__(self) -> None:
+    def __init__(self, loads: dict[Op, _Copy]) -> None:
         super().__init__()
+        self.loads = loads
         self.boxes: dict[Op, dict[_Box, None]] = defaultdict(dict)
-        self.loads: dict[Op, tuple[Op, _Box, list[Value]]] = {}
+        for loop, box, _ in loads.values():
+            self.boxes[loop][box] = None
         self.copies: dict[tuple[Op, _Box], Value] = {}
 
     def visit(self, op: Op) -> Values:
@@ -122,7 +152,7 @@ class _Copier(Rewriter):
 
     def copy_box(self, box: _Box) -> Value:
         """Returns an array with an axis for each length of the box, or else a number."""
-        b, lengths = self.b, [self[n] for n in box.lengths if n]
+        b, lengths = self.b, [self[side.length] for side in box.sides if side.length]
         if not lengths:
             return self.element(box, [])
         copy = b.alloc(box.array.dtype, [b("max", n, 0) for n in lengths], zeroed=False)
@@ -140,11 +170,11 @@ class _Copier(Rewriter):
         """The loads may never run, or follow a check, so this gives 0 for what is out of bounds."""
         b, array, steps = self.b, self[box.array], iter(position)
         index, inside = [], TRUE
-        for start, length, extent in zip(box.starts, box.lengths, b.dims(array), strict=True):
+        for (start, period, length), extent in zip(box.sides, b.dims(array), strict=True):
             raw = b("add", start.build(self), next(steps) if length else 0)
-            index.append(i := b.index(raw, extent, (), Bounds(None, required=False)))
-            inside = b(
-                "and", inside, b("and", b("lt", i, extent), b("le", 0, b("add", raw, extent)))
-            )
+            period = self[period] if period else extent
+            index.append(i := b.index(raw, period, (), Bounds(None, required=False)))
+            fits = b("and", b("lt", i, extent), b("le", 0, b("add", raw, period)))
+            inside = b("and", inside, fits)
         zero = const(0, array.dtype)
         return b.branch(inside, lambda: [b.load(array, index)], lambda: [zero])[0]

@@ -18,8 +18,12 @@ from undertow.ir.verify import compiler_pass
 
 
 @compiler_pass
-def keep_versions(function: Function) -> Function:
-    allocations = [op for op in function.body.walk() if op.code == "alloc" and op.args]
+def keep_versions(function: Function, wanted: set[Value]) -> Function:
+    """Only an array that holds a value in `wanted`, which the backward sweep reads, can gain."""
+    read = {value.op.args[0] for value in wanted if value.op and value.op.code == "load"}
+    allocations = [
+        op for op in function.body.walk() if op.code == "alloc" and op.args and op.result in read
+    ]
     if not allocations:
         return function
     dependence = Dependence(function.body)
@@ -30,16 +34,11 @@ def keep_versions(function: Function) -> Function:
 def _renewing_loops(dependence: Dependence, allocation: Op) -> list[Op]:
     """Returns the serial loops, outermost first, whose iterations each fill the array anew."""
     nest, uses = dependence.nest, dependence.nest.uses[allocation.result]
-    if (
-        not uses
-        or not allocation.result.dtype.is_float
-        or any(u.code not in ACCESSES for u in uses)
-    ):
+    if not allocation.result.dtype.is_float or any(op.code not in ACCESSES for op in uses):
         return []
-    depths = [
-        [len(nest.loops(u)) for u in uses if (u.code == "load") == reads] for reads in (True, False)
-    ]
-    if not all(depths) or max(depths[0]) <= max(depths[1]):
+    reads = [len(nest.loops(op)) for op in uses if op.code == "load"]
+    writes = [len(nest.loops(op)) for op in uses if op.code != "load"]
+    if not writes or max(reads) <= max(writes):
         return []
     around = [op for op in nest.loops(uses[0]) if all(nest.is_inside(u, op) for u in uses)]
     if any(op.code == "parallel" for op in around[len(nest.loops(allocation)) :]):
@@ -52,11 +51,8 @@ def _renewing_loops(dependence: Dependence, allocation: Op) -> list[Op]:
         loops.pop(0)
     sizes = [*allocation.args, *(op.args[0] for op in loops)]
     is_box = all(op.code == "for" and nest.is_unconditional(op, loops[0]) for op in loops)
-    return (
-        loops
-        if loops and is_box and not any(nest.is_defined_in(n, loops[0]) for n in sizes)
-        else []
-    )
+    is_box = is_box and not any(nest.is_defined_in(n, loop) for n in sizes for loop in loops[:1])
+    return loops if is_box else []
 
 
 class _Versioner(Rewriter):

@@ -65,6 +65,8 @@ def plan_blocking(planner: Planner, loop: Op, terms: Sequence[Term]) -> Blocking
             wanted = max(CACHE // max(each, 1), _ROWS if blocking.entered else 1)
             most = min(MOST_SCRATCH // max(each, 1), -(-count // 2))
             blocking.axis, blocking.size = axis, min(wanted, most)
+            if blocking.apart and any(op.code == "tape" for op in loop.walk()):
+                blocking.size = min(blocking.size, _ROWS)  # The size of a tape is unknown.
             break
     return blocking if blocking.size else None
 
@@ -116,6 +118,8 @@ def _can_distribute(planner: Planner, loop: Op, regions: Sequence[Op]) -> bool:
     """Whether the bodies of `loop` and of the loops that follow it in `regions` can be cut up."""
     nest, allocations = planner.nest, _allocations(regions)
     if any(op.code != "for" for op in regions[1:]):
+        return False
+    if any(op.code == "clone" for region in regions for op in region.body.ops):
         return False
     if any(use.code not in ACCESSES for op in allocations for use in nest.uses[op.result]):
         return False

@@ -42,6 +42,7 @@ class Contraction:
     factors: list[Operand]
     target: Operand
     triangles: int  # This many loops run over about half of their extent.
+    is_shared: bool  # Other iterations of a parallel loop may load or store the target's array.
 
     @property
     def operands(self) -> list[Operand]:
@@ -65,7 +66,9 @@ def merge_taps(contractions: Iterable[Contraction]) -> list[Contraction]:
     for each in contractions:
         (term,) = each.terms
         kind = term.total, term.is_negated, term.op.code == "mul0", term.dtype
-        key = kind, tuple(each.extents.items()), tuple(map(_form, each.operands))
+        # Taps in the target would also add zeros to the elements between them.
+        element = [axis.shifts[0] for axis in each.target.axes if each.is_shared]
+        key = kind, *each.extents.items(), *map(_form, each.operands), *element
         first = merged.setdefault(key, each)
         if first is each:
             continue
@@ -98,7 +101,8 @@ class _Analysis:
         self.extents: Extents = {}
         self.depths: dict[Value, int] = {}  # This many regions enclose each counter.
         self.conditions: list[Condition] = []
-        self.triangles = 0
+        self.triangles, self.is_shared = 0, False
+        self.factors_of: dict[Operand, list[Value]] = {}
 
     def contraction(self) -> Contraction:
         self.find_box()
@@ -116,7 +120,9 @@ class _Analysis:
             if isinstance(operand, Formula):
                 self.check_formula(operand)
         *factors, target = operands
-        return Contraction([self.term], self.root, self.extents, factors, target, self.triangles)
+        return Contraction(
+            [self.term], self.root, self.extents, factors, target, self.triangles, self.is_shared
+        )
 
     # The box
 
@@ -290,7 +296,6 @@ class _Analysis:
                 groups.append((own, [value]))
         if len(groups) != 2:
             raise _Immovable
-        self.factors_of: dict[Operand, list[Value]] = {}
         return [group for _, group in groups]
 
     def factor(self, values: list[Value]) -> Operand:
@@ -328,17 +333,21 @@ class _Analysis:
             return Operand(counter_axes(self.counters_at(len(self.nest.home(total)))))
         if self.is_inside(place.args[0]) or not all(map(only_adds, self.meeting(place))):
             raise _Immovable
-        return self.target_window() or self.formula([place.args[0], *place.indices])
+        return self.array_target(place)
 
-    def target_window(self) -> Window | None:
-        """A window also adds zeros to elements that the nest leaves alone, and must not race."""
-        place = self.term.place
-        window = self.window(place)
-        if window and not self.conditions and all(axis.is_plain for axis in window.axes):
+    def array_target(self, place: Op) -> Operand:
+        """A product adds zeros to elements that the nest leaves alone, which must not be a race."""
+        array, window = place.args[0], self.window(place)
+        loop = next((op for op in self.nest.loops(place, array) if op.code == "parallel"), None)
+        others = [op for op in self.nest.uses_in(array, loop) if not only_adds(op)] if loop else []
+        self.is_shared = bool(others)
+        is_exact = window and not self.conditions and all(axis.is_plain for axis in window.axes)
+        if window and (is_exact or not others):
             return window
-        shared = [op for op in self.nest.loops(place, place.args[0]) if op.code == "parallel"]
-        uses = self.nest.uses_in(place.args[0], shared[0]) if shared else []
-        return window if all(map(only_adds, uses)) else None
+        if loop and self.conditions:
+            if any(self.dependence.collide(place, op, loop) for op in others):
+                raise _Immovable
+        return self.formula([array, *place.indices])
 
     # Conditions
 

@@ -23,6 +23,7 @@ from undertow.ir.nodes import Op, Value
 
 CACHE = 1 << 20  # This many bytes stay in a core's own cache.
 MOST_SCRATCH = 256 << 20  # No array that is made for a contraction has more bytes.
+_TABLE_ROW = 24  # A row in a table of offsets has up to this many bytes.
 # Code is specialised on which of these is the least upper bound of each extent.
 _SIZES = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, *(4**n for n in range(4, 17)))
 # These are the cycles that a nest spends on a vector of products as it was written. A carried sum
@@ -151,6 +152,8 @@ class Planner:
         columns = [*(k for k in others if k not in batches), counter]
         counts = sizes | {counter: -(-sizes[counter] // lanes)}
         m, n, k, calls = (prod(map(counts.__getitem__, g)) for g in (rows, columns, steps, batches))
+        if max(m, n, k, calls) * _TABLE_ROW > MOST_SCRATCH:
+            return None
         tile = min(self.tiles(), key=lambda tile: _product_cycles(tile, m, n, k))
         cycles = calls * _product_cycles(tile, m, n, k)
         in_place = self.is_readable(broadcast, term)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from undertow.analysis.nest import Nest
 from undertow.analysis.reductions import reduction_chain
-from undertow.ir.nodes import Op, Value, carried
+from undertow.ir.nodes import Block, Op, Value, carried
 from undertow.ir.types import F32, F64, DType
 
 
@@ -32,13 +32,41 @@ def find_terms(nest: Nest) -> list[Term]:
     for op in nest.order:
         if _adds_floats(op):
             terms += finder.terms(op.args[1], op, None, False)
-        for _, param, _, total in carried(op) if op.code == "for" else ():
+        for _, param, following, total in carried(op) if op.code == "for" else ():
             if param.dtype in (F32, F64) and param not in carried_on:
                 kind, chain = reduction_chain(op, param)
                 if kind == "add":
                     carried_on |= chain
-                    terms += finder.chain_terms(op, chain, total)
+                    places: list[Op] = []
+                    if _follow_back(op.body, following, chain, places) is param:
+                        terms += finder.chain_terms(places[::-1], chain, total)
     return terms
+
+
+def _follow_back(block: Block, value: Value, chain: set[Value], places: list[Op]) -> Value | None:
+    """Returns the value that a sum had on entering `block`, and lists the additions since then.
+
+    It returns None if a choice may drop an addition that has been made.
+    """
+    for op in reversed(block.ops):
+        if value not in op.results:
+            continue
+        if op.code == "if":
+            k = op.results.index(value)
+            first, other = (_follow_back(arm, arm.yields[k], chain, places) for arm in op.blocks)
+            if first is None or first is not other:
+                return None
+            value = first
+        elif op.blocks:
+            value, param, following = next(c[:3] for c in carried(op) if c[3] is value)
+            if _follow_back(op.body, following, chain, places) is not param:
+                return None
+        elif op.code == "select":
+            return None
+        else:
+            places.append(op)
+            value = next(arg for arg in op.args if arg in chain)
+    return value
 
 
 def _adds_floats(op: Op) -> bool:
@@ -59,11 +87,8 @@ class _Finder:
         self.uses = Counter(v for op in nest.order for v in op.args)
         self.uses.update(v for op in nest.order for block in op.blocks for v in block.yields)
 
-    def chain_terms(self, loop: Op, chain: set[Value], total: Value) -> Iterator[Term]:
-        ops = [op for op in loop.body.walk() if not op.blocks and chain.intersection(op.results)]
-        if any(op.code == "select" for op in ops):  # It may drop what was added before it.
-            return
-        for op in ops:
+    def chain_terms(self, places: list[Op], chain: set[Value], total: Value) -> Iterator[Term]:
+        for op in places:
             if op.code == "fma":
                 yield self.term(op, op, total, False)
             else:

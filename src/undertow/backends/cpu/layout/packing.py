@@ -121,7 +121,13 @@ def _can_copy(
         if (outer.code == "for" and outer.attr.independent)
         or (outer.code == "parallel" and not (loop.attr and loop.attr.lanes))
     ]
-    return all(dependence.owns_slice(leading, each) for each in (loop, *shared))
+    # The whole slice is written back, so no other thread may change any part of it.
+    return all(
+        dependence.owns_slice(leading, op, each)
+        for each in (loop, *shared)
+        for op in nest.uses_in(array, each)
+        if array in op.writes
+    )
 
 
 def _runs(dependence: Dependence, regions: list[Op], is_hopeful: bool) -> Polynomial:
