@@ -151,3 +151,36 @@ def test_a_func_with_a_rule_may_not_capture_an_array():
     ut.jvp_of(scale)(lambda x, dx: (scale(x), dx))
     with pytest.raises(ut.CompileError, match="cannot read an array that is captured"):
         ut.kernel(lambda x: scale(x))(1.0)
+
+
+def test_a_numpy_array_of_rank_0_is_changed_in_place():
+    @ut.kernel
+    def advance(t, x):
+        t += x[0]
+        x[1] = t
+
+    x, number, plain = np.array([0.5, 0.0]), ut.ones(()), np.ones(())
+    for t in (number, plain):
+        for _ in range(5):  # Later calls take faster routes.
+            advance(t, x)
+    assert (float(number), plain, x[1]) == (1, 3.5, 3.5)
+    with pytest.raises(TypeError, match="a float result cannot be stored"):
+        advance(np.array(1), x)
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_numpy_matrix_is_refused_where_its_product_would_differ():
+    @ut.kernel
+    def combine(m, a, kind):
+        if kind == "product":
+            return (m + 1) * a
+        if kind == "update":
+            m *= a
+        return m**2 if kind == "power" else m[0, 1] * (2 * m @ a) + a * a
+
+    a = np.arange(4.0).reshape(2, 2)
+    assert np.allclose(combine(np.matrix(a), a, ""), combine.py_func(np.matrix(a), a, ""))
+    assert np.allclose(combine(a, a, "power"), a * a)
+    for kind in ("product", "update", "power"):
+        with pytest.raises(ut.CompileError, match=r"np\.matrix"):
+            combine(np.matrix(a), a, kind)

@@ -160,3 +160,8 @@ def test_complex_numbers_have_no_order(z):
 @fails("`max` does not take complex", Z, error=TypeError)
 def test_complex_arrays_have_no_maximum(z):
     return z.max()  # here
+
+
+@agrees((np.array([4 + 0j, -4 + 0j, complex(4, -0.0), complex(-4, -0.0)]), -1.0))
+def test_a_real_operand_leaves_a_number_on_numpys_side_of_a_cut(z, k):
+    return np.sqrt(k * z), np.sqrt(-z / 2), np.sqrt(z**2 * k), np.sqrt(1 - z), np.log(2 * z)

@@ -1,5 +1,7 @@
 """Loops over funcs that yield."""
 
+import itertools
+
 import numpy as np
 
 import undertow as ut
@@ -142,3 +144,16 @@ def test_a_parallel_loop_does_not_yield(n):
             yield 2 * j
 
     return sum(unordered())
+
+
+@agrees((X,))
+def test_a_loop_over_a_generator_expression_is_lazy(x):
+    for k, before in ((k, x[k - 1]) for k in range(1, len(x)) if x[k - 1] != 0):
+        x[k] += before
+    for square in (k * k for k in itertools.count()):
+        if square > x[-1]:
+            break
+    scales = []
+    for scale in (ut.vec(k, 1.0) for k in (1, 2)):
+        scales.append((scale, x))
+    return square, scales

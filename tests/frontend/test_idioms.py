@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
@@ -199,3 +199,45 @@ def test_numba():
     with ut.config(backend="cpu"):
         for ours, theirs in zip(ut.kernel(forces)(M, X), plain(M, X), strict=True):
             np.testing.assert_allclose(ours, theirs, 1e-13)
+
+
+@dataclass
+class History:
+    totals: np.ndarray = field(default_factory=lambda: np.zeros(5))
+
+
+class Clock:
+    def __init__(self, dt):
+        self.dt, self.t, self.history = dt, 0.0, History()
+        self.step = self.euler
+
+    def euler(self):
+        self.t += self.dt
+        self.history.totals[1] += self.t
+
+
+@agrees((X,))
+def test_an_object_is_the_one_that_its_initialiser_saw(x):
+    clock = Clock(x[0])
+    clock.step()
+    clock.step()
+    return clock.t, clock.history.totals, History().totals
+
+
+class Sometimes:
+    def __init__(self, x):
+        if x < 0:
+            self.size = -x
+
+
+@fails("`size` may not be set by `__init__`", X)
+def test_an_attribute_that_only_some_paths_set(x):
+    return hasattr(Sometimes(x[0]), "size")  # here
+
+
+@agrees((X,))
+def test_products_read_their_numbers_first(x):
+    for a, b in itertools.product(x, x[::-1]):
+        x[-1] += 0.01 * a * b
+    for a, b in itertools.combinations(x, 2):
+        x[-2] += 0.01 * a * b

@@ -63,12 +63,12 @@ def test_reductions_and_a_last_append(x):
     return np.sum(found), np.mean(found), np.diff(found), sum(found), max(found)
 
 
-@fails("appends to `queue`, which it runs over")
+@fails("`queue`: it is what this loop runs over")
 def test_appending_to_the_sequence_of_a_loop():
     queue = [1, 2]
-    for item in queue:  # here
+    for item in queue:
         if item < 2:
-            queue.append(item + 1)
+            queue.append(item + 1)  # here
 
 
 @fails("`path` may be the same array as `y`", X, 5)
@@ -178,11 +178,23 @@ def test_items_are_assigned_and_widen_the_list(n, x):
     return counts, bins, late
 
 
-@fails("changes `items`, which it runs over", X)
+@fails("`items`: it is what this loop runs over", X)
 def test_a_loop_over_a_list_would_not_see_a_change(x):
     items = [1.0, 2.0]
-    for item in items:  # here
-        items[1] = item * x[0]
+
+    def change(value):
+        items[1] = value  # here
+
+    for k, (item, _) in enumerate(zip(items, items, strict=True)):
+        change(item * x[k])
+
+
+@fails("`first`: it may be what an earlier branch or loop gave another variable", X)
+def test_a_chosen_list_would_not_see_a_change(x):
+    first, second = [1.0], [2.0]
+    chosen = first if x[0] > 0 else second
+    first[0] = 3.0  # here
+    return chosen[0]
 
 
 @agrees((X, M))
@@ -218,3 +230,43 @@ def test_each_lane_has_its_own_list():
         with ut.config(backend=backend):
             signs(X, out := np.zeros(7))
         assert np.allclose(out, np.where(X > 0, 3, 0) + np.cumsum(X) - X)
+
+
+@agrees((X, M), (X[:2], M[:1]))
+def test_a_list_makes_room_for_later_appends(x, m):
+    found, late = [], [1.0] * len(x)
+
+    def collect():
+        for v in x:
+            if v > 0:
+                found.append(v)
+
+    collect()
+    for a in (x, m[0]):
+        for v in a:
+            found.append(v)
+    for _ in (0, 1):
+        late.append(x[0])
+    while len(late) < 12:
+        late.append(late[-1] + 1)
+    return found, late + found
+
+
+@agrees((X,), (X.astype(np.float32),), dtypes=True)
+def test_items_keep_their_types(x):
+    pairs, weights, flags = [], [0.5 * k for k in range(len(x))], [True] * len(x)
+    for k in range(len(x)):
+        pairs.append((k, x[k]))
+    table, row = [[v * w for v in x] for w in x], np.zeros_like(x)
+    row[:] = table[2]
+    k, _ = sorted(pairs, key=lambda pair: pair[1])[0]
+    joined = pairs[0] + pairs[1], np.array(table[0] + table[1]), np.array(pairs)
+    return joined, x[k], (1, x[2]) in pairs, x * weights[1], flags[0] + flags[1], row
+
+
+@fails("`row`: it is an item", X)
+def test_changing_an_appended_list(x):
+    rows, row = [], [0.0] * len(x)
+    for k in range(len(x)):
+        row[k] = x[k]  # here
+        rows.append(row)

@@ -299,3 +299,13 @@ def test_an_ellipsis_gives_a_view_of_one_element(x):
     x[..., -1] = first + second
     last *= 2
     return np.sin(last) + 1, max(np.max(last), 0)
+
+
+@agrees((X,))
+def test_elements_that_are_taken_with_an_ellipsis(x):
+    first, second = x[..., 0], x[..., 1]
+    total = x[..., 2]
+    x[0] = 4
+    for v in x:
+        total = 0.5 * total + v
+    return first + second + total

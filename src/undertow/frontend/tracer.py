@@ -177,6 +177,7 @@ class _Arguments:
             return Number(b.load(slot) if slot.is_array else slot, arg.weak)
         view = context.view(slot, name)
         if isinstance(arg, ArrayArg):
+            context.is_matrix[view.memory] = arg.is_matrix
             return view
         shape = tuple(n or 0 for n in slot.shape)
         if math.prod(shape) > calls.MOST_IN_REGISTERS and not arg.weak:

@@ -114,10 +114,6 @@ def _definition(code: str, dtype: DType) -> Block:
     return body
 
 
-def _is_zero(value: Value) -> bool:
-    return isinstance(value, Const) and value.value == 0
-
-
 class _Splitter(Rewriter):
     """`parts` has the new values for each old one: two for a complex number, and otherwise one."""
 
@@ -200,11 +196,7 @@ class _Splitter(Rewriter):
         return self.apply(code, args)
 
     def apply(self, code: str, args: Values) -> Values:
-        """Inlines a formula. A product or quotient with a real number needs none."""
-        if code == "mul" and _is_zero(args[1]):
-            args = (*args[2:], *args[:2])
-        if code in ("mul", "div") and _is_zero(args[3]):
-            return [self.b(code, x, args[2]) for x in args[:2]]
+        """Inlines a formula. A real operand needs it too, since branch cuts see a zero's sign."""
         return Rewriter(self.b).inline(_definition(code, args[0].dtype), args)
 
     def access(self, op: Op, args: Values) -> Values:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from undertow.frontend.control import lists, merging, rebinding
+from undertow.frontend.control import list_loops, lists, merging, rebinding
 from undertow.frontend.control.branches import branch
 from undertow.frontend.control.merging import fill, holes, join, join_in, snapshot, supply
 from undertow.frontend.control.retracing import (
@@ -82,11 +82,12 @@ def trace_while(context: Context, node: ast.While, condition: Callable[[], Value
 
 
 def trace_for(context: Context, node: ast.For, items: Items) -> None:
-    lists.refuse_changes_to_sequence(context, node)
-    if items.unrolled or _is_worth_unrolling(context, node, items):
-        return _unroll(context, node, items)
-    count = numbers.value_of(context.b, items.count)
-    lists.trace_changing(context, node, count, partial(_trace_counted, context, node, items, count))
+    with lists.frozen_during_loop(items):
+        if items.unrolled or _is_worth_unrolling(context, node, items):
+            return _unroll(context, node, items)
+        count = numbers.value_of(context.b, items.count)
+        trace = partial(_trace_counted, context, node, items, count)
+        list_loops.trace_changing(context, node, count, trace)
 
 
 def _trace_counted(context: Context, node: ast.For, items: Items, count: Value) -> None:

@@ -23,6 +23,7 @@ from undertow.frontend.values.traced import (
     Cell,
     Kind,
     List,
+    LocalList,
     MaybeAssigned,
     Mutable,
     Number,
@@ -110,8 +111,16 @@ def with_holes(form: Any, start: int, constants: bool = False) -> Any:
         return form
     if isinstance(form.like, View) and form.like.memory.created > start:
         return Buffer.like(form.like)
+    _freeze_lists(form)
     parts = tuple(with_holes(part, start, constants) for part in form.parts)
     return Node(form.like, parts, True, form.sources)
+
+
+def _freeze_lists(*nodes: Node) -> None:
+    """A merge copies a list, so the copy would miss any later change to it."""
+    for node in nodes:
+        if isinstance(node.like, LocalList) and not node.like.was_changed:
+            node.like.frozen = "may be what an earlier branch or loop gave another variable"
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -220,6 +229,7 @@ def join(a: Any, b: Any, start: int, own: frozenset[Value] = frozenset()) -> Any
     if isinstance(a, Node) and isinstance(b, Node) and _layout(a) == _layout(b):
         if isinstance(a.like, View) and a.like.memory.created > start:
             return Buffer.like(a.like)
+        _freeze_lists(a, b)
         parts = tuple(join(p, q, start, own) for p, q in zip(a.parts, b.parts, strict=True))
         if isinstance(a.like, Tensor):
             parts = (_of_one_kind(parts[0]),)

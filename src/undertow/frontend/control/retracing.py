@@ -28,7 +28,7 @@ def changed_cells(frame: Frame, node: ast.For | ast.While) -> Iterator[Cell]:
     """Yields the cells that the loop writes, as far as its syntax shows."""
     for owner, loop in scopes(frame, node):
         inside = facts(loop)
-        for name in inside.bound | inside.updated | inside.changed:
+        for name in dict.fromkeys((*inside.bound, *inside.updated, *inside.changed)):
             cell = owner.variables.get(name)
             if cell is None:
                 continue

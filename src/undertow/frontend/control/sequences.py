@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from undertow.frontend.arrays import access, struct_arrays, tensors, views
+from undertow.frontend.arrays import access, list_items, struct_arrays, tensors
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
     Dict,
     GrowingList,
+    LocalList,
     Scalar,
     Scoped,
     Struct,
@@ -38,6 +40,7 @@ class Items(Scoped):
     unrolled: bool = False  # If so, `item` takes only constants.
     is_range: bool = False
     is_iterator: bool = False
+    lists: tuple[LocalList | GrowingList, ...] = ()  # Its items come from these, which can change.
     # The count of a range that no loop could finish may be too low. This raises in that case.
     require_exact_count: Callable[[], None] = lambda: None
     description = "a sequence"
@@ -122,14 +125,14 @@ def items_of(context: Context, value: Any) -> Items:
     if isinstance(value, Items):
         return value
     if isinstance(value, GrowingList):
-        count = value.count.read()
-        return Items(count, lambda k: items_of(context, rows_of(context.b, value)).item(k))
+        return Items(value.count.read(), partial(list_items.item, context, value), lists=(value,))
     if isinstance(value, range):
         return make_range(context, value.start, value.stop, value.step)
     if isinstance(value, Dict):
         value = tuple(value.entries)
     if isinstance(value, tuple):
-        return Items(len(value), lambda k: value[known(k)], unrolled=True)
+        lists = (value,) if isinstance(value, LocalList) else ()
+        return Items(len(value), lambda k: value[known(k)], unrolled=True, lists=lists)
     if isinstance(value, Tensor):
         return Items(value.shape[0], lambda k: tensors.get(context, value, [k], ""), unrolled=True)
     if isinstance(value, View) and value.extents:
@@ -149,19 +152,6 @@ def items_of(context: Context, value: Any) -> Items:
     if isinstance(value, Parallel):
         raise Unsupported("`ut.parallel(...)` can only be what a `for` statement runs over")
     raise mistyped(f"cannot iterate over {describe(value)}", "loop over a `range`")
-
-
-def rows_of(b: Builder, items: GrowingList) -> View:
-    """Returns the items of a list as an array."""
-    if items.array is None:
-        raise Unsupported(
-            f"`{items.name}` is read before its first `append`", "give it a first item"
-        )
-    first, *rest = views.window_of(b, items.array).axes
-    # The `min` changes nothing, but tells the host how much room a returned copy may need.
-    count = numbers.value_of(b, items.count.read())
-    count = b("min", count, items.capacity) if items.capacity else count
-    return views.with_axes(b, items.array, [replace(first, extent=count), *rest])
 
 
 def constant_count(items: Items) -> int:
@@ -219,7 +209,7 @@ def reverse(context: Context, value: Any) -> Items:
     def item(k: Scalar) -> Any:
         return items.item(numbers.binary(context.b, "sub", last, k))
 
-    return Items(items.count, item, items.unrolled, items.is_range, is_iterator=True)
+    return replace(items, item=item, is_iterator=True)
 
 
 def number_items(context: Context, value: Any, start: Any = 0) -> Items:
@@ -229,7 +219,7 @@ def number_items(context: Context, value: Any, start: Any = 0) -> Items:
     def item(k: Scalar) -> Any:
         return numbers.binary(context.b, "add", k, first), items.item(k)
 
-    return Items(items.count, item, items.unrolled, is_iterator=True)
+    return Items(items.count, item, items.unrolled, is_iterator=True, lists=items.lists)
 
 
 def zip_items(context: Context, first: Any, *rest: Any, strict: bool = False) -> Items:
@@ -241,7 +231,12 @@ def zip_items(context: Context, first: Any, *rest: Any, strict: bool = False) ->
         numbers.check(b, same, ValueError, "the arguments of `zip` differ in length")
     count = counts[0] if strict else tensors.combine(b, "min", counts)
     unrolled = any(column.unrolled for column in columns)
-    return Items(count, lambda k: tuple(c.item(k) for c in columns), unrolled, is_iterator=True)
+    lists = tuple(each for column in columns for each in column.lists)
+
+    def item(k: Scalar) -> Any:
+        return tuple(column.item(k) for column in columns)
+
+    return Items(count, item, unrolled, is_iterator=True, lists=lists)
 
 
 def unroll_if_short(context: Context, value: Any) -> Any:

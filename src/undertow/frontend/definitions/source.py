@@ -44,7 +44,7 @@ class Facts:
 
     def __init__(self, root: ast.AST) -> None:
         self.reads: Counter[str] = Counter()
-        self.bound: dict[str, None] = {}  # `a = ...` binds `a`
+        self.bound: Counter[str] = Counter()  # `a = ...` binds `a`
         self.updated: dict[str, None] = {}  # `a += ...` updates `a`
         self.changed: dict[str, None] = {}  # `a[k] = ...` and `a.x += ...` change `a`
         self.indexed: defaultdict[str, set[str | None]] = defaultdict(set)  # `a[k]` maps k to {a}
@@ -63,7 +63,7 @@ class Facts:
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
             self.reads[node.id] += 1
             if isinstance(node.ctx, ast.Del) and not in_nested_scope:
-                self.bound[node.id] = None
+                self.bound[node.id] += 1
         elif isinstance(node, ast.Subscript | ast.Attribute):
             root = root_name(node)
             if root and isinstance(node.ctx, ast.Store):
@@ -75,7 +75,7 @@ class Facts:
         elif in_nested_scope:
             pass  # what follows concerns only the scope that the facts are about
         elif isinstance(node, ast.Name):
-            self.bound[node.id] = None
+            self.bound[node.id] += 1
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             self.reads[node.target.id] += 1
             self.updated[node.target.id] = None
@@ -85,9 +85,9 @@ class Facts:
         elif isinstance(node, ast.Yield | ast.YieldFrom):
             self.yields = True
         elif isinstance(node, ast.FunctionDef):
-            self.bound[node.name] = None
+            self.bound[node.name] += 1
         elif isinstance(node, ast.alias):
-            self.bound[imported_name(node)] = None
+            self.bound[imported_name(node)] += 1
         return list(ast.iter_child_nodes(node))
 
 

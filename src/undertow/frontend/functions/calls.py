@@ -190,12 +190,15 @@ def construct(context: Context, kind: Any, args: Sequence[Any], kwargs: dict[str
         if kind.__new__ is not object.__new__ or kind.__setattr__ is not object.__setattr__:
             raise Unsupported(f"a kernel cannot make a `{kind.__name__}`", "make it on the host")
         made = _initialised(context, Struct(kind, {}), kind.__init__, *args, **kwargs)
-        values = {name: cell.value for name, cell in made.fields.items()}
         declared = struct_fields(kind) if hasattr(kind, "__dataclass_fields__") else {}
-        return Struct(kind, {name: values[name] for name in declared if name in values} | values)
+        made.fields = {k: made.fields[k] for k in declared if k in made.fields} | made.fields
+        made.cells = tuple(made.fields.values())
+        return made
     values = bind(inspect.signature(kind), kind.__name__, args, kwargs).arguments
     for field in dataclasses.fields(kind):
-        if field.name not in values:
+        if field.name not in values and inspect.isfunction(field.default_factory):
+            values[field.name] = context.call(field.default_factory, (), {})
+        elif field.name not in values:
             factory = field.default_factory
             default = field.default if factory is dataclasses.MISSING else factory()
             default = UNASSIGNED if default is dataclasses.MISSING else default
@@ -220,6 +223,10 @@ def _initialised(
     made.is_being_made = True
     context.call(method, (made, *args), kwargs)
     made.is_being_made = False
+    for cell in made.cells:
+        if isinstance(cell.value, MaybeAssigned):
+            hint = "assign it on every path"
+            context.write(cell, Unusable(f"may not be set by `{method.__name__}`", hint))
     return made
 
 
@@ -238,7 +245,7 @@ def replace_fields(context: Context, struct: Any, /, **changes: Any) -> Struct:
     """Traces `dataclasses.replace`."""
     if not (isinstance(struct, Struct) and dataclasses.is_dataclass(struct.kind)):
         raise mistyped(f"`replace` takes a struct, not {describe(struct)}")
-    kept = {name: cell.read() for name, cell in struct.fields.items()}
+    kept = {f.name: struct.fields[f.name].read() for f in dataclasses.fields(struct.kind) if f.init}
     return construct(context, struct.kind, (), kept | changes)
 
 
@@ -280,7 +287,7 @@ def inline(
 
     node = rewritten or node
     body_facts = facts(node)
-    variables = {name: Cell(UNASSIGNED, name) for name in body_facts.bound | body_facts.updated}
+    variables = {name: Cell(UNASSIGNED, name) for name in (*body_facts.bound, *body_facts.updated)}
     for name in variables.keys() & {PARTIAL_SUM, *sums(node)}:
         variables[name].is_sum = True
     variables |= {name: Cell(value, name) for name, value in values.items()}

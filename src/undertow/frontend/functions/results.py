@@ -4,9 +4,8 @@ import dataclasses
 from functools import partial
 from typing import Any
 
-from undertow.frontend.arrays import access, struct_arrays, tensors, views, whole_arrays
+from undertow.frontend.arrays import access, list_items, struct_arrays, tensors, views, whole_arrays
 from undertow.frontend.arrays.extents import upper_bound
-from undertow.frontend.control import lists
 from undertow.frontend.definitions.annotations import struct_fields
 from undertow.frontend.functions import flattening
 from undertow.frontend.functions.signature import (
@@ -52,7 +51,7 @@ class Results:
 
         def part(x: Any) -> Any:
             if isinstance(x, GrowingList):
-                self.lists.add(rows := lists.as_array(self.context, x))
+                self.lists.add(rows := list_items.as_array(self.context, x))
                 return rows
             if isinstance(x, View) and x.memory.holds_a_list and x.extents:
                 x = whole_arrays.copy(self.context, x)  # The list's own array may be a tape.

@@ -29,6 +29,7 @@ class ArrayArg:
     """An array. Trailing extents that an annotation fixes are static in the slot's type."""
 
     slot: int
+    is_matrix: bool = False  # It is an `np.matrix`, whose `*` is not elementwise.
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import (
-    access,
-    reshaping,
-    struct_arrays,
-    tensors,
-)
+from undertow.frontend.arrays import access, reshaping, struct_arrays, tensors
 from undertow.frontend.control import lists
 from undertow.frontend.definitions.builtin import Builtin, ScalarType, scalar_type
 from undertow.frontend.definitions.func import Func
@@ -73,6 +68,8 @@ def read(context: Context, owner: Any, node: ast.Attribute) -> Any:
         if name == "get":
             return Method(standard_library.get, owner)
     elif isinstance(owner, List | GrowingList):
+        if name == "copy":
+            return Method(standard_library.collected, owner)
         raise lists.change_refusal()
     elif isinstance(owner, ScalarType):
         if name in ("kind", "itemsize", "type"):

@@ -16,6 +16,7 @@ from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.source import names_in, root_name
 from undertow.frontend.functions.calls import Closure
 from undertow.frontend.syntax import (
+    comprehensions,
     formatting,
     generators,
     methods,
@@ -28,8 +29,6 @@ from undertow.frontend.values import numbers
 from undertow.frontend.values.captures import MISSING
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
-    UNASSIGNED,
-    Cell,
     Dict,
     GrowingList,
     List,
@@ -45,7 +44,7 @@ from undertow.frontend.values.traced import (
     describe,
     number,
 )
-from undertow.ir.nodes import Const, Value
+from undertow.ir.nodes import Value
 
 OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -123,41 +122,6 @@ def _items(context: Context, nodes: Sequence[ast.expr]) -> tuple[Any, ...]:
         else:
             items.append(context.evaluate(node))
     return tuple(items)
-
-
-def _comprehension(context: Context, node: generators.Comprehension) -> Any:
-    generators.refuse_assignments(node)
-    first, *_ = node.generators
-    sequence = context.evaluate(first.iter)
-    if not has_constant_length(context, sequence):
-        loop = Closure.define(context, generators.as_function("python_list", node, True))
-        with context.within(node):
-            return context.usable(context.call(loop, (sequence,), {}), "this list")
-    frame, items = context.frame, list[Any]()
-
-    def generate(clauses: Sequence[ast.comprehension]) -> None:
-        if not clauses:
-            with context.within(len(items)):
-                return items.append(context.evaluate(node.elt))
-        clause, outer = clauses[0], frame.variables
-        values = unpack(context, sequence if clause is first else context.evaluate(clause.iter))
-        frame.variables = outer | {name: Cell(UNASSIGNED, name) for name in names_in(clause.target)}
-        for value in values:
-            context.assign(clause.target, value)
-            if all(map(passes, clause.ifs)):
-                generate(clauses[1:])
-        frame.variables = outer
-
-    def passes(test: ast.expr) -> bool:
-        condition = tensors.truth(context.b, context.evaluate(test))
-        if not isinstance(condition, Const):
-            raise Unsupported(
-                "the `if` of a comprehension must be constant", "write a `for` statement"
-            )
-        return bool(condition.value)
-
-    generate(node.generators)
-    return LocalList(items)
 
 
 def _binary(context: Context, node: ast.BinOp) -> Any:
@@ -399,8 +363,8 @@ _HANDLERS: dict[type, Callable[[Context, Any], Any]] = {
     ast.Slice: _slice,
     ast.Tuple: lambda context, node: _items(context, node.elts),
     ast.List: lambda context, node: LocalList(_items(context, node.elts)),
-    ast.ListComp: _comprehension,
-    ast.GeneratorExp: _comprehension,
+    ast.ListComp: comprehensions.evaluate,
+    ast.GeneratorExp: comprehensions.evaluate,
     ast.BinOp: _binary,
     ast.UnaryOp: _unary,
     ast.BoolOp: _boolean,

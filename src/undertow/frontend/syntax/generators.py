@@ -57,6 +57,11 @@ def reduction(__items=FIRST):
         result.append(ITEM)
     return result
 """,
+    "generator": """
+def reduction(__items=FIRST):
+    for _ in LOOPS:
+        yield ITEM
+""",
     "python_min": _EXTREME,
     "python_max": _EXTREME,
 }

@@ -234,6 +234,8 @@ def has_attribute(context: Context, value: Any, name: str, /) -> bool:
     """Traces `hasattr`, whose result is known when compiling."""
     if isinstance(value, Struct):
         context.captures.require_bound(value.kind, name)
+        if name in value.fields:
+            value.fields[name].read()  # It raises if only some paths have set it.
         return name in value.fields or hasattr(value.kind, name)
     if isinstance(value, Number | Tensor | View | Scoped):
         return hasattr(class_of(value), name)

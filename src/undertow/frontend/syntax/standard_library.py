@@ -24,6 +24,14 @@ def collected(items: Any) -> Any:
     return [item for item in items]  # noqa: C416
 
 
+def joined(first: Any, second: Any) -> Any:
+    """Implements `+` of lists."""
+    result = list(first)
+    for item in second:
+        result.append(item)
+    return result
+
+
 def total(items: Any, start: Any) -> Any:
     return sum((item for item in items), start)
 
@@ -67,12 +75,12 @@ def extreme(is_max: Any, items: Any, key: Any = None, default: Any = _NOTHING) -
 
 
 def _sorted(items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
-    values = np.array(list(items))
-    scores = values if key is None else np.array([key(x) for x in values])
+    values = list(items)
+    scores = np.array(values if key is None else [key(x) for x in values])
     if scores.ndim != 1:
         raise TypeError("`sorted` in a kernel orders only by numbers")
     order = len(scores) - 1 - np.argsort(scores[::-1])[::-1] if reverse else np.argsort(scores)
-    return list(values[order])
+    return [values[k] for k in order]
 
 
 def _map(function: Any, first: Any, /, *rest: Any) -> Any:
@@ -94,25 +102,39 @@ def _reduce(function: Any, items: Any, initial: Any = None, /) -> Any:
     result = initial
     for item in items:
         result = item if result is None else function(result, item)
+    if result is None:
+        raise TypeError("`reduce` of an empty sequence needs an initial value")
     return result
 
 
+def _as_read_now(items: Any) -> Any:
+    """`product` and `combinations` read all the numbers before they yield any."""
+    return items.copy() if isinstance(items, np.ndarray) and items.ndim == 1 else items
+
+
 def _product(*sequences: Any, repeat: Any = 1) -> Any:
-    sequences = sequences * repeat
+    return _tuples(*[_as_read_now(items) for items in sequences] * repeat)
+
+
+def _tuples(*sequences: Any) -> Any:
     if not sequences:
         yield ()
     else:
         for item in sequences[0]:
-            for rest in _product(*sequences[1:]):
+            for rest in _tuples(*sequences[1:]):
                 yield (item, *rest)
 
 
-def _combinations(items: Any, r: Any, start: Any = 0) -> Any:
+def _combinations(items: Any, r: Any) -> Any:
+    return _subsets(_as_read_now(items), r, 0)
+
+
+def _subsets(items: Any, r: Any, start: Any) -> Any:
     if r == 0:
         yield ()
     else:
         for k in range(start, len(items)):
-            for rest in _combinations(items, r - 1, k + 1):
+            for rest in _subsets(items, r - 1, k + 1):
                 yield (items[k], *rest)
 
 

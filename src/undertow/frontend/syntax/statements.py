@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from undertow.frontend.arrays import access
-from undertow.frontend.control import lists, loops
+from undertow.frontend.control import list_loops, loops
 from undertow.frontend.control.branches import LONGEST_CHAIN, branch, first_true
 from undertow.frontend.control.merging import give_name
 from undertow.frontend.control.parallel import trace_parallel
@@ -29,6 +29,7 @@ from undertow.frontend.definitions.source import (
 )
 from undertow.frontend.functions.calls import Closure, conform
 from undertow.frontend.syntax import (
+    comprehensions,
     expressions,
     formatting,
     masked,
@@ -216,22 +217,29 @@ def _assignment(context: Context, node: ast.Assign) -> None:
         trace(context, node.targets[0], node.value) for trace in (trace_reduction, masked.trace)
     )
     if len(node.targets) > 1 or not (any(special) or _assign_optional(context, node)):
-        value = _assigned_value(context, node)
+        value = _assigned_value(context, node.targets[0], node.value)
         for target in node.targets:
             assign(context, target, value)
 
 
-def _assigned_value(context: Context, node: ast.Assign) -> Any:
-    """`v = x[..., k]` is a view even of one element, which matters if either is changed later."""
-    match node:
-        case ast.Assign([ast.Name(name)], ast.Subscript(_, ast.Tuple(keys)) as source):
+def _assigned_value(context: Context, target: ast.expr, source: ast.expr) -> Any:
+    """`v = x[..., k]` is a view even of one element, which matters if either is changed later.
+
+    A variable that is also assigned elsewhere takes the number, since its paths must have one type.
+    """
+    match target, source:
+        case ast.Tuple(names), ast.Tuple(parts) if len(names) == len(parts):
+            if not any(isinstance(x, ast.Starred) for x in (*names, *parts)):
+                return tuple(map(partial(_assigned_value, context), names, parts))
+        case ast.Name(name), ast.Subscript(_, ast.Tuple(keys)):
             known = facts(context.frame.node)
             is_changed = {name, root_name(source)} & {*known.changed, *known.updated}
-            if is_changed and any(getattr(key, "value", None) is Ellipsis for key in keys):
+            has_ellipsis = any(getattr(key, "value", None) is Ellipsis for key in keys)
+            if is_changed and has_ellipsis and known.bound[name] == 1:
                 place = subscripts.locate(context, source)
                 is_element = isinstance(place, View) and not (place.extents or place.element)
                 return place if is_element else subscripts.read(context, place, source)
-    return context.evaluate(node.value)
+    return context.evaluate(source)
 
 
 def _assign_optional(context: Context, node: ast.Assign) -> bool:
@@ -372,13 +380,13 @@ def _loop_without_else(context: Context, node: ast.For | ast.While) -> None:
     if isinstance(node, ast.While):
         test = partial(expressions.condition, context, node.test)
         trace = partial(loops.trace_while, context, node, test)
-        return lists.trace_changing(context, node, None, trace)
-    sequence = context.evaluate(node.iter)
+        return list_loops.trace_changing(context, node, None, trace)
+    sequence = comprehensions.sequence_of(context, node)
     if iterate := methods.special(context, sequence, "__iter__"):
         sequence = context.call(iterate, (), {})
     if isinstance(sequence, Generator):
         trace = partial(yields.trace_loop, context, node, sequence)
-        return lists.trace_changing(context, node, None, trace)
+        return list_loops.trace_changing(context, node, None, trace)
     if not isinstance(sequence, Parallel):
         return loops.trace_for(context, node, items_of(context, sequence))
     if LOOP_BODY in facts(node).reads:

@@ -2,11 +2,7 @@
 
 from typing import Any
 
-from undertow.frontend.arrays import (
-    access,
-    tensors,
-    whole_arrays,
-)
+from undertow.frontend.arrays import access, tensors, whole_arrays
 from undertow.frontend.control.branches import branch
 from undertow.frontend.unsupported import mistyped
 from undertow.frontend.values import numbers

@@ -11,6 +11,7 @@ import numpy as np
 from undertow.frontend.arrays import (
     access,
     choices,
+    list_items,
     selections,
     slices,
     struct_arrays,
@@ -20,7 +21,7 @@ from undertow.frontend.arrays import (
 from undertow.frontend.arrays.selections import Selection
 from undertow.frontend.control import lists, sequences
 from undertow.frontend.control.branches import switch
-from undertow.frontend.control.sequences import Items, rows_of
+from undertow.frontend.control.sequences import Items
 from undertow.frontend.definitions.source import root_name
 from undertow.frontend.definitions.vector import COMPONENTS
 from undertow.frontend.syntax import attributes, elementwise, methods
@@ -171,10 +172,10 @@ def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any
             return TensorPart(base.tensor, base.keys + keys, name)
         base = tensors.get(context, base.tensor, base.keys, name)
     if isinstance(base, GrowingList) and isinstance(key, Scalar):
-        return Entry(access.index(context, rows_of(context.b, base), keys), base, key)
+        return Entry(list_items.item(context, base, key), base, key)
     if isinstance(base, GrowingList) and isinstance(key, slice):
-        part = slices.subscript(context, rows_of(context.b, base), keys)
-        return Entry(lists.of_rows(context, whole_arrays.copy(context, part)), base, key)
+        part = slices.subscript(context, list_items.rows_of(context.b, base), keys)
+        return list_items.of_rows(context.b, whole_arrays.copy(context, part), base.form)
     if struct_arrays.is_array(base):
         return struct_arrays.subscript(context, base, keys)
     if accessor := methods.item(context, base, key):

@@ -22,7 +22,7 @@ from undertow.frontend.definitions.vector import COMPONENTS
 from undertow.frontend.functions.calls import conform
 from undertow.frontend.syntax import methods
 from undertow.frontend.syntax.methods import Accessor
-from undertow.frontend.syntax.operators import combine
+from undertow.frontend.syntax.operators import combine, refuse_numpy_matrices
 from undertow.frontend.syntax.stores import write_view
 from undertow.frontend.syntax.subscripts import (
     Column,
@@ -63,6 +63,8 @@ def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -
             if isinstance(view := context.evaluate(array), View):
                 return _reshape_in_place(context, name, view, value)
     place, root = _locate_target(context, target), root_name(target)
+    if isinstance(place, View | Selection | TensorPart):
+        (value,) = lists.arrays_for_sequences(context, [value])
     if isinstance(place, Entry):
         lists.assign(context, context.frame.find(str(root)), place.key, value)  # type: ignore[arg-type]
     elif isinstance(place, Field):
@@ -225,7 +227,7 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
     if isinstance(place, Selection) or (isinstance(place, TensorPart) and place.needs_array):
         return _write_through_arrays(context, place, operand(), code, root)
     if isinstance(place, View):
-        return _update_view(context, place, code, operand)
+        return _update_view(context, place, code, operand, isinstance(target, ast.Name))
     part = (
         place
         if isinstance(place, TensorPart)
@@ -247,7 +249,10 @@ def _updated(context: Context, code: str, old: Any, operand: Any) -> Any:
     return old
 
 
-def _update_view(context: Context, view: View, code: str, operand: Callable[[], Any]) -> None:
+def _update_view(
+    context: Context, view: View, code: str, operand: Callable[[], Any], is_variable: bool = False
+) -> None:
+    """Updates a part of an array. One element truncates a float, unless a variable holds it."""
     writes = view.memory.writes
     value = operand()
     if view.memory.writes != writes:
@@ -255,7 +260,8 @@ def _update_view(context: Context, view: View, code: str, operand: Callable[[], 
             f"the right side of this update writes {view.label} too",
             "assign the right side to a variable first",
         )
-    if view.extents:
+    refuse_numpy_matrices(context, code, view, value)
+    if view.extents or is_variable:
         refuse_truncation(view, code, value)
     if code == "matmul":
         write_view(context, view, combine(context, code, view, value), None)

@@ -98,6 +98,7 @@ class Context(ABC):
         self.loop_types: dict[Hashable, Any] = {}  # what each loop carried when it was last traced
         self.callees: dict[Hashable, Any] = {}
         self.memories: dict[Value, Memory] = {}
+        self.is_matrix: dict[Memory, bool] = {}  # whether each array argument is an `np.matrix`
         self.mask_positions: dict[Hashable, list[View]] = {}
         self.unit_extents = UnitExtents()
         self.strided_arrays = StridedArrays()
@@ -112,6 +113,7 @@ class Context(ABC):
         other = type(self)(builder, self.captures)
         other.site, other.checked, other.callees = site, checked, self.callees
         other.unit_extents, other.strided_arrays = self.unit_extents, self.strided_arrays
+        other.is_matrix = self.is_matrix
         return other
 
     @abstractmethod

@@ -92,6 +92,9 @@ class List(tuple[Any, ...]):
 class LocalList(List):
     """A list that the kernel has just made, so that all its holders are known and it may grow."""
 
+    frozen: str | None = None  # why it may not be changed; this continues the sentence "it ..."
+    was_changed = False  # If so, its variables hold a newer list on some path.
+
     @classmethod
     def _make(cls, items: Iterable[Any]) -> List:
         return List(items)
@@ -354,10 +357,14 @@ class GrowingList(Scoped):
     first: List  # the items that it had before it was given an array
     count: Cell
     block: Block  # Its array is allocated here.
+    loop_depth: int  # This many loops are around that block.
     capacity: Value | None  # With None, its array is a tape, which has room for any number.
+    form: Any = None  # See `list_items.py`.
     dtype: DType | None = None
     extents: list[Value] | None = None  # of an item
     array: View | None = None
+    spare: int = 0  # The capacity allows for this many more appends outside loops.
+    frozen: str | None = None  # It means what it does for a `LocalList`.
     appenders: set[object] = field(default_factory=set)  # the functions that have appended to it
     is_on_trial: bool = False  # If so, a loop is being traced only to find the type of its items.
     holds_a_variable: bool = False  # If so, a variable still held a vector that was appended.

@@ -20,6 +20,7 @@ from undertow.frontend.definitions.annotations import (
 )
 from undertow.frontend.definitions.builtin import Builtin, meaning_of
 from undertow.frontend.definitions.func import Func, Transformed
+from undertow.frontend.definitions.source import facts
 from undertow.frontend.functions.signature import (
     Arg,
     ArrayArg,
@@ -57,7 +58,7 @@ class Binding:
         self.extras = extras
         self.owners = Counter[int]()  # This counts how often each object with fields is passed.
         self._open: list[int] = []  # These objects hold the one that is being bound.
-        self._kernel, self._small_vectors = func.__name__, small_vectors
+        self._func, self._small_vectors = func, small_vectors
         self.slots: list[Any] = []
         self._types: list[Type] = []
         self._names: list[str] = []
@@ -79,7 +80,7 @@ class Binding:
         self.signature = Signature(tuple(args), tuple(self._types), captured=captured)
 
     def _label(self, name: str) -> str:
-        return f"argument `{name}` of `{self._kernel}`"
+        return f"argument `{name}` of `{self._func.__name__}`"
 
     def _bind(self, x: Any, name: str, annotation: Annotation | None) -> Arg:
         if isinstance(annotation, ConstOf):
@@ -178,8 +179,14 @@ class Binding:
         if kind and kind is not foreign.NUMPY:
             self._foreign.append((slot, kind, x))
         if not layout.shape and not isinstance(annotation, ArrayOf):
-            return NumberArg(slot, weak)
-        return ValueArg(slot, weak) if is_value else ArrayArg(slot)
+            if not (type(x) is np.ndarray and annotation is None and self._is_changed(name)):
+                return NumberArg(slot, weak)
+        return ValueArg(slot, weak) if is_value else ArrayArg(slot, isinstance(x, np.matrix))
+
+    def _is_changed(self, name: str) -> bool:
+        """Returns whether the func changes this parameter in place, and never rebinds it."""
+        body = facts(self._func.definition)
+        return name not in body.bound and (name in body.updated or name in body.changed)
 
     def _slot_for(
         self, span: Span, staged: np.ndarray | None, type: ArrayType, name: str, is_value: bool

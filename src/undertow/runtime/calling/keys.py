@@ -23,7 +23,7 @@ def flatten(args: Iterable[Any], key: list[Any], slots: list[Any], spans: list[S
         kind: Any = type(x)
         if kind is Array:
             x = x._span
-        elif kind is np.ndarray and (span := foreign.direct_span(x)):
+        elif kind is np.ndarray and x.ndim and (span := foreign.direct_span(x)):
             x = span
         else:
             key.append(kind)
