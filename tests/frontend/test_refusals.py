@@ -183,9 +183,9 @@ def test_carried_without_a_first_value(x):
 # Calls
 
 
-@fails("`np.unique` is not part", X)
+@fails("`np.packbits` is not part", X)
 def test_foreign_function(x):
-    return np.unique(x)  # here
+    return np.packbits(x)  # here
 
 
 @fails("`next` is not part of the kernel language", X)
