@@ -255,3 +255,29 @@ def test_pullback_after_its_array_changed(x):
     _, pullback = ut.vjp(lambda t: t * x[0], 1.0)
     x[0] = 2.0
     return pullback(1.0)  # here
+
+
+def test_a_rule_sees_elements_that_its_function_does_not_read():
+    @ut.func
+    def first(x, slopes):
+        return x + slopes[0]
+
+    @ut.func
+    def same(x, slopes):
+        return x
+
+    def check(f):
+        @ut.jvp_of(f)
+        def _(x, slopes, dx, _):
+            return x, dx * slopes[1]
+
+        @ut.kernel
+        def scaled(x, n):
+            slopes = ut.zeros(n)
+            slopes[1] = 3.0
+            return f(x, slopes)
+
+        assert ut.grad(scaled)(2.0, 100) == 3
+
+    check(first)
+    check(same)

@@ -50,7 +50,8 @@ def _before_wrapping(ranges: Ranges, op: Op, array: Value) -> list[Touch]:
         index = tuple([unwrapped(ranges, i) for i in op.indices])
         return [Touch(index, op.code != "store", op.code != "load")]
     reads, writes = array in op.reads, array in op.writes
-    if op.code not in ("call", "linear_call") or op.args.count(array) > 1:
+    is_for_rules = op.code == "call" and op.attr.has_rules and not writes
+    if op.code not in ("call", "linear_call") or op.args.count(array) > 1 or is_for_rules:
         return [Touch((None,) * len(array.shape), reads, writes)]
     function = op.attr.function
 

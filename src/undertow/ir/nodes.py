@@ -249,6 +249,9 @@ class Callee(DeclaresEffects):
 
     def __post_init__(self) -> None:
         self.reads, self.writes = self.function.effects()
+        if self.has_rules:  # A rule may read what the function itself does not.
+            arrays = {k for k, param in enumerate(self.function.params) if param.is_array}
+            self.reads |= arrays - self.writes
 
     @property
     def has_rules(self) -> bool:
