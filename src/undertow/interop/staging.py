@@ -9,7 +9,7 @@ from undertow.interop.functions import SpanFunction
 from undertow.runtime.array import copying
 from undertow.runtime.memory.layout import Layout, dense
 from undertow.runtime.memory.pool import ALIGNMENT
-from undertow.runtime.memory.storage import Span, shape_only
+from undertow.runtime.memory.storage import Span
 from undertow.transforms.tracing.planning import Arena
 from undertow.transforms.tracing.pruning import without_dead_launches, without_needless_copies
 from undertow.transforms.tracing.recorder import Recorder
@@ -45,9 +45,7 @@ class _Recorder(Recorder):
 
     def add_argument(self, layout: Layout) -> Span:
         """Returns a dense copy of a new input. It is pruned if it turns out to be needless."""
-        layout = dense(layout.dtype, layout.shape)
-        storage = self.add_input(shape_only(layout))
-        return copying.copy(Span(storage, storage.start, layout))
+        return copying.copy(self.add_input(dense(layout.dtype, layout.shape)))
 
 
 def stage(

@@ -16,7 +16,7 @@ from undertow.runtime.launch.dispatch import Slots, execute, without_transforms
 from undertow.runtime.launch.program import Program
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import dense
-from undertow.runtime.memory.storage import Span, ValueNeeded, allocate, shape_only
+from undertow.runtime.memory.storage import Span, ValueNeeded, allocate
 from undertow.transforms.tracing.pruning import optimised
 from undertow.transforms.tracing.recorder import Recorder
 from undertow.transforms.tracing.replaying import Replay
@@ -101,9 +101,7 @@ class _PureRecorder(Recorder):
         self._constants: dict[tuple[int, int], Buffer] = {}
 
     def add_argument(self, spec: ArraySpec) -> Span:
-        layout = dense(FROM_NUMPY[spec.dtype], spec.shape)
-        storage = self.add_input(shape_only(layout))
-        return self.recorded_copy(Span(storage, storage.start, layout))
+        return self.recorded_copy(self.add_input(dense(FROM_NUMPY[spec.dtype], spec.shape)))
 
     def recorded_copy(self, span: Span) -> Span:
         """Returns a copy, which is pruned from the trace if it turns out to be needless."""

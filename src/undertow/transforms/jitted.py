@@ -9,15 +9,11 @@ from typing import Any
 from undertow.runtime.launch.dispatch import is_recording, running
 from undertow.runtime.memory.storage import ValueNeeded
 from undertow.transforms.derivatives import Gradient
-from undertow.transforms.recorded_function import RecordedFunction, asks_for_value
+from undertow.transforms.recorded_function import RecordedFunction
 from undertow.transforms.tracing.calls import Call
 from undertow.transforms.tracing.recorder import Recorder
-from undertow.transforms.tracing.recording import (
-    FrameworkCapture,
-    Recording,
-    is_wrapped,
-    value_needed,
-)
+from undertow.transforms.tracing.recording import FrameworkCapture, Recording, is_wrapped
+from undertow.transforms.tracing.refusals import asks_for_value, value_needed
 
 MakeRecorder = Callable[[], Recorder]
 

@@ -14,12 +14,12 @@ from undertow.runtime.memory.layout import Layout, dense, strided
 from undertow.runtime.memory.storage import Span, ValueNeeded
 from undertow.transforms import trees
 from undertow.transforms.arguments import is_numeric, name_of, parameter_name
-from undertow.transforms.recorded_function import RecordedFunction, asks_for_value
+from undertow.transforms.recorded_function import RecordedFunction
 from undertow.transforms.tracing.batching import BatchMemory
 from undertow.transforms.tracing.calls import is_array
 from undertow.transforms.tracing.current import current_recorder
 from undertow.transforms.tracing.pruning import optimised, without_dead_launches
-from undertow.transforms.tracing.recording import value_needed
+from undertow.transforms.tracing.refusals import asks_for_value, value_needed
 from undertow.transforms.tracing.replaying import Memory
 from undertow.transforms.tracing.sample_recorder import SampleRecorder
 from undertow.transforms.tracing.trace import Trace
@@ -127,8 +127,9 @@ class _Call:
         def run_python() -> list[Span]:
             samples = []
             for argument, first in zip(self._arguments, firsts, strict=True):
-                storage, layout = recorder.add_input(first), argument.sample.packed()
-                samples.append(wrap(Span(storage, storage.start, layout, argument.span.writeable)))
+                sample = recorder.add_input(argument.sample.packed(), first)
+                sample.writeable = argument.span.writeable
+                samples.append(wrap(sample))
             values = [
                 tree
                 if all(k is None for _, k in leaves)

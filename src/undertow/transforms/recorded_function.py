@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from undertow.frontend.definitions.pickling import PicklesAsFunction
-from undertow.runtime.memory.storage import ValueNeeded
 from undertow.transforms.arguments import name_of
 
 
@@ -44,8 +43,3 @@ class RecordedFunction(PicklesAsFunction):
 
     def __repr__(self) -> str:
         return f"<{self._transform} of {name_of(self._f)}>"
-
-
-def asks_for_value(error: Exception) -> bool:
-    # NumPy hides what `__float__` raises, when it is assigning an element of an array.
-    return any(isinstance(each, ValueNeeded) for each in (error, error.__cause__))

@@ -160,9 +160,11 @@ class Program:
         return self._relocated[line]
 
     def _rewritten(self, function: Function) -> "Program":
-        if function is self.function:
-            return self
-        program = Program(function, self.name, self.phase, self.fills)
+        return self if function is self.function else self.variant(function)
+
+    def variant(self, function: Function, more_fills: Sequence[int] = ()) -> "Program":
+        """Returns a program like this one, for a function that was made from its own."""
+        program = Program(function, self.name, self.phase, (*self.fills, *more_fills))
         program.has_zero_tests, program.is_builtin = self.has_zero_tests, self.is_builtin
         return program
 
@@ -270,11 +272,7 @@ class Derivatives:
             program.function, frozenset(self.shadows), program.has_zero_tests
         )
         tangents = [count + n for n, k in enumerate(self.shadows) if k in program.fills]
-        made = Program(
-            derivative.function, program.name, program.phase, (*program.fills, *tangents)
-        )
-        made.has_zero_tests, made.is_builtin = program.has_zero_tests, program.is_builtin
-        return made
+        return program.variant(derivative.function, tangents)
 
     @_compiled
     def reverse(self) -> Program:

@@ -42,7 +42,4 @@ def _wide_program(
     function: Function, program: Program, positions: tuple[int, ...], count: int | None, kind: Kind
 ) -> Program:
     with compiler.lock:
-        wide = widen(function, positions, count, kind)
-        made = Program(wide, program.name, program.phase, program.fills)
-    made.has_zero_tests, made.is_builtin = program.has_zero_tests, program.is_builtin
-    return made
+        return program.variant(widen(function, positions, count, kind))

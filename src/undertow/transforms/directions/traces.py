@@ -77,13 +77,9 @@ def record(
     """
     recorder = Recorder()
 
-    def given(layout: Layout) -> Span:
-        storage = recorder.add_input(shape_only(layout))
-        return Span(storage, storage.start, layout)
-
     def run() -> list[Span]:
-        vectors = [given(dense(dtype, (n,))) for n in shape[::-1]]
-        linear(*vectors, *[given(dense(U8, (n,))) for n in saved])
+        vectors = [recorder.add_input(dense(dtype, (n,))) for n in shape[::-1]]
+        linear(*vectors, *[recorder.add_input(dense(U8, (n,))) for n in saved])
         return []
 
     trace = recorder.record(run)

@@ -24,8 +24,8 @@ def without_captures(f: Callable[[Any], Any], x: Array) -> tuple[Callable[..., A
     layout = example.layout
 
     def run() -> list[Span]:
-        storage = recorder.add_input(example.seen_as(dense(U8, (layout.nbytes,))))
-        return [as_span(f(wrap(Span(storage, storage.start, layout))), "the result")]
+        argument = recorder.add_input(layout, example.seen_as(dense(U8, (layout.nbytes,))))
+        return [as_span(f(wrap(argument)), "the result")]
 
     trace = without_dead_launches(recorder.record(run))
     dtypes = _captured_dtypes(trace)

@@ -160,11 +160,11 @@ class Recorder(Transform):
 
     # Inputs and outputs
 
-    def add_input(self, given: Span) -> Storage:
-        """Returns the storage that stands for the bytes of `given`."""
-        storage = self._placeholder(given)
+    def add_input(self, layout: Layout, given: Span | None = None) -> Span:
+        """Returns a dense span that stands for an input. Callbacks need its bytes to be `given`."""
+        storage = self._placeholder(given or shape_only(layout))
         self._inputs.append(storage.shadows[self])
-        return storage
+        return Span(storage, storage.start, layout)
 
     def add_source(self, layout: Layout, source: Callable[[], Span]) -> Span:
         """Returns a span that stands for what `source` returns, which is called at each run."""

@@ -1,16 +1,13 @@
 """One kind of call of a jitted function: its trace, and how to run that on new arguments."""
 
-import traceback
 import weakref
 from collections.abc import Callable, Collection, Hashable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from undertow.analysis.effects import codes_run
 from undertow.caching import cached_property
-from undertow.errors import Location, is_library_file, located, users_line
 from undertow.runtime import profiling
 from undertow.runtime.array.host_array import as_span, deliver, kind_among, wrap
 from undertow.runtime.devices import GPU_BACKENDS, opened
@@ -18,17 +15,19 @@ from undertow.runtime.launch.dispatch import is_recording, live, require_reach, 
 from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
-from undertow.transforms.arguments import name_of
-from undertow.transforms.tracing.calls import Call, is_array, is_variable
+from undertow.transforms.tracing.calls import Call, is_array
 from undertow.transforms.tracing.current import current_recorder
-from undertow.transforms.tracing.decoys import PlainArrayUsed
 from undertow.transforms.tracing.losses import is_loss_recorded, seeded_scale, with_composed_loss
 from undertow.transforms.tracing.pruning import optimised
 from undertow.transforms.tracing.recorder import Recorder
+from undertow.transforms.tracing.refusals import require_unswapped
 from undertow.transforms.tracing.replaying import Replay
 from undertow.transforms.tracing.shared_memory import tensor_under
-from undertow.transforms.tracing.trace import Launch
+from undertow.transforms.tracing.trace import Launch, View
 from undertow.transforms.trees import Template
+
+# Up to this many bytes, a result that NumPy allocates costs less than one from the pool.
+_MOST_FROM_NUMPY = 16 << 10
 
 
 class WrongExpectation(Exception):
@@ -50,7 +49,7 @@ class Recording:
     def __init__(
         self, f: Callable[..., Any], call: Call, recorder: Recorder, pinned: Collection[int] = ()
     ) -> None:
-        self._options, is_first_stage = settings.options, recorder.is_first_stage
+        self._options, self._is_first_stage = settings.options, recorder.is_first_stage
         self._groups = [n for n in range(len(call.groups)) if n not in pinned]
         self.captures_framework_arrays = False
         self._seen_tensors: list[weakref.ref[Any]] = []
@@ -61,7 +60,6 @@ class Recording:
         finally:
             foreign.interception.hook = hook
         self._trace = trace = optimised(trace)
-        self._is_first_stage = is_first_stage
         self._written = trace.written()
         self._writes_outside = any(buffer.kind != "local" for buffer in self._written)
         self._captured = trace.captured_ranges()
@@ -74,6 +72,7 @@ class Recording:
         self._active = [span.storage for span in self._captured.values() if span.storage.shadows]
         buffers = trace.last_uses()
         self._is_native = self._options.is_native and all(x.device == "cpu" for x in buffers)
+        self._has_small_results = self._is_native and _are_small_and_separate(trace.outputs)
 
     def _note_framework_array(self, x: Any) -> None:
         if hasattr(x, "data_ptr"):
@@ -85,15 +84,15 @@ class Recording:
     def _run_python(self, f: Callable[..., Any], call: Call, recorder: Recorder) -> list[Span]:
         spans = list(call.spans)
         for group in (call.groups[n] for n in self._groups):
-            storage = recorder.add_input(call.bytes_of(group))
+            whole = call.bytes_of(group)
+            storage = recorder.add_input(whole.layout, whole).storage
             for k, offset in zip(group.members, call.offsets(group), strict=True):
-                spans[k] = Span(
-                    storage, storage.start + offset, spans[k].layout, spans[k].writeable
-                )
+                like = spans[k]
+                spans[k] = Span(storage, storage.start + offset, like.layout, like.writeable)
         args, kwargs = call.template.fill(given := [wrap(span) for span in spans])
         arrays: list[Any] = []
         self._result = Template(f(*args, **kwargs), is_array, arrays)
-        _require_unswapped(f, (args, kwargs), given, arrays)
+        require_unswapped(f, (args, kwargs), given, arrays)
         self._masks = recorder.masks
         self._tests = [test for _, test in recorder.expectations]
         return [as_span(x, "a result") for x in arrays] + [x for x, _ in recorder.expectations]
@@ -148,37 +147,49 @@ class Recording:
             recorder.masks += self._masks
         inputs = [call.bytes_of(call.groups[n]) for n in self._groups]
         inputs += [source() for source in self._trace.sources]
+        kind = kind_among(call.variables)
         try:
-            if (
-                running.transform is None
-                and (self._is_native or not profiling.active)
-                and self._native
-            ):
-                outputs = self._run_natively(call, inputs)
-            elif self._is_first_stage and self._is_native and is_loss_recorded() and self._loss:
-                outputs = self._loss([*inputs, seeded_scale()])
+            if running.transform or (profiling.active and not self._is_native) or not self._native:
+                outputs = self._run_from_python(inputs)
+            elif kind is foreign.NUMPY and self._has_small_results:
+                return self._result_of(self._run_into_numpy(self._addresses(call, inputs)))
             else:
-                outputs = self._replay(inputs)
+                outputs = self._native(self._addresses(call, inputs))
         finally:
             if self._writes_outside:
                 self._report_writes(call)
-        for test in reversed(self._tests):
-            if not test(float(host_memory.read_number(outputs.pop()))):
-                raise WrongExpectation
-        kind = kind_among(call.variables)
-        return self._result.fill([deliver(span, kind) for span in outputs])
+        count = len(outputs) - len(self._tests)
+        values = [deliver(span, kind) for span in outputs[:count]]
+        return self._result_of([*values, *map(host_memory.read_number, outputs[count:])])
 
-    def _run_natively(self, call: Call, inputs: list[Span]) -> list[Span]:
-        used = [*zip(self._trace.inputs, inputs, strict=True), *self._captured.items()]
+    def _result_of(self, values: list[Any]) -> Any:
+        """Builds the function's result. The last of `values` are the numbers that are tested."""
+        for test in reversed(self._tests):
+            if not test(float(values.pop())):
+                raise WrongExpectation
+        return self._result.fill(values)
+
+    def _run_from_python(self, inputs: list[Span]) -> list[Span]:
+        if self._is_first_stage and self._is_native and is_loss_recorded() and self._loss:
+            return self._loss([*inputs, seeded_scale()])
+        return self._replay(inputs)
+
+    def _run_into_numpy(self, addresses: list[int]) -> list[Any]:
+        arrays = [np.empty(x.layout.shape, x.layout.dtype.numpy) for x in self._trace.outputs]
+        self._native.run(addresses, map(host_memory.address_of, arrays))
+        return [array if array.shape else array[()] for array in arrays]
+
+    def _addresses(self, call: Call, inputs: list[Span]) -> list[int]:
+        """Announces the writes of a native run, and returns where its external buffers start."""
         if live:
             require_reach([*call.spans, *self._captured.values()])
+        used = [*zip(self._trace.inputs, inputs, strict=True), *self._captured.items()]
         for buffer, span in used:
             if span.known().storage.watchers and buffer in self._written:
                 span.before_write()
         # The addresses are read last, because a lazy copy moves when it is about to be written.
         starts = [*inputs, *(buffer.contents for buffer in self._captured if buffer.contents)]
-        outputs: list[Span] = self._native([span.view[0] for span in starts])
-        return outputs
+        return [span.view[0] for span in starts]
 
     def _report_writes(self, call: Call) -> None:
         """Tells other libraries of the writes to their arrays."""
@@ -215,36 +226,15 @@ class Recording:
         return graph_replay(trace, external, options, fetched=len(self._tests))
 
 
-def value_needed(f: Any, cause: Exception, transform: str, error: type[Exception]) -> Exception:
-    """Returns the error for host code that asked for a value while `ut.<transform>` recorded."""
-    if isinstance(cause, PlainArrayUsed):
-        return error(f"under ut.{transform}, {cause}").with_traceback(cause.__traceback__)
-    frames = traceback.extract_tb(cause.__traceback__)
-    own = [
-        x for x in frames if not (is_library_file(x.filename) or "numpy" in Path(x.filename).parts)
-    ]
-    message = located(
-        f"`{name_of(f)}` needs the value of an array in Python, but ut.{transform} only records "
-        "launches, and has not computed it",
-        Location(own[-1].filename, own[-1].lineno or 0) if own else users_line(),
-        "move the branch or loop into a @ut.kernel, use ut.where, pass a size or a flag as an int, "
-        "or call the library from a @ut.custom function",
+def _are_small_and_separate(outputs: list[View]) -> bool:
+    """Whether each is a plain array or a number that fills a small buffer of its own."""
+    return len({view.buffer for view in outputs}) == len(outputs) and all(
+        view.is_whole
+        and view.layout.nbytes <= _MOST_FROM_NUMPY
+        and (view.layout.role == "array" or not view.layout.shape)
+        for view in outputs
     )
-    return error(message).with_traceback(cause.__traceback__)
 
 
 def _tensor_state(tensor: Any) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.requires_grad
-
-
-def _require_unswapped(f: Any, arguments: Any, given: list[Any], results: list[Any]) -> None:
-    """Refuses a swap of arrays inside an argument, which only the function's own copy has seen."""
-    now: list[Any] = []
-    Template(arguments, is_variable, now)
-    lost = {id(x) for x in given}.difference(map(id, results))
-    pairs = zip(now, given, strict=False)
-    if len(now) == len(given) and any(new is not old and id(new) in lost for new, old in pairs):
-        raise TypeError(
-            f"`{name_of(f)}` swaps arrays inside an argument, but under ut.jit it has only a copy "
-            "of that container; return the container, or swap the arrays in the caller"
-        )
