@@ -115,11 +115,10 @@ class _Jacobian(Derived):
         matrix = allocate(dense(pullback.dtype, (height, width)), device_among(inputs))
         # A column costs about half as much as a row, because its launches fuse better.
         is_tall = self.mode == "auto" and width + _WORTH_TRANSPOSING < 2 * height
-        if not matrix.layout.size:
-            pass
-        elif (is_tall or self.mode == "forward") and (pushforward := pullback.transposed()):
+        wants_columns = matrix.layout.size and (is_tall or self.mode == "forward")
+        if wants_columns and (pushforward := pullback.transposed()):
             pushforward.fill(matrix)
-        else:
+        elif matrix.layout.size:
             pullback.fill(indexing.transpose(matrix, (1, 0)))
         return [
             matrix.seen_as(dense(pullback.dtype, (*y.shape, width)), start * width)

@@ -21,17 +21,9 @@ from undertow.transforms.checkpoint.checkpoints import Checkpoints
 from undertow.transforms.checkpoint.journal import Step
 from undertow.transforms.forward import Forward
 from undertow.transforms.progress import progress_bar
+from undertow.transforms.tape.launches import Failed, Launched, keep_slot, keep_slots
 from undertow.transforms.tape.saved_arrays import OVERHEAD, SavedArray, SavedArrays
-from undertow.transforms.tape.sweep import (
-    AdjointKey,
-    Failed,
-    Launched,
-    Place,
-    Record,
-    Sweep,
-    keep_slot,
-    keep_slots,
-)
+from undertow.transforms.tape.sweep import AdjointKey, Place, Record, Sweep
 from undertow.transforms.tape.tallies import Tallies, Tally, shows_nan
 
 Seeds = Sequence[tuple[Place, Span]]

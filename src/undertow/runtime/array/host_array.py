@@ -353,14 +353,14 @@ def as_span(x: Any, name: str = "an operand") -> Span:
         return x._span
     if type(x) is np.ndarray:
         return foreign.plain_span(x, name)
-    if kind := foreign.kind_of(x):
-        return kind.device_span(x, name) or foreign.plain_span(kind.to_numpy(x, name), name)
-    if isinstance(x, list | tuple) and any(item.is_active for item in _spans_in(x)):
-        return stack([as_span(item, name) for item in x])
     if type(x) in kernels.PYTHON_NUMBERS:
         span = allocate(dense(kernels.PYTHON_NUMBERS[type(x)], (), "weak"))
         host_memory.write_number(span, x)
         return span
+    if kind := foreign.kind_of(x):
+        return kind.device_span(x, name) or foreign.plain_span(kind.to_numpy(x, name), name)
+    if isinstance(x, list | tuple) and any(item.is_active for item in _spans_in(x)):
+        return stack([as_span(item, name) for item in x])
     array = np.array(x)
     if array.dtype not in FROM_NUMPY:
         raise TypeError(f"{name} must be an array or a number, not {type(x).__name__}")

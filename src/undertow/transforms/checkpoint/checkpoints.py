@@ -16,8 +16,9 @@ from undertow.runtime.memory.storage import Span, shape_only
 from undertow.transforms.checkpoint import schedules
 from undertow.transforms.checkpoint.journal import Access, ByteRange, Journal, Logged, Step, Track
 from undertow.transforms.shadow import Shadow
+from undertow.transforms.tape.launches import Launched, keep_slots
 from undertow.transforms.tape.saved_arrays import SavedArray, SavedArrays
-from undertow.transforms.tape.sweep import AdjointKey, Launched, Record, Sweep, keep_slots
+from undertow.transforms.tape.sweep import AdjointKey, Record, Sweep
 
 _Key = tuple[Track, int, int]
 _MOST_SLOTS = 256  # Past this number slots grow in size, so that planning stays cheap.

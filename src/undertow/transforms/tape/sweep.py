@@ -1,24 +1,19 @@
-"""The records of a launch tape, and the backward sweep that passes adjoints between them."""
+"""The backward sweep, which passes adjoints between the records of a launch tape."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
-from undertow.errors import DifferentiationError, Location
 from undertow.ir.types import F32, F64
 from undertow.runtime.array import copying, operations
 from undertow.runtime.launch.dispatch import Slots, launch, running
 from undertow.runtime.launch.program import Derivatives, Program
 from undertow.runtime.memory.layout import Layout, dense, share_bytes
-from undertow.runtime.memory.storage import Span, Storage, shape_only
+from undertow.runtime.memory.storage import Span, Storage
 from undertow.transforms.shadow import Shadow, covers
-from undertow.transforms.tape.saved_arrays import Restorer, SavedArray, SavedArrays
+from undertow.transforms.tape.saved_arrays import Restorer
 
 # A kernel is compiled again to save a pass over an adjoint of this many bytes.
 _WORTH_SPECIALISING = 128 << 10
-# An array of at least this many elements is saved as its changes, if a launch touches less than
-# one in `_SPARSENESS` of them.
-_LEAST_SPARSE, _SPARSENESS = 1024, 16
 
 
 class AdjointKey:
@@ -205,76 +200,3 @@ def _is_written_once(program: Program, slots: Slots, k: int) -> bool:
 def _is_final() -> bool:
     """Whether no transform will see the launches that are made now."""
     return running.transform is None or running.transform.is_final
-
-
-def keep_slots(saved_arrays: SavedArrays, derivatives: Derivatives, slots: Slots) -> list[Any]:
-    """Returns the `slots` of a `Launched`. Call it before the launch."""
-    needs, kept = derivatives.needs, list(slots)
-    for k in derivatives.program.arrays:
-        if k in needs:
-            kept[k] = keep_slot(saved_arrays, derivatives, slots, k)
-        else:
-            kept[k] = shape_only(slots[k].layout)
-    return kept
-
-
-def keep_slot(
-    saved_arrays: SavedArrays, derivatives: Derivatives, slots: Slots, k: int
-) -> SavedArray:
-    """Keeps what the reverse derivative will read of the array at position `k`."""
-    span, box, is_sparse = slots[k], None, False
-    if derivatives.program.takes_integers and derivatives.reverse.read_footprint.is_partial(k):
-        shadows = [slots[n] for n in derivatives.shadows]
-        box = derivatives.reverse.read_footprint.box(k, [*slots, *shadows])
-    size = span.layout.size if box is None else math.prod(map(len, box))
-    if size >= _LEAST_SPARSE:
-        is_sparse = _SPARSENESS * derivatives.count_touches(k, slots) < size
-    return saved_arrays.keep(span, derivatives.program, k, box, is_sparse)
-
-
-class Launched:
-    """The record of a launch. `slots` has a `SavedArray` for each array that is needed."""
-
-    __slots__ = ("created", "derivatives", "places", "slots")
-
-    def __init__(
-        self,
-        derivatives: Derivatives,
-        slots: list[Any],
-        places: list[Place],
-        created: Sequence[AdjointKey],
-    ) -> None:
-        self.derivatives, self.slots, self.places, self.created = (
-            derivatives,
-            slots,
-            places,
-            created,
-        )
-
-    def backward(self, sweep: Sweep) -> None:
-        slots = self.slots.copy()
-        for k in self.derivatives.needs:
-            slots[k] = sweep.restore(slots[k], k)
-        sweep.launch(self.derivatives, slots, self.places, self.created)
-
-
-class Failed:
-    """The record of a launch that raised, and so wrote an unknown part of its outputs."""
-
-    def __init__(
-        self,
-        derivatives: Derivatives,
-        at: Location | None,
-        places: list[Place],
-        created: Sequence[AdjointKey],
-    ) -> None:
-        self._name, self._at, self.created = derivatives.program.name, at, created
-        self._outputs = [places[n][0] for n in derivatives.written_shadows]
-
-    def backward(self, sweep: Sweep) -> None:
-        if not sweep.adjoints.keys().isdisjoint(self._outputs):
-            raise DifferentiationError(
-                f"the result depends on an array that `{self._name}` was writing when it raised",
-                self._at,
-                "after catching the error, go on with a fresh array",
-            )

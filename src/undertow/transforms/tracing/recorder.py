@@ -39,7 +39,7 @@ from undertow.runtime.options import settings
 from undertow.transforms.shadow import covers
 from undertow.transforms.tracing.births import is_born_since, noting_births
 from undertow.transforms.tracing.decoys import Decoys
-from undertow.transforms.tracing.replaying import Memory
+from undertow.transforms.tracing.rehearsal import Rehearsal
 from undertow.transforms.tracing.shared_memory import SharedMemory, is_abandoned
 from undertow.transforms.tracing.trace import (
     Buffer,
@@ -87,9 +87,8 @@ class Recorder(Transform):
         self._shared: dict[Storage, SharedMemory] = {}
         self._volatile: set[Storage] = set()
         # The rest serves only callbacks, which must be run to learn what they return.
-        self._storages: dict[Buffer, weakref.ref[Storage]] = {}
         self._given: dict[Buffer, Span] = {}
-        self._values, self._evaluated = Memory(set()), 0
+        self._rehearsal = Rehearsal()
 
     def record(self, body: Callable[[], Sequence[Span]]) -> Trace:
         """Calls `body`, which returns the outputs."""
@@ -112,7 +111,7 @@ class Recorder(Transform):
             except BaseException:  # Ctrl-C must not leave the user's arrays at a decoy.
                 self._decoys.close()
                 raise
-        self._values.clear()
+        self._rehearsal.values.clear()
         self._find_captures()
         trace = Trace(
             [*self._inputs, *self._sources], [*self._sources.values()], self.steps, outputs
@@ -287,7 +286,7 @@ class Recorder(Transform):
 
     def _trace(self, storage: Storage, buffer: Buffer) -> None:
         storage.shadows[self], storage.is_traced = buffer, True
-        self._storages[buffer] = weakref.ref(storage)
+        self._rehearsal.storages[buffer] = weakref.ref(storage)
 
     def _keep(self, span: Span) -> Buffer:
         """Makes the buffer of a storage whose present contents matter."""
@@ -342,40 +341,15 @@ class Recorder(Transform):
             self._decoys.hide_again()
         results = [allocate(value.layout, value.storage.device) for value in values]
         outputs = [self._written_view(span, is_filled=True) for span in results]
-        self._values.update((view.buffer, x) for view, x in zip(outputs, values, strict=True))
+        self._rehearsal.values.update(zip([x.buffer for x in outputs], values, strict=True))
         self.steps.append(Callback(function, views, outputs, name))
         return results
 
     def _evaluate(self, span: Span) -> Span:
         """Returns a copy of what a traced span holds in this call. Nothing else is changed."""
         view = self._view(span)
-        values, steps = self._values, self.steps[self._evaluated :]
-        self._evaluated = len(self.steps)
-        last_uses = {each.buffer: step for step in steps for each in step.views()}
         given = self._given | {buffer: _whole(storage) for storage, buffer in self._kept.items()}
-
-        def load(buffers: set[Buffer]) -> None:
-            for buffer in buffers.difference(values):
-                if buffer.contents:
-                    values[buffer] = copying.copy(buffer.contents)
-                elif buffer.kind != "local":
-                    values[buffer] = self._first_contents(given[buffer])
-
-        for step in steps:
-            load(buffers := {each.buffer for each in step.views()})
-            if isinstance(step, Launch):
-                values.run(Launch(step.program.without_prints, step.slots))
-            for buffer in buffers:
-                if last_uses[buffer] is step and self._is_dead(buffer):
-                    del values[buffer]
-        for buffer in [buffer for buffer in values if self._is_dead(buffer)]:
-            if buffer not in last_uses:
-                del values[buffer]
-        load({view.buffer})
-        return copying.copy(values.span(view))
-
-    def _is_dead(self, buffer: Buffer) -> bool:
-        return buffer in self._storages and self._storages[buffer]() is None
+        return self._rehearsal.value_of(view, self.steps, lambda x: self._first_contents(given[x]))
 
     def _first_contents(self, span: Span) -> Span:
         """Returns a copy of the bytes that `span` had when the recording began."""

@@ -81,7 +81,8 @@ class SampleRecorder(Recorder):
             return first.pop() if first else function(given)
 
         results = super().call_back(call, spans, name)
-        first.append([copying.snapshot(self._values[self._view(x).buffer]) for x in results])
+        values = self._rehearsal.values
+        first.append([copying.snapshot(values[self._view(x).buffer]) for x in results])
         return results
 
 
