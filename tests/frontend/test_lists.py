@@ -249,7 +249,9 @@ def test_a_list_makes_room_for_later_appends(x, m):
         late.append(x[0])
     while len(late) < 12:
         late.append(late[-1] + 1)
-    return found, late + found
+    late.extend((1.0, 2.0))
+    first, second = found[:2]
+    return found, late + found, np.array([late, late]), first - second
 
 
 @agrees((X,), (X.astype(np.float32),), dtypes=True)

@@ -56,7 +56,13 @@ def append(context: Context, name: str, item: Any) -> None:
 
 
 def change(context: Context, cell: Cell, method: str, *args: Any) -> Any:
-    """Traces one of `METHODS` on the list in the variable `cell`, whose length is constant."""
+    """Traces one of `METHODS` on the list in the variable `cell`."""
+    if isinstance(cell.value, GrowingList):
+        if method != "extend" or len(args) != 1 or context.b.loop_depth > cell.value.loop_depth:
+            raise change_refusal()
+        for item in unpack(context, args[0]):
+            append(context, cell.name, item)
+        return None
     items = list(cell.value)
     if method == "extend":
         args = tuple(unpack(context, x) for x in args)
@@ -117,6 +123,8 @@ def arrays_for_sequences(context: Context, values: Sequence[Any]) -> list[Any]:
                 return List(unpack(context, x))
             count = numbers.value_of(context.b, length(context, x))
             return whole_arrays.generate(context, [count], lambda k: x.item(Number(k[0], True)))
+        if isinstance(x, tuple) and any(isinstance(part, GrowingList) for part in inside(x)):
+            return getattr(type(x), "_make", tuple)(map(convert, x))
         return list_items.as_array(context, x) if isinstance(x, GrowingList) else x
 
     return [convert(x) for x in values]

@@ -302,7 +302,7 @@ def call(context: Context, node: ast.Call) -> Any:
             return lists.append(context, name, context.evaluate(node.args[0]))
     match node:
         case ast.Call(ast.Attribute(ast.Name(name), method), given, []) if method in lists.METHODS:
-            if (cell := context.frame.find(name)) and isinstance(cell.value, List):
+            if (cell := context.frame.find(name)) and isinstance(cell.value, List | GrowingList):
                 return lists.change(context, cell, method, *_items(context, given))
     function, given = context.evaluate(node.func), node.args
     if generators.is_reduction(meaning := meaning_of(function), node):

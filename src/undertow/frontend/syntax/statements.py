@@ -192,9 +192,10 @@ def _iterator_refusal(name: str) -> Unsupported:
 def _split(context: Context, targets: Sequence[ast.expr], value: Any) -> Sequence[Any]:
     """Returns the part of `value` that each target of an unpacking receives."""
     stars = [k for k, target in enumerate(targets) if isinstance(target, ast.Starred)]
-    if isinstance(value, View) and value.extents == (None,) and not stars:
+    is_long = isinstance(value, View) and value.extents[:1] == (None,)
+    if is_long and len(value.extents) == 1 and not stars:
         value = access.load(context.b, value, (len(targets),))
-    elif isinstance(value, View) and value.extents[:1] == (None,) and not stars:
+    elif (is_long or isinstance(value, GrowingList)) and not stars:
         rows, b = items_of(context, value), context.b
         count, message = numbers.value_of(b, rows.count), "cannot unpack {} rows into {} values"
         wanted = numbers.value_of(b, len(targets))

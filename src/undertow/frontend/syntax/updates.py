@@ -215,7 +215,7 @@ def update(context: Context, target: ast.expr, code: str, operand: Callable[[], 
         if isinstance(cell.value, Shared):
             return _reduce(context, cell.value, code, operand())
         place = read_variable(context, cell)
-        if isinstance(place, List) and code == "add" and not owner:
+        if isinstance(place, List | GrowingList) and code == "add" and not owner:
             return lists.change(context, cell, "extend", operand())  # type: ignore[no-any-return]
         if isinstance(place, List | GrowingList):
             raise lists.change_refusal()
