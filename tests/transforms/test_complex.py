@@ -89,3 +89,15 @@ def test_a_custom_rule_and_a_wrong_one():
     ut.vjp_of(spectrum)(lambda z, g: (np.fft.fft(g),))
     with pytest.raises(AssertionError, match=r"`z\.(real|imag)\["):
         ut.check_grads(spectrum, (Z[:4],))
+
+
+def test_jacobians_of_complex_results():
+    def wave(x):
+        return (np.exp(1j * x), 2 * x), x.shape
+
+    x = np.array([0.3, -1.2])
+    for mode in ("forward", "reverse"):
+        (slopes, twice), _ = ut.jacobian(wave, has_aux=True, mode=mode)(x)
+        assert np.allclose(slopes, np.diag(1j * np.exp(1j * x)))
+        assert twice.dtype == float and np.allclose(twice, 2 * np.eye(2))
+    assert np.allclose(ut.hessian(lambda t: np.exp(1j * t))(0.3), -np.exp(0.3j))

@@ -44,6 +44,10 @@ def is_numeric(x: object) -> bool:
     )
 
 
+def is_complex(x: Any) -> bool:
+    return is_numeric(x) and as_span(x).layout.dtype.is_complex
+
+
 def _is_integer(x: Any) -> bool:
     """Returns whether `x` is an integer or a bool, or an array of them."""
     if isinstance(x, Array | np.ndarray | np.generic):

@@ -11,7 +11,7 @@ from undertow.runtime.array.host_array import as_span, asarray
 from undertow.runtime.memory import host_memory
 from undertow.runtime.numpy import functions
 from undertow.transforms import trees
-from undertow.transforms.arguments import Outputs, is_numeric, name_of, parameter_name
+from undertow.transforms.arguments import Outputs, is_complex, is_numeric, name_of, parameter_name
 from undertow.transforms.custom import MissingRuleError
 from undertow.transforms.derivatives import Function, grad, jvp
 
@@ -34,7 +34,7 @@ def check_grads(f: Function, args: Sequence[Any], order: int = 1) -> None:
         for k, x in enumerate(args)
         for leaf in trees.leaves(x, parameter_name(f, k), deep=True)
     ]
-    if any(_is_complex(x) for _, x in found):
+    if any(is_complex(x) for _, x in found):
         return _check_by_parts(f, args, order)
     varied = [k for k, (_, x) in enumerate(found) if _is_float(x)]
     if not varied:
@@ -60,14 +60,10 @@ class _Parts:
     imag: Any
 
 
-def _is_complex(x: Any) -> bool:
-    return is_numeric(x) and as_span(x).layout.dtype.is_complex
-
-
 def _split_leaves(tree: Any) -> list[Any]:
     """Returns the leaves of `tree`, each complex one as its two parts."""
     found = (x for _, x in trees.leaves(tree, deep=True))
-    return [_Parts(x.real, x.imag) if _is_complex(x) else x for x in found]
+    return [_Parts(x.real, x.imag) if is_complex(x) else x for x in found]
 
 
 def _check_by_parts(f: Function, args: Sequence[Any], order: int) -> None:

@@ -19,6 +19,7 @@ from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span, allocate
 from undertow.transforms import trees
 from undertow.transforms.arguments import Argnums, Inputs, deliver_arrays, name_of
+from undertow.transforms.complex_results import RealResults
 from undertow.transforms.derivatives import Derived, Function, Gradient, Recording
 
 # Forward mode is cheap for this many inputs, so it is chosen before the outputs are known.
@@ -38,16 +39,17 @@ class _Jacobian(Derived):
             inner, name = (Gradient, "grad") if is_sparse else (_Jacobian, "jacobian")
             f = inner(name, f, self.argnums, self.has_aux, self.memory)
             f.public_name = "hessian"
-        inputs = Inputs(f, args, self.argnums)
+        given = f, args, self.argnums
+        inputs = Inputs(*given) if is_sparse else RealResults(*given, self.has_aux)
         self._require_real(inputs.spans)
         with ExitStack() as stack:
-            if is_sparse:
+            if not isinstance(inputs, RealResults):
                 recording = self._record(f, inputs, kwargs, stack)
                 result = self._sparse(recording, inputs.spans, stack)
             else:
                 run = self._forward if self._starts_forward(inputs.spans) else self._from_tape
                 recording, rows = run(f, inputs, kwargs, stack)
-                blocks = _blocks(rows, recording.outputs.spans, inputs.spans)
+                blocks = inputs.joined(_blocks(rows, recording.outputs.spans, inputs.spans))
                 result = trees.rebuild(recording.outputs.tree, map(inputs.gradients, blocks), True)
         return (result, deliver_arrays(recording.aux, inputs.kind)) if self.has_aux else result
 
@@ -71,7 +73,8 @@ class _Jacobian(Derived):
     def _require_real(self, spans: Sequence[Span]) -> None:
         if any(span.layout.dtype.is_complex for span in spans):
             name = self.public_name or self.transform
-            raise TypeError(f"ut.{name} needs real arguments and results; use .real and .imag")
+            what = "arguments" if self.sparse is False else "arguments and results"
+            raise TypeError(f"ut.{name} needs real {what}; use .real and .imag")
 
     def _starts_forward(self, inputs: Sequence[Span]) -> bool:
         size = sum(span.layout.size for span in inputs)
