@@ -1,5 +1,7 @@
 """`ut.implicit`, against roots that are known in closed form."""
 
+import math
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -50,6 +52,34 @@ def test_conjugate_gradients_can_solve_for_the_derivative():
     assert_allclose(ut.grad(lambda c: ut.sum(root([1, 1], c)))(c), c ** (-2 / 3) / 3)
 
 
+def test_closures_made_in_a_loop_keep_the_values_of_their_step():
+    calls = 0
+
+    def steps(x):
+        def solver(_, before):
+            nonlocal calls
+            calls += 1
+            return before / k
+
+        for k in 2.0, 3.0, 5.0:
+            residual = ut.grad(lambda y, before: k * y * y / 2 - before * y)  # noqa: B023
+            x = ut.implicit(residual, solver)(0.0, x)
+        return x
+
+    assert_allclose([ut.grad(steps)(1.0), calls], [1 / 30, 3])
+    assert_allclose(ut.jit(steps)(2.0), 2 / 30)
+    assert calls > 3
+
+
+def test_keys_in_any_order_and_parameters_that_are_complex_or_constant():
+    root = ut.implicit(
+        lambda x, z, k: (x["a"] - abs(z), x["b"] - math.exp(k)),
+        lambda _, z, k: {"b": math.exp(k), "a": abs(z)},
+    )
+    found = ut.value_and_grad(lambda t: root({"a": 0.0, "b": 0.0}, t * (3 + 4j), 0.0)["a"])(2.0)
+    assert_allclose(found, [10, 5])
+
+
 def test_what_has_no_right_derivative_raises():
     def captures(c):
         return ut.implicit(lambda x: x - c, lambda _: 2.0)(0.0)
@@ -63,3 +93,5 @@ def test_what_has_no_right_derivative_raises():
         root(1.0, np.nan)
     with pytest.raises(ValueError, match="2 numbers for 1 unknowns"):
         root(1.0, np.ones(2))
+    with pytest.raises(TypeError, match="returned None"):
+        ut.implicit(lambda x: x, lambda _: None)(0.0)

@@ -23,6 +23,7 @@ from undertow.transforms.arguments import is_numeric, require_callable
 from undertow.transforms.custom import custom
 from undertow.transforms.derivatives import Function, jvp, vjp
 from undertow.transforms.jacobians import jacobian
+from undertow.transforms.late_binding import bound_now
 from undertow.transforms.linear_systems import (
     Operands,
     System,
@@ -53,7 +54,7 @@ class implicit:
         if isinstance(x0, list) and all(map(np.isscalar, x0)):  # SciPy takes it for a vector too.
             x0 = np.array(x0)
         operands = tuple(_leaves(parameters))
-        problem = _Problem(*self._functions, x0, parameters)
+        problem = _Problem(x0, parameters, *bound_now(*filter(None, self._functions)))
         start = _pack(x0)
         x = _find_root(problem, detach(start), operands)
         if in_force():
@@ -75,6 +76,12 @@ def _structure(tree: Any) -> Any:
     return trees.rebuild(tree, [0] * len(_leaves(tree)), deep=True)
 
 
+def _in_order_of(like: Any, tree: Any) -> Any:
+    """Returns the leaves of `tree` in the order of `like`, if the two have the same keys."""
+    ours, theirs = (dict(trees.leaves(x, deep=True)) for x in (like, tree))
+    return [theirs[path] for path in ours] if ours.keys() == theirs.keys() else tree
+
+
 def _pack(tree: Any) -> Array:
     """Returns a new vector with all the numbers of a tree, in float64 unless all are float32."""
     parts = [wrap(as_span(x)).reshape(-1) for x in _leaves(tree)]
@@ -90,11 +97,11 @@ class _Problem(System):
 
     def __init__(
         self,
-        residual: Function,
-        solver: Function,
-        linear_solver: Function | None,
         x0: Any,
         parameters: Operands,
+        residual: Function,
+        solver: Function,
+        linear_solver: Function | None = None,
     ) -> None:
         self._residual, self._solver, self._linear_solver = residual, solver, linear_solver
         self._unknowns, self._parameters = _structure(x0), _structure(parameters)
@@ -103,6 +110,16 @@ class _Problem(System):
         arrays = [x._span for x in _leaves((x0, parameters)) if type(x) is Array]
         self._device = device_among(arrays)
         self._factors: tuple[Operands, Any] | None = None
+        # The others are constants, which the residual may pass to any library.
+        leaves = _leaves(parameters)
+        self.varying = [
+            k
+            for k in float_positions(leaves)
+            if type(leaves[k]) is Array or as_span(leaves[k]).is_active
+        ]
+
+    def varies_with(self, operands: Operands) -> list[int]:
+        return [0, *[k + 1 for k in self.varying]]
 
     def unpack(self, flat: Array, convert: Callable[[Array], Any] = lambda x: x) -> Any:
         parts, start = [], 0
@@ -111,7 +128,9 @@ class _Problem(System):
         return trees.rebuild(self._unknowns, parts, deep=True)
 
     def _packed(self, result: Any, source: str) -> Array:
-        flat = _pack(result)
+        if result is None:
+            raise TypeError(f"the {source} of ut.implicit returned None")
+        flat = _pack(_in_order_of(self._unknowns, result))
         if flat.size != self._size:
             raise ValueError(f"the {source} returned {flat.size} numbers for {self._size} unknowns")
         return flat
@@ -176,11 +195,11 @@ def _find_root(problem: _Problem, start: Any, operands: Operands) -> Any:
 @jvp_of(_find_root)
 def _(problem: _Problem, start: Any, operands: Operands, _: Any, __: Any, tangents: Any) -> Any:
     x = _find_root(problem, start, operands)
-    change = push(partial(problem.residual, x), operands, tangents, float_positions(operands))
+    change = push(partial(problem.residual, x), operands, tangents, problem.varying)
     return x, solve_system(problem, False, -change, (x, *operands))
 
 
 @vjp_of(_find_root, output=True)
 def _(problem: _Problem, start: Any, operands: Operands, x: Any, g: Any) -> Any:
     w = solve_system(problem, True, g, (x, *operands))
-    return None, None, pull(partial(problem.residual, x), operands, -w, float_positions(operands))
+    return None, None, pull(partial(problem.residual, x), operands, -w, problem.varying)

@@ -70,7 +70,7 @@ def float_positions(operands: Operands) -> list[int]:
     return [
         k
         for k, x in enumerate(operands)
-        if is_numeric(x) and not isinstance(x, int) and as_span(x).layout.dtype.is_float
+        if is_numeric(x) and not isinstance(x, int) and as_span(x).layout.dtype.is_inexact
     ]
 
 

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 
 import undertow as ut
+from undertow.errors import DifferentiationError, users_line
 from undertow.library.inputs import as_array, as_floats
 from undertow.library.sparse.matrices import as_matrix, is_sparse
 from undertow.library.sparse.slices import Slices, multiply
 from undertow.runtime.array.host_array import deliver, kind_among
 from undertow.runtime.launch.dispatch import in_force
 from undertow.runtime.memory.storage import ValueNeeded
+from undertow.transforms.late_binding import bound_now
 from undertow.transforms.linear_systems import Operands, System, require_constant, solve_system
 
 LinAlgError = np.linalg.LinAlgError
@@ -68,7 +70,7 @@ def _for_function(f: Any, b: ut.Array, most: int, kind: Any) -> tuple["_Solver",
             converted, captured = without_captures(f, b)
             return _FunctionSolver(b, most, ut.jit(converted), captured), captured
         except ValueNeeded:
-            pass
+            [f] = bound_now(f)
     solver = _OpaqueSolver(b, most, lambda x: f(deliver(x.copy()._span, kind)), ())
     if in_force():
         require_constant(
@@ -164,6 +166,23 @@ class _FunctionSolver(_Solver):
 
 class _OpaqueSolver(_FunctionSolver):
     """Its function cannot be differentiated, so it is taken to be its own transpose."""
+
+    _solved: tuple[ut.Array, ut.Array] | None = None  # The user's solution, and its product.
+
+    def solve(self, b: Any, operands: Operands, transposed: bool, hints: Operands) -> Any:
+        if self._solved and not hints:
+            x, product = self._solved
+            change = ut.norm(self.apply(x, operands) - product)
+            if not change <= np.finfo(x.dtype).eps ** 0.5 * ut.norm(product):
+                raise DifferentiationError(
+                    "the function given to ut.sparse.cg changed before its derivative was taken",
+                    users_line(),
+                    "give each solve a matrix of its own, and do not change that in place",
+                )
+        x = super().solve(b, operands, transposed, hints)
+        if hints:
+            self._solved = x.copy(), self.apply(x, operands).copy()
+        return x
 
     def product(self, x: Any, operands: Operands, transposed: bool) -> Any:
         return self.apply(x, operands)
