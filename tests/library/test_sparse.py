@@ -31,12 +31,13 @@ def test_a_matrix_is_the_sum_of_its_entries(backend, size, n, height, width):
         dense = np.zeros((height, size, width, size))
         np.add.at(dense, (rows, slice(None), columns), values)
         dense = dense.reshape(height * size, width * size)
-        a = matrix(values if size > 1 else values.ravel(), rows, columns, (height, width))
+        given = values if size > 1 else values.ravel()
+        a = matrix(given, rows, columns, (height, width))
         x = rng.normal(size=(width * size, 2))
         assert a.shape == dense.shape and a.to_scipy().has_canonical_format
         for ours, right in [
             (a.to_scipy().toarray(), dense),
-            (a.T.to_scipy().toarray(), dense.T),
+            (a.T.with_values(2 * given).to_scipy().toarray(), 2 * dense.T),
             ((a @ a.T.to_scipy()).to_scipy().toarray(), dense @ dense.T),
             (a.diagonal(), dense.diagonal()),
             (a @ x, dense @ x),
@@ -65,7 +66,7 @@ def test_a_kernel_multiplies_and_jit_takes_new_places(interpreted):
 
 
 @pytest.mark.parametrize("form", ["matrix", "function"])
-def test_the_solution_has_derivatives(form):
+def test_the_solution_has_derivatives(form, interpreted):
     def loss(k, b):
         a = chain(k)
         return ut.sum(cg(a if form == "matrix" else lambda x: a @ x, b, rtol=1e-12) ** 2)
@@ -79,7 +80,23 @@ def test_the_solution_has_derivatives(form):
         assert_allclose(fast(scale * k, b), ut.grad(loss)(scale * k, b))
 
 
-def test_solves_of_every_kind_and_their_errors():
+def test_a_function_that_calls_scipy_keeps_the_matrix_of_its_step(interpreted):
+    def steps(b, in_place):
+        a = scipy.sparse.eye_array(2)
+        for k in 2, 3:
+            if in_place:
+                a.data *= k
+            else:
+                a = k * a
+            b = cg(lambda x: a @ x, b)  # noqa: B023
+        return b[0]
+
+    assert_allclose(ut.grad(steps)(np.ones(2), False), [1 / 12, 0])
+    with pytest.raises(ut.DifferentiationError, match="changed before"):
+        ut.grad(steps)(np.ones(2), True)
+
+
+def test_solves_of_every_kind_and_their_errors(interpreted):
     a, b = chain(np.ones(N - 1)).to_scipy(), np.arange(N)
     x = np.linalg.solve(a.toarray(), b)
     for given in a, a.tocoo(), a.toarray(), lambda v: a @ v:
@@ -94,7 +111,7 @@ def test_solves_of_every_kind_and_their_errors():
     for call, error, message in [
         (lambda: cg(a, b, maxiter=3), LinAlgError, "after 3 steps"),
         (lambda: cg(0 * a, b), LinAlgError, "singular"),
-        (lambda: cg(lambda v: a @ v + 1, b, maxiter=999), LinAlgError, "did not converge"),
+        (lambda: cg(lambda v: a @ v + 1, b, maxiter=99), LinAlgError, "did not converge"),
         (lambda: cg(free, b), LinAlgError, "singular"),
         (lambda: cg(a * np.nan, b), LinAlgError, "NaN"),
         (lambda: cg(a, b * np.nan), ValueError, "`b` holds NaN"),
@@ -105,6 +122,7 @@ def test_solves_of_every_kind_and_their_errors():
             ut.DifferentiationError,
             "captures",
         ),
+        (lambda: ut.grad(lambda m: (m @ x)[0])(matrix(a)) @ x, TypeError, "with_values"),
         (lambda: matrix([1.0], [0], [7], (2, 2)), IndexError, r"entry 0 is at \(0, 7\)"),
         (lambda: matrix([1.0, 2.0], [0], [0], (2, 2)), ValueError, "2 values"),
         (lambda: matrix(a) @ b[1:], ValueError, "cannot multiply"),

@@ -40,12 +40,19 @@ class Matrix:
 
     @property
     def T(self) -> "Matrix":
-        return matrix(self._values[self._places], self._indices, self._rows(), self.shape[::-1])
+        self._require_places()
+        turned = matrix(self._values[self._places], self._indices, self._rows(), self.shape[::-1])
+        if self._slots is None:
+            return dataclasses.replace(turned, _slots=None)
+        new_places = ut.zeros_like(self._slices.columns)
+        new_places[self._places] = turned._slots
+        return dataclasses.replace(turned, _slots=new_places[self._slots])
 
     def with_values(self, values: Any) -> "Matrix":
         """Returns what `matrix` would for these values and the same places, without sorting."""
+        self._require_places()
         if self._slots is None:
-            raise ValueError("a matrix that came from SciPy cannot take other values")
+            raise ValueError("a matrix from SciPy, or a product of two, cannot take other values")
         given = as_floats(values, "values").to(self._slots.device)
         if given.shape != self._slots.shape:
             raise ValueError(f"`values` must have shape {self._slots.shape}, not {given.shape}")
@@ -53,12 +60,14 @@ class Matrix:
 
     def diagonal(self) -> Any:
         """Returns the numbers on the main diagonal."""
+        self._require_places()
         return _diagonal(self)
 
     def to_scipy(self) -> Any:
         """Returns a copy as a SciPy CSR array."""
         import scipy.sparse
 
+        self._require_places()
         starts = np.array(self._starts, np.int32)
         values, indices = np.array(self._values)[self._places], np.array(self._indices, np.int32)
         parts = values[: starts[-1]], indices[: starts[-1]], starts
@@ -71,6 +80,7 @@ class Matrix:
         if is_plain and x.shape == self.shape[1:] and x.dtype == self.dtype:
             multiply(self._slices, self._values, x, product := np.empty(self.shape[0], x.dtype))
             return product
+        self._require_places()
         if is_sparse(x):
             return self._times_sparse(as_matrix(x))
         given = as_array(x, "x")
@@ -87,6 +97,15 @@ class Matrix:
         if is_sparse(x):
             return as_matrix(x) @ self
         return deliver((self.T @ as_array(x, "x").T).T._span, kind_among([x]))
+
+    def _require_places(self) -> None:
+        """A derivative has None or zeros in place of every integer, so it is no matrix."""
+        if self._starts is None or len(self._starts) - 1 != self.shape[0]:
+            raise TypeError(
+                "a derivative of a sparse matrix, or with respect to one, cannot be used as a "
+                "matrix; differentiate with respect to `values`, and call `a.with_values(values)` "
+                "inside the function"
+            )
 
     def _is_in_blocks(self, shape: tuple[int, ...]) -> bool:
         """Whether an array of this shape is one vector, with a row for each column of blocks."""
@@ -108,7 +127,8 @@ class Matrix:
         right = np.arange(len(left)) + (starts[middle] + counts - np.cumsum(counts))[left]
         values = self._values[self._places[left]] * other._values[other._places[right]]
         shape = self.shape[0], other.shape[1]
-        return matrix(values, self._rows()[left], other._indices[right], shape)
+        product = matrix(values, self._rows()[left], other._indices[right], shape)
+        return dataclasses.replace(product, _slots=None)
 
 
 def matrix(values: Any, rows: Any = None, columns: Any = None, shape: Any = None) -> Matrix:
@@ -135,6 +155,8 @@ def matrix(values: Any, rows: Any = None, columns: Any = None, shape: Any = None
     require_count(max(height, width) * size, "rows or columns")
     starts, slots = ut.empty(height * size + 1, ut.u32, device), ut.empty_like(values, ut.u32)
     indices = ut.zeros(values.size, ut.u32, device)
+    # One dtype for all indices spares compiling the sort again, as for a transpose.
+    rows, columns = (x if x.dtype == np.int64 else x.astype(ut.i64) for x in (rows, columns))
     compress(rows, columns, width, starts, indices, slots.reshape(len(values), size, size))
     if not is_recording():  # Under `ut.jit`, no size may depend on the data.
         indices = indices[: int(starts[-1])].copy()
@@ -157,6 +179,7 @@ def is_sparse(a: Any) -> bool:
 def as_matrix(a: Any) -> Matrix:
     """Takes a `Matrix`, or a SciPy sparse array."""
     if isinstance(a, Matrix):
+        a._require_places()
         return a
     height, width = _extents(a.shape)
     require_count(max(a.nnz, height, width), "entries, rows or columns")
