@@ -1,4 +1,7 @@
-"""Each example that uses the geometry library, at a small size."""
+"""Each example that uses the geometry library, at a small size.
+
+The smallest are interpreted, which takes less time than compiling their many kernels.
+"""
 
 import numpy as np
 import torch
@@ -21,14 +24,19 @@ def test_the_crawler_learns_to_move():
 
 
 def test_the_grains_have_a_gradient_through_their_contacts():
-    start, thrown = (x.astype(float) for x in grains.heaps(8))
-    assert_slope_agrees(lambda v: grains.loss(v, start, steps=30), 2.5 * thrown)
+    start, thrown = (x.astype(float) for x in grains.heaps(2))
+    start += np.sign(thrown) * [0.333, 0]  # The heaps now touch.
+    with ut.config(backend="python"):
+        *_, end = grains.simulate(thrown / 9, start, steps=3)
+        assert abs(end - start - thrown * grains.DT / 3)[:, 0].max() > 1e-5
+        assert_slope_agrees(lambda v: grains.loss(v, start, steps=3), thrown / 9)
 
 
 def test_the_surface_has_a_gradient_through_the_solve_and_the_queries():
-    sphere, cloud = surface.Surface(200), surface.scan(300)
-    pull = np.random.default_rng(1).normal(0, 0.1, (200, 3))
-    assert_slope_agrees(lambda x: surface.misfit(sphere.pulled(x), cloud), pull, 1e-5)
+    with ut.config(backend="python"):
+        sphere, cloud = surface.Surface(5), surface.scan(5)
+        pull = np.random.default_rng(1).normal(0, 0.1, (5, 3))
+        assert_slope_agrees(lambda x: surface.misfit(sphere.pulled(x), cloud), pull, 1e-5)
 
 
 def test_the_beam_sags_and_has_a_gradient_through_its_equilibrium():

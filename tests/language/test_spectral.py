@@ -54,7 +54,8 @@ def test_two_derivatives_are_exact_however_close_the_values(symmetric):
     for values in VALUES:
         m = LEFT * values @ (LEFT.T if symmetric else -RIGHT)
         m = (m + m.T) / 2 if symmetric else m
-        found, right = derivatives(m, direction, 1.0), exact(m, direction, f, symmetric)
+        with ut.config(backend="cpu" if symmetric else "python"):  # It saves a long compile.
+            found, right = derivatives(m, direction, 1.0), exact(m, direction, f, symmetric)
         for order, tolerance in enumerate((1e-14, 1e-11, 1e-7)):
             assert_allclose(found[order], right[order], 0, tolerance, err_msg=f"{values}")
 

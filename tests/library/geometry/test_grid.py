@@ -53,10 +53,10 @@ def test_periods_and_groups_in_two_dimensions():
             check(grid, x, rng.uniform(-4, 4, (40, 2)), radius, np.array(period), groups)
 
 
-def test_a_kernel_rebuilds_a_grid_in_its_own_time_loop_and_is_differentiated():
+def test_a_kernel_rebuilds_a_grid_in_its_own_time_loop_and_is_differentiated(interpreted):
     @ut.kernel
     def spread(x: ut.Array[ut.vec2], grid):
-        for _ in range(5):
+        for _ in range(3):
             grid.rebuild(x)
             before = x.copy()
             for i in ut.parallel(len(x)):
@@ -66,12 +66,12 @@ def test_a_kernel_rebuilds_a_grid_in_its_own_time_loop_and_is_differentiated():
         return sum(p.x**3 + p.y for p in x)
 
     def by_numpy(x):
-        for _ in range(5):
+        for _ in range(3):
             gaps = x[:, None] - x
             x = x + 9 * (gaps * np.maximum(0.16 - (gaps**2).sum(2, keepdims=True), 0) ** 2).sum(1)
         return np.sum(x[:, 0] ** 3 + x[:, 1])
 
-    x, direction = np.random.default_rng(0).random((2, 30, 2))
+    x, direction = np.random.default_rng(0).random((2, 8, 2)) * 0.6
     gradient = ut.jit(ut.grad(lambda x: spread(x, HashGrid(x, 0.4))))
     for x in x, x[::-1] * 1.5:  # noqa: B020
         slope = (by_numpy(x + 1e-6 * direction) - by_numpy(x - 1e-6 * direction)) / 2e-6

@@ -41,6 +41,11 @@ def hull(vertices):
     return vertices, np.where(inward[:, None], faces[:, ::-1], faces)
 
 
+def repeated(vertices, faces):
+    """Returns the same surface many times over, since each small size is compiled apart."""
+    return Mesh(np.tile(vertices, (99, 1)), np.tile(faces, (99, 1)).astype(int))
+
+
 CUBE = hull(np.indices((2, 2, 2)).reshape(3, -1).T * 2.0 - 1)
 
 
@@ -74,10 +79,9 @@ def test_closest_points_and_rays_agree_with_brute_force_on_a_soup_with_degenerat
 
 def test_no_ray_slips_through_an_edge_or_a_vertex():
     vertices, faces = torus(3000)
+    vertices, faces = vertices.astype(float), faces.astype(int)
     targets = np.r_[vertices, vertices[faces[:, :2]].mean(axis=1)]
-    origins = (
-        targets * np.float32([1, 1, 0]) / np.linalg.norm(targets[:, :2], axis=1, keepdims=True)
-    )
+    origins = targets * [1, 1, 0] / np.linalg.norm(targets[:, :2], axis=1, keepdims=True)
     depth, _, rays = ask(Mesh(vertices, faces), origins, targets - origins)
     assert_allclose(rays[:, 5:8], targets, atol=1e-5)
     assert (depth < 0).all()
@@ -91,17 +95,17 @@ def test_signs_are_right_at_edges_and_corners_of_unwelded_and_sharp_solids():
     excess = np.abs(p) - 1
     box = np.linalg.norm(np.maximum(excess, 0), axis=1) + np.minimum(excess.max(axis=1), 0)
     numbers = np.arange(len(soup)).reshape(-1, 3)
-    depth, _, rays = ask(Mesh(soup, numbers), p, np.tile([0.0, -0.0, 2.0], (len(p), 1)))
+    depth, _, rays = ask(repeated(soup, numbers), p, np.tile([0.0, -0.0, 2.0], (len(p), 1)))
     assert_allclose(depth, box, atol=1e-15)
     assert_allclose(rays[:, 1], (excess[:, :2] <= 0).all(axis=1) & (p[:, 2] <= 1))
-    assert_allclose(ask(Mesh(soup, numbers[:, ::-1]), p)[0], -box, atol=1e-15)
+    assert_allclose(ask(repeated(soup, numbers[:, ::-1]), p)[0], -box, atol=1e-15)
     spike, p = (
         hull(np.r_[np.eye(3) * 0.05, [[1, 1, 1]]]),
         np.random.default_rng(0).normal(size=(999, 3)),
     )
     planes = ConvexHull(spike[0]).equations
     assert_allclose(
-        np.sign(ask(Mesh(*spike), p)[0]), np.sign((p @ planes[:, :3].T + planes[:, 3]).max(1))
+        np.sign(ask(repeated(*spike), p)[0]), np.sign((p @ planes[:, :3].T + planes[:, 3]).max(1))
     )
 
 
@@ -116,19 +120,28 @@ def test_derivatives_reach_vertices_and_queries_and_are_exact_on_the_surface():
 
     rng = np.random.default_rng(0)
     vertices, faces = CUBE
-    gradient = ut.grad(lambda v, p: total(Mesh(v, faces), p), (0, 1))
-    args = vertices + 0.05 * rng.normal(size=(8, 3)), 1.2 * rng.normal(size=(20, 3))
-    for k, slope in enumerate(gradient(*args)):
+    args = vertices + 0.05 * rng.normal(size=(8, 3)), 1.2 * rng.normal(size=(10, 3))
+    with ut.config(backend="python"):
+        slopes = ut.grad(lambda v, p: total(Mesh(v, faces), p), (0, 1))(*args)
+
+    def by_probing(v, p):
+        mesh, p = repeated(v, faces), np.tile(p, (9, 1))
+        rays = ask(mesh, 0.1 * p, p + 0.2)[2]
+        return np.sum(np.sin(ask(mesh, p)[0]) + rays[:, 0] * rays[:, 8] + rays[:, 4]) / 9
+
+    for k, slope in enumerate(slopes):
         step = 1e-6 * rng.normal(size=slope.shape)
         ends = [[x + s * step if n == k else x for n, x in enumerate(args)] for s in (1, -1)]
-        above, below = (total(Mesh(v, faces), p) for v, p in ends)
+        above, below = (by_probing(*end) for end in ends)
         assert_allclose(np.vdot(slope, step), (above - below) / 2, rtol=1e-6)
 
     @ut.func
     def square(p: ut.vec3, mesh):
         return mesh.closest(p).distance ** 2
 
-    assert_allclose(ut.hessian(square)(np.array([0.5, 0.5, 1]), Mesh(*CUBE)), np.diag([0, 0, 2]))
+    with ut.config(backend="python"):
+        hessian = ut.hessian(square)(np.array([0.5, 0.5, 1]), Mesh(*CUBE))
+    assert_allclose(hessian, np.diag([0, 0, 2]))
 
 
 def test_empty_meshes_and_bad_input(interpreted):
