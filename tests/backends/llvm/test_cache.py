@@ -97,8 +97,10 @@ def test_a_folder_that_cannot_exist_only_misses(folder):
 def test_readers_never_see_half_a_write(folder):
     def use(number):
         cache.add(KEY, None, bytes([number]) * 100_000)
-        ((_, code),) = cache.variants(KEY)
-        assert code == code[:1] * 100_000
+        found = cache.variants(KEY)
+        # Windows may refuse to open a file that is being replaced, which counts as a miss.
+        assert len(found) == 1 or (not found and os.name == "nt")
+        assert all(code == code[:1] * 100_000 for _, code in found)
 
     with ThreadPoolExecutor(4) as executor:
         list(executor.map(use, range(100)))
