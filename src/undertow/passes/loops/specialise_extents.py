@@ -7,10 +7,10 @@ for launches that are long enough to be worth a compilation.
 from collections.abc import Callable
 from math import prod
 
-from undertow.analysis.nest import Nest, extents
+from undertow.analysis.nest import Nest, counters, extents
 from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import Ranges, ShapeFacts
-from undertow.ir.builder import Values
+from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
@@ -29,7 +29,16 @@ def short_extents(
     `exactly` gives the value of an extent and specialises the code on it, or declines with None.
     """
     nest = Nest(function.body)
-    ranges, known_extents = Ranges(nest, shape_facts), {}
+    ranges, known_extents = Ranges(nest, shape_facts), KnownExtents()
+
+    def specialise(extent: Value) -> bool:
+        op = extent.op
+        if not (op and op.code == "dim" and ranges.is_launch_constant(extent)):
+            return False
+        if ranges.nonnegative(-ranges[extent] + _LONGEST) and (n := exactly(extent)) is not None:
+            known_extents[op.args[0], op.attr] = n
+        return (op.args[0], op.attr) in known_extents
+
     for loop in nest.order:
         if loop.code not in ("for", "parallel"):
             continue
@@ -38,13 +47,14 @@ def short_extents(
             ranges[n] for n in counts if all(map(ranges.is_launch_constant, ranges[n].atoms()))
         ]
         iterations = prod(known, start=Polynomial.of(1))
-        for count in extents(loop)[not nest.loops(loop) :]:
+        is_outermost = not nest.loops(loop)
+        for counter, count in [*zip(counters(loop), extents(loop), strict=True)][is_outermost:]:
             if not (count.op and count.op.code == "dim" and ranges.is_launch_constant(count)):
                 continue
-            is_long = ranges.nonnegative(iterations - _LEAST_ITERATIONS)
-            if is_long and ranges.nonnegative(-ranges[count] + _LONGEST):
-                if (value := exactly(count)) is not None:
-                    known_extents[count.op.args[0], count.op.attr] = value
+            if ranges.nonnegative(iterations - _LEAST_ITERATIONS) and specialise(count):
+                for op in loop.body.ops:  # Private copies of these rows are cleared and merged.
+                    if op.code == "accumulate" and op.indices[1:] and op.indices[-1] is counter:
+                        specialise(Builder().dim(op.args[0], len(op.indices) - 1))
     return known_extents
 
 

@@ -81,22 +81,24 @@ class Copies:
 
     def merge(self, workers: Value) -> None:
         """Accumulates all copies into the array."""
-        b, shape = self.b, self.shape
+        b, shape, axis = self.b, self.shape, self.private.merge_axis
         if not shape:
             self._merge_row([[]])
             return
         work = b("mul", product_of(b, shape), b("mul", self.count, 32))
-        tasks, size = split(b, shape[0], b("min", b("floordiv", work, GRAIN), workers), 1, 1)
+        tasks, size = split(b, shape[axis], b("min", b("floordiv", work, GRAIN), workers), 1, 1)
+
+        def replaced(items: Values, item: Value) -> Values:
+            return [*items[:axis], item, *items[axis + 1 :]]
 
         def run(task: Values) -> None:
             start = b("mul", task[0], size)
 
             def shifted(row: Sequence[Values]) -> None:
-                self._merge_row([[b("add", index[0], start), *index[1:]] for index in row])
+                self._merge_row([replaced(index, b("add", index[axis], start)) for index in row])
 
-            each_row(
-                b, [b("min", size, b("sub", shape[0], start)), *shape[1:]], self.lanes, shifted
-            )
+            length = b("min", size, b("sub", shape[axis], start))
+            each_row(b, replaced(shape, length), self.lanes, shifted)
 
         b.branch(b("lt", 0, self.count), lambda: b.parallel([tasks], run))
 

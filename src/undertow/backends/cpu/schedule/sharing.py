@@ -54,6 +54,7 @@ class TaskCopy:
     planes: int = 0  # This many trailing axes come first, so that vector loops need no shuffles.
     # The first task needs no copy, and accumulates into `array` itself.
     first_task_in_place: bool = False
+    merge_axis: int = 0  # This axis of the copy is split among the tasks that merge the copies.
 
 
 @dataclass
@@ -86,7 +87,7 @@ class Planner:
         scalar = not lanes and not any(op.code == "for" for op in loop.body.walk())
         each = self._work(loop.body) * (_SCALAR_COST if scalar else 1)
         work = self._trips(loop) * each
-        plan = Plan(work, each, self._axis(loop))
+        plan = Plan(work, each, self._long_axis([*map(self._estimate, loop.args)]))
         inner = (op for op in loop.body.walk() if op.code in ("for", "while"))
         plan.is_uneven = any(
             op.code == "while" or self.nest.is_defined_in(op.args[0], loop) for op in inner
@@ -148,11 +149,10 @@ class Planner:
                 total += self._trips(op) * self._work(nested)
         return total
 
-    def _axis(self, loop: Op) -> int:
+    def _long_axis(self, lengths: list[Polynomial]) -> int:
         """Returns the first axis that is long enough to give every thread some iterations."""
-        last = len(loop.args) - 1
-        long = (k for k in range(last) if self._holds(self._estimate(loop.args[k]) - 16))
-        return next(long, last)
+        long = (k for k, length in enumerate(lengths[:-1]) if self._holds(length - 16))
+        return next(long, len(lengths) - 1)
 
     def _reach(self, ops: list[Op], loop: Op, counter: Value) -> int | None:
         """Returns how far apart along `counter` iterations can collide, or None if unbounded."""
@@ -181,6 +181,9 @@ class Planner:
             size = copy_size(self.ranges, array, fixed)
             if not self._holds(plan.work - size * _COPY_COST):
                 return False
+            if self._holds(size * _COPY_COST - GRAIN):
+                kept = [self.ranges.extent(array, k) for k, i in enumerate(fixed) if not i]
+                private.merge_axis = self._long_axis(kept)
             if lanes and array.dtype is not BOOL and self._holds(-size + _MOST_PER_LANE):
                 private.per_lane = self._holds(plan.work - size * (lanes * _COPY_COST // 2))
             if not private.per_lane and not any(fixed):
