@@ -23,15 +23,9 @@ from undertow.ir.operations import ACCESSES, LOOPS
 from undertow.ir.scalar import SCALAR, TRANSCENDENTAL
 from undertow.ir.types import F64
 
-_LONG_TRIPS, _UNKNOWN_TRIPS = (
-    256,
-    16,
-)  # These trip counts are assumed for long loops and unknown ones.
-_TRIP_CLASSES = (
-    (4, 3),
-    (12, 8),
-    (96, 32),
-)  # A count of up to the first number is treated as the second.
+_LONG_TRIPS, _UNKNOWN_TRIPS = 256, 16  # These are assumed of long loops and of unknown ones.
+# A count of up to the first number is treated as the second.
+_TRIP_CLASSES = ((4, 3), (12, 8), (96, 32))
 _REDUCTION_COST = 8  # This is the cost of combining the lanes of a vector.
 _TRANSPOSE_COST = 0.75  # This is for each element.
 # A loop over a row of a sparse structure is short and ends in a partial group, in which a gather
@@ -180,7 +174,9 @@ class _Candidate:
         is_neon = (self.axes.width.bits, self.axes.width.registers) == (128, 32)
         factor = 2 if is_neon and not (has_long_chains or is_divergent) else 1
         if not inner:
-            return 2 * factor
+            has_room = self.axes.width.registers == 32 and len(ops) <= _TINY_BODY
+            is_worthwhile = has_room and ranges.nonnegative(ranges[extent] - 512 * self.lanes)
+            return 4 if is_worthwhile else 2 * factor
         is_tiny = sum(map(scalar_cost, ops)) <= _CHEAP_BODY and len(hot) <= _TINY_BODY
         most = 4 if is_tiny and not is_divergent else 2
         counts = (most * factor, most, 2)
