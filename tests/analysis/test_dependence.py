@@ -5,6 +5,7 @@ from itertools import product
 import pytest
 
 from tests.ir.building import MATRIX, VECTOR, checked, fill, find, ir
+from undertow.analysis.coverage import is_covered
 from undertow.analysis.dependence import Dependence
 from undertow.analysis.independence import is_independent
 from undertow.analysis.liveness import liveness
@@ -69,8 +70,27 @@ def test_a_fill_covers_only_the_elements_that_it_sweeps(shift, expected):
         fill(b, t, lambda i: const(1, F64), over=x)
         fill(b, x, lambda i: b.load(t, [b("add", i[0], shift)]))
 
-    store, load, _ = find(f, "store", "load")
-    assert Dependence(f.body).covers(store, load) == expected
+    assert is_covered(Dependence(f.body).ranges, *find(f, "load")) == expected
+
+
+@pytest.mark.parametrize("missing", [None, "interior", "top", "bottom", "left", "right"])
+def test_an_interior_and_all_of_its_borders_cover_a_grid(missing):
+    @ir(MATRIX, MATRIX)
+    def f(b, x, t):
+        (n, m), one = b.dims(x), const(1, F64)
+        rows, columns = b("sub", n, 2), b("sub", m, 2)
+        parts = {
+            "interior": ([rows, columns], lambda i, j: [b("add", i, 1), b("add", j, 1)]),
+            "top": ([m], lambda j: [const(0), j]),
+            "bottom": ([m], lambda j: [b("sub", n, 1), j]),
+            "left": ([rows], lambda i: [b("add", i, 1), const(0)]),
+            "right": ([rows], lambda i: [b("add", i, 1), b("sub", m, 1)]),
+        }
+        for counts, place in (part for name, part in parts.items() if name != missing):
+            b.parallel(counts, lambda i, place=place: b.store(t, one, place(*i)))
+        fill(b, x, lambda i: b.load(t, i))
+
+    assert is_covered(Dependence(f.body).ranges, *find(f, "load")) == (missing is None)
 
 
 @ir(MATRIX, I64)

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from itertools import product
 
-from undertow.analysis.nest import Nest, counters, extents
+from undertow.analysis.coverage import have_different_constants
+from undertow.analysis.nest import Nest, counters
 from undertow.analysis.ordering import is_always_later
 from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.analysis.touches import Touch, touches
-from undertow.ir.nodes import Block, Const, Op, Value
+from undertow.ir.nodes import Block, Op, Value
 from undertow.ir.operations import ACCESSES, LOOPS, WRITES
 
 Axes = list[tuple[Polynomial, Polynomial]]
@@ -24,14 +25,6 @@ def is_read(op: Op, array: Value) -> bool:
 
 def _may_accumulate(op: Op) -> bool:
     return bool(op.reads and op.writes)
-
-
-def _have_different_constants(a: Op, b: Op) -> bool:
-    """Whether two accesses differ in a constant index. It is a quick test that they never meet."""
-    pairs = (
-        zip(a.indices, b.indices, strict=False) if a.code in ACCESSES and b.code in ACCESSES else ()
-    )
-    return any(i is not j and type(i) is type(j) is Const for i, j in pairs)
 
 
 def _known_axes(first: Touch, second: Touch) -> Axes:
@@ -158,7 +151,7 @@ class Dependence:
         for op in reversed(self.nest.uses[array] if seen else []):
             if not self.nest.can_precede(read, op):
                 break
-            if array in op.writes and not _have_different_constants(read, op):
+            if array in op.writes and not have_different_constants(read, op):
                 written = [touch for touch in self._touches(op, array) if touch.writes]
                 if self._any_precedes(read, op, array, seen, written):
                     if not self._is_always_later(read, op, array):
@@ -170,39 +163,9 @@ class Dependence:
         return any(
             self.may_precede(op, read, array) and not self._is_always_later(op, read, array)
             for op in self.nest.uses[array]
-            if array in op.writes and not _have_different_constants(read, op)
+            if array in op.writes and not have_different_constants(read, op)
         )
 
     def _is_always_later(self, a: Op, b: Op, array: Value) -> bool:
         are_accesses = a.code in ACCESSES and b.code in ACCESSES
         return are_accesses and is_always_later(self.ranges, a, b, array)
-
-    def covers(self, store: Op, use: Op) -> bool:
-        """Whether `store` has always written the element before `use` touches it."""
-        nest, ranges = self.nest, self.ranges
-        if (
-            store.code != "store"
-            or use.code not in ACCESSES
-            or nest.order[store] >= nest.order[use]
-        ):
-            return False
-        own = [
-            region for region, block in nest.path[store] if (region, block) not in nest.path[use]
-        ]
-        if any(region.code not in ("for", "parallel") for region in own):
-            return False
-        spans = {k: n for loop in own for k, n in zip(counters(loop), extents(loop), strict=True)}
-        if any(nest.is_defined_in(n, own[0]) for n in spans.values()):
-            return False
-        for written, wanted in self._axes(store, use):
-            swept = [atom for atom in written.atoms() if atom in spans]
-            if not swept:
-                if written != wanted:
-                    return False
-                continue
-            slope, rest = written.split(swept[0])
-            if slope.constant != 1 or any(nest.is_defined_in(v, own[0]) for v in rest.atoms()):
-                return False
-            if not self._is_digit(wanted - rest, ranges[spans.pop(swept[0])]):
-                return False
-        return not spans

@@ -6,6 +6,7 @@
   private to the iteration, where it stays in cache.
 """
 
+from undertow.analysis.coverage import is_covered
 from undertow.analysis.dependence import Dependence
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Block, Function, Op, Value
@@ -41,7 +42,7 @@ class _Shrinker(Rewriter):
             if op.code == "clone" and self.is_redundant(op):
                 self.elided.add(op)
                 merged.update((op.result, op.args[0]))
-            elif (op.code == "clone" or op.attr) and self.is_covered(op.result):
+            elif (op.code == "clone" or op.attr) and self.is_filled_first(op.result):
                 self.undefined.add(op)
                 merged.add(op.result)
             elif owner := self.row_owner(op):
@@ -58,11 +59,10 @@ class _Shrinker(Rewriter):
         last = dependence.nest.uses[source][-1] is clone
         return is_scratch and last and not dependence.nest.loops(clone, source)
 
-    def is_covered(self, array: Value) -> bool:
+    def is_filled_first(self, array: Value) -> bool:
         """Whether every element is stored before it is read."""
-        uses = self.dependence.nest.uses[array]
-        needy = [op for op in uses if array in op.reads]
-        return all(any(self.dependence.covers(store, op) for store in uses) for op in needy)
+        reads = (op for op in self.dependence.nest.uses[array] if array in op.reads)
+        return all(is_covered(self.dependence.ranges, op) for op in reads)
 
     def row_owner(self, allocation: Op) -> tuple[Op, list[int]] | None:
         """Returns the parallel loop whose iterations each use only their own row, and its axes."""

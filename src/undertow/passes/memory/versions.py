@@ -9,6 +9,7 @@ Nothing is overwritten then, so the backward sweep reads the array again where i
 every load on a tape. That pays when elements are read more often than they are written.
 """
 
+from undertow.analysis.coverage import is_covered
 from undertow.analysis.dependence import Dependence
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Function, Op, Value
@@ -44,8 +45,7 @@ def _renewing_loops(dependence: Dependence, allocation: Op) -> list[Op]:
     if any(op.code == "parallel" for op in around[len(nest.loops(allocation)) :]):
         return []
     loops = nest.loops(allocation)
-    needy = [op for op in uses if op.code != "store"]
-    if all(any(dependence.covers(store, op) for store in uses) for op in needy):
+    if all(is_covered(dependence.ranges, op) for op in uses if op.code != "store"):
         loops = around
     while any(op.code == "parallel" for op in loops):
         loops.pop(0)
