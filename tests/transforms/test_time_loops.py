@@ -10,6 +10,7 @@ import torch
 import undertow as ut
 import undertow.jax
 from undertow.runtime.array import copying
+from undertow.transforms.checkpoint import stepping
 
 N = 8200  # enough for arguments and cotangents to be borrowed
 
@@ -142,3 +143,33 @@ def test_a_stencil_makes_its_own_snapshots(shape, threads, monkeypatch):
         found = ut.grad(loss, (0, 1))(*inputs)
     for got, want in zip(found, torch.autograd.grad(u.square().sum(), leaves), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-12)
+
+
+@ut.kernel
+def four_stages(x, y, steps):
+    k = np.empty((4, len(x)))
+    for _ in range(steps):
+        k[0] = x * y
+        for stage in 1, 2, 3:
+            k[stage, 0] = x[0]
+            k[stage, 1:] = x[1:] * (y[:-1] + 0.1 * k[stage - 1, :-1])
+        y += 0.1 * (k[0] + k[3])
+
+
+def test_a_large_tape_of_stages_gives_way_to_one_state_for_each_step(monkeypatch):
+    def loss(x, integrate=four_stages):
+        integrate(x, y := x.copy(), 30)
+        return ut.sum(y)
+
+    def gradient():
+        with ut.profile() as profile:
+            return ut.grad(loss)(x), sum(row.saved_bytes for row in profile.rows)
+
+    x = np.linspace(0.1, 0.5, 50_000)
+    taped, tape = gradient()
+    monkeypatch.setattr(stepping, "_LARGE_TAPE", 0)
+    stepped, states = gradient()
+    ahead, behind = (loss(x + h, four_stages.py_func) for h in (1e-6, -1e-6))
+    np.testing.assert_allclose(stepped.sum(), (ahead - behind) / 2e-6, rtol=1e-7)
+    np.testing.assert_allclose(stepped, taped, rtol=1e-12)
+    assert states <= 31 * x.nbytes < tape / 3

@@ -64,9 +64,12 @@ class _Unifier(Rewriter):
         super().__init__()
         self.replacements: dict[Value, Value] = {}  # These hold to the end of the open block.
         self.ages: dict[Value, int] = {}  # The extent that was met first stands for the others.
+        self.arithmetic: dict[Op, None] = {}  # These compute integers at the top level.
 
     def __getitem__(self, old: Value) -> Value:
-        value = super().__getitem__(old)
+        return self.replaced(super().__getitem__(old))
+
+    def replaced(self, value: Value) -> Value:
         while value in self.replacements:
             value = self.replacements[value]
         return value
@@ -85,14 +88,30 @@ class _Unifier(Rewriter):
             for extent in self.all(op.args):
                 self.age(extent)
         if not is_equality_check(op):
-            return self.copy(op)
+            results = self.copy(op)
+            made = results[0].op if op.code in SCALAR else None
+            if made and made.code in SCALAR and made.result.dtype is I64:
+                if not self.b.depth_of(made.result):
+                    self.arithmetic[made] = None
+            return results
         assert op.args[0].op
         kept, dropped = sorted(self.all(op.args[0].op.args), key=self.age)
         if kept is not dropped:
             self.copy(op)
             if not isinstance(dropped, Const):
                 self.replacements[dropped] = kept
+                self.recompute()
         return ()
+
+    def recompute(self) -> None:
+        """Replaces what was computed from a replaced extent, such as the length of a slice."""
+        for op in list(self.arithmetic):
+            if op.result not in self.replacements and not self.replacements.keys().isdisjoint(
+                op.args
+            ):
+                new = self.b(op.code, *map(self.replaced, op.args), attr=op.attr)
+                if (new := self.replaced(new)) is not op.result:
+                    self.replacements[op.result] = new
 
     def age(self, value: Value) -> int:
         return -1 if isinstance(value, Const) else self.ages.setdefault(value, len(self.ages))

@@ -108,7 +108,7 @@ class Reverse(Transform):
         if self._checkpoints:
             self._checkpoints.journal.append(record)
 
-    def launch(self, program: Program, slots: Slots) -> None:
+    def launch(self, program: Program, slots: Slots, may_save: bool = True) -> None:
         derivatives = self.derivatives(program, slots)
         if self.saved_arrays.bytes > self._threshold:
             self._update_state()
@@ -118,10 +118,13 @@ class Reverse(Transform):
             else:
                 self.send(program, slots)
             return
-        if program.has_time_loop and self._is_too_long(program, slots):
-            stepping.launch_in_steps(program, slots, self.launch)
+        choice = None
+        if may_save and self._may_save(program, slots):
+            choice = choose_saving(derivatives, slots)
+        if program.has_time_loop and self._is_too_long(program, slots, choice[1] if choice else []):
+            stepping.launch_in_steps(program, slots, functools.partial(self.launch, may_save=False))
             return
-        if self._may_save(program, slots) and (choice := choose_saving(derivatives, slots)):
+        if choice:
             self._launch_saving(*choice, slots)
             return
         places, created = self._places(derivatives, slots)
@@ -219,11 +222,12 @@ class Reverse(Transform):
             journal.depth -= 1
         journal.add(step)
 
-    def _is_too_long(self, program: Program, slots: Slots) -> bool:
-        """Whether the tape of a time loop inside the kernel could take too much of the budget."""
+    def _is_too_long(self, program: Program, slots: Slots, saved: list[Layout]) -> bool:
+        """Whether the tape of a time loop inside the kernel could take too much memory."""
         if self._memory is None:
             size = stepping.history_bytes(program, slots, _USUAL_STEPS)
             is_over = size > _SMALL and 4 * size * self._copies > budget.default(0)
+            is_over = is_over or stepping.saves_far_less(program, slots, saved)
         else:
             size = stepping.history_bytes(program, slots, math.inf)
             size += OVERHEAD * len(program.arrays) if size else 0

@@ -13,6 +13,7 @@ Array expressions are full of such loops, so this runs before differentiation. D
 with tapes for temporaries, so each backend runs it again once it knows the sizes of a launch.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from undertow.analysis.dependence import Dependence
@@ -22,7 +23,7 @@ from undertow.analysis.nest import counters, extents
 from undertow.analysis.ranges import ShapeFacts
 from undertow.caching import cached_property
 from undertow.ir.attributes import Loop
-from undertow.ir.nodes import Block, Function, Op, Value
+from undertow.ir.nodes import Block, Const, Function, Op, Value
 from undertow.ir.operations import ACCESSES, ALLOCATIONS, LOOPS
 from undertow.ir.scalar import SCALAR
 from undertow.ir.verify import compiler_pass
@@ -207,11 +208,21 @@ def _meet_in_step(dependence: Dependence, array: Value, loops: list[Op], axis: i
     has_extrema = array.dtype.is_float and any(op.attr in ("min", "max") for op, _ in uses)
     if has_extrema and ranges.shape_facts is None:
         return False  # Its derivative, which is yet to be taken, would share ties differently.
-    for position in range(len(array.shape)):
-        start, *others = {ranges[op.indices[position]] - ranges[counter] for op, counter in uses}
-        if not others and not any(nest.is_defined_in(v, x) for v in start.atoms() for x in loops):
-            return True
-    return False
+
+    def is_in_step(part: list[tuple[Op, Value]], position: int) -> bool:
+        start, *others = {ranges[op.indices[position]] - ranges[counter] for op, counter in part}
+        return not (others or any(nest.is_defined_in(v, x) for v in start.atoms() for x in loops))
+
+    # Rows at different constant indices are like different arrays.
+    positions = range(len(array.shape))
+    fixed = [k for k in positions if all(isinstance(op.indices[k], Const) for op, _ in uses)]
+    parts = defaultdict(list)
+    for op, counter in uses:
+        parts[*(op.indices[k] for k in fixed)].append((op, counter))
+    return all(
+        not any(op.writes for op, _ in part) or any(is_in_step(part, k) for k in positions)
+        for part in parts.values()
+    )
 
 
 def _fused(loops: list[Op]) -> Op:

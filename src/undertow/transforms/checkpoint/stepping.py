@@ -4,36 +4,88 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from undertow.ir.nodes import Function, Op, Value, is_separate_call, per_function
+from undertow.analysis.coverage import is_covered
+from undertow.analysis.nest import Nest
+from undertow.analysis.ranges import Ranges
+from undertow.ir.nodes import (
+    Block,
+    Function,
+    Op,
+    Value,
+    free_values,
+    is_separate_call,
+    per_function,
+)
 from undertow.passes.loops import stages
 from undertow.passes.loops.stages import Stage
 from undertow.runtime.array import copying
 from undertow.runtime.launch.dispatch import Send, Slots, announce
 from undertow.runtime.launch.program import Program
 from undertow.runtime.memory import host_memory
-from undertow.runtime.memory.layout import dense
+from undertow.runtime.memory.layout import Layout, dense
 from undertow.runtime.memory.storage import Span, allocate
+
+_LARGE_TAPE, _LARGE_STATE = 256 << 20, 256 << 10  # bytes
 
 
 def history_bytes(program: Program, slots: Slots, guess: float) -> float:
     """Estimates the bytes of one state for each step. An unknown count is taken as `guess`."""
-    function = program.function
-    known = {p: x.shape if p.is_array else x for p, x in zip(function.params, slots, strict=True)}
+    function, known = program.function, _known(program, slots)
     steps = stages.count_steps(function.body, known, guess)
-    spans = [slots[k] for k in program.arrays]
-    longest = max((n for span in spans for n in span.shape), default=1)
-    largest = max((span.layout.nbytes for span in spans), default=1)
+    sizes = (_bytes(array, program, known) for array in _states(function))
+    return steps * max(sizes, default=8) if steps > 1 else 0
 
-    def size(array: Value) -> int:
-        if array.op is None:
-            return math.prod(known[array]) * array.dtype.size
-        if array.op.code != "alloc":
-            return largest
-        extents = [stages.evaluate(n, known) for n in array.op.args]
-        estimate = math.prod(longest if n is None else n for n in extents) * array.dtype.size
-        return min(estimate, largest) if None in extents else estimate
 
-    return steps * max(map(size, _states(function)), default=8) if steps > 1 else 0
+def saves_far_less(program: Program, slots: Slots, saved: Sequence[Layout]) -> bool:
+    """Whether these arrays are large, and several times the states that steps would start from.
+
+    So it is with the stages of a Runge-Kutta method. The steps must be worth a launch each.
+    """
+    if (total := sum(layout.nbytes for layout in saved)) < _LARGE_TAPE:
+        return False
+    history, known = 0, _known(program, slots)
+    for loop, arrays in _carried_states(program.function).items():
+        trips = stages.evaluate(loop.args[0], known) if loop.code == "for" else None
+        if trips is None or total < trips * _LARGE_STATE:
+            return False
+        history += trips * sum(_bytes(array, program, known) for array in arrays)
+    return 3 * history <= total
+
+
+def _known(program: Program, slots: Slots) -> dict[Value, Any]:
+    pairs = zip(program.function.params, slots, strict=True)
+    return {param: slot.shape if param.is_array else slot for param, slot in pairs}
+
+
+def _bytes(array: Value, program: Program, known: dict[Value, Any]) -> int:
+    """Returns an array's size. One that the arguments do not give is guessed from theirs."""
+    if array.op is None:
+        return int(math.prod(known[array]) * array.dtype.size)
+    arguments = [program.function.params[k] for k in program.arrays]
+    largest = max((_bytes(each, program, known) for each in arguments), default=1)
+    if array.op.code != "alloc":
+        return largest
+    longest = max((n for each in arguments for n in known[each]), default=1)
+    extents = [stages.evaluate(n, known) for n in array.op.args]
+    estimate: int = math.prod(longest if n is None else n for n in extents) * array.dtype.size
+    return min(estimate, largest) if None in extents else estimate
+
+
+@per_function
+def _carried_states(function: Function) -> dict[Op, list[Value]]:
+    """Returns, for each time loop, the arrays whose contents a step may take from the last one."""
+    found = {}
+    for loop in filter(stages.is_time_loop, function.body.ops):
+        ranges, outer = (
+            Ranges(Nest(Block(function.params, [loop]))),
+            {*loop.args, *free_values(loop)},
+        )
+        found[loop] = [
+            array
+            for array in _states(function) & outer
+            if not all(is_covered(ranges, op) for op in ranges.nest.uses[array] if op.reads)
+        ]
+    return found
 
 
 @per_function
