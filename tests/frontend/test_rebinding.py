@@ -107,7 +107,42 @@ def test_rebinding_inside_a_parallel_loop(a, b, out):
 def test_changing_what_may_be_an_argument(u, steps):
     for _ in range(steps):
         u[0] = 0  # here
+        if u[1] > 0:
+            u = u + 1
+
+
+@agrees(*STEPS)
+def test_only_the_first_iteration_changes_an_argument(u, v, steps):
+    for t in range(steps):
+        u[0] = t
         u = u + 1
+    while steps > 0:
+        v *= 2
+        v, steps = v + u, steps - 1
+        if v[0] > 9:
+            break
+    return u + v
+
+
+def _change_after_a_loop(u, steps):
+    for _ in range(steps):
+        u = u + 1
+    u[0] = 0  # here
+    return u
+
+
+test_change_after_a_loop = agrees((X, 2))(_change_after_a_loop)
+test_change_after_no_iterations = fails("a loop ran no times", X, 0)(_change_after_a_loop)
+
+
+@agrees((M,), (M[:0],))
+def test_arrays_that_grow(m):
+    positives, rows = np.array([]), np.zeros((1, m.shape[1]))
+    for row in m:
+        rows = np.vstack([rows, row])
+        if row[0] > 0:
+            positives = np.append(positives, row)
+    return positives, rows
 
 
 @fails("`first` may be the same array as `u`", X, 2)

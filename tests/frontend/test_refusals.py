@@ -56,7 +56,7 @@ class Fixed:
 # Syntax
 
 
-@fails("not part of the kernel language.*Hint: use numbers")
+@fails("not part of the kernel language.*Hint: use a tuple")
 def test_dictionary():
     return {1: 2}  # here
 
@@ -364,9 +364,9 @@ def test_empty_vector():
     return UP[1:1]  # here
 
 
-@fails("slice needs constant integer bounds", 1)
-def test_run_time_slice_of_a_tuple(n):
-    return (1, 2, 3)[:n]  # here
+@fails("slice needs constant integer bounds", 1.0)
+def test_run_time_slice_of_a_tuple(x):
+    return (1, 2, 3)[: int(x)]  # here
 
 
 @fails("`axis` must be a constant axis")

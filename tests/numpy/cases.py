@@ -5,8 +5,13 @@ import math
 
 import numpy as np
 import scipy.fft
+import scipy.integrate
 import scipy.linalg
+import scipy.ndimage
+import scipy.signal
+import scipy.spatial
 import scipy.special
+import scipy.stats
 
 import undertow as ut
 
@@ -27,7 +32,8 @@ ARGUMENTS = {
     "n": 6,
     "c": 0.7,
 }
-sp = scipy.special
+sp, normal, ndimage = scipy.special, scipy.stats.norm, scipy.ndimage
+distance, windows = scipy.spatial.distance, np.lib.stride_tricks.sliding_window_view
 
 CREATION = [
     lambda n, c: (
@@ -53,6 +59,9 @@ CREATION = [
     lambda n, c: (np.logspace(c, 2, n), np.indices((n, 2)), np.fromfunction(np.add, (n, 3))),
     lambda n: (np.tri(n, 3, -1), *np.tril_indices(n), *np.triu_indices(n, 1), *np.diag_indices(n)),
     lambda n: (np.hanning(n), np.hamming(n - 5), np.blackman(n + 1)),
+    lambda v, n: (np.linspace(v, 2, n), *np.ogrid[:n, 0:1:3j], np.fromiter(v**2, "f8", 3)),
+    lambda a, s: (*np.triu_indices_from(a, 1), *np.tril_indices_from(a), *np.diag_indices_from(s)),
+    lambda n, i: (*np.polynomial.legendre.leggauss(n), np.ones(2, np.result_type(i, "u1", 1))),
 ]
 ELEMENTWISE = [
     lambda x, y: (np.less(x, y), np.less_equal(x, y), np.greater(x, y), np.greater_equal(x, y)),
@@ -82,6 +91,8 @@ ELEMENTWISE = [
     lambda x, y: (z := x.copy(), np.array_equal(x, y[1:]), np.array_equal(x, x), np.copyto(z, y))[
         :3
     ],
+    lambda x, y, a: (sp.ndtr(y), sp.log_expit(y), sp.xlogy(y, x), sp.log_softmax(a, 1)),
+    lambda x, y: (normal.pdf(y, 1, x), normal.logpdf(y, scale=x), normal.cdf(y), normal.sf(y, x)),
 ]
 SHAPES = [
     lambda t: (np.swapaxes(t, 0, -1), np.moveaxis(t, 0, -1), np.expand_dims(t, (0, 2))),
@@ -99,6 +110,13 @@ SHAPES = [
     lambda a, v, c: (z := a.copy(), np.fill_diagonal(z, v), z[1].fill(c))[:1],
     lambda x, y: (np.array([x, y]), np.array([[x, y], [y, x]], float)),
     lambda a, x, i: (np.dstack((x, x)), np.take_along_axis(a, i[None] - 3, 1), np.atleast_3d(a)),
+    lambda a, i, v: (np.delete(a, -2, 0), np.delete(a, i, 1), np.insert(a, -1, v, 1)),
+    lambda a, s, x: (np.block([[a, s], [x, s[0]]]), np.diff(a, 1, 0, 2, a), np.rot90(a, -1)),
+    lambda a, b: (*np.array_split(a, 3), *np.hsplit(b, 2), *np.vsplit(a, [1]), a.ravel("F")),
+    lambda a, x: (windows(a, (2, 3)), *np.broadcast_arrays(a, x), a.reshape(7, 5, order="F")),
+    lambda x, v, a: (scipy.linalg.toeplitz(x, v), scipy.linalg.block_diag(a, x, 1)),
+    lambda y: (np.piecewise(y, [y < -0.5, y > 0.5], [np.sin, 2, np.exp]), np.unwrap(9 * y)),
+    lambda a, i, x: (z := a.copy(), np.put_along_axis(z, i[None] - 3, x, 0))[:1],
 ]
 REDUCTIONS = [
     lambda t: (np.sum(t), t.sum(1), np.sum(t, (0, -1), keepdims=True), t.sum(keepdims=True)),
@@ -117,6 +135,15 @@ REDUCTIONS = [
     lambda a: (np.corrcoef(a), np.gradient(a, axis=1), *np.gradient(a, 0.5, edge_order=2)),
     lambda x, y, a: (np.gradient(y, x, edge_order=2), np.trapezoid(a, x), np.trapezoid(a, axis=0)),
     lambda x, y, v: (np.polyval(v, x), np.polyfit(x, y, 2), np.vander(x, 3, True)),
+    lambda a, x: (scipy.integrate.cumulative_trapezoid(a, x, initial=0), distance.pdist(a)),
+    lambda a, b: (
+        distance.cdist(a, b.T),
+        distance.cdist(a, a),
+        distance.cdist(a, b.T, "cityblock"),
+    ),
+    lambda a, b: [scipy.signal.convolve2d(a, b[:2, :3], m, "symm") for m in ("full", "same")],
+    lambda a, b: (ndimage.convolve(a, b[:2, :3]), ndimage.correlate(a, b[:2, :3], mode="wrap")),
+    lambda a, c: (ndimage.gaussian_filter(a, (c, 0)), ndimage.laplace(a, mode="constant", cval=1)),
 ]
 ORDER = [
     lambda a, i: (np.sort(a), np.sort(a, 0), np.sort(a, None), np.argsort(i, kind="stable")),
@@ -134,6 +161,8 @@ ORDER = [
         np.digitize(i, [1, 3], True),
         *np.unravel_index(i, (2, 4)),
     ),
+    lambda i, y: (np.setdiff1d(i, [3]), np.union1d(i, [2]), y[np.argpartition(y, 2)[2]]),
+    lambda i, y: (np.ravel_multi_index((i, 1), (7, 2)), *np.histogram(y, 2, (-3, 3), True)),
 ]
 PRODUCTS = [
     lambda a, b: (a @ b, b.T @ a.T, a @ a.T, a.T @ a, a[1:, ::2] @ b[::2]),
@@ -178,6 +207,9 @@ LINALG = [
     lambda a, s: (*np.linalg.lstsq(a, s, rcond=None), np.linalg.pinv(a[:, :2] @ a[:2], 1e-6)),
     lambda a: [np.linalg.norm(a, order) for order in (1, -np.inf, 2, "nuc")],
     lambda s, v: (scipy.linalg.cho_solve(scipy.linalg.cho_factor(s), v), scipy.linalg.cholesky(s)),
+    lambda a, b: (scipy.linalg.solve_banded((1, 2), a[:4], b[:, :2]),),
+    lambda stack, a, x: (scipy.linalg.expm(stack[0] - 3), np.linalg.multi_dot([a.T, a, x])),
+    lambda s, v: (scipy.linalg.solve(s, v, assume_a="pos"), scipy.linalg.det(s), np.linalg.cond(s)),
 ]
 fft = np.fft
 FOURIER = [

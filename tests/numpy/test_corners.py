@@ -4,7 +4,9 @@ import cmath
 import contextlib
 import dataclasses
 import math
+import operator
 import re
+import types
 import warnings
 from pathlib import Path
 
@@ -54,8 +56,8 @@ def test_errors_have_numpys_class_and_the_users_line(f, a):
     ("f", "message"),
     [
         (lambda a, k: np.linalg.eig(a), "`np.linalg.eig` is not part"),
-        (lambda a, k: np.ravel(a, order="F"), "`np.ravel` does not take `order`"),
-        (lambda a, k: a.sum(k), r"(?s)`axis` must be known.*ut\.Const"),
+        (lambda a, k: np.take(a, k, mode="wrap"), "`np.take` does not take `mode`"),
+        (lambda a, k: a.sum(a.argmax()), "`axis` must be known"),
     ],
 )
 def test_refusals(f, message):
@@ -257,22 +259,20 @@ def test_the_manuals_table_is_what_is_defined():
         for prefix, names in re.findall(r"^\| [^|]+ \| `([\w.]+)` \| `([^`]+)` \|$", table, re.M)
         for name in names.split()
     }
-    owners = {"np": np, "np.linalg": np.linalg, "math": math, "ndarray": np.ndarray}
-    owners |= {"np.fft": np.fft, "cmath": cmath}
-    owners |= {"scipy.special": scipy.special, "scipy.linalg": scipy.linalg, "ufunc": np.add}
+    roots = {"np": np, "math": math, "cmath": cmath, "scipy": scipy}
+    owners = types.SimpleNamespace(**roots, ndarray=np.ndarray, ufunc=np.add)
     frontend_methods = {
         f"ndarray.{name}" for name in (*reshaping.METHODS, "astype", "copy", "conj", "conjugate")
     }
     for full in listed - frontend_methods:
-        prefix, _, name = full.rpartition(".")
-        function = getattr(owners[prefix], name)
+        function = operator.attrgetter(full)(owners)
         assert meaning_of(function) or find_definition(function), full
     internal = ("ut.", "ufunc.call")
     assert not {name for name in definitions() if not name.startswith(internal)} - listed
     for prefix in ("np", "math", "cmath"):
-        builtins = [x for x in vars(owners[prefix]).values() if meaning_of(x)]
+        builtins = [x for x in vars(roots[prefix]).values() if meaning_of(x)]
         named = [
-            getattr(owners[prefix], name.rpartition(".")[2])
+            getattr(roots[prefix], name.rpartition(".")[2])
             for name in listed
             if name.rpartition(".")[0] == prefix
         ]

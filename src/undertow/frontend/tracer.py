@@ -10,13 +10,14 @@ from undertow.errors import Location
 from undertow.frontend.arrays import access, struct_arrays
 from undertow.frontend.definitions.annotations import is_struct, struct_fields
 from undertow.frontend.definitions.func import Func
-from undertow.frontend.functions import calls, flattening, separate
+from undertow.frontend.functions import calls, flattening, separate, specialising
 from undertow.frontend.functions.results import Results
 from undertow.frontend.functions.signature import (
     Arg,
     ArrayArg,
     ConstantArg,
     GroupArg,
+    Input,
     NamedArg,
     NumberArg,
     Path,
@@ -24,9 +25,9 @@ from undertow.frontend.functions.signature import (
     Traced,
 )
 from undertow.frontend.syntax import dispatch, expressions, statements
-from undertow.frontend.unsupported import Unsupported, located_errors
+from undertow.frontend.unsupported import TraceAgain, Unsupported, located_errors
 from undertow.frontend.values.captures import Captures
-from undertow.frontend.values.context import Context
+from undertow.frontend.values.context import Context, LoopPlan
 from undertow.frontend.values.traced import (
     Cell,
     Dict,
@@ -36,10 +37,11 @@ from undertow.frontend.values.traced import (
     Tensor,
     View,
     leaves,
+    number,
 )
 from undertow.frontend.values.windows import StridedArrays, UnitExtents
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import Function, Value
+from undertow.ir.nodes import Function, Value, const
 from undertow.ir.types import DType
 
 
@@ -108,25 +110,26 @@ def trace(func: Func, signature: Signature, captured: Sequence[Any] | None = Non
 
     `captured` are the arrays that `signature.captured` describes. With None, none may be captured.
     """
-    sites = separate.CallSites()
+    sites, loop_plan = separate.CallSites(), LoopPlan()
     while True:
-        tracer = _open(func, [Value(slot) for slot in signature.slots])
+        tracer = _open(func, [Value(slot) for slot in specialising.slot_types(signature)])
         # A separate callee would not know which of its arrays are strided or have extents of 1.
         inlines_all = signature.unit_axes or signature.strided
         builders: dict[Builder, Func | None] = {} if inlines_all else {tracer.b: None}
         tracer.sites = separate.CallSites(sites.repeated, builders=builders)
-        with contextlib.suppress(separate.TraceAgain):
+        tracer.loop_plan = loop_plan
+        with contextlib.suppress(TraceAgain):
             return _trace(tracer, func, signature, captured)
 
 
 def _trace(
     tracer: Tracer, func: Func, signature: Signature, captured: Sequence[Any] | None
 ) -> Traced:
-    b, arguments = tracer.b, _Arguments(tracer)
+    b, arguments = tracer.b, _Arguments(tracer, dict(signature.fixed))
     units = frozenset((b.root.params[slot], axis) for slot, axis in signature.unit_axes)
-    tracer.unit_extents = UnitExtents(units)
+    tracer.unit_extents = UnitExtents(units, signature.any_extent_broadcasts)
     tracer.strided_arrays = StridedArrays(frozenset(b.root.params[k] for k in signature.strided))
-    with located_errors(b):
+    with located_errors(b), specialising.asking_for_values(tracer):
         args, kwargs = [], {}
         for k, (name, parameter) in enumerate(func.signature.parameters.items()):
             value = arguments.read(signature.args[k], name, (k,))
@@ -156,8 +159,8 @@ def _trace(
 class _Arguments:
     """The values of a kernel's parameters."""
 
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    def __init__(self, context: Context, fixed: dict[Input, int]) -> None:
+        self.context, self.fixed = context, fixed
         # Each vector has its items on entry, and the array that it was read from.
         self.tensors: dict[int, tuple[Tensor, Any, View]] = {}
         # Each field of a struct has its value on entry.
@@ -173,6 +176,8 @@ class _Arguments:
             return self._read_named(arg, name, path)
         slot = b.root.params[arg.slot]
         slot.name = slot.name or "".join(c if c.isalnum() else "_" for c in name).rstrip("_") or "_"
+        if isinstance(arg, NumberArg) and (arg.slot, None) in self.fixed:
+            return number(const(self.fixed[arg.slot, None], slot.dtype), arg.weak)
         if isinstance(arg, NumberArg):
             return Number(b.load(slot) if slot.is_array else slot, arg.weak)
         view = context.view(slot, name)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from undertow.errors import CompileError
 from undertow.frontend.arrays import views
-from undertow.frontend.unsupported import Unsupported, mistyped
+from undertow.frontend.unsupported import TraceAgain, Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
@@ -306,14 +307,25 @@ def _invalidate_partners(context: Context, view: View) -> None:
     is_buffer = view.memory.array.op is not None
     for partner in view.memory.partners:
         if is_buffer and isinstance(partner, Memory) and partner.array.op is None:
-            raise Unsupported(
-                f"cannot change {view.label} in place: after rebinding or reshaping, it may or "
-                f"may not be the argument {partner.label}",
-                "start from a `.copy()` of the argument, or change the argument itself",
-            )
+            _require_apart(context, view, partner)
+            continue
         for alias in partner.aliases:
             for cell in alias.cells if alias is not view.memory else ():
                 context.write(cell, stale)
+
+
+def _require_apart(context: Context, view: View, argument: Memory) -> None:
+    """Lets a copy be written only where it does not stand for `argument`."""
+    message = f"cannot change {view.label} in place: after rebinding or reshaping, it "
+    hint = "start from a `.copy()` of the argument, or change the argument itself"
+    if condition := view.memory.apart_if.get(argument):
+        message += f"is still the argument {argument.label}, since a loop ran no times; {hint}"
+        return numbers.check(context.b, condition, CompileError, escape(message))
+    if (loop := view.memory.loop) and loop not in context.loop_plan.peeled:
+        context.loop_plan.peeled.add(loop)
+        raise TraceAgain
+    message += f"may or may not be the argument {argument.label}"
+    raise Unsupported(message, hint, unknowns=view.memory.chosen_by)
 
 
 def _write_one(

@@ -2,12 +2,14 @@
 
 An extent is stretched only if it is known to be 1 when tracing: see `UnitExtents`. Any other must
 equal the extents that it meets, which a check ensures. Loops therefore never choose between
-strides of 0 and 1, and the checks tell fusion which extents are equal.
+strides of 0 and 1, and the checks tell fusion which extents are equal. If one fails, the launch
+may ask for a trace that does choose.
 """
 
 from collections.abc import Sequence
 
 from undertow.frontend.arrays import access, views
+from undertow.frontend.unsupported import BroadcastError
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import View
@@ -16,7 +18,10 @@ from undertow.ir.nodes import ONE, Const, Value
 
 Extents = Sequence[Value]
 
-_COMPUTED_ONE = " (an extent of 1 that the kernel computes does not broadcast; index with `None`)"
+_COMPUTED_ONE = (
+    " (an extent of 1 that a kernel computes does not broadcast under `ut.jit`, or if the kernel "
+    "writes an argument; index with `None`)"
+)
 
 
 def common_extents(
@@ -24,7 +29,7 @@ def common_extents(
 ) -> list[Value]:
     """Returns the shape to which all of `shapes` broadcast."""
     message = f"operands could not be broadcast together with shapes {' '.join(_templates(shapes))}"
-    units, common = context.unit_extents, []
+    b, units, common = context.b, context.unit_extents, []
 
     def precedence(n: Value) -> tuple[bool, ...]:
         return n in units, n not in units.of_slices and n in units, not isinstance(n, Const)
@@ -33,6 +38,8 @@ def common_extents(
         extents = list(dict.fromkeys(shape[axis] for shape in shapes if len(shape) >= -axis))
         first, *others = sorted(extents, key=precedence) if len(extents) > 1 else extents
         for n in others:
+            if units.may_be_any:
+                first = b("select", b("eq", first, 1), n, first)
             _require_fit(context, n, first, message, shapes, error)
         common.append(first)
     return common
@@ -58,7 +65,9 @@ def stretch(context: Context, view: View, extents: Extents) -> View:
     axes = [Axis(n) for n in reversed(extents)]
     for k, (axis, n) in enumerate(zip(own, reversed(extents), strict=False)):
         if axis.extent is n or axis.extent not in context.unit_extents:
-            axes[k] = Axis(n, axis.source, axis.step)
+            may_repeat = context.unit_extents.may_be_any and axis.extent is not n
+            step = b("select", b("eq", axis.extent, 1), 0, axis.step) if may_repeat else axis.step
+            axes[k] = Axis(n, axis.source, step)
     return views.with_axes(b, view, axes[::-1])
 
 
@@ -81,6 +90,9 @@ def _require_fit(
         n, wanted = b("select", b("eq", wanted, 0), 1, n), ONE
     elif n in context.unit_extents:
         return
+    elif context.unit_extents.may_be_any:
+        n = b("select", b("eq", n, 1), wanted, n)
     elif not all(isinstance(x, Const) or (x.op and x.op.code == "dim") for x in (n, wanted)):
         message += _COMPUTED_ONE
+        error = BroadcastError if error is ValueError else error
     numbers.check(b, b("eq", wanted, n), error, message, *shown)

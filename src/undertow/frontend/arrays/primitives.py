@@ -144,6 +144,15 @@ def _merge_axes(context: Context, view: View, places: tuple[int, ...]) -> View:
     return views.with_window(view, replace(window, axes=tuple(axes)))
 
 
+def _slide(context: Context, view: View, axis: int, width: Scalar) -> View:
+    b, (n,) = context.b, _indices(context, [width])
+    window = views.window_of(b, view)
+    axes, old = list(window.axes), window.axes[axis]
+    axes[axis] = Axis(b("max", b("sub", old.extent, b("sub", n, 1)), 0), old.source, old.step)
+    axes.append(Axis(b("max", n, 0), old.source, old.step))
+    return views.with_window(view, replace(window, axes=tuple(axes), is_read_only=True))
+
+
 def _whole_array(context: Context, a: View) -> View | None:
     whole = context.view(a.array, a.name)
     return whole if views.window_of(context.b, a) == views.window_of(context.b, whole) else None
@@ -168,6 +177,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "broadcast_shapes": _broadcast_shapes,
     "stretch": _broadcast_to,
     "merge_axes": _merge_axes,
+    "slide": _slide,
     "whole_array": _whole_array,
     "share_array": lambda context, a, b: a.memory.overlaps(b.memory),
     "is_small": _is_small,

@@ -28,7 +28,8 @@ def transpose(context: Context, a: Any, *axes: Any) -> Any:
     order = [k % rank for k in given if isinstance(k, int) and -rank <= k < rank]
     if len(given) != rank or sorted(order) != list(range(rank)):
         raise mistyped(
-            f"the axes of `transpose` must be constants that order those of {describe(a)}"
+            f"the axes of `transpose` must be constants that order those of {describe(a)}",
+            unknowns=axes,
         )
     if isinstance(a, View):
         return views.transpose(context.b, a, order)
@@ -37,12 +38,22 @@ def transpose(context: Context, a: Any, *axes: Any) -> Any:
 
 def _listed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Returns the numbers that were passed either one by one or as a tuple."""
+    if len(arguments) == 1 and isinstance(arguments[0], Tensor):
+        return arguments[0].items
     return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], tuple) else arguments
 
 
-def reshape(context: Context, a: Any, *shape: Any) -> Any:
+def _is_by_columns(order: Any) -> bool:
+    if order not in ("C", "F"):
+        raise mistyped('`order` must be "C" or "F" in a kernel')
+    return bool(order == "F")
+
+
+def reshape(context: Context, a: Any, *shape: Any, order: Any = "C") -> Any:
     """Returns a view if NumPy's result is certain to be one, and otherwise a copy."""
     b, shape = context.b, _listed(shape)
+    if _is_by_columns(order):
+        return transpose(context, reshape(context, transpose(context, a), shape[::-1]))
     if not isinstance(a, View):
         return _reshape_tensor(tensors.operand(b, a), shape)
     if a.element:
@@ -70,7 +81,7 @@ def _copy_in_doubt(context: Context, view: View) -> View:
 def _reshape_tensor(a: Scalar | Tensor, shape: tuple[Any, ...]) -> Scalar | Tensor:
     items, extents = tensors.items_of(a), [known(n) for n in shape]
     if not all(isinstance(n, int) for n in extents):
-        raise mistyped(f"the new shape of {describe(a)} must be constant")
+        raise mistyped(f"the new shape of {describe(a)} must be constant", unknowns=shape)
     if extents.count(-1) == 1 and 0 not in extents:
         extents[extents.index(-1)] = len(items) // -math.prod(extents)
     if math.prod(extents) != len(items) or min(extents, default=1) < 1:
@@ -148,9 +159,9 @@ def flattened(b: Builder, array: Value, window: Window) -> Window:
     return replace(window, origin=origin, axes=axes, is_flat=True)
 
 
-def ravel(context: Context, a: Any) -> Any:
+def ravel(context: Context, a: Any, order: Any = "C") -> Any:
     """Returns a view if the elements are certain to be consecutive, and otherwise a copy."""
-    flat = reshape(context, a, -1)
+    flat = reshape(context, a, -1, order=order)
     if isinstance(flat, View) and flat.window and flat.memory is a.memory:
         (axis,), last = flat.window.axes, len(flat.window.origin) - 1
         is_consecutive = axis.step is ONE and axis.source == last and flat.part is None
@@ -159,7 +170,8 @@ def ravel(context: Context, a: Any) -> Any:
     return flat
 
 
-def flatten(context: Context, a: Any) -> Any:
+def flatten(context: Context, a: Any, order: Any = "C") -> Any:
+    a = transpose(context, a) if _is_by_columns(order) else a
     if isinstance(a, View):
         return reshape(context, whole_arrays.copy(context, a), -1)
     items = tensors.items_of(tensors.operand(context.b, a))
@@ -202,10 +214,11 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     **METHODS,
     **selections.MEANINGS,
     "numpy_transpose": _numpy_transpose,
-    "numpy_reshape": lambda context, a, shape: reshape(context, a, shape),
+    "numpy_reshape": lambda context, a, shape, order="C": reshape(context, a, shape, order=order),
     "numpy_broadcast_to": _broadcast_to,
     "numpy_asarray": _asarray,
 }
 
 for _name in ("transpose", "reshape", "broadcast_to", "asarray"):
     define(getattr(np, _name), f"numpy_{_name}")
+define(np.asanyarray, "numpy_asarray")

@@ -16,6 +16,7 @@ from undertow.frontend.values.traced import (
     Kind,
     Scalar,
     Struct,
+    Tensor,
     View,
     describe,
     kind_of,
@@ -45,6 +46,7 @@ def _allocate(context: Context, extents: Sequence[Value], dtype: DType, fill: An
 def _full(
     context: Context, shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C"
 ) -> Any:
+    shape = shape.items if isinstance(shape, Tensor) else shape
     if is_packed(dtype):
         floats = _full(context, shape, fill_value, ValueOf((packed_size(dtype),)))
         return struct_arrays.unpacked(context.b, floats, dtype)

@@ -163,7 +163,8 @@ def transpose(x: Tensor, order: Sequence[int] | None = None) -> Tensor:
 def static_slice(key: slice) -> slice:
     parts = key.start, key.stop, key.step
     if any(x is not None and not isinstance(known(x), int) for x in parts) or known(key.step) == 0:
-        raise Unsupported("a slice needs constant integer bounds, and a step that is not 0")
+        message = "a slice needs constant integer bounds, and a step that is not 0"
+        raise Unsupported(message, unknowns=parts)
     return slice(*map(known, parts))
 
 

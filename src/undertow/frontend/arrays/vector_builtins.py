@@ -181,7 +181,7 @@ def reduction(name: str, context: Context, a: Any, axis: Any = None) -> Operand:
     kind = _reduced_kind(name, kind_of(items[0]))
     grid = np.arange(len(items)).reshape(shape)
     if axis is not None and known(axis) not in range(-len(shape), len(shape)):
-        raise mistyped(f"`axis` must be a constant axis of {describe(value)}")
+        raise mistyped(f"`axis` must be a constant axis of {describe(value)}", unknowns=(axis,))
     grid = grid.ravel() if axis is None else np.moveaxis(grid, known(axis), -1)
     results = []
     for line in grid.reshape(-1, grid.shape[-1]):

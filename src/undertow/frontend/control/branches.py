@@ -7,7 +7,7 @@ from typing import Any
 from undertow.frontend.control import rebinding
 from undertow.frontend.control.merging import fill, join_in, snapshot, supply
 from undertow.frontend.values.context import Changes, Context
-from undertow.frontend.values.traced import DEAD, Cell, Number
+from undertow.frontend.values.traced import DEAD, Cell, Number, Unusable
 from undertow.ir.nodes import FALSE, TRUE, Block, Const, Value, const
 from undertow.ir.types import BOOL
 
@@ -16,7 +16,9 @@ Arm = Callable[[], Any]
 LONGEST_CHAIN = 24
 
 
-def branch(context: Context, condition: Value, then: Arm, otherwise: Arm) -> Any:
+def branch(
+    context: Context, condition: Value, then: Arm, otherwise: Arm, starts_loop: bool = False
+) -> Any:
     """Traces both arms, merges what they assign, and returns the merge of what they return."""
     if isinstance(condition, Const):
         return then() if condition.value else otherwise()
@@ -46,9 +48,14 @@ def branch(context: Context, condition: Value, then: Arm, otherwise: Arm) -> Any
             pairs = zip(forms, path, strict=True)
             block.yields = tuple(v for form, part in pairs for v in supply(b, form, part))
         block.ops += tail.ops
+    if starts_loop:
+        rebinding.note_apart(condition, first)
     merged = iter(_emit(context, condition, *blocks))
     for cell, form in zip(cells, forms, strict=True):
-        context.write(cell, fill(b, form, merged, cell.name))
+        value = fill(b, form, merged, cell.name)
+        if type(value) is Unusable and value is not DEAD:
+            value = Unusable(value.reason, value.hint, (*value.unknowns, Number(condition)))
+        context.write(cell, value)
     return outcome.value
 
 

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 
 from undertow.frontend.control import list_storage
-from undertow.frontend.control.lists import appended_name, replace_list
+from undertow.frontend.control.lists import appended_name, appended_names, replace_list
 from undertow.frontend.control.retracing import traces
 from undertow.frontend.definitions.source import facts, jumps
 from undertow.frontend.unsupported import Unsupported
@@ -33,7 +33,9 @@ def _assigned_name(node: ast.AST) -> str | None:
 def _changes(node: ast.AST) -> tuple[list[str], list[str]]:
     """Returns the name of each `name.append(item)` within a node, and of each `name[key] = ...`."""
     parts = list(ast.walk(node))
-    return [*filter(None, map(appended_name, parts))], [*filter(None, map(_assigned_name, parts))]
+    return [name for part in parts for name in appended_names(part)], [
+        *filter(None, map(_assigned_name, parts))
+    ]
 
 
 def trace_changing(

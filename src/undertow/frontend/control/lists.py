@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import access, list_items, whole_arrays
+from undertow.frontend.arrays import access, list_items, slices, whole_arrays
 from undertow.frontend.control import list_storage, rebinding
 from undertow.frontend.control.sequences import Items, length, unpack
 from undertow.frontend.unsupported import Unsupported
@@ -44,6 +44,16 @@ def appended_name(node: ast.AST) -> str | None:
     return None
 
 
+def appended_names(node: ast.AST) -> list[str]:
+    """Returns `name` once for each item that the node's syntax adds to that list."""
+    match node:
+        case ast.Call(
+            ast.Attribute(ast.Name(name), "extend"), [ast.List(items) | ast.Tuple(items)]
+        ) | ast.AugAssign(ast.Name(name), ast.Add(), ast.List(items)):
+            return [name] * len(items)
+    return [single] if (single := appended_name(node)) else []
+
+
 def append(context: Context, name: str, item: Any) -> None:
     cell = context.frame.find(name)
     items = cell and cell.read()
@@ -58,7 +68,9 @@ def append(context: Context, name: str, item: Any) -> None:
 def change(context: Context, cell: Cell, method: str, *args: Any) -> Any:
     """Traces one of `METHODS` on the list in the variable `cell`."""
     if isinstance(cell.value, GrowingList):
-        if method != "extend" or len(args) != 1 or context.b.loop_depth > cell.value.loop_depth:
+        if method == "reverse" and not args and cell.value.block is context.b.open_block:
+            return _reverse(context, cell.name, cell.value)
+        if method != "extend" or len(args) != 1:
             raise change_refusal()
         for item in unpack(context, args[0]):
             append(context, cell.name, item)
@@ -74,6 +86,18 @@ def change(context: Context, cell: Cell, method: str, *args: Any) -> Any:
         raise change_refusal() from None
     replace_list(context, cell, LocalList(items))
     return result
+
+
+def _reverse(context: Context, name: str, items: GrowingList) -> None:
+    _refuse_if_frozen(items, name)
+    rows = list_items.rows_of(context.b, items)
+    items.array = whole_arrays.copy(
+        context, slices.subscript(context, rows, [slice(None, None, -1)])
+    )
+    items.array.memory.holds_a_list = True
+    for other in rows.memory.partners:
+        items.array.memory.may_stand_for(other)
+    items.capacity, items.spare = access.dims(context.b, rows)[0], 0
 
 
 def assign(context: Context, cell: Cell, key: Any, item: Any) -> None:
@@ -102,8 +126,8 @@ def assign(context: Context, cell: Cell, key: Any, item: Any) -> None:
 def change_refusal() -> Unsupported:
     return Unsupported(
         "a list cannot be changed like this in a kernel",
-        "a list that is made there has `name.append(item)`, and `name[k] = number`; otherwise use "
-        "a `ut.vec` or a scratch array from `ut.zeros`, or make a new list with `+`",
+        "a list that is made there and held in a variable has `name.append(item)` and "
+        "`name[k] = number`; otherwise make an array with `np.zeros`, and keep a count of its rows",
     )
 
 

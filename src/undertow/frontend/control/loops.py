@@ -35,6 +35,7 @@ from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Changes, Context, OpenLoop
 from undertow.frontend.values.traced import (
     DEAD,
+    MOST_ITEMS,
     UNASSIGNED,
     Cell,
     MaybeAssigned,
@@ -48,7 +49,7 @@ from undertow.frontend.values.traced import (
     timestamp,
 )
 from undertow.ir.attributes import Loop
-from undertow.ir.nodes import FALSE, TRUE, Block, Value
+from undertow.ir.nodes import FALSE, ONE, TRUE, Block, Value
 from undertow.ir.types import I64
 
 Forms = dict[Cell, Any]
@@ -71,9 +72,15 @@ def trace_while(context: Context, node: ast.While, condition: Callable[[], Value
         context.move_to(node.lineno)
         return condition()
 
+    def trace(starts: Value) -> None:
+        if starts is not FALSE:
+            _SerialLoop(context, node, starts, lambda k: None, test).trace()
+
     starts = test()
-    if starts is not FALSE:
-        _SerialLoop(context, node, starts, lambda k: None, test).trace()
+    if node in context.loop_plan.peeled:
+        _peel(context, node, starts, lambda: None, lambda: trace(test()))
+    else:
+        trace(starts)
     if isinstance(node.test, ast.Constant) and starts is TRUE and not breaks(node):
         context.write(context.frame.running, False)  # Only a `return` leaves this loop.
         context.write(context.frame.returned, True)
@@ -86,21 +93,67 @@ def trace_for(context: Context, node: ast.For, items: Items) -> None:
         if items.unrolled or _is_worth_unrolling(context, node, items):
             return _unroll(context, node, items)
         count = numbers.value_of(context.b, items.count)
-        trace = partial(_trace_counted, context, node, items, count)
+        trace_all = _trace_peeled if node in context.loop_plan.peeled else _trace_counted
+        trace = partial(trace_all, context, node, items, count)
         list_loops.trace_changing(context, node, count, trace)
+
+
+def _peel(
+    context: Context,
+    node: ast.For | ast.While,
+    starts: Value,
+    enter: Callable[[], None],
+    trace_rest: Callable[[], None],
+) -> None:
+    """Traces the first iteration by itself, and then a loop for the rest.
+
+    In `for ...: u[0] = 0; u = step(u)`, only the first iteration changes the caller's array.
+    """
+    frame, outer = context.frame, context.frame.loop
+
+    def others() -> None:
+        resume(context)
+        trace_rest()
+
+    def all_iterations() -> None:
+        loop = frame.loop = OpenLoop()
+        enter()
+        with context.within("first"):
+            context.run(node.body)
+        continues = numbers.truth(context.b, loop.continues.value)
+        branch(context, continues, others, lambda: None)
+        frame.loop = outer
+        after_loop(context)
+
+    branch(context, starts, all_iterations, lambda: None, starts_loop=True)
+
+
+def _trace_peeled(context: Context, node: ast.For, items: Items, count: Value) -> None:
+    b = context.b
+    rest = Items(0, lambda k: items.item(numbers.binary(b, "add", k, 1)))
+    _peel(
+        context,
+        node,
+        b("lt", 0, count),
+        lambda: context.assign(node.target, items.item(0)),
+        lambda: _trace_counted(context, node, rest, b("sub", count, 1)),
+    )
 
 
 def _trace_counted(context: Context, node: ast.For, items: Items, count: Value) -> None:
     b = context.b
 
     def enter(k: Value) -> None:
+        context.counters[k] = node, count
         context.assign(node.target, items.item(Number(k, weak=True)))
 
     def test(k: Value) -> Value:
         return b("lt", b("add", k, 1), count)
 
     stops = breaks(node) or facts(node).returns
-    loop = _SerialLoop(context, node, b("lt", 0, count), enter, test, None if stops else count)
+    loop = _SerialLoop(
+        context, node, b("lt", 0, count), enter, test, None if stops else count, count
+    )
     if period := loop.trace(finds_swaps=not (stops or any(jumps(node.body)))):
         _trace_in_periods(context, node, count, period, enter)
 
@@ -164,6 +217,8 @@ def _is_worth_unrolling(context: Context, node: ast.For, items: Items) -> bool:
     count, inside = known(items.count), facts(node)
     if count is None or count <= 1:
         return count is not None
+    if node in context.loop_plan.unrolled and count <= MOST_ITEMS:
+        return True
     indexed = {root for name in names_in(node.target) for root in inside.indexed.get(name, ())}
     held = [_peek(context, root) for root in indexed if root]
     if count <= 32 and any(isinstance(value, tuple) for value in held):
@@ -228,7 +283,7 @@ class _SerialLoop:
     """The trace of one loop: an IR `for` if it has a `count`, and otherwise an IR `while`.
 
     `starts` says whether the first iteration runs. `enter(k)` assigns the loop variable, and
-    `test(k)` says whether another iteration follows the kth.
+    `test(k)` says whether another iteration follows the kth. Arrays get room to grow `most` times.
     """
 
     def __init__(
@@ -239,7 +294,9 @@ class _SerialLoop:
         enter: Callable[[Value], None],
         test: Callable[[Value], Value],
         count: Value | None = None,
+        most: Value = ONE,
     ) -> None:
+        self.most = most
         self.context, self.node, self.frame = context, node, context.frame
         self.starts, self.enter, self.test, self.count = starts, enter, test, count
         self.start = timestamp()
@@ -306,9 +363,16 @@ class _SerialLoop:
         )
         is_new = any(buffer.view is None for buffer in entry | last)
         with self.context.b.at(self.depth):
+            is_new |= rebinding.make_room(self.context, last, block, self.most)
             rebinding.allocate(self.context, TRUE, entry, last, [block])
         is_new |= rebinding.allow_resizing(self.context.b, last, block)
+        self._mark_buffers(entry, self.node)
         return rebinding.link(entry, self.start) | rebinding.link(last, self.start) | is_new
+
+    def _mark_buffers(self, buffers: rebinding.Sources, loop: ast.AST | None) -> None:
+        for buffer in buffers:
+            if isinstance(buffer.view, View):
+                buffer.view.memory.loop = loop
 
     def _fill_buffers_on_entry(self, forms: Forms, entries: Forms) -> None:
         context, b = self.context, self.context.b
@@ -448,5 +512,7 @@ class _SerialLoop:
             rebinding.allocate(context, self.starts, outputs, outputs_on_entry, [block])
         rebinding.link(carried | outputs, self.start)
         rebinding.link(carried_on_entry | outputs_on_entry, self.start)
+        rebinding.note_apart(self.starts, carried | outputs)
+        self._mark_buffers(carried, None)
         rebinding.fill_buffers(context, outputs)
         rebinding.fill_buffers(context, carried, check_shapes=True)

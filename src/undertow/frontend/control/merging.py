@@ -69,6 +69,7 @@ class Buffer:
     element: int
     view: View | Unusable | None = None
     is_resizable: bool = False  # If so, the array is a corner of `view`, and its extents are holes.
+    is_enlarged: bool = False  # If so, `view` has room for all that a loop adds.
 
     @staticmethod
     def like(view: View) -> "Buffer":
@@ -202,7 +203,10 @@ def join_in(cell: Cell, a: Any, b: Any, start: int, own: frozenset[Value] = froz
     if (cell.name or cell.may_be_none) and values and (a is None or b is None):
         cell.may_be_none = True
         a, b = (UNASSIGNED if x is None else x for x in (a, b))
-    return join(a, b, start, own)
+    form = join(a, b, start, own)
+    if isinstance(form, Buffer) and cell.name.isidentifier():
+        form.name = cell.name
+    return form
 
 
 def join(a: Any, b: Any, start: int, own: frozenset[Value] = frozenset()) -> Any:
@@ -217,7 +221,7 @@ def join(a: Any, b: Any, start: int, own: frozenset[Value] = frozenset()) -> Any
         return with_holes(b if a is DEAD else a, start)
     for side in (a, b):
         if isinstance(side, Unusable) and not isinstance(side, Unassigned):
-            return Unusable(side.reason, side.hint)
+            return Unusable(side.reason, side.hint, side.unknowns)
     if isinstance(a, Unassigned) and isinstance(b, Unassigned):
         return a
     if any(isinstance(side, Unassigned) or _is_a(side, MaybeAssigned) for side in (a, b)):

@@ -23,9 +23,9 @@ from undertow.frontend.arrays import access, whole_arrays
 from undertow.frontend.arrays.extents import upper_bound
 from undertow.frontend.control.merging import Buffer, buffer_sources, checked_extents, extents_of
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import Memory, Mutable, Tensor, Unusable, View
+from undertow.frontend.values.traced import Memory, Mutable, Number, Tensor, Unusable, View
 from undertow.ir.builder import Builder
-from undertow.ir.nodes import TRUE, Block, Const, Value, const
+from undertow.ir.nodes import ONE, TRUE, Block, Const, Value, const
 from undertow.ir.scalar import SCALAR
 
 Source = View | Tensor
@@ -94,6 +94,40 @@ def allow_resizing(b: Builder, last: Sources, body: Block) -> bool:
     return found
 
 
+def make_room(context: Context, last: Sources, body: Block, count: Value) -> bool:
+    """Enlarges the resizable buffers that a loop seems to outgrow, and returns whether any are.
+
+    An extent that follows from the one before, as with `np.append`, is taken to grow by the same
+    amount in each of `count` iterations. A check keeps that right too.
+    """
+    b, inner, found = context.b, _defined_in([body]), False
+
+    def enlarged(room: Value, extent: Value) -> Value:
+        (bound,) = hoisted_extents(b, [extent], [body], True) or [room]
+        before, after = (getattr(_example(n, inner), "value", 0) for n in (room, bound))
+        if after <= before:
+            return room
+        times = b("max", count, 1) if _follows_from(extent, body.params[1:]) else ONE
+        return b("add", room, b("mul", times, b("max", b("sub", bound, room), 0)))
+
+    for buffer, source in last.items():
+        if isinstance(buffer.view, View) and buffer.is_resizable and not buffer.is_enlarged:
+            old = access.dims(b, buffer.view)
+            if (new := list(map(enlarged, old, extents_of(b, source)))) != old:
+                buffer.view = context.view(b.alloc(buffer.dtype, new), buffer.name, buffer.element)
+                buffer.is_enlarged = found = True
+    return found
+
+
+def _follows_from(extent: Value, params: Sequence[Value]) -> bool:
+    @functools.cache
+    def follows(value: Value) -> bool:
+        op = value.op
+        return any(map(follows, op.args)) if op and op.code in SCALAR else value in params
+
+    return follows(extent)
+
+
 def _example(extent: Value, inner: set[Value]) -> Value:
     """Returns the constant that an extent would be if all given sizes were one large number."""
     b = Builder()
@@ -122,6 +156,8 @@ def note_choices(
             return const(b.root.params.index(source.array))
         return source.memory.chosen_param if source.dtype is buffer.dtype else None
 
+    for view, _ in _allocated(first):
+        view.memory.chosen_by = (Number(condition),)
     for buffer in first:
         p, q = (position(path.get(buffer), buffer) for path in (first, second))
         if p and q and isinstance(buffer.view, View):
@@ -193,6 +229,13 @@ def link(sources: Sources, start: int) -> bool:
         if not pairs[j][1].isdisjoint(holders[k].roots):
             is_new |= pairs[j][0].may_stand_for(pairs[k][0])
     return is_new
+
+
+def note_apart(condition: Value, sources: Sources) -> None:
+    """Records what the buffers cannot be if `condition` holds, since they then copy `sources`."""
+    for view, source in _allocated(sources):
+        others = view.memory.partners.keys() - shared_by(source)
+        view.memory.apart_if = dict.fromkeys(others, condition)
 
 
 def _holder(source: Source) -> Mutable:

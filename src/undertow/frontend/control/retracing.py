@@ -9,6 +9,7 @@ from undertow.frontend.definitions.source import LOOP_BODY, facts, repeated_read
 from undertow.frontend.values.context import Changes, Frame, Region
 from undertow.frontend.values.traced import (
     Cell,
+    GrowingList,
     Tensor,
     View,
     mutables,
@@ -36,7 +37,7 @@ def changed_cells(frame: Frame, node: ast.For | ast.While) -> Iterator[Cell]:
                 yield cell
             elif isinstance(cell.value, Tensor):
                 yield cell.value.cells[0]
-            elif name in inside.updated and not isinstance(cell.value, View):
+            elif name in inside.updated and not isinstance(cell.value, View | GrowingList):
                 yield cell
 
 

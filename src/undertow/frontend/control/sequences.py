@@ -158,7 +158,9 @@ def constant_count(items: Items) -> int:
     count = known(items.count)
     if count is None or count > _MOST_UNROLLED:
         raise Unsupported(
-            "the length of this sequence must be a small constant", "write a `for` statement"
+            "the length of this sequence must be a small constant",
+            "write a `for` statement",
+            unknowns=(items.count,),
         )
     return max(int(count), 0)
 
@@ -230,7 +232,10 @@ def zip_items(context: Context, first: Any, *rest: Any, strict: bool = False) ->
         same = numbers.truth(b, numbers.compare(b, "eq", count, counts[0]))
         numbers.check(b, same, ValueError, "the arguments of `zip` differ in length")
     count = counts[0] if strict else tensors.combine(b, "min", counts)
-    unrolled = any(column.unrolled for column in columns)
+    unrolled = any(  # A vector or matrix can also be indexed at run time.
+        column.unrolled and not (isinstance(value, Tensor) and known(count) is None)
+        for value, column in zip((first, *rest), columns, strict=True)
+    )
     lists = tuple(each for column in columns for each in column.lists)
 
     def item(k: Scalar) -> Any:

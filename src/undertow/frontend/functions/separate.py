@@ -15,7 +15,7 @@ from undertow.frontend.arrays import access
 from undertow.frontend.definitions.annotations import ConstOf
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.functions import calls, flattening
-from undertow.frontend.unsupported import Unsupported
+from undertow.frontend.unsupported import TraceAgain, Unsupported
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
@@ -49,10 +49,6 @@ Leaf = tuple[str, int]  # a parameter's name, and the position of a number or ar
 
 # These cannot make a small integer overflow.
 _BOUNDED = frozenset({"add", "sub", "sub_saturated", "neg", "min", "max"})
-
-
-class TraceAgain(Exception):
-    """A function that has been inlined so far turns out to be called at many places."""
 
 
 class _Repeated(NamedTuple):

@@ -142,6 +142,8 @@ Returned = Output | ReturnedView | Group | None
 
 # A path is the position of an argument, then an index or a field's name for each step into it.
 Path = tuple[int | str, ...]
+# An input is the integer in a slot, or with an axis, an extent of the array there.
+Input = tuple[int, int | None]
 
 
 class Signature(NamedTuple):
@@ -152,6 +154,8 @@ class Signature(NamedTuple):
     unit_axes: tuple[tuple[int, int], ...] = ()  # Each is a slot and an axis whose extent is 1.
     strided: tuple[int, ...] = ()  # These slots are not dense and C-ordered.
     captured: tuple[tuple[str, Arg], ...] = ()  # These arrays are passed after the arguments.
+    fixed: tuple[tuple[Input, int], ...] = ()  # The kernel is compiled for these values.
+    any_extent_broadcasts: bool = False  # See `UnitExtents`.
 
 
 class Traced(NamedTuple):

@@ -13,6 +13,7 @@ from undertow.frontend.definitions.func import Func
 from undertow.frontend.syntax import elementwise, methods, standard_library
 from undertow.frontend.syntax.methods import Method
 from undertow.frontend.unsupported import Unsupported
+from undertow.frontend.values import numbers
 from undertow.frontend.values.captures import MISSING
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
@@ -44,6 +45,9 @@ def read(context: Context, owner: Any, node: ast.Attribute) -> Any:
             return reshaping.transpose(context, owner)
         if name == "mT":
             return context.call(np.swapaxes, (owner, -1, -2), {})
+        if name == "nbytes":
+            sizes = (_layout(context, owner, each) for each in ("size", "itemsize"))
+            return numbers.binary(context.b, "mul", *sizes)
         if name == "flat":
             return reshaping.reshape(context, owner, -1)
         if name == "tolist":
@@ -54,6 +58,10 @@ def read(context: Context, owner: Any, node: ast.Attribute) -> Any:
             return Method(Builtin(_RENAMED.get(name, name), id), owner)
         if callable(method := getattr(np.ndarray, name, None)):
             return Method(method, owner)
+    elif methods.is_scipy_sparse(owner) and name == "dot":
+        return Method(methods.SPARSE_PRODUCT, owner)
+    elif methods.is_scipy_sparse(owner) and name == "shape" and isinstance(owner, Struct):
+        return context.call(standard_library.sparse_shape, (owner,), {})
     elif struct_arrays.is_array(owner) and name in ("shape", "ndim", "size"):
         return _layout(context, struct_arrays.columns(owner)[0], name)
     elif name in getattr(type(owner), "_fields", ()) and isinstance(owner, tuple):

@@ -23,6 +23,7 @@ from undertow.frontend.syntax import (
     standard_names,
     stores,
 )
+from undertow.frontend.syntax.methods import SPARSE_PRODUCT
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -75,6 +76,8 @@ def _array(
         rank = len(made.extents if isinstance(made, View) else tensors.shape_of(made))
         added = tuple(range(known(ndmin) - rank))
         return context.call(np.expand_dims, (made, added), {}) if added else made
+    if isinstance(object, tuple) and not object:
+        return context.call(np.zeros, (0, dtype), {})
     if isinstance(object, tuple):
         object = tuple(lists.arrays_for_sequences(context, object))
     if isinstance(object, tuple) and not any(mutables(object)):
@@ -150,6 +153,9 @@ MEANINGS: dict[str, Meaning] = {
     "atomic_cas": stores.atomic_cas,
     "atomic_exchange": stores.atomic_exchange,
     "call_by_name": library.call_by_name,
+    "sparse_product": lambda context, *operands: library.call(
+        context, SPARSE_PRODUCT, operands, {}
+    ),
     "fortran": routines.call_fortran,
     "jvp": derivatives.jvp,
     "vjp": derivatives.vjp,

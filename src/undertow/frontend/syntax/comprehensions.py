@@ -12,7 +12,7 @@ from undertow.frontend.functions.calls import Closure
 from undertow.frontend.syntax import generators
 from undertow.frontend.unsupported import Unsupported
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import UNASSIGNED, Cell, LocalList
+from undertow.frontend.values.traced import UNASSIGNED, Cell, LocalList, Number
 from undertow.ir.nodes import Const
 
 
@@ -61,7 +61,9 @@ def _unrolled(context: Context, node: generators.Comprehension, sequence: Any) -
         condition = tensors.truth(context.b, context.evaluate(test))
         if not isinstance(condition, Const):
             raise Unsupported(
-                "the `if` of a comprehension must be constant", "write a `for` statement"
+                "the `if` of a comprehension must be constant",
+                "write a `for` statement",
+                unknowns=(Number(condition),),
             )
         return bool(condition.value)
 

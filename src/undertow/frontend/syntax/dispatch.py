@@ -21,7 +21,7 @@ from undertow.frontend.functions import calls, derivatives, routines, rules, sep
 from undertow.frontend.syntax import formatting, library, methods, standard_library
 from undertow.frontend.syntax.builtins import MEANINGS
 from undertow.frontend.syntax.methods import Method
-from undertow.frontend.unsupported import Unsupported, mistyped
+from undertow.frontend.unsupported import Unsupported, dict_refusal, mistyped
 from undertow.frontend.values.context import LANGUAGE_SOURCES, Context
 from undertow.frontend.values.traced import Callback, LocalList, describe, leaves
 
@@ -30,6 +30,20 @@ _signature = functools.cache(inspect.signature)
 _NEVER_READ = {"numpy", "scipy", "numba", "jax", "torch", "undertow", *sys.stdlib_module_names}
 _STRING_METHODS = ("lower", "upper", "strip", "startswith", "endswith")
 _OWN_SOURCES = (*LANGUAGE_SOURCES, "undertow.library")  # These packages are, though.
+_BY_HAND = "write it as a function of your own, or call it on the host and pass the result"
+_INSTEAD = {
+    name: hint
+    for names, hint in {
+        "warn": "use `print` or `raise`, or return a flag and warn on the host",
+        "time perf_counter": "time the call of the kernel instead",
+        "nditer": "loop over `np.ndindex(a.shape)`",
+        "eig eigvals": "a symmetric matrix has `np.linalg.eigh` and `eigvalsh`",
+        "lu_factor lu_solve": "use `np.linalg.solve`, or `cho_factor` and `cho_solve`",
+        "StencilFunc": "write the stencil with slices, or as a loop",
+        "next iter": "write a `for` loop with a `break`",
+    }.items()
+    for name in names.split()
+}
 
 
 def call(
@@ -166,10 +180,13 @@ def _as_func(function: types.FunctionType, code: types.CodeType) -> Func:
 
 
 def _not_callable(context: Context, function: Any) -> Unsupported:
-    if not (callable(function) and hasattr(function, "__name__")):
+    if function is dict:
+        return dict_refusal()
+    if not callable(function):
         return mistyped(f"{describe(function)} cannot be called like this in a kernel")
     name = calls.written_name(context, function)
-    hint = "write it as a function of your own, or call it on the host and pass the result"
-    if "random." in name:
+    if "random" in str(getattr(function, "__module__", "")) or "random." in name:
         hint = "use `ut.random`, or draw the numbers on the host and pass them"
+    else:
+        hint = _INSTEAD.get(getattr(function, "__name__", type(function).__name__), _BY_HAND)
     return Unsupported(f"`{name}` is not part of the kernel language", hint)

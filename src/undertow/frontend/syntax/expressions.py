@@ -24,7 +24,7 @@ from undertow.frontend.syntax import (
     standard_library,
     subscripts,
 )
-from undertow.frontend.unsupported import Unsupported, mistyped
+from undertow.frontend.unsupported import Unsupported, dict_refusal, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.captures import MISSING
 from undertow.frontend.values.context import Context
@@ -71,6 +71,8 @@ def evaluate(context: Context, node: ast.expr) -> Any:
     handler = _HANDLERS.get(type(node))
     if handler is None:
         context.move_to(node.lineno)
+        if isinstance(node, ast.Dict | ast.DictComp):
+            raise dict_refusal()
         raise Unsupported(
             f"`{ast.unparse(node)}` is not part of the kernel language",
             "use numbers, tuples, vectors, structs and arrays",
@@ -310,6 +312,10 @@ def call(context: Context, node: ast.Call) -> Any:
             Closure.define(context, generators.as_function(meaning, given[0])),
             given[1:],
         )
+    match given:
+        case [ast.Starred(ast.Name() as rows)] if function is zip and not node.keywords:
+            if isinstance(items := context.evaluate(rows), GrowingList):
+                return tuple(context.call(standard_library.columns, (items,), {}))
     args, kwargs = _items(context, given), dict[str, Any]()
     for keyword in node.keywords:
         if keyword.arg is None:

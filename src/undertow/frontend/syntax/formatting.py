@@ -12,8 +12,18 @@ from undertow.frontend.arrays import access, tensors
 from undertow.frontend.unsupported import Unsupported
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import Scalar, Scoped, Struct, Tensor, View, describe, kind_of
-from undertow.ir.nodes import Value
+from undertow.frontend.values.traced import (
+    Number,
+    Scalar,
+    Scoped,
+    Struct,
+    Tensor,
+    View,
+    describe,
+    kind_of,
+    known,
+)
+from undertow.ir.nodes import Const, Value
 
 _PERCENT_FIELD = re.compile(r"%([dirs]|\d*(?:\.\d+)?[efg])")
 
@@ -60,6 +70,13 @@ def show(context: Context, value: Any, spec: str = "") -> Text:
     if isinstance(value, Text):
         return value
     return Text(access.escape(describe(value) if isinstance(value, Scoped) else str(value)))
+
+
+def plain(text: Text) -> str | Text:
+    """Returns text whose values are all constant integers as a string, which can be a key."""
+    if all(isinstance(v, Const) and v.dtype.is_integer for v in text.values):
+        return text.template.format(*(known(Number(v)) for v in text.values))
+    return text
 
 
 def formatted(context: Context, node: ast.JoinedStr) -> Text:

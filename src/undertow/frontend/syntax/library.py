@@ -180,8 +180,8 @@ def run_now(context: Context, helper: CompileTime, args: Sequence[Any]) -> Any:
 
     def constant(name: str, x: Scalar | View) -> Any:
         if known(x) is None:
-            hint = "write it out, or annotate the kernel's parameter with `ut.Const[...]`"
-            raise mistyped(f"`{name}` must be known when compiling", hint)
+            hint = "write it out, or compute it only from the kernel's integers and shapes"
+            raise mistyped(f"`{name}` must be known when compiling", hint, (x,))
         return known(x)
 
     names = _signature(helper.function).parameters

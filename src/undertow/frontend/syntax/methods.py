@@ -49,6 +49,7 @@ _COMPARISONS: dict[type, tuple[str, str]] = {
 _BUILTINS = {
     f"python_{name}": f"__{name}__" for name in "len abs complex float int bool pow round".split()
 }
+SPARSE_PRODUCT = Builtin("sparse_product", id)
 
 
 @dataclass(eq=False)
@@ -82,6 +83,10 @@ def _own_class(value: Any) -> type | None:
     if isinstance(value, Struct):
         return value.kind
     return type(value) if isinstance(value, tuple) and hasattr(value, "_fields") else None
+
+
+def is_scipy_sparse(value: Any) -> bool:
+    return class_of(value).__module__.startswith("scipy.sparse")
 
 
 def _has_source(function: Any) -> bool:
@@ -120,6 +125,12 @@ def _first_implemented(context: Context, *calls: tuple[str, Any, Any]) -> Any:
 def binary(context: Context, code: str, x: Any, y: Any) -> Any:
     """Applies an operator as the class of either operand defines it, or returns NotImplemented."""
     name = _OPERATORS.get(code, code)
+    if is_scipy_sparse(x) and code == "matmul":
+        return context.call(SPARSE_PRODUCT, (x, y), {})
+    if is_scipy_sparse(x) or is_scipy_sparse(y):
+        raise mistyped(
+            "a sparse matrix has only `matrix @ x` in a kernel", "do the rest on the host"
+        )
     value = _first_implemented(context, (name, x, y), (f"r{name}", y, x))
     if value is NotImplemented and any(isinstance(z, Struct) for z in (x, y)):
         raise mistyped(

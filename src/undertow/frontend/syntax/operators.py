@@ -45,7 +45,11 @@ def combine(context: Context, code: str, x: Any, y: Any) -> Any:
             and isinstance(items[0], Scalar)
         ):
             return lists.repeated(context, items[0], times)
-        raise mistyped("tuples have no arithmetic", "make a vector with `ut.vec(*numbers)`")
+        raise mistyped(
+            "tuples have no arithmetic",
+            "make a vector with `ut.vec(*numbers)`",
+            (times,) if code == "mul" else (),
+        )
     refuse_numpy_matrices(context, code, x, y)
     if code == "matmul":
         return context.call(Builtin("matmul", id), (x, y), {})

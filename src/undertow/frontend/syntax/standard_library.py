@@ -1,5 +1,6 @@
 """Functions of Python and its standard library, and NumPy's that take functions, as kernel code."""
 
+import copy
 import functools
 import itertools
 import operator
@@ -52,6 +53,16 @@ def replace_items(items: Any, /, **changes: Any) -> Any:
 
 def get(mapping: Any, key: Any, default: Any = None) -> Any:
     return mapping[key] if key in mapping else default
+
+
+def sparse_shape(matrix: Any) -> Any:
+    return matrix._shape
+
+
+def columns(rows: Any) -> Any:
+    """Implements `zip(*rows)`, for a list of run-time length."""
+    _require(len(rows) > 0, ValueError, "`zip(*rows)` in a kernel needs at least one row")
+    return [[row[k] for row in rows] for k in range(len(rows[0]))]
 
 
 def contains(items: Any, wanted: Any) -> Any:
@@ -190,6 +201,13 @@ def _partial(function: Any, /, *first: Any, **named: Any) -> Any:
     return lambda *rest: function(*first, *rest, **named)
 
 
+def _copy(x: Any) -> Any:
+    """Implements `copy.copy` and `copy.deepcopy`, which agree on arrays and numbers."""
+    is_plain = isinstance(x, (int, float, complex, np.generic, np.ndarray))
+    _require(is_plain, TypeError, "the module `copy` takes only arrays and numbers in a kernel")
+    return x.copy()
+
+
 def _is_scalar(element: Any) -> Any:
     return isinstance(element, (int, float, complex, str, np.generic))
 
@@ -197,6 +215,8 @@ def _is_scalar(element: Any) -> Any:
 _DEFINITIONS: dict[Any, Any] = {
     sorted: _sorted,
     map: _map,
+    copy.copy: _copy,
+    copy.deepcopy: _copy,
     filter: _filter,
     functools.reduce: _reduce,
     functools.partial: _partial,

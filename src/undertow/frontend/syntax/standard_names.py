@@ -49,7 +49,7 @@ def _numpy(name: str, context: Context, *args: Any, **kwargs: Any) -> Any:
 
 def _angle(context: Context, z: Any, deg: Any = False) -> Any:
     if known(deg) is None:
-        raise mistyped("`deg` must be known when compiling")
+        raise mistyped("`deg` must be known when compiling", unknowns=(deg,))
     radians = _numpy("phase", context, z)
     return _numpy("degrees", context, radians) if known(deg) else radians
 
@@ -207,6 +207,11 @@ _PYTHON: dict[Any, Callable[..., Any]] = {
     divmod: _divmod,
     super: methods.make_super,
     hasattr: methods.has_attribute,
+    callable: lambda context, x, /: (
+        isinstance(x, calls.Closure | methods.Method)
+        or (callable(x) or bool(methods.special(context, x, "__call__")))
+    ),
+    str: lambda context, x, /: formatting.show(context, x),
     np.issubdtype: lambda context, x, y: bool(np.issubdtype(x, y)),
     isinstance: methods.is_instance,
     type: lambda context, value, /: context.captures.constant(methods.class_of(value), "type"),

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.arrays import access
+from undertow.frontend.arrays import access, whole_arrays
 from undertow.frontend.control import list_loops, loops
 from undertow.frontend.control.branches import LONGEST_CHAIN, branch, first_true
 from undertow.frontend.control.merging import give_name
 from undertow.frontend.control.parallel import trace_parallel
 from undertow.frontend.control.sequences import Generator, Items, Parallel, items_of, unpack
 from undertow.frontend.definitions.annotations import ArrayOf
+from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.source import (
     LOOP_BODY,
     always_exits,
@@ -53,6 +54,7 @@ from undertow.frontend.values.traced import (
     Scalar,
     Struct,
     Tensor,
+    Unassigned,
     View,
     describe,
     leaves,
@@ -249,8 +251,24 @@ def _assign_optional(context: Context, node: ast.Assign) -> bool:
         case ast.Assign([ast.Name(name)], ast.Name() | ast.Call() as source):
             value = expressions.optional_value(context, source)
             context.frame.variables[name].may_be_none |= isinstance(value, MaybeAssigned)
+            if isinstance(value, Scalar) and _makes_array(context, name, source):
+                value = whole_arrays.as_array(context, value)
             _assign_variable(context, name, value)
             return True
+    return False
+
+
+def _makes_array(context: Context, name: str, source: ast.expr) -> bool:
+    """Whether `name = np.array(number)` needs an array of rank 0, which other names can change.
+
+    A variable that is also assigned elsewhere takes the number, since its paths must have one type.
+    """
+    frame = context.frame
+    is_first = isinstance(frame.variables[name].value, Unassigned)
+    match source:
+        case ast.Call(ast.Name() | ast.Attribute(ast.Name(), "array" | "asarray") as function):
+            if is_first and facts(frame.node).bound[name] == 1 and not frame.is_library:
+                return meaning_of(context.evaluate(function)) in ("array", "numpy_asarray")
     return False
 
 

@@ -25,6 +25,7 @@ from undertow.frontend.control.sequences import Items
 from undertow.frontend.definitions.source import root_name
 from undertow.frontend.definitions.vector import COMPONENTS
 from undertow.frontend.syntax import attributes, elementwise, methods
+from undertow.frontend.syntax.formatting import Text, plain
 from undertow.frontend.syntax.methods import Accessor
 from undertow.frontend.unsupported import UnassignedError, Unsupported, mistyped
 from undertow.frontend.values import numbers
@@ -37,9 +38,11 @@ from undertow.frontend.values.traced import (
     List,
     LocalList,
     MaybeAssigned,
+    Number,
     Scalar,
     Struct,
     Tensor,
+    Unusable,
     View,
     describe,
     kind_of,
@@ -197,7 +200,7 @@ def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any
         if any(isinstance(x, slice | str) for x in keys):
             raise Unsupported("`np.r_` and `np.c_` take only arrays and numbers in a kernel")
         return context.call(np.hstack if base is np.r_ else np.column_stack, (tuple(keys),), {})
-    if base is np.mgrid and all(isinstance(k, slice) for k in keys):
+    if (base is np.mgrid or base is np.ogrid) and all(isinstance(k, slice) for k in keys):
         ranges = tuple((k.start, k.stop, k.step) for k in keys)
         return context.call(base, (ranges, isinstance(key, tuple)), {})
     if hasattr(base, "__class_getitem__") and base.__module__.startswith("undertow"):
@@ -206,8 +209,11 @@ def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any
 
 
 def _entry(mapping: Dict, key: Any, name: str) -> Any:
+    key = plain(key) if isinstance(key, Text) else key
     if not isinstance(key, str | int) or key not in mapping.entries:
-        raise Unsupported(f"`{name}` can only be indexed by a constant among {[*mapping.entries]}")
+        message = f"`{name}` can only be indexed by a constant among {[*mapping.entries]}"
+        unknowns = tuple(map(Number, key.values)) if isinstance(key, Text) else (key,)
+        raise Unsupported(message, unknowns=unknowns)
     return mapping.entries[key]
 
 
@@ -225,7 +231,9 @@ def _tuple_item(context: Context, items: tuple[Any, ...], key: Any, name: str) -
         values = tensors.make(context.b, (len(items),), items)
         return tensors.read(context.b, values, (), found)  # type: ignore[arg-type]
     selector = tensors.position(context, (len(items),), 0, key, name)
-    return Cell(_choose(context, selector, items), f"{name}[...]").read()
+    if isinstance(chosen := _choose(context, selector, items), Unusable):
+        raise Unusable(chosen.reason, chosen.hint, (key,)).error(f"`{name}[...]`")
+    return chosen
 
 
 def _choose(context: Context, selector: Value, items: Sequence[Any]) -> Any:

@@ -44,6 +44,14 @@ class OpenLoop:
     not_always_assigned: set[Cell] = field(default_factory=set)
 
 
+@dataclass
+class LoopPlan:
+    """What earlier traces of a kernel have found that its loops need."""
+
+    peeled: set[ast.AST] = field(default_factory=set)  # Their first iteration is traced apart.
+    unrolled: set[ast.AST] = field(default_factory=set)  # Their counter must be a constant.
+
+
 @dataclass(eq=False)
 class Frame:
     """A func, or a function defined inside one, whose body is being traced."""
@@ -96,6 +104,8 @@ class Context(ABC):
         self.mutations = 0  # how many changes in place have been traced
         self.maybe_unassigned: set[Cell] = set()  # variables read where they may have no value
         self.loop_types: dict[Hashable, Any] = {}  # what each loop carried when it was last traced
+        self.loop_plan = LoopPlan()
+        self.counters: dict[Value, tuple[ast.AST, Value]] = {}  # Each has its loop, and the count.
         self.callees: dict[Hashable, Any] = {}
         self.memories: dict[Value, Memory] = {}
         self.is_matrix: dict[Memory, bool] = {}  # whether each array argument is an `np.matrix`
@@ -113,7 +123,7 @@ class Context(ABC):
         other = type(self)(builder, self.captures)
         other.site, other.checked, other.callees = site, checked, self.callees
         other.unit_extents, other.strided_arrays = self.unit_extents, self.strided_arrays
-        other.is_matrix = self.is_matrix
+        other.is_matrix, other.loop_plan = self.is_matrix, self.loop_plan
         return other
 
     @abstractmethod

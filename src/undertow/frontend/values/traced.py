@@ -12,6 +12,7 @@ an object makes its aliases, and its other names, `Unusable`. A program is refus
 reads one of them.
 """
 
+import ast
 import itertools
 import math
 import types
@@ -103,11 +104,13 @@ class LocalList(List):
 class Unusable:
     """A stand-in for a value that may not be read. `reason` continues the sentence "`x` ..."."""
 
-    def __init__(self, reason: str, hint: str | None = None) -> None:
-        self.reason, self.hint = reason, hint
+    def __init__(
+        self, reason: str, hint: str | None = None, unknowns: tuple[Any, ...] = ()
+    ) -> None:
+        self.reason, self.hint, self.unknowns = reason, hint, unknowns
 
     def error(self, subject: str) -> Unsupported:
-        return Unsupported(f"{subject} {self.reason}", self.hint)
+        return Unsupported(f"{subject} {self.reason}", self.hint, unknowns=self.unknowns)
 
 
 class Unassigned(Unusable):
@@ -218,6 +221,10 @@ class Memory(Mutable):
         # If this is a copy of one of several parameters, `chosen_param` is that one's position.
         self.chosen_param: Value | None = None
         self.partners: dict[Mutable, None] = {}
+        # Where its condition holds, one of these partners is certain to be another array.
+        self.apart_if: dict[Mutable, Value] = {}
+        self.chosen_by: tuple[Number, ...] = ()  # This is the test of the branch that fills it.
+        self.loop: ast.AST | None = None  # This loop is being traced, and carries the array.
         self.writes = 0
         # If the array is `Chosen`, these are the others that it may be. Each has it in `choices`.
         self.originals: list[Memory] = [self]

@@ -74,9 +74,12 @@ class UnitExtents:
 
     `axes` are those of the arguments in this call. A kernel is first traced with none. Only if that
     trace consults them is it traced again for a call that has some.
+
+    With `may_be_any`, every other extent is tested at run time, which is slower.
     """
 
     axes: frozenset[tuple[Value, int]] = frozenset()  # Each is a parameter and an axis.
+    may_be_any: bool = False
     # These are the extents of slices such as `k : k + 1`, which are 0 if they are cut short.
     of_slices: set[Value] = field(default_factory=set)
     was_consulted: bool = False

@@ -14,9 +14,9 @@ from undertow.frontend.hooks import hooks
 Definition = Callable[..., Any]
 Defined = TypeVar("Defined", bound=Definition)
 
-_SOURCES = """calculus contractions creation decompositions elementwise factorisations
-floats fourier integers least_squares norms order products reductions shapes solvers
-sorting statistics""".split()
+_SOURCES = """banded calculus contractions creation decompositions derived_linalg distances editing
+elementwise factorisations filters floats fourier integers least_squares norms order products
+reductions shapes solvers sorting special statistics""".split()
 _NAMESPACES = {
     "numpy": "np",
     "numpy.linalg": "np.linalg",
@@ -24,8 +24,12 @@ _NAMESPACES = {
     "math": "math",
     "cmath": "cmath",
     "scipy.fft": "np.fft",
-    "scipy.special": "scipy.special",
-    "scipy.linalg": "scipy.linalg",
+    "numpy.lib.stride_tricks": "np.lib.stride_tricks",
+    "numpy.polynomial.legendre": "np.polynomial.legendre",
+    **{
+        f"scipy.{name}": f"scipy.{name}"
+        for name in "special linalg integrate ndimage signal spatial.distance".split()
+    },
 }
 # These methods of arrays take the same arguments as the functions of the same name.
 METHODS = """all any argmax argmin argsort clip cumprod cumsum diagonal dot max mean
@@ -57,8 +61,8 @@ def definition_of(name: str) -> Definition:
 
 def name_of(function: Any) -> str | None:
     """Returns the name under which a function of NumPy, SciPy or `math` would be defined."""
-    if function is np.mgrid:
-        return "np.mgrid"
+    if function is np.mgrid or function is np.ogrid:
+        return "np.mgrid" if function is np.mgrid else "np.ogrid"
     if isinstance(function, Builtin):
         return f"ut.{function.name}"
     name = getattr(function, "__name__", None)
@@ -68,6 +72,8 @@ def name_of(function: Any) -> str | None:
         return f"ndarray.{name}"
     if isinstance(getattr(function, "__self__", None), np.ufunc):
         return f"ufunc.{name}"
+    if type(getattr(function, "__self__", None)).__name__ == "norm_gen":
+        return f"scipy.stats.norm.{name}"
     for module, prefix in _NAMESPACES.items():
         if module in sys.modules and vars(sys.modules[module]).get(name) is function:
             return f"{prefix}.{name}"

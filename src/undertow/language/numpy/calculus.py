@@ -1,5 +1,6 @@
 """Differences, integrals and polynomials of sampled functions."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -67,13 +68,42 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> An
     return tuple(slopes) if len(axes) > 1 else slopes[0]
 
 
-@implements("np.trapezoid")
+@implements("np.trapezoid", "scipy.integrate.trapezoid")
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
+    return np.sum(_trapezoids(y, x, dx, axis), -1)
+
+
+def _trapezoids(y: Any, x: Any, dx: Any, axis: Any) -> Any:
+    """Returns the area over each interval, along the last axis."""
     y = as_array(y)
     lines = np.moveaxis(y, one_axis(axis, y.ndim), -1)
     if x is not None:
         dx = np.diff(x if np.ndim(x) == 1 else np.moveaxis(x, axis, -1))
-    return np.sum(dx * (lines[..., 1:] + lines[..., :-1]) / 2.0, -1)
+    return dx * (lines[..., 1:] + lines[..., :-1]) / 2.0
+
+
+@implements("scipy.integrate.cumulative_trapezoid")
+def cumulative_trapezoid(
+    y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1, initial: Any = None
+) -> Any:
+    totals = np.cumsum(_trapezoids(y, x, dx, axis), -1)
+    if initial is not None:
+        require(initial == 0, ValueError, "`initial` must be 0 or None")
+        totals = np.insert(totals, 0, 0, -1)
+    return np.moveaxis(totals, -1, axis).copy()
+
+
+@implements("np.unwrap")
+def unwrap(p: Any, *, axis: Any = -1, period: Any = math.tau) -> Any:
+    p = as_array(p)
+    require(
+        (p.dtype(0) * period).dtype.kind == "f", TypeError, "`np.unwrap` in a kernel takes floats"
+    )
+    steps, half = np.diff(p, axis=axis), period / 2
+    wrapped = (steps + half) % period - half
+    wrapped = np.where((wrapped == -half) & (steps > 0), half, wrapped)
+    corrections = np.where(abs(steps) < half, 0, wrapped - steps)
+    return p + np.insert(np.cumsum(corrections, axis), 0, 0, axis)
 
 
 @implements("np.polyval")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from undertow.frontend.definitions.routine import CompileTime
 from undertow.language.elementwise import where
 from undertow.language.intrinsics import require, rounded_product
 from undertow.language.numpy import implements
@@ -12,15 +13,19 @@ from undertow.language.numpy.primitives import (
     Shape,
     as_array,
     as_view,
+    broadcast_shapes,
     common_dtype,
     constant,
     for_each,
     generate,
     is_inexact,
+    is_tuple,
     item,
     merge_axes,
     named_dtype,
     put,
+    replaced,
+    require_equal,
     stretch,
 )
 
@@ -79,19 +84,23 @@ def linspace(
     retstep: Any = False,
     dtype: Any = None,
 ) -> Any:
-    require(start.ndim + stop.ndim == 0, TypeError, "`np.linspace` in a kernel takes numbers")
+    start, stop = [np.array(x) if is_tuple(x) else x for x in (start, stop)]
     working = ((start + stop) * 1.0).dtype
-    dtype = named_dtype(dtype, working)
+    dtype, shape = named_dtype(dtype, working), broadcast_shapes(start.shape, stop.shape)
     first, last = working(start), working(stop)
     intervals = num - 1 if endpoint else num
     step = (last - first) / max(intervals, 1)
 
     def point(index: Shape) -> Any:
+        low, high, gap = [
+            item(stretch(as_array(x), shape), index[1:]) if shape else x
+            for x in (first, last, step)
+        ]
         is_last = (index[0] == intervals) & (intervals > 0)
-        x = where(is_last, last, _unfused_product(working(index[0]), step) + first)
+        x = where(is_last, high, _unfused_product(working(index[0]), gap) + low)
         return x if is_inexact(dtype) else np.floor(x)
 
-    points = _filled((num,), dtype, point)
+    points = _filled((num, *shape), dtype, point)
     return (points, where(intervals > 0, step, math.nan)) if constant(retstep) else points
 
 
@@ -142,7 +151,7 @@ def triu(m: Any, k: Any = 0) -> Any:
 
 
 @implements("np.meshgrid")
-def meshgrid(*xi: Any, indexing: Any = "xy") -> Any:
+def meshgrid(*xi: Any, indexing: Any = "xy", sparse: Any = False) -> Any:
     require(indexing in ("xy", "ij"), ValueError, '`indexing` must be "xy" or "ij"')
     lines = [as_array(as_array(x).reshape(-1)) for x in xi]
     swaps = indexing == "xy" and len(lines) > 1
@@ -150,19 +159,64 @@ def meshgrid(*xi: Any, indexing: Any = "xy") -> Any:
     shape = tuple([len(lines[k]) for k in axes])
 
     def grid(line: Any, axis: int) -> Any:
-        return generate(shape, lambda index: item(line, (index[axis],)))
+        own = replaced((1,) * len(shape), axis, len(line)) if constant(sparse) else shape
+        return generate(own, lambda index: item(line, (index[axis],)))
 
     return tuple([grid(line, axis) for line, axis in zip(lines, axes, strict=True)])
 
 
+def _grid_lines(ranges: Any) -> Any:
+    """The frontend passes the start, stop and step of each slice. An imaginary step is a count."""
+
+    def line(start: Any, stop: Any, step: Any) -> Any:
+        if isinstance(step, complex):
+            return linspace(start, stop, int(abs(step)))
+        return arange(start, stop, step)
+
+    lines = [line(0 if p is None else p, q, 1 if step is None else step) for p, q, step in ranges]
+    return [x.astype(common_dtype(*lines)) for x in lines]
+
+
 @implements("np.mgrid")
 def mgrid(ranges: Any, is_stacked: bool) -> Any:
-    """The frontend passes the start, stop and step of each slice."""
-    lines = [
-        np.arange(0 if start is None else start, stop, 1 if step is None else step)
-        for start, stop, step in ranges
-    ]
+    lines = _grid_lines(ranges)
     return np.stack(meshgrid(*lines, indexing="ij")) if is_stacked else lines[0]
+
+
+@implements("np.ogrid")
+def ogrid(ranges: Any, is_several: bool) -> Any:
+    lines = _grid_lines(ranges)
+    return meshgrid(*lines, indexing="ij", sparse=True) if is_several else lines[0]
+
+
+@implements("np.fromiter")
+def fromiter(iter: Any, dtype: Any, count: Any = -1) -> Any:
+    items = as_array(np.array(list(iter), dtype))
+    require(count <= len(items), ValueError, f"there are only {len(items)} items, not {count}")
+    return items[: where(count < 0, len(items), count)]
+
+
+@implements("np.result_type")
+def result_type(*operands: Any) -> Any:
+    total: Any = np.bool_(False)
+    for x in operands:
+        if isinstance(x, np.ndarray):
+            x = x.dtype(0)
+        total = total + (
+            x if np.isscalar(x) and not isinstance(x, str) else named_dtype(x, None)(0)
+        )
+    return total.dtype
+
+
+@CompileTime
+def _gauss_legendre(deg: int) -> Any:
+    return tuple(tuple(x.tolist()) for x in np.polynomial.legendre.leggauss(deg))
+
+
+@implements("np.polynomial.legendre.leggauss")
+def leggauss(deg: Any) -> Any:
+    points, weights = _gauss_legendre(deg)
+    return np.array(points), np.array(weights)
 
 
 @implements("np.logspace")
@@ -201,6 +255,24 @@ def triu_indices(n: Any, k: Any = 0, m: Any = None) -> Any:
 @implements("np.diag_indices")
 def diag_indices(n: Any) -> Any:
     return (np.arange(n),) * 2
+
+
+@implements("np.diag_indices_from")
+def diag_indices_from(arr: Any) -> Any:
+    require_equal(arr.shape[1:], arr.shape[:-1], f"the extents of shape {arr.shape} differ")
+    return (np.arange(len(arr)),) * arr.ndim
+
+
+@implements("np.tril_indices_from")
+def tril_indices_from(arr: Any, k: Any = 0) -> Any:
+    rows, columns = arr.shape
+    return tril_indices(rows, k, columns)
+
+
+@implements("np.triu_indices_from")
+def triu_indices_from(arr: Any, k: Any = 0) -> Any:
+    rows, columns = arr.shape
+    return triu_indices(rows, k, columns)
 
 
 def _cosine_window(count: Any, constant_term: float, first: float, second: float = 0.0) -> Any:

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from undertow.frontend.definitions.func import func, jvp_of
-from undertow.language.elementwise import detach, erf, exp, lgamma, log, log1p, sigmoid, sqrt, where
+from undertow.language.elementwise import detach, exp, log, log1p, sqrt, where
 from undertow.language.intrinsics import copysign, require
 from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
@@ -137,7 +136,7 @@ def _arccosh(x: Any) -> Any:
     return dtype(log1p(excess + sqrt(excess) * sqrt(excess + 2)))
 
 
-def _arctanh(x: Any) -> Any:
+def arctanh(x: Any) -> Any:
     if is_complex(x):
         return _swapped(np.arctan(_swapped(x)))
     x = as_float(x)
@@ -148,45 +147,6 @@ def _logaddexp(x: Any, y: Any) -> Any:
     high, low = where(x > y, x, y), where(x > y, y, x)
     high, low = as_float(high), as_float(low)
     return high if np.isinf(high) and high == low else high + log1p(exp(low - high))
-
-
-@func
-def _erfc(x: Any) -> Any:
-    """In the tail, where `1 - erf(x)` cancels, it sums a continued fraction."""
-    if not x > 1.5:
-        return 1 - erf(x)
-    tail = x
-    for k in range(100, 0, -1):
-        tail = x + 0.5 * k / tail
-    return exp(-x * x) / (math.sqrt(math.pi) * tail)
-
-
-@jvp_of(_erfc)
-def _(x: Any, x_tan: Any) -> Any:
-    return _erfc(x), -2 / math.sqrt(math.pi) * exp(-x * x) * x_tan
-
-
-def _gamma(x: Any) -> Any:
-    """It moves `x` between 1 and 2 first, since `exp(lgamma(x))` is accurate only there."""
-    if x < 0 and x == np.floor(x):
-        return np.float64(math.nan)
-    product, rest = np.float64(1), x
-    while rest >= 2 and product < math.inf:
-        rest -= 1
-        product *= rest
-    while rest < 1 and product != 0:
-        product /= rest
-        rest += 1
-    return product * exp(lgamma(rest)) if product != 0 else product
-
-
-def _logit(x: Any) -> Any:
-    return 2 * _arctanh(2 * x - 1) if 0.25 < x < 0.75 else log(x / (1 - x))
-
-
-def _in_float64(f: Any) -> Any:
-    """Returns `f` with SciPy's dtypes: float32 stays, and everything else becomes float64."""
-    return lambda x: (np.float32 if x.dtype == np.float32 else np.float64)(f(np.float64(x)))
 
 
 def _reciprocal(x: Any) -> Any:
@@ -216,19 +176,13 @@ _UFUNCS: dict[str, Any] = {
     "np.heaviside": lambda x, y: as_float(where(x == 0, y, np.maximum(np.sign(x), 0))),
     "np.arcsinh": _arcsinh,
     "np.arccosh": _arccosh,
-    "np.arctanh": _arctanh,
+    "np.arctanh": arctanh,
     "np.logaddexp": _logaddexp,
     "np.logaddexp2": lambda x, y: _logaddexp(x * math.log(2), y * math.log(2)) / math.log(2),
-    "scipy.special.gamma": _in_float64(_gamma),
-    "scipy.special.erf": _in_float64(erf),
-    "scipy.special.erfc": _in_float64(_erfc),
-    "scipy.special.expit": _in_float64(sigmoid),
-    "scipy.special.logit": _in_float64(_logit),
-    "scipy.special.gammaln": _in_float64(lambda x: where(np.isinf(x), x, lgamma(x))),
 }
 
 
-def _on_python_float(f: Any) -> Any:
+def on_python_float(f: Any) -> Any:
     return lambda x: float(f(np.float64(float(x))))
 
 
@@ -236,12 +190,12 @@ def _on_python_complex(f: Any) -> Any:
     return lambda z: complex(f(np.complex128(z)))
 
 
-_MATH = {"asinh": _arcsinh, "acosh": _arccosh, "atanh": _arctanh, "erfc": _erfc, "gamma": _gamma}
+_MATH = {"asinh": _arcsinh, "acosh": _arccosh, "atanh": arctanh}
 
 for _name, _definition in _UFUNCS.items():
     implements(_name)(_definition)
 for _name, _definition in _MATH.items():
-    implements(f"math.{_name}")(_on_python_float(_definition))
+    implements(f"math.{_name}")(on_python_float(_definition))
 for _name in ("asinh", "acosh", "atanh"):
     implements(f"cmath.{_name}")(_on_python_complex(_MATH[_name]))
 

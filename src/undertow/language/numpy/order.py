@@ -149,7 +149,9 @@ def _even_edges(a: Any, count: Any, bounds: Any) -> Any:
 
 
 @implements("np.histogram")
-def histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None) -> Any:
+def histogram(
+    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> Any:
     if weights is not None:
         require_equal(np.shape(a), np.shape(weights), "the weights and the values differ in shape")
         weights, _ = flat_unless(weights, None)
@@ -176,7 +178,10 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None)
         return where(x <= item(edges, (count,)), k, -1)
 
     dtype = np.int64 if weights is None else weights.dtype
-    return _bin_totals(count, len(a), weights, dtype, bin_of), edges
+    totals = _bin_totals(count, len(a), weights, dtype, bin_of)
+    return totals / np.float64(np.diff(edges)) / np.sum(totals) if constant(
+        density
+    ) else totals, edges
 
 
 @implements("np.argwhere")
@@ -189,6 +194,17 @@ def unravel_index(indices: Any, shape: Any) -> Any:
     is_inside = np.all((indices >= 0) & (indices < math.prod(shape)))
     require(is_inside, ValueError, f"an index is out of bounds for shape {shape}")
     return _unravelled(np.int64(indices), shape)
+
+
+@implements("np.ravel_multi_index")
+def ravel_multi_index(multi_index: Any, dims: Any) -> Any:
+    require(len(multi_index) == len(dims), ValueError, f"shape {dims} needs an index for each axis")
+    total = np.int64(0)
+    for axis, n in enumerate(dims):
+        k = np.array(multi_index[axis], np.int64)
+        require(np.all((k >= 0) & (k < n)), ValueError, f"an index is out of bounds for {dims}")
+        total = total * n + k
+    return total
 
 
 @implements("np.digitize")

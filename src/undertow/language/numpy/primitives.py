@@ -40,6 +40,8 @@ broadcast_shapes = _primitive("broadcast_shapes")
 stretch = _primitive("stretch")
 # `merge_axes(a, places)` returns a view with axis `k` at `places[k]`. Axes may share a place.
 merge_axes = _primitive("merge_axes")
+# `slide(a, axis, width)` returns a view with a last axis that runs over each window along `axis`.
+slide = _primitive("slide")
 # `fortran("blas.gemm", *arguments, writes=arrays)` calls BLAS or LAPACK, inside a `Routine`.
 fortran = _primitive("fortran")
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from undertow.frontend.definitions.routine import CompileTime
-from undertow.language.elementwise import detach, isfinite, where
+from undertow.language.elementwise import detach, where
 from undertow.language.intrinsics import require
 from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
@@ -15,7 +15,6 @@ from undertow.language.numpy.primitives import (
     constant,
     delivered,
     flat_unless,
-    float_dtype,
     fold,
     for_each,
     generate,
@@ -305,19 +304,3 @@ def reduce_by(
         return running
 
     return delivered(reduce(a, axis, keepdims, combine), out)
-
-
-@implements("scipy.special.logsumexp")
-def logsumexp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    a = as_array(a)
-    largest = folded("max", as_array(detach(a)), axis, float_dtype(a.dtype), True)
-    shift = where(isfinite(largest), largest, 0)
-    terms = np.exp(a - shift)
-    return np.log(sum_(terms, axis, keepdims=keepdims)) + sum_(shift, axis, keepdims=keepdims)
-
-
-@implements("scipy.special.softmax")
-def softmax(x: Any, axis: Any = None) -> Any:
-    x = as_array(x)
-    terms = np.exp(x - folded("max", x, axis, float_dtype(x.dtype), True))
-    return terms / sum_(terms, axis, keepdims=True)

@@ -12,6 +12,8 @@ from undertow.language.numpy.primitives import (
     Shape,
     as_array,
     as_tuple,
+    as_view,
+    broadcast_shapes,
     common_dtype,
     constant,
     copied,
@@ -30,6 +32,7 @@ from undertow.language.numpy.primitives import (
     replaced,
     require_equal,
     require_rank,
+    slide,
     some_axes,
     unroll_if_short,
 )
@@ -65,8 +68,8 @@ def only_item(a: Any) -> Any:
 
 
 @implements("np.ravel")
-def ravel(a: Any) -> Any:
-    return _viewable(a).ravel()
+def ravel(a: Any, order: Any = "C") -> Any:
+    return _viewable(a).ravel(order)
 
 
 @implements("np.swapaxes")
@@ -204,19 +207,70 @@ def append(arr: Any, values: Any, axis: Any = None) -> Any:
     return concatenate((arr, values), axis)
 
 
-@implements("np.split")
-def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
+@implements("np.array_split")
+def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
     a = _viewable(ary)
     axis = one_axis(axis, a.ndim)
-    if is_tuple(indices_or_sections):
-        bounds = (0, *indices_or_sections, a.shape[axis])
-    else:
-        count = constant(indices_or_sections)
-        is_even = count > 0 and a.shape[axis] % count == 0
-        require(is_even, ValueError, f"cannot split {a.shape[axis]} items in {count} equal parts")
-        bounds = tuple([k * (a.shape[axis] // count) for k in range(count + 1)])
+    if not np.isscalar(indices_or_sections):
+        return _parts(a, axis, (0, *indices_or_sections, a.shape[axis]))
+    count = constant(indices_or_sections)
+    require(count > 0, ValueError, "the number of parts must be positive")
+    size, longer = divmod(a.shape[axis], count)
+    return _parts(a, axis, [k * size + min(k, longer) for k in range(count + 1)])
+
+
+@implements("np.split")
+def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
+    if not np.isscalar(indices_or_sections):
+        return array_split(ary, indices_or_sections, axis)
+    a, count = _viewable(ary), constant(indices_or_sections)
+    axis = one_axis(axis, a.ndim)
+    is_even = count > 0 and a.shape[axis] % count == 0
+    require(is_even, ValueError, f"cannot split {a.shape[axis]} items in {count} equal parts")
+    return _parts(a, axis, [k * (a.shape[axis] // count) for k in range(count + 1)])
+
+
+def _parts(a: Any, axis: int, bounds: Any) -> Any:
     moved = swapaxes(a, 0, axis)
     return [swapaxes(moved[bounds[k] : bounds[k + 1]], 0, axis) for k in range(len(bounds) - 1)]
+
+
+@implements("np.hsplit")
+def hsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return split(ary, indices_or_sections, min(np.ndim(ary) - 1, 1))
+
+
+@implements("np.vsplit")
+def vsplit(ary: Any, indices_or_sections: Any) -> Any:
+    require(np.ndim(ary) > 1, ValueError, "`np.vsplit` takes an array of rank 2 or more")
+    return split(ary, indices_or_sections)
+
+
+@implements("np.rot90")
+def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
+    m = _viewable(m)
+    first, second = some_axes(axes, m.ndim)
+    for _ in unrolled(constant(k % 4)):
+        m = swapaxes(flip(m, second), first, second)
+    return m
+
+
+@implements("np.broadcast_arrays")
+def broadcast_arrays(*args: Any) -> Any:
+    common = broadcast_shapes(*[np.shape(a) for a in args])
+    return tuple([np.broadcast_to(a, common) for a in args])
+
+
+@implements("np.lib.stride_tricks.sliding_window_view")
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    x, widths = as_view(x), as_tuple(window_shape)
+    axes = [one_axis(k, x.ndim) for k in (range(x.ndim) if axis is None else as_tuple(axis))]
+    require(len(axes) == len(widths), ValueError, "a window needs a width for each of its axes")
+    for k, width in zip(axes, widths, strict=True):
+        fits = (width >= 0) & (width <= x.shape[k])
+        require(fits, ValueError, f"a window of {width} does not fit in {x.shape[k]} items")
+        x = slide(x, k, width)
+    return x
 
 
 @implements("np.roll")
@@ -369,9 +423,15 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
 
 
 @implements("np.diff")
-def diff(a: Any, n: Any = 1, axis: Any = -1) -> Any:
+def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Any:
     a = as_array(a)
     axis = one_axis(axis, a.ndim)
+    if constant(n) and not (prepend is None and append is None):
+        edge = replaced(a.shape, axis, 1)
+        parts = [
+            x if np.ndim(x) else np.full(edge, x) for x in (prepend, a, append) if x is not None
+        ]
+        a = as_array(concatenate(parts, axis))
     require(n >= 0, ValueError, "the order of `np.diff` must not be negative")
     subtract = np.not_equal if a.dtype.kind == "b" else np.subtract
     for _ in unrolled(constant(n)):

@@ -164,6 +164,24 @@ def sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = Non
     a[...] = sort(a, one_axis(axis, a.ndim))
 
 
+def _require_rank_in_bounds(a: Any, kth: Any, axis: Any) -> None:
+    n = np.size(a, axis)
+    is_inside = np.all((np.array(kth) >= -n) & (np.array(kth) < n))
+    require(is_inside, ValueError, f"`kth` is out of bounds for size {n}")
+
+
+@implements("np.partition")
+def partition(a: Any, kth: Any, axis: Any = -1) -> Any:
+    _require_rank_in_bounds(a, kth, axis)
+    return sort(a, axis)
+
+
+@implements("np.argpartition")
+def argpartition(a: Any, kth: Any, axis: Any = -1) -> Any:
+    _require_rank_in_bounds(a, kth, axis)
+    return argsort(a, axis)
+
+
 @implements("np.median")
 def median(a: Any, axis: Any = None) -> Any:
     a, axis = flat_unless(a, axis)

@@ -242,9 +242,9 @@ class Array:
             raise DifferentiationError(
                 f"{route} would lose the derivative of a value that is being differentiated",
                 users_line(),
-                "to store it, make the array with ut.zeros and not with NumPy; to compute with it, "
-                "use ut's functions, a @ut.kernel, or a @ut.custom function with a rule; if its "
-                "derivative is meant to be 0, call ut.detach first",
+                "a @ut.kernel compiles NumPy code as it is; outside one, make the array with "
+                "ut.zeros, or write a @ut.custom function with a rule; if its derivative is meant "
+                "to be 0, call ut.detach first",
             )
         return self._span
 

@@ -10,8 +10,10 @@ from undertow import frontend
 from undertow.errors import CompileError, is_library_file, users_line
 from undertow.frontend.definitions.annotations import ConstOf
 from undertow.frontend.definitions.func import Func
-from undertow.frontend.functions.signature import ArrayOutputs, Path, Returned, Signature
+from undertow.frontend.functions.signature import ArrayOutputs, Input, Path, Returned, Signature
+from undertow.frontend.functions.specialising import NeedsValues
 from undertow.frontend.hooks import hooks
+from undertow.frontend.unsupported import BroadcastError
 from undertow.frontend.values.captures import Captures, NeedsBinding
 from undertow.ir.printer import show
 from undertow.runtime import profiling
@@ -46,6 +48,7 @@ class _Plan(NamedTuple):
     broadcasts: bool
     reshapes: bool
     captured: tuple[Any, ...]  # These arrays are passed after the arguments.
+    signature: Signature
 
 
 class Launcher:
@@ -62,6 +65,7 @@ class Launcher:
         self._arity = len(parameters) if positional else -1
         self._plans: dict[Signature, _Plan] = {}
         self._plans_by_key: dict[tuple[Any, ...], _Plan] = {}
+        self._needs: dict[Signature, tuple[Input, ...]] = {}  # These inputs must be fixed too.
         self._direct: DirectLaunches | None = None
         self._extras = Extras()
         self._constants: frozenset[int] | None = None  # Annotations are resolved at the first call.
@@ -100,13 +104,16 @@ class Launcher:
         plan = self._plans_by_key.get(hashable_key := tuple(key))
         if plan is None or not plan.captures.is_current():
             return self._call_bound(args, hashable_key, slots)
+        for source, value in plan.signature.fixed:
+            if _value_of(source, slots) != value:
+                return self._call_bound(args, hashable_key, slots)
         for k in plan.writes:
             if not slots[k].writeable:
                 return self._call_bound(args, None, slots)
         if plan.returned is not None:
-            return _run(plan, slots)
+            return self._run(plan, slots)
         launch(plan.program, slots)
-        if signature and not (is_aliased or plan.program.takes_complex):
+        if signature and not (is_aliased or plan.program.takes_complex or plan.signature.fixed):
             self._add_direct(signature, plan, args, slots)
         elif not (self._direct or constants or live) and settings.options.is_native:
             self._direct = DirectLaunches(Array)
@@ -146,13 +153,23 @@ class Launcher:
             self._plans_by_key[key] = plan
         try:
             if not plan.assigned:
-                return _run(plan, binding.slots)
+                return self._run(plan, binding.slots)
             targets = fields.owners(args, plan.assigned, binding.owners, plan.captures)
-            result, *values = _run(plan, binding.slots)
+            result, *values = self._run(plan, binding.slots)
             fields.assign(targets, values)
             return result
         finally:
             binding.finish(plan.writes)
+
+    def _run(self, plan: _Plan, slots: list[Any]) -> Any:
+        """A kernel that writes no argument can start again, if an extent of 1 took it unawares."""
+        try:
+            return _run(plan, slots)
+        except BroadcastError:
+            if plan.writes:
+                raise
+        signature = plan.signature._replace(any_extent_broadcasts=True)
+        return _run(self._plan_for_values(signature, plan.captured, slots), slots)
 
     def bind(self, args: tuple[Any, ...]) -> tuple[Binding, _Plan]:
         """Binds the arguments, with the captured arrays and attributes that tracing asks for."""
@@ -165,15 +182,29 @@ class Launcher:
                 extras = extras._replace(arrays=())  # Their names may now hold other arrays.
                 continue
             try:
-                plan = self._plan(signature, captured)
+                plan = self._plan_for_values(signature, captured, binding.slots)
                 # Each more exact trace may take other paths, and so consult more.
                 while (exact := _as_exact_as_needed(signature, plan, binding)) != signature:
-                    signature, plan = exact, self._plan(exact, captured)
+                    signature, plan = exact, self._plan_for_values(exact, captured, binding.slots)
             except NeedsBinding as missing:
                 extras = _extended(extras, missing)
             else:
                 self._extras = extras
                 return binding, plan
+
+    def _plan_for_values(
+        self, signature: Signature, captured: tuple[Any, ...], slots: Slots
+    ) -> _Plan:
+        """Returns a plan for `signature`, with as many inputs fixed as its traces ask for."""
+        while True:
+            if inputs := self._needs.get(signature):
+                values = tuple([(source, _value_of(source, slots)) for source in inputs])
+                signature = signature._replace(fixed=signature.fixed + values)
+                continue
+            try:
+                return self._plan(signature, captured)
+            except NeedsValues as missing:
+                self._needs[signature] = missing.inputs
 
     def _plan(self, signature: Signature, captured: tuple[Any, ...]) -> _Plan:
         def suits(plan: _Plan) -> bool:
@@ -205,6 +236,7 @@ class Launcher:
                 traced.broadcasts,
                 traced.reshapes,
                 captured,
+                signature,
             )
             self._plans[signature] = plan
             return plan
@@ -238,6 +270,11 @@ def _as_exact_as_needed(signature: Signature, plan: _Plan, binding: Binding) -> 
     if plan.broadcasts:
         signature = signature._replace(unit_axes=binding.unit_axes())
     return signature._replace(strided=binding.strided_slots()) if plan.reshapes else signature
+
+
+def _value_of(source: Input, slots: Slots) -> Any:
+    slot, axis = source
+    return slots[slot] if axis is None else slots[slot].shape[axis]
 
 
 def _extended(extras: Extras, missing: NeedsBinding) -> Extras:

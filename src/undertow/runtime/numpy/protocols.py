@@ -263,7 +263,8 @@ def _array_function(
             return _SHORTCUTS[f](*args, **kwargs)
         if f in _VIEWS and args and args[0] is self and not list(_arrays_in(args[1:])):
             return _view(f, self._span, *args[1:], **kwargs)
-    return _by_definition(f, f.__name__, args, kwargs)
+    name = f"{f.__module__}.{f.__name__}".removeprefix("numpy.")
+    return _by_definition(f, name, args, kwargs)
 
 
 def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:

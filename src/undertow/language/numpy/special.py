@@ -1,0 +1,135 @@
+"""SciPy's special functions, and its normal distribution."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from undertow.frontend.definitions.func import func, jvp_of
+from undertow.language.elementwise import (
+    detach,
+    erf,
+    exp,
+    isfinite,
+    lgamma,
+    log,
+    log1p,
+    sigmoid,
+    where,
+)
+from undertow.language.numpy import implements
+from undertow.language.numpy.elementwise import arctanh, on_python_float
+from undertow.language.numpy.primitives import as_array, float_dtype, map_elements
+from undertow.language.numpy.reductions import folded, sum_
+
+
+@func
+def _erfc(x: Any) -> Any:
+    """In the tail, where `1 - erf(x)` cancels, it sums a continued fraction."""
+    if not x > 1.5:
+        return 1 - erf(x)
+    tail = x
+    for k in range(100, 0, -1):
+        tail = x + 0.5 * k / tail
+    return exp(-x * x) / (math.sqrt(math.pi) * tail)
+
+
+@jvp_of(_erfc)
+def _(x: Any, x_tan: Any) -> Any:
+    return _erfc(x), -2 / math.sqrt(math.pi) * exp(-x * x) * x_tan
+
+
+def _gamma(x: Any) -> Any:
+    """It moves `x` between 1 and 2 first, since `exp(lgamma(x))` is accurate only there."""
+    if x < 0 and x == np.floor(x):
+        return np.float64(math.nan)
+    product, rest = np.float64(1), x
+    while rest >= 2 and product < math.inf:
+        rest -= 1
+        product *= rest
+    while rest < 1 and product != 0:
+        product /= rest
+        rest += 1
+    return product * exp(lgamma(rest)) if product != 0 else product
+
+
+def _logit(x: Any) -> Any:
+    return 2 * arctanh(2 * x - 1) if 0.25 < x < 0.75 else log(x / (1 - x))
+
+
+def _normal_cdf(x: Any) -> Any:
+    return _erfc(-x / math.sqrt(2)) / 2
+
+
+def _log_expit(x: Any) -> Any:
+    return x - log1p(exp(x)) if x < 0 else -log1p(exp(-x))
+
+
+def _xlogy(x: Any, y: Any) -> Any:
+    dtype = (x * y * 1.0).dtype
+    return dtype(0 if x == 0 and not 0 < y < math.inf and y == y else x * log(dtype(y)))
+
+
+def _in_float64(f: Any) -> Any:
+    """Returns `f` with SciPy's dtypes: float32 stays, and everything else becomes float64."""
+    return lambda x: (np.float32 if x.dtype == np.float32 else np.float64)(f(np.float64(x)))
+
+
+_UFUNCS: dict[str, Any] = {
+    "scipy.special.gamma": _in_float64(_gamma),
+    "scipy.special.erf": _in_float64(erf),
+    "scipy.special.erfc": _in_float64(_erfc),
+    "scipy.special.expit": _in_float64(sigmoid),
+    "scipy.special.logit": _in_float64(_logit),
+    "scipy.special.gammaln": _in_float64(lambda x: where(np.isinf(x), x, lgamma(x))),
+    "scipy.special.ndtr": _in_float64(_normal_cdf),
+    "scipy.special.log_expit": _in_float64(_log_expit),
+    "scipy.special.xlogy": _xlogy,
+}
+
+for _name, _definition in _UFUNCS.items():
+    implements(_name)(_definition)
+implements("math.erfc")(on_python_float(_erfc))
+implements("math.gamma")(on_python_float(_gamma))
+
+
+@implements("scipy.special.logsumexp")
+def logsumexp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    a = as_array(a)
+    largest = folded("max", as_array(detach(a)), axis, float_dtype(a.dtype), True)
+    shift = where(isfinite(largest), largest, 0)
+    terms = np.exp(a - shift)
+    return np.log(sum_(terms, axis, keepdims=keepdims)) + sum_(shift, axis, keepdims=keepdims)
+
+
+@implements("scipy.special.softmax")
+def softmax(x: Any, axis: Any = None) -> Any:
+    x = as_array(x)
+    terms = np.exp(x - folded("max", x, axis, float_dtype(x.dtype), True))
+    return terms / sum_(terms, axis, keepdims=True)
+
+
+@implements("scipy.special.log_softmax")
+def log_softmax(x: Any, axis: Any = None) -> Any:
+    x = as_array(x)
+    shifted = x - folded("max", as_array(detach(x)), axis, float_dtype(x.dtype), True)
+    return shifted - np.log(sum_(np.exp(shifted), axis, keepdims=True))
+
+
+def _of_normal(f: Any) -> Any:
+    """Returns a method of `scipy.stats.norm`, given its function of a score and a scale."""
+
+    def on_numbers(x: Any, loc: Any, scale: Any) -> Any:
+        return f((np.float64(x) - loc) / scale, scale) if scale > 0 else np.float64(math.nan)
+
+    return lambda x, loc=0, scale=1: map_elements(on_numbers, x, loc, scale)
+
+
+_NORMAL = {
+    "pdf": lambda z, scale: exp(-z * z / 2) / (math.sqrt(math.tau) * scale),
+    "logpdf": lambda z, scale: -z * z / 2 - log(math.sqrt(math.tau) * scale),
+    "cdf": lambda z, scale: _normal_cdf(z),
+    "sf": lambda z, scale: _normal_cdf(-z),
+}
+for _name, _definition in _NORMAL.items():
+    implements(f"scipy.stats.norm.{_name}")(_of_normal(_definition))
