@@ -27,6 +27,8 @@ def as_python(f, args):
 def assert_same(actual, expected, dtypes):
     if dataclasses.is_dataclass(expected):
         actual, expected = dataclasses.astuple(actual), dataclasses.astuple(expected)
+    if isinstance(expected, dict):
+        actual, expected = [*actual.items()], [*expected.items()]
     if isinstance(expected, tuple | list):
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair, dtypes)

@@ -21,7 +21,7 @@ class BroadcastError(ValueError):
 
 
 class TraceAgain(Exception):
-    """The trace has noted that a call must be separate, or a loop traced otherwise, and restarts."""
+    """The trace must start again, having noted that a call or a loop needs other treatment."""
 
 
 class Unsupported(Exception):
