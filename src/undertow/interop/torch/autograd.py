@@ -1,11 +1,22 @@
 """A computation as a node of autograd. Its derivatives are such nodes too, so any order works."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor, unwrap_if_dead
+from torch._C._functorch import (
+    TransformType,
+    _add_batch_dim,
+    _unwrap_batched,
+    _unwrap_for_grad,
+    _wrap_for_grad,
+    is_legacy_batchedtensor,
+    unwrap_if_dead,
+)
+from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_current_functorch_interpreter
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
 
 from undertow.interop.derivatives import Derivative
 from undertow.interop.torch import batching, eager, graphs
@@ -77,13 +88,11 @@ def gradients(
     return results
 
 
-class _Request:
-    """What a node is to compute. It is not a tuple, because torch.func would look inside one."""
+class _Request(NamedTuple):
+    """What a node is to compute, and its `results` if it has run already."""
 
-    __slots__ = ("computation", "results")
-
-    def __init__(self, computation: Computation, results: list[Tensor] | None = None) -> None:
-        self.computation, self.results = computation, results
+    computation: Computation
+    results: list[Tensor] | None = None
 
 
 class Undertow(torch.autograd.Function):
@@ -107,15 +116,29 @@ class Undertow(torch.autograd.Function):
         found = iter(apply(jvp, [*_restore(ctx), *tangents.values()]))
         return tuple(next(found) if is_float else None for is_float in ctx.floats)
 
+
+# `Function.apply` inspects the signature on each call, which is slow and of no use here.
+_apply_directly: Callable[..., list[Tensor]] = super(torch.autograd.Function, Undertow).apply
+
+
+class UndertowLevel(torch.autograd.function._SingleLevelFunction):
+    """The node for the innermost `grad` or `jvp` of torch.func. See `_through_transforms`."""
+
+    apply: Callable[..., list[Tensor]]
+
     @staticmethod
-    def vmap(info: Any, in_dims: Any, request: _Request, *inputs: Tensor | None) -> tuple[Any, Any]:
-        size, axes = info.batch_size, in_dims[1:]
-        results = batching.map_items(apply, request.computation, size, inputs, axes)
-        return results, (0,) * len(results)
+    def forward(request: _Request, seed: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        transform = retrieve_current_functorch_interpreter()
+        level = transform.level()
+        seed = seed if seed is None else _unwrap_for_grad(seed, level)
+        unwrapped = [_unwrap_for_grad(x, level) for x in tensors]
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True), transform.lower():
+            results = _through_transforms(request.computation, unwrapped, seed)
+        return tuple([_wrap_for_grad(x, level) for x in results])
 
-
-# `Function.apply` inspects the signature on each call, which only torch.func needs.
-_apply_directly: Any = super(torch.autograd.Function, Undertow).apply
+    setup_context = staticmethod(Undertow.setup_context)
+    backward = staticmethod(Undertow.backward)
+    jvp = staticmethod(Undertow.jvp)
 
 
 def active_positions(tensors: Sequence[Tensor]) -> tuple[int, ...]:
@@ -130,24 +153,52 @@ def apply(
     """Runs a computation, inside a node if it may be differentiated."""
     if any(map(is_legacy_batchedtensor, tensors)):
         return batching.map_legacy_batch(apply, computation, tensors, seed)
-    active = active_positions(tensors)
-    if not computation.derivatives and active != computation.active:
+    if not computation.derivatives and (active := active_positions(tensors)) != computation.active:
         computation = computation._replace(active=active)
-    results: Sequence[Tensor]
-    if torch._C._are_functorch_transforms_active():
-        results = Undertow.apply(_Request(computation), seed, *tensors)  # type: ignore[no-untyped-call]
-    elif active or torch.autograd.forward_ad._current_level >= 0:
-        results = _apply_directly(_Request(computation), seed, *map(unwrap_if_dead, tensors))
-    else:
-        results = _run(computation, [*map(unwrap_if_dead, tensors)], seed)
-    return results
+    return _through_transforms(computation, tensors, seed)
+
+
+def _through_transforms(
+    computation: Computation, tensors: Sequence[Tensor], seed: Tensor | None
+) -> Sequence[Tensor]:
+    """Takes a computation through each running transform of torch.func, innermost first.
+
+    `Function.apply` would do the same, but it defines a class at each level of each call, and that
+    takes longer than most batches do.
+    """
+    tensors = [*map(unwrap_if_dead, tensors)]
+    if not torch._C._are_functorch_transforms_active():
+        if not (active_positions(tensors) or forward_ad._current_level >= 0):
+            return _run(computation, tensors, seed)
+        return _apply_directly(_Request(computation), seed, *tensors)
+    transform: Any = retrieve_current_functorch_interpreter()
+    if transform.key() == TransformType.Vmap:
+        return _through_vmap(transform, computation, tensors, seed)
+    if transform.key() == TransformType.Functionalize:
+        raise RuntimeError(f"`{computation.name}` cannot be called under torch.func.functionalize")
+    lifted = [x if x is None else transform._cptr.lift(x) for x in (seed, *tensors)]
+    with enable_single_level_autograd_function():
+        return UndertowLevel.apply(_Request(computation), *lifted)
+
+
+def _through_vmap(
+    vmap: VmapInterpreter, computation: Computation, tensors: Sequence[Tensor], seed: Tensor | None
+) -> Sequence[Tensor]:
+    level, size = vmap.level(), vmap.batch_size()
+    pairs = [(x, None) if x is None else _unwrap_batched(x, level) for x in (seed, *tensors)]
+    inputs, axes = zip(*pairs, strict=True)
+    with vmap.lower():
+        if all(axis is None for axis in axes):
+            return _through_transforms(computation, tensors, seed)
+        results = batching.map_items(apply, computation, size, inputs, axes)
+    return [_add_batch_dim(x, 0, level) for x in results]
 
 
 def attach(
     computation: Computation, tensors: Sequence[Tensor], results: list[Tensor]
 ) -> Sequence[Tensor]:
     """Gives a node to the results of a call that has already run."""
-    if computation.active or torch.autograd.forward_ad._current_level >= 0:
+    if computation.active or forward_ad._current_level >= 0:
         results = _apply_directly(_Request(computation, results), None, *tensors)
     return results
 

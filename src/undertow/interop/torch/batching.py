@@ -28,6 +28,8 @@ _LEGACY_LEVELS = 64  # PyTorch's kVmapNumLevels limits how deeply the legacy vma
 class TracedTarget(FunctionTarget):
     """A function that only replays launches on its arguments. It may know their `trace`."""
 
+    may_capture = False
+
     def __init__(self, f: Callable[..., Any], memory: int | None, trace: Trace | None) -> None:
         super().__init__(f, None, memory)
         self.trace = trace
@@ -70,7 +72,9 @@ def _map_trace(
     if kind not in target.mapped:
         trace = None if computation.derivatives else target.trace
         call = mapped_call(trace or _trace_item(computation, items), is_mapped, computation.name)
-        target.mapped[kind] = Computation(TracedTarget(call.f, None, None), call)
+        mapped = TracedTarget(call.f, None, None)
+        mapped.only_reads = True
+        target.mapped[kind] = Computation(mapped, call)
     *results, residual = apply(target.mapped[kind], tensors, None)
     return (*results,) if computation.derivatives else (*results, residual.expand(size, -1))
 

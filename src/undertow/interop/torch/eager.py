@@ -60,11 +60,11 @@ def _run_call(
     inputs_may_be_reused: bool,
 ) -> list[Tensor]:
     run = _FirstRun(computation, tensors, seed, records=bool(computation.active))
-    if computation.target.is_operator:
-        outputs = run.execute()
-    else:
+    if computation.target.may_capture:
         with captures.refuse_tracked(computation.name, computation.grad_enabled):
             outputs = run.execute()
+    else:
+        outputs = run.execute()
     return run.finish(outputs, computation.saves_results, inputs_may_be_reused)
 
 
@@ -139,7 +139,8 @@ class _FirstRun:
 
     def execute(self) -> list[Span]:
         computation = self._computation
-        copies = _copies(computation, self._spans)
+        needs_copies = self._tape or not computation.target.only_reads
+        copies = _copies(computation, self._spans) if needs_copies else self._spans
         with seeds.Stream(self._draw_seed):
             if self._tape:
                 return self._tape.record(computation.call, copies, computation.active)

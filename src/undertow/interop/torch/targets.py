@@ -33,6 +33,8 @@ class Target:
     memory: int | None = None
     is_operator = False
     is_linear = False
+    may_capture = True  # False if it runs none of the user's Python.
+    only_reads = False  # True if it takes arguments of any strides, and writes none of them.
     captured_last_time = True  # False once a call in grad mode has captured nothing.
 
     def may_draw_seed(self, template: Any) -> bool:
@@ -47,6 +49,7 @@ class Target:
 
 class _OperatorTarget(Target):
     is_operator = True
+    may_capture = False
 
     def __init__(self, name: str, operator: Operator) -> None:
         self.handle, self.f, self._operator = name, operator.body, operator
