@@ -727,6 +727,49 @@ def test_captured_arrays_stay_live_in_functions_and_indices(make):
     assert_allclose(fast(X), X[4] * np.sin(data) + 2)
 
 
+def test_numpy_functions_and_lists_read_a_captured_array_at_each_call():
+    state, expected = ut.ones(2), np.ones(2)
+
+    def step(s):
+        s[:] = np.sin(s) + ut.sum([s, s], axis=0)
+
+    fast = ut.jit(lambda: step(state))
+    for _ in range(3):
+        fast()
+        step(expected)
+    assert_allclose(state, expected)
+
+
+@pytest.mark.parametrize("read", [float, bool, lambda t: t > 1, ut.Array.any, ut.Array.tolist])
+def test_python_may_not_read_a_captured_array_that_is_then_written(read):
+    clock = ut.zeros(())
+
+    def step(x):
+        y = x * read(clock)
+        clock[...] = clock + 1
+        return y
+
+    with pytest.raises(TypeError, match="goes on to write"):
+        ut.jit(step)(X)
+    assert float(clock) == 0
+
+
+def test_a_recording_may_write_parts_that_an_outer_tape_has_kept():
+    state = ut.ones(4)
+
+    @ut.jit
+    def bump():
+        state[:2] += 1
+        state[2:] += 1
+
+    def loss(x):
+        y = state[:2] * x + state[2:] * x
+        bump()
+        return ut.sum(y + state[2:] * x)
+
+    assert_array_equal(ut.grad(loss)(np.ones(2)), [4, 4])
+
+
 def test_a_captured_tensor_may_move():
     torch = pytest.importorskip("torch")
     weight = torch.ones(9, dtype=torch.float64)

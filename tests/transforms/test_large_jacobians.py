@@ -255,8 +255,7 @@ def test_rules_that_work_only_in_reverse_are_met_half_way(size):
 def test_a_forward_rule_gets_one_direction_at_a_time():
     found = ut.jacobian(lambda x: turn(x * (2 + 3j)).real, mode="forward")(X[:3])
     assert_allclose(found, -3 * np.eye(3))
-    with pytest.raises(TypeError, match="real"):
-        ut.jacobian(turn)(X[:3])
+    assert_allclose(ut.jacobian(turn)(X[:3]), 1j * np.eye(3))
 
 
 @ut.kernel

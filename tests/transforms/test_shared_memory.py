@@ -89,13 +89,13 @@ def test_detach_gives_a_copy(n, route):
 
 def test_a_promised_argument_is_not_copied(monkeypatch):
     x, copies = ut.asarray(np.ones(30_000)), []
-    transfer = copying._transfer
+    duplicate = copying._duplicate
 
-    def counting(target, source, **options):
+    def counting(source, **options):
         copies.append(source.shape)
-        transfer(target, source, **options)
+        return duplicate(source, **options)
 
-    monkeypatch.setattr(copying, "_transfer", counting)
+    monkeypatch.setattr(copying, "_duplicate", counting)
     assert_array_equal(ut.grad(lambda x: ut.sum(x * x))(x), 2)
     assert not any(copies)  # Only numbers were copied.
 

@@ -30,6 +30,11 @@ def hold_across_fork(order: Order, lock: Any) -> None:
     _awaited[order] = lock
 
 
+# Passes change shared IR in place, so only the thread that holds this may compile.
+compiler_lock = threading.RLock()
+hold_across_fork(Order.COMPILER, compiler_lock)
+
+
 class ResetOnFork:
     """Has a reentrant `lock` that a child finds free. Its data must be valid at every moment."""
 

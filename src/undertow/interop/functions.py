@@ -111,4 +111,4 @@ def unaliased(spans: Sequence[Span]) -> list[Span]:
 
 
 def read_only(span: Span) -> Span:
-    return Span(span.storage, span.view[0], span.layout, writeable=False)
+    return Span(span.storage, span.address, span.layout, writeable=False)

@@ -71,36 +71,39 @@ def stage(
         whole = recorder.record(body)
     # A result that is not used gets zeros for a cotangent, which a user's rule might turn into NaN.
     has_rules = any(step.program.has_reverse_rules for step in steps if isinstance(step, Launch))
-    is_on_host = all(buffer.device == "cpu" for buffer in whole.last_uses())
-    is_pure = all(buffer.kind == "local" for buffer in whole.written())
+    is_on_host = all(buffer.device == "cpu" for buffer in whole.last_uses)
+    is_pure = all(buffer.kind == "local" for buffer in whole.written)
     if masks or not (is_on_host and is_pure) or (has_rules and len(outputs) > 1):
         raise NotReplayable
     forward = Trace(whole.inputs[: len(layouts)], [], steps[:cut], whole.outputs[:count])
     backward = Trace(whole.inputs[len(layouts) :], [], steps[cut:], whole.outputs[count:])
     backward = without_dead_launches(backward, keeps_errors=False)
-    saved = _connect(forward, backward)
+    forward, backward, saved = _connect(forward, backward)
     forward = without_needless_copies(without_dead_launches(forward))
     return Stages(forward, without_needless_copies(backward), saved, outputs)
 
 
-def _connect(forward: Trace, backward: Trace) -> Buffer:
-    """Moves all that `backward` needs from `forward` into one input of both, and returns that."""
-    written, arena, saved = forward.written(), Arena(), Buffer("input", 0, "cpu")
-    shared = [buffer for buffer in backward.last_uses() if buffer in written]
+def _connect(forward: Trace, backward: Trace) -> tuple[Trace, Trace, Buffer]:
+    """Moves all that `backward` needs from `forward` into one new input of both."""
+    arena, saved = Arena(), Buffer("input", 0, "cpu")
+    shared = [buffer for buffer in backward.last_uses if buffer in forward.written]
     if any(buffer.contents for buffer in shared):
         raise NotReplayable
     offsets = {buffer: arena.take(buffer.nbytes) for buffer in shared}
-    forward.steps = [_relocated(step, saved, offsets) for step in forward.steps]
+    first = [_relocated(step, saved, offsets) for step in forward.steps]
     for buffer, used in backward.captured_ranges().items():  # They may change in between.
         low, row = used.offset, used.layout
-        skew = used.view[0] % ALIGNMENT
+        skew = used.address % ALIGNMENT
         start = arena.take(skew + row.nbytes) + skew
-        forward.steps.append(copy_launch(View(buffer, low, row), View(saved, start, row)))
+        first.append(copy_launch(View(buffer, low, row), View(saved, start, row)))
         offsets[buffer] = start - low
-    backward.steps = [_relocated(step, saved, offsets) for step in backward.steps]
-    forward.inputs, backward.inputs = [*forward.inputs, saved], [saved, *backward.inputs]
+    second = [_relocated(step, saved, offsets) for step in backward.steps]
     saved.nbytes, saved.is_zeroed = arena.size, any(buffer.is_zeroed for buffer in shared)
-    return saved
+    return (
+        Trace([*forward.inputs, saved], [], first, forward.outputs),
+        Trace([saved, *backward.inputs], [], second, backward.outputs),
+        saved,
+    )
 
 
 def _relocated(step: Step, block: Buffer, offsets: dict[Buffer, int]) -> Step:

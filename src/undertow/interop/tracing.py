@@ -129,7 +129,7 @@ class _PureRecorder(Recorder):
             return super()._view(span)
         extent = dense(U8, (layout.high - layout.low,))
         contents = span.seen_as(extent, layout.low)
-        buffer = self._constants.get(key := (contents.view[0], extent.size))
+        buffer = self._constants.get(key := (contents.address, extent.size))
         if not (buffer and buffer.contents and host_memory.same_bytes(buffer.contents, contents)):
             host_memory.copy(constant := allocate(extent), contents)
             buffer = self._constants[key] = Buffer("local", extent.size, "cpu", constant)

@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass
 from typing import Any, Self
 
+from undertow.backends.locks import compiler_lock
 from undertow.errors import Location, is_library_file
-from undertow.runtime.launch.program import compiler
 
 Sample = tuple[Any, list[Any], int]  # These are an executable, its arguments and its threads.
 active: list["profile"] = []
@@ -50,7 +50,7 @@ class profile:
         """
         lines = []
         for row in self.rows:
-            with compiler.lock:
+            with compiler_lock:
                 launches = self._launches.get((row.kernel, row.phase), {}).values()
                 remarks = [each for code, *sizes in launches for each in code.remarks(*sizes)]
             found = sorted({(*at, text) for loc, text in remarks if (at := _users_place(loc))})

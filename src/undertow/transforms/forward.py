@@ -8,14 +8,14 @@ from undertow.runtime.launch.program import Program
 from undertow.runtime.launch.promises import PromiseCheck
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import settings
-from undertow.transforms.shadow import Shadow, covers
+from undertow.transforms.shadow import ShadowKey
 
 # It maps the tangents of a call's arguments to its value, and the tangents of that. None is zero.
 Rule = Callable[[Sequence[Span | None]], tuple[Any, list[Span | None]]]
 
 
 class Forward(Transform):
-    """One run of a function in forward mode. An active storage's `Shadow` holds its tangent."""
+    """One run of a function in forward mode. An active storage's shadow holds its tangent."""
 
     directions = 1  # Each element has this many tangents.
 
@@ -39,15 +39,11 @@ class Forward(Transform):
             storage = span.storage
             shadow = storage.shadows.get(self)
             if shadow is None:
-                nbytes = storage.end - storage.start
                 # A watcher may copy the storage, tangent and all, before the launch fills it.
-                is_filled = k in program.fills and covers(span.layout, nbytes)
-                is_filled = is_filled and not storage.watchers
-                shadow = Shadow.allocate(
-                    storage.start, nbytes, storage.device, zeroed=not is_filled
-                )
+                is_filled = k in program.fills and not storage.watchers
+                shadow = ShadowKey(storage).shadow_for(span.layout, is_filled)
                 self.activate(storage, shadow)
-            tangents.append(shadow.span(span.view[0] - storage.start, span.layout))
+            tangents.append(shadow.at(span.address - storage.start, span.layout))
         self.send(forward, [*slots, *tangents])
 
     def apply_rule(self, rule: Rule, tangents: Sequence[Span | None]) -> tuple[Any, list[Any]]:
@@ -56,9 +52,9 @@ class Forward(Transform):
 
     def seed(self, span: Span, tangent: Span) -> None:
         """Gives `span` a tangent. Both must be dense, and alone in their storages."""
-        self.activate(span.storage, Shadow(tangent.storage))
+        self.activate(span.storage, Span(tangent.storage, tangent.address, tangent.layout))
 
     def tangent(self, span: Span) -> Span | None:
         """Returns the tangent of `span`, or None if it is not active."""
-        shadow: Shadow | None = span.storage.shadows.get(self) if span.is_active else None
-        return shadow.span(span.offset, span.layout) if shadow else None
+        shadow: Span | None = span.storage.shadows.get(self) if span.is_active else None
+        return shadow.at(span.offset, span.layout) if shadow else None

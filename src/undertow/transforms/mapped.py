@@ -161,7 +161,7 @@ class _Call:
         return span.seen_as(layout) if self._size else copying.zeros(layout, span.storage.device)
 
     def nbytes(self, trace: Trace) -> int:
-        made = [buffer.nbytes for buffer in trace.written()]
+        made = [buffer.nbytes for buffer in trace.written]
         return self._size * max(made, default=0)
 
     def run(self, trace: Trace, out_axes: Any) -> Any:
@@ -195,7 +195,7 @@ class _Call:
 
     def _check_writes(self, trace: Trace) -> list[bool]:
         """Refuses writes that samples would share. Returns whether each argument is written."""
-        written, name = trace.written(), name_of(self._f)
+        written, name = trace.written, name_of(self._f)
         if any(buffer.kind == "captured" for buffer in written):
             raise ValueError(
                 f"`{name}` writes an array that is unmapped or captured, which all samples share; "

@@ -4,13 +4,13 @@ import functools
 import threading
 from typing import Any
 
-from undertow.runtime.launch.program import compiler
+from undertow.backends.locks import compiler_lock
 from undertow.system import register_at_fork
 
 
 @functools.cache
 def _bar_class() -> Any:
-    with compiler.lock:
+    with compiler_lock:
         from tqdm import tqdm  # It takes as long to import as NumPy.
 
     # tqdm's own lock is shared with forked children, which may find it held for ever.

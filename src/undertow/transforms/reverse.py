@@ -21,9 +21,10 @@ from undertow.transforms.checkpoint.checkpoints import Checkpoints
 from undertow.transforms.checkpoint.journal import Step
 from undertow.transforms.forward import Forward
 from undertow.transforms.progress import progress_bar
+from undertow.transforms.shadow import ShadowKey
 from undertow.transforms.tape.launches import Failed, Launched, keep_slot, keep_slots
 from undertow.transforms.tape.saved_arrays import OVERHEAD, SavedArray, SavedArrays
-from undertow.transforms.tape.sweep import AdjointKey, Place, Record, Sweep
+from undertow.transforms.tape.sweep import Place, Record, Sweep
 from undertow.transforms.tape.tallies import Tallies, Tally, shows_nan
 
 Seeds = Sequence[tuple[Place, Span]]
@@ -49,7 +50,7 @@ class _State(enum.Enum):
 class Reverse(Transform):
     """The launch tape of one run of a function. `release` must be called.
 
-    The shadow of an active storage is its `AdjointKey`.
+    The shadow of an active storage is its `ShadowKey`.
     """
 
     def __init__(self, memory: int | None = None, progress: bool = False) -> None:
@@ -63,7 +64,7 @@ class Reverse(Transform):
         self.loss_scale: Place | None = None
         self._records: list[Record] = []
         self._tallies = Tallies()
-        self._progress, self._launches = progress, 0
+        self._progress = progress
         # Each forward transform around this one keeps its tangents beside all that is saved.
         self._copies = math.prod(1 + x.directions for x in self.outers if isinstance(x, Forward))
         self._memory = memory
@@ -87,7 +88,7 @@ class Reverse(Transform):
 
     def seed(self, span: Span) -> Place:
         """Makes the storage of `span` active from here on, with no earlier history."""
-        self.activate(span.storage, key := AdjointKey(span.storage))
+        self.activate(span.storage, key := ShadowKey(span.storage))
         return key, span.offset, span.layout
 
     def place(self, span: Span) -> Place | None:
@@ -119,7 +120,7 @@ class Reverse(Transform):
                 self.send(program, slots)
             return
         choice = None
-        if may_save and self._may_save(program, slots):
+        if may_save and program.may_gain_by_saving and self._may_save(program, slots):
             choice = choose_saving(derivatives, slots)
         if program.has_time_loop and self._is_too_long(program, slots, choice[1] if choice else []):
             stepping.launch_in_steps(program, slots, functools.partial(self.launch, may_save=False))
@@ -176,23 +177,23 @@ class Reverse(Transform):
 
     def _places(
         self, derivatives: Derivatives, slots: Slots
-    ) -> tuple[list[Place], Sequence[AdjointKey]]:
+    ) -> tuple[list[Place], Sequence[ShadowKey]]:
         """Returns the place of each adjoint, and the keys of the storages that become active."""
         if (tally := self._tallies.get(derivatives)) is None:
             tally = self._tallies[derivatives] = Tally(derivatives, slots)
         tally.launches += 1
-        self._launches += 1
         places = []
-        created: tuple[AdjointKey, ...] = ()
+        created: tuple[ShadowKey, ...] = ()
         for k in derivatives.shadows:
             span = slots[k]
             storage = span.storage
             key = storage.shadows.get(self)
             if key is None:
-                self.activate(storage, key := AdjointKey(storage))
+                self.activate(storage, key := ShadowKey(storage))
                 created += (key,)
-            places.append((key, span.view[0] - storage.start, span.layout))
-        tally.creations += bool(created)
+            places.append((key, span.address - storage.start, span.layout))
+        if created:
+            tally.creations += 1
         return places, created
 
     def _journal(
@@ -202,7 +203,7 @@ class Reverse(Transform):
         slots: Slots,
         derivatives: Derivatives | None,
         places: list[Place],
-        created: Sequence[AdjointKey],
+        created: Sequence[ShadowKey],
     ) -> None:
         """Runs a launch, and adds it to the journal."""
         journal, program = checkpoints.journal, program.with_serial_atomics
@@ -328,7 +329,7 @@ class Reverse(Transform):
             self.promises.verify()
         if not self._progress:
             return self._pull(seeds, inputs, last, None)
-        with progress_bar(self._launches) as bar:
+        with progress_bar(sum(tally.launches for tally in self._tallies.values())) as bar:
             return self._pull(seeds, inputs, last, bar)
 
     def _pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool, bar: Any) -> list[Span]:

@@ -1,42 +1,37 @@
-"""The memory that holds a storage's tangent or adjoint, or its contents during a replay."""
+"""The memory that holds a storage's tangent or adjoint, or its contents during a replay.
 
-from typing import Self
+A shadow is a span that starts where its storage does, so the shadow of a view is
+`shadow.at(view.offset, view.layout)`.
+"""
 
-from undertow.ir.types import F64
+from undertow.ir.types import F64, U8
 from undertow.runtime.array import copying
 from undertow.runtime.memory.layout import Layout, dense
 from undertow.runtime.memory.storage import Span, Storage
 
 
-class Shadow:
-    """Memory with the layout of a storage, so a view's shadow is the same view of this memory."""
+class ShadowKey:
+    """Stands for a storage without keeping it alive, and can make shadows of it."""
 
-    __slots__ = ("_origin", "_spans", "_storage")
+    __slots__ = ("device", "nbytes", "origin")
 
-    def __init__(self, storage: Storage, origin: int = 0) -> None:
-        self._storage, self._origin = storage, origin
-        self._spans: dict[tuple[int, Layout], Span] = {}
+    def __init__(self, storage: Storage) -> None:
+        self.origin = storage.start % 8
+        self.nbytes = storage.end - storage.start
+        self.device = storage.device
 
-    @classmethod
-    def allocate(cls, start: int, nbytes: int, device: str, zeroed: bool = True) -> Self:
-        """Makes the shadow of a storage of `nbytes` at `start`, with the same alignment."""
-        origin = start % 8
-        words = dense(F64, (-(-(origin + nbytes) // 8),))
-        return cls((copying.zeros if zeroed else copying.empty)(words, device).storage, origin)
+    def shadow(self, zeroed: bool) -> Span:
+        """Makes a shadow that is aligned as the storage was."""
+        words = dense(F64, (-(-(self.origin + self.nbytes) // 8),))
+        span = (copying.zeros if zeroed else copying.empty)(words, self.device)
+        return span.at(self.origin, dense(U8, (self.nbytes,)))
 
-    @classmethod
-    def of(cls, span: Span) -> Self:
-        """Makes a shadow of the storage that `span` fills."""
-        shadow = cls(span.storage)
-        shadow._spans[0, span.layout] = span
-        return shadow
-
-    def span(self, offset: int, layout: Layout) -> Span:
-        span = self._spans.get((offset, layout))
-        if span is None:
-            address = self._storage.start + self._origin + offset
-            span = self._spans[offset, layout] = Span(self._storage, address, layout)
-        return span
+    def shadow_for(self, layout: Layout, is_filled: bool = False) -> Span:
+        """Makes a shadow of zeros, except for a view with this layout if that `is_filled` next."""
+        is_whole = covers(layout, self.nbytes)
+        if self.origin or not is_whole:
+            return self.shadow(zeroed=not (is_filled and is_whole))
+        return (copying.empty if is_filled else copying.zeros)(layout, self.device)
 
 
 def covers(layout: Layout, nbytes: int) -> bool:

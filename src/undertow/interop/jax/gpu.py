@@ -76,7 +76,7 @@ def run_frame(frame: int) -> None:
             outputs = without_transforms(_replay(number, name), _buffers(frame, _ARGUMENTS))
             for address, span in zip(_buffers(frame, _RESULTS), outputs, strict=False):
                 if span.layout.nbytes:
-                    device.copy(address, span.view[0], span.layout.nbytes)
+                    device.copy(address, span.address, span.layout.nbytes)
         finally:
             device.order(first=device.context.stream, then=their_stream)
         device.settle()

@@ -107,7 +107,7 @@ class _Stage:
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         results = [*map(torch.empty_like, self.models)]
-        captured = [span.view[0] for span in self._captured] if self._captured else ()
+        captured = [span.address for span in self._captured] if self._captured else ()
         self._run([*captured, *map(Tensor.data_ptr, inputs)], map(Tensor.data_ptr, results))
         return results
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from undertow.backends.locks import compiler_lock
 from undertow.frontend.definitions.builtin import scalar_type
 from undertow.frontend.definitions.func import Func
 from undertow.ir.types import U8
@@ -17,11 +18,11 @@ from undertow.runtime.array.kernels import elementwise
 from undertow.runtime.devices import device_among, opened
 from undertow.runtime.launch.device_launch import TRANSFER
 from undertow.runtime.launch.dispatch import Send, Transform, announce, execute, launch, replaying
-from undertow.runtime.launch.program import compiler
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import Layout, dense
 from undertow.runtime.memory.pool import pool
 from undertow.runtime.memory.storage import (
+    MOST_UNPOOLED,
     Borrowed,
     Span,
     Storage,
@@ -51,27 +52,26 @@ _across_devices = Func(_same)
 
 @functools.cache
 def _copy_on_threads() -> Callable[..., None]:
-    with compiler.lock:
+    with compiler_lock:
         from undertow.backends.native.copy import copy  # The Python backend never loads LLVM.
 
     return copy
 
 
-def _transfer(target: Span, source: Span, is_for_later: bool = False) -> None:
-    """Copies into a new dense span of the same dtype. No transform sees the copy."""
-    layout, on_host = source.layout, target.storage.device == source.storage.device == "cpu"
-    wants_threads = on_host and _wants_threads(layout)
-    if wants_threads and layout.dense:
-        addresses = target.view[0], source.known().view[0]
-        _copy_on_threads()(*addresses, layout.nbytes, settings.options.threads, is_for_later)
-    elif wants_threads or not (on_host or layout.dense):
-        elementwise(scalar_type(target.layout.dtype), [source], target, execute)
-    else:
-        host_memory.copy(target, source)
-
-
-def _is_beyond_caches() -> bool:
-    return pool.total - pool.idle > _BEYOND_CACHES
+def _duplicate(span: Span, is_for_later: bool = False) -> Span:
+    """Returns a dense copy that no transform sees. One that `is_for_later` may skip the caches."""
+    layout, device = span.layout, span.known().storage.device
+    out = allocate(layout.packed(), device)
+    if device == "cpu" and _wants_threads(layout):
+        if layout.dense:
+            is_streamed = is_for_later and pool.total - pool.idle > _BEYOND_CACHES
+            threads = settings.options.threads
+            _copy_on_threads()(out.address, span.address, layout.nbytes, threads, is_streamed)
+            return out
+    elif device == "cpu" or layout.dense:
+        host_memory.copy(out, span)
+        return out
+    return elementwise(scalar_type(layout.dtype), [span], out, execute)
 
 
 def threads_for_copy(nbytes: int) -> int:
@@ -85,8 +85,10 @@ def empty(layout: Layout, device: str = "cpu") -> Span:
 
 def zeros(layout: Layout, device: str = "cpu") -> Span:
     span = allocate(layout, device)
-    if device == "cpu" and _wants_threads(layout):
-        _copy_on_threads()(span.view[0], 0, layout.nbytes, settings.options.threads)
+    if device == "cpu" and layout.nbytes <= MOST_UNPOOLED:
+        pass  # It holds zeros already.
+    elif device == "cpu" and _wants_threads(layout):
+        _copy_on_threads()(span.address, 0, layout.nbytes, settings.options.threads)
     else:
         host_memory.clear(span)
     return announce(span, zeroed=True)
@@ -94,12 +96,10 @@ def zeros(layout: Layout, device: str = "cpu") -> Span:
 
 def copy(span: Span, send: Send = launch) -> Span:
     """Returns a dense copy. If a transform must see it, it is a launch that goes to `send`."""
+    if not (span.storage.shadows or span.storage.is_traced or replaying):
+        return _duplicate(span)
     out = allocate(span.layout.packed(), span.storage.device)
-    if span.storage.shadows or span.storage.is_traced or replaying:
-        elementwise(scalar_type(out.layout.dtype), [span], out, send)
-    else:
-        _transfer(out, span)
-    return out
+    return elementwise(scalar_type(out.layout.dtype), [span], out, send)
 
 
 def copy_outside(transform: Transform, span: Span) -> Span:
@@ -108,9 +108,7 @@ def copy_outside(transform: Transform, span: Span) -> Span:
         replaying or not span.storage.shadows.keys().isdisjoint(transform.outers)
     ):
         return copy(span, transform.send)
-    out = allocate(span.layout.packed(), span.storage.device)
-    _transfer(out, span, is_for_later=_is_beyond_caches())
-    return out
+    return _duplicate(span, is_for_later=True)
 
 
 def assign(target: Span, value: Any) -> None:
@@ -196,7 +194,7 @@ def lazy_copy(span: Span) -> Span:
         or layout.nbytes <= _WORTH_BORROWING
     ):
         return _eager_copy(span)
-    address = span.known().view[0]
+    address = span.known().address
     if isinstance(lender, Borrowed):
         lender = lender.lender or lender
     storage = Borrowed(address, address + layout.nbytes, lender)
@@ -205,11 +203,7 @@ def lazy_copy(span: Span) -> Span:
 
 
 def _eager_copy(span: Span) -> Span:
-    if span.storage.is_traced:
-        return copy(span)
-    out = allocate(span.layout.packed(), span.storage.device)
-    _transfer(out, span)
-    return out
+    return copy(span) if span.storage.is_traced else _duplicate(span)
 
 
 class _Loan:
@@ -237,9 +231,9 @@ class _Loan:
         borrower = self._borrower()
         if borrower and borrower.lender:
             layout = dense(U8, (borrower.end - borrower.start,))
-            own = allocate(layout, borrower.device)
-            _transfer(own, Span(borrower.lender, borrower.start, layout))
-            borrower.move_to(own.storage.owner)
+            borrower.move_to(
+                _duplicate(Span(borrower.lender, borrower.start, layout)).storage.owner
+            )
         if borrower:
             borrower.watchers.pop(Borrowed, None)
         self._end()

@@ -14,7 +14,7 @@ from undertow.frontend.definitions.vector import vector
 from undertow.ir.types import FROM_NUMPY, DType
 from undertow.runtime.array import copying, indexing, kernels, operations
 from undertow.runtime.devices import device_among, require_device
-from undertow.runtime.launch.dispatch import inspect_values, is_recording, outermost
+from undertow.runtime.launch.dispatch import for_python, inspect_values, is_recording, outermost
 from undertow.runtime.memory import dlpack, foreign, host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Borrowed, Span, allocate
@@ -54,7 +54,7 @@ def _comparison(f: Any, python: Callable[[Any, Any], Any]) -> Callable[["Array",
     def method(self: "Array", other: Any) -> Any:
         is_number = not (self.shape or self._span.storage.is_traced)
         if is_number and isinstance(other, int | float | complex | np.generic):
-            return python(host_memory.read_number(inspect_values(self._span)), other)
+            return python(host_memory.read_number(self._inspected()), other)
         return whole(self, other)
 
     return method
@@ -170,10 +170,10 @@ class Array:
         return self if span is self._span else wrap(span)
 
     def any(self, axis: Any = None) -> Any:
-        return host_memory.peek(inspect_values(self._span)).any(axis)
+        return host_memory.peek(self._inspected()).any(axis)
 
     def all(self, axis: Any = None) -> Any:
-        return host_memory.peek(inspect_values(self._span)).all(axis)
+        return host_memory.peek(self._inspected()).all(axis)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -219,7 +219,7 @@ class Array:
         return self
 
     def __bool__(self) -> bool:
-        return bool(host_memory.peek(inspect_values(self._span)))
+        return bool(host_memory.peek(self._inspected()))
 
     def __repr__(self) -> str:
         return "Array" + repr(host_memory.peek(self._span)).removeprefix("array")
@@ -236,6 +236,10 @@ class Array:
     def __deepcopy__(self, memo: object) -> "Array":
         return self.copy()
 
+    def _inspected(self) -> Span:
+        """Returns the span, for a test of its contents that has no derivative."""
+        return for_python(inspect_values(self._span))
+
     def _require_constant(self, route: str) -> Span:
         """Returns the span, unless it is active. Every conversion of the contents calls this."""
         if self._span.known().is_active:
@@ -251,7 +255,7 @@ class Array:
     def _number(self, route: str) -> Any:
         if self.size != 1:
             raise TypeError(f"{route} takes an array of one element, not of shape {self.shape}")
-        return host_memory.read_number(self._require_constant(route))
+        return host_memory.read_number(for_python(self._require_constant(route)))
 
     def __float__(self) -> float:
         return float(self._number("conversion to a Python float").item())
@@ -274,7 +278,7 @@ class Array:
         return self._number(".item()").item()
 
     def tolist(self) -> Any:
-        return host_memory.peek(self._require_constant(".tolist()")).tolist()
+        return host_memory.peek(for_python(self._require_constant(".tolist()"))).tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         span = self._require_constant("conversion to a NumPy array")
@@ -359,7 +363,9 @@ def as_span(x: Any, name: str = "an operand") -> Span:
         return span
     if kind := foreign.kind_of(x):
         return kind.device_span(x, name) or foreign.plain_span(kind.to_numpy(x, name), name)
-    if isinstance(x, list | tuple) and any(item.is_active for item in _spans_in(x)):
+    if isinstance(x, list | tuple) and any(
+        item.is_active or is_recording() for item in _spans_in(x)
+    ):
         return stack([as_span(item, name) for item in x])
     array = np.array(x)
     if array.dtype not in FROM_NUMPY:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from undertow import frontend
+from undertow.backends.locks import compiler_lock
 from undertow.errors import CompileError
 from undertow.frontend.definitions.func import Func
 from undertow.frontend.functions.signature import (
@@ -27,9 +28,9 @@ from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import Function, Op, Value
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import FROM_NUMPY, ArrayType, DType
-from undertow.runtime.devices import device_among
+from undertow.runtime.devices import device_among, opened
 from undertow.runtime.launch.dispatch import Send, launch
-from undertow.runtime.launch.program import Program, compiler, prepare
+from undertow.runtime.launch.program import Program, prepare
 from undertow.runtime.memory.layout import (
     Layout,
     Role,
@@ -79,11 +80,18 @@ def elementwise(
 
     The result is cast to `out`, which may be one of the operands but must overlap no other.
     """
-    everything = [*operands, out] if out else list(operands)
-    plan = _plan_elementwise(f, _describe(everything), out is not None)
+    everything = [*operands, out] if out else [*operands]
+    program, sources, result = _plan_elementwise(f, _describe(everything), out is not None)
     if out is None:
-        everything.append(out := allocate(plan.result, device_among(operands)))
-    send(plan.program, _slots(plan, everything))
+        everything.append(out := allocate(result, device_among(operands) if opened else "cpu"))
+    slots = []
+    for k, layout in sources:
+        x = everything[k]
+        if layout:
+            slots.append(x if layout is x.layout else x.seen_as(layout))
+        else:
+            slots.append(x.item() if isinstance(x, np.generic) else x)
+    send(program, split_complex(slots) if program.takes_complex else slots)
     return out
 
 
@@ -112,17 +120,6 @@ def _describe(operands: Sequence[Any]) -> _Operands:
         else:
             described.append((x if type(x) is Constant else type(x), k))
     return tuple(described)
-
-
-def _slots(plan: _Plan, operands: Sequence[Any]) -> list[Any]:
-    slots = []
-    for k, layout in plan.sources:
-        x = operands[k]
-        if layout:
-            slots.append(x if layout is x.layout else x.seen_as(layout))
-        else:
-            slots.append(x.item() if isinstance(x, np.generic) else x)
-    return split_complex(slots) if plan.program.takes_complex else slots
 
 
 def _scalar_type(layout: Any) -> _ScalarType | Constant:
@@ -232,7 +229,7 @@ def _trace(f: Any, numbers: tuple[_ScalarType | Constant, ...]) -> tuple[Functio
             slots.append(number.dtype)
     signature = Signature((ConstantArg(f, type(f)), GroupArg(tuple, tuple(args))), tuple(slots))
     try:
-        with compiler.lock:
+        with compiler_lock:
             traced = frontend.trace(apply, signature)
     except CompileError as error:
         raise TypeError(str(error).partition("\n")[0]) from None

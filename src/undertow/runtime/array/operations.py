@@ -18,7 +18,7 @@ from undertow.runtime.memory.storage import Span
 
 def combine(f: Any, operands: Sequence[Any], out: Span | None = None) -> Span:
     """Applies `f` to each element. With `out`, it casts as NumPy's `+=` and the like do."""
-    if f.__name__ in ("power", "pow") and type(exponent := operands[-1]) in (int, float):
+    if type(exponent := operands[-1]) in (int, float) and f.__name__ in ("power", "pow"):
         if abs(exponent) <= 8 and exponent * 2 % 1 == 0:  # These become products and roots.
             operands = [*operands[:-1], kernels.Constant(exponent, type(exponent))]
     if out is None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from undertow import frontend
+from undertow.backends.locks import compiler_lock
 from undertow.errors import CompileError, is_library_file, users_line
 from undertow.frontend.definitions.annotations import ConstOf
 from undertow.frontend.definitions.func import Func
@@ -24,7 +25,7 @@ from undertow.runtime.calling.keys import are_apart, flatten, flatten_constant, 
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch.direct import DirectLaunches
 from undertow.runtime.launch.dispatch import Slots, launch, live
-from undertow.runtime.launch.program import Program, compiler, prepare
+from undertow.runtime.launch.program import Program, prepare
 from undertow.runtime.memory.layout import Layout
 from undertow.runtime.memory.storage import Span, allocate, split_complex, watcher_tokens
 from undertow.runtime.options import BACKENDS, settings
@@ -212,7 +213,7 @@ class Launcher:
 
         if (plan := self._plans.get(signature)) and suits(plan):
             return plan
-        with compiler.lock:
+        with compiler_lock:
             if (newer := self._plans.get(signature)) and newer is not plan and suits(newer):
                 return newer
             try:
@@ -256,7 +257,7 @@ class Launcher:
         options = settings.options._replace(debug=False)
         target = program.target(options, [slots[k].layout.contiguity for k in program.arrays])
         views: list[Any] = [slot.view if type(slot) is Span else slot for slot in slots]
-        with compiler.lock:
+        with compiler_lock:
             if stage == "ptx":
                 from undertow.backends.cuda import inspect_ptx
 

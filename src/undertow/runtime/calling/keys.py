@@ -63,7 +63,7 @@ def are_apart(spans: list[Span]) -> bool:
     if len(spans) < 2 or len({span.storage for span in spans}) == len(spans):
         return True
     reach = 0
-    bounds = [(s.view[0] + s.layout.low, s.view[0] + s.layout.high) for s in spans]
+    bounds = [(s.address + s.layout.low, s.address + s.layout.high) for s in spans]
     for low, high in sorted(bounds):
         if low < reach:
             return not any(a.overlaps(b) for k, a in enumerate(spans) for b in spans[:k])

@@ -126,7 +126,7 @@ class ReturnedArrays:
 
 def _numpy_view(span: Span) -> np.ndarray:
     """Returns the part of the NumPy array `span.source` that the span shows."""
-    address, shown = span.view[0], host_memory.address_of(span.source)
+    address, shown = span.address, host_memory.address_of(span.source)
     if type(decoy := registry.find(shown, shown + 1)) is foreign.Decoy:
         address += decoy.start - decoy.real.start
     array = numpy_at(address, span.layout, span.source)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from undertow.backends.interface import Executable
+from undertow.backends.locks import compiler_lock
 from undertow.ir.types import U8
 from undertow.runtime import profiling
 from undertow.runtime.devices import GPU_BACKENDS, device_among, gpu
-from undertow.runtime.launch.program import Program, compiler
+from undertow.runtime.launch.program import Program
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.device_memory import mirror, move_bytes
 from undertow.runtime.memory.layout import dense
@@ -29,7 +30,7 @@ def run(program: Program, slots: Sequence[Any], options: Options) -> bool:
         device = span.known().storage.device
         if name == "cpu" and device != "cpu":
             name, resident = device, k
-        elif (device != name or device == "cpu") and span.view[0]:  # 0 means shape only.
+        elif (device != name or device == "cpu") and span.address:  # 0 means shape only.
             to_copy.append(k)
     if name == "cpu":
         if options.debug or options.backend not in GPU_BACKENDS:
@@ -106,7 +107,7 @@ def _load(program: Program, options: Options, name: str, key: list[Any]) -> Exec
 
 def on_gpu(kind: Any, program: Program, options: Options, name: str, key: list[Any]) -> Executable:
     """Returns the executable of this class under `key`, which ends with the contiguities."""
-    with compiler.lock:
+    with compiler_lock:
         if tuple(key) not in program.executables:
             contiguities = key[len(key) - len(program.arrays) :]
             target = program.target(options._replace(lanes=None), contiguities)
@@ -145,4 +146,4 @@ def _write_back(span: Span, copy: Span) -> None:
 def _extent(span: Span) -> Span:
     """Returns the bytes from the span's first to its last, gaps included."""
     layout = span.layout
-    return Span(span.storage, span.view[0] + layout.low, dense(U8, (layout.high - layout.low,)))
+    return Span(span.storage, span.address + layout.low, dense(U8, (layout.high - layout.low,)))

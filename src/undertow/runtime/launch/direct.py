@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from undertow.backends.locks import compiler_lock
 from undertow.ir.types import F32
-from undertow.runtime.launch.program import Program, Slots, compiler
+from undertow.runtime.launch.program import Program, Slots
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.options import Options
 
@@ -21,7 +22,16 @@ _MOST_SIGNATURES = 256
 
 # The native code reads these by position.
 _TYPES = Span, np.ndarray, float, np.floating, int, np.integer, tuple, type(None)
-_ATTRIBUTES = "_span", "layout", "view", "writeable", "storage", "watchers", "is_traced", "device"
+_ATTRIBUTES = (
+    "_span",
+    "layout",
+    "address",
+    "writeable",
+    "storage",
+    "watchers",
+    "is_traced",
+    "device",
+)
 _BIND = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
 
 
@@ -33,7 +43,7 @@ class DirectLaunches:
     """
 
     def __init__(self, wrapper: type | None = None) -> None:
-        with compiler.lock:  # The import is late because the Python backend never loads LLVM.
+        with compiler_lock:  # The import is late because the Python backend never loads LLVM.
             from undertow.backends.native.library import address
 
         self._known: dict[bytes, tuple[Any, ...]] = {}

@@ -53,8 +53,10 @@ class Transform(ABC):
     def __init__(self) -> None:
         self.outer = outer = running.transform
         self.outers: tuple[Transform, ...] = (outer, *outer.outers) if outer else ()
+        self.depth: int = outer.depth + 1 if outer else 1  # This many transforms see its launches.
         self.send: Send = outer.launch if outer else execute
         self._active: set[weakref.ref[Storage]] = set()
+        self._forget = self._active.discard
         self._pinned: list[Storage] = []
         self._prune_at = 2
 
@@ -66,6 +68,13 @@ class Transform(ABC):
 
     def depends_on(self, mask: Span) -> None:  # noqa: B027
         """Called on a recorder when the contents of a mask decide which launches are made."""
+
+    def expect(self, number: Span, test: Callable[[float], bool]) -> None:
+        """Called on a recorder that `speculates`, to have a value tested at each run."""
+        raise NotImplementedError
+
+    def fixes(self, span: Span) -> None:  # noqa: B027
+        """Called on a recorder when Python takes numbers from an array, which no replay will do."""
 
     def in_place_of_view(self, base: Span, copy: Span) -> Span:
         """Called on a recorder for a view of `base` whose address only a value can give."""
@@ -79,7 +88,7 @@ class Transform(ABC):
 
     def activate(self, storage: Storage, shadow: Any) -> None:
         """Makes `storage` active in this transform."""
-        self._active.add(weakref.ref(storage, self._active.discard))
+        self._active.add(weakref.ref(storage, self._forget))
         storage.shadows[self] = shadow
         if storage.is_foreign and not isinstance(storage, Borrowed):
             self._pin(storage)
@@ -93,7 +102,10 @@ class Transform(ABC):
 
     def derivatives(self, program: Program, slots: Slots) -> Derivatives | None:
         """Returns the launch's derivatives, or None if it neither writes nor makes active data."""
-        active = tuple([k for k in program.floats if self in slots[k].storage.shadows])
+        active: tuple[int, ...] = ()
+        for k in program.floats:
+            if self in slots[k].storage.shadows:
+                active += (k,)
         if not active:
             return None
         derivatives = program.derivatives(active)
@@ -227,7 +239,7 @@ def launch(program: Program, slots: Slots) -> None:
     if program.takes_complex:
         slots = split_complex(slots)
     transform = running.transform
-    if live and len(live) > _count_reached(transform):
+    if live and len(live) > (transform.depth if transform else 0):
         require_reach(slots[k] for k in program.floats)
     if transform is None:
         execute(program, slots)
@@ -247,14 +259,6 @@ def _check_views(
     for transform in in_force():
         if transform in _view_checks:
             step(_view_checks[transform], program, slots)
-
-
-def _count_reached(transform: Transform | None) -> int:
-    """Returns how many transforms will see a launch that goes to this one."""
-    if transform is None:
-        return 0
-    outers = transform.outers
-    return 1 + len(outers) + len((outers[-1] if outers else transform).hidden)
 
 
 def _launch_debugging(transform: Transform, program: Program, slots: Slots) -> None:
@@ -279,6 +283,13 @@ def inspect_values(span: Span) -> Span:
     """Returns `span`, for host code that will compare or detach it, and tells its transforms."""
     for transform in list(span.storage.shadows):
         transform.inspected()
+    return span
+
+
+def for_python(span: Span) -> Span:
+    """Returns `span`, for host code that will take numbers from it, and tells a recorder."""
+    if (first := outermost()) and first.is_recorder:
+        first.fixes(span)
     return span
 
 

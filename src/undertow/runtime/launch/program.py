@@ -9,7 +9,6 @@ backends.*.load     compiles, at the first launch with each set of contiguities 
 """
 
 import importlib
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -18,8 +17,9 @@ from undertow.analysis.effects import is_idle
 from undertow.analysis.footprint import Footprint
 from undertow.autodiff import kernels as autodiff
 from undertow.autodiff.linearity import is_linear
+from undertow.autodiff.saving_plan import Saving, may_gain
 from undertow.backends.interface import Contiguity, Executable, Target
-from undertow.backends.locks import Order, hold_across_fork
+from undertow.backends.locks import compiler_lock
 from undertow.errors import Location
 from undertow.ir.nodes import Function, Op, is_separate_call
 from undertow.passes.assume_zero_or_dead import assume
@@ -36,17 +36,6 @@ T = TypeVar("T")
 _MOST_CHEAP_OPS = 1000
 
 
-class _Compiler:
-    """Passes change shared IR in place, so only the thread that holds `lock` may compile."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        hold_across_fork(Order.COMPILER, self.lock)
-
-
-compiler = _Compiler()
-
-
 class _compiled(Generic[T]):
     """A cached property that is computed under the compiler's lock, and under no other."""
 
@@ -54,7 +43,7 @@ class _compiled(Generic[T]):
         self._compute, self._name = compute, compute.__name__
 
     def __get__(self, instance: Any, owner: type | None = None) -> T:
-        with compiler.lock:
+        with compiler_lock:
             if self._name not in vars(instance):
                 setattr(instance, self._name, self._compute(instance))
         value: T = vars(instance)[self._name]
@@ -101,7 +90,7 @@ class Program:
 
     def executable(self, options: Options, contiguities: Sequence[Contiguity]) -> Executable:
         """Returns the compiled code. `contiguities` has one entry for each array."""
-        with compiler.lock:
+        with compiler_lock:
             key = (options._replace(threads=1), *contiguities)
             if key not in self.executables:
                 backend = BACKENDS["python" if options.debug else options.backend]
@@ -117,18 +106,18 @@ class Program:
 
     def derivatives(self, active: tuple[int, ...]) -> "Derivatives":
         """Returns its derivatives with respect to the arrays at these sorted positions."""
-        if active not in self._derivatives:
-            with compiler.lock:
-                shadows = autodiff.activity(self.function, frozenset(active))
-                if shadows not in self._derivatives:
-                    self._derivatives[shadows] = Derivatives(self, shadows)
-                self._derivatives[active] = self._derivatives[shadows]
-        return self._derivatives[active]
+        if known := self._derivatives.get(active):
+            return known
+        with compiler_lock:
+            shadows = autodiff.activity(self.function, frozenset(active))
+            if shadows not in self._derivatives:
+                self._derivatives[shadows] = Derivatives(self, shadows)
+            return self._derivatives.setdefault(active, self._derivatives[shadows])
 
     def is_linear(self, active: tuple[int, ...]) -> bool:
         """Whether it only adds, scales and moves the values of the arrays at these positions."""
         if active not in self._is_linear:
-            with compiler.lock:
+            with compiler_lock:
                 self._is_linear[active] = is_linear(self.function, active)
         return self._is_linear[active]
 
@@ -155,7 +144,7 @@ class Program:
     def called_from(self, line: Location) -> "Program":
         """Returns a copy whose reports name `line`, if it has no line of the user's to name."""
         if line not in self._relocated:
-            with compiler.lock:
+            with compiler_lock:
                 self._relocated.setdefault(line, self._rewritten(relocate(self.function, line)))
         return self._relocated[line]
 
@@ -176,7 +165,7 @@ class Program:
         For each of `summed` it takes one more array, of rank 0, which sums what it writes there.
         """
         if (key := (zeroed, discarded, summed)) not in self._assuming:
-            with compiler.lock:
+            with compiler_lock:
                 function = sum_writes(self.function, summed) if summed else self.function
                 function = assume(function, frozenset(zeroed), frozenset(discarded))
                 program = Program(function, self.name, self.phase, (*self.fills, *zeroed))
@@ -186,7 +175,7 @@ class Program:
     def batched(self, positions: tuple[int, ...]) -> "Program":
         """Returns a variant for `ut.vmap`, whose arrays at `positions` have an axis of samples."""
         if positions not in self._batched:
-            with compiler.lock:
+            with compiler_lock:
                 function = autodiff.prepare(batch(self.function, positions, self.fills))
                 self._batched.setdefault(positions, self._rewritten(function))
         return self._batched[positions]
@@ -197,10 +186,12 @@ class Program:
         params = self.function.params
         if not (self.is_builtin and len(params) == len(self.arrays) == 2 and self.writes == (1,)):
             return False
-        codes = [op.code for op in self.function.body.walk() if op.code not in ("dim", "parallel")]
-        stored = [op.args[1].op for op in self.function.body.walk() if op.code == "store"]
+        ops = [op for op in self.function.body.walk() if op.code not in ("dim", "parallel")]
         is_alike = params[0].type == params[1].type and len(params[0].shape) <= 1
-        return is_alike and codes == ["load", "store"] and stored[0] is not None
+        if not (is_alike and [op.code for op in ops] == ["load", "store"]):
+            return False
+        load, store = ops
+        return store.args[1].op is load and load.indices == store.indices
 
     @_compiled
     def is_cheap_to_compile(self) -> bool:
@@ -211,6 +202,10 @@ class Program:
     @_compiled
     def has_time_loop(self) -> bool:
         return any(map(stages.is_time_loop, self.function.body.ops))
+
+    @_compiled
+    def may_gain_by_saving(self) -> bool:
+        return may_gain(self.function)
 
     @_compiled
     def sections(self) -> list[stages.Section] | None:
@@ -246,8 +241,8 @@ class Derivatives:
     are written. `written_shadows` gives the outputs again, as indices into `shadows`.
     """
 
-    def __init__(self, program: Program, shadows: tuple[int, ...]) -> None:
-        self.program, self.shadows = program, shadows
+    def __init__(self, program: Program, shadows: tuple[int, ...], saving: Saving = ()) -> None:
+        self.program, self.shadows, self._saving = program, shadows, saving
         self.outputs = tuple(k for k in shadows if k in program.writes)
         self.written_shadows = tuple(map(shadows.index, self.outputs))
         self._touches: dict[tuple[int, object], float] = {}
@@ -296,7 +291,8 @@ class Derivatives:
         return tuple(k for k in self.program.arrays if k in self.reverse.reads)
 
     def _reversed(self, zero_tests: bool) -> Program:
-        derivative = autodiff.reverse(self.program.function, frozenset(self.shadows), zero_tests)
+        function, active = self.program.function, frozenset(self.shadows)
+        derivative = autodiff.reverse(function, active, zero_tests, self._saving)
         made = Program(derivative.function, self.program.name, "backward")
         made.has_zero_tests, made.is_builtin = zero_tests, self.program.is_builtin
         return made
@@ -306,7 +302,7 @@ def prepare(
     function: Function, name: str, fills: Sequence[int] = (), is_builtin: bool = False
 ) -> Program:
     """Returns the program for a function that the frontend or a `Builder` has just made."""
-    with compiler.lock:
+    with compiler_lock:
         program = Program(autodiff.prepare(split_kernel(function)), name, fills=fills)
     program.takes_complex = any(param.dtype.is_complex for param in function.params)
     program.is_builtin = is_builtin

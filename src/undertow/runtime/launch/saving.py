@@ -4,10 +4,11 @@ from collections.abc import Hashable
 from typing import Any
 
 from undertow.autodiff import kernels as autodiff
-from undertow.autodiff.saving_plan import Saving, may_gain
+from undertow.autodiff.saving_plan import Saving
+from undertow.backends.locks import compiler_lock
 from undertow.caching import cached_property
 from undertow.ir.nodes import Function, per_function
-from undertow.runtime.launch.program import Derivatives, Program, Slots, compiler
+from undertow.runtime.launch.program import Derivatives, Program, Slots
 from undertow.runtime.memory.layout import Layout, dense
 
 _MOST_REMEMBERED = 256
@@ -21,14 +22,10 @@ class SavingDerivatives(Derivatives):
     """
 
     def __init__(self, program: Program, shadows: tuple[int, ...], saving: Saving) -> None:
-        super().__init__(program, shadows)
-        self._saving, params = saving, program.function.params
+        super().__init__(program, shadows, saving)
+        params = program.function.params
         function = autodiff.with_saving(program.function, shadows, saving)
-        self.saver = program
-        if function is not program.function:
-            self.saver = Program(function, program.name, program.phase, program.fills)
-            self.saver.has_zero_tests = program.has_zero_tests
-            self.saver.is_builtin = program.is_builtin
+        self.saver = program if function is program.function else program.variant(function)
         added = iter(range(len(params), len(function.params)))
         self.kept = [params.index(s.value) if s.value in params else next(added) for s in saving]
 
@@ -43,27 +40,19 @@ class SavingDerivatives(Derivatives):
         position = position if position < count else self.kept[position - count]
         return super().count_touches(position, slots) if position < count else float("inf")
 
-    def _reversed(self, zero_tests: bool) -> Program:
-        function, active = self.program.function, frozenset(self.shadows)
-        derivative = autodiff.reverse(function, active, zero_tests, self._saving)
-        made = Program(derivative.function, self.program.name, "backward")
-        made.has_zero_tests, made.is_builtin = zero_tests, self.program.is_builtin
-        return made
-
 
 Choice = tuple[SavingDerivatives, list[Layout]]
 
 
 def choose_saving(derivatives: Derivatives, slots: Slots) -> Choice | None:
     """Returns the derivatives for a launch that gains by saving, and the layouts of its arrays."""
-    chooser = _chooser(derivatives.program.function, derivatives)
-    return chooser.choose(slots) if chooser else None
+    return _chooser(derivatives.program.function, derivatives).choose(slots)
 
 
 @per_function
-def _chooser(function: Function, derivatives: Derivatives) -> "_Chooser | None":
-    with compiler.lock:
-        return _Chooser(derivatives) if may_gain(function) else None
+def _chooser(function: Function, derivatives: Derivatives) -> "_Chooser":
+    with compiler_lock:
+        return _Chooser(derivatives)
 
 
 class _Chooser:
@@ -79,7 +68,7 @@ class _Chooser:
         key = *[slots[k].layout for k in self._program.arrays], *[slots[k] for k in self._integers]
         choice: Any = self._choices.get(key, self)
         if choice is self:
-            with compiler.lock:
+            with compiler_lock:
                 if len(self._choices) >= _MOST_REMEMBERED:
                     self._choices = {}
                 choice = self._choices[key] = self._choose(slots)

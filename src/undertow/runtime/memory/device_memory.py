@@ -11,8 +11,8 @@ from undertow.runtime.memory.storage import Span, allocate
 def move_bytes(target: Span, source: Span) -> None:
     """Copies between disjoint dense views of one size, of which at least one is on a GPU."""
     target_address, source_address, nbytes = (
-        target.known().view[0],
-        source.known().view[0],
+        target.known().address,
+        source.known().address,
         target.layout.nbytes,
     )
     source_device, target_device = source.storage.device, target.storage.device
@@ -38,18 +38,18 @@ def mirror(span: Span, device: str) -> Span:
 
     A saved array may have rows outside its storage, which are never read and are left out.
     """
-    layout, storage, address = span.layout, span.storage, span.known().view[0]
+    layout, storage, address = span.layout, span.storage, span.known().address
     low, high = max(address + layout.low, storage.start), min(address + layout.high, storage.end)
     row, skew = dense(U8, (max(high - low, 0),)), low % 8
     copy = allocate(dense(U8, (skew + row.size,)), device).seen_as(row, skew)
     move_bytes(copy, Span(storage, low, row))
-    return Span(copy.storage, copy.view[0] + address - low, layout)
+    return Span(copy.storage, copy.address + address - low, layout)
 
 
 def peek(span: Span) -> np.ndarray:
     """Waits for the device, and returns a read-only copy of the contents."""
     copy = mirror(span, "cpu")
-    array = numpy_at(copy.view[0], copy.layout, copy)
+    array = numpy_at(copy.address, copy.layout, copy)
     array.flags.writeable = False
     return array
 
@@ -57,4 +57,4 @@ def peek(span: Span) -> np.ndarray:
 def clear(span: Span) -> None:
     """Zeroes a dense view."""
     if span.layout.nbytes:
-        gpu(span.storage.device).clear(span.view[0], span.layout.nbytes)
+        gpu(span.storage.device).clear(span.address, span.layout.nbytes)

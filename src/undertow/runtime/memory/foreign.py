@@ -297,9 +297,9 @@ def claimed(span: Span) -> Span:
     """Returns a span of another library's array as a promised one, in a registered storage."""
     storage = span.storage
     if storage is UNCLAIMED:
-        address = span.view[0]
+        address = span.address
         storage = claim(span.source) if span.layout.size else Storage(address, address, None)
-    return Span(storage, span.view[0], span.layout, span.writeable, is_promised=True)
+    return Span(storage, span.address, span.layout, span.writeable, is_promised=True)
 
 
 _OWNERS = memoryview, bytearray
@@ -341,13 +341,13 @@ def adopt(x: Any, kind: Kind, name: str) -> Span:
     if span.source is None:  # The interception hook supplied it.
         return span
     if not span.layout.size:
-        storage = Storage(span.view[0], span.view[0], span.source, span.storage.device)
+        storage = Storage(span.address, span.address, span.source, span.storage.device)
         storage.is_foreign = True
     else:
         storage = claim(span.source) if span.storage is UNCLAIMED else span.storage
     if type(kind).was_written is not Kind.was_written:
         storage.watchers[kind] = _Notifier(kind, x)
-    return Span(storage, span.view[0], span.layout, span.writeable, is_promised=True)
+    return Span(storage, span.address, span.layout, span.writeable, is_promised=True)
 
 
 def to_dlpack(array: np.ndarray, **options: Any) -> Any:

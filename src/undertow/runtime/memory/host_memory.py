@@ -34,7 +34,7 @@ def peek(span: Span) -> np.ndarray:
     """
     if span.storage.device != "cpu":
         return device_memory.peek(span)
-    return numpy_at(span.known().view[0], span.layout, span)
+    return numpy_at(span.known().address, span.layout, span)
 
 
 def peek_bits(span: Span) -> np.ndarray:
@@ -47,12 +47,12 @@ def read_number(span: Span) -> Any:
     if span.storage.device != "cpu":
         span = device_memory.mirror(span, "cpu")
     dtype = span.layout.dtype.numpy
-    return np.frombuffer(ctypes.string_at(span.known().view[0], dtype.itemsize), dtype)[0]
+    return np.frombuffer(ctypes.string_at(span.known().address, dtype.itemsize), dtype)[0]
 
 
 def write_number(span: Span, number: Any) -> None:
     data = span.layout.dtype.numpy.type(number).tobytes()
-    ctypes.memmove(span.known().view[0], data, len(data))
+    ctypes.memmove(span.known().address, data, len(data))
 
 
 def copy(target: Span, source: Span) -> None:
@@ -61,7 +61,7 @@ def copy(target: Span, source: Span) -> None:
     if target.storage.device != "cpu" or source.storage.device != "cpu":
         device_memory.move_bytes(target, source)
     elif first.dense and second.dense and first.nbytes == second.nbytes:
-        ctypes.memmove(target.known().view[0], source.known().view[0], first.nbytes)
+        ctypes.memmove(target.known().address, source.known().address, first.nbytes)
     else:
         np.copyto(peek(target), peek(source))
 
@@ -69,7 +69,7 @@ def copy(target: Span, source: Span) -> None:
 def clear(span: Span) -> None:
     """Zeroes a dense view."""
     if span.storage.device == "cpu":
-        ctypes.memset(span.view[0], 0, span.layout.nbytes)
+        ctypes.memset(span.address, 0, span.layout.nbytes)
     else:
         device_memory.clear(span)
 
@@ -81,7 +81,7 @@ def same_bytes(first: Span, second: Span) -> bool:
     """
     if first.storage.device != "cpu" or second.storage.device != "cpu":
         return False
-    return not _memcmp(first.known().view[0], second.known().view[0], first.layout.nbytes)
+    return not _memcmp(first.known().address, second.known().address, first.layout.nbytes)
 
 
 class _Export:
@@ -110,6 +110,6 @@ def lend(span: Span) -> np.ndarray:
         storage.let_go()
     if registry.find(storage.start, storage.end) is not storage:
         registry.add(storage)
-    array = numpy_at(span.view[0], span.layout, _Export(storage))
+    array = numpy_at(span.address, span.layout, _Export(storage))
     array.flags.writeable = span.writeable
     return array

@@ -65,7 +65,7 @@ class Layout:
 
     def packed(self) -> "Layout":
         """Returns the dense layout of the same dtype, shape and role."""
-        return dense(self.dtype, self.shape, self.role)
+        return self if self.dense else dense(self.dtype, self.shape, self.role)
 
 
 _interned = functools.lru_cache(4096)(Layout)

@@ -11,6 +11,7 @@ the span came from `ut.asarray`, whose user promises to leave the memory alone.
 """
 
 import bisect
+import ctypes
 import functools
 import itertools
 import operator
@@ -24,9 +25,15 @@ from undertow.backends.locks import ResetOnFork
 from undertow.errors import DifferentiationError
 from undertow.runtime.devices import DeviceLease
 from undertow.runtime.memory.layout import Layout, share_bytes, strided
-from undertow.runtime.memory.pool import Lease
+from undertow.runtime.memory.pool import ALIGNMENT, Lease
 
 _START, _STEP = operator.attrgetter("start"), operator.attrgetter("step")
+
+# Up to this many bytes, Python's allocator is quicker than the pool. A block has room to align.
+MOST_UNPOOLED = 1024
+_SMALL_BLOCKS = [
+    ctypes.c_char * (n + 2 * ALIGNMENT) for n in range(0, MOST_UNPOOLED + 1, ALIGNMENT)
+]
 
 next_serial = itertools.count().__next__  # Serial numbers tell which storage was made first.
 
@@ -36,10 +43,13 @@ watcher_tokens: set[object] = set()
 
 
 class ValueNeeded(Exception):
-    """Host code asked for the contents of an array that is only being traced."""
+    """Host code asked for the contents of an array that is only being traced.
+
+    A message that it is given explains the whole fault, and `ut.jit` and `ut.vmap` pass that on.
+    """
 
     def __str__(self) -> str:
-        return (
+        return super().__str__() or (
             "this array has no value, because ut.jit or wrap only recorded the launch that writes "
             "it; return it from the function, or store it with `a[...] = value`"
         )
@@ -126,7 +136,9 @@ class Span:
     `is_promised` if it is, or is a view of, what `ut.asarray` returned.
     """
 
-    __slots__ = ("__weakref__", "is_promised", "layout", "source", "storage", "view", "writeable")
+    __slots__ = (
+        "__weakref__", "address", "is_promised", "layout", "source", "storage", "writeable",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -138,7 +150,7 @@ class Span:
         is_promised: bool = False,
     ) -> None:
         self.storage = storage
-        self.view: View = tuple.__new__(View, (address, layout.shape, layout.strides))
+        self.address = address
         self.layout = layout
         self.writeable = writeable
         self.source = source
@@ -151,8 +163,13 @@ class Span:
         return self.layout.shape
 
     @property
+    def view(self) -> View:
+        """The array as a backend takes it."""
+        return tuple.__new__(View, (self.address, self.layout.shape, self.layout.strides))
+
+    @property
     def offset(self) -> int:
-        return self.view[0] - self.storage.start
+        return self.address - self.storage.start
 
     @property
     def is_active(self) -> bool:
@@ -172,7 +189,14 @@ class Span:
 
     def seen_as(self, layout: Layout, shift: int = 0) -> "Span":
         """Returns another view of the same memory, which starts `shift` elements later."""
-        address = self.view[0] + shift * layout.dtype.size
+        address = self.address + shift * layout.dtype.size
+        return Span(self.storage, address, layout, self.writeable, self.source, self.is_promised)
+
+    def at(self, offset: int, layout: Layout) -> "Span":
+        """As `seen_as`, but `offset` counts bytes, and the result may be the span itself."""
+        if layout is self.layout and not offset:
+            return self
+        address = self.address + offset
         return Span(self.storage, address, layout, self.writeable, self.source, self.is_promised)
 
     def as_real(self) -> "Span":
@@ -198,11 +222,11 @@ class Span:
         return self.seen_as(strided(layout.dtype, tuple(map(len, box)), strides), shift)
 
     def overlaps(self, other: "Span") -> bool:
-        distance = other.view[0] - self.view[0]
+        distance = other.address - self.address
         return self.storage is other.storage and share_bytes(self.layout, other.layout, distance)
 
     def is_same_view(self, other: "Span") -> bool:
-        same_place = self.storage is other.storage and self.view[0] == other.view[0]
+        same_place = self.storage is other.storage and self.address == other.address
         return same_place and self.layout.is_same_view(other.layout)
 
     def before_write(self) -> None:
@@ -240,12 +264,12 @@ class Borrowed(Storage):
         """Ends the loan. `lease` must already hold the contents."""
         shift = lease.address - self.start
         spans = self.live_spans()
-        views = [span.view._replace(address=span.view.address + shift) for span in spans]
+        addresses = [span.address + shift for span in spans]
 
         def commit() -> None:
             self.start, self.end, self.owner = lease.address, lease.address + self.nbytes, lease
-            for span, view in zip(spans, views, strict=True):
-                span.view = view
+            for span, address in zip(spans, addresses, strict=True):
+                span.address = address
             self.lender, self.is_foreign, self.spans = None, False, None
 
         try:
@@ -256,10 +280,15 @@ class Borrowed(Storage):
 
 
 def allocate(layout: Layout, device: str = "cpu") -> Span:
-    """Returns uninitialised memory for a dense view."""
-    lease = Lease(layout.nbytes) if device == "cpu" else DeviceLease(layout.nbytes, device)
-    address = lease.address
-    return Span(Storage(address, address + layout.nbytes, lease, device), address, layout)
+    """Returns memory for a dense view. Up to `MOST_UNPOOLED` bytes on the host, it holds zeros."""
+    nbytes = layout.nbytes
+    if nbytes <= MOST_UNPOOLED and device == "cpu":
+        owner: Any = _SMALL_BLOCKS[nbytes // ALIGNMENT]()
+        address = (ctypes.addressof(owner) + ALIGNMENT - 1) & -ALIGNMENT
+    else:
+        owner = Lease(nbytes) if device == "cpu" else DeviceLease(nbytes, device)
+        address = owner.address
+    return Span(Storage(address, address + nbytes, owner, device), address, layout)
 
 
 # This stands for all memory that is in no registered storage. It has no shadows and no watchers.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from undertow.backends.locks import compiler_lock
 from undertow.errors import CompileError
 from undertow.frontend.definitions.annotations import Const
 from undertow.frontend.definitions.builtin import Builtin
@@ -18,7 +19,7 @@ from undertow.runtime.calling import results
 from undertow.runtime.calling.kernel import Launcher
 from undertow.runtime.devices import device_among
 from undertow.runtime.launch.dispatch import launch
-from undertow.runtime.launch.program import Program, compiler
+from undertow.runtime.launch.program import Program
 from undertow.runtime.memory.layout import Layout, dense, strided
 from undertow.runtime.memory.storage import Span, allocate, split_complex
 
@@ -122,7 +123,7 @@ def _plan(
         error.args = (str(error).partition("\n")[0],)  # The rest shows lines of the library.
         raise
     program = plan.program
-    with compiler.lock:
+    with compiler_lock:
         program.name, program.is_builtin = definition.__name__.strip("_"), True
         for op in program.function.body.walk():  # An error shows the user's traceback instead.
             op.loc = None

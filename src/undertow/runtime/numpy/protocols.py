@@ -1,8 +1,8 @@
 """NumPy's functions on `ut.Array`s.
 
 If an argument is active, a function that is listed here or defined in `language/numpy` is
-differentiated, and any other is refused. If none is active, the function is NumPy's own and gives
-NumPy's result.
+differentiated, and any other is refused. Under `ut.jit` those functions are recorded. Otherwise the
+function is NumPy's own and gives NumPy's result.
 """
 
 import functools
@@ -27,7 +27,7 @@ from undertow.runtime.array.host_array import (
     wrap,
 )
 from undertow.runtime.devices import device_among
-from undertow.runtime.launch.dispatch import inspect_values
+from undertow.runtime.launch.dispatch import inspect_values, is_recording
 from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.numpy import functions, launching, subscripts
@@ -161,7 +161,10 @@ def _convert(x: Any, to_numpy: Callable[[Array], Any]) -> Any:
 def _needs_launch(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether NumPy's own function would lose a derivative or a recording."""
     for x in _arrays_in((args, kwargs)):
-        if (x._span.is_active and f not in _DISCRETE) or x._span.storage.is_traced:
+        span = x._span
+        # Under `ut.jit`, a captured array may hold other numbers at the next call.
+        may_vary = span.is_active or (span.layout.dtype.is_inexact and is_recording())
+        if (may_vary and f not in _DISCRETE) or span.storage.is_traced:
             return f not in _METADATA
     return False
 

@@ -15,10 +15,10 @@ from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span, shape_only
 from undertow.transforms.checkpoint import schedules
 from undertow.transforms.checkpoint.journal import Access, ByteRange, Journal, Logged, Step, Track
-from undertow.transforms.shadow import Shadow
+from undertow.transforms.shadow import ShadowKey
 from undertow.transforms.tape.launches import Launched, keep_slots
 from undertow.transforms.tape.saved_arrays import SavedArray, SavedArrays
-from undertow.transforms.tape.sweep import AdjointKey, Record, Sweep
+from undertow.transforms.tape.sweep import Record, Sweep
 
 _Key = tuple[Track, int, int]
 _MOST_SLOTS = 256  # Past this number slots grow in size, so that planning stays cheap.
@@ -82,7 +82,7 @@ def _flat(span: Span, access: Access, byte_range: ByteRange) -> Span:
 class Checkpoints(ResetOnFork):
     """A journal and its checkpoints. On a launch tape, it is one record for the whole journal."""
 
-    created: Sequence[AdjointKey] = ()
+    created: Sequence[ShadowKey] = ()
 
     def __init__(self, saved_arrays: SavedArrays, budget: int) -> None:
         super().__init__()
@@ -182,7 +182,7 @@ class _Replay:
     def __init__(self, journal: Journal, saved_arrays: SavedArrays, checkpoint: Checkpoint) -> None:
         self._entries, self._saved_arrays, self._from = journal.entries, saved_arrays, checkpoint
         self._pending = checkpoint.loads.copy()
-        self._arrays: dict[Track, Shadow] = {}
+        self._arrays: dict[Track, Span] = {}
 
     def advance(self, cuts: Sequence[int]) -> list[Checkpoint]:
         """Runs to the last cut, and returns new checkpoints for those between the two ends."""
@@ -244,16 +244,16 @@ class _Replay:
         track, offset, layout, ranges, _ = access
         if len(ranges) == 1 and (constant := self._constant((track, *ranges[0][:2]))):
             (_, low, _), kept = constant
-            address = kept.span.view[0] + offset - low
+            address = kept.span.address + offset - low
             return Span(kept.span.storage, address, layout, is_promised=kept.span.is_promised)
         array = self._arrays.get(track)
         if array is None:
             array = self._arrays[track] = track.shadow(zeroed=bool(track.zeroed))
-        span = array.span(offset, layout)
+        span = array.at(offset, layout)
         if self._pending:
             for byte_range in ranges:
                 if due := self._pending.pop((track, byte_range.low, byte_range.high), None):
-                    copying.assign(array.span(byte_range.low, due.span.layout), due.span)
+                    copying.assign(array.at(byte_range.low, due.span.layout), due.span)
         return span
 
 

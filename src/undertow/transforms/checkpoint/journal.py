@@ -13,12 +13,12 @@ from undertow.runtime.launch.dispatch import Slots
 from undertow.runtime.launch.program import Derivatives, Program
 from undertow.runtime.memory.layout import Layout
 from undertow.runtime.memory.storage import Span, Storage
-from undertow.transforms.shadow import covers
+from undertow.transforms.shadow import ShadowKey, covers
 from undertow.transforms.tape.saved_arrays import OVERHEAD, SavedArray, SavedArrays
-from undertow.transforms.tape.sweep import AdjointKey, Place, Record
+from undertow.transforms.tape.sweep import Place, Record
 
 
-class Track(AdjointKey):
+class Track(ShadowKey):
     """The history of one storage, of which it is a watcher.
 
     `first`, `last`, `last_write` and `needed` are the positions in the journal at which it was
@@ -42,7 +42,7 @@ class Track(AdjointKey):
         super().__init__(storage)
         self.journal: Journal | None = journal  # It is None once the track has ended.
         self.zeroed = zeroed
-        self.adjoint_key: AdjointKey | None = None
+        self.adjoint_key: ShadowKey | None = None
         self.first = self.last = self.last_write = self.needed = -1
         self.low, self.high = self.nbytes, 0
 
@@ -86,7 +86,7 @@ class Step(NamedTuple):
     program: Program
     derivatives: Derivatives | None
     args: tuple[Any, ...]
-    created: Sequence[AdjointKey]
+    created: Sequence[ShadowKey]
 
 
 class Journal:

@@ -11,13 +11,14 @@ from contextlib import ExitStack
 import numpy as np
 
 from undertow.autodiff.linearity import is_linear
+from undertow.backends.locks import compiler_lock
 from undertow.caching import cached_property
 from undertow.ir.types import F32, DType
 from undertow.passes.labels import Labels
 from undertow.passes.widen import Direction
 from undertow.runtime.array import copying, indexing
 from undertow.runtime.array.host_array import as_span
-from undertow.runtime.launch.program import Derivatives, Program, Slots, compiler
+from undertow.runtime.launch.program import Derivatives, Program, Slots
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.layout import dense
 from undertow.runtime.memory.storage import Span, allocate
@@ -181,6 +182,6 @@ class _LinearTape(Reverse):
 
     def derivatives(self, program: Program, slots: Slots) -> Derivatives | None:
         active = [k for k in program.floats if self in slots[k].storage.shadows]
-        with compiler.lock:
+        with compiler_lock:
             self.is_linear &= is_linear(program.function, active, trusts_blas=True)
         return super().derivatives(program, slots)

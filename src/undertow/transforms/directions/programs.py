@@ -1,9 +1,10 @@
 """The wide forms of programs, and of the views that they take."""
 
+from undertow.backends.locks import compiler_lock
 from undertow.ir.nodes import Function, per_function
 from undertow.ir.types import DType
 from undertow.passes.widen import MOST_UNROLLED, Direction, widen, widened_parameters
-from undertow.runtime.launch.program import Program, compiler
+from undertow.runtime.launch.program import Program
 from undertow.runtime.memory.layout import Layout, strided
 
 Kind = type[Direction]
@@ -25,7 +26,7 @@ def wide_positions(
 
 @per_function
 def _wide_positions(function: Function, positions: tuple[int, ...], kind: Kind) -> tuple[int, ...]:
-    with compiler.lock:
+    with compiler_lock:
         return widened_parameters(function, positions, kind)
 
 
@@ -41,5 +42,5 @@ def wide_program(
 def _wide_program(
     function: Function, program: Program, positions: tuple[int, ...], count: int | None, kind: Kind
 ) -> Program:
-    with compiler.lock:
+    with compiler_lock:
         return program.variant(widen(function, positions, count, kind))

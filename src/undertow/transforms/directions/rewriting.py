@@ -29,7 +29,7 @@ def _launch(program: Program, slots: list[Any]) -> Launch:
 def without_dead_writes(trace: Trace) -> Trace:
     """Drops the writes that nothing reads, such as the clearing of an adjoint that is used up."""
     trace = without_dead_launches(trace, keeps_errors=False)
-    last_uses, steps = trace.last_uses(), list[Any]()
+    last_uses, steps = trace.last_uses, list[Any]()
     for position, (program, slots) in enumerate(launches(trace)):
         buffers = [(k, slots[k].buffer) for k in program.writes]
         dead = tuple(k for k, x in buffers if x.kind == "local" and last_uses[x] == position)
@@ -72,7 +72,7 @@ def wide_slots(trace: Trace, kind: Kind) -> list[tuple[int, ...]]:
 
 def widened(trace: Trace, kind: Kind, x: Layout, out: Layout) -> Trace:
     """Returns the trace for matrices of these layouts, whose columns are the directions."""
-    count, positions, first_uses = x.shape[1], wide_slots(trace, kind), trace.first_uses()
+    count, positions, first_uses = x.shape[1], wide_slots(trace, kind), trace.first_uses
     # The unit of a buffer is its smallest element, which is all that it usually has.
     units: dict[Buffer, DType] = {}
     for step, chosen in zip(launches(trace), positions, strict=True):
@@ -111,8 +111,8 @@ def widened(trace: Trace, kind: Kind, x: Layout, out: Layout) -> Trace:
 
 def peak_bytes(trace: Trace, buffers: set[Buffer]) -> int:
     """Returns the most bytes of these buffers that are live at once."""
-    changes, firsts = np.zeros(len(trace.steps) + 2, np.int64), trace.first_uses()
-    for buffer, last in trace.last_uses().items():
+    changes, firsts = np.zeros(len(trace.steps) + 2, np.int64), trace.first_uses
+    for buffer, last in trace.last_uses.items():
         if buffer in buffers:
             changes[firsts[buffer]] += buffer.nbytes
             changes[last + 1] -= buffer.nbytes

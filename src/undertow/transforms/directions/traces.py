@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from undertow.autodiff.linearity import is_linear
+from undertow.backends.locks import compiler_lock
 from undertow.caching import cached_property
 from undertow.ir.operations import ALLOCATIONS
 from undertow.ir.types import I32, U8, DType
@@ -17,7 +18,7 @@ from undertow.passes.labels import Labels
 from undertow.passes.widen import Direction
 from undertow.runtime.array import copying
 from undertow.runtime.launch.dispatch import running
-from undertow.runtime.launch.program import Program, compiler
+from undertow.runtime.launch.program import Program
 from undertow.runtime.memory.layout import Layout, dense
 from undertow.runtime.memory.storage import Span, shape_only
 from undertow.runtime.options import Options, settings
@@ -85,7 +86,7 @@ def record(
     trace = recorder.record(run)
     buffers = dict.fromkeys(view.buffer for step in trace.steps for view in step.views())
     kept = {buffer: buffer.contents for buffer in buffers if buffer.contents}
-    if not trace.written().isdisjoint(kept) or any(buffer.device != "cpu" for buffer in buffers):
+    if not trace.written.isdisjoint(kept) or any(buffer.device != "cpu" for buffer in buffers):
         return None
     numbers = {
         buffer: n for n, buffer in enumerate({**dict.fromkeys(trace.inputs), **kept, **buffers})
@@ -133,7 +134,7 @@ class LinearTrace:
     def transposed(self) -> "LinearTrace | None":
         """It takes the same saved arrays. It is None if a custom rule may not be linear."""
         trace = in_place(self._pruned())
-        with compiler.lock:
+        with compiler_lock:
             pairs = zip(launches(trace), wide_slots(trace, Direction), strict=True)
             if not all(is_linear(x.program.function, wide, trusts_blas=True) for x, wide in pairs):
                 return None
@@ -211,7 +212,7 @@ class _Run:
             from undertow.transforms.tracing.native import NativeReplay  # It loads LLVM.
 
             self._natives[options] = NativeReplay(self._trace, self._trace.inputs, options)
-        self._natives[options]([span.known().view[0] for span in inputs])
+        self._natives[options]([span.known().address for span in inputs])
 
     @cached_property
     def _replay(self) -> Replay:

@@ -8,8 +8,9 @@ from typing import Any
 from undertow.errors import DifferentiationError, Location
 from undertow.runtime.launch.program import Derivatives, Slots
 from undertow.runtime.memory.storage import shape_only
+from undertow.transforms.shadow import ShadowKey
 from undertow.transforms.tape.saved_arrays import SavedArray, SavedArrays
-from undertow.transforms.tape.sweep import AdjointKey, Place, Sweep
+from undertow.transforms.tape.sweep import Place, Sweep
 
 # An array of at least this many elements is saved as its changes, if a launch touches less than
 # one in `_SPARSENESS` of them.
@@ -31,14 +32,14 @@ def keep_slot(
     saved_arrays: SavedArrays, derivatives: Derivatives, slots: Slots, k: int
 ) -> SavedArray:
     """Keeps what the reverse derivative will read of the array at position `k`."""
-    span, box, is_sparse = slots[k], None, False
-    if derivatives.program.takes_integers and derivatives.reverse.read_footprint.is_partial(k):
+    span, program, box = slots[k], derivatives.program, None
+    size = span.layout.size
+    if program.takes_integers and derivatives.reverse.read_footprint.is_partial(k):
         shadows = [slots[n] for n in derivatives.shadows]
         box = derivatives.reverse.read_footprint.box(k, [*slots, *shadows])
-    size = span.layout.size if box is None else math.prod(map(len, box))
-    if size >= _LEAST_SPARSE:
-        is_sparse = _SPARSENESS * derivatives.count_touches(k, slots) < size
-    return saved_arrays.keep(span, derivatives.program, k, box, is_sparse)
+        size = size if box is None else math.prod(map(len, box))
+    is_sparse = size >= _LEAST_SPARSE and _SPARSENESS * derivatives.count_touches(k, slots) < size
+    return saved_arrays.keep(span, program, k, box, is_sparse)
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +49,7 @@ class Launched:
     derivatives: Derivatives
     slots: list[Any]
     places: list[Place]
-    created: Sequence[AdjointKey]
+    created: Sequence[ShadowKey]
 
     def backward(self, sweep: Sweep) -> None:
         slots = self.slots.copy()
@@ -65,7 +66,7 @@ class Failed:
         derivatives: Derivatives,
         at: Location | None,
         places: list[Place],
-        created: Sequence[AdjointKey],
+        created: Sequence[ShadowKey],
     ) -> None:
         self._name, self._at, self.created = derivatives.program.name, at, created
         self._outputs = [places[n][0] for n in derivatives.written_shadows]

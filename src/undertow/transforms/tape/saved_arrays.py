@@ -165,7 +165,7 @@ class SavedArrays:
     """
 
     def __init__(self, copy: Callable[[Span], Span], outers: Sequence[Transform]) -> None:
-        self._serial = next_serial()
+        self.serial = next_serial()
         self.copy, self.is_nested = copy, not all(outer.is_final for outer in outers)
         self.is_recorded = any(outer.is_recorder for outer in outers)
         # Under one forward transform, as in `hvp`, a tangent's changes can be saved like a value's.
@@ -176,7 +176,7 @@ class SavedArrays:
         self._versions: weakref.WeakValueDictionary[Any, Versions] | None = None
         # This has the latest copy of each volatile view.
         self._snapshots: dict[_Key, tuple[SavedArray, Span]] = {}
-        watcher_tokens.add(self._serial)
+        watcher_tokens.add(self.serial)
 
     @property
     def has_versions(self) -> bool:
@@ -197,7 +197,7 @@ class SavedArrays:
     def release(self, tokens: set[object] = watcher_tokens) -> None:  # Globals are gone at exit.
         """Stops saving what is about to be overwritten."""
         self.is_watching = False
-        tokens.discard(getattr(self, "_serial", None))
+        tokens.discard(getattr(self, "serial", None))
 
     __del__ = release
 
@@ -223,13 +223,13 @@ class SavedArrays:
                 saved.save()
                 return saved
             watch = storage.watchers[self] = _Watch(self, storage)
-        key = (span.view[0] - storage.start, span.layout, box, is_sparse)
+        key = (span.address - storage.start, span.layout, box, is_sparse)
         entry = watch.entries.get(key)
         if entry and (known := entry[0]()):
             return known  # type: ignore[no-any-return]
         saved = SavedArray(self, span, program, box, is_sparse)
         watch.add(key, saved, part := span.within(box) if box else span)
-        if storage.serial > self._serial and not storage.is_foreign:
+        if storage.serial > self.serial and not storage.is_foreign:
             saved.charge(min(part.layout.nbytes, storage.end - storage.start))
         return saved
 
@@ -245,7 +245,7 @@ class SavedArrays:
         self, span: Span, program: Program, box: Box | None, is_sparse: bool
     ) -> SavedArray:
         """Copies a volatile view, or shares its last copy if nothing has changed since."""
-        key = (span.view[0], span.layout, box, is_sparse)
+        key = (span.address, span.layout, box, is_sparse)
         earlier, contents = self._snapshots.get(key, (None, None))
         if span.storage.shadows:  # Equal values may have different derivatives.
             earlier = contents = None
@@ -276,7 +276,7 @@ class _Watch:
         self.low, self.high = storage.end - storage.start, 0
 
     def add(self, key: _Key, saved: SavedArray, part: Span) -> None:
-        offset = part.view[0] - part.storage.start
+        offset = part.address - part.storage.start
         low, high = offset + part.layout.low, offset + part.layout.high
         self.entries[key] = weakref.ref(saved), low, high
         if low < self.low:

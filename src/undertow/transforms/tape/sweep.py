@@ -8,33 +8,19 @@ from undertow.runtime.array import copying, operations
 from undertow.runtime.launch.dispatch import Slots, launch, running
 from undertow.runtime.launch.program import Derivatives, Program
 from undertow.runtime.memory.layout import Layout, dense, share_bytes
-from undertow.runtime.memory.storage import Span, Storage
-from undertow.transforms.shadow import Shadow, covers
+from undertow.runtime.memory.storage import Span
+from undertow.transforms.shadow import ShadowKey, covers
 from undertow.transforms.tape.saved_arrays import Restorer
 
 # A kernel is compiled again to save a pass over an adjoint of this many bytes.
 _WORTH_SPECIALISING = 128 << 10
 
-
-class AdjointKey:
-    """Stands for a storage on a launch tape, which must not keep the storage itself alive."""
-
-    __slots__ = ("device", "nbytes", "origin")
-
-    def __init__(self, storage: Storage) -> None:
-        self.origin, self.nbytes = storage.start % 8, storage.end - storage.start
-        self.device = storage.device
-
-    def shadow(self, zeroed: bool = True) -> Shadow:
-        return Shadow.allocate(self.origin, self.nbytes, self.device, zeroed)
-
-
-Place = tuple[AdjointKey, int, Layout]  # The integer is the view's offset in its storage.
+Place = tuple[ShadowKey, int, Layout]  # The integer is the view's offset in its storage.
 
 
 class Record(Protocol):
     @property
-    def created(self) -> Sequence[AdjointKey]:
+    def created(self) -> Sequence[ShadowKey]:
         """The keys of the storages that became active at this record."""
 
     def backward(self, sweep: "Sweep") -> None: ...
@@ -54,38 +40,30 @@ class Sweep:
         tick: Callable[[], Any] | None = None,
         inputs: Sequence[Place] = (),
     ) -> None:
-        self.adjoints: dict[AdjointKey, Shadow] = {}
+        self.adjoints: dict[ShadowKey, Span] = {}
         self._fast, self._frequent, self._tick = without_zero_tests, frequent, tick
         self.restore = Restorer().restore
         # Without zero tests, the adjoints of the `inputs` will be searched for NaN. If one launch
         # has written all of such an adjoint, it has left the sum of that here.
         self._searched = {key for key, _, _ in inputs} if without_zero_tests else ()
-        self._sums: dict[AdjointKey, Span] = {}
+        self._sums: dict[ShadowKey, Span] = {}
 
     def run(self, records: list[Record]) -> None:
         """Runs the derivative of each record, last first, and empties the list."""
+        adjoints = self.adjoints
         while records:
             record = records.pop()
             record.backward(self)
             for key in record.created:
-                self.adjoints.pop(key, None)
+                adjoints.pop(key, None)
 
-    def adjoint(self, place: Place) -> Span:
+    def adjoint(self, place: Place, is_filled: bool = False) -> Span:
+        """Returns an adjoint. A new one holds zeros, unless the place `is_filled` next."""
         key, offset, layout = place
         shadow = self.adjoints.get(key)
         if shadow is None:
-            return self._new_adjoint(place, zeroed=True)
-        return shadow.span(offset, layout)
-
-    def _new_adjoint(self, place: Place, zeroed: bool) -> Span:
-        """Makes the adjoint of a storage. Whatever lies outside `place` is always zeroed."""
-        key, offset, layout = place
-        if key.origin or not covers(layout, key.nbytes):
-            shadow = self.adjoints[key] = key.shadow()
-            return shadow.span(offset, layout)
-        span = (copying.zeros if zeroed else copying.empty)(layout, key.device)
-        self.adjoints[key] = Shadow.of(span)
-        return span
+            shadow = self.adjoints[key] = key.shadow_for(layout, is_filled)
+        return shadow.at(offset, layout)
 
     def result(self, place: Place) -> Span:
         """Returns an adjoint, once the sweep is over."""
@@ -102,7 +80,7 @@ class Sweep:
         key, _, layout = place
         is_whole = covers(layout, key.nbytes) and key.device == value.storage.device
         if is_whole and _is_final() and not (key in self.adjoints or key.origin):
-            self.adjoints[key] = Shadow(copying.lazy_copy(value).storage)
+            self.adjoints[key] = copying.lazy_copy(value)
         else:
             self.add(place, value)
 
@@ -113,16 +91,16 @@ class Sweep:
         if key in self.adjoints or layout.overlaps_itself:
             operations.add_into(self.adjoint(place), value)
             return
-        copying.assign(self._new_adjoint(place, zeroed=False), value)
+        copying.assign(self.adjoint(place, is_filled=True), value)
 
     def launch(
         self,
         derivatives: Derivatives,
         slots: list[Any],
         places: list[Place],
-        created: Sequence[AdjointKey],
+        created: Sequence[ShadowKey],
     ) -> None:
-        """Launches a reverse derivative, unless the adjoints of its outputs are all zero."""
+        """Launches a reverse derivative, unless its seeds are all zero. It appends to `slots`."""
         if self._tick:
             self._tick()
         for n in derivatives.written_shadows:
@@ -131,23 +109,27 @@ class Sweep:
         else:
             return
         program = derivatives.fast_reverse if derivatives in self._fast else derivatives.reverse
-        for key, _, _ in places if self._sums else ():
-            self._sums.pop(key, None)
-        keys = set()
+        if self._sums:
+            for key, _, _ in places:
+                self._sums.pop(key, None)
+        keys = []
         is_large = False
         for key, _, layout in places:
             if key in keys or layout.overlaps_itself:
                 self._launch_overlapping(program, slots, places)
                 return
-            keys.add(key)
-            is_large |= layout.nbytes >= _WORTH_SPECIALISING
+            keys.append(key)
+            if layout.nbytes >= _WORTH_SPECIALISING:
+                is_large = True
         if is_large and _is_final() and derivatives not in self._frequent:
             self._launch_specialised(program, slots, places, created)
-        else:
-            launch(program, [*slots, *map(self.adjoint, places)])
+            return
+        for place in places:
+            slots.append(self.adjoint(place))
+        launch(program, slots)
 
     def _launch_specialised(
-        self, program: Program, slots: list[Any], places: list[Place], created: Sequence[AdjointKey]
+        self, program: Program, slots: list[Any], places: list[Place], created: Sequence[ShadowKey]
     ) -> None:
         """Launches a variant that clears new adjoints itself, and skips those that die with it."""
         zeroed, discarded = {}, []
@@ -158,7 +140,7 @@ class Sweep:
             if key in created:
                 discarded.append(k)
             if key not in self.adjoints and covers(layout, key.nbytes):
-                self._new_adjoint(place, zeroed=False)
+                self.adjoint(place, is_filled=True)
                 zeroed[k] = key
         slots = [*slots, *map(self.adjoint, places)]
         summed = [

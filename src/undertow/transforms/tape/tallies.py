@@ -5,14 +5,13 @@ import math
 import numpy as np
 
 from undertow.runtime.devices import device_among
-from undertow.runtime.launch.dispatch import Slots, in_force
+from undertow.runtime.launch.dispatch import Slots, in_force, outermost
 from undertow.runtime.launch.program import Derivatives
 from undertow.runtime.memory import host_memory
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.numpy.functions import reduce
 from undertow.runtime.options import settings
 from undertow.transforms.forward import Forward
-from undertow.transforms.tracing.current import current_recorder
 
 _WORTH_OMITTING_TESTS = 512  # A launch needs an array with this many elements.
 _SEARCH_COST = 6  # Searching one element for NaN costs as much as this many zero tests.
@@ -56,7 +55,7 @@ class Tallies(dict[Derivatives, Tally]):
 
 def shows_nan(adjoints: list[Span]) -> bool:
     """Whether there is a NaN in these adjoints or in their tangents."""
-    if recorder := current_recorder():
+    if (recorder := outermost()) and recorder.speculates:
         for span in adjoints:
             recorder.expect(reduce("sum", span), lambda x: x == x)
         return False

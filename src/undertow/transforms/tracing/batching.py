@@ -16,10 +16,13 @@ from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Trace, V
 
 
 def run_batch(trace: Trace, inputs: Sequence[Span], is_mapped: Sequence[bool]) -> list[Span]:
-    """Runs a trace that takes dense inputs and writes none. A batch is on axis 0."""
+    """Runs a trace that writes none of its inputs. A batch is on axis 0."""
     size = inputs[list(is_mapped).index(True)].shape[0]
     memory = BatchMemory(trace, size, list(itertools.compress(trace.inputs, is_mapped)))
-    memory.replay([x if x.layout.dense else copying.copy(x) for x in inputs])
+    pairs = zip(inputs, trace.inputs, strict=True)
+    memory.replay(
+        [x if x.layout.dense or b not in trace.last_uses else copying.copy(x) for x, b in pairs]
+    )
     return [memory.result(view) for view in trace.outputs]
 
 
@@ -31,7 +34,7 @@ class BatchMemory(Memory):
     """
 
     def __init__(self, trace: Trace, size: int, mapped: Sequence[Buffer]) -> None:
-        super().__init__(trace.written())
+        super().__init__(trace.written)
         self._trace, self._size = trace, size
         self.batched = _batched_buffers(trace, mapped)
         self._strides: dict[Buffer, int] = {}  # These are the bytes from one part to the next.
@@ -74,7 +77,7 @@ class BatchMemory(Memory):
         ]
         for buffer, span in zip(trace.inputs, [*inputs, *drawn], strict=True):
             self._hold(buffer, span)
-        last_uses = trace.last_uses()
+        last_uses = trace.last_uses
         for position, step in enumerate(trace.steps):
             buffers = {view.buffer for view in step.views()}
             if isinstance(step, Callback):

@@ -74,10 +74,10 @@ class Call:
         self.spans = [_span_of(x) if span.storage is UNCLAIMED else span for span, x in pairs]
 
     def address(self, group: Group) -> int:
-        return self.spans[group.members[0]].view[0] + group.low
+        return self.spans[group.members[0]].address + group.low
 
     def offsets(self, group: Group) -> list[int]:
-        return [self.spans[k].view[0] - self.address(group) for k in group.members]
+        return [self.spans[k].address - self.address(group) for k in group.members]
 
     def bytes_of(self, group: Group) -> Span:
         """Returns a span of all the group's bytes, which is volatile if any member is."""
@@ -97,7 +97,7 @@ def _groups(spans: Sequence[Span]) -> list[Group]:
     if len({span.storage for span in spans}) == len(spans):
         return [Group([k], x.layout.low, x.layout.high - x.layout.low) for k, x in enumerate(spans)]
     bounds = sorted(
-        (span.storage.serial, span.view[0] + span.layout.low, span.view[0] + span.layout.high, k)
+        (span.storage.serial, span.address + span.layout.low, span.address + span.layout.high, k)
         for k, span in enumerate(spans)
     )
     runs: list[list[Any]] = []
@@ -108,7 +108,7 @@ def _groups(spans: Sequence[Span]) -> list[Group]:
         else:
             runs.append([[k], serial, low, high])
     return [
-        Group(members, low - spans[members[0]].view[0], high - low)
+        Group(members, low - spans[members[0]].address, high - low)
         for members, _, low, high in sorted(runs)
     ]
 

@@ -31,7 +31,7 @@ def without_captures(f: Callable[[Any], Any], x: Array) -> tuple[Callable[..., A
     dtypes = _captured_dtypes(trace)
     given = [trace.inputs[0], *dtypes]
     replay = Replay(Trace([*given, *trace.inputs[1:]], [], trace.steps, trace.outputs))
-    written, sources = trace.written(), trace.sources
+    written, sources = trace.written, trace.sources
     captured = [
         wrap(buffer.contents.seen_as(dense(dtype, (buffer.nbytes // dtype.size,))))
         for buffer, dtype in dtypes.items()

@@ -26,12 +26,6 @@ from undertow.transforms.tracing.reachable import reachable
 from undertow.transforms.tracing.shared_memory import tensor_under
 
 
-class PlainArrayUsed(ValueNeeded):
-    """Python read or wrote a plain array after a recorded launch had written it."""
-
-    __str__ = Exception.__str__
-
-
 class Decoys:
     """The decoys of the recording that runs below the frame `top`. `close` must be called."""
 
@@ -128,8 +122,8 @@ class _Hidden:
         if is_touched(address_of(self._pages), self._pages.nbytes):
             raise self._error()
 
-    def _error(self) -> PlainArrayUsed:
-        return PlainArrayUsed(
+    def _error(self) -> ValueNeeded:
+        return ValueNeeded(
             located(
                 f"Python uses the plain array that is {self._description} after this launch, "
                 "which has only been recorded, and so has not written it",

@@ -14,13 +14,15 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from undertow.analysis.effects import may_stop_or_print
+from undertow.backends.locks import compiler_lock
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import Function, Op, Value, const, per_function
 from undertow.ir.operations import ACCESSES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.scalar import SCALAR
 from undertow.passes.simplify import simplify
-from undertow.runtime.launch.program import Program, compiler, prepare
+from undertow.runtime.launch.program import Program, prepare
+from undertow.runtime.memory.layout import Shape
 from undertow.transforms.tracing.trace import Buffer, Launch, Step, Trace, View
 
 _FEWEST, _MOST = 16, 64  # A run with more launches than the most is cut somewhere between these.
@@ -40,7 +42,7 @@ class _Pattern(NamedTuple):
 
 
 def fuse_launches(trace: Trace) -> Trace:
-    steps, first_uses, last_uses = trace.steps, trace.first_uses(), trace.last_uses()
+    steps, first_uses, last_uses = trace.steps, trace.first_uses, trace.last_uses
     runs = [(run, *_describe(steps, run, first_uses, last_uses)) for run in _runs(steps)]
     counts = Counter(pattern for _, pattern, _ in runs)
     programs = {pattern: _program(pattern) for pattern, _ in counts.most_common(_MOST_KERNELS)}
@@ -56,7 +58,7 @@ def fuse_launches(trace: Trace) -> Trace:
                     slots.append(variable)
             fused += [*steps[done : run.start], Launch(program, slots)]
             done = run.stop
-    return replace(trace, steps=fused + steps[done:])
+    return replace(trace, steps=fused + steps[done:]) if done else trace
 
 
 @per_function
@@ -82,40 +84,47 @@ def _is_elementwise(function: Function) -> bool:
     return all(map(is_in_step, function.body.walk()))
 
 
-def _domain(step: Step) -> tuple[int, frozenset[str]] | None:
-    """Returns the length and the device of an elementwise launch, and None for any other step."""
-    if not (isinstance(step, Launch) and _is_elementwise(step.program.function)):
+def _domain(step: Step) -> tuple[Shape, str | None] | None:
+    """Returns the shape and the device of an elementwise launch, and None for any other step."""
+    if not (type(step) is Launch and _is_elementwise(step.program.function)):
         return None
     if step.program.name == _NAME:  # Fusing it or its derivative again would compile for minutes.
         return None
-    shapes = {step.slots[k].layout.shape for k in step.program.arrays} - {()}
-    (length, *axes), *others = shapes
-    devices = frozenset(view.buffer.device for view in step.views() if view.layout.shape)
-    return None if axes or others or len(devices) > 1 else (length, devices)
+    shape, device = Shape(), None
+    for k in step.program.arrays:
+        slot = step.slots[k]
+        if own := slot.layout.shape:
+            if own != (shape := shape or own):
+                return None
+            if type(slot) is View and slot.buffer.device != (
+                device := device or slot.buffer.device
+            ):
+                return None
+    return (shape, device) if len(shape) == 1 else None
 
 
-def _runs(steps: Sequence[Step]) -> Iterator[range]:
+def _runs(steps: Sequence[Any]) -> Iterator[range]:
     """Yields the positions of each run of launches that can share one loop."""
     start, domain = 0, None
-    views: dict[Buffer, set[View]] = {}
-    written: set[Buffer] = set()
+    views: dict[Buffer, View] = {}
+    written, aliased = set[Buffer](), set[Buffer]()
 
-    def add(step: Step) -> bool:
+    def add(step: Launch) -> bool:
         """Returns False if some written buffer is now seen through two different views."""
-        written.update([view.buffer for view in step.written()])
-        is_legal = True
-        for view in step.views():
-            seen = views.setdefault(view.buffer, set())
-            seen.add(view)
-            is_legal &= len(seen) == 1 or view.buffer not in written
-        return is_legal
+        program, slots = step
+        for k in program.writes:
+            written.add(slots[k].buffer)
+        for slot in slots:
+            if type(slot) is View and views.setdefault(slot.buffer, slot) != slot:
+                aliased.add(slot.buffer)
+        return aliased.isdisjoint(written)
 
     for position, step in enumerate(steps):
         own = _domain(step)
         if own is None or own != domain or not add(step):
             yield from _pieces(steps, range(start, position))
-            views.clear()
-            written.clear()
+            for each in views, written, aliased:
+                each.clear()
             start, domain = position, own if own is not None and add(step) else None
     yield from _pieces(steps, range(start, len(steps)))
 
@@ -143,7 +152,7 @@ def _describe(
     """Returns the pattern of a run, and the slot of each of its variables."""
     variables: list[Any] = []
     numbers: dict[View, int] = {}
-    launches, written = [], set[View]()
+    launches, written = [], set[int]()
     for program, slots in steps[run.start : run.stop]:
         named = []
         for slot in slots:
@@ -154,11 +163,10 @@ def _describe(
                 variables.append(slot)
             named.append(number)
         launches.append((program, tuple(named)))
-        written.update([slots[k] for k in program.writes])
+        for k in program.writes:
+            written.add(named[k])
 
-    def role(slot: Any) -> Role:
-        if type(slot) is not View or slot not in written:
-            return "parameter"
+    def role(slot: View) -> Role:
         buffer = slot.buffer
         if buffer.kind != "local" or buffer.contents or first_uses[buffer] < run.start:
             return "parameter"
@@ -166,7 +174,8 @@ def _describe(
             return "temporary"
         return "cleared" if buffer.is_zeroed and slot.is_whole else "parameter"
 
-    return _Pattern(tuple(launches), tuple(map(role, variables))), variables
+    roles = [role(x) if n in written else "parameter" for n, x in enumerate(variables)]
+    return _Pattern(tuple(launches), tuple(roles)), variables
 
 
 @functools.lru_cache(1024)
@@ -195,7 +204,7 @@ def _program(pattern: _Pattern) -> Program | None:
             args = [variables[number] for number in named]
             _Iteration(b, index, length).inline(program.function.body, args)
 
-    with compiler.lock:
+    with compiler_lock:
         b.parallel([length], body)
         fused = prepare(simplify(Function(_NAME, b.root)), _NAME, is_builtin=True)
     fused.fills = tuple(

@@ -49,7 +49,7 @@ def graph_replay(
     trace: Trace, external: Sequence[Buffer], options: Options, fetched: int
 ) -> "GraphReplay | None":
     """Returns None if the trace cannot be one graph. Its last `fetched` outputs go to the host."""
-    names = {buffer.device for buffer in trace.last_uses()} - {"cpu"}
+    names = {buffer.device for buffer in trace.last_uses} - {"cpu"}
     if options.backend in GPU_BACKENDS:
         names.add(GPU_BACKENDS[options.backend])
     launches = [step for step in trace.steps if isinstance(step, Launch)]
@@ -87,7 +87,7 @@ class GraphReplay:
     ) -> None:
         self._trace, self._external, self._device = trace, external, gpu(device)
         self._launches = [(launch, _executable(launch, options, device)) for launch in launches]
-        self._written, self._extents = trace.written(), _extents(trace)
+        self._written, self._extents = trace.written, _extents(trace)
         # Each output has the device on which the caller wants it.
         first_fetched = len(trace.outputs) - fetched
         self._outputs = [
@@ -118,7 +118,7 @@ class GraphReplay:
         ]
         changing = self._written | {view.buffer for view in self._trace.outputs}
         self._constants = {
-            buffer: span.view[0]
+            buffer: span.address
             for buffer, span in self._contents.items()
             if buffer not in changing
         }
@@ -129,7 +129,7 @@ class GraphReplay:
 
     def _lay_out(self, elsewhere: set[Buffer]) -> tuple[dict[Buffer, int], int]:
         """Returns where each buffer's byte 0 lies in the block, and the size of the block."""
-        arena, starts, last_uses = Arena(), dict[Buffer, int](), self._trace.last_uses()
+        arena, starts, last_uses = Arena(), dict[Buffer, int](), self._trace.last_uses
         sizes = {b: e.skew + e.nbytes for b, e in self._extents.items() if b not in elsewhere}
 
         def place(buffers: Iterable[Buffer]) -> None:
@@ -153,8 +153,8 @@ class GraphReplay:
         def start(buffer: Buffer) -> None:
             del unstarted[buffer]
             contents = self._contents.get(buffer)
-            if contents and buffer.nbytes and contents.view[0] != addresses[buffer]:
-                builder.copy(addresses[buffer], contents.view[0], buffer.nbytes)
+            if contents and buffer.nbytes and contents.address != addresses[buffer]:
+                builder.copy(addresses[buffer], contents.address, buffer.nbytes)
             elif buffer.is_zeroed and buffer.nbytes and not contents:
                 builder.clear(addresses[buffer], buffer.nbytes)
 
@@ -185,7 +185,7 @@ class GraphReplay:
         }
         pairs = zip(self._external, addresses, strict=True)
         given = [_Place(b, b.device, at) for b, at in pairs if b in self._extents]
-        made = [_Place(buffer, name, span.view[0]) for (buffer, name), span in results.items()]
+        made = [_Place(buffer, name, span.address) for (buffer, name), span in results.items()]
         with (device := self._device):
             while not self._try(given, made):
                 self._plan()
@@ -193,7 +193,7 @@ class GraphReplay:
                 device.suspects.update(span.storage for span in results.values())
         starts = [results[view.buffer, name] for view, name in self._outputs]
         return [
-            Span(start.storage, start.view[0] + view.offset, view.layout)
+            Span(start.storage, start.address + view.offset, view.layout)
             for start, view in zip(starts, self._trace.outputs, strict=True)
         ]
 

@@ -13,11 +13,12 @@ from typing import Any
 
 from undertow.analysis.cost import count_runs
 from undertow.backends.guards import Specialiser
+from undertow.backends.locks import compiler_lock
 from undertow.ir.types import F64, Type
 from undertow.passes.compose_loss import Composable, Link, as_composable, compose, is_safe_factor
 from undertow.runtime.array.host_array import as_span
 from undertow.runtime.launch.dispatch import running
-from undertow.runtime.launch.program import Program, compiler, prepare
+from undertow.runtime.launch.program import Program, prepare
 from undertow.runtime.memory.layout import Shape, dense
 from undertow.runtime.memory.storage import Span, shape_only
 from undertow.transforms.tracing.trace import Buffer, Launch, Step, Trace, View
@@ -47,7 +48,7 @@ def with_composed_loss(trace: Trace) -> Trace | None:
     if len(uses) != 1 or sum(view.buffer is loss for view in trace.outputs) > 1:
         return None
     start = stop = uses[0] + 1
-    first_uses, last_uses = trace.first_uses(), trace.last_uses()
+    first_uses, last_uses = trace.first_uses, trace.last_uses
     counts = Counter(step.program for step in steps if isinstance(step, Launch))
     while start and stop - start < _MOST_LINKS:
         step: Any = steps[start - 1]
@@ -81,7 +82,7 @@ def _is_composable(step: Step) -> bool:
 
 @functools.lru_cache(256)
 def _part(program: Program, sizes: tuple[Any, ...]) -> Composable | None:
-    with compiler.lock:
+    with compiler_lock:
         shape_facts = Specialiser(program.function, sizes)
         return as_composable(program.function, program.writes[0], shape_facts)
 
@@ -179,6 +180,6 @@ class _Chain:
 
 @functools.lru_cache(256)
 def _program(name: str, links: tuple[Link, ...], types: tuple[Type, ...]) -> Program:
-    with compiler.lock:
+    with compiler_lock:
         fills = (links[-1].sources[links[-1].part.output],)
         return prepare(compose(name, links, types), name, fills)

@@ -35,9 +35,9 @@ class NativeReplay:
         self._result_layouts = [dense(U8, (buffer.nbytes,)) for buffer in self._results]
         numbers = {buffer: k for k, buffer in enumerate(self._results)}
         self._outputs = [(numbers[x.buffer], x.offset, x.layout) for x in trace.outputs]
-        filled = {x: x.contents for x in trace.last_uses() if x.kind == "local" and x.contents}
+        filled = {x: x.contents for x in trace.last_uses if x.kind == "local" and x.contents}
         self.constants = list(filled.values())
-        self._constant_addresses = [span.view[0] for span in self.constants]
+        self._constant_addresses = [span.address for span in self.constants]
         self._contents = {buffer: (n, 0) for n, buffer in enumerate(filled, len(external))}
         self._places: dict[Buffer, Address] = {x: (n, 0) for n, x in enumerate(external)}
         first = len(external) + len(filled)
@@ -52,7 +52,7 @@ class NativeReplay:
 
     def _build(self) -> None:
         trace, started = self._trace, set[Buffer]()
-        written, last_uses = trace.written(), trace.last_uses()
+        written, last_uses = trace.written, trace.last_uses
         for position, step in enumerate(trace.steps):
             buffers = dict.fromkeys(view.buffer for view in step.views())
             for buffer in buffers:
@@ -126,9 +126,9 @@ class NativeReplay:
     def __call__(self, addresses: Sequence[int]) -> list[Span]:
         """Returns the outputs."""
         results = [allocate(layout) for layout in self._result_layouts]
-        self.run(addresses, [span.view[0] for span in results])
+        self.run(addresses, [span.address for span in results])
         return [
-            Span(results[k].storage, results[k].view[0] + offset, layout)
+            Span(results[k].storage, results[k].address + offset, layout)
             for k, offset, layout in self._outputs
         ]
 

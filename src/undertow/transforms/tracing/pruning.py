@@ -6,8 +6,9 @@ from typing import Any
 
 from undertow.analysis.effects import codes_run, may_stop_or_print
 from undertow.backends.guards import Specialiser
+from undertow.backends.locks import compiler_lock
 from undertow.passes.bounds import remove_bounds_checks
-from undertow.runtime.launch.program import Program, compiler
+from undertow.runtime.launch.program import Program
 from undertow.runtime.options import settings
 from undertow.transforms.tracing.fusing import fuse_launches
 from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Step, Trace, View
@@ -27,27 +28,26 @@ def without_dead_launches(trace: Trace, keeps_errors: bool = True) -> Trace:
     """
     needed, kept = {view.buffer for view in trace.outputs}, list[Step]()
     for step in reversed(trace.steps):
-        if isinstance(step, Launch):
-            written = [view.buffer for view in step.written()]
-            is_needed = any(buffer in needed or buffer.kind != "local" for buffer in written)
-            if not (
-                is_needed or (keeps_errors and _may_raise_or_print(step.program, step.sizes()))
-            ):
-                continue
-            slots = step.slots
-            for k in step.program.writes:
-                if k in step.program.fills and slots[k].is_whole:
-                    needed.discard(slots[k].buffer)
-            needed.update([slots[k].buffer for k in step.program.reads])
-        else:
+        if isinstance(step, Callback):
             needed.update([view.buffer for view in step.slots])
-        kept.append(step)
-    return replace(trace, steps=kept[::-1])
+            kept.append(step)
+            continue
+        (program, slots), is_needed = step, False
+        for k in program.writes:
+            is_needed |= slots[k].buffer in needed or slots[k].buffer.kind != "local"
+        if is_needed or (keeps_errors and _may_raise_or_print(program, step.sizes())):
+            for k in program.writes:
+                if k in program.fills and slots[k].is_whole:
+                    needed.discard(slots[k].buffer)
+            for k in program.reads:
+                needed.add(slots[k].buffer)
+            kept.append(step)
+    return trace if len(kept) == len(trace.steps) else replace(trace, steps=kept[::-1])
 
 
 @functools.lru_cache(256)
 def _may_raise_or_print(program: Program, sizes: tuple[Any, ...]) -> bool:
-    with compiler.lock:
+    with compiler_lock:
         if "external" in codes_run(program.function):
             return True
         function = remove_bounds_checks(program.function, Specialiser(program.function, sizes))
@@ -56,11 +56,13 @@ def _may_raise_or_print(program: Program, sizes: tuple[Any, ...]) -> bool:
 
 def without_needless_copies(trace: Trace) -> Trace:
     """Lets a copy share its source's memory if neither changes again, or if the source is dead."""
-    steps, last_uses = trace.steps, trace.last_uses()
+    steps = trace.steps
+    if not any(type(step) is Launch and step.program.is_copy for step in steps):
+        return trace
+    first_uses, last_uses = trace.first_uses, trace.last_uses.copy()
     last_writes = {view.buffer: n for n, step in enumerate(steps) for view in step.written()}
     has_callbacks = any(isinstance(step, Callback) for step in steps)
     moved: dict[Buffer, View] = {}
-    seen: set[Buffer] = set()
 
     def relocated(slot: Any) -> Any:
         if type(slot) is not View or (source := moved.get(slot.buffer)) is None:
@@ -69,7 +71,8 @@ def without_needless_copies(trace: Trace) -> Trace:
 
     def can_share(source: View, target: View, position: int) -> bool:
         old, new = source.buffer, target.buffer
-        if new.kind != "local" or new in seen or not target.is_whole or old.device != new.device:
+        is_new = new.kind == "local" and first_uses[new] == position
+        if not (is_new and target.is_whole and old.device == new.device):
             return False
         if old.kind == "local" and source.is_whole and last_uses[old] == position:
             return old in last_writes
@@ -88,6 +91,5 @@ def without_needless_copies(trace: Trace) -> Trace:
             if last_writes[new] > position:
                 last_writes[old] = last_writes[new]
         else:
-            seen.update([view.buffer for view in step.views()])
             kept.append(step)
     return replace(trace, steps=kept, outputs=[*map(relocated, trace.outputs)])

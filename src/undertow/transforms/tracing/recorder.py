@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from undertow.errors import located, users_line
+from undertow.errors import Location, located, users_line
 from undertow.ir.types import U8
 from undertow.runtime.array import copying
 from undertow.runtime.launch.dispatch import (
@@ -31,12 +31,14 @@ from undertow.runtime.memory.storage import (
     Span,
     Storage,
     Untouched,
+    ValueNeeded,
     allocate,
     next_serial,
     shape_only,
 )
 from undertow.runtime.options import settings
 from undertow.transforms.shadow import covers
+from undertow.transforms.tape.saved_arrays import SavedArrays
 from undertow.transforms.tracing.births import is_born_since, noting_births
 from undertow.transforms.tracing.decoys import Decoys
 from undertow.transforms.tracing.rehearsal import Rehearsal
@@ -55,7 +57,7 @@ _NOWHERE = 1 << 12  # An input has no memory, and its storage starts at this add
 
 
 class Recorder(Transform):
-    """Records one run. The shadow of a traced storage is the `Buffer` that stands for it.
+    """Records one run. The shadow of a traced storage is a `View` of the buffer that stands for it.
 
     The transforms that were running before it see none of the launches until they are replayed.
     If it `speculates`, a transform may record a faster way that is right only for usual values,
@@ -73,7 +75,7 @@ class Recorder(Transform):
         hidden = (*in_force(), *(first.hidden if first else ()))
         without_transforms(super().__init__)
         self.hidden, self.is_final, self.speculates = hidden, is_final, speculates
-        self.is_first_stage = is_first_stage
+        self.depth, self.is_first_stage = 1 + len(hidden), is_first_stage
         self.masks: list[tuple[Span, bytes]] = []  # The trace holds only for these contents.
         self.expectations: list[tuple[Span, Callable[[float], bool]]] = []
         self.steps: list[Step] = []
@@ -86,8 +88,10 @@ class Recorder(Transform):
         self._was_traced: dict[Storage, bool] = {}  # Those of them that are written are here.
         self._shared: dict[Storage, SharedMemory] = {}
         self._volatile: set[Storage] = set()
+        self._fixed: dict[Storage, Location] = {}  # Python has read these captured ones, there.
         # The rest serves only callbacks, which must be run to learn what they return.
         self._given: dict[Buffer, Span] = {}
+        self._traced: set[weakref.ref[Storage]] = set()
         self._rehearsal = Rehearsal()
 
     def record(self, body: Callable[[], Sequence[Span]]) -> Trace:
@@ -162,27 +166,27 @@ class Recorder(Transform):
     def add_input(self, layout: Layout, given: Span | None = None) -> Span:
         """Returns a dense span that stands for an input. Callbacks need its bytes to be `given`."""
         storage = self._placeholder(given or shape_only(layout))
-        self._inputs.append(storage.shadows[self])
+        self._inputs.append(storage.shadows[self].buffer)
         return Span(storage, storage.start, layout)
 
     def add_source(self, layout: Layout, source: Callable[[], Span]) -> Span:
         """Returns a span that stands for what `source` returns, which is called at each run."""
         host_memory.clear(sample := allocate(layout))
         storage = self._placeholder(sample)
-        self._sources[storage.shadows[self]] = source
+        self._sources[storage.shadows[self].buffer] = source
         return Span(storage, storage.start, layout, writeable=False)
 
     def _placeholder(self, given: Span) -> Storage:
-        start, nbytes = _NOWHERE + given.view[0] % 8, given.layout.nbytes
+        start, nbytes = _NOWHERE + given.address % 8, given.layout.nbytes
         storage = Storage(start, start + nbytes, None, given.storage.device)
         self._given[buffer := Buffer("input", nbytes, storage.device)] = given
-        self._trace(storage, buffer)
+        self._trace(buffer, Span(storage, start, given.layout))
         return storage
 
     def _output(self, span: Span) -> View:
         storage = span.storage
-        buffer = storage.shadows.get(self)
-        if buffer is None or buffer.kind != "local" or storage in self._kept:
+        view = storage.shadows.get(self)
+        if view is None or view.buffer.kind != "local" or storage in self._kept:
             span = copying.copy(span)
         return self._view(span)
 
@@ -192,6 +196,10 @@ class Recorder(Transform):
 
     def depends_on(self, mask: Span) -> None:
         self.masks.append((mask, host_memory.peek(mask).tobytes()))
+
+    def fixes(self, span: Span) -> None:
+        if span.storage.serial < self._serial:
+            self._fixed[span.storage] = users_line()
 
     # Launches
 
@@ -205,15 +213,23 @@ class Recorder(Transform):
             self._require_same_options()
         given, slots = slots, list(slots)
         for k in program.arrays:
-            if k in program.reads or k in program.writes:
-                slots[k] = self._ready(slots[k])
-                if self._shared:
-                    self._verify(program, slots, k)
-            else:
+            if k not in program.reads and k not in program.writes:
                 slots[k] = shape_only(slots[k].layout)
+                continue
+            if slots[k].source is not None:
+                slots[k] = self._claimed(slots[k])
+            if self._shared:
+                self._verify(program, slots, k)
         for k in program.writes:
-            self._tell_watchers(program, slots, k)
-        self._append(program, slots)
+            if slots[k].storage.watchers:
+                self._tell_watchers(program, slots, k)
+        views = slots.copy()
+        for k in program.writes:
+            views[k] = self._written_view(slots[k], k in program.fills)
+        for k in program.reads:
+            if k not in program.writes:
+                views[k] = self._view(slots[k])
+        self.steps.append(Launch(program, views))
         for k in program.writes if self._shared else ():
             if slots[k].storage in self._shared and slots[k].layout.size:
                 self._decoys.hide(slots[k].storage, given[k].source, program.describe(k))
@@ -228,11 +244,10 @@ class Recorder(Transform):
                 )
             )
 
-    def _ready(self, span: Span) -> Span:
-        """Returns the span with a storage of its own."""
-        if span.source is not None:
-            span = foreign.claimed(span)
-            self._volatile.add(span.storage)
+    def _claimed(self, span: Span) -> Span:
+        """Returns a span of another library's array with a storage of its own."""
+        span = foreign.claimed(span)
+        self._volatile.add(span.storage)
         return span
 
     def _verify(self, program: Program, slots: Slots, position: int) -> None:
@@ -247,46 +262,59 @@ class Recorder(Transform):
                     break
 
     def _tell_watchers(self, program: Program, slots: Slots, position: int) -> None:
-        """Nothing runs yet, but a launch tape must still save what is to be overwritten."""
-        watchers = slots[position].storage.watchers
-        if watchers:
-            own = {key: watchers.pop(key) for key in (self._new, self) if key in watchers}
-            if watchers:
-                tell_watchers(program, slots, position)
-            watchers.update(own)
+        """Nothing runs yet, but a launch tape must still save what is to be overwritten.
 
-    def _append(self, program: Program, slots: Slots) -> None:
-        views = list(slots)
-        for k in program.writes:
-            views[k] = self._written_view(slots[k], is_filled=k in program.fills)
-        for k in program.reads.difference(program.writes):
-            views[k] = self._view(slots[k])
-        self.steps.append(Launch(program, views))
+        A tape from before the recording hears of the write when that is replayed.
+        """
+        watchers = slots[position].storage.watchers
+        older = [key for key in watchers if type(key) is SavedArrays and key.serial < self._serial]
+        untold = {key: watchers.pop(key) for key in (self._new, self, *older) if key in watchers}
+        if watchers:
+            tell_watchers(program, slots, position)
+        watchers.update(untold)
 
     def _view(self, span: Span) -> View:
         storage = span.storage
-        buffer = storage.shadows.get(self) or self._kept.get(storage) or self._keep(span)
-        return View(buffer, span.view[0] - storage.start, span.layout)
+        offset = span.address - storage.start
+        view: View | None = storage.shadows.get(self)
+        if view is None:
+            return View(self._kept.get(storage) or self._keep(span), offset, span.layout)
+        if view.layout is span.layout and view.offset == offset:
+            return view  # The fewer objects a long trace has, the less the garbage collector does.
+        return View(view.buffer, offset, span.layout)
 
     def _written_view(self, span: Span, is_filled: bool) -> View:
         storage = span.storage
-        if self not in storage.shadows:
-            untouched: Any = storage.watchers.pop(self._new, None)
-            is_blank = untouched or (is_filled and covers(span.layout, storage.nbytes))
-            is_new = storage.serial > self._serial and not storage.is_shared
-            if is_blank and is_new and storage not in self._kept:
-                is_zeroed = bool(untouched and untouched.zeroed)
-                buffer = Buffer("local", storage.nbytes, storage.device, None, is_zeroed)
-            else:
-                buffer = self._kept.get(storage) or self._keep(span)
-                self._was_traced[storage] = storage.is_traced
+        if self in storage.shadows:
+            return self._view(span)
+        if storage in self._fixed:
+            raise ValueNeeded(
+                located(
+                    "Python reads a captured array that the function goes on to write, so later "
+                    "calls would use the value from the first",
+                    self._fixed[storage],
+                    "compute with the ut.Array itself, and move a branch on it into a @ut.kernel",
+                )
+            )
+        untouched: Any = storage.watchers.pop(self._new, None)
+        nbytes = storage.end - storage.start
+        is_blank = untouched or (is_filled and covers(span.layout, nbytes))
+        is_new = storage.serial > self._serial and not storage.is_shared
+        if is_blank and is_new and storage not in self._kept:
+            is_zeroed = bool(untouched and untouched.zeroed)
+            buffer = Buffer("local", nbytes, storage.device, None, is_zeroed)
+        else:
+            buffer = self._kept.get(storage) or self._keep(span)
+            self._was_traced[storage] = storage.is_traced
             storage.watchers.pop(self, None)
-            self._trace(storage, buffer)
-        return self._view(span)
+        return self._trace(buffer, span)
 
-    def _trace(self, storage: Storage, buffer: Buffer) -> None:
-        storage.shadows[self], storage.is_traced = buffer, True
-        self._rehearsal.storages[buffer] = weakref.ref(storage)
+    def _trace(self, buffer: Buffer, span: Span) -> View:
+        storage = span.storage
+        view = storage.shadows[self] = View(buffer, span.address - storage.start, span.layout)
+        storage.is_traced = True
+        self._traced.add(weakref.ref(storage, self._traced.discard))
+        return view
 
     def _keep(self, span: Span) -> Buffer:
         """Makes the buffer of a storage whose present contents matter."""
@@ -294,8 +322,7 @@ class Recorder(Transform):
         buffer = Buffer("local", storage.nbytes, storage.device)
         if untouched := storage.watchers.pop(self._new, None):
             buffer.is_zeroed = untouched.zeroed  # type: ignore[attr-defined]
-            self._trace(storage, buffer)
-            return buffer
+            return self._trace(buffer, span).buffer
         self._kept[storage] = buffer
         is_lazy_copy = isinstance(storage, Borrowed) and storage.lender
         if storage.is_shared and storage.device == "cpu" and not is_lazy_copy:
@@ -326,7 +353,7 @@ class Recorder(Transform):
         self, function: Callable[[list[Span]], list[Span]], spans: Sequence[Span], name: str
     ) -> list[Span]:
         """Records a call of `function`, and returns traced spans for its results."""
-        spans = [self._ready(span) for span in spans]
+        spans = [span if span.source is None else self._claimed(span) for span in spans]
         for span in spans:
             if shared := self._shared.get(span.storage):
                 shared.verify(span)
@@ -349,7 +376,11 @@ class Recorder(Transform):
         """Returns a copy of what a traced span holds in this call. Nothing else is changed."""
         view = self._view(span)
         given = self._given | {buffer: _whole(storage) for storage, buffer in self._kept.items()}
-        return self._rehearsal.value_of(view, self.steps, lambda x: self._first_contents(given[x]))
+        storages = filter(None, [reference() for reference in list(self._traced)])
+        live = {*self._kept.values(), *(storage.shadows[self].buffer for storage in storages)}
+        return self._rehearsal.value_of(
+            view, self.steps, live, lambda buffer: self._first_contents(given[buffer])
+        )
 
     def _first_contents(self, span: Span) -> Span:
         """Returns a copy of the bytes that `span` had when the recording began."""
@@ -363,7 +394,7 @@ class Recorder(Transform):
             span = shared.original.seen_as(span.layout, span.offset)
         elif self._was_traced.get(storage) is False:  # Its memory has not changed yet.
             twin = Storage(storage.start, storage.end, storage, storage.device)
-            span = Span(twin, span.view[0], span.layout)
+            span = Span(twin, span.address, span.layout)
         host_memory.copy(copy := allocate(span.layout, storage.device), span)
         return copy
 

@@ -60,7 +60,7 @@ class Recording:
         finally:
             foreign.interception.hook = hook
         self._trace = trace = optimised(trace)
-        self._written = trace.written()
+        self._written = trace.written
         self._writes_outside = any(buffer.kind != "local" for buffer in self._written)
         self._captured = trace.captured_ranges()
         # The tensors that the function used may have been temporary views, so ours are watched too.
@@ -70,7 +70,7 @@ class Recording:
         owners = [x.storage.owner for b, x in self._captured.items() if b in self._written]
         self._writeable = [x for x in owners if isinstance(x, np.ndarray) and x.flags.writeable]
         self._active = [span.storage for span in self._captured.values() if span.storage.shadows]
-        buffers = trace.last_uses()
+        buffers = trace.last_uses
         self._is_native = self._options.is_native and all(x.device == "cpu" for x in buffers)
         self._has_small_results = self._is_native and _are_small_and_separate(trace.outputs)
 
@@ -189,7 +189,7 @@ class Recording:
                 span.before_write()
         # The addresses are read last, because a lazy copy moves when it is about to be written.
         starts = [*inputs, *(buffer.contents for buffer in self._captured if buffer.contents)]
-        return [span.view[0] for span in starts]
+        return [span.address for span in starts]
 
     def _report_writes(self, call: Call) -> None:
         """Tells other libraries of the writes to their arrays."""

@@ -8,7 +8,6 @@ from undertow.errors import Location, is_library_file, located, users_line
 from undertow.runtime.memory.storage import ValueNeeded
 from undertow.transforms.arguments import name_of
 from undertow.transforms.tracing.calls import is_variable
-from undertow.transforms.tracing.decoys import PlainArrayUsed
 from undertow.transforms.trees import Template
 
 
@@ -19,7 +18,7 @@ def asks_for_value(error: Exception) -> bool:
 
 def value_needed(f: Any, cause: Exception, transform: str, error: type[Exception]) -> Exception:
     """Returns the error for host code that asked for a value while `ut.<transform>` recorded."""
-    if isinstance(cause, PlainArrayUsed):
+    if isinstance(cause, ValueNeeded) and cause.args:
         return error(f"under ut.{transform}, {cause}").with_traceback(cause.__traceback__)
     frames = traceback.extract_tb(cause.__traceback__)
     own = [

@@ -1,29 +1,30 @@
 """Runs the steps of an unfinished recording on copies, when a callback needs their values."""
 
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from undertow.runtime.array import copying
-from undertow.runtime.memory.storage import Span, Storage
+from undertow.runtime.memory.storage import Span
 from undertow.transforms.tracing.replaying import Memory
 from undertow.transforms.tracing.trace import Buffer, Launch, Step, View
 
 
 class Rehearsal:
-    """`values` has the contents of the buffers, after the steps that have been run so far.
-
-    `storages` has the storage that stands for each buffer. Once that is gone, no later step can use
-    the buffer, and its contents are dropped.
-    """
+    """`values` has the contents of the buffers, after the steps that have been run so far."""
 
     def __init__(self) -> None:
         self.values, self._done = Memory(set()), 0
-        self.storages: dict[Buffer, weakref.ref[Storage]] = {}
 
     def value_of(
-        self, view: View, steps: Sequence[Step], first_contents: Callable[[Buffer], Span]
+        self,
+        view: View,
+        steps: Sequence[Step],
+        live: set[Buffer],
+        first_contents: Callable[[Buffer], Span],
     ) -> Span:
-        """Returns a copy of `view` after `steps`. `first_contents` copies an outside buffer."""
+        """Returns a copy of `view` after `steps`. `first_contents` copies an outside buffer.
+
+        Later steps can use only the `live` buffers, so the others are dropped after their last use.
+        """
         values, steps, self._done = self.values, steps[self._done :], len(steps)
         last_uses = {each.buffer: step for step in steps for each in step.views()}
 
@@ -38,12 +39,10 @@ class Rehearsal:
             load(buffers := {each.buffer for each in step.views()})
             if isinstance(step, Launch):
                 values.run(Launch(step.program.without_prints, step.slots))
-            self._drop_dead(buffer for buffer in buffers if last_uses[buffer] is step)
-        self._drop_dead([buffer for buffer in values if buffer not in last_uses])
+            for buffer in buffers - live:
+                if last_uses[buffer] is step:
+                    values.pop(buffer, None)
+        for buffer in values.keys() - live:
+            del values[buffer]
         load({view.buffer})
         return copying.copy(values.span(view))
-
-    def _drop_dead(self, buffers: Iterable[Buffer]) -> None:
-        for buffer in buffers:
-            if buffer in self.storages and self.storages[buffer]() is None:
-                del self.values[buffer]

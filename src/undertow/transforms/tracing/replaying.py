@@ -33,7 +33,7 @@ class Memory(dict[Buffer, Span]):
 
     def span(self, view: View) -> Span:
         start = self[view.buffer]
-        address = start.view[0] + view.offset
+        address = start.address + view.offset
         return Span(start.storage, address, view.layout, True, start.source, start.is_promised)
 
     def run(self, step: Step) -> None:
@@ -47,9 +47,9 @@ class Memory(dict[Buffer, Span]):
 
 class Replay:
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._written = trace, trace.written()
+        self._trace, self._written = trace, trace.written
         self._dying: list[list[Buffer]] = [[] for _ in range(len(trace.steps) + 1)]
-        for buffer, position in trace.last_uses().items():
+        for buffer, position in trace.last_uses.items():
             self._dying[position].append(buffer)
 
     def __call__(self, inputs: Sequence[Span]) -> list[Span]:

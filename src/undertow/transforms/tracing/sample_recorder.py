@@ -67,7 +67,7 @@ class SampleRecorder(Recorder):
         rows = self._rows.setdefault(base.storage, _Rows())
         rows.copies.add(copy.storage)
         base.storage.watchers[rows] = rows
-        return Span(copy.storage, copy.view[0], copy.layout, writeable=False)
+        return Span(copy.storage, copy.address, copy.layout, writeable=False)
 
     def call_back(
         self, function: Callable[[list[Span]], list[Span]], spans: Sequence[Span], name: str

@@ -29,7 +29,7 @@ class SharedMemory:
     def verify(self, span: Span | None = None) -> None:
         """Raises if NumPy has changed the bytes under `span`, or by default any of them."""
         span = span or self._memory
-        offset, layout = span.view[0] - self._start, span.layout
+        offset, layout = span.address - self._start, span.layout
         low, high = max(0, offset + layout.low), min(self._memory.layout.size, offset + layout.high)
         row = dense(U8, (max(0, high - low),))
         if not host_memory.same_bytes(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from undertow.caching import cached_property
 from undertow.frontend.definitions.builtin import scalar_type
 from undertow.ir.types import U8
 from undertow.runtime.array.kernels import elementwise
@@ -59,8 +60,10 @@ class Launch(NamedTuple):
     @property
     def is_copy(self) -> bool:
         """Whether it only copies adjacent bytes, from its first slot to its second."""
-        slots = self.slots
-        return self.program.is_copy and slots[0].layout.dense and slots[1].layout.dense
+        if not self.program.is_copy:
+            return False
+        source, target = (slot.layout for slot in self.slots)
+        return bool(source.dense and target.dense and source.shape == target.shape)
 
 
 class Callback(NamedTuple):
@@ -110,7 +113,7 @@ def _describe(arrays: Sequence[Span | View]) -> list[str]:
 Step = Launch | Callback
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, frozen=True)
 class Trace:
     """The steps of a run. Its `outputs` are views of local buffers.
 
@@ -122,24 +125,36 @@ class Trace:
     steps: list[Step]
     outputs: list[View]
 
+    @cached_property
     def written(self) -> set[Buffer]:
         return {view.buffer for step in self.steps for view in step.written()}
 
-    def first_uses(self) -> dict[Buffer, int]:
-        positions = reversed(range(len(self.steps)))
-        return {view.buffer: n for n in positions for view in self.steps[n].views()}
+    @cached_property
+    def _uses(self) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
+        first, last = dict[Buffer, int](), dict[Buffer, int]()
+        for position, step in enumerate(self.steps):
+            for slot in step.slots if type(step) is Launch else step.views():
+                if type(slot) is View:
+                    first.setdefault(slot.buffer, position)
+                    last[slot.buffer] = position
+        return first, last | {view.buffer: len(self.steps) for view in self.outputs}
 
+    @property
+    def first_uses(self) -> dict[Buffer, int]:
+        return self._uses[0]
+
+    @property
     def last_uses(self) -> dict[Buffer, int]:
         """Maps each buffer to the position of its last step. Outputs are used after them all."""
-        last = {view.buffer: n for n, step in enumerate(self.steps) for view in step.views()}
-        return last | {view.buffer: len(self.steps) for view in self.outputs}
+        return self._uses[1]
 
     def captured_ranges(self) -> dict[Buffer, Span]:
         """Returns the bytes of each captured buffer, from the first to the last that is used."""
         bounds: dict[Buffer, tuple[int, int]] = {}
         for step in self.steps:
-            for buffer, offset, layout in step.views():
-                if buffer.kind == "captured":
+            for slot in step.slots:
+                if type(slot) is View and slot.buffer.kind == "captured":
+                    buffer, offset, layout = slot
                     low, high = bounds.get(buffer, (buffer.nbytes, 0))
                     bounds[buffer] = min(low, offset + layout.low), max(high, offset + layout.high)
         return {

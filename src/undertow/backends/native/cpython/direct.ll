@@ -208,8 +208,7 @@ fail:
 define internal void @gather_span(ptr %self, ptr %span, ptr %key, ptr %values) nounwind {
   %layout = call ptr @attribute(ptr %self, ptr %span, i64 11)
   call void @push_address(ptr %key, ptr %layout)
-  %view = call ptr @attribute(ptr %self, ptr %span, i64 12)
-  %start = call ptr @PyTuple_GetItem(ptr %view, i64 0)
+  %start = call ptr @attribute(ptr %self, ptr %span, i64 12)
   %address = call i64 @PyLong_AsLongLong(ptr %start)
   call void @push(ptr %values, i64 %address)
   %writeable = call ptr @attribute(ptr %self, ptr %span, i64 13)
