@@ -298,7 +298,7 @@ class Ranges:
             yield [self[a] for a in args[-2:]], 1
         elif op.code == "index" and op.attr.failure:
             yield [self[args[1]] - 1], 1
-        elif op.code == "mod" and self.nonnegative(self[args[1]] - 1):
+        elif op.code in ("mod", "wrap") and self.nonnegative(self[args[1]] - 1):
             yield [zero if lower else self[args[1]] - 1], 1
         elif op.code == "and" and isinstance(args[1], Const) and args[1].value >= 0:
             yield [zero if lower else self[args[1]]], 1

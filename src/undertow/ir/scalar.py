@@ -148,6 +148,8 @@ SCALAR: dict[str, Scalar] = {
     "ipow": Scalar(2, "i", lambda a, n: np.power(a, max(n, type(n)(0))), 20),
     "floordiv": Scalar(2, "iu", np.floor_divide, 20),
     "mod": Scalar(2, "iu", np.mod, 20),
+    # It is `x % n`, given that -n <= x < 2 n. It appears only after differentiation.
+    "wrap": Scalar(2, "i", np.mod, 3),
     "and": Scalar(2, "biu", np.bitwise_and),
     "or": Scalar(2, "biu", np.bitwise_or),
     "xor": Scalar(2, "biu", np.bitwise_xor),

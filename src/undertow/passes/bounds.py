@@ -6,11 +6,11 @@ for i in range(len(x)):                  for i in range(len(x)):
 
 from itertools import product
 
-from undertow.analysis.nest import Nest
+from undertow.analysis.nest import Nest, extents
 from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.ir.builder import Values
-from undertow.ir.nodes import Const, Function, Op, Value, const
+from undertow.ir.nodes import ZERO, Const, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import F64, I64
 from undertow.ir.verify import compiler_pass
@@ -103,9 +103,14 @@ class _Remover(Rewriter):
 
     def _comparison_holds(self, op: Op, at: Op) -> bool:
         ranges = self.ranges
-        if op.code not in ("eq", "lt", "le"):
+        if op.code not in ("eq", "ne", "lt", "le"):
             return False
         left, right = op.args
+        if op.code == "ne":  # It is the test of a divisor.
+            loops = [loop for loop in ranges.nest.loops(at) if loop.code != "while"]
+            is_count = any(left in extents(loop) for loop in loops)
+            is_divisor = left.dtype is I64 and right is ZERO
+            return is_divisor and (is_count or ranges.nonnegative(ranges[left] - 1, at))
         if op.code == "eq":
             return left.dtype is I64 and ranges.equal(ranges[left], ranges[right])
         if left.dtype is I64:

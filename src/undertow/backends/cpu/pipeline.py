@@ -39,6 +39,7 @@ from undertow.passes.loops.speculate import speculate_loads
 from undertow.passes.loops.unit_axes import drop_unit_axes
 from undertow.passes.memory.merge_writes import merge_writes
 from undertow.passes.memory.sink_fills import sink_fills
+from undertow.passes.periodic_indices import wrap_periodic_indices
 from undertow.passes.serialise import serialise_nested
 
 
@@ -69,7 +70,7 @@ def lower(
     if only_calls(function):
         unit = emit_kernel(expand(function), contiguities, callees, (), machine, is_optimised=False)
         return Lowered(function, unit, [])
-    function = remove_bounds_checks(function, shape_facts)
+    function = wrap_periodic_indices(remove_bounds_checks(function, shape_facts), shape_facts)
     function = narrow_short_sums(function, shape_facts)
     fuse_loops(function, shape_facts)
     sink_fills(function, shape_facts)

@@ -31,6 +31,7 @@ from undertow.passes.loops.fuse import fuse_loops
 from undertow.passes.loops.hoist import hoist
 from undertow.passes.memory.merge_writes import merge_writes
 from undertow.passes.memory.sink_fills import sink_fills
+from undertow.passes.periodic_indices import wrap_periodic_indices
 from undertow.passes.serialise import serialise_nested
 from undertow.passes.simplify import simplify
 
@@ -54,7 +55,7 @@ def lower(
     function = Function(function.name, Block(params, function.body.ops))
     shape_facts, callees = Specialiser(function, args), separate_callees(function)
     function = make_operands_dense(inline_calls(function, portable=True), contiguities)
-    function = remove_bounds_checks(function, shape_facts)
+    function = wrap_periodic_indices(remove_bounds_checks(function, shape_facts), shape_facts)
     if fuse_loops(function, shape_facts):
         function = simplify(function)
     function = make_explicit(function)

@@ -95,6 +95,13 @@ def _integer(out: FunctionBuilder, code: str, dtype: DType, a: Operand, *rest: O
             return _power(out, dtype, a, *rest)
         case "floordiv" | "mod":
             return _divide(out, dtype, a, *rest)[code == "mod"]
+        case "wrap":
+            (period,) = rest
+            raised = out.select(
+                out.compare("icmp slt", a, number(0)), out.binary("add", a, period), a
+            )
+            is_over = out.compare("icmp sge", raised, period)
+            return out.select(is_over, out.binary("sub", raised, period), raised)
         case "shr" if sign == "s":
             return out.binary("ashr", a, out.intrinsic("umin", *rest, number(8 * dtype.size - 1)))
         case "shl" | "shr":

@@ -195,7 +195,7 @@ class Simd:
         number = None if not y.is_constant else int(y.text)
         if code == "mul" and number is not None and not y_step and abs(x_step * number) < 1 << 32:
             return out.binary(code, x, y), x_step * number, []
-        if code in ("mul", "floordiv", "mod") and not (x_step or y_step):
+        if code in ("mul", "floordiv", "mod", "wrap") and not (x_step or y_step):
             return arithmetic(out, code, I64, [x, y], I64), 0, []
         if x_step != 1 or y_step:
             return None
@@ -207,8 +207,8 @@ class Simd:
         # A mask of low bits, or a remainder, is linear as long as no lane wraps around.
         if code == "and" and number is not None and number > 0 and not number & (number + 1):
             x, code = out.binary("and", x, y), "min"
-        elif code == "mod":
-            x = arithmetic(out, "mod", I64, [x, y], I64)
+        elif code in ("mod", "wrap"):
+            x = arithmetic(out, code, I64, [x, y], I64)
             y, code = out.binary("sub", y, i64(1)), "min"
         if code == "min":
             last = out.intrinsic("sadd.sat", x, i64(self.lanes - 1))

@@ -31,7 +31,7 @@ _TRANSPOSE_COST = 0.75  # This is for each element.
 # A loop over a row of a sparse structure is short and ends in a partial group, in which a gather
 # costs this many times as much for each element that is used.
 _RAGGED_FACTOR = 4
-_NEARLY_LINEAR = ("index", "mod", "min", "max")
+_NEARLY_LINEAR = ("index", "mod", "wrap", "min", "max")
 _TINY_BODY, _SMALL_BODY, _LARGE_BODY = 12, 40, 200  # These count operations.
 _CHEAP_BODY = 100  # This is a cost, in additions.
 # Where lanes diverge, a second register of this many bits idles more than it gains.

@@ -116,6 +116,8 @@ class _Scheduler(Rewriter):
         }
         unit = vector.lanes if vector and vector.counter is op.body.params[plan.axis] else 1
         seam = 0 if plan.serial else plan.reach
+        whole, has_tail = extent, bool(seam) and plan.is_periodic
+        extent = b("max", b("sub", whole, seam), 0) if has_tail else whole
         pieces, size = split(b, extent, self.task_limit(op, plan), 2 * seam, unit)
         tasks = b("add", b("mul", pieces, 2), -1) if seam else pieces
 
@@ -128,10 +130,14 @@ class _Scheduler(Rewriter):
             is_seam, body = b("eq", b("and", task, 1), 1), b("sub", size, seam)
             count = b("select", b("eq", b("add", task, 1), tasks), count, body)
             start = b("select", is_seam, b("add", start, body), start)
-            return start, b("select", is_seam, seam, count)
+            count = b("select", is_seam, seam, count)
+            if not has_tail:
+                return start, count
+            is_tail, rest = b("eq", task, tasks), b("sub", whole, extent)
+            return b("select", is_tail, extent, start), b("select", is_tail, rest, count)
 
         for copies in self.copies.values():
-            copies.allocate(tasks)
+            copies.allocate(b("add", tasks, int(has_tail)))
 
         def run(task: Value) -> None:
             for copies in self.copies.values():
@@ -140,14 +146,18 @@ class _Scheduler(Rewriter):
             for copies in self.copies.values():
                 copies.close(task)
 
-        def run_every_other(parity: Value) -> None:
-            count = b("floordiv", b("sub", b("add", tasks, 1), parity), 2)
-            b.parallel([count], lambda t: run(b("add", b("mul", t[0], 2), parity)))
+        def run_phase(phase: Value) -> None:
+            """Runs the even tasks, the odd ones, or the tail."""
+            first, count = phase, b("floordiv", b("sub", b("add", tasks, 1), phase), 2)
+            if has_tail:
+                is_tail = b("eq", phase, 2)
+                first, count = b("select", is_tail, tasks, first), b("select", is_tail, 1, count)
+            b.parallel([count], lambda t: run(b("add", b("mul", t[0], 2), first)))
 
         if plan.serial:
             run(ZERO)
         elif plan.reach:
-            b.loop(const(2), (), run_every_other)
+            b.loop(const(2 + has_tail), (), run_phase)
         else:
             b.parallel([tasks], lambda t: run(t[0]))
         for copies in self.copies.values():

@@ -18,6 +18,7 @@ from undertow.analysis.nest import counters, extents
 from undertow.analysis.polynomial import Polynomial
 from undertow.backends.cpu.lanes import varying_values
 from undertow.backends.cpu.layout.rows import row_axes
+from undertow.backends.cpu.schedule.reach import find_reach
 from undertow.backends.cpu.schedule.segments import Segments, find_segments
 from undertow.backends.interface import Contiguity
 from undertow.backends.private_copies import (
@@ -65,6 +66,7 @@ class Plan:
     privates: dict[Op, TaskCopy] = field(default_factory=dict)
     atomics: set[Op] = field(default_factory=set)
     reach: int = 0  # Iterations this far apart may collide, so seams have this length.
+    is_periodic: bool = False  # The last iterations meet the first, so they run after the seams.
     serial: bool = False
     # The loop gets one task unless these turn out to be apart.
     segments: dict[Segments, None] = field(default_factory=dict)
@@ -103,9 +105,9 @@ class Planner:
                 shared = [op for op in ops if op not in moving]
                 if self._privatise(plan, loop, shared, lanes):
                     ops = moving
-            reach = self._reach(ops, loop, counters(loop)[plan.axis])
-            if reach is not None:
-                plan.reach = max(plan.reach, reach)
+            if reach := find_reach(self.dependence, ops, loop, plan.axis):
+                plan.reach = max(plan.reach, reach.distance)
+                plan.is_periodic |= reach.is_periodic
             elif segments := find_segments(self.dependence, loop, uses):
                 plan.segments[segments] = None
             elif not (
@@ -153,18 +155,6 @@ class Planner:
         """Returns the first axis that is long enough to give every thread some iterations."""
         long = (k for k, length in enumerate(lengths[:-1]) if self._holds(length - 16))
         return next(long, len(lengths) - 1)
-
-    def _reach(self, ops: list[Op], loop: Op, counter: Value) -> int | None:
-        """Returns how far apart along `counter` iterations can collide, or None if unbounded."""
-        reach = 0
-        for k, op in enumerate(ops):
-            for other in ops[: k + 1]:
-                known = self.dependence.distances(op, other, loop)
-                if known is not None:
-                    if counter not in known or abs(known[counter]) > 64:
-                        return None
-                    reach = max(reach, abs(known[counter]))
-        return reach
 
     def _privatise(self, plan: Plan, loop: Op, ops: list[Op], lanes: int) -> bool:
         """Gives `ops` private copies if those are small enough, and returns whether it did."""

@@ -32,7 +32,7 @@ _BATCHED = 1 << 19  # In a loop this long, a thread loads for several iterations
 _ACCESS, _SHUFFLE, _BARRIER = 4, 4, 40  # These are costs, in additions.
 _MOST_IN_32_BITS = 1 << 30  # A longer loop gets a 64-bit counter.
 _TEAM_MARGIN = 1.3  # A team must seem to win by this factor.
-_NEARLY_LINEAR = ("index", "mod", "min", "max")
+_NEARLY_LINEAR = ("index", "mod", "wrap", "min", "max")
 
 
 class Mapping(NamedTuple):
