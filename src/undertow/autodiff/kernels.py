@@ -100,7 +100,7 @@ def saving_planner(function: Function, shadows: tuple[int, ...]) -> SavingPlanne
 
 def with_saving(function: Function, shadows: tuple[int, ...], saving: Saving) -> Function:
     """Returns what to run in place of the kernel. It takes the arrays that `saving` adds last."""
-    if all(each.value in function.params for each in saving):
+    if all(each.is_argument for each in saving):
         return with_serial_atomics(function)
     with depth_limit(function):
         return verify(simplify(write_saved(_for_reverse(function, shadows), saving)), "saving")

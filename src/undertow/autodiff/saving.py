@@ -22,14 +22,15 @@ from undertow.ir.verify import compiler_pass
 
 def _parameter(saved: Saved) -> Value:
     value = saved.value
-    kind = value.type if value.is_array else ArrayType(value.dtype, (None,) * len(saved.shape))
+    is_whole = value.is_array and not saved.before
+    kind = value.type if is_whole else ArrayType(value.dtype, (None,) * len(saved.shape))
     return Value(kind, f"{value.name or 'value'}_saved")
 
 
 @compiler_pass
 def write_saved(function: Function, saving: Saving) -> Function:
     """Adds an output for each item of `saving` that is not a parameter already."""
-    return _Saver([s for s in saving if s.value not in function.params], False).function(function)
+    return _Saver([s for s in saving if not s.is_argument], False).function(function)
 
 
 @compiler_pass
@@ -41,12 +42,21 @@ def mark_saved(function: Function, saving: Saving) -> Function:
 class _Saver(Rewriter):
     def __init__(self, saving: Sequence[Saved], only_marks: bool) -> None:
         super().__init__()
-        self.places = {each.value: (_parameter(each), each.counters) for each in saving}
-        self.only_marks = only_marks
+        self.only_marks, self.added = only_marks, tuple(map(_parameter, saving))
+        self.places: dict[Value, tuple[Value, Values]] = {}  # Each has its array and its index.
+        self.snapshots: dict[Op, list[tuple[Saved, Value]]] = {}
+        for each, array in zip(saving, self.added, strict=True):
+            if not each.before:
+                self.places[each.value] = array, each.counters
+            elif only_marks:
+                for load in each.loads:
+                    self.places.setdefault(load.result, (array, (*each.counters, *load.indices)))
+            else:
+                self.snapshots.setdefault(each.before, []).append((each, array))
 
     def function(self, function: Function) -> Function:
         function = super().function(function)
-        function.body.params += tuple(array for array, _ in self.places.values())
+        function.body.params += self.added
         return function
 
     def inline(self, block: Block, args: Values = ()) -> list[Value]:
@@ -56,6 +66,8 @@ class _Saver(Rewriter):
 
     def visit(self, op: Op) -> Values:
         b = self.b
+        for each, array in self.snapshots.get(op, ()):
+            self.copy_array(self[each.value], array, self.all(each.counters))
         if op.code == "alloc" and op.result in self.places and not self.only_marks:
             array, _ = self.places[op.result]
             if op.attr:
@@ -64,6 +76,10 @@ class _Saver(Rewriter):
         results = self.copy(op)
         self.save(op.results, results)
         return results
+
+    def copy_array(self, source: Value, target: Value, leading: Values) -> None:
+        b = self.b
+        b.parallel(b.dims(source), lambda i: b.store(target, b.load(source, i), [*leading, *i]))
 
     def save(self, olds: Values, news: Values) -> None:
         for old, new in zip(olds, news, strict=True):

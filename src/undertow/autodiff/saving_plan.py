@@ -6,10 +6,12 @@ minimum cut in the graph of dependencies. Both prices are weighted by how often 
 the sizes of the launch rounded up to powers of two.
 
 A number is saved in an array with an axis for each loop around it. A whole array can be saved as
-it is after the launch, which serves the reads that nothing overwrites later.
+it is after the launch, which serves the reads that nothing overwrites later. It can also be saved
+between two writes, in each step of a time loop, which serves all the neighbours of a stencil.
 """
 
 import functools
+import itertools
 from collections.abc import Container, Hashable, Iterator, Sequence
 from math import inf, prod
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ from undertow.analysis.min_cut import Edge, minimum_cut
 from undertow.analysis.nest import counters, extents, is_from_memory, outside_loops
 from undertow.autodiff.activity import active_values
 from undertow.autodiff.wanted import differentiated, numbers_read
+from undertow.ir.builder import Builder
 from undertow.ir.nodes import Const, Function, Op, Value, carried
 from undertow.ir.operations import ACCESSES, LOOPS
 from undertow.ir.scalar import SCALAR
@@ -42,11 +45,18 @@ _MOST_BYTES = 1 << 30
 
 
 class Saved(NamedTuple):
-    """A number that is saved at the indices `counters`, or an array."""
+    """A number or an array that is saved at the indices `counters`."""
 
     value: Value
     counters: tuple[Value, ...]
     shape: tuple[Value, ...]  # The arguments give these bounds. A parameter needs none.
+    before: Op | None = None  # An array is saved ahead of this, or else after the launch.
+    loads: tuple[Op, ...] = ()  # These read what is saved `before`.
+
+    @property
+    def is_argument(self) -> bool:
+        """Whether it is a parameter as the launch leaves it, which needs no array of its own."""
+        return self.value.is_array and not (self.value.op or self.before)
 
 
 Saving = tuple[Saved, ...]
@@ -57,6 +67,13 @@ class _Final(NamedTuple):
 
     array: Value
     is_final: bool = True  # With False, it stands for the contents at earlier times.
+
+
+class _Snapshot(NamedTuple):
+    """This node stands for an array as it is from `before` until it is next written."""
+
+    array: Value
+    before: Op
 
 
 class _Rerun(NamedTuple):
@@ -84,11 +101,14 @@ class SavingPlanner:
         self._active = active_values(function.body, [function.params[k] for k in shadows])
         sized = (op for op in nest.order if op.code in ("for", "parallel", "alloc"))
         sizes = (n for op in sized for n in (op.args if op.code == "alloc" else extents(op)))
-        self._sizes = list(dict.fromkeys(sizes))
+        written = (array for op in nest.order for array in op.writes)
+        self._shapes = {array: tuple(Builder().dims(array)) for array in dict.fromkeys(written)}
+        self._sizes = list(dict.fromkeys(itertools.chain(sizes, *self._shapes.values())))
         self._evaluate = Evaluator(nest, self._sizes)
         self._plan = functools.lru_cache(64)(self._choose)
         self._is_vectorised = functools.cache(self._may_be_vectorised)
         self._overwritten: set[Op] = set()
+        self._loads: dict[_Snapshot, dict[Op, None]] = {}
 
     def plan(self, args: Sequence[Any]) -> tuple[Saving, list[tuple[int, ...]]]:
         """Returns what to save in a launch, and the shape of each array that it then needs."""
@@ -100,7 +120,7 @@ class SavingPlanner:
         return saving, [
             tuple(max(known[n][1], 0) for n in each.shape)
             for each in saving
-            if each.value not in self._params
+            if not each.is_argument
         ]
 
     def _choose(self, classes: tuple[tuple[int, bool], ...], elements: tuple[int, ...]) -> Saving:
@@ -122,6 +142,10 @@ class SavingPlanner:
                 ops = [node] if isinstance(node, Op) else outside_loops(node.loop.body)
                 prices[node] = sum(self._price(op) for op in ops if op in self._graph)
                 edges.append((node, "paid", prices[node]))
+            elif isinstance(node, _Snapshot):  # A replay would put it on a tape.
+                taped = sum(map(self._taping_price, self._loads[node]))
+                prices[inner] = min(taped, offer[1] - _ARRAY_PRICE) if offer else taped
+                edges.append((inner, "paid", prices[inner]))
         needed = minimum_cut(edges, "wanted", "paid")
         cut = {n: offers[n] for n in offers if n in needed and ("computed", n) not in needed}
         for node in list(cut):
@@ -186,6 +210,8 @@ class SavingPlanner:
         if isinstance(node, _Final):
             yield from (op for op in nest.uses[node.array] if node.array in op.writes)
             yield from [node.array.op] if node.array.op else ()
+        elif isinstance(node, _Snapshot):
+            yield _Final(node.array, False)
         elif isinstance(node, Value):
             yield from sources.get(node, ())
             yield from [node.op] if node.op else ()
@@ -199,12 +225,37 @@ class SavingPlanner:
             for array in [arg for arg in args if arg.is_array and is_read(node, arg)]:
                 yield from self._contents(node, array)
 
-    def _contents(self, read: Op, array: Value) -> Iterator[_Final]:
+    def _contents(self, read: Op, array: Value) -> Iterator[_Final | _Snapshot]:
         dependence = self._dependence
         if array.op or dependence.sees_writes(read, array):
-            if is_overwritten := dependence.is_overwritten(read, array):
+            is_overwritten = dependence.is_overwritten(read, array)
+            is_lost = is_overwritten or any(r.code in LOOPS for r, _ in self._nest.home(array))
+            if is_lost and (snapshot := self._snapshot(read)):
+                self._loads.setdefault(snapshot, {})[read] = None
+                yield snapshot
+                return
+            if is_overwritten:
                 self._overwritten.add(read)
             yield _Final(array, not is_overwritten and array not in read.writes)
+
+    def _snapshot(self, load: Op) -> _Snapshot | None:
+        """Returns the contents that a load sees, if a loop reads them without changing them."""
+        nest, array = self._nest, load.args[0]
+        if load.code != "load" or not load.indices or array not in self._shapes:
+            return None
+        writes = [op for op in nest.uses[array] if array in op.writes]
+        block = nest.root
+        for depth, (region, inner) in enumerate(nest.path[load]):
+            changers = {(*(r for r, _ in nest.path[op]), op)[depth:][:1] for op in writes}
+            changers |= {(array.op,)} if array.op else set()
+            if (region,) not in changers and not nest.is_defined_in(array, region):
+                earlier = block.ops[: block.ops.index(region)]
+                start = max((k + 1 for k, op in enumerate(earlier) if (op,) in changers), default=0)
+                return _Snapshot(array, block.ops[start]) if region.code in LOOPS else None
+            if region.code != "for":
+                break
+            block = inner
+        return None
 
     # Prices
 
@@ -236,7 +287,6 @@ class SavingPlanner:
             each *= cost * (op.args[0].dtype.is_float or cost > 2)  # Cheap indexing is free.
         elif op.code in ACCESSES:
             each = _GATHER if any(map(is_from_memory, op.indices)) else 2 * each
-            each += _SAVED_BYTE * op.args[0].dtype.size * (op in self._overwritten)  # It is taped.
         elif op.code in ("call", "clone"):
             data = sum(self._size(array) * array.dtype.size for array in arrays if op.writes)
             each = (
@@ -245,7 +295,12 @@ class SavingPlanner:
             )
         else:
             return 0
-        return int(each * prod(map(self._trips, loops)))
+        taping = self._taping_price(op) if op.code in ACCESSES and op in self._overwritten else 0
+        return int(each * prod(map(self._trips, loops))) + taping
+
+    def _taping_price(self, load: Op) -> int:
+        runs = prod(map(self._trips, self._nest.loops(load)))
+        return int(_SAVED_BYTE * load.args[0].dtype.size * runs)
 
     def _offer(self, node: Hashable) -> tuple[Saved, int] | None:
         """Returns how a node can be saved, and at what price."""
@@ -257,6 +312,12 @@ class SavingPlanner:
             if op.code != "alloc" or self._nest.path[op] or not self._exact.issuperset(op.args):
                 return None
             return self._priced(Saved(value, (), op.args), is_limited=False)
+        if isinstance(node, _Snapshot):
+            steps, shape = self._nest.loops(node.before), self._shapes[node.array]
+            index = tuple(loop.body.params[0] for loop in steps)
+            shape = (*(loop.args[0] for loop in steps), *shape)
+            snapshot = Saved(node.array, index, shape, node.before, tuple(self._loads[node]))
+            return self._priced(snapshot, is_limited=False)
         if not isinstance(node, Value) or node.is_array or isinstance(node, Const):
             return None
         loops = [region for region, _ in self._nest.home(node) if region.code in LOOPS]
@@ -279,7 +340,8 @@ class SavingPlanner:
         is_large = size > _SMALL and elements > _MOST_GROWTH * sum(self._elements.values())
         if size > _MOST_BYTES or (is_limited and is_large):
             return None
-        return saved, _ARRAY_PRICE + int(size * _SAVED_BYTE)
+        copying = elements * 2 * _VECTOR_OP if saved.before else 0
+        return saved, _ARRAY_PRICE + int(size * _SAVED_BYTE + copying)
 
 
 def _rounded(n: int) -> int:

@@ -27,7 +27,7 @@ class SavingDerivatives(Derivatives):
         function = autodiff.with_saving(program.function, shadows, saving)
         self.saver = program if function is program.function else program.variant(function)
         added = iter(range(len(params), len(function.params)))
-        self.kept = [params.index(s.value) if s.value in params else next(added) for s in saving]
+        self.kept = [params.index(s.value) if s.is_argument else next(added) for s in saving]
 
     @cached_property
     def needs(self) -> tuple[int, ...]:

@@ -37,7 +37,7 @@ def add_cache_hints(
     """Changes `function` in place."""
     nest = Nest(function.body)
     ranges, fetched = Ranges(nest, shape_facts), set()
-    front = Builder()
+    front, outputs = Builder(), list[Op]()
     for array in contiguities:
         uses = nest.uses.get(array)
         if not (array.shape and uses) or any(_is_indirect(ranges, op) for op in uses):
@@ -55,9 +55,12 @@ def add_cache_hints(
                 _prefetch(ranges, outer[0], op, ranges[loop.args[0]].constant)
             # A second store to a line that is on its way to memory costs dozens of times as much.
             others = [use for use in nest.uses[array] if use is not op and use.code != "position"]
-            is_output = array in contiguities and op.code == "store" and not others
-            if is_output and is_short and _exceeds(ranges, array, _WORTH_STREAMING):
-                op.code, op.attr = "access", Access("store", streaming=True)
+            if is_short and array in contiguities and op.code == "store" and not others:
+                outputs.append(op)
+    written = sum((_bytes(ranges, op.args[0]) for op in outputs), Polynomial.of(0))
+    for op in outputs if ranges.nonnegative(written - _WORTH_STREAMING) else ():
+        if _exceeds(ranges, op.args[0], _WORTH_STREAMING // 8):
+            op.code, op.attr = "access", Access("store", streaming=True)
     function.body.ops[:0] = front.root.ops
 
 
@@ -85,10 +88,14 @@ def _is_probe(ranges: Ranges, use: Op) -> bool:
 
 
 def _exceeds(ranges: Ranges, array: Value, size: int) -> bool:
+    return ranges.nonnegative(_bytes(ranges, array) - size)
+
+
+def _bytes(ranges: Ranges, array: Value) -> Polynomial:
     while array.op and array.op.code == "share":
         array = array.op.args[0]
     extents = (ranges.extent(array, axis) for axis in range(len(array.shape)))
-    return ranges.nonnegative(prod(extents, start=Polynomial.of(array.dtype.size)) - size)
+    return prod(extents, start=Polynomial.of(array.dtype.size))
 
 
 def _prefetch(ranges: Ranges, loop: Op, access: Op, length: int | None) -> None:

@@ -34,6 +34,7 @@ from undertow.ir.types import I64
 from undertow.ir.verify import compiler_pass
 
 _TASKS_PER_THREAD = 8  # Extra tasks even out iterations of unequal length.
+_LIGHTER = 8  # A task may be this many times lighter if other loops use the threads anyway.
 
 
 @compiler_pass
@@ -98,6 +99,8 @@ class _Scheduler(Rewriter):
         tasks = b("floordiv", work, GRAIN)
         if not plan.is_uneven:
             tasks = b("min", tasks, b("max", b("floordiv", tasks, 16), workers))
+        if self.planner.follows_threads and not arrays:
+            tasks = b("max", tasks, b("min", b("floordiv", work, GRAIN // _LIGHTER + 1), workers))
         tasks = b("min", tasks, most)
         for each in plan.segments:
             lanes = self.width.lanes_for(op.body)

@@ -27,6 +27,7 @@ from undertow.backends.private_copies import (
     group_by_fixed_indices,
     outward_updates,
 )
+from undertow.caching import cached_property
 from undertow.ir.nodes import Block, Op, Value
 from undertow.ir.operations import ACCESSES
 from undertow.ir.scalar import SCALAR
@@ -119,6 +120,16 @@ class Planner:
         if contended:
             self._resolve_contention(plan, loop, contended)
         return plan
+
+    @cached_property
+    def follows_threads(self) -> bool:
+        """Whether one of several loops is worth threads, so that the lighter ones should follow.
+
+        The workers are then awake, and each has its part of the arrays in its cache.
+        """
+        loops = [op for op in self.nest.order if op.code == "parallel"]
+        works = (self._trips(loop) * self._work(loop.body) for loop in loops)
+        return len(loops) > 1 and not self.deterministic and any(map(self._is_threaded, works))
 
     def _holds(self, p: Polynomial) -> bool:
         return self.ranges.nonnegative(p)
