@@ -115,6 +115,12 @@ class Ranges:
         gap = p - q
         return self.nonnegative(gap) and self.nonnegative(-gap)
 
+    def is_positive(self, value: Value, at: Op) -> bool:
+        """Returns whether `value >= 1` whenever `at` runs, as the count of a loop around it is."""
+        loops = self.nest.loops(at) if at in self.nest.path else []
+        is_count = any(value in extents(loop) for loop in loops if loop.code != "while")
+        return is_count or self.nonnegative(self[value] - 1)
+
     def is_never_negative_case(self, op: Op) -> bool:
         """Returns whether `op` is `select(k < 0, a, b)` with `k >= 0`, as in a slice's bound."""
         test = op.args[0].op if op.code == "select" and op.result.dtype is I64 else None
@@ -298,7 +304,7 @@ class Ranges:
             yield [self[a] for a in args[-2:]], 1
         elif op.code == "index" and op.attr.failure:
             yield [self[args[1]] - 1], 1
-        elif op.code in ("mod", "wrap") and self.nonnegative(self[args[1]] - 1):
+        elif op.code in ("mod", "wrap") and self.is_positive(args[1], op):
             yield [zero if lower else self[args[1]] - 1], 1
         elif op.code == "and" and isinstance(args[1], Const) and args[1].value >= 0:
             yield [zero if lower else self[args[1]]], 1

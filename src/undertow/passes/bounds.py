@@ -6,7 +6,7 @@ for i in range(len(x)):                  for i in range(len(x)):
 
 from itertools import product
 
-from undertow.analysis.nest import Nest, extents
+from undertow.analysis.nest import Nest
 from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.ir.builder import Values
@@ -107,10 +107,7 @@ class _Remover(Rewriter):
             return False
         left, right = op.args
         if op.code == "ne":  # It is the test of a divisor.
-            loops = [loop for loop in ranges.nest.loops(at) if loop.code != "while"]
-            is_count = any(left in extents(loop) for loop in loops)
-            is_divisor = left.dtype is I64 and right is ZERO
-            return is_divisor and (is_count or ranges.nonnegative(ranges[left] - 1, at))
+            return left.dtype is I64 and right is ZERO and ranges.is_positive(left, at)
         if op.code == "eq":
             return left.dtype is I64 and ranges.equal(ranges[left], ranges[right])
         if left.dtype is I64:

@@ -24,6 +24,7 @@ from undertow.language.numpy.primitives import (
     inserted,
     is_in_registers,
     is_one,
+    is_short,
     is_tuple,
     item,
     one_axis,
@@ -288,20 +289,15 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
 
 
 def _rolled(a: Any, shift: Any, axis: int) -> Any:
-    """Copies two blocks, so that neither needs a remainder for each element."""
+    """The shift is at most the length, so that the remainder needs no division."""
     n = a.shape[axis]
-    shift = shift % max(n, 1)
+    shift = shift if is_short(abs(shift)) else shift % max(n, 1)
     result = np.empty(a.shape, a.dtype)
 
-    def move(count: Any, source: Any, target: Any) -> None:
-        def move_one(index: Shape) -> None:
-            value = item(a, replaced(index, axis, index[axis] + source))
-            put(result, replaced(index, axis, index[axis] + target), value)
+    def move(index: Shape) -> None:
+        put(result, index, item(a, replaced(index, axis, (index[axis] - shift) % n)))
 
-        for_each(replaced(a.shape, axis, count), move_one)
-
-    move(n - shift, 0, shift)
-    move(shift, n - shift, 0)
+    for_each(a.shape, move)
     return result
 
 
