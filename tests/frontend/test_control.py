@@ -1,6 +1,7 @@
 """Branches, loops and jumps mean what they do in Python."""
 
 import numpy as np
+import pytest
 
 import undertow as ut
 from tests.frontend.cases import K, M, X, agrees
@@ -356,3 +357,24 @@ def test_atomics(k, counts, extremes):
         ut.atomic_min(extremes, 0, k[i])
         ut.atomic_max(extremes, (1,), k[i])
     return slots
+
+
+@pytest.mark.parametrize("needs_constant", [False, True])
+def test_a_large_nest_is_unrolled_whole_only_if_it_must_be(needs_constant):
+    @ut.func
+    def twice(k: ut.Const[int]):
+        return 2 * k
+
+    def spread(x, grid):
+        w = np.array([x[0], x[1], x[2], x[0] * x[1]])
+        for i in range(4):
+            for j in range(4):
+                for k in range(4):
+                    share = w[i] * w[j] * w[k] + w[i] * w[i] - w[j] * w[k]
+                    grid[i, j, k] += share * (twice(i) if needs_constant else 2 * i)
+
+    x, (found, expected) = np.array([0.5, 1.5, 2.0]), np.zeros((2, 4, 4, 4))
+    ut.kernel(spread)(x, found)
+    spread(x, expected)
+    np.testing.assert_allclose(found, expected)
+    assert ("for " in ut.kernel(spread).inspect(x, found, stage="ir")) != needs_constant

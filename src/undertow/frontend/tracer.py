@@ -1,7 +1,6 @@
 """The tracer, and its two entries: for a kernel, and for a function of scalars."""
 
 import ast
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -110,16 +109,22 @@ def trace(func: Func, signature: Signature, captured: Sequence[Any] | None = Non
 
     `captured` are the arrays that `signature.captured` describes. With None, none may be captured.
     """
-    sites, loop_plan = separate.CallSites(), LoopPlan()
+    sites, loop_plan, may_keep_nests = separate.CallSites(), LoopPlan(), True
     while True:
         tracer = _open(func, [Value(slot) for slot in specialising.slot_types(signature)])
         # A separate callee would not know which of its arrays are strided or have extents of 1.
         inlines_all = signature.unit_axes or signature.strided
         builders: dict[Builder, Func | None] = {} if inlines_all else {tracer.b: None}
         tracer.sites = separate.CallSites(sites.repeated, builders=builders)
-        tracer.loop_plan = loop_plan
-        with contextlib.suppress(TraceAgain):
+        tracer.loop_plan, tracer.may_keep_nests = loop_plan, may_keep_nests
+        try:
             return _trace(tracer, func, signature, captured)
+        except TraceAgain:
+            pass
+        except Exception:
+            if not tracer.has_kept_nest:
+                raise
+            may_keep_nests = False
 
 
 def _trace(

@@ -6,6 +6,7 @@ again. The final types are remembered, in case an enclosing loop is traced again
 """
 
 import ast
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable
@@ -55,6 +56,7 @@ from undertow.ir.types import I64
 Forms = dict[Cell, Any]
 _INITIALISE_HINT = "give it a value before the loop"
 _LONGEST_PERIOD = 4  # A loop is unrolled at most this often to undo its swaps.
+_MOST_UNROLLED_NODES = 2500  # This counts the syntax of a nest, with all its loops unrolled.
 
 
 def resume(context: Context) -> None:
@@ -223,6 +225,12 @@ def _is_worth_unrolling(context: Context, node: ast.For, items: Items) -> bool:
     held = [_peek(context, root) for root in indexed if root]
     if count <= 32 and any(isinstance(value, tuple) for value in held):
         return True
+    if context.may_keep_nests and _is_large_nest(node, count, context.unrolled):
+        if not any(
+            isinstance(_peek(context, root), Tensor) for root in indexed & set(inside.changed)
+        ):
+            context.has_kept_nest = True
+            return False
     copies = count * context.unrolled
     if count <= 16 and copies <= 256 and any(isinstance(value, Tensor) for value in held):
         return True
@@ -237,11 +245,30 @@ def _peek(context: Context, name: str) -> Any:
     return cell.value if cell else context.captures.variable(context.frame.func.py_func, name)
 
 
+def _literal_count(loop: ast.AST) -> int | None:
+    match loop:
+        case ast.For(iter=ast.Call(func=ast.Name("range"), args=bounds)):
+            with contextlib.suppress(ValueError, TypeError, OverflowError):
+                return len(range(*map(ast.literal_eval, bounds)))
+    return None
+
+
 def _has_literal_range(loop: ast.AST) -> bool:
     match loop:
         case ast.For(iter=ast.Call(func=ast.Name("range"), args=bounds)):
             return not any(map(names_in, bounds))
     return False
+
+
+def _is_large_nest(node: ast.For, count: int, copies: int) -> bool:
+    """Whether to unroll only the loops inside it, which then leaves too little to gain."""
+
+    def size(part: ast.AST) -> int:
+        return 1 + (_literal_count(part) or 1) * sum(map(size, ast.iter_child_nodes(part)))
+
+    inner = facts(node).loops
+    is_nest = bool(inner) and all(1 < (_literal_count(loop) or 0) <= 16 for loop in inner)
+    return is_nest and copies * count * sum(map(size, node.body)) > _MOST_UNROLLED_NODES
 
 
 def _unroll(context: Context, node: ast.For, items: Items) -> None:

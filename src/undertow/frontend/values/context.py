@@ -100,6 +100,8 @@ class Context(ABC):
         self.frames: list[Frame] = []
         self.in_parallel = False
         self.path: tuple[Hashable, ...] = ()  # the calls and unrolled iterations that led here
+        # The outer loop of a large nest is not unrolled, unless the kernel was refused that way.
+        self.may_keep_nests = self.has_kept_nest = False
         self.unrolled = 1  # how many copies of the current code unrolling makes
         self.mutations = 0  # how many changes in place have been traced
         self.maybe_unassigned: set[Cell] = set()  # variables read where they may have no value

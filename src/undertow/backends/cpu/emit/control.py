@@ -16,9 +16,7 @@ from undertow.ir.scalar import SCALAR, identity
 _WORTH_SKIPPING = 24  # An arm of this cost is skipped if no lane takes it.
 _MOST_TRIPS_WITHOUT_POLLING = 1024
 _WORTH_UNROLLING = 128  # A loop is unrolled if that gives at most this many operations.
-_MOST_UNROLLED_ACCESSES = (
-    48  # In a vector loop with more, a gather or scatter has no code per lane.
-)
+_MOST_UNROLLED_ACCESSES = 48  # With more, a vector loop's gathers have no code for each lane.
 
 
 class ControlEmitter(BlockEmitter):
