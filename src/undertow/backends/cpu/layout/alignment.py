@@ -22,6 +22,7 @@ _LEAST_VECTORS = 4  # A shorter loop is not worth one more masked vector.
 # With registers shorter than a line, fewer vectors straddle and masks cost more, so a loop must be
 # this many times as long.
 _NARROW_REGISTER_FACTOR = 5
+_MOST_UNROLLED_VECTORS = 12  # A skew would keep a shorter constant loop from being unrolled.
 
 
 @compiler_pass
@@ -36,6 +37,8 @@ def align_loops(
             continue
         trips = dependence.ranges[loop.args[0]]
         if dependence.ranges.nonnegative(-trips + (least * loop.attr.lanes - 1)):
+            continue
+        if trips.constant and trips.constant < _MOST_UNROLLED_VECTORS * loop.attr.lanes:
             continue
         anchors = [
             op for op in loop.body.ops if is_consecutive(dependence.nest, op, loop, contiguities)

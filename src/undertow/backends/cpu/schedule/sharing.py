@@ -90,12 +90,12 @@ class Planner:
         scalar = not lanes and not any(op.code == "for" for op in loop.body.walk())
         each = self._work(loop.body) * (_SCALAR_COST if scalar else 1)
         work = self._trips(loop) * each
-        plan = Plan(work, each, self._long_axis([*map(self._estimate, loop.args)]))
+        updates = outward_updates(self.nest, loop)
+        plan = Plan(work, each, self._task_axis(loop, updates))
         inner = (op for op in loop.body.walk() if op.code in ("for", "while"))
         plan.is_uneven = any(
             op.code == "while" or self.nest.is_defined_in(op.args[0], loop) for op in inner
         )
-        updates = outward_updates(self.nest, loop)
         dependent = varying_values(loop.body, counters(loop)) if updates else set()
         contended = []
         for array, ops in updates.items():
@@ -161,6 +161,19 @@ class Planner:
             for nested in op.blocks:
                 total += self._trips(op) * self._work(nested)
         return total
+
+    def _task_axis(self, loop: Op, updates: dict[Value, list[Op]]) -> int:
+        """Returns the axis to split: a long one, unless another spares more arrays their copies."""
+
+        def owned(axis: int) -> int:
+            return sum(bool(find_reach(self.dependence, ops, loop, axis)) for ops in arrays)
+
+        lengths = [self._estimate(count) for count in loop.args]
+        best, arrays = self._long_axis(lengths), [ops for ops in updates.values() if ops[0].indices]
+        for axis in range(best if arrays else 0):
+            if owned(axis) > owned(best) and self._holds(lengths[axis] - self._workers() * 2):
+                best = axis
+        return best
 
     def _long_axis(self, lengths: list[Polynomial]) -> int:
         """Returns the first axis that is long enough to give every thread some iterations."""
