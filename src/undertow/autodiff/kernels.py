@@ -23,6 +23,7 @@ from undertow.passes.contract_fma import contract_fma
 from undertow.passes.equal_extents import unify_extents
 from undertow.passes.inline import choose_calls, map_separate_callees
 from undertow.passes.loops.fuse import fuse_loops, has_temporary
+from undertow.passes.loops.short_axes import unroll_short_axes
 from undertow.passes.memory.rereads import copy_reread_elements
 from undertow.passes.memory.versions import keep_versions
 from undertow.passes.serialise import serialise
@@ -52,6 +53,7 @@ def _prepare(function: Function) -> Function:
     if has_temporary(function):
         # Rounding is settled first, so that `a * a - b * b` on arrays still cancels exactly.
         function = remove_bounds_checks(contract_fma(function), lambda _: False)
+        function = unroll_short_axes(function)
         fuse_loops(function)
         function = simplify(function)
     return verify(contract_fma(function), "preparing")

@@ -6,8 +6,8 @@ import pytest
 from tests.ir.building import MATRIX, assert_same, fill, find, ir, numbers
 from undertow.backends.guards import Specialiser
 from undertow.ir.nodes import ONE, ZERO, const
+from undertow.passes.loops.short_axes import unroll_short_axes
 from undertow.passes.loops.specialise_extents import short_extents, specialise_extents
-from undertow.passes.loops.unit_axes import drop_unit_axes
 
 
 @ir(MATRIX)
@@ -31,15 +31,16 @@ def test_a_pinned_extent_is_a_constant():
     assert specialise_extents(sines, {}) is sines
 
 
-def test_an_axis_of_one_iteration_is_dropped_unless_it_is_the_last():
-    def over(extents):
+def test_short_axes_are_unrolled_unless_that_would_hide_a_race():
+    def over(extents, place=lambda i, k: [i, k]):
         return ir(MATRIX)(
-            lambda b, m: b.parallel(extents, lambda i: b.store(m, const(7, m.dtype), i))
+            lambda b, m: b.parallel(extents, lambda i: b.store(m, b.cast(i[1], m.dtype), place(*i)))
         )
 
-    after = drop_unit_axes(f := over([ONE, const(3)]))
-    assert find(after, "parallel")[0].args == (const(3),)
-    assert find(after, "store")[0].indices[0] is ZERO
-    assert_same(f, after, numbers(2, 3))
-    for f in (over([ONE, ONE]), sines):
-        assert drop_unit_axes(f) is f
+    after = unroll_short_axes(f := over([const(5), const(3)]))
+    assert find(after, "parallel")[0].args == (const(5),)
+    assert [op.indices[1].value for op in find(after, "store")] == [0, 1, 2]
+    assert_same(f, after, numbers(5, 3))
+    assert find(unroll_short_axes(over([ONE, const(9)])), "store")[0].indices[0] is ZERO
+    for f in (over([ONE, ONE]), over([const(5), const(3)], lambda i, k: [i, ZERO]), sines):
+        assert unroll_short_axes(f) is f

@@ -33,10 +33,10 @@ from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks
 from undertow.passes.loops.fuse import fuse_loops
 from undertow.passes.loops.hoist import hoist
+from undertow.passes.loops.short_axes import unroll_short_axes
 from undertow.passes.loops.short_sums import narrow_short_sums
 from undertow.passes.loops.specialise_extents import short_extents, specialise_extents
 from undertow.passes.loops.speculate import speculate_loads
-from undertow.passes.loops.unit_axes import drop_unit_axes
 from undertow.passes.memory.merge_writes import merge_writes
 from undertow.passes.memory.sink_fills import sink_fills
 from undertow.passes.periodic_indices import wrap_periodic_indices
@@ -74,7 +74,7 @@ def lower(
     function = narrow_short_sums(function, shape_facts)
     fuse_loops(function, shape_facts)
     sink_fills(function, shape_facts)
-    function = hoist(serialise_nested(drop_unit_axes(function)), shape_facts)
+    function = hoist(serialise_nested(unroll_short_axes(function)), shape_facts)
     width = Width(machine.vector_bits, machine.vector_registers, target.lanes)
     workers = const(DETERMINISTIC_WORKERS) if target.deterministic else function.params[-1]
     function = extract_contractions(function, shape_facts, contiguities, width, workers)
