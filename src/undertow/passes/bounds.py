@@ -47,9 +47,10 @@ class _Remover(Rewriter):
         super().__init__()
         self.ranges = ranges
         self.kept: dict[Value, list[Op]] = {}  # the `index` operations that remain, by operand
+        self.checks: dict[Value, list[Op]] = {}  # the checks so far, by condition
 
     def visit(self, op: Op) -> Values:
-        if op.code == "check" and self._holds(op.args[0], op):
+        if op.code == "check" and (self._is_repeated(op) or self._holds(op.args[0], op)):
             return ()
         if op.code == "sub_saturated" and self.ranges[op.result] != Polynomial.of(op.result):
             return (self.b("sub", *self.all(op.args)),)
@@ -61,6 +62,14 @@ class _Remover(Rewriter):
         if op.code == "parallel":
             return self.copy(op, [self._capped(extent) for extent in op.args])
         return self._index(op) if op.code == "index" else self.copy(op)
+
+    def _is_repeated(self, check: Op) -> bool:
+        """Returns whether an earlier check of the same condition has always passed by then."""
+        path, earlier = self.ranges.nest.path, self.checks.setdefault(check.args[0], [])
+        if any(path[check][: len(path[op])] == path[op] for op in earlier):
+            return True
+        earlier.append(check)
+        return False
 
     def _capped(self, extent: Value) -> Value:
         is_too_long = self.ranges.nonnegative(self.ranges[extent] - _LONGEST_AXIS - 1)

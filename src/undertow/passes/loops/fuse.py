@@ -88,7 +88,9 @@ class _Group:
         self.written.update(op.args[0] for op in ops if op.code == "reserve")
         self.defined = {result for member in members for result in member.results}
         self.may_stop = any(map(may_stop_or_print, ops))
-        self.is_observable = any(map(is_observable, ops))
+        observable = [op for op in ops if is_observable(op)]
+        self.is_observable = bool(observable)
+        self.only_tests_indices = all(op.code == "index" for op in observable)
 
     @cached_property
     def depth(self) -> int:
@@ -100,8 +102,13 @@ class _Group:
         return bool(shares_writes) or self.must_start_after(earlier)
 
     def must_start_after(self, earlier: "_Group") -> bool:
-        """Nothing runs ahead of a check, and a check runs ahead only of what cannot be noticed."""
+        """Nothing runs ahead of a check, and a check runs ahead only of what cannot be noticed.
+
+        Gathers into temporaries are the exception, since in any order they raise an `IndexError`.
+        """
         stops = earlier.may_stop or (self.may_stop and earlier.is_observable)
+        if _is_counted(earlier.last) and earlier.only_tests_indices and self.only_tests_indices:
+            stops = False
         return stops or not self.needed.isdisjoint(earlier.defined)
 
 
@@ -158,7 +165,9 @@ def _pays(dependence: Dependence, first: _Group, second: _Group) -> bool:
     if first.last.code == "for" and not is_nest:
         return True
     # A scatter decides how the whole of its loop is divided among threads and lanes.
-    return (has_temporary or not is_nest) and not any(_scatters(dependence, x) for x in loops)
+    scatters = [any(_scatters(dependence, x) for x in each.members) for each in (first, second)]
+    is_affordable = not scatters[0] and (not scatters[1] or (has_temporary and _is_light(first)))
+    return (has_temporary or not is_nest) and is_affordable
 
 
 def _shared_axes(loops: list[Op]) -> int:

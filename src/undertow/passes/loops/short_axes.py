@@ -36,13 +36,10 @@ def _short_axes(loop: Op) -> dict[Value, int]:
         return {}
     chosen = {k: 1 for k, n in counts.items() if n == 1}
     copies, size = 1, sum(1 for _ in loop.walk()) if counts else 0
-    for counter in reversed(counters(loop)):
-        if not 0 < (count := counts.get(counter, 0)) <= _LONGEST_AXIS:
-            break
-        if (copies := copies * count) > _MOST_COPIES or copies * size > _MOST_OPS:
-            break
-        if _cannot_race(loop, counter):
-            chosen[counter] = count
+    for counter, count in reversed(counts.items()):
+        fits = copies * count <= _MOST_COPIES and copies * count * size <= _MOST_OPS
+        if 1 < count <= _LONGEST_AXIS and fits and _cannot_race(loop, counter):
+            chosen[counter], copies = count, copies * count
     return chosen
 
 

@@ -18,6 +18,7 @@ from undertow.ir.types import BOOL
 from undertow.ir.verify import compiler_pass
 
 _LONGEST_ROW = 16
+MOST_STEP = 4  # Elements this far apart still move as whole vectors, with masks.
 
 
 def access_of(op: Op) -> Access | None:

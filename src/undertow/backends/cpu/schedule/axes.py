@@ -15,7 +15,7 @@ from undertow.analysis.independence import is_independent
 from undertow.analysis.nest import counters, extents, is_from_memory
 from undertow.backends.cpu.lanes import diverges, varying_values
 from undertow.backends.cpu.layout.packing import Slice, find_slices
-from undertow.backends.cpu.layout.rows import row_axes
+from undertow.backends.cpu.layout.rows import MOST_STEP, row_axes
 from undertow.backends.interface import Contiguity
 from undertow.caching import cached_property
 from undertow.ir.nodes import Block, Const, Op, Value
@@ -225,6 +225,10 @@ class _Candidate:
         is_wide = any(n != 1 for n in array.shape[len(steps) - rows :])
         if is_shared and layout != "strided" and _is_unit(steps[: len(steps) - rows]):
             return cost * (2 if is_wide else 1)
+        *leading, last = steps
+        if is_shared and layout != "strided" and not any(step != 0 for step in leading):
+            if last is not None and 1 < last <= MOST_STEP and array.dtype.size >= 4:
+                return (cost + 1) * last
         if packed := self.slices.get(op):
             each = _TRANSPOSE_COST if packed.is_transposed else 2
             return cost + each * self.lanes * (1 + bool(op.writes)) / max(1, packed.reuse) ** 2

@@ -1,7 +1,8 @@
 """Emits loads, stores and accumulates in SIMD code.
 
 For each lane, an access moves a row of one or more adjacent components. The lanes' rows may all be
-the same (uniform), follow one another (consecutive), or lie anywhere (scattered).
+the same (uniform), follow one another with at most short gaps (consecutive), or lie anywhere
+(scattered).
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from undertow.backends.cpu.emit.memory.shuffles import components, interleaved
 from undertow.backends.cpu.emit.memory.unmasked import load_lanes, store_lanes
 from undertow.backends.cpu.emit.simd import Combine, Register, Simd, Varying, as_register
 from undertow.backends.cpu.layout.caches import LINE, PREFETCH_DISTANCE
+from undertow.backends.cpu.layout.rows import MOST_STEP
 from undertow.backends.llvm.arithmetic import arithmetic
 from undertow.backends.llvm.atomics import atomic_swap, atomic_update, swapped
 from undertow.backends.llvm.text import (
@@ -70,6 +72,7 @@ class RowAccess:
             offset = simd.compute("mul", I64, [offset, i64(simd.lanes)], I64)
             offset = simd.compute("add", I64, [offset, simd.ramp(i64(0), 1)], I64)
         self.offset, self.streams = offset, False
+        self._step = width  # The rows of neighbouring lanes start this many elements apart.
         self._has_uniform_index = not any(isinstance(i, Varying) for i in index)
         self._indirect = self._find_indirect(index)
 
@@ -205,12 +208,27 @@ class RowAccess:
     ) -> Sequence[Operand]:
         """Emits the consecutive or the scattered form, or both with a test between them."""
         base = offset.base
-        if base is None or offset.step != self.width:
+        self._step = offset.step
+        has_gaps = self.width == 1 and 1 < offset.step <= MOST_STEP and self.dtype.size >= 4
+        if base is None or not (offset.step == self.width or (has_gaps and self._can_skip())):
             return scattered(offset) or ()
         if offset.linear_if is None:
             return consecutive(self.pointer(base)) or ()
         fast, slow = lambda: consecutive(self.pointer(base)), lambda: scattered(offset)
         return self.out.branch(offset.linear_if, fast, slow)
+
+    def _can_skip(self) -> bool:
+        """Whether masks can leave out the elements between the lanes' own."""
+        return self.out.has_masked_memory and not self.exclusive
+
+    def _each_with_gaps(self, pointer: Operand) -> Iterator[tuple[Operand, Operand, list[int]]]:
+        """Yields the vectors that hold every few elements: address, mask, and each one's lane."""
+        simd, out, lanes, step = self.simd, self.out, self.simd.lanes, self._step
+        enabled = simd.mask or simd.as_vector(Operand("i1", "true"))
+        for start in range(0, (lanes - 1) * step + 1, lanes):
+            owners = [lanes if k % step else k // step for k in range(start, start + lanes)]
+            mask = out.shuffle(enabled, zero(enabled.type), owners)
+            yield out.offset(self.element, pointer, i64(start)), mask, [k % lanes for k in owners]
 
     def pointer(self, offset: Operand) -> Operand:
         return self.out.offset(self.element, self.array.pointer, offset)
@@ -328,6 +346,10 @@ class RowAccess:
         )
 
     def _load_consecutive(self, pointer: Operand) -> list[Operand]:
+        if self._step > self.width:
+            pieces = [self._read_piece(at, mask) for at, mask, _ in self._each_with_gaps(pointer)]
+            picks = range(0, self.simd.lanes * self._step, self._step)
+            return [self.out.shuffle(self.out.concatenate(pieces), None, picks)]
         is_slow = self.width > 1 or self.dtype.size < 4 or not self.out.has_masked_memory
         tests_mask = is_slow and not self.exclusive
         pieces = self._each_piece(
@@ -338,6 +360,12 @@ class RowAccess:
     def _store_consecutive(
         self, parts: Sequence[Operand], pointer: Operand, combine: Combine | None
     ) -> None:
+        if self._step > self.width:
+            for at, mask, owners in self._each_with_gaps(pointer):
+                value = self.out.shuffle(parts[0], None, owners)
+                value = combine(self._read_piece(at, mask), value) if combine else value
+                self._write_masked(value, at, mask)
+            return
         pieces = interleaved(self.out, parts)
 
         def write(k: int, at: Operand, mask: Operand | None) -> None:
