@@ -130,3 +130,21 @@ def test_a_test_on_a_sum_is_saved_with_the_values_that_it_guards(derivatives):
 
     assert ut.grad(recur)(np.zeros(6000), np.ones(9))[-3:].tolist() == [0.25, 0.5, 1]
     assert "is_positive" in derivatives[0][1]
+
+
+def test_a_stencil_saves_its_array_and_not_each_neighbour(derivatives):
+    def flow(u, roll):
+        for _ in range(12):
+            u = u + 0.01 * (roll(u, 1, 0) * roll(u, -1, 1) - roll(u, -1, 0) * roll(u, 1, 1))
+        return (u * u).sum()
+
+    kernel = ut.kernel(lambda u: flow(u, np.roll))
+    u, v = RANDOM.normal(size=(2, 90, 100))
+    given = torch.tensor(u), torch.tensor(v)
+    _, expected = torch.autograd.functional.hvp(lambda u: flow(u, torch.roll), *given)
+    backward = ut.grad(lambda u: ut.sum(ut.grad(kernel)(u) * v))(u)
+    np.testing.assert_allclose(
+        [ut.hvp(kernel, (u,), (v,))[0], backward], [expected] * 2, atol=1e-10
+    )
+    _, saved, _ = derivatives[0]
+    assert 0 < len(saved) <= 2

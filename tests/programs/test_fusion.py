@@ -104,3 +104,17 @@ def test_ties_are_shared_within_each_nest_and_not_across_two():
     # The first nest's winner, whose slope is 1/2, then ties with two operands of slope 3.
     with ut.config(backend="python"):
         assert_allclose(ut.grad(greatest)(np.ones((1, 2))), [[(0.5 + 3) / 3] * 2])
+
+
+def test_gathers_of_short_rows_join_the_loop_that_uses_them():
+    def lengths(x, edges):
+        d = x[edges[:, 1]] - x[edges[:, 0]]
+        return np.sqrt((d * d).sum(axis=1)).sum()
+
+    x, edges = np.arange(30.0).reshape(10, 3) ** 2, np.arange(40).reshape(20, 2) % 7
+    kernel = ut.kernel(lengths)
+    np.testing.assert_allclose(kernel(x, edges), lengths(x, edges))
+    assert kernel.inspect(x, edges, stage="ir").count("parallel") == 1
+    edges[11, 0] = 10
+    with pytest.raises(IndexError, match="10"):
+        kernel(x, edges)
