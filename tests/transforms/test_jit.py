@@ -770,6 +770,18 @@ def test_a_recording_may_write_parts_that_an_outer_tape_has_kept():
     assert_array_equal(ut.grad(loss)(np.ones(2)), [4, 4])
 
 
+def test_an_inner_recording_may_write_an_argument_of_the_outermost():
+    def outer(x):
+        def middle():
+            before = x * 2
+            ut.jit(lambda: add_into(before, x))()
+            return before + x
+
+        return ut.jit(middle)()
+
+    assert_allclose(ut.jit(outer)(X.copy()), 5 * X)
+
+
 def test_a_captured_tensor_may_move():
     torch = pytest.importorskip("torch")
     weight = torch.ones(9, dtype=torch.float64)

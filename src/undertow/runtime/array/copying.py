@@ -231,9 +231,7 @@ class _Loan:
         borrower = self._borrower()
         if borrower and borrower.lender:
             layout = dense(U8, (borrower.end - borrower.start,))
-            borrower.move_to(
-                _duplicate(Span(borrower.lender, borrower.start, layout)).storage.owner
-            )
+            borrower.move_to(_duplicate(Span(borrower.lender, borrower.start, layout)).storage)
         if borrower:
             borrower.watchers.pop(Borrowed, None)
         self._end()

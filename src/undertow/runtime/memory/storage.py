@@ -260,14 +260,14 @@ class Borrowed(Storage):
         # These are the live `ut.Array`s over it, by their `id`.
         self.arrays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-    def move_to(self, lease: Lease) -> None:
-        """Ends the loan. `lease` must already hold the contents."""
-        shift = lease.address - self.start
+    def move_to(self, copy: Storage) -> None:
+        """Ends the loan, and takes over the memory of `copy`, which holds the same contents."""
+        shift = copy.start - self.start
         spans = self.live_spans()
         addresses = [span.address + shift for span in spans]
 
         def commit() -> None:
-            self.start, self.end, self.owner = lease.address, lease.address + self.nbytes, lease
+            self.start, self.end, self.owner = copy.start, copy.end, copy.owner
             for span, address in zip(spans, addresses, strict=True):
                 span.address = address
             self.lender, self.is_foreign, self.spans = None, False, None

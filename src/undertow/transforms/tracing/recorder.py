@@ -264,11 +264,12 @@ class Recorder(Transform):
     def _tell_watchers(self, program: Program, slots: Slots, position: int) -> None:
         """Nothing runs yet, but a launch tape must still save what is to be overwritten.
 
-        A tape from before the recording hears of the write when that is replayed.
+        A tape or a recorder from before this recording hears of the write when that is replayed.
         """
         watchers = slots[position].storage.watchers
         older = [key for key in watchers if type(key) is SavedArrays and key.serial < self._serial]
-        untold = {key: watchers.pop(key) for key in (self._new, self, *older) if key in watchers}
+        keys = self._new, self, *self.hidden, *older
+        untold = {key: watchers.pop(key) for key in keys if key in watchers}
         if watchers:
             tell_watchers(program, slots, position)
         watchers.update(untold)
@@ -324,8 +325,7 @@ class Recorder(Transform):
             buffer.is_zeroed = untouched.zeroed  # type: ignore[attr-defined]
             return self._trace(buffer, span).buffer
         self._kept[storage] = buffer
-        is_lazy_copy = isinstance(storage, Borrowed) and storage.lender
-        if storage.is_shared and storage.device == "cpu" and not is_lazy_copy:
+        if storage.is_shared and _can_be_compared(storage):
             self._shared[storage] = SharedMemory(storage)
         else:
             storage.watchers[self] = _Exposure(self, storage)
@@ -344,7 +344,7 @@ class Recorder(Transform):
         del storage.watchers[self]
         if self._kept[storage].kind == "local":
             del self._kept[storage]  # Its next use will take the contents that it has then.
-        elif storage.device == "cpu" and not (isinstance(storage, Borrowed) and storage.lender):
+        elif _can_be_compared(storage):
             self._shared[storage] = SharedMemory(storage)
 
     # Callbacks
@@ -410,6 +410,12 @@ class _Exposure:
 
     def let_go(self) -> None:
         self._recorder.exposed(self._storage)
+
+
+def _can_be_compared(storage: Storage) -> bool:
+    """Whether it has memory of its own on the host. An input of a recording has none."""
+    is_lazy_copy = isinstance(storage, Borrowed) and storage.lender
+    return storage.device == "cpu" and storage.owner is not None and not is_lazy_copy
 
 
 def _whole(storage: Storage) -> Span:
