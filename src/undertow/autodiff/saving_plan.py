@@ -131,7 +131,7 @@ class SavingPlanner:
         if sum(self._price(op) for op in self._nest.order) < _LEAST_GAIN:
             return ()
         edges: list[Edge] = [("wanted", node, inf) for node in self._wanted]
-        prices, offers = {}, {}
+        prices, offers = dict[Hashable, int](), {}
         for node, needs in self._graph.items():
             inner = node
             if offer := self._offer(node):

@@ -227,7 +227,7 @@ def _is_worth_unrolling(context: Context, node: ast.For, items: Items) -> bool:
         return True
     if context.may_keep_nests and _is_large_nest(node, count, context.unrolled):
         if not any(
-            isinstance(_peek(context, root), Tensor) for root in indexed & set(inside.changed)
+            isinstance(_peek(context, root), Tensor) for root in inside.changed if root in indexed
         ):
             context.has_kept_nest = True
             return False
