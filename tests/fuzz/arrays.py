@@ -1,4 +1,4 @@
-"""Random NumPy programs: slices, overlap, broadcasting, rebinding and swaps.
+"""Random NumPy programs: slices, overlap, rolls, gathers, broadcasting, rebinding and swaps.
 
 All matrices are `n` by `n`. Each axis of an expression has a length class, such as "n - 2", and any
 two slices of one class have equal extents, so shapes always match.
@@ -20,6 +20,7 @@ _SLICES = {
 _POSITIONS = ("0", "-1", "k", "n - 2")
 _UNIT_SLICES = ("1:2", "k:k + 1", "-1:")
 _OPERATIONS = ("({} + {})", "({} - 0.5 * {})", "np.sin({} * {})", "np.tanh({})", "({} * s)")
+_MOVES = ("np.roll({}, 1, 0)", "np.roll({}, -k, -1)", "np.roll({}, 7, 0)")
 _INPUTS = """
 def inputs(rng, n, k):
     a, b = rng.uniform(-1, 1, (2, n, n))
@@ -64,10 +65,16 @@ class _Generator:
     def expression(self, shape, depth=2):
         if depth == 0 or self.choose.chance(25):
             return self.view(shape)
+        if self.choose.chance(10):  # These gather rows, or sum along the last axis.
+            inner = self.expression(shape, depth - 1)
+            gathered = f"{inner}[np.arange(len({self.view(shape)})) // k]"
+            return self.pick([gathered, f"({inner} - 0.1 * {inner}.sum(-1, keepdims=True))"])
         other = (
             self.broadcast(shape) if self.choose.chance(35) else self.expression(shape, depth - 1)
         )
         operands, operation = [self.expression(shape, depth - 1), other], self.pick(_OPERATIONS)
+        if self.choose.chance(15):
+            operation = self.pick(_MOVES).format(operation)
         if operation.count("{}") == 2 and self.choose.chance(50):
             operands.reverse()
         return operation.format(*operands)

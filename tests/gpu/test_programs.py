@@ -31,11 +31,11 @@ def value_and_gradient(f, args, backend):
 
 
 def test_simulated_and_assembled(program, assembler):
-    f, shape_facts = program
-    args = shape_facts.inputs(SMALL)
+    f, reference = program
+    args = reference.inputs(SMALL)
     expected = [
-        float(shape_facts(*[a.copy() for a in args])),
-        *corpus.differences(shape_facts, args),
+        float(reference(*[a.copy() for a in args])),
+        *corpus.differences(reference, args),
     ]
     assert_close(value_and_gradient(f, args, "cuda-sim"), expected, 2e-6)
     assembler.assemble_all()
@@ -43,15 +43,15 @@ def test_simulated_and_assembled(program, assembler):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-9), (np.float32, 2e-3)])
 def test_against_the_cpu(program, gpu, dtype, tolerance):
-    f, shape_facts = program
-    size = LARGE if shape_facts.scales and dtype is np.float64 else SMALL
-    args = [a.astype(dtype) for a in shape_facts.inputs(size)]
+    f, reference = program
+    size = LARGE if reference.scales and dtype is np.float64 else SMALL
+    args = [a.astype(dtype) for a in reference.inputs(size)]
     assert_close(value_and_gradient(f, args, gpu), value_and_gradient(f, args, "cpu"), tolerance)
 
 
 def test_second_order_against_the_cpu(program, gpu):
-    f, shape_facts = program
-    args = tuple(shape_facts.inputs(SMALL))
+    f, reference = program
+    args = tuple(reference.inputs(SMALL))
     direction = tuple(np.cos(a) for a in args)
     with ut.config(backend=gpu):
         actual = ut.hvp(f, args, direction)

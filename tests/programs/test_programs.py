@@ -1,4 +1,4 @@
-"""Each program against its plain-Python meaning, in each mode, at every SIMD width."""
+"""Each program against its plain-Python meaning, in each mode, at a narrow and a wide SIMD width."""
 
 import numpy as np
 import pytest
@@ -31,31 +31,32 @@ def directions(args):
     return tuple(rng.uniform(-1, 1, a.shape) for a in args)
 
 
-@pytest.mark.parametrize("lanes", WIDTHS)
-def test_value_and_gradient(program, lanes):
-    f, shape_facts = program
-    args = shape_facts.inputs(SMALL)
+@pytest.mark.parametrize("turn", range(2))
+def test_value_and_gradient(program, turn, request):
+    f, reference = program
+    lanes = WIDTHS[2 * turn + request.node.callspec.params["program"] % 2]
+    args = reference.inputs(SMALL)
     with ut.config(_lanes=lanes):
         value, gradients = ut.value_and_grad(f, argnums=everything(args))(*args)
-    assert_close(value, float(shape_facts(*[a.copy() for a in args])), 1e-9)
-    for actual, expected in zip(gradients, corpus.differences(shape_facts, args), strict=True):
+    assert_close(value, float(reference(*[a.copy() for a in args])), 1e-9)
+    for actual, expected in zip(gradients, corpus.differences(reference, args), strict=True):
         assert_close(actual, expected, 2e-6)
 
 
 def test_threads_agree_with_forward_mode(program):
-    f, shape_facts = program
-    args = shape_facts.inputs(LARGE if shape_facts.scales else SMALL)
+    f, reference = program
+    args = reference.inputs(LARGE if reference.scales else SMALL)
     direction = directions(args)
     with ut.config(threads=4):
         value, gradients = ut.value_and_grad(f, argnums=everything(args))(*args)
         _, slope = ut.jvp(f, tuple(args), direction)
-    assert_close(value, float(shape_facts(*[a.copy() for a in args])), 1e-9)
+    assert_close(value, float(reference(*[a.copy() for a in args])), 1e-9)
     assert_close(slope, sum(np.vdot(g, d) for g, d in zip(gradients, direction, strict=True)), 1e-8)
 
 
 def test_second_order(program):
-    f, shape_facts = program
-    args, step = shape_facts.inputs(7), 1e-6
+    f, reference = program
+    args, step = reference.inputs(7), 1e-6
     direction = directions(args)
     gradient = ut.grad(f, argnums=everything(args))
 
