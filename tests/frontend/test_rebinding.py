@@ -200,11 +200,18 @@ def test_an_array_cannot_grow_even_if_only_its_length_is_read(u, n):
     return len(u)
 
 
-@fails("`a` is an array of u8 on one path to here and of f64.*astype", np.ones(7, np.uint8), 2)
+@agrees((np.full(7, 200, np.uint8), 2))
 def test_integers_that_become_floats(a, steps):
     for _ in range(steps):
-        a = (a + a) * 0.5  # here
+        a = (a + a) * 0.5
     return a
+
+
+@fails("`a` is an array of f64 on one path to here and of u8.*astype", np.ones(7, np.uint8))
+def test_integers_that_may_become_floats(a):
+    if a[0] > 0:
+        a = a * 0.5
+    return a  # here
 
 
 @pytest.mark.parametrize("steps", range(4))

@@ -361,7 +361,7 @@ def test_component_count():
 
 @fails("cannot be empty")
 def test_empty_vector():
-    return UP[1:1]  # here
+    return ut.vec()  # here
 
 
 @fails("slice needs constant integer bounds", 1.0)

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 import undertow as ut
-from tests.frontend.cases import M, X, agrees
+from tests.frontend.cases import M, X, agrees, fails
 
 
 @agrees((M, 0, False), (M, 1, False), (M, 0, True), (M, 0, False))
@@ -68,6 +68,43 @@ def test_lists_of_rows(x):
     signed.reverse()
     first, second = zip(*rows)  # noqa: B905
     return np.array(first) - np.array(second), signed
+
+
+def _euler(x, steps):
+    y, scale = [1, 0], 1
+    for _ in range(steps):
+        y = y + 0.1 * np.array([y[1], -y[0]])
+        scale = scale * x
+    return y, scale  # here
+
+
+test_first_iteration_changes_types = agrees((X, 1), (X, 3))(_euler)
+test_types_after_no_iterations = fails("`y` .* ran no times", X, 0)(_euler)
+
+
+@agrees((X,))
+def test_an_empty_slice_of_a_small_matrix(x):
+    table, stages = np.array([[0.0, 0.0], [0.5, 0.0]]), x[:2].copy()
+    for s in range(2):
+        stages[s] += table[s, :s] @ stages[:s]
+    return stages
+
+
+class _Layer:
+    def __init__(self):
+        self.__gain = 2.0
+
+    def forward(self, x, y):
+        x, y = map(np.tanh, np.atleast_2d(x, y))
+        self.output = self.__gain * x
+        return self.output.sum() + y.sum()
+
+
+def test_a_method_adds_an_attribute():
+    ours, theirs, kernel = _Layer(), _Layer(), ut.kernel(_Layer.forward)
+    for x in (X, X[:3]):
+        assert np.isclose(kernel(ours, x, M), theirs.forward(x, M))
+        assert np.allclose(ours.output, theirs.output)
 
 
 @pytest.mark.parametrize("make", [scipy.sparse.csr_array, scipy.sparse.csc_matrix])

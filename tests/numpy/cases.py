@@ -161,7 +161,12 @@ ORDER = [
         np.digitize(i, [1, 3], True),
         *np.unravel_index(i, (2, 4)),
     ),
-    lambda i, y: (np.setdiff1d(i, [3]), np.union1d(i, [2]), y[np.argpartition(y, 2)[2]]),
+    lambda i, y: (
+        np.setdiff1d(i, [3]),
+        np.union1d(i, [2]),
+        np.nanargmax(y),
+        y[np.argpartition(y, 2)[2]],
+    ),
     lambda i, y: (np.ravel_multi_index((i, 1), (7, 2)), *np.histogram(y, 2, (-3, 3), True)),
 ]
 PRODUCTS = [
@@ -207,7 +212,7 @@ LINALG = [
     lambda a, s: (*np.linalg.lstsq(a, s, rcond=None), np.linalg.pinv(a[:, :2] @ a[:2], 1e-6)),
     lambda a: [np.linalg.norm(a, order) for order in (1, -np.inf, 2, "nuc")],
     lambda s, v: (scipy.linalg.cho_solve(scipy.linalg.cho_factor(s), v), scipy.linalg.cholesky(s)),
-    lambda a, b: (scipy.linalg.solve_banded((1, 2), a[:4], b[:, :2]),),
+    lambda a, b: [scipy.linalg.solve_banded((1, k), a[: k + 2], b[:, :2]) for k in (1, 2)],
     lambda stack, a, x: (scipy.linalg.expm(stack[0] - 3), np.linalg.multi_dot([a.T, a, x])),
     lambda s, v: (scipy.linalg.solve(s, v, assume_a="pos"), scipy.linalg.det(s), np.linalg.cond(s)),
 ]

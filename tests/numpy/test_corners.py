@@ -86,6 +86,13 @@ def test_long_lines_are_sorted():
             assert_array_equal(order(a), np.argsort(a, 0, kind="stable"))
 
 
+def test_long_lines_are_partitioned():
+    a = np.random.default_rng(0).normal(size=(40, 30))
+    with ut.config(backend="python"):
+        slopes = ut.grad(ut.kernel(lambda a: np.partition(a, 5, 0)[:5].sum()))(a)
+    assert_array_equal(slopes, a.argsort(0).argsort(0) < 5)
+
+
 def test_the_derivatives_of_a_large_sort():
     a, weights, direction = np.random.default_rng(0).normal(size=(3, 40, 30))
     loss = ut.kernel(lambda a, weights: np.sum(np.sort(a, 0) ** 2 * weights))

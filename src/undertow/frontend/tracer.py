@@ -28,7 +28,6 @@ from undertow.frontend.unsupported import TraceAgain, Unsupported, located_error
 from undertow.frontend.values.captures import Captures
 from undertow.frontend.values.context import Context, LoopPlan
 from undertow.frontend.values.traced import (
-    Cell,
     Dict,
     List,
     Number,
@@ -168,8 +167,8 @@ class _Arguments:
         self.context, self.fixed = context, fixed
         # Each vector has its items on entry, and the array that it was read from.
         self.tensors: dict[int, tuple[Tensor, Any, View]] = {}
-        # Each field of a struct has its value on entry.
-        self.fields: dict[Path, tuple[Cell, Any]] = {}
+        # Each struct has the values of its fields on entry.
+        self.structs: dict[Path, tuple[Struct, dict[str, Any]]] = {}
 
     def read(self, arg: Arg, name: str, path: Path) -> Any:
         context, b = self.context, self.context.b
@@ -218,13 +217,17 @@ class _Arguments:
         return self._watched(Struct(arg.kind, values), path)
 
     def _watched(self, struct: Struct, path: Path) -> Struct:
-        self.fields |= {(*path, key): (cell, cell.value) for key, cell in struct.fields.items()}
+        self.structs[path] = struct, {key: cell.value for key, cell in struct.fields.items()}
         return struct
 
     def assigned(self) -> dict[Path, Any]:
         """Returns the new value of each field that was assigned."""
-        fields = self.fields.items()
-        return {path: cell.read() for path, (cell, before) in fields if cell.value is not before}
+        return {
+            (*path, key): cell.read()
+            for path, (struct, before) in self.structs.items()
+            for key, cell in struct.fields.items()
+            if key not in before or cell.value is not before[key]
+        }
 
     def write_back(self) -> None:
         """Stores each vector or matrix that was changed in place, so that the caller sees it."""

@@ -193,7 +193,11 @@ def _broadcast_to(context: Context, array: Any, shape: Any) -> View:
     return views.with_window(view, replace(views.window_of(b, view), is_read_only=True))
 
 
-def _asarray(context: Context, a: Any, dtype: Any = None) -> Any:
+def _asarray(context: Context, a: Any, dtype: Any = None, order: Any = None) -> Any:
+    if order is not None and not _is_by_columns(order) and isinstance(a, View) and a.extents:
+        return context.call(np.ascontiguousarray, (a, dtype), {})
+    if order == "F":
+        raise mistyped("the arrays of a kernel are C-ordered", "leave out `order`")
     if isinstance(a, View) and (dtype is None or as_dtype(dtype) is a.dtype):
         return a
     made = context.call(np.array, (a, dtype), {})

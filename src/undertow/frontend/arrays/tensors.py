@@ -252,7 +252,8 @@ def truth(b: Builder, value: Any) -> Value:
     if isinstance(value, Scalar):
         return numbers.truth(b, value)
     if isinstance(value, Tensor | View | Struct | Scoped):
+        size = tuple(map(Number, access.dims(b, value))) if isinstance(value, View) else ()
         raise mistyped(
-            f"the truth of {describe(value)} is ambiguous", "use `any(...)` or `all(...)`"
+            f"the truth of {describe(value)} is ambiguous", "use `any(...)` or `all(...)`", (size,)
         )
     return numbers.truth(b, bool(value))

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from undertow.frontend.control import rebinding
-from undertow.frontend.control.merging import fill, join_in, snapshot, supply
+from undertow.frontend.control.merging import fill, is_conflict, join_in, snapshot, supply
 from undertow.frontend.values.context import Changes, Context
-from undertow.frontend.values.traced import DEAD, Cell, Number, Unusable
+from undertow.frontend.values.traced import DEAD, UNASSIGNED, Cell, Number, Unusable
 from undertow.ir.nodes import FALSE, TRUE, Block, Const, Value, const
 from undertow.ir.types import BOOL
 
@@ -19,7 +19,11 @@ LONGEST_CHAIN = 24
 def branch(
     context: Context, condition: Value, then: Arm, otherwise: Arm, starts_loop: bool = False
 ) -> Any:
-    """Traces both arms, merges what they assign, and returns the merge of what they return."""
+    """Traces both arms, merges what they assign, and returns the merge of what they return.
+
+    If it `starts_loop`, the second arm is a loop that runs no times. What could not be merged is
+    then an error only if that happens.
+    """
     if isinstance(condition, Const):
         return then() if condition.value else otherwise()
     b, loc = context.b, context.b.loc
@@ -38,6 +42,12 @@ def branch(
     cells = list(changes[0] | changes[1])
     paths = [[snapshot(c.get(cell, cell.value), c) for cell in cells] for c in changes]
     forms = [join_in(c, p, q, regions[0].start) for c, p, q in zip(cells, *paths, strict=True)]
+    for k, cell in enumerate(cells if starts_loop else ()):
+        if cell in context.frame.variables.values() and is_conflict(
+            forms[k], paths[0][k], paths[1][k]
+        ):
+            cell.needs_an_iteration, paths[1][k] = True, UNASSIGNED
+            forms[k] = join_in(cell, paths[0][k], UNASSIGNED, regions[0].start)
     first, second = arrays = [rebinding.sources_of(forms, path) for path in paths]
     rebinding.allocate(context, condition, first, second, blocks)
     rebinding.note_choices(context, condition, first, second, blocks)

@@ -110,6 +110,7 @@ def _peel(
     """Traces the first iteration by itself, and then a loop for the rest.
 
     In `for ...: u[0] = 0; u = step(u)`, only the first iteration changes the caller's array.
+    In `y = [1, 0]; for ...: y = y + h * f(y)`, only the first one starts from a list of integers.
     """
     frame, outer = context.frame, context.frame.loop
 
@@ -479,8 +480,15 @@ class _SerialLoop:
             if not isinstance(form, Unusable):
                 last = snapshot(changes.get(cell, cell.value), changes)
                 own = frozenset(self.params.get(cell, ()))
-                self.carried[cell] = join_in(cell, form, last, self.start, own)
+                self.carried[cell] = self._join(cell, form, last, own)
         return bool(before == self._summary(mutated))
+
+    def _join(self, cell: Cell, first: Any, last: Any, own: frozenset[Value] = frozenset()) -> Any:
+        """If the first iteration changes a variable's type, its refusal asks for peeling."""
+        form = join_in(cell, first, last, self.start, own)
+        if merging.is_conflict(form, first, last):
+            return Unusable(form.reason, form.hint, (self.node,))
+        return form
 
     def _must_be_carried(self, cell: Cell, loop: OpenLoop, changes: Changes) -> bool:
         """Returns whether a variable that is new in the loop may be read after later iterations."""
@@ -522,7 +530,7 @@ class _SerialLoop:
                 entries[cell] = DEAD
             elif cell.name and isinstance(cell.value, Unusable):
                 entries[cell] = UNASSIGNED
-            forms[cell] = join_in(cell, entries[cell], lasts[cell], self.start)
+            forms[cell] = self._join(cell, entries[cell], lasts[cell])
         self._fill_buffers_at_end(block, forms, entries, lasts)
         block.params += _params(form for cell, form in forms.items() if cell not in self.carried)
         nexts = [v for cell, form in forms.items() for v in supply(b, form, lasts[cell])]

@@ -249,6 +249,11 @@ def join(a: Any, b: Any, start: int, own: frozenset[Value] = frozenset()) -> Any
     )
 
 
+def is_conflict(form: Any, a: Any, b: Any) -> bool:
+    """Returns whether `form`, the join of `a` and `b`, is unusable though neither of those is."""
+    return type(form) is Unusable and not any(isinstance(side, Unusable) for side in (a, b))
+
+
 def _join_arrays(a: Any, b: Any) -> Buffer | Unusable | None:
     """Returns the form of the array `a`, joined with another array, a vector or a matrix."""
     if not (isinstance(a, Buffer) or _is_a(a, View)):

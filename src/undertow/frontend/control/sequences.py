@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from undertow.frontend.arrays import access, list_items, struct_arrays, tensors
+from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
@@ -173,10 +174,29 @@ def has_constant_length(context: Context, value: Any) -> bool:
     return count is not None and count <= _MOST_UNROLLED
 
 
+def is_map_of_tuples(value: Any) -> bool:
+    """Whether `value` is an unused `map` over tuples or lists, whose items may differ in type."""
+    if not isinstance(value, Generator) or value.consumer is not None:
+        return False
+    if getattr(value.function, "py_func", None) is not meaning_of(map):
+        return False
+    return all(isinstance(x, tuple) for x in (value.values["first"], *value.values["rest"]))
+
+
+def _mapped(context: Context, function: Any, position: int, args: tuple[Any, ...]) -> Any:
+    with context.within(position):
+        return context.usable(context.call(function, args, {}), "an item of `map`")
+
+
 def unpack(context: Context, value: Any) -> tuple[Any, ...]:
     """Returns the items of a sequence whose length is a small constant."""
     if isinstance(value, tuple):
         return tuple(value)
+    if is_map_of_tuples(value) and value.loop_depth == context.b.loop_depth:
+        value.consumer = "unpacked"
+        function, first, rest = value.values.values()
+        rows = enumerate(zip(first, *rest, strict=False))
+        return tuple(_mapped(context, function, k, row) for k, row in rows)
     if isinstance(value, View):
         value = access.require_uncut(context.b, value)
     items = items_of(context, value)

@@ -13,7 +13,12 @@ from undertow.frontend.definitions.annotations import (
     defining_scope,
     parse_all,
 )
-from undertow.frontend.definitions.loading import find_definition, may_have_changed, read_lines
+from undertow.frontend.definitions.loading import (
+    find_definition,
+    may_have_changed,
+    read_lines,
+    with_private_names,
+)
 from undertow.frontend.definitions.pickling import PicklesAsFunction
 from undertow.frontend.definitions.source import Definition
 from undertow.frontend.hooks import hooks
@@ -69,7 +74,8 @@ class Func(HasRules, PicklesAsFunction):
 
     @cached_property
     def definition(self) -> Definition:
-        return find_definition(self.py_func.__code__, self.lines, self._lines_may_differ)
+        code = self.py_func.__code__
+        return with_private_names(find_definition(code, self.lines, self._lines_may_differ), code)
 
     @cached_property
     def annotations(self) -> dict[str, Annotation]:

@@ -170,3 +170,19 @@ def _encloses(node: Definition, code: types.CodeType) -> bool:
         for line, end_line, column, end_column in code.co_positions()
         if line and end_column
     )
+
+
+def with_private_names(node: Definition, code: types.CodeType) -> Definition:
+    """Renames each attribute `__x` in a method to `_Class__x`, as Python has in its code."""
+    private = [
+        part
+        for part in ast.walk(node)
+        if isinstance(part, ast.Attribute) and part.attr[:2] == "__" != part.attr[-2:]
+    ]
+    codes = [code] if private else []
+    for each in codes:
+        codes += [x for x in each.co_consts if isinstance(x, types.CodeType)]
+    names = [name for each in codes for name in each.co_names if name.startswith("_")]
+    for part in private:
+        part.attr = next((name for name in names if name.endswith(part.attr)), part.attr)
+    return node

@@ -3,7 +3,7 @@
 In `def total(a, axis): return a.sum(axis)`, the rank of the result depends on `axis`. The refusal
 names the number that it needed, and that is followed back to integer arguments and extents. The
 launch then asks for a trace in which those are constants. If a loop's counter goes into the number,
-the loop is unrolled.
+the loop is unrolled. A refusal may also name a loop, whose first iteration is then traced apart.
 """
 
 import ast
@@ -42,6 +42,10 @@ def asking_for_values(context: Context) -> Iterator[None]:
     try:
         yield
     except Unsupported as refusal:
+        to_peel = {x for x in refusal.unknowns if isinstance(x, ast.AST)}
+        if not to_peel <= context.loop_plan.peeled:
+            context.loop_plan.peeled |= to_peel
+            raise TraceAgain from None
         for unknown in [x for x in leaves(refusal.unknowns) if isinstance(x, Number)]:
             inputs, loops = _sources(context, unknown.value)
             if inputs:

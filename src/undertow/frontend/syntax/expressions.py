@@ -11,7 +11,12 @@ import numpy as np
 from undertow.frontend.arrays import access, tensors, whole_arrays
 from undertow.frontend.control import lists
 from undertow.frontend.control.branches import LONGEST_CHAIN, Arm, branch, first_true
-from undertow.frontend.control.sequences import Generator, has_constant_length, unpack
+from undertow.frontend.control.sequences import (
+    Generator,
+    has_constant_length,
+    is_map_of_tuples,
+    unpack,
+)
 from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.source import names_in, root_name
 from undertow.frontend.functions.calls import Closure
@@ -31,6 +36,7 @@ from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import (
     Dict,
     GrowingList,
+    Kind,
     List,
     LocalList,
     MaybeAssigned,
@@ -42,9 +48,11 @@ from undertow.frontend.values.traced import (
     Unusable,
     View,
     describe,
+    kind_of,
     number,
 )
 from undertow.ir.nodes import Value
+from undertow.ir.types import BOOL
 
 OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -248,7 +256,9 @@ def _compare(context: Context, op: type, x: Any, y: Any) -> Any:
     if op in _MIRRORED:
         op, x, y = _MIRRORED[op], y, x
     if op in (ast.Is, ast.IsNot):
-        if isinstance(x, _TRACED) and isinstance(y, _TRACED) and not type(x) is type(y) is bool:
+        if all(isinstance(z, Scalar) and kind_of(z) == Kind(BOOL, weak=True) for z in (x, y)):
+            return numbers.compare(b, "eq" if op is ast.Is else "ne", x, y)
+        if isinstance(x, _TRACED) and isinstance(y, _TRACED):
             raise Unsupported("`is` cannot compare numbers, vectors or arrays", "use `==`")
         return (x is y) == (op is ast.Is)
     if op in (ast.In, ast.NotIn):
@@ -327,7 +337,11 @@ def call(context: Context, node: ast.Call) -> Any:
         for name in kwargs.keys() & given_by_name.keys():
             raise mistyped(f"the argument `{name}` is given twice")
         kwargs |= given_by_name
-    if args and isinstance(args[0], Generator | GrowingList):
+    if (
+        args
+        and isinstance(args[0], Generator | GrowingList)
+        and not (function is list and is_map_of_tuples(args[0]))
+    ):
         function, args, kwargs = _over_loop(context, node, function, args, kwargs)
     if isinstance(function, np.ufunc) or str(getattr(function, "__module__", "")).startswith(
         "numpy"

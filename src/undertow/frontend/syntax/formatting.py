@@ -44,6 +44,9 @@ def _joined(parts: Sequence[Text], between: str, before: str = "", after: str = 
 
 def show(context: Context, value: Any, spec: str = "") -> Text:
     """Returns the text of `format(value, spec)`."""
+    if isinstance(value, View) and value.small_shape is None:
+        shape = show(context, access.shape_of(context.b, value))
+        return _joined([shape], "", "<an array of shape ", ">")
     if isinstance(value, View):
         value = tensors.operand(context.b, value)
     if spec:

@@ -155,7 +155,7 @@ def _any_or_all(code: str, context: Context, items: Any) -> Any:
 
 
 def _list(context: Context, items: Any = ()) -> Any:
-    if sequences.has_constant_length(context, items):
+    if sequences.has_constant_length(context, items) or sequences.is_map_of_tuples(items):
         return LocalList(sequences.unpack(context, items))
     return context.call(standard_library.collected, (items,), {})
 

@@ -63,7 +63,15 @@ class TensorPart:
     @property
     def needs_array(self) -> bool:
         """Whether the keys can only be applied to a copy of the tensor in a scratch array."""
-        return any(selections.is_array_key(key) or _is_run_time_slice(key) for key in self.keys)
+        if any(selections.is_array_key(key) or _is_run_time_slice(key) for key in self.keys):
+            return True
+        keys = [key for key in self.keys if key is not None]
+        pairs = list(zip(keys, self.tensor.shape, strict=False))
+        if Ellipsis in keys:
+            last = zip(keys[: keys.index(Ellipsis) : -1], self.tensor.shape[::-1], strict=False)
+            pairs[keys.index(Ellipsis) :] = last
+        # A vector or matrix is never empty.
+        return any(isinstance(k, slice) and not range(n)[tensors.static_slice(k)] for k, n in pairs)
 
 
 def _is_run_time_slice(key: Any) -> bool:
@@ -260,6 +268,11 @@ def read_variable(context: Context, cell: Cell) -> Any:
         error: type[Exception] = TypeError if cell.may_be_none else UnassignedError
         fault = "is None here" if cell.may_be_none else "is read before it is assigned"
         message = f"`{cell.name}` {fault}; give it a value on every path"
+        if cell.needs_an_iteration:
+            message = (
+                f"`{cell.name}` gets another type or shape in a loop, which ran no times; "
+                "give it that one before the loop"
+            )
         numbers.check(context.b, numbers.truth(context.b, value.assigned), error, message)
         value = value.value
     if isinstance(value, View):

@@ -1,6 +1,7 @@
 """Changes in place: `a[i] = v`, `p.x = v` and every augmented assignment."""
 
 import ast
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -56,8 +57,8 @@ def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -
     """Traces `target = value`."""
     match target:
         case ast.Attribute(ast.Name(name), field) if cell := context.frame.find(name):
-            if isinstance(cell.value, Struct) and cell.value.is_being_made:
-                cell.value.declare(field)
+            if isinstance(cell.value, Struct):
+                _declare(context, name, cell.value, field)
     match target:
         case ast.Attribute(ast.Name(name) as array, "shape"):
             if isinstance(view := context.evaluate(array), View):
@@ -82,6 +83,24 @@ def store(context: Context, target: ast.Subscript | ast.Attribute, value: Any) -
         shape, found = tensors.choices(context, place.tensor.shape, place.keys, place.name)
         values = tensors.broadcast(tensors.operand(context.b, value, shape), shape)
         _replace(context, place.tensor, found, values, root)
+
+
+def _declare(context: Context, name: str, owner: Struct, field: str) -> None:
+    """Gives an object the attribute that is being assigned, if it lacks that."""
+    if owner.is_being_made:
+        return owner.declare(field)
+    if field in owner.fields or dataclasses.is_dataclass(owner.kind):
+        return None
+    context.captures.require_bound(owner.kind, field)
+    is_property = isinstance(getattr(owner.kind, field, None), property)
+    if not is_property and (
+        context.is_in_a_region_since(owner.created) or owner not in owner.roots
+    ):
+        raise Unsupported(
+            f"`{name}` has no attribute `{field}`, and a branch or a loop cannot give it one",
+            "assign it in `__init__`, or before the branch or the loop",
+        )
+    return owner.declare(field)
 
 
 def _reshape_in_place(context: Context, name: str, view: View, shape: Any) -> None:

@@ -182,11 +182,14 @@ class Context(ABC):
         for cell, before in region.changes.items():
             region.changes[cell], cell.value = cell.value, before
 
+    def is_in_a_region_since(self, time: int) -> bool:
+        return bool(self._regions) and time < self._regions[-1].start
+
     def write(self, cell: Cell, value: Any) -> None:
         """Sets a cell, and lets the innermost region remember its old value."""
         if value is cell.value:
             return
-        if self._regions and cell.created < self._regions[-1].start:
+        if self.is_in_a_region_since(cell.created):
             self._regions[-1].changes.setdefault(cell, cell.value)
         cell.value = value
 

@@ -141,12 +141,13 @@ class Optional(Unusable):
 class Cell:
     """A variable, or the contents of a mutable value. Only `Context.write` changes one."""
 
-    __slots__ = ("created", "is_sum", "may_be_none", "name", "value")
+    __slots__ = ("created", "is_sum", "may_be_none", "name", "needs_an_iteration", "value")
 
     def __init__(self, value: Any, name: str = "") -> None:
         self.value, self.name, self.created = value, name, timestamp()
         self.is_sum = False  # If so, it may turn from the number 0 into a vector or an array.
         self.may_be_none = False  # If so, a `MaybeAssigned` in it is None where it has no value.
+        self.needs_an_iteration = False  # If so, it has no value where a loop ran no times.
 
     def read(self) -> Any:
         if isinstance(self.value, Unusable):

@@ -35,11 +35,28 @@ def _row_or_zero(a: Any, row: Any, column: Any) -> Any:
 @Routine
 def _solve(bands: Any, b: Any, x: Any, *, upper: int, lower: int) -> None:
     (rows, n), (sides, stride) = bands.shape, by_columns(b)
-    factors = np.zeros((n, lower + rows), bands.dtype)  # Pivoting fills `lower` more bands.
-    add_to(factors[:, lower:], bands.T)
-    pivots, status = np.zeros(n, np.int32), np.zeros((), np.int32)
-    arguments = n, lower, upper, b.shape[1], factors, lower + rows, pivots, sides, stride, status
-    fortran("lapack.gbsv", *arguments, writes=(factors, pivots, sides, status))
+    status = np.zeros((), np.int32)
+    if lower == upper == 1:
+        three = [copied(as_array(x), x.dtype) for x in (bands[2], bands[1], bands[0, 1:])]
+        arguments = n, b.shape[1], *three, sides, stride, status
+        fortran("lapack.gtsv", *arguments, writes=(*three, sides, status))
+    else:
+        factors = np.zeros((n, lower + rows), bands.dtype)  # Pivoting fills `lower` more bands.
+        add_to(factors[:, lower:], bands.T)
+        pivots = np.zeros(n, np.int32)
+        arguments = (
+            n,
+            lower,
+            upper,
+            b.shape[1],
+            factors,
+            lower + rows,
+            pivots,
+            sides,
+            stride,
+            status,
+        )
+        fortran("lapack.gbsv", *arguments, writes=(factors, pivots, sides, status))
     require(status == 0, LinAlgError, "the matrix is singular")
     add_to(x, sides.T)
 

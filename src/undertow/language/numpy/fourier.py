@@ -23,16 +23,25 @@ from undertow.language.numpy.primitives import (
     real_dtype,
     replaced,
     some_axes,
+    whole_array,
 )
 
 
 @PythonRoutine
 def _transform(x: Any, y: Any, *, kind: str, axes: Shape, norm: str) -> None:
-    """Adds to `y` what the function `kind` of `scipy.fft` makes of `x`."""
+    """Stores in `y` what the function `kind` of `scipy.fft` makes of `x`."""
     import scipy.fft
 
-    signal = y if kind == "irfftn" else x
-    y += getattr(scipy.fft, kind)(x, [signal.shape[k] for k in axes], axes, norm)
+    signal, is_in_place = y if kind == "irfftn" else x, x.dtype == y.dtype
+    if is_in_place:
+        y[...] = x
+        x = y
+    if len(axes) == 1:  # These functions take less time to start.
+        result = getattr(scipy.fft, kind[:-1])(x, signal.shape[axes[0]], axes[0], norm, is_in_place)
+    else:
+        lengths = [signal.shape[k] for k in axes]
+        result = getattr(scipy.fft, kind)(x, lengths, axes, norm, is_in_place)
+    y[...] = result  # NumPy copies nothing if that is the same memory.
 
 
 @_transform.forward_rule
@@ -61,13 +70,10 @@ def _weighted(spectrum: Any, axis: int, length: Any, weight: float) -> Any:
 @_transform.reverse_rule
 def _(x: Any, y: Any, x_adj: Any, y_adj: Any, *, kind: str, axes: Shape, norm: str) -> None:
     (back, other_norm), last = _transposed(kind, norm), axes[-1]
-    if kind == "irfftn":
-        spectrum = np.zeros(x.shape, x.dtype)
-        _transform(y_adj, spectrum, kind=back, axes=axes, norm=other_norm)
-        add_to(x_adj, _weighted(spectrum, last, y.shape[last], 2.0))
-    else:
-        source = _weighted(y_adj, last, x.shape[last], 0.5) if kind == "rfftn" else y_adj
-        _transform(source, x_adj, kind=back, axes=axes, norm=other_norm)
+    source = _weighted(y_adj, last, x.shape[last], 0.5) if kind == "rfftn" else y_adj
+    result = np.zeros(x.shape, x.dtype)
+    _transform(source, result, kind=back, axes=axes, norm=other_norm)
+    add_to(x_adj, _weighted(result, last, y.shape[last], 2.0) if kind == "irfftn" else result)
 
 
 def _resized(a: Any, shape: Shape, dtype: Any) -> Any:
@@ -99,7 +105,9 @@ def _fourier(kind: str, a: Any, s: Any, axes: Any, norm: Any) -> Any:
     given, made = (
         (real, half) if kind == "rfftn" else (half, real) if kind == "irfftn" else (whole, whole)
     )
-    x, y = copied(a, given[1]) if s is None else _resized(a, *given), np.zeros(*made)
+    x, y = whole_array(a) if s is None else _resized(a, *given), np.zeros(*made)
+    if x is None or x.dtype != given[1]:
+        x = copied(a, given[1])
     _transform(x, y, kind=kind, axes=axes, norm=norm)
     return y
 

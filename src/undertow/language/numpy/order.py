@@ -228,6 +228,9 @@ def unique(
     ar: Any, return_index: Any = False, return_inverse: Any = False, return_counts: Any = False
 ) -> Any:
     a, _ = flat_unless(ar, None)
+    if not (constant(return_index) or constant(return_inverse) or constant(return_counts)):
+        ordered = np.sort(a)
+        return np.concatenate((ordered[:1], ordered[1:][precedes(ordered[:-1], ordered[1:])]))
     order = np.argsort(a)
 
     def starts_group(index: Shape) -> Any:
@@ -243,4 +246,4 @@ def unique(
         extras = (*extras, inverse.reshape(np.shape(ar)))
     if constant(return_counts):
         extras = (*extras, np.diff(np.append(starts, len(a))))
-    return (a[order[starts]], *extras) if extras else a[order[starts]]
+    return (a[order[starts]], *extras)

@@ -323,17 +323,26 @@ def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
     skipped = 0 if mode == "full" else (min(n, m) - 1) // (2 if mode == "same" else 1)
     count = max(n, m) if mode == "same" else n + m - 1 - 2 * skipped
 
-    def element(index: Shape) -> Any:
-        position = index[0] + skipped
-        first, last = max(position - n + 1, 0), min(position, m - 1)
-        return _sum_of_products(
-            last - first + 1,
-            dtype,
-            lambda k: item(v, (first + k,)),
-            lambda k: item(a, (position - first - k,)),
-        )
+    result = np.empty(count, dtype)
+    # All of `v` meets `a` at these positions, so their sums have one length and share SIMD lanes.
+    inner_start = min(max(m - 1 - skipped, 0), count)
+    inner_count = max(min(n - skipped, count) - inner_start, 0)
 
-    return generate((count,), element)
+    def store(index: Any, first: Any, terms: Any) -> None:
+        def sample(k: Any) -> Any:
+            return item(a, (index + skipped - first - k,))
+
+        total = _sum_of_products(terms, dtype, lambda k: item(v, (first + k,)), sample)
+        put(result, (index,), total)
+
+    def store_edge(index: Shape) -> None:
+        k = index[0] + inner_count * (index[0] >= inner_start)
+        first, last = max(k + skipped - n + 1, 0), min(k + skipped, m - 1)
+        store(k, first, last - first + 1)
+
+    for_each((inner_count,), lambda index: store(inner_start + index[0], 0, m))
+    for_each((count - inner_count,), store_edge)
+    return result
 
 
 @implements("np.correlate")

@@ -115,13 +115,11 @@ def squeeze(a: Any, axis: Any = None) -> Any:
     return a[tuple([0 if k in dropped else _ALL for k in range(a.ndim)])]
 
 
-@implements("np.atleast_1d")
 def atleast_1d(a: Any) -> Any:
     a = _viewable(a)
     return a if a.ndim else a[None]
 
 
-@implements("np.atleast_2d")
 def atleast_2d(a: Any) -> Any:
     a = atleast_1d(a)
     return a if a.ndim > 1 else a[None]
@@ -451,10 +449,17 @@ def fill_diagonal(a: Any, val: Any) -> None:
             a[k, k] = item(values, (k % len(values),))
 
 
-@implements("np.atleast_3d")
 def atleast_3d(a: Any) -> Any:
     a = atleast_2d(a)
     return a if a.ndim > 2 else a[..., None]
+
+
+def _for_each_array(f: Any) -> Any:
+    return lambda first, *rest: tuple([f(a) for a in (first, *rest)]) if rest else f(first)
+
+
+for _function in (atleast_1d, atleast_2d, atleast_3d):
+    implements(f"np.{_function.__name__}")(_for_each_array(_function))
 
 
 @implements("np.dstack")

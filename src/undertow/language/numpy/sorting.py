@@ -96,10 +96,17 @@ def _in_order(lines: Any, order: Any) -> Any:
 
 @PythonRoutine
 def _store_order(lines: Any, order: Any) -> None:
-    # NumPy's stable sort is several times slower than its default, and is needed only for ties.
-    ordered = np.sort(lines)
-    is_distinct = np.all(ordered[..., :-1] < ordered[..., 1:])
-    order[...] = np.argsort(lines, kind=None if is_distinct else "stable")
+    # NumPy's stable sort is several times slower than two of its default ones. The second of
+    # these sorts the positions within each run of ties.
+    order[...] = np.argsort(lines)
+    ordered, n = np.take_along_axis(lines, order, -1), lines.shape[-1]
+    rises = precedes(ordered[..., :-1], ordered[..., 1:])
+    if n > 2**32:
+        order[...] = np.argsort(lines, kind="stable")
+    elif not rises.all():
+        offsets = np.zeros(lines.shape, np.uint64)
+        offsets[..., 1:] = np.cumsum(rises, -1, np.uint64) * n
+        order[...] = np.sort(offsets + order.view(np.uint64)) - offsets
 
 
 @_store_order.portable_form
@@ -164,22 +171,36 @@ def sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = Non
     a[...] = sort(a, one_axis(axis, a.ndim))
 
 
-def _require_rank_in_bounds(a: Any, kth: Any, axis: Any) -> None:
-    n = np.size(a, axis)
-    is_inside = np.all((np.array(kth) >= -n) & (np.array(kth) < n))
-    require(is_inside, ValueError, f"`kth` is out of bounds for size {n}")
+@PythonRoutine
+def _store_partition(lines: Any, ranks: Any, order: Any) -> None:
+    order[...] = np.argpartition(lines, ranks)
 
 
-@implements("np.partition")
-def partition(a: Any, kth: Any, axis: Any = -1) -> Any:
-    _require_rank_in_bounds(a, kth, axis)
-    return sort(a, axis)
+@_store_partition.portable_form
+def _(lines: Any, ranks: Any, order: Any) -> None:
+    order[...] = _merge_sort(lines)
+
+
+_store_partition.forward_rule(lambda *arrays: _store_partition(*arrays[:3]))
+_store_partition.reverse_rule(lambda *arrays: None)
 
 
 @implements("np.argpartition")
 def argpartition(a: Any, kth: Any, axis: Any = -1) -> Any:
-    _require_rank_in_bounds(a, kth, axis)
-    return argsort(a, axis)
+    given, n = as_array(np.ravel(kth)), np.size(a, axis)
+    require(given.dtype.kind in ("i", "u"), TypeError, "`kth` must be integers")
+    ranks = as_array(copied(given, np.int64))
+    require(np.all((ranks >= -n) & (ranks < n)), ValueError, f"`kth` is out of bounds for size {n}")
+
+    def store(lines: Any, order: Any) -> None:
+        _store_partition(lines, ranks, order)
+
+    return _along(detach(as_array(a)), axis, np.int64, _merge_sort, store)
+
+
+@implements("np.partition")
+def partition(a: Any, kth: Any, axis: Any = -1) -> Any:
+    return np.take_along_axis(a, argpartition(a, kth, axis), axis)
 
 
 @implements("np.median")

@@ -22,16 +22,19 @@ from undertow.language.numpy.elementwise import arctanh, on_python_float
 from undertow.language.numpy.primitives import as_array, float_dtype, map_elements
 from undertow.language.numpy.reductions import folded, sum_
 
+_ERFC_TERMS = 50
+
 
 @func
 def _erfc(x: Any) -> Any:
     """In the tail, where `1 - erf(x)` cancels, it sums a continued fraction."""
     if not x > 1.5:
         return 1 - erf(x)
-    tail = x
-    for k in range(100, 0, -1):
-        tail = x + 0.5 * k / tail
-    return exp(-x * x) / (math.sqrt(math.pi) * tail)
+    x = min(x, x.dtype(30))  # The result is 0 by then, and the sums below stay finite.
+    above, below = 2 * x * x + (4 * _ERFC_TERMS + 1), x.dtype(1)
+    for k in range(_ERFC_TERMS, 0, -1):
+        above, below = (2 * x * x + (4 * k - 3)) * above - (2 * k - 1) * 2 * k * below, above
+    return exp(-x * x) * (2 / math.sqrt(math.pi) * x * below / above)
 
 
 @jvp_of(_erfc)

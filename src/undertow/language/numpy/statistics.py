@@ -190,7 +190,20 @@ def _extreme_skipping_nans(reduction: Any, worst: float) -> Any:
     return definition
 
 
+def _position_skipping_nans(search: Any, worst: float) -> Any:
+    def definition(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+        a = as_array(a)
+        require(not np.any(np.all(a != a, axis)), ValueError, "a slice holds nothing but NaN")
+        return search(
+            np.where(a != a, worst, a) if a.dtype.kind == "f" else a, axis, keepdims=keepdims
+        )
+
+    return definition
+
+
 for _name, _definition in {
+    "nanargmin": _position_skipping_nans(np.argmin, math.inf),
+    "nanargmax": _position_skipping_nans(np.argmax, -math.inf),
     "nansum": _skipping_nans(sum_),
     "nanmean": _skipping_nans(mean),
     "nanvar": _spread_skipping_nans(var),

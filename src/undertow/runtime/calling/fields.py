@@ -42,6 +42,6 @@ def owners(
 def assign(fields: Sequence[tuple[Any, str]], values: Sequence[Any]) -> None:
     for (owner, name), value in zip(fields, values, strict=True):
         # A Python number stays one, or it would widen the arithmetic of the next call.
-        is_weak = type(getattr(owner, name)) in (bool, int, float, complex)
+        is_weak = type(getattr(owner, name, None)) in (bool, int, float, complex)
         wide = isinstance(value, np.float64 | np.int64 | np.complex128 | np.bool_)
         setattr(owner, name, value.item() if is_weak and wide else value)
