@@ -1,4 +1,4 @@
-"""Each program against its plain-Python meaning, in each mode, at a narrow and a wide SIMD width."""
+"""Each program against its plain-Python meaning, in each mode, at two SIMD widths."""
 
 import numpy as np
 import pytest
