@@ -7,21 +7,24 @@ from undertow.ir.nodes import Op, Value, is_separate_call
 from undertow.ir.operations import WRITES
 
 
-def is_independent(dependence: Dependence, loop: Op) -> bool:
-    """Whether the iterations of a `for` are linked only by reductions and accumulates."""
-    return first_link(dependence, loop) is None
+def is_independent(dependence: Dependence, loop: Op, nested: bool = False) -> bool:
+    """Whether the iterations of a `for` are linked only by reductions and accumulates.
+
+    Unless it may have `nested` parallel loops, those count as links.
+    """
+    return first_link(dependence, loop, nested) is None
 
 
-def first_link(dependence: Dependence, loop: Op) -> Op | Value | None:
+def first_link(dependence: Dependence, loop: Op, nested: bool = False) -> Op | Value | None:
     """Returns a carried variable or an operation that makes the iterations run in order."""
     nest = dependence.nest
     for param in loop.body.params[1:]:
         if not reduction_kind(loop, param):
             return param
     for op in loop.body.walk():
-        if op.code in ("print", "parallel", "matrix_product") or (
-            op.code == "while" and is_observable(op)
-        ):
+        if op.code in ("print", "matrix_product") or (op.code == "parallel" and not nested):
+            return op
+        if op.code == "while" and is_observable(op):
             return op
         if op.code == "external" or is_separate_call(op) or (op.code == "call" and op.writes):
             return op

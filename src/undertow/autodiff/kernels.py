@@ -23,6 +23,7 @@ from undertow.passes.contract_fma import contract_fma
 from undertow.passes.equal_extents import unify_extents
 from undertow.passes.inline import choose_calls, map_separate_callees
 from undertow.passes.loops.fuse import fuse_loops, has_temporary
+from undertow.passes.loops.parallelise import parallelise_nests
 from undertow.passes.loops.short_axes import unroll_short_axes
 from undertow.passes.memory.rereads import copy_reread_elements
 from undertow.passes.memory.versions import keep_versions
@@ -111,7 +112,7 @@ def with_saving(function: Function, shadows: tuple[int, ...], saving: Saving) ->
 @per_function
 def _for_reverse(function: Function, shadows: tuple[int, ...]) -> Function:
     """Returns an equivalent kernel, of which reverse mode needs to save less."""
-    function = with_serial_atomics(function)
+    function = parallelise_nests(with_serial_atomics(function))
     inputs = [function.params[k] for k in shadows]
     function = isolate_winners(function, active_values(function.body, inputs))
     function = _without_inner_snapshots(function)

@@ -56,12 +56,22 @@ class _Remover(Rewriter):
             return (self.b("sub", *self.all(op.args)),)
         if self.ranges.is_never_negative_case(op):
             return (self[op.args[2]],)
+        if op.code == "min" and (end := self._unclipped(op)):
+            return (self[end],)
         if op.code == "if" and (_tests_a_slice(op.args[0]) or _guards_a_load(op)):
             if self._holds(op.args[0], op):
                 return self.inline(op.body)
         if op.code == "parallel":
             return self.copy(op, [self._capped(extent) for extent in op.args])
         return self._index(op) if op.code == "index" else self.copy(op)
+
+    def _unclipped(self, op: Op) -> Value | None:
+        """Returns the end of a moving slice, such as `a[i : i + 5]`, if it is never cut short."""
+        ranges, (end, extent) = self.ranges, op.args
+        if end.dtype is not I64 or not (extent.op and extent.op.code == "dim"):
+            return None
+        is_moving = any(atom in ranges.nest.owner for atom in ranges[end].atoms())
+        return end if is_moving and ranges.nonnegative(ranges[extent] - ranges[end]) else None
 
     def _is_repeated(self, check: Op) -> bool:
         """Returns whether an earlier check of the same condition has always passed by then."""

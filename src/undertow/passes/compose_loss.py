@@ -24,11 +24,10 @@ from undertow.analysis.nest import Nest
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.ir.builder import Builder, Values
 from undertow.ir.nodes import ZERO, Const, Function, Op, Value, const
-from undertow.ir.operations import ACCESSES, WRITES
+from undertow.ir.operations import ACCESSES, LOOPS, WRITES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import F32, F64, ArrayType, Type
 from undertow.passes.bounds import remove_bounds_checks
-from undertow.passes.loops.stages import is_time_loop
 
 _MOST_UNROLLED = 4
 
@@ -58,8 +57,9 @@ def is_safe_factor(x: float) -> bool:
 
 def as_composable(function: Function, output: int, shape_facts: ShapeFacts) -> Composable | None:
     """`output` is the one parameter that `function` writes."""
-    if any(op.code == "for" and is_time_loop(op) for op in function.body.ops):
-        return None  # Its forward launch saves the states more cheaply than a replay tapes them.
+    serial = [op for op in function.body.ops if op.code == "for"]
+    if any(inner.code in LOOPS for op in serial for inner in op.body.walk()):
+        return None  # A forward launch saves what such a nest needs more cheaply than a tape does.
     function = remove_bounds_checks(function, shape_facts)
     nest, out = Nest(function.body), function.params[output]
     if any(is_observable(op) and op.code not in (*WRITES, "while") for op in nest.order):

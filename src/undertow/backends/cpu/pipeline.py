@@ -33,6 +33,7 @@ from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks
 from undertow.passes.loops.fuse import fuse_loops
 from undertow.passes.loops.hoist import hoist
+from undertow.passes.loops.parallelise import parallelise_long_loops, serialise_short_loops
 from undertow.passes.loops.short_axes import unroll_short_axes
 from undertow.passes.loops.short_sums import narrow_short_sums
 from undertow.passes.loops.specialise_extents import short_extents, specialise_extents
@@ -74,11 +75,12 @@ def lower(
     function = narrow_short_sums(function, shape_facts)
     fuse_loops(function, shape_facts)
     sink_fills(function, shape_facts)
-    function = hoist(serialise_nested(unroll_short_axes(function)), shape_facts)
-    width = Width(machine.vector_bits, machine.vector_registers, target.lanes)
     workers = const(DETERMINISTIC_WORKERS) if target.deterministic else function.params[-1]
+    function = serialise_short_loops(unroll_short_axes(function), shape_facts, workers)
+    function = hoist(serialise_nested(function), shape_facts)
+    width = Width(machine.vector_bits, machine.vector_registers, target.lanes)
     function = extract_contractions(function, shape_facts, contiguities, width, workers)
-    function = speculate_loads(function, shape_facts)
+    function = speculate_loads(parallelise_long_loops(function, shape_facts), shape_facts)
     merge_writes(function)
     split_planes(function, contiguities, shape_facts)
     short = short_extents(function, shape_facts, shape_facts.exactly)

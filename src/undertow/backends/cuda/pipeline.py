@@ -29,6 +29,7 @@ from undertow.ir.verify import verify
 from undertow.passes.bounds import remove_bounds_checks
 from undertow.passes.loops.fuse import fuse_loops
 from undertow.passes.loops.hoist import hoist
+from undertow.passes.loops.parallelise import parallelise_long_loops
 from undertow.passes.memory.merge_writes import merge_writes
 from undertow.passes.memory.sink_fills import sink_fills
 from undertow.passes.periodic_indices import wrap_periodic_indices
@@ -58,7 +59,7 @@ def lower(
     function = wrap_periodic_indices(remove_bounds_checks(function, shape_facts), shape_facts)
     if fuse_loops(function, shape_facts):
         function = simplify(function)
-    function = make_explicit(function)
+    function = make_explicit(parallelise_long_loops(function, shape_facts))
     function = gather(serialise_nested(function), shape_facts, always=target.deterministic)
     sink_fills(function, shape_facts)
     function = hoist(serialise_nested(function), shape_facts)

@@ -114,7 +114,7 @@ class _Loop:
             return
         if not reduces and (is_vector or not any(op.code == "store" for op in certain)):
             return
-        cell = before.alloc(array.dtype)
+        cell = before.alloc(array.dtype, zeroed=False)
         total = after.load(cell)
         if reduces:
             neutral = const(identity(kind, array.dtype), array.dtype)

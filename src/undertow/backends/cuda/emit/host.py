@@ -192,6 +192,7 @@ class _HostEmitter(ScalarEmitter):
         self.arrays[op.result] = DeviceArray(_NULL, shape, dense_strides(self.out, shape))
 
     def on_alloc(self, op: Op) -> None:
+        assert not op.attr, "zeroing must have been made explicit"
         self.on_tape(op)
         self.grow(op.result, self.all(op.args), keep=False)
 
