@@ -69,6 +69,29 @@ def test_a_dataclass_may_be_the_result():
     ut.check_grads(f, (np.array([1.0, 2.0]),))
 
 
+@ut.custom
+def rounded(m):
+    return Model(np.round(m.weights), None, None, None)
+
+
+@ut.vjp_of(rounded)
+def _(m, g):
+    return (Model(3 * g.weights, None, None, None),)
+
+
+@pytest.mark.parametrize("compile", [lambda f: f, ut.jit])
+def test_a_custom_rule_covers_the_arrays_in_dataclasses(compile):
+    gradient = compile(ut.grad(lambda m: ut.sum(rounded(m).weights * m.weights)))
+    assert_allclose(gradient(model()).weights, [4, 8, 12])
+
+
+def test_a_wrapped_function_may_return_a_dataclass():
+    import undertow.torch
+
+    found = undertow.torch.wrap(lambda x: Model(2 * x, 3 * x, None, None))(torch.ones(2))
+    assert_array_equal([found.weights, found.scale], [[2, 2], [3, 3]])
+
+
 @pytest.mark.parametrize("convert", [np.array, torch.tensor, lambda x: ut.asarray(np.array(x))])
 def test_a_carried_integer_array_is_a_copy(convert):
     def f(state):

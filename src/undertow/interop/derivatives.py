@@ -14,37 +14,27 @@ from undertow.transforms.reverse import Reverse
 
 
 class LaunchTape:
-    """A recorded run of a span function, through which cotangents can be pulled back."""
+    """A recorded run of a span function, which is freed with this object."""
 
-    __slots__ = ("__weakref__", "_inputs", "_outputs", "_transform")
+    __slots__ = ("__weakref__", "_transform")
 
     def __init__(self, memory: int | None = None) -> None:
-        self._transform = Reverse() if memory is None else Reverse(memory)
+        self._transform = Reverse(memory)
 
     def record(self, f: SpanFunction, spans: Sequence[Span], active: Sequence[int]) -> list[Span]:
         """Runs `f`, with the arguments at the positions in `active` as the tape's inputs."""
-        transform = self._transform
-
-        def body() -> list[Span]:
-            self._inputs = [transform.seed(spans[k]) for k in active]
-            outputs = f(spans)
-            require_reach(outputs)
-            self._outputs = [transform.place(span) for span in outputs]
-            return outputs
-
-        return transform.run(body)
+        return self._transform.record(lambda: f(spans), [spans[k] for k in active])
 
     def add_input(self, span: Span) -> None:
         """Makes `span` one more input, while the function is running."""
-        self._inputs.append(self._transform.seed(span))
+        self._transform.inputs.append(self._transform.seed(span))
 
     def pull_back(
         self, outputs: Sequence[int], cotangents: Sequence[Span], is_last: bool
     ) -> list[Span]:
         """Returns each input's gradient. `outputs` says which result each cotangent belongs to."""
-        pairs = zip([self._outputs[k] for k in outputs], cotangents, strict=True)
-        seeds = [(output, cotangent) for output, cotangent in pairs if output]
-        return self._transform.pull(seeds, self._inputs, is_last)
+        given, count = dict(zip(outputs, cotangents, strict=True)), len(self._transform.outputs)
+        return self._transform.pull([*map(given.get, range(count))], is_last)
 
     def __del__(self) -> None:
         self._transform.release()

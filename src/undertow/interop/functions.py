@@ -45,7 +45,7 @@ def _extract(is_array: Callable[[Any], bool], arrays: list[Any], x: Any) -> Any:
         return PLACEHOLDER
     if type(x) in SCALAR_TYPES:
         return x
-    leaves = [leaf for _, leaf in trees.leaves(x)]
+    leaves = trees.leaves(x)
     if not any(map(is_array, leaves)):
         return x
     return trees.rebuild(x, (_extract(is_array, arrays, leaf) for leaf in leaves))
@@ -56,7 +56,7 @@ def _insert(arrays: Iterator[Any], x: Any) -> Any:
         return next(arrays)
     if type(x) in SCALAR_TYPES:
         return x
-    leaves = [leaf for _, leaf in trees.leaves(x)]
+    leaves = trees.leaves(x)
     if not any(leaf is PLACEHOLDER for leaf in leaves):
         return x
     return trees.rebuild(x, (_insert(arrays, leaf) for leaf in leaves))
@@ -97,7 +97,8 @@ class Call:
 
     def unflatten(self, arrays: Sequence[Any]) -> Any:
         """Returns `arrays` in the structure of the result of `f`."""
-        return arrays[0] if type(self.structure) is int else trees.rebuild(self.structure, arrays)
+        tree = self.structure
+        return arrays[0] if type(tree) is int else trees.rebuild(tree, arrays, deep=True)
 
 
 def unaliased(spans: Sequence[Span]) -> list[Span]:

@@ -103,7 +103,7 @@ class Inputs:
         self._is_single = isinstance(argnums, int)
         self._positions = self._resolve((argnums,) if isinstance(argnums, int) else argnums)
         self.tree = tuple([args[k] for k in self._positions])
-        self._all = [leaf for _, leaf in trees.leaves(self.tree, deep=True)]
+        self._all = trees.leaves(self.tree, deep=True)
         self._varied = [k for k, leaf in enumerate(self._all) if not _is_integer(leaf)]
         if len(self._varied) < len(self._all):
             self._refuse_lone_integers()
@@ -147,7 +147,7 @@ class Inputs:
         paths = [
             (k, path)
             for k in self._positions
-            for path, _ in trees.leaves(self._args[k], parameter_name(self._f, k), deep=True)
+            for path, _ in trees.named_leaves(self._args[k], parameter_name(self._f, k), True)
         ]
         position, path = paths[index]
         return f"argument {position} (`{path}`) of `{name_of(self._f)}`"
@@ -218,7 +218,7 @@ class Outputs:
     """The result of a function. Each leaf has one of `spans`."""
 
     def __init__(self, f: Any, result: Any) -> None:
-        found = trees.leaves(result, deep=True)
+        found = trees.named_leaves(result, deep=True)
         for path, leaf in found:
             if not is_numeric(leaf):
                 raise TypeError(
@@ -227,7 +227,7 @@ class Outputs:
                     + (path and f" at `{path}`")
                 )
         self.spans = [as_span(leaf, f"the result{path}") for path, leaf in found]
-        self.tree = trees.rebuild(result, [0] * len(found), deep=True)
+        self.tree = trees.structure(result)
 
     def deliver(self, spans: Sequence[Span], kind: foreign.Kind | None) -> Any:
         return trees.rebuild(self.tree, [deliver(span, kind) for span in spans], deep=True)
@@ -235,8 +235,7 @@ class Outputs:
 
 def deliver_arrays(tree: Any, kind: foreign.Kind | None) -> Any:
     """Returns `tree` with each `ut.Array` in it converted to an array of `kind`."""
-    items = [x for _, x in trees.leaves(tree)]
-    return trees.rebuild(tree, [deliver(x._span, kind) if type(x) is Array else x for x in items])
+    return trees.map_leaves(lambda x: deliver(x._span, kind) if type(x) is Array else x, tree)
 
 
 def zeros_like(layout: Layout, device: str = "cpu") -> Span:

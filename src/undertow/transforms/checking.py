@@ -32,7 +32,7 @@ def check_grads(f: Function, args: Sequence[Any], order: int = 1) -> None:
     found = [
         leaf
         for k, x in enumerate(args)
-        for leaf in trees.leaves(x, parameter_name(f, k), deep=True)
+        for leaf in trees.named_leaves(x, parameter_name(f, k), deep=True)
     ]
     if any(is_complex(x) for _, x in found):
         return _check_by_parts(f, args, order)
@@ -62,8 +62,7 @@ class _Parts:
 
 def _split_leaves(tree: Any) -> list[Any]:
     """Returns the leaves of `tree`, each complex one as its two parts."""
-    found = (x for _, x in trees.leaves(tree, deep=True))
-    return [_Parts(x.real, x.imag) if is_complex(x) else x for x in found]
+    return [_Parts(x.real, x.imag) if is_complex(x) else x for x in trees.leaves(tree, deep=True)]
 
 
 def _check_by_parts(f: Function, args: Sequence[Any], order: int) -> None:
@@ -72,7 +71,7 @@ def _check_by_parts(f: Function, args: Sequence[Any], order: int) -> None:
 
     @functools.wraps(f, ("__name__",), ())
     def of_parts(*split: Any) -> Any:
-        rest = (x for _, x in trees.leaves(split, deep=True))
+        rest = iter(trees.leaves(split, deep=True))
         joined = [next(rest) + 1j * next(rest) if type(x) is _Parts else next(rest) for x in leaves]
         return f(*trees.rebuild(tuple(args), joined, deep=True))
 
@@ -97,7 +96,7 @@ class _Checker:
         epsilon = max(float(np.spacing(dtype.type(1))) for dtype in dtypes)
 
         def total(*args: Any) -> Any:
-            leaves = [x for _, x in trees.leaves(f(*args), deep=True) if _is_float(x)]
+            leaves = [x for x in trees.leaves(f(*args), deep=True) if _is_float(x)]
             terms = [
                 functions.sum(x * w) for x, w in zip(map(asarray, leaves), weights, strict=True)
             ]

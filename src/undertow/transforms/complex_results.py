@@ -29,7 +29,7 @@ class RealResults(Inputs):
         return self._split(result)
 
     def _split(self, result: Any) -> Any:
-        leaves = [x for _, x in trees.leaves(result, deep=True)]
+        leaves = trees.leaves(result, deep=True)
         self._complex = [k for k, x in enumerate(leaves) if is_complex(x)]
         for k in self._complex:
             z = wrap(as_span(leaves[k]))

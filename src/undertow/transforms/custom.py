@@ -70,13 +70,13 @@ class custom(HasRules, PicklesAsFunction):
         self.py_func = f
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        spans = [span for _, x in trees.leaves((args, kwargs)) if (span := _span_of(x))]
+        spans = [span for x in trees.leaves((args, kwargs)) if (span := _span_of(x))]
         transform = running.transform
         if (recorder := current_recorder()) and not _is_differentiated(spans, recorder):
             return call_back(recorder, self._call_with, (args, kwargs), self.__name__)
         if not any(span.is_active for span in spans):
             result = self.py_func(*_for_numpy(args), **_for_numpy(kwargs))
-            return _map_numeric(result, _copy_result) if spans else result
+            return _copied(result, deep=False) if spans else result
         require_reach(spans)
         assert transform
         if not self.rules.jvp:
@@ -151,13 +151,11 @@ def _snapshot(x: Any) -> Any:
     return copy.deepcopy(x) if is_array or (sparse and sparse.issparse(x)) else x
 
 
-def _map_numeric(tree: Any, f: Callable[[Any], Any]) -> Any:
-    return trees.rebuild(tree, [f(x) if is_numeric(x) else x for _, x in trees.leaves(tree)])
-
-
-def _copy_result(x: Any) -> Array:
-    """Returns a copy, because a function may return its argument or a buffer that it reuses."""
-    return wrap(independent(as_span(x)))
+def _copied(result: Any, deep: bool = True) -> Any:
+    """Returns copies, because a function may return its argument or a buffer that it reuses."""
+    return trees.map_leaves(
+        lambda x: wrap(independent(as_span(x))) if is_numeric(x) else x, result, deep
+    )
 
 
 def _for_numpy(tree: Any) -> Any:
@@ -173,15 +171,15 @@ def _for_numpy(tree: Any) -> Any:
         contents.flags.writeable = False
         return contents
 
-    has_arrays = any(type(x) is Array for _, x in trees.leaves(tree))
-    return _map_numeric(tree, convert) if has_arrays else tree
+    has_arrays = any(type(x) is Array for x in trees.leaves(tree))
+    return trees.map_leaves(convert, tree) if has_arrays else tree
 
 
 def _float_layouts(tree: Any) -> list[Layout | None]:
     """Returns the layout of each leaf that can have a derivative, and None for the others."""
     layouts = [
         x._span.layout if type(x) is Array else as_span(x).layout if _is_float(x) else None
-        for _, x in trees.leaves(tree)
+        for x in trees.leaves(tree)
     ]
     return [layout if layout and layout.dtype.is_inexact else None for layout in layouts]
 
@@ -203,7 +201,7 @@ class _Call:
                 self._at,
                 f"give it one with @ut.vjp_of({f.__name__}) or @ut.jvp_of({f.__name__})",
             )
-        given = [x for _, x in trees.leaves(args)]
+        given = trees.leaves(args)
         self._spans = [_span_of(x) for x in given]
         copies = [
             wrap(copying.copy_outside(transform, span)) if span else _snapshot(x)
@@ -219,11 +217,11 @@ class _Call:
             if self._rules.jvp:
                 value, found = transform.apply_rule(self._push, tangents)
             else:
-                value = _map_numeric(self._f(*self._args), _copy_result)
+                value = _copied(self._f(*self._args))
                 layouts = _float_layouts(value)
                 found = self._transposed("jvp", lambda g: self._pull(value, g), layouts, tangents)
             found = [tangent and independent(tangent) for tangent in found]
-        for (_, x), tangent in zip(trees.leaves(value), found, strict=True):
+        for x, tangent in zip(trees.leaves(value), found, strict=True):
             if tangent:
                 transform.seed(x._span, tangent)
         return value
@@ -234,10 +232,10 @@ class _Call:
         self._inputs = [transform.place(span) if span else None for span in self._spans]
         self._spans = []
         with outside(transform):
-            self._value = _map_numeric(self._f(*self._args), _copy_result)
-            value = _map_numeric(self._value, _copy_result)
+            self._value = _copied(self._f(*self._args))
+            value = _copied(self._value)
         pairs = zip(trees.leaves(value), _float_layouts(value), strict=True)
-        self._outputs = [layout and transform.seed(x._span) for (_, x), layout in pairs]
+        self._outputs = [layout and transform.seed(x._span) for x, layout in pairs]
         self.created = [place[0] for place in self._outputs if place]
         transform.append(self)
         transform.runs_host_code = True
@@ -265,7 +263,7 @@ class _Call:
         )
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError(self._rule_error(rule, "must return (value, tangent)"))
-        value = _map_numeric(pair[0], _copy_result)
+        value = _copied(pair[0])
         return value, self._conform(rule, value, _float_layouts(value), pair[1], "tangent")
 
     def _pull(self, value: Any, cotangents: Sequence[Span | None]) -> list[Span | None]:
@@ -336,7 +334,7 @@ class _Call:
 
 def _call_rule(rule: Any, args: Sequence[Any]) -> Any:
     """Calls a rule. Under `ut.jit` it is a callback, unless it is being differentiated itself."""
-    spans = [x._span for _, x in trees.leaves(args) if type(x) is Array]
+    spans = [x._span for x in trees.leaves(args) if type(x) is Array]
     if (recorder := current_recorder()) and not _is_differentiated(spans, recorder):
         return call_back(recorder, lambda *given: _call_rule(rule, given), args, "a custom rule")
     return rule(*_for_numpy(args))

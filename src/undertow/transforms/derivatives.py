@@ -42,43 +42,35 @@ class Recording:
         kwargs: dict[str, Any],
         has_aux: bool = False,
     ) -> None:
-        self.transform = transform
+        self.transform, self.pull = transform, transform.pull
         self._finalizer = weakref.finalize(self, transform.release)
         try:
-            transform.run(lambda: self._record(f, inputs, kwargs, has_aux))
+            transform.record(lambda: self._call(f, inputs, kwargs, has_aux), inputs.spans)
         except BaseException:
             self.release()
             raise
 
-    def _record(self, f: Function, inputs: Inputs, kwargs: dict[str, Any], has_aux: bool) -> None:
-        self._inputs = [self.transform.seed(span) for span in inputs.spans]
+    def _call(self, f: Function, inputs: Inputs, kwargs: dict[str, Any], has_aux: bool) -> Any:
         result = inputs.call(self.transform, kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"with has_aux, `{name_of(f)}` must return (value, aux)")
         self.result: Any = result[0] if has_aux else result
         self.aux: Any = result[1] if has_aux else None
         self.outputs = Outputs(f, self.result)
-        require_reach(self.outputs.spans)
-        self._outputs = [self.transform.place(span) for span in self.outputs.spans]
+        return self.outputs.spans
 
     def release(self) -> None:
         self.transform.release()
         self._finalizer.detach()  # It finishes the job if Ctrl-C stopped the line above.
 
-    def pull(self, cotangents: Sequence[Span | None], last: bool = False) -> list[Span]:
-        """Maps a cotangent for each output, or None for zero, to a cotangent for each input."""
-        pairs = zip(self._outputs, cotangents, strict=True)
-        seeds = [(place, cotangent) for place, cotangent in pairs if place and cotangent]
-        return self.transform.pull(seeds, self._inputs, last)
-
     def pull_loss(self, loss: Span) -> tuple[Span, list[Span]]:
         """Returns the one output, which is a scalar, and its gradient. It is the last sweep."""
-        one, scale = conform(1.0, loss.layout, ""), self.transform.loss_scale
-        if not (scale and self._outputs[0]):
-            return loss, self.pull([one], last=True)
-        self._inputs.append(scale)
-        *gradients, total = self.pull([one], last=True)
-        return conform(wrap(total), loss.layout, ""), gradients
+        adjoints = self.pull([conform(1.0, loss.layout, "")], last=True)
+        if self.transform.has_loss_scale:
+            total = adjoints.pop()
+            if self.transform.outputs[0]:  # Otherwise the value is a constant, and the sum is aux.
+                loss = conform(wrap(total), loss.layout, "")
+        return loss, adjoints
 
 
 class Derived(Transformed):

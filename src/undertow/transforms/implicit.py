@@ -34,6 +34,8 @@ from undertow.transforms.linear_systems import (
     solve_system,
 )
 
+_leaves = partial(trees.leaves, deep=True)
+
 
 class implicit:
     """Returns `solve(x0, *parameters)`, which is the root of `residual(x, *parameters)`.
@@ -68,17 +70,9 @@ class implicit:
         return problem.unpack(x, lambda part: deliver(part._span, kind))
 
 
-def _leaves(tree: Any) -> list[Any]:
-    return [leaf for _, leaf in trees.leaves(tree, deep=True)]
-
-
-def _structure(tree: Any) -> Any:
-    return trees.rebuild(tree, [0] * len(_leaves(tree)), deep=True)
-
-
 def _in_order_of(like: Any, tree: Any) -> Any:
     """Returns the leaves of `tree` in the order of `like`, if the two have the same keys."""
-    ours, theirs = (dict(trees.leaves(x, deep=True)) for x in (like, tree))
+    ours, theirs = (dict(trees.named_leaves(x, deep=True)) for x in (like, tree))
     return [theirs[path] for path in ours] if ours.keys() == theirs.keys() else tree
 
 
@@ -104,7 +98,7 @@ class _Problem(System):
         linear_solver: Function | None = None,
     ) -> None:
         self._residual, self._solver, self._linear_solver = residual, solver, linear_solver
-        self._unknowns, self._parameters = _structure(x0), _structure(parameters)
+        self._unknowns, self._parameters = trees.structure(x0), trees.structure(parameters)
         self._shapes = [as_span(x, "`x0`").shape for x in _leaves(x0)]
         self._size = sum(map(math.prod, self._shapes))
         arrays = [x._span for x in _leaves((x0, parameters)) if type(x) is Array]

@@ -93,7 +93,7 @@ def pull(f: Callable[..., Any], operands: Operands, cotangent: Any, at: Sequence
 
 def require_constant(evaluate: Callable[[], Any], subject: str, hint: str) -> None:
     """Raises if what a function of constants returns has a derivative, which it has captured."""
-    results = [x for _, x in trees.leaves(evaluate(), deep=True) if type(x) is Array]
+    results = [x for x in trees.leaves(evaluate(), deep=True) if type(x) is Array]
     if any(not t.is_recorder for x in results for t in x._span.storage.shadows):
         raise DifferentiationError(
             f"{subject} captures a value that is being differentiated", users_line(), hint

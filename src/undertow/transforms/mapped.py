@@ -141,8 +141,8 @@ class _Call:
             count = len(self._args)
             keywords = dict(zip(self._kwargs, values[count:], strict=True))
             result = self._f(*values[:count], **keywords)
-            results = trees.leaves(result, "the result", deep=True)
-            self._result = trees.rebuild(result, [0] * len(results), deep=True)
+            results = trees.named_leaves(result, "the result", deep=True)
+            self._result = trees.structure(result)
             if enclosing:
                 enclosing.masks += recorder.masks
             for name, x in results:
@@ -227,7 +227,7 @@ def _with_axes(tree: Any, axes: Any, name: str) -> list[tuple[str, Any, int | No
     """Returns the name, value and axis of each leaf. One axis may stand for a whole container."""
     if axes is None or isinstance(axes, int | np.integer):
         axis = None if axes is None else int(axes)
-        return [(path, x, axis) for path, x in trees.leaves(tree, name, deep=True)]
+        return [(path, x, axis) for path, x in trees.named_leaves(tree, name, deep=True)]
     parts, given = trees.parts(tree, name), trees.parts(axes, name)
     if parts is None or given is None or parts.keys() != given.keys():
         raise ValueError(f"the axes for `{name}` must be an int, None, or a container like it")

@@ -3,13 +3,13 @@
 import enum
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from undertow.errors import users_line
 from undertow.runtime.array import copying
 from undertow.runtime.devices import device_among
-from undertow.runtime.launch.dispatch import Transform, replaying
+from undertow.runtime.launch.dispatch import Transform, replaying, require_reach
 from undertow.runtime.launch.program import Derivatives, Program, Slots
 from undertow.runtime.launch.promises import PromiseCheck
 from undertow.runtime.launch.saving import SavingDerivatives, choose_saving
@@ -26,9 +26,6 @@ from undertow.transforms.tape.launches import Failed, Launched, keep_slot, keep_
 from undertow.transforms.tape.saved_arrays import OVERHEAD, SavedArray, SavedArrays
 from undertow.transforms.tape.sweep import Place, Record, Sweep
 from undertow.transforms.tape.tallies import Tallies, Tally, shows_nan
-
-Seeds = Sequence[tuple[Place, Span]]
-T = TypeVar("T")
 
 _USUAL_STEPS = 10_000  # This is assumed of a time loop whose length the arguments do not give.
 _SMALL = 32 << 20  # This many bytes are saved without asking how much memory there is.
@@ -60,8 +57,10 @@ class Reverse(Transform):
         self.promises = PromiseCheck() if settings.options.debug else None
         self.runs_host_code = False  # True if a record calls a rule that is written in Python.
         self.expects_nans = False  # True if seeds hold NaN, so no sweep may omit its zero tests.
-        # The adjoint of this place is the function's value. See `tracing.losses`.
-        self.loss_scale: Place | None = None
+        self.inputs: list[Place] = []
+        self.outputs: list[Place | None] = []
+        # If so, the adjoint of the last input is the function's value. See `tracing.losses`.
+        self.has_loss_scale = False
         self._records: list[Record] = []
         self._tallies = Tallies()
         self._progress = progress
@@ -76,10 +75,18 @@ class Reverse(Transform):
 
     # Running the function
 
-    def run(self, body: Callable[[], T]) -> T:
-        result = super().run(body)
+    def record(self, f: Callable[[], list[Span]], inputs: Iterable[Span]) -> list[Span]:
+        """Runs `f`, which returns the outputs. It may add to `self.inputs` as it goes."""
+
+        def run() -> list[Span]:
+            self.inputs += map(self.seed, inputs)
+            require_reach(outputs := f())
+            self.outputs = [*map(self.place, outputs)]
+            return outputs
+
+        outputs = self.run(run)
         self._fit_budget()
-        return result
+        return outputs
 
     def _start(self) -> None:
         super()._start()
@@ -153,7 +160,7 @@ class Reverse(Transform):
         if self._checkpoints or options.deterministic or options.debug:
             return False
         key = slots[program.arrays[-1]].storage.shadows.get(self)
-        return self.loss_scale is None or key is not self.loss_scale[0]
+        return not (self.has_loss_scale and key is self.inputs[-1][0])
 
     def _launch_saving(
         self, derivatives: SavingDerivatives, layouts: list[Layout], slots: Slots
@@ -323,22 +330,27 @@ class Reverse(Transform):
         is_plain = all(type(record) in (Launched, Failed) for record in self._records)
         return is_plain and self._memory is None and not self.saved_arrays.has_versions
 
-    def pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool) -> list[Span]:
-        """Returns the adjoints of `inputs`. The `last` sweep frees the launch tape as it goes."""
+    def pull(self, cotangents: Sequence[Span | None], last: bool = False) -> list[Span]:
+        """Maps a cotangent for each output, or None for zero, to one for each input.
+
+        The `last` sweep frees the launch tape as it goes.
+        """
         if self.promises:
             self.promises.verify()
         if not self._progress:
-            return self._pull(seeds, inputs, last, None)
+            return self._pull(cotangents, last, None)
         with progress_bar(sum(tally.launches for tally in self._tallies.values())) as bar:
-            return self._pull(seeds, inputs, last, bar)
+            return self._pull(cotangents, last, bar)
 
-    def _pull(self, seeds: Seeds, inputs: Sequence[Place], last: bool, bar: Any) -> list[Span]:
+    def _pull(self, cotangents: Sequence[Span | None], last: bool, bar: Any) -> list[Span]:
         tick: Callable[[], Any] | None = None if bar is None else bar.update
+        inputs = self.inputs
         size = sum(layout.size for _, _, layout in inputs)
 
         def run(sweep: Sweep, records: list[Record]) -> list[Span]:
-            for place, cotangent in seeds:
-                sweep.seed(place, cotangent)
+            for place, cotangent in zip(self.outputs, cotangents, strict=True):
+                if place and cotangent:
+                    sweep.seed(place, cotangent)
             sweep.run(records)
             return [sweep.result(place) for place in inputs]
 

@@ -1,6 +1,7 @@
 """Takes nested tuples, lists, dicts and structs apart into leaves, and rebuilds them.
 
-With `deep=True` dataclasses are taken apart too. Otherwise one is a leaf, and keeps its identity.
+A dataclass is taken apart if it holds a `ut.Array`, or with `deep=True`. Otherwise it is a leaf,
+and keeps its identity.
 """
 
 import copy
@@ -48,9 +49,16 @@ def _children(tree: Any, deep: bool) -> dict[Any, Any] | None:
         return dict(enumerate(tree))
     if is_struct(type(tree)):
         return {field: getattr(tree, field) for field in struct_fields(type(tree))}
-    if deep and dataclasses.is_dataclass(type(tree)):
+    if dataclasses.is_dataclass(type(tree)) and (deep or _holds_array(tree, set())):
         return {field: getattr(tree, field) for field in fields_of(tree)}
     return {} if tree is None else None
+
+
+def _holds_array(tree: Any, seen: set[int]) -> bool:
+    if (children := _children(tree, deep=True)) is None or id(tree) in seen:
+        return type(tree) is Array
+    seen.add(id(tree))
+    return any(_holds_array(x, seen) for x in children.values())
 
 
 def _path(tree: Any, name: str, key: Any) -> str:
@@ -63,12 +71,26 @@ def parts(tree: Any, name: str) -> dict[Any, tuple[str, Any]] | None:
     return children and {key: (_path(tree, name, key), x) for key, x in children.items()}
 
 
-def leaves(tree: Any, name: str = "", deep: bool = False) -> list[tuple[str, Any]]:
-    """Returns each leaf, with the expression that reaches it from `name`. None has no leaves."""
+def leaves(tree: Any, deep: bool = False) -> list[Any]:
+    """Returns each leaf. None has no leaves."""
     children = _children(tree, deep)
     if children is None:
-        return [(name, tree)]
-    return [leaf for key, x in children.items() for leaf in leaves(x, _path(tree, name, key), deep)]
+        return [tree]
+    return [leaf for x in children.values() for leaf in leaves(x, deep)]
+
+
+def named_leaves(tree: Any, name: str = "", deep: bool = False) -> list[tuple[str, Any]]:
+    """Returns each leaf, with the expression that reaches it from `name`."""
+    return matching(tree, tree, name, deep)
+
+
+def map_leaves(f: Callable[[Any], Any], tree: Any, deep: bool = False) -> Any:
+    return rebuild(tree, map(f, leaves(tree, deep)), deep)
+
+
+def structure(tree: Any) -> Any:
+    """Returns the tree with 0 for each leaf, which keeps no array alive. Rebuild it `deep`."""
+    return map_leaves(lambda _: 0, tree, deep=True)
 
 
 def rebuild(like: Any, values: Iterable[Any], deep: bool = False) -> Any:
@@ -97,11 +119,9 @@ def _like(like: Any, keys: Iterable[Any], items: list[Any]) -> Any:
 
 def matching(like: Any, tree: Any, name: str, deep: bool = False) -> list[tuple[str, Any]]:
     """Returns the leaves of `tree` in the order of those of `like`. None gives None for each."""
-    children, given = _children(like, deep), _children(tree, deep)
-    if children is None:
+    if (children := _children(like, deep)) is None:
         return [(name, tree)]
-    if tree is None:
-        return [(path, None) for path, _ in leaves(like, name, deep)]
+    given = dict.fromkeys(children) if tree is None else _children(tree, deep=True)
     if given is None or given.keys() != children.keys():
         found = type(tree).__name__ if given is None else f"one with {list(given)}"
         raise TypeError(

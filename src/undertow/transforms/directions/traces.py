@@ -109,15 +109,12 @@ def transpose(linear: Linear, shape: tuple[int, int], dtype: DType, tape: Revers
     """Returns the transpose of `linear`, which is its pullback. The caller releases `tape`."""
     result, zero = (copying.zeros(dense(dtype, (n,))) for n in shape)
 
-    def run() -> tuple[Any, Any]:
-        start = tape.seed(zero)
+    def run() -> list[Span]:
         linear(zero, result)
-        return start, tape.place(result)
+        return [result]
 
-    start, end = tape.run(run)
-    return lambda x, out: copying.assign(
-        out, tape.pull([(end, x)] if end else [], [start], False)[0]
-    )
+    tape.record(run, [zero])
+    return lambda x, out: copying.assign(out, tape.pull([x])[0])
 
 
 class LinearTrace:

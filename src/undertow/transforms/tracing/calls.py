@@ -116,7 +116,7 @@ def _groups(spans: Sequence[Span]) -> list[Group]:
 def _blame_argument(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Raises an error that names the first argument which a jitted function cannot take."""
     named = [*((parameter_name(f, k), x) for k, x in enumerate(args)), *kwargs.items()]
-    for path, leaf in (pair for name, x in named for pair in trees.leaves(x, name)):
+    for path, leaf in (pair for name, x in named for pair in trees.named_leaves(x, name)):
         label = f"argument `{path}` of `{name_of(f)}`"
         variables: list[Any] = []
         for constant in Template(leaf, is_variable, variables).constants:

@@ -35,7 +35,8 @@ def is_loss_recorded() -> bool:
 def seeded_scale() -> Span:
     """Returns the last input of a trace with a composed loss, for the running gradient."""
     transform: Any = running.transform
-    transform.loss_scale = transform.seed(scale := as_span(1.0))
+    transform.inputs.append(transform.seed(scale := as_span(1.0)))
+    transform.has_loss_scale = True
     return scale
 
 
