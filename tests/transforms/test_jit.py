@@ -740,7 +740,7 @@ def test_numpy_functions_and_lists_read_a_captured_array_at_each_call():
     assert_allclose(state, expected)
 
 
-@pytest.mark.parametrize("read", [float, bool, lambda t: t > 1, ut.Array.any, ut.Array.tolist])
+@pytest.mark.parametrize("read", [float, bool, lambda t: t > 1, np.argmax, ut.Array.tolist])
 def test_python_may_not_read_a_captured_array_that_is_then_written(read):
     clock = ut.zeros(())
 
@@ -752,6 +752,32 @@ def test_python_may_not_read_a_captured_array_that_is_then_written(read):
     with pytest.raises(TypeError, match="goes on to write"):
         ut.jit(step)(X)
     assert float(clock) == 0
+
+
+@dataclasses.dataclass
+class Clock:
+    time: float
+
+
+@ut.kernel
+def tick(clock):
+    clock.time += 1.0
+
+
+def test_a_kernel_may_assign_attributes_only_of_the_functions_own_objects():
+    clock = Clock(0.0)
+    with pytest.raises(TypeError, match="attribute `time`"):
+        ut.jit(lambda: tick(clock))()
+    assert clock.time == 0
+    later = ut.jit(lambda clock: tick(clock) or clock)
+    assert later(later(clock)).time == 2
+
+
+def test_numpy_writes_a_captured_integer_array_at_each_call():
+    counts = ut.zeros(2, int)
+    count = ut.jit(lambda: np.add.at(counts, [0, 0], 1))
+    count(), count()
+    assert_array_equal(counts, [4, 0])
 
 
 def test_a_recording_may_write_parts_that_an_outer_tape_has_kept():

@@ -7,6 +7,7 @@ import numpy as np
 
 from undertow.frontend.functions.signature import Path
 from undertow.frontend.values.captures import Captures
+from undertow.runtime.launch.dispatch import outermost
 
 
 def owners(
@@ -41,6 +42,8 @@ def owners(
 
 def assign(fields: Sequence[tuple[Any, str]], values: Sequence[Any]) -> None:
     for (owner, name), value in zip(fields, values, strict=True):
+        if transform := outermost():
+            transform.assigns(owner, name)
         # A Python number stays one, or it would widen the arithmetic of the next call.
         is_weak = type(getattr(owner, name, None)) in (bool, int, float, complex)
         wide = isinstance(value, np.float64 | np.int64 | np.complex128 | np.bool_)

@@ -76,6 +76,9 @@ class Transform(ABC):
     def fixes(self, span: Span) -> None:  # noqa: B027
         """Called on a recorder when Python takes numbers from an array, which no replay will do."""
 
+    def assigns(self, owner: Any, name: str) -> None:  # noqa: B027
+        """Called on the outermost transform before a kernel's assignment to an attribute."""
+
     def in_place_of_view(self, base: Span, copy: Span) -> Span:
         """Called on a recorder for a view of `base` whose address only a value can give."""
         raise ValueNeeded

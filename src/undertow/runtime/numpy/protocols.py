@@ -27,7 +27,7 @@ from undertow.runtime.array.host_array import (
     wrap,
 )
 from undertow.runtime.devices import device_among
-from undertow.runtime.launch.dispatch import inspect_values, is_recording
+from undertow.runtime.launch.dispatch import for_python, inspect_values, is_recording
 from undertow.runtime.memory import foreign, host_memory
 from undertow.runtime.memory.storage import Span
 from undertow.runtime.numpy import functions, launching, subscripts
@@ -69,6 +69,11 @@ _DISCRETE = {
     isrealobj array2string array_str array_repr""".split()
 }
 _METADATA = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
+_IN_PLACE = {"at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"}
+_CONTENTS_UNREAD = {
+    *_METADATA, *_VIEWS, np.reshape, np.ravel, np.shares_memory, np.may_share_memory,
+    np.empty_like, np.zeros_like, np.ones_like, np.full_like,
+}  # fmt: skip
 
 
 def _array(x: Any) -> Array:
@@ -160,10 +165,11 @@ def _convert(x: Any, to_numpy: Callable[[Array], Any]) -> Any:
 
 def _needs_launch(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether NumPy's own function would lose a derivative or a recording."""
+    writes = "out" in kwargs or f.__name__ in _IN_PLACE
     for x in _arrays_in((args, kwargs)):
         span = x._span
         # Under `ut.jit`, a captured array may hold other numbers at the next call.
-        may_vary = span.is_active or (span.layout.dtype.is_inexact and is_recording())
+        may_vary = span.is_active or ((writes or span.layout.dtype.is_inexact) and is_recording())
         if (may_vary and f not in _DISCRETE) or span.storage.is_traced:
             return f not in _METADATA
     return False
@@ -207,6 +213,8 @@ def _through_numpy(f: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any
     def to_numpy(x: Array) -> Any:
         if f in _METADATA and x._span.storage.is_traced:
             return np.broadcast_to(x.dtype.type(0), x.shape)
+        if f not in _CONTENTS_UNREAD:
+            for_python(x._span)
         if f in _DISCRETE and x._span.is_active and "out" not in kwargs:
             contents = host_memory.peek(x._span if f in _METADATA else inspect_values(x._span))
             contents.flags.writeable = False

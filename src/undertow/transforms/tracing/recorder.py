@@ -39,6 +39,7 @@ from undertow.runtime.memory.storage import (
 from undertow.runtime.options import settings
 from undertow.transforms.shadow import covers
 from undertow.transforms.tape.saved_arrays import SavedArrays
+from undertow.transforms.tracing.assignments import Assignments
 from undertow.transforms.tracing.births import is_born_since, noting_births
 from undertow.transforms.tracing.decoys import Decoys
 from undertow.transforms.tracing.rehearsal import Rehearsal
@@ -89,6 +90,7 @@ class Recorder(Transform):
         self._shared: dict[Storage, SharedMemory] = {}
         self._volatile: set[Storage] = set()
         self._fixed: dict[Storage, Location] = {}  # Python has read these captured ones, there.
+        self._assignments = Assignments()
         # The rest serves only callbacks, which must be run to learn what they return.
         self._given: dict[Buffer, Span] = {}
         self._traced: set[weakref.ref[Storage]] = set()
@@ -115,6 +117,7 @@ class Recorder(Transform):
             except BaseException:  # Ctrl-C must not leave the user's arrays at a decoy.
                 self._decoys.close()
                 raise
+        self._assignments.verify()
         self._rehearsal.values.clear()
         self._find_captures()
         trace = Trace(
@@ -200,6 +203,11 @@ class Recorder(Transform):
     def fixes(self, span: Span) -> None:
         if span.storage.serial < self._serial:
             self._fixed[span.storage] = users_line()
+        if self._enclosing:
+            self._enclosing.fixes(span)
+
+    def assigns(self, owner: Any, name: str) -> None:
+        self._assignments.add(owner, name)
 
     # Launches
 
