@@ -124,6 +124,16 @@ def test_only_the_first_iteration_changes_an_argument(u, v, steps):
     return u + v
 
 
+@agrees(*STEPS)
+def test_swapping_arguments_in_a_while_loop(u, v, steps):
+    while steps > 0:
+        v[1:] = u[:-1] + steps
+        if v[1] > 4:
+            break
+        u, v, steps = v, u, steps - 1
+    return u
+
+
 def _change_after_a_loop(u, steps):
     for _ in range(steps):
         u = u + 1

@@ -124,9 +124,9 @@ def test_decorated_inner_function():
         pass
 
 
-@fails("only positional parameters")
+@fails(r"cannot take `\*\*k`")
 def test_inner_function_with_keywords():
-    return lambda *, k: k  # here
+    return lambda **k: k  # here
 
 
 # Names

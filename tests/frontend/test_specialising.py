@@ -90,6 +90,34 @@ def test_an_empty_slice_of_a_small_matrix(x):
     return stages
 
 
+@agrees((X, 2), (X, 0))
+def test_shapes_that_change_in_each_iteration(x, depth):
+    levels, product, details = [x], x, []
+    for _ in range(depth):
+        levels.append(levels[-1][::2])
+    for _ in range(depth):
+        product = np.kron(product, x[:3] * x[0])
+    while len(x) > 1:
+        details.append(np.diff(x))
+        x = x[::2]
+    return levels, product, details
+
+
+@agrees((M.T,))
+def test_a_list_that_is_read_while_empty(rows):
+    basis = []
+    for v in rows:
+        for q in basis:
+            v = v - 0.5 * (q @ v) * q
+        basis.append(v * 0.5)
+    return np.array(basis)
+
+
+@agrees((M, M**2, np.array([0, 1])), (M, M**2, np.array([1, 1])))
+def test_a_product_of_arrays_that_may_be_one(a, b, k):
+    return (a, b)[k[0]] @ (a, b)[k[1]].T
+
+
 class _Layer:
     def __init__(self):
         self.__gain = 2.0

@@ -26,7 +26,7 @@ from undertow.frontend.functions.signature import (
 from undertow.frontend.syntax import dispatch, expressions, statements
 from undertow.frontend.unsupported import TraceAgain, Unsupported, located_errors
 from undertow.frontend.values.captures import Captures
-from undertow.frontend.values.context import Context, LoopPlan
+from undertow.frontend.values.context import Context, Lessons
 from undertow.frontend.values.traced import (
     Dict,
     List,
@@ -108,14 +108,14 @@ def trace(func: Func, signature: Signature, captured: Sequence[Any] | None = Non
 
     `captured` are the arrays that `signature.captured` describes. With None, none may be captured.
     """
-    sites, loop_plan, may_keep_nests = separate.CallSites(), LoopPlan(), True
+    sites, lessons, may_keep_nests = separate.CallSites(), Lessons(), True
     while True:
         tracer = _open(func, [Value(slot) for slot in specialising.slot_types(signature)])
         # A separate callee would not know which of its arrays are strided or have extents of 1.
         inlines_all = signature.unit_axes or signature.strided
         builders: dict[Builder, Func | None] = {} if inlines_all else {tracer.b: None}
         tracer.sites = separate.CallSites(sites.repeated, builders=builders)
-        tracer.loop_plan, tracer.may_keep_nests = loop_plan, may_keep_nests
+        tracer.lessons, tracer.may_keep_nests = lessons, may_keep_nests
         try:
             return _trace(tracer, func, signature, captured)
         except TraceAgain:
@@ -187,6 +187,7 @@ class _Arguments:
         view = context.view(slot, name)
         if isinstance(arg, ArrayArg):
             context.is_matrix[view.memory] = arg.is_matrix
+            view.memory.must_not_be_copied = arg.slot in context.lessons.uncopied
             return view
         shape = tuple(n or 0 for n in slot.shape)
         if math.prod(shape) > calls.MOST_IN_REGISTERS and not arg.weak:

@@ -321,8 +321,14 @@ def _require_apart(context: Context, view: View, argument: Memory) -> None:
     if condition := view.memory.apart_if.get(argument):
         message += f"is still the argument {argument.label}, since a loop ran no times; {hint}"
         return numbers.check(context.b, condition, CompileError, escape(message))
-    if (loop := view.memory.loop) and loop not in context.loop_plan.peeled:
-        context.loop_plan.peeled.add(loop)
+    lessons, loop = context.lessons, view.memory.loop
+    if loop and loop not in lessons.peeled:
+        lessons.peeled.add(loop)
+        raise TraceAgain
+    params = context.b.root.params
+    if argument.array in params and params.index(argument.array) not in lessons.uncopied:
+        lessons.uncopied.add(params.index(argument.array))
+        lessons.peeled.clear()
         raise TraceAgain
     message += f"may or may not be the argument {argument.label}"
     raise Unsupported(message, hint, unknowns=view.memory.chosen_by)

@@ -6,6 +6,7 @@ from typing import Any
 
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import Memory, Struct, View
+from undertow.ir.builder import Builder
 from undertow.ir.nodes import Chosen, Const, Value, const
 
 
@@ -52,11 +53,24 @@ def _layout(item: Any) -> Any:
 def _chosen_memory(context: Context, selector: Value, options: list[Memory]) -> Memory:
     if len(set(options)) == 1:
         return options[0]
-    b, arrays = context.b, [option.array for option in options]
-    memory = context.view(Chosen(selector, arrays), options[0].name.replace("[0]", "[...]")).memory
+    memory = choose(context.b, selector, options, options[0].name.replace("[0]", "[...]"))
+    context.memories[memory.array] = memory
+    return memory
+
+
+def choose(b: Builder, selector: Value, options: Sequence[Memory], name: str) -> Memory:
+    arrays = [option.array for option in options]
+    memory = Memory(Chosen(selector, arrays), name)
     memory.originals = [*{original: None for x in options for original in x.originals}]
     for original in memory.originals:
         original.choices.append(memory)
     if all(array in b.root.params for array in arrays):
         memory.chosen_param = b.pick(selector, [const(b.root.params.index(x)) for x in arrays])
     return memory
+
+
+def position_among(b: Builder, array: Value, options: Sequence[Memory]) -> Value:
+    """Returns which of `options` an array is, which may itself be chosen among some of them."""
+    if isinstance(array, Chosen):
+        return b.pick(array.selector, [position_among(b, x, options) for x in array.options])
+    return const([option.array for option in options].index(array))

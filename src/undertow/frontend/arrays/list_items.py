@@ -11,7 +11,7 @@ from typing import Any
 from undertow.frontend.arrays import access, views, whole_arrays
 from undertow.frontend.unsupported import Unsupported, mistyped
 from undertow.frontend.values import numbers
-from undertow.frontend.values.context import Context
+from undertow.frontend.values.context import Context, Request
 from undertow.frontend.values.traced import (
     Cell,
     GrowingList,
@@ -83,12 +83,16 @@ def holds(old: Any, new: Any) -> bool:
     return old is ARRAY or all(map(holds, old, new))
 
 
-def rows_of(b: Builder, items: GrowingList) -> View:
+def rows_of(context: Context, items: GrowingList) -> View:
     """Returns the items of a list as a view of its array."""
-    if items.array is None:
-        raise Unsupported(
-            f"`{items.name}` is read before its first `append`", "give it a first item"
-        )
+    b = context.b
+    if items.array is None and items.loop and items.dtype:  # This trace will be dropped.
+        count = numbers.value_of(b, items.count.read())
+        return context.view(b.alloc(items.dtype, [count, *(items.extents or ())]), items.name)
+    if items.array is None:  # The first iteration by itself may not read it.
+        requests = (Request(items.loop, context.lessons.peeled),) if items.loop else ()
+        message = f"`{items.name}` is read before its first `append`"
+        raise Unsupported(message, "give it a first item", unknowns=requests)
     first, *rest = views.window_of(b, items.array).axes
     # The `min` changes nothing, but tells the host how much room a returned copy may need.
     count = numbers.value_of(b, items.count.read())
@@ -98,7 +102,7 @@ def rows_of(b: Builder, items: GrowingList) -> View:
 
 def as_array(context: Context, items: GrowingList) -> View:
     """Returns a new array whose rows are the items."""
-    return whole_arrays.copy(context, rows_of(context.b, items))
+    return whole_arrays.copy(context, rows_of(context, items))
 
 
 def of_rows(b: Builder, array: View, form: Any) -> GrowingList:
@@ -114,7 +118,7 @@ def of_rows(b: Builder, array: View, form: Any) -> GrowingList:
 def item(context: Context, items: GrowingList, key: Scalar) -> Any:
     """Returns `items[key]`."""
     b, form = context.b, items.form
-    row = access.index(context, rows_of(b, items), [key])
+    row = access.index(context, rows_of(context, items), [key])
 
     def read(kind: Kind, *index: int) -> Scalar:
         value = access.read(b, row, [*map(const, index)]).value

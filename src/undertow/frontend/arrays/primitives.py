@@ -154,7 +154,7 @@ def _slide(context: Context, view: View, axis: int, width: Scalar) -> View:
 
 
 def _whole_array(context: Context, a: View) -> View | None:
-    whole = context.view(a.array, a.name)
+    whole = View(a.memory, a.name)
     return whole if views.window_of(context.b, a) == views.window_of(context.b, whole) else None
 
 
@@ -180,6 +180,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "slide": _slide,
     "whole_array": _whole_array,
     "share_array": lambda context, a, b: a.memory.overlaps(b.memory),
+    "same_array": lambda context, a, b: a.memory is b.memory,
     "is_small": _is_small,
     "is_tuple": lambda context, value: isinstance(value, tuple),
     "is_in_registers": lambda context, value: isinstance(value, Tensor),

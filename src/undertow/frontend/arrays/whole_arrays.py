@@ -5,10 +5,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from undertow.frontend.arrays import access, broadcasting, tensors, views
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context
-from undertow.frontend.values.traced import Kind, Memory, Number, Scalar, Tensor, View, kind_of
+from undertow.frontend.values.traced import (
+    Kind,
+    Memory,
+    Number,
+    Scalar,
+    Tensor,
+    View,
+    kind_of,
+    leaves,
+)
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Value, const
 
@@ -92,6 +103,7 @@ def as_alias(context: Context, value: Any) -> View:
 def each(context: Context, f: Callable[..., Scalar], *values: Any) -> Any:
     """Applies `f` elementwise to numbers, vectors, matrices or arrays, with broadcasting."""
     b = context.b
+    values = tuple(_stacked(context, x) for x in values)
     if not any(map(is_long, values)):
         if not may_be_cut(context, values):
             return tensors.each(b, f, *values)
@@ -118,6 +130,14 @@ def each(context: Context, f: Callable[..., Scalar], *values: Any) -> Any:
     widest = max(filter(is_long, operands), key=lambda view: len(view.extents))
     keeps_element = result.extents[-widest.element :] == widest.extents[-widest.element :]
     return replace(result, element=widest.element * keeps_element)
+
+
+def _stacked(context: Context, value: Any) -> Any:
+    """Returns a tuple or list of arrays as one array, and anything else as it is."""
+    has_arrays = (
+        isinstance(value, tuple) and all(map(is_long, leaves(value))) and any(leaves(value))
+    )
+    return context.call(np.array, (value,), {}) if has_arrays else value
 
 
 def _as_operand(b: Builder, value: Any) -> Scalar | Tensor | View:

@@ -63,7 +63,7 @@ def trace_changing(
             lists[rows] = name
     before = [rows.count.value for rows in lists]
     if lists:
-        _find_item_types(context, list(lists), trace)
+        _find_item_types(context, node, list(lists), trace)
     trace()
     for (rows, name), start in zip(lists.items(), before, strict=True):
         if count and (each := _appends_in_every_iteration(context, node, rows, name)) is not None:
@@ -100,11 +100,13 @@ def _appends_in_every_iteration(
     )
 
 
-def _find_item_types(context: Context, lists: list[GrowingList], trace: Callable[[], None]) -> None:
+def _find_item_types(
+    context: Context, node: Loop, lists: list[GrowingList], trace: Callable[[], None]
+) -> None:
     """Traces a loop and discards the result, until each list has an array that suits its items."""
     b, block, mutations = context.b, Block(()), context.mutations
     for rows in lists:
-        rows.is_on_trial = True
+        rows.loop = node
         for item in rows.first if rows.array is None else ():
             list_storage.note_item(context, rows, item)
     for _ in traces(b.loc):
@@ -117,7 +119,7 @@ def _find_item_types(context: Context, lists: list[GrowingList], trace: Callable
         if forms == [rows.form for rows in lists] and not any(x.needs_array for x in lists):
             break
     for rows in lists:
-        rows.is_on_trial = False
+        rows.loop = None
     if context.mutations > mutations and (held := [x.name for x in lists if x.holds_a_variable]):
         raise Unsupported(
             f"this loop changes a vector in place, and appends one in use to `{held[0]}`",

@@ -44,9 +44,13 @@ def note_item(context: Context, rows: GrowingList, item: Any) -> None:
     rows.extents = extents if rows.extents is None else rows.extents
     if len(extents) != len(rows.extents):
         raise mistyped(f"the items of `{rows.name}` differ in rank", "use one list for each shape")
+    if rows.loop and any(map(rebinding.must_differ, rows.extents, extents)):
+        rebinding.request_unrolling(context, rows.loop)
+    if rows.loop and not (rows.array or rows.first):  # The loop's variables may have settled since.
+        rows.extents = extents
     old, rows.form = rows.form, list_items.join(rows.form or form, form)
     rows.dtype = numbers.promote((Kind(rows.dtype or dtype), Kind(dtype))).dtype
-    if rows.is_on_trial:
+    if rows.loop:
         return
     # Earlier lines of a loop have already read the items in their old form.
     is_too_late = context.b.loop_depth > rows.loop_depth and not list_items.holds(old, rows.form)
@@ -64,7 +68,7 @@ def _as_row(context: Context, item: Any) -> Any:
     b = context.b
     if isinstance(item, tuple):
         return tensors.operand(b, tuple(Number(numbers.value_of(b, x)) for x in item))
-    return list_items.rows_of(b, item) if isinstance(item, GrowingList) else item
+    return list_items.rows_of(context, item) if isinstance(item, GrowingList) else item
 
 
 def allocate(context: Context, rows: GrowingList, block: Block) -> None:
@@ -73,8 +77,10 @@ def allocate(context: Context, rows: GrowingList, block: Block) -> None:
     assert rows.dtype
     extents = rebinding.hoisted_extents(b, rows.extents or [], [block])
     if extents is None:
+        if rows.loop:
+            rebinding.request_unrolling(context, rows.loop)
         raise Unsupported(f"the items of `{rows.name}` may differ in shape", PREALLOCATE)
-    old = rows.array and list_items.rows_of(b, rows)
+    old = rows.array and list_items.rows_of(context, rows)
     if rows.capacity:
         array = context.view(b.alloc(rows.dtype, [rows.capacity, *extents]), rows.name)
     else:
@@ -119,7 +125,7 @@ def _reserve(context: Context, rows: GrowingList, count: Value) -> None:
 def append(context: Context, rows: GrowingList, item: Any) -> None:
     b, position = context.b, numbers.value_of(context.b, rows.count.read())
     count = b("add", position, 1)
-    if rows.capacity and b.loop_depth == rows.loop_depth and not rows.is_on_trial:
+    if rows.capacity and b.loop_depth == rows.loop_depth and not rows.loop:
         if rows.spare <= 0 and rows.block is b.open_block:
             set_capacity(context, rows, b("add", rows.capacity, _SPARE_ROWS))
             rows.spare = _SPARE_ROWS

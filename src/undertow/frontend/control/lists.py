@@ -90,7 +90,7 @@ def change(context: Context, cell: Cell, method: str, *args: Any) -> Any:
 
 def _reverse(context: Context, name: str, items: GrowingList) -> None:
     _refuse_if_frozen(items, name)
-    rows = list_items.rows_of(context.b, items)
+    rows = list_items.rows_of(context, items)
     items.array = whole_arrays.copy(
         context, slices.subscript(context, rows, [slice(None, None, -1)])
     )
@@ -119,7 +119,7 @@ def assign(context: Context, cell: Cell, key: Any, item: Any) -> None:
         _refuse_if_frozen(items, cell.name)
     list_storage.note_item(context, items, item)
     if not items.needs_array:
-        place = access.index(context, list_items.rows_of(context.b, items), [key])
+        place = access.index(context, list_items.rows_of(context, items), [key])
         rebinding.copy_element(context.b, place, whole_arrays.as_array(context, item), ())
 
 

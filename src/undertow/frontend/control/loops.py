@@ -32,8 +32,9 @@ from undertow.frontend.definitions.source import (
     jumps,
     names_in,
 )
+from undertow.frontend.unsupported import Unsupported
 from undertow.frontend.values import numbers
-from undertow.frontend.values.context import Changes, Context, OpenLoop
+from undertow.frontend.values.context import Changes, Context, OpenLoop, Request
 from undertow.frontend.values.traced import (
     DEAD,
     MOST_ITEMS,
@@ -78,8 +79,10 @@ def trace_while(context: Context, node: ast.While, condition: Callable[[], Value
         if starts is not FALSE:
             _SerialLoop(context, node, starts, lambda k: None, test).trace()
 
+    if node in context.lessons.unrolled:
+        return _unroll_while(context, node, test)
     starts = test()
-    if node in context.loop_plan.peeled:
+    if node in context.lessons.peeled:
         _peel(context, node, starts, lambda: None, lambda: trace(test()))
     else:
         trace(starts)
@@ -90,12 +93,32 @@ def trace_while(context: Context, node: ast.While, condition: Callable[[], Value
             context.write(context.frame.loop.continues, False)
 
 
+def _unroll_while(context: Context, node: ast.While, test: Callable[[], Value]) -> None:
+    for k in range(MOST_ITEMS):
+        if (goes_on := test()) is FALSE:
+            return
+        if goes_on is not TRUE or any(jumps(node.body)) or facts(node).returns:
+            break
+        with context.within(k):
+            context.run(node.body)
+    raise _cannot_unroll(Number(goes_on))
+
+
+def _cannot_unroll(unknown: Any) -> Unsupported:
+    return Unsupported(
+        "shapes or axes change in this loop, but it cannot be unrolled",
+        f"let the kernel's integers and shapes alone give it up to {MOST_ITEMS} iterations; "
+        "or make an array of the greatest size, and use slices",
+        unknowns=(unknown,),
+    )
+
+
 def trace_for(context: Context, node: ast.For, items: Items) -> None:
     with lists.frozen_during_loop(items):
         if items.unrolled or _is_worth_unrolling(context, node, items):
             return _unroll(context, node, items)
         count = numbers.value_of(context.b, items.count)
-        trace_all = _trace_peeled if node in context.loop_plan.peeled else _trace_counted
+        trace_all = _trace_peeled if node in context.lessons.peeled else _trace_counted
         trace = partial(trace_all, context, node, items, count)
         list_loops.trace_changing(context, node, count, trace)
 
@@ -218,10 +241,12 @@ def _swap_period(before: Changes, after: Changes) -> int:
 def _is_worth_unrolling(context: Context, node: ast.For, items: Items) -> bool:
     """Returns whether unrolling makes the indices of vectors constant, or the loop is tiny."""
     count, inside = known(items.count), facts(node)
+    if node in context.lessons.unrolled:
+        if count is None or count > MOST_ITEMS:
+            raise _cannot_unroll(items.count)
+        return True
     if count is None or count <= 1:
         return count is not None
-    if node in context.loop_plan.unrolled and count <= MOST_ITEMS:
-        return True
     indexed = {root for name in names_in(node.target) for root in inside.indexed.get(name, ())}
     held = [_peek(context, root) for root in indexed if root]
     if count <= 32 and any(isinstance(value, tuple) for value in held):
@@ -391,7 +416,7 @@ class _SerialLoop:
         )
         is_new = any(buffer.view is None for buffer in entry | last)
         with self.context.b.at(self.depth):
-            is_new |= rebinding.make_room(self.context, last, block, self.most)
+            is_new |= rebinding.make_room(self.context, last, block, self.node, self.most)
             rebinding.allocate(self.context, TRUE, entry, last, [block])
         is_new |= rebinding.allow_resizing(self.context.b, last, block)
         self._mark_buffers(entry, self.node)
@@ -487,7 +512,9 @@ class _SerialLoop:
         """If the first iteration changes a variable's type, its refusal asks for peeling."""
         form = join_in(cell, first, last, self.start, own)
         if merging.is_conflict(form, first, last):
-            return Unusable(form.reason, form.hint, (self.node,))
+            return Unusable(
+                form.reason, form.hint, (Request(self.node, self.context.lessons.peeled),)
+            )
         return form
 
     def _must_be_carried(self, cell: Cell, loop: OpenLoop, changes: Changes) -> bool:

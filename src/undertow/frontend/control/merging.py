@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from undertow.frontend.arrays import access
+from undertow.frontend.arrays import access, choices
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Changes
 from undertow.frontend.values.holes import Hole
@@ -25,6 +25,7 @@ from undertow.frontend.values.traced import (
     List,
     LocalList,
     MaybeAssigned,
+    Memory,
     Mutable,
     Number,
     Scalar,
@@ -50,13 +51,14 @@ class Node:
     """A compound value in a snapshot or a form.
 
     If it is `merged`, `fill` builds a new object like `like` from its `parts`. Otherwise it stands
-    for the object `like` itself.
+    for the object `like` itself. With `options`, it is the one of those arrays that its part picks.
     """
 
     like: Any  # a tuple, Tensor, Struct, View or MaybeAssigned
     parts: tuple[Any, ...]
     merged: bool = False
     sources: tuple[Mutable, ...] = ()
+    options: tuple[Memory, ...] = ()
 
 
 @dataclass(eq=False)
@@ -110,11 +112,26 @@ def with_holes(form: Any, start: int, constants: bool = False) -> Any:
         return _ESCAPES
     if not isinstance(form, Node):
         return form
+    if choice := _choice(start, form):
+        return choice
     if isinstance(form.like, View) and form.like.memory.created > start:
         return Buffer.like(form.like)
     _freeze_lists(form)
     parts = tuple(with_holes(part, start, constants) for part in form.parts)
     return Node(form.like, parts, True, form.sources)
+
+
+def _choice(start: int, *forms: Any) -> Node | None:
+    """Returns a form that picks one of several whole arrays, if a copy of them will not do."""
+    if not all(_is_a(x, View) and x.like.is_whole and not x.like.small_shape for x in forms):
+        return None
+    found = {x: None for form in forms for x in form.options or form.like.memory.originals}
+    options = tuple(sorted(found, key=lambda memory: memory.created))
+    is_alike = len({(x.like.dtype, x.like.rank, x.like.element) for x in forms}) == 1
+    is_needed = len(options) > 1 and any(x.must_not_be_copied for x in options)
+    if not (is_alike and is_needed and options[-1].created < start):
+        return None
+    return Node(forms[0].like, (Hole(Kind(I64, weak=True)),), True, options=options)
 
 
 def _freeze_lists(*nodes: Node) -> None:
@@ -146,6 +163,8 @@ def _is_a(form: Any, kind: type) -> bool:
 def _layout(node: Node) -> Any:
     """Returns a key that is equal for nodes that can be merged part by part."""
     like = node.like
+    if node.options:
+        return node.options
     if isinstance(like, View):
         return like.memory, like.element, len(node.parts), like.window and like.window.layout
     if isinstance(like, Mutable):
@@ -229,6 +248,8 @@ def join(a: Any, b: Any, start: int, own: frozenset[Value] = frozenset()) -> Any
     if isinstance(a, Scalar | Hole) and isinstance(b, Scalar | Hole):
         first, second = Hole.of(a), Hole.of(b)
         return first.join(second.without(own) if first.kind.weak else second)
+    if choice := _choice(start, a, b):
+        return choice
     a, b = _as_tensor(a, b), _as_tensor(b, a)
     if isinstance(a, Node) and isinstance(b, Node) and _layout(a) == _layout(b):
         if isinstance(a.like, View) and a.like.memory.created > start:
@@ -353,6 +374,8 @@ def supply(b: Builder, form: Any, path: Any) -> Iterator[Value]:
         yield from _clear(b, form, path)[: form.rank * form.is_resizable]
     elif isinstance(form, Buffer) and form.is_resizable:
         yield from checked_extents(b, form, path.like)
+    elif isinstance(form, Node) and form.options:
+        yield choices.position_among(b, path.like.memory.array, form.options)
     elif isinstance(form, Node) and form.merged:
         if isinstance(path, Scalar):  # A sum is broadcast.
             yield from (v for hole in holes(form) for v in hole.supply(b, path))
@@ -427,6 +450,8 @@ def fill(b: Builder, form: Any, values: Iterator[Value], name: str = "") -> Any:
     like = form.like
     if not form.merged:
         return like
+    if form.options:
+        return replace(like, memory=choices.choose(b, next(values), form.options, name), name=name)
     parts = [fill(b, part, values, name) for part in form.parts]
     if isinstance(like, Tensor):
         return Tensor(like.shape, parts[0], form.sources)

@@ -12,8 +12,12 @@ largest, and its extents flow through the branch or loop as numbers.
 In Python the variable would be one of those arrays, and not a copy. The buffer and the arrays that
 it may stand for are therefore `Memory.partners`, and writing one makes the others unusable. A
 program is refused if it then reads one of them, or if the caller could.
+
+Where the caller could, the kernel is first traced again in other ways: with the loop's first
+iteration apart, or with the variable choosing among the arrays themselves, which is slower.
 """
 
+import ast
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
@@ -22,6 +26,7 @@ from typing import Any
 from undertow.frontend.arrays import access, whole_arrays
 from undertow.frontend.arrays.extents import upper_bound
 from undertow.frontend.control.merging import Buffer, buffer_sources, checked_extents, extents_of
+from undertow.frontend.unsupported import TraceAgain
 from undertow.frontend.values.context import Context
 from undertow.frontend.values.traced import Memory, Mutable, Number, Tensor, Unusable, View
 from undertow.ir.builder import Builder
@@ -94,20 +99,24 @@ def allow_resizing(b: Builder, last: Sources, body: Block) -> bool:
     return found
 
 
-def make_room(context: Context, last: Sources, body: Block, count: Value) -> bool:
+def make_room(context: Context, last: Sources, body: Block, loop: ast.AST, count: Value) -> bool:
     """Enlarges the resizable buffers that a loop seems to outgrow, and returns whether any are.
 
     An extent that follows from the one before, as with `np.append`, is taken to grow by the same
-    amount in each of `count` iterations. A check keeps that right too.
+    amount in each of `count` iterations. A check keeps that right too. If it grows in another way,
+    the loop must be unrolled.
     """
     b, inner, found = context.b, _defined_in([body]), False
 
     def enlarged(room: Value, extent: Value) -> Value:
+        parts = _operations_on(extent, body.params[1:])
+        is_unbounded = "mul" in parts or (parts and isinstance(loop, ast.While))
+        if is_unbounded and _is_larger(extent, room, set()):
+            request_unrolling(context, loop)
         (bound,) = hoisted_extents(b, [extent], [body], True) or [room]
-        before, after = (getattr(_example(n, inner), "value", 0) for n in (room, bound))
-        if after <= before:
+        if not _is_larger(bound, room, inner):
             return room
-        times = b("max", count, 1) if _follows_from(extent, body.params[1:]) else ONE
+        times = b("max", count, 1) if parts else ONE
         return b("add", room, b("mul", times, b("max", b("sub", bound, room), 0)))
 
     for buffer, source in last.items():
@@ -119,13 +128,41 @@ def make_room(context: Context, last: Sources, body: Block, count: Value) -> boo
     return found
 
 
-def _follows_from(extent: Value, params: Sequence[Value]) -> bool:
-    @functools.cache
-    def follows(value: Value) -> bool:
-        op = value.op
-        return any(map(follows, op.args)) if op and op.code in SCALAR else value in params
+def _is_larger(first: Value, second: Value, inner: set[Value]) -> bool:
+    n, m = (getattr(_example(x, inner), "value", 0) for x in (first, second))
+    return bool(n > m)
 
-    return follows(extent)
+
+def _operations_on(extent: Value, params: Sequence[Value]) -> set[str]:
+    """Returns the codes of the operations that lead from any of `params` to `extent`."""
+
+    @functools.cache
+    def codes(value: Value) -> set[str]:
+        op = value.op
+        if not (op and op.code in SCALAR):
+            return {"param"} if value in params else set()
+        found = set[str]().union(*map(codes, op.args))
+        return found and found | {op.code}
+
+    return codes(extent)
+
+
+def request_unrolling(context: Context, loop: ast.AST) -> None:
+    context.lessons.unrolled.add(loop)
+    raise TraceAgain
+
+
+def must_differ(first: Value, second: Value) -> bool:
+    """Whether two extents follow from the same values, and differ when those are large."""
+
+    @functools.cache
+    def sources(value: Value) -> frozenset[Value]:
+        if value.op and value.op.code in SCALAR:
+            return frozenset[Value]().union(*map(sources, value.op.args))
+        return frozenset() if isinstance(value, Const) else frozenset([value])
+
+    is_comparable = sources(first) == sources(second)
+    return is_comparable and _example(first, set()) is not _example(second, set())
 
 
 def _example(extent: Value, inner: set[Value]) -> Value:

@@ -170,7 +170,10 @@ def always_exits(body: Sequence[ast.stmt]) -> bool:
 
 
 def returns_none(node: Definition) -> bool:
-    """Returns whether a function has `return None` written out, and so means to."""
+    """Returns whether a function has `return None` written out, or ends in a loop that returns."""
+    last = body_of(node)[-1]
+    if isinstance(last, ast.For | ast.While) and facts(last).returns:
+        return True
     values = (getattr(statement, "value", None) for statement in facts(node).returns)
     return any(isinstance(x, ast.Constant) and x.value is None for x in values)
 

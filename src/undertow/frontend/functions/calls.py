@@ -68,8 +68,8 @@ class Closure(Scoped):
     @classmethod
     def define(cls, context: Context, node: Definition) -> "Closure":
         args = node.args
-        if args.kwonlyargs or args.kwarg:
-            raise Unsupported("a function inside a kernel takes only positional parameters")
+        if args.kwarg:
+            raise Unsupported(f"a function inside a kernel cannot take `**{args.kwarg.arg}`")
         names = [arg.arg for arg in args.posonlyargs + args.args]
         defaults = [Parameter.empty] * (len(names) - len(args.defaults))
         defaults += [context.evaluate(default) for default in args.defaults]
@@ -79,6 +79,9 @@ class Closure(Scoped):
         ]
         if args.vararg:
             parameters.append(Parameter(args.vararg.arg, Parameter.VAR_POSITIONAL))
+        for arg, given in zip(args.kwonlyargs, args.kw_defaults, strict=True):
+            default = context.evaluate(given) if given else Parameter.empty
+            parameters.append(Parameter(arg.arg, Parameter.KEYWORD_ONLY, default=default))
         # The copy of the frame shares its variables, so the closure sees later assignments. It also
         # keeps the variables of a comprehension after that has ended.
         return cls(node, replace(context.frame), inspect.Signature(parameters))

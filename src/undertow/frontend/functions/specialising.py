@@ -3,7 +3,7 @@
 In `def total(a, axis): return a.sum(axis)`, the rank of the result depends on `axis`. The refusal
 names the number that it needed, and that is followed back to integer arguments and extents. The
 launch then asks for a trace in which those are constants. If a loop's counter goes into the number,
-the loop is unrolled. A refusal may also name a loop, whose first iteration is then traced apart.
+the loop is unrolled. A refusal may also ask outright that a loop be unrolled or peeled.
 """
 
 import ast
@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from undertow.frontend.functions.signature import Input, Signature
 from undertow.frontend.unsupported import TraceAgain, Unsupported
-from undertow.frontend.values.context import Context
+from undertow.frontend.values.context import Context, Request
 from undertow.frontend.values.traced import Number, leaves
 from undertow.ir.nodes import Const, Value
 from undertow.ir.scalar import SCALAR
@@ -42,16 +42,16 @@ def asking_for_values(context: Context) -> Iterator[None]:
     try:
         yield
     except Unsupported as refusal:
-        to_peel = {x for x in refusal.unknowns if isinstance(x, ast.AST)}
-        if not to_peel <= context.loop_plan.peeled:
-            context.loop_plan.peeled |= to_peel
-            raise TraceAgain from None
+        for request in refusal.unknowns:
+            if isinstance(request, Request) and request.loop not in request.loops:
+                request.loops.add(request.loop)
+                raise TraceAgain from None
         for unknown in [x for x in leaves(refusal.unknowns) if isinstance(x, Number)]:
             inputs, loops = _sources(context, unknown.value)
             if inputs:
                 raise NeedsValues(tuple(inputs)) from None
-            if not loops <= context.loop_plan.unrolled:
-                context.loop_plan.unrolled |= loops
+            if not loops <= context.lessons.unrolled:
+                context.lessons.unrolled |= loops
                 raise TraceAgain from None
         raise
 

@@ -154,7 +154,7 @@ def _call_numba(context: Context, function: Any, args: Sequence[Any]) -> Any:
             return sequences.Parallel([context.call(range, args, {})], is_optional=True)
         case "literal_unroll", [items]:
             return items
-        case "List", []:
+        case ("List", []) | ("empty_list", [_]):
             return LocalList()
         case "get_num_threads", []:
             return int(function())

@@ -25,7 +25,7 @@ from undertow.frontend.values.traced import (
 )
 from undertow.ir.nodes import Const, Value
 
-_PERCENT_FIELD = re.compile(r"%([dirs]|\d*(?:\.\d+)?[efg])")
+_PERCENT_FIELD = re.compile(r"%(\d*[di]|[rs]|[+ ]?\d*(?:\.\d+)?[efgEG])")
 
 
 @dataclass(eq=False)
@@ -131,9 +131,9 @@ def _percent_formatted(context: Context, template: str, values: Any) -> Text:
         raise Unsupported("a kernel cannot format this string with `%`", "use an f-string")
     parts = [show(context, literals[0])]
     for field, value, literal in zip(fields, given, literals[1:], strict=True):
-        if field in ("d", "i"):
-            value = context.call(int, (value,), {})
-        parts += [show(context, value, field if field[-1] in "efg" else ""), show(context, literal)]
+        if field[-1] in "di":
+            value, field = context.call(int, (value,), {}), f"{field[:-1]}d"
+        parts += [show(context, value, "" if field in "rs" else field), show(context, literal)]
     return _joined(parts, "")
 
 

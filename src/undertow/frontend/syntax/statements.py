@@ -399,6 +399,8 @@ def _loop_without_else(context: Context, node: ast.For | ast.While) -> None:
     if isinstance(node, ast.While):
         test = partial(expressions.condition, context, node.test)
         trace = partial(loops.trace_while, context, node, test)
+        if node in context.lessons.unrolled:
+            return trace()
         return list_loops.trace_changing(context, node, None, trace)
     sequence = comprehensions.sequence_of(context, node)
     if iterate := methods.special(context, sequence, "__iter__"):

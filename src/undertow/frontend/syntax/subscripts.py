@@ -185,7 +185,7 @@ def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any
     if isinstance(base, GrowingList) and isinstance(key, Scalar):
         return Entry(list_items.item(context, base, key), base, key)
     if isinstance(base, GrowingList) and isinstance(key, slice):
-        part = slices.subscript(context, list_items.rows_of(context.b, base), keys)
+        part = slices.subscript(context, list_items.rows_of(context, base), keys)
         return list_items.of_rows(context.b, whole_arrays.copy(context, part), base.form)
     if struct_arrays.is_array(base):
         return struct_arrays.subscript(context, base, keys)
@@ -205,8 +205,11 @@ def _subscript(context: Context, base: Any, keys: list[Any], name: str, key: Any
     if base is np.s_ or base is np.index_exp:
         return key if base is np.s_ else tuple(keys)
     if base is np.r_ or base is np.c_:
-        if any(isinstance(x, slice | str) for x in keys):
-            raise Unsupported("`np.r_` and `np.c_` take only arrays and numbers in a kernel")
+        if any(isinstance(x, str) for x in keys):
+            raise Unsupported("`np.r_` and `np.c_` take no string in a kernel", "use `np.stack`")
+        keys = [
+            _subscript(context, np.mgrid, [x], name, x) if isinstance(x, slice) else x for x in keys
+        ]
         return context.call(np.hstack if base is np.r_ else np.column_stack, (tuple(keys),), {})
     if (base is np.mgrid or base is np.ogrid) and all(isinstance(k, slice) for k in keys):
         ranges = tuple((k.start, k.stop, k.step) for k in keys)

@@ -45,11 +45,21 @@ class OpenLoop:
 
 
 @dataclass
-class LoopPlan:
-    """What earlier traces of a kernel have found that its loops need."""
+class Lessons:
+    """What earlier traces of a kernel have found that its loops and arguments need."""
 
     peeled: set[ast.AST] = field(default_factory=set)  # Their first iteration is traced apart.
     unrolled: set[ast.AST] = field(default_factory=set)  # Their counter must be a constant.
+    # A variable that may be the argument in one of these slots is changed in place.
+    uncopied: set[int] = field(default_factory=set)
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Among the unknowns of a refusal, it asks that `loop` join one of the sets of `Lessons`."""
+
+    loop: ast.AST
+    loops: set[ast.AST]
 
 
 @dataclass(eq=False)
@@ -106,7 +116,7 @@ class Context(ABC):
         self.mutations = 0  # how many changes in place have been traced
         self.maybe_unassigned: set[Cell] = set()  # variables read where they may have no value
         self.loop_types: dict[Hashable, Any] = {}  # what each loop carried when it was last traced
-        self.loop_plan = LoopPlan()
+        self.lessons = Lessons()
         self.counters: dict[Value, tuple[ast.AST, Value]] = {}  # Each has its loop, and the count.
         self.callees: dict[Hashable, Any] = {}
         self.memories: dict[Value, Memory] = {}
@@ -125,7 +135,7 @@ class Context(ABC):
         other = type(self)(builder, self.captures)
         other.site, other.checked, other.callees = site, checked, self.callees
         other.unit_extents, other.strided_arrays = self.unit_extents, self.strided_arrays
-        other.is_matrix, other.loop_plan = self.is_matrix, self.loop_plan
+        other.is_matrix, other.lessons = self.is_matrix, self.lessons
         return other
 
     @abstractmethod

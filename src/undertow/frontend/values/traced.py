@@ -219,6 +219,7 @@ class Memory(Mutable):
         super().__init__([self.staleness])
         self.array, self.name = array, name
         self.holds_a_list = False
+        self.must_not_be_copied = False  # If so, a variable that may hold it is `Chosen`.
         # If this is a copy of one of several parameters, `chosen_param` is that one's position.
         self.chosen_param: Value | None = None
         self.partners: dict[Mutable, None] = {}
@@ -374,7 +375,7 @@ class GrowingList(Scoped):
     spare: int = 0  # The capacity allows for this many more appends outside loops.
     frozen: str | None = None  # It means what it does for a `LocalList`.
     appenders: set[object] = field(default_factory=set)  # the functions that have appended to it
-    is_on_trial: bool = False  # If so, a loop is being traced only to find the type of its items.
+    loop: ast.AST | None = None  # This is being traced only to find the type of its items.
     holds_a_variable: bool = False  # If so, a variable still held a vector that was appended.
     description = "a list that grows in a loop"
 

@@ -12,7 +12,7 @@ from undertow.language.numpy.primitives import (
     as_tuple,
     flat_unless,
     generate,
-    is_list,
+    is_tuple,
     item,
     replaced,
 )
@@ -52,11 +52,11 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
 
 
 def _depth(blocks: Any) -> Any:
-    return 1 + _depth(blocks[0]) if is_list(blocks) else 0
+    return 1 + _depth(blocks[0]) if is_tuple(blocks) else 0
 
 
 def _rank(blocks: Any) -> Any:
-    return max([_rank(x) for x in blocks]) if is_list(blocks) else np.ndim(blocks)
+    return max([_rank(x) for x in blocks]) if is_tuple(blocks) else np.ndim(blocks)
 
 
 def _joined(blocks: Any, depth: int, rank: int) -> Any:
@@ -94,7 +94,7 @@ def toeplitz(c: Any, r: Any = None) -> Any:
 
 @implements("np.piecewise")
 def piecewise(x: Any, condlist: Any, funclist: Any) -> Any:
-    masks = list(condlist) if is_list(condlist) else list(as_tuple(condlist))
+    masks = as_tuple(condlist)
     masks = [as_array(np.atleast_1d(mask)) != 0 for mask in masks]
     if len(funclist) == len(masks) + 1:
         masks = [*masks, ~np.any(masks, 0)]

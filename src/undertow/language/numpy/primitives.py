@@ -48,7 +48,9 @@ fortran = _primitive("fortran")
 # The results of these are known when compiling.
 # `whole_array(a)` returns `a` if it shows the whole of an array in order, and otherwise None.
 whole_array = _primitive("whole_array")
+# `share_array(a, b)` tells whether they may be views of one array, and `same_array` if they must.
 share_array = _primitive("share_array")
+same_array = _primitive("same_array")
 # `is_small(x, rows)` tells whether `x` serves as a vector or matrix with at most so many rows.
 is_small = _primitive("is_small")
 is_tuple = _primitive("is_tuple")

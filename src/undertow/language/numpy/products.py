@@ -29,6 +29,7 @@ from undertow.language.numpy.primitives import (
     put,
     real_dtype,
     require_equal,
+    same_array,
     share_array,
     stretch,
     whole_array,
@@ -169,7 +170,7 @@ def _product_by_blas(a: Any, b: Any, dtype: Any) -> Any:
     (left, flip_a), (right, flip_b) = _for_blas(a, dtype), _for_blas(b, dtype)
     if not share_array(left, right):
         _gemm(left, right, result, flip_a=flip_a, flip_b=flip_b)
-    elif flip_a != flip_b:
+    elif flip_a != flip_b and same_array(left, right):
         _gram(left, result, flip=flip_a)
     else:  # The arrays of a call must be distinct.
         _gemm(left, copied(right, dtype), result, flip_a=flip_a, flip_b=flip_b)

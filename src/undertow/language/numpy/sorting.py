@@ -12,6 +12,7 @@ from undertow.language.numpy.primitives import (
     Shape,
     add_to,
     as_array,
+    constant,
     copied,
     flat_unless,
     float_dtype,
@@ -24,6 +25,7 @@ from undertow.language.numpy.primitives import (
     one_axis,
     put,
     removed,
+    some_axes,
 )
 
 _LEAST_FOR_NUMPY = 1000  # An array with fewer elements is not worth a call of Python.
@@ -204,7 +206,9 @@ def partition(a: Any, kth: Any, axis: Any = -1) -> Any:
 
 
 @implements("np.median")
-def median(a: Any, axis: Any = None) -> Any:
+def median(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    if constant(keepdims):
+        return np.expand_dims(median(a, axis), some_axes(axis, np.ndim(a)))
     a, axis = flat_unless(a, axis)
     n, dtype, ordered = a.shape[axis], float_dtype(a.dtype), sort(a, axis)
     require(n > 0, ValueError, "an empty array has no median")

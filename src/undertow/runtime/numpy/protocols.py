@@ -177,7 +177,10 @@ def _needs_launch(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 def _launch(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Returns NotImplemented if no definition takes these arguments."""
-    if not (found := find_definition(f)):
+    # A function among the arguments of `piecewise` could capture what a launch would not see.
+    if f is np.piecewise or not (found := find_definition(f)):
+        return NotImplemented
+    if any(isinstance(x, slice) for x in (*args, *kwargs.values())):
         return NotImplemented
     definition, first = found
     try:
