@@ -15,7 +15,7 @@ from undertow.runtime.memory.storage import Span, ValueNeeded
 from undertow.transforms import trees
 from undertow.transforms.arguments import is_numeric, name_of, parameter_name
 from undertow.transforms.recorded_function import RecordedFunction
-from undertow.transforms.tracing.batching import BatchMemory
+from undertow.transforms.tracing.batching import BatchMemory, batched_buffers
 from undertow.transforms.tracing.calls import is_array
 from undertow.transforms.tracing.current import current_recorder
 from undertow.transforms.tracing.pruning import optimised, without_dead_launches
@@ -166,7 +166,7 @@ class _Call:
 
     def run(self, trace: Trace, out_axes: Any) -> Any:
         is_written = self._check_writes(trace)
-        memory = BatchMemory(trace, self._size, trace.inputs)
+        memory = BatchMemory(trace, self._size, batched_buffers(trace, trace.inputs))
         try:
             memory.replay(self._inputs)
         finally:

@@ -148,9 +148,12 @@ class Template:
         self._skeleton = self._visit(tree, is_hole, taken)
 
     def _visit(self, tree: Any, is_hole: Callable[[Any], bool], taken: list[Any]) -> Any:
-        if type(tree) is tuple:  # The usual container takes a shorter way.
+        if type(tree) is tuple:  # The usual containers take a shorter way.
             self.key += tuple, len(tree)
             return tuple([self._visit(x, is_hole, taken) for x in tree])
+        if type(tree) is dict:
+            self.key += dict, tuple(tree)
+            return {name: self._visit(x, is_hole, taken) for name, x in tree.items()}
         if not isinstance(tree, (tuple, list, dict)) and is_hole(tree):
             taken.append(tree)
             self.key.append(_HOLE)

@@ -1,42 +1,28 @@
 """Runs the trace of one sample on a whole batch, with one launch for each of its launches."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from undertow.ir.types import U8
 from undertow.runtime.array import copying, indexing
 from undertow.runtime.array.host_array import stack
 from undertow.runtime.launch.dispatch import launch
-from undertow.runtime.memory.layout import dense, strided
+from undertow.runtime.memory.layout import Role, dense, strided
 from undertow.runtime.memory.storage import Span
 from undertow.transforms.tracing.current import current_recorder
 from undertow.transforms.tracing.replaying import Memory
 from undertow.transforms.tracing.trace import Buffer, Callback, Launch, Trace, View
 
 
-def run_batch(trace: Trace, inputs: Sequence[Span], is_mapped: Sequence[bool]) -> list[Span]:
-    """Runs a trace that writes none of its inputs. A batch is on axis 0."""
-    size = inputs[list(is_mapped).index(True)].shape[0]
-    memory = BatchMemory(trace, size, list(itertools.compress(trace.inputs, is_mapped)))
-    pairs = zip(inputs, trace.inputs, strict=True)
-    memory.replay(
-        [x if x.layout.dense or b not in trace.last_uses else copying.copy(x) for x, b in pairs]
-    )
-    return [memory.result(view) for view in trace.outputs]
-
-
 class BatchMemory(Memory):
     """The memory of a batch. A buffer in `batched` has a part for each of `size` samples.
 
-    Those are the `mapped` inputs, and all that depends on them. The others are the same for all
-    samples, so the launches that write them are made unchanged.
+    The others are the same for all samples, so the launches that write them are made unchanged.
     """
 
-    def __init__(self, trace: Trace, size: int, mapped: Sequence[Buffer]) -> None:
+    def __init__(self, trace: Trace, size: int, batched: set[Buffer]) -> None:
         super().__init__(trace.written)
-        self._trace, self._size = trace, size
-        self.batched = _batched_buffers(trace, mapped)
+        self._trace, self._size, self.batched = trace, size, batched
         self._strides: dict[Buffer, int] = {}  # These are the bytes from one part to the next.
 
     def __missing__(self, buffer: Buffer) -> Span:
@@ -55,13 +41,14 @@ class BatchMemory(Memory):
         if buffer in self.batched:
             self._strides[buffer] = span.layout.strides[0] * span.layout.dtype.size
 
-    def samples(self, view: View) -> Span:
+    def samples(self, view: View, role: Role = "array") -> Span:
         """Returns `view` in all samples, along a new first axis."""
-        span, layout = self.span(view), view.layout
+        start, layout = self[view.buffer], view.layout
         stride, remainder = divmod(self._strides.get(view.buffer, 0), layout.dtype.size)
         assert not remainder, "a buffer holds whole elements"
-        shape, strides = (self._size, *layout.shape), (stride, *layout.strides)
-        return span.seen_as(strided(layout.dtype, shape, strides))
+        every = strided(layout.dtype, (self._size, *layout.shape), (stride, *layout.strides), role)
+        address = start.address + view.offset
+        return Span(start.storage, address, every, True, start.source, start.is_promised)
 
     def result(self, view: View) -> Span:
         """As `samples`, but no two of them share memory."""
@@ -95,12 +82,9 @@ class BatchMemory(Memory):
         for k, slot in enumerate(slots):
             if type(slot) is View and slot.buffer in self.batched:
                 positions.append(k)
-                slots[k] = span = self.samples(slot)
-                if not slot.layout.shape or slot.layout.role != "array":  # It may go to a GPU.
-                    layout = span.layout
-                    slots[k] = span.seen_as(
-                        strided(layout.dtype, layout.shape, layout.strides, "value")
-                    )
+                # A launch on a GPU takes values from the host, but not arrays.
+                is_array = slot.layout.shape and slot.layout.role == "array"
+                slots[k] = self.samples(slot, "array" if is_array else "value")
             elif type(slot) is View:
                 slots[k] = self.span(slot)
         launch(step.program.batched(tuple(positions)), slots)
@@ -116,7 +100,7 @@ class BatchMemory(Memory):
                 copying.assign(indexing.view(self.samples(view), (k,)), result)
 
 
-def _batched_buffers(trace: Trace, mapped: Sequence[Buffer]) -> set[Buffer]:
+def batched_buffers(trace: Trace, mapped: Iterable[Buffer]) -> set[Buffer]:
     """Returns the buffers that differ between samples, or are written together with such."""
     pending, writes_beside = list(mapped), defaultdict[Buffer, list[list[Buffer]]](list)
     for step in trace.steps:
