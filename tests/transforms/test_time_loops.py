@@ -173,3 +173,18 @@ def test_a_large_tape_of_stages_gives_way_to_one_state_for_each_step(monkeypatch
     np.testing.assert_allclose(stepped.sum(), (ahead - behind) / 2e-6, rtol=1e-7)
     np.testing.assert_allclose(stepped, taped, rtol=1e-12)
     assert states <= 31 * x.nbytes < tape / 3
+
+
+def test_a_small_triangular_nest_is_one_launch():
+    def factorise(a):
+        for i in range(len(a)):
+            for j in range(i):
+                a[i, j] -= a[i, :j] @ a[:j, j]
+        return (a * a).sum()
+
+    a, v = np.random.default_rng(0).uniform(0, 0.1, (2, 90, 90))
+    with ut.profile() as profile:
+        slope = np.vdot(ut.grad(ut.kernel(factorise))(a), v)
+    difference = (factorise(a + 1e-6 * v) - factorise(a - 1e-6 * v)) / 2e-6
+    np.testing.assert_allclose(slope, difference, rtol=1e-6)
+    assert {row.launches for row in profile.rows if row.kernel == "factorise"} == {1}

@@ -77,8 +77,11 @@ def count_steps(block: Block, known: Mapping[Value, object], guess: float) -> fl
             )
         elif op.code == "if":
             total += max(count_steps(arm, known, guess) for arm in op.blocks)
-        elif op.blocks and (each := count_steps(op.body, known, guess)):
+        elif op.blocks and "parallel" in codes_in(op):
             trips = evaluate(op.args[0], known) if op.code == "for" else None
+            # The middle iteration stands for all, since inner counts may depend on the counter.
+            inside = {**known, op.body.params[0]: trips // 2} if trips else known
+            each = count_steps(op.body, inside, guess)
             total += each * (guess if trips is None else max(trips, 1))
     return total
 

@@ -16,6 +16,7 @@ from undertow.ir.nodes import (
     is_separate_call,
     per_function,
 )
+from undertow.ir.operations import ACCESSES
 from undertow.passes.loops import stages
 from undertow.passes.loops.stages import Stage
 from undertow.runtime.array import copying
@@ -32,7 +33,7 @@ def history_bytes(program: Program, slots: Slots, guess: float) -> float:
     """Estimates the bytes of one state for each step. An unknown count is taken as `guess`."""
     function, known = program.function, _known(program, slots)
     steps = stages.count_steps(function.body, known, guess)
-    sizes = (_bytes(array, program, known) for array in _states(function))
+    sizes = (_bytes_read(array, program, known) for array in _states(function))
     return steps * max(sizes, default=8) if steps > 1 else 0
 
 
@@ -55,6 +56,28 @@ def saves_far_less(program: Program, slots: Slots, saved: Sequence[Layout]) -> b
 def _known(program: Program, slots: Slots) -> dict[Value, Any]:
     pairs = zip(program.function.params, slots, strict=True)
     return {param: slot.shape if param.is_array else slot for param, slot in pairs}
+
+
+def _bytes_read(array: Value, program: Program, known: dict[Value, Any]) -> int:
+    """Returns the size of what one loop reads of an array, which may be a row or a column."""
+    size, slices = _bytes(array, program, known), _fixed_axes(program.function, array)
+    if array.op or not size:
+        return size
+    return max((size // math.prod(known[array][k] for k in axes) for axes in slices), default=size)
+
+
+@per_function
+def _fixed_axes(function: Function, array: Value) -> set[tuple[int, ...]]:
+    """Returns, for each read of an array in a parallel loop, the axes that stay fixed there."""
+    nest, found = Nest(function.body), set[tuple[int, ...]]()
+    for op in nest.uses[array]:
+        loop = next((each for each in nest.loops(op) if each.code == "parallel"), None)
+        if op.code not in ACCESSES:
+            found.add(())
+        elif loop and op.code == "load":
+            axes = enumerate(zip(op.indices, array.shape, strict=True))
+            found.add(tuple(k for k, (i, n) in axes if not (n or nest.is_defined_in(i, loop))))
+    return found
 
 
 def _bytes(array: Value, program: Program, known: dict[Value, Any]) -> int:
