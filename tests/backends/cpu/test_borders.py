@@ -22,7 +22,7 @@ def spread(x, out):
 def test_colliding_borders_are_summed_whatever_the_tasks(monkeypatch, threads):
     for module in parallel_loops, sharing:
         monkeypatch.setattr(module, "GRAIN", 1)
-    for shape in (1, 1), (2, 40), (17, 40), (23, 40), (700, 40):
+    for shape in (1, 1), (2, 40), (31, 40), (43, 40), (700, 40):
         x = np.random.default_rng(0).integers(9, size=shape).astype(float)
         expected = np.roll(x, (1, -1), (0, 1)) + 2 * np.roll(x, (-1, -1), (0, 1))
         np.add.at(expected, np.minimum(np.arange(len(x)) + 2, len(x) - 1), 3 * x)

@@ -31,7 +31,7 @@ from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 
 _UNKNOWN_TRIPS = 16
-_LONG_SLICE = 16  # A slice of this many elements fills a register, and can be transposed.
+_LONG_SLICE = 64  # A slice of this many bytes fills a register, and can be transposed.
 _SMALL_SLICE = 64  # A slice of at most this many elements is copied even if it may not be used.
 _MOST_BYTES = 256 << 10  # No larger slice is copied.
 
@@ -96,7 +96,7 @@ def _slice(
     is_small = ranges.nonnegative(-size + _SMALL_SLICE)
     runs = sum((_runs(dependence, path, is_small) for path in paths), Polynomial.of(0))
     is_dense = contiguities.get(array, "dense") == "dense" and array.dtype.size >= 4
-    is_transposed = is_dense and ranges.nonnegative(size - _LONG_SLICE)
+    is_transposed = is_dense and ranges.nonnegative(size * array.dtype.size - _LONG_SLICE)
     reuse = next((n for n in (16, 2) if ranges.nonnegative(runs - size * n)), 0)
     if reuse or (is_transposed and ranges.nonnegative(runs * 2 - size)):
         return Slice(array, leading, accesses, span, is_transposed, reuse)

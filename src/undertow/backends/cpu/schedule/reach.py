@@ -56,6 +56,8 @@ def _near_counter(ranges: Ranges, indices: Sequence[Value], loop: Op, axis: int)
     if not others and not any(ranges.nest.is_defined_in(atom, loop) for atom in first.atoms()):
         return Reach(0)
     for radius in _RADII:
+        if not ranges.nonnegative(count - 10 * radius):  # Two tasks and their seams must fit.
+            break
         if all(ranges.nonnegative(sign + radius) for p in offsets for sign in (p, -p)):
             return Reach(2 * radius, bool(periods))
     return None
