@@ -30,6 +30,7 @@ _SIZES = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, *(4**n for n in
 # stays in a register, and an accumulate does not.
 _CARRIED_CYCLES, _ACCUMULATED_CYCLES = 2.0, 4.0
 _LEAST_GAIN = 1.0
+_TRIANGLE = 3.0  # A triangular nest does half the products, and a tile must mask the other half.
 _LEFT_IN_BLOCK = 3.0  # A sum that stays in a blocked loop takes this many times as long as it did.
 _UNIT = Polynomial.of(1)
 _COPY_CYCLES = 3.0  # This is for a vector.
@@ -167,7 +168,7 @@ class Planner:
             is_transposed = operand is not broadcast and counter not in moving[-1].slopes
             each = copies * each / lanes + _TRANSPOSE_CYCLES * is_transposed
             cycles += elements * each / self.repeats(c.root, depths[operand])
-        gain = _usual_cycles(term) * prod(sizes.values()) / lanes / 2**c.triangles / cycles
+        gain = _usual_cycles(term) * prod(sizes.values()) / lanes / _TRIANGLE**c.triangles / cycles
         groups = rows, columns, steps, batches
         size = sizes[counter]
         fills = (
