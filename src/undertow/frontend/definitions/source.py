@@ -119,6 +119,24 @@ def sums(node: Definition) -> set[str]:
     return {name for name in started if not others[name]}
 
 
+@functools.lru_cache(maxsize=4096)
+def changed_under_another_name(node: Definition) -> set[str]:
+    """Returns the variables whose value may be changed in place, other than by `name += ...` alone.
+
+    Each is subscripted, shared with an updated variable, or passed to a call made for its effect.
+    """
+    known = facts(node)
+    found = set(known.changed)
+    for part in ast.walk(node):
+        match part:
+            case ast.Assign([ast.Name(other)], ast.Name(name)):
+                if {name, other} & {*known.updated, *known.changed}:
+                    found.add(name)
+            case ast.Expr(ast.Call(ast.Name(function), args)) if function != "print":
+                found.update(x.id for x in args if isinstance(x, ast.Name))
+    return found
+
+
 def _set_to_zero(node: ast.AST) -> list[str]:
     match node:
         case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):

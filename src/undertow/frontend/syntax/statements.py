@@ -22,6 +22,7 @@ from undertow.frontend.definitions.builtin import meaning_of
 from undertow.frontend.definitions.source import (
     LOOP_BODY,
     always_exits,
+    changed_under_another_name,
     facts,
     imported_name,
     jumps,
@@ -267,7 +268,8 @@ def _makes_array(context: Context, name: str, source: ast.expr) -> bool:
     is_first = isinstance(frame.variables[name].value, Unassigned)
     match source:
         case ast.Call(ast.Name() | ast.Attribute(ast.Name(), "array" | "asarray") as function):
-            if is_first and facts(frame.node).bound[name] == 1 and not frame.is_library:
+            is_only = is_first and facts(frame.node).bound[name] == 1
+            if is_only and not frame.is_library and name in changed_under_another_name(frame.node):
                 return meaning_of(context.evaluate(function)) in ("array", "numpy_asarray")
     return False
 
