@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from undertow.frontend.arrays import access, whole_arrays
-from undertow.frontend.control import list_loops, loops
+from undertow.frontend.control import list_loops, loops, serial_loop
 from undertow.frontend.control.branches import LONGEST_CHAIN, branch, first_true
 from undertow.frontend.control.merging import give_name
 from undertow.frontend.control.parallel import trace_parallel
@@ -101,7 +101,7 @@ def unless_jumped(context: Context, rest: Callable[[], None], needed: bool = Tru
     """Traces `rest` for the paths that are still running."""
 
     def resumed() -> None:
-        loops.resume(context)
+        serial_loop.resume(context)
         rest()
 
     if needed:

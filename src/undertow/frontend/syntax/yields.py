@@ -15,7 +15,7 @@ import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from undertow.frontend.control import loops
+from undertow.frontend.control import serial_loop
 from undertow.frontend.control.retracing import is_read_outside
 from undertow.frontend.control.sequences import Generator
 from undertow.frontend.definitions.func import Func
@@ -68,7 +68,7 @@ def trace_loop(context: Context, node: ast.For, generator: Generator) -> None:
             context.write(frame.no_break, no_break)
         context.write(frame.returned, returned)
         context.write(frame.result, result)
-        loops.after_loop(context)
+        serial_loop.after_loop(context)
 
 
 class _Body:
