@@ -378,3 +378,21 @@ def test_a_large_nest_is_unrolled_whole_only_if_it_must_be(needs_constant):
     spread(x, expected)
     np.testing.assert_allclose(found, expected)
     assert ("for " in ut.kernel(spread).inspect(x, found, stage="ir")) != needs_constant
+
+
+@pytest.mark.parametrize("kind", ["power", "shift", "product"])
+def test_a_large_nest_keeps_the_values_of_python_integers(kind):
+    def series(x):
+        w = np.array([x[0], x[1], x[2], x[0] * x[1]])
+        total, product = 0.0, 1 if kind == "product" else 1.0
+        for i in range(4):
+            for j in range(4):
+                for k in range(4):
+                    product *= 3
+                    power = 2**-i + 10 ** (9 * i) if kind == "power" else 0
+                    shifted = 1 << 30 * i if kind == "shift" else 0
+                    total += w[i] * w[j] * w[k] * (power + shifted + product * 1e-9)
+        return total
+
+    x = np.array([0.5, 1.5, 2.0])
+    np.testing.assert_allclose(ut.kernel(series)(x), series(x))

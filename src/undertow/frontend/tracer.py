@@ -40,7 +40,7 @@ from undertow.frontend.values.traced import (
 from undertow.frontend.values.windows import StridedArrays, UnitExtents
 from undertow.ir.builder import Builder
 from undertow.ir.nodes import Function, Value, const
-from undertow.ir.types import DType
+from undertow.ir.types import I64, DType
 
 
 class Tracer(Context):
@@ -117,13 +117,20 @@ def trace(func: Func, signature: Signature, captured: Sequence[Any] | None = Non
         tracer.sites = separate.CallSites(sites.repeated, builders=builders)
         tracer.lessons, tracer.may_keep_nests = lessons, may_keep_nests
         try:
-            return _trace(tracer, func, signature, captured)
+            traced = _trace(tracer, func, signature, captured)
+            if not (tracer.has_kept_nest and _has_integer_power(traced.function)):
+                return traced
         except TraceAgain:
-            pass
+            continue
         except Exception:
             if not tracer.has_kept_nest:
                 raise
-            may_keep_nests = False
+        may_keep_nests = False
+
+
+def _has_integer_power(function: Function) -> bool:
+    """Such powers as `2**-i` and `1 << 8 * i` have Python's value only if `i` is a constant."""
+    return any(op.code in ("ipow", "shl") and op.result.dtype is I64 for op in function.body.walk())
 
 
 def _trace(

@@ -43,9 +43,8 @@ def is_worth_unrolling(context: Context, node: ast.For, items: Items) -> bool:
     if count <= 32 and any(isinstance(value, tuple) for value in held):
         return True
     if context.may_keep_nests and _is_large_nest(node, count, context.unrolled):
-        if not any(
-            isinstance(_peek(context, root), Tensor) for root in inside.changed if root in indexed
-        ):
+        changed = (_peek(context, root) for root in inside.changed if root in indexed)
+        if not (any(isinstance(x, Tensor) for x in changed) or _carries_integer(context, node)):
             context.has_kept_nest = True
             return False
     copies = count * context.unrolled
@@ -60,6 +59,15 @@ def _peek(context: Context, name: str) -> Any:
     """Returns what `name` is bound to, without the checks that reading it would make."""
     cell = context.frame.find(name)
     return cell.value if cell else context.captures.variable(context.frame.func.py_func, name)
+
+
+def _carries_integer(context: Context, node: ast.For) -> bool:
+    """Whether the nest changes a Python integer, which has no limit on its size if unrolled."""
+    inside = facts(node)
+    loops = (loop for loop in (node, *inside.loops) if isinstance(loop, ast.For))
+    counters = {name for loop in loops for name in names_in(loop.target)}
+    assigned = {*inside.bound, *inside.updated} - counters
+    return any(type(_peek(context, name)) is int for name in assigned)
 
 
 def _literal_count(loop: ast.AST) -> int | None:
