@@ -74,6 +74,10 @@ def _is_scratch(array: Value) -> bool:
     return array.op is not None and array.op.code in ALLOCATIONS
 
 
+def _raises_index_error(op: Op) -> bool:
+    return op.code == "index" and op.attr.failure.error is IndexError
+
+
 class _Group:
     """One operation of a block, or the loops that will become one, with all that they use."""
 
@@ -90,7 +94,7 @@ class _Group:
         self.may_stop = any(map(may_stop_or_print, ops))
         observable = [op for op in ops if is_observable(op)]
         self.is_observable = bool(observable)
-        self.only_tests_indices = all(op.code == "index" for op in observable)
+        self.only_tests_indices = all(map(_raises_index_error, observable))
 
     @cached_property
     def depth(self) -> int:
