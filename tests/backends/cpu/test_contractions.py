@@ -135,7 +135,7 @@ def test_causal_attention():
     def reference(q, k, v):
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1)
 
-    check(attend, reference, normal(*[(3, 120, 48)] * 3), (3, 120, 48), 2)
+    check(attend, reference, normal(*[(2, 190, 64)] * 3), (2, 190, 64), 2)
 
 
 @ut.kernel
