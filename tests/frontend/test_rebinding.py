@@ -192,6 +192,23 @@ def test_arrays_that_shrink(u, m, steps):
     return u, m, kept, last, len(u)
 
 
+@agrees(*STEPS)
+def test_vectors_that_change_their_length(u, v, steps):
+    prices, counts, row = u[0] * np.arange(9.0), np.arange(8), np.ones(1)
+    for k in range(steps):
+        prices = np.maximum(prices[1:] - v[k] * prices[:-1], -1)
+        counts = counts[1:] + counts[:-1]
+        row = np.append(row, 0) + v[k] * np.append(0, row)
+    return prices, counts, row
+
+
+@agrees((X, 0), (X, 5))
+def test_an_array_that_is_joined_to_itself(u, steps):
+    for _ in range(steps):
+        u = np.concatenate([u, -u])
+    return u
+
+
 def test_a_gradient_through_an_array_that_shrinks():
     @ut.kernel
     def bezier(points, t):

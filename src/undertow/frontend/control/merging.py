@@ -275,6 +275,15 @@ def is_conflict(form: Any, a: Any, b: Any) -> bool:
     return type(form) is Unusable and not any(isinstance(side, Unusable) for side in (a, b))
 
 
+def as_buffer(form: Any, name: str) -> Buffer | None:
+    """Returns the form of an array that can hold a vector, a matrix or a small array."""
+    if _is_a(form, View):
+        return Buffer.like(form.like)
+    if _is_a(form, Tensor) and isinstance(items := form.parts[0], Node) and items.parts:
+        return Buffer(name, Hole.of(items.parts[0]).kind.dtype, len(form.like.shape), 0)
+    return None
+
+
 def _join_arrays(a: Any, b: Any) -> Buffer | Unusable | None:
     """Returns the form of the array `a`, joined with another array, a vector or a matrix."""
     if not (isinstance(a, Buffer) or _is_a(a, View)):

@@ -142,7 +142,8 @@ def _operations_on(extent: Value, params: Sequence[Value]) -> set[str]:
         if not (op and op.code in SCALAR):
             return {"param"} if value in params else set()
         found = set[str]().union(*map(codes, op.args))
-        return found and found | {op.code}
+        is_doubled = op.code == "add" and op.args[0] is op.args[1]
+        return found and found | {"mul" if is_doubled else op.code}
 
     return codes(extent)
 

@@ -270,13 +270,20 @@ class SerialLoop:
         return bool(before == self._summary(mutated))
 
     def _join(self, cell: Cell, first: Any, last: Any, own: frozenset[Value] = frozenset()) -> Any:
-        """If the first iteration changes a variable's type, its refusal asks for peeling."""
-        form = join_in(cell, first, last, self.start, own)
-        if merging.is_conflict(form, first, last):
-            return Unusable(
-                form.reason, form.hint, (Request(self.node, self.context.lessons.peeled),)
-            )
-        return form
+        """If an iteration changes a variable's type, its refusal asks for peeling.
+
+        If that does not help a vector or a matrix, it asks that the variable be carried as an array.
+        """
+        form, lessons = join_in(cell, first, last, self.start, own), self.context.lessons
+        if not merging.is_conflict(form, first, last):
+            return form
+        requests = [Request(self.node, lessons.peeled)]
+        if buffer := merging.as_buffer(first, cell.name):
+            if self.node in lessons.resized:
+                if isinstance(joined := join(buffer, last, self.start), merging.Buffer):
+                    return joined
+            requests.append(Request(self.node, lessons.resized))
+        return Unusable(form.reason, form.hint, tuple(requests))
 
     def _must_be_carried(self, cell: Cell, loop: OpenLoop, changes: Changes) -> bool:
         """Returns whether a variable that is new in the loop may be read after later iterations."""

@@ -50,6 +50,7 @@ class Lessons:
 
     peeled: set[ast.AST] = field(default_factory=set)  # Their first iteration is traced apart.
     unrolled: set[ast.AST] = field(default_factory=set)  # Their counter must be a constant.
+    resized: set[ast.AST] = field(default_factory=set)  # They change the length of a vector.
     # A variable that may be the argument in one of these slots is changed in place.
     uncopied: set[int] = field(default_factory=set)
 
