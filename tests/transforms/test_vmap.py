@@ -134,6 +134,19 @@ def test_nested_maps_with_a_differentiated_unmapped_argument(backend):
     assert_allclose(dw, 2 * ws * xs.sum(0))
 
 
+@pytest.mark.parametrize("backend", ["cpu", "python", "cuda-sim"])
+def test_a_kernel_that_reads_only_the_shape_of_a_mapped_array(backend):
+    @ut.kernel
+    def mean_weight(x, w):
+        return np.sum(w) / len(x)
+
+    xs, w = uniform(3, 5), uniform(4)
+    scaled = ut.vmap(lambda x, w: x * mean_weight(x, w), (0, None))
+    with ut.config(backend=backend):
+        assert_allclose(scaled(xs, w), xs * w.sum() / 5)
+        assert_allclose(ut.grad(lambda w: ut.sum(scaled(xs, w)))(w), np.full(4, xs.sum() / 5))
+
+
 @pytest.mark.parametrize("axis", [0, 1, -1])
 @pytest.mark.parametrize("part", [np.s_[...], np.s_[::-1], np.s_[::2, 1:]])
 def test_a_mapped_argument_is_written_in_place(axis, part):
