@@ -33,6 +33,7 @@ ARGUMENTS = {
     "c": 0.7,
 }
 sp, normal, ndimage = scipy.special, scipy.stats.norm, scipy.ndimage
+P, signal = np.polynomial, scipy.signal
 distance, windows = scipy.spatial.distance, np.lib.stride_tricks.sliding_window_view
 
 CREATION = [
@@ -141,9 +142,33 @@ REDUCTIONS = [
         distance.cdist(a, a),
         distance.cdist(a, b.T, "cityblock"),
     ),
-    lambda a, b: [scipy.signal.convolve2d(a, b[:2, :3], m, "symm") for m in ("full", "same")],
+    lambda a, b: [signal.convolve2d(a, b[:2, :3], m, "symm") for m in ("full", "same")],
     lambda a, b: (ndimage.convolve(a, b[:2, :3]), ndimage.correlate(a, b[:2, :3], mode="wrap")),
     lambda a, c: (ndimage.gaussian_filter(a, (c, 0)), ndimage.laplace(a, mode="constant", cval=1)),
+    lambda a: (np.nanprod(np.where(a > 1, np.nan, a), 0), np.ediff1d(a)),
+    lambda y: [f(np.where(abs(y) > 0.5, y * np.inf, y)) for f in (np.isposinf, np.isneginf)],
+]
+MODES = "full", "same", "valid"
+SIGNALS = [
+    lambda a, b: [signal.convolve(a, b[:2, :3], mode) for mode in MODES],
+    lambda x, v: [signal.correlate(x, v[:4], mode) for mode in MODES],
+    lambda x, v: [signal.convolve(v, x, "same", method) for method in ("direct", "fft")],
+    lambda a, b: [signal.fftconvolve(a, b[:2, :3], mode) for mode in MODES],
+    lambda a, b: [signal.correlate2d(a, b[:2, :3], mode, "wrap") for mode in MODES],
+    lambda a, x, v: (signal.lfilter(v, x[:3] + 1, a), signal.lfilter(v[:2], x[:1], a, 0)),
+    lambda t: (ndimage.sobel(t, 1), ndimage.uniform_filter(t, (2, 1, 3), mode="nearest")),
+    lambda a, v: (ndimage.convolve1d(a, v[:4], 0), ndimage.correlate1d(a, v[:2], mode="mirror")),
+    lambda a, c: (ndimage.gaussian_filter1d(a, c, 0), ndimage.uniform_filter1d(a, 4)),
+]
+OTHERS = [
+    lambda v, a: (P.chebyshev.chebval(a, v), P.legendre.legval(a, v), P.polynomial.polyval(a, v)),
+    lambda v, i: (np.polyder(v), np.polyder(i, 2), np.polyder(v[:2], 3), np.diagflat(v, 1)),
+    lambda a, y: (np.resize(y, (3, 4)), np.compress(y > 0, a, 1), np.extract(a > 0, a)),
+    lambda a, i, y: (np.choose(i % 5, a), np.choose(i % 2, [y, 2 * a]), np.lexsort((y, i))),
+    lambda x, c, n: (sp.ndtri(x), normal.ppf(x, 1, c), np.geomspace(c, 30, n)),
+    lambda a: (distance.squareform(a[0, :6]), distance.squareform(distance.cdist(a, a))),
+    lambda a, v: (scipy.linalg.pinv(a), scipy.linalg.circulant(v), np.linalg.matrix_rank(a.T @ a)),
+    lambda s, a: (scipy.linalg.eigvalsh(a[:, :5], s), scipy.linalg.eigh(a[:, 2:], s)[1] ** 2),
 ]
 ORDER = [
     lambda a, i: (np.sort(a), np.sort(a, 0), np.sort(a, None), np.argsort(i, kind="stable")),
@@ -243,6 +268,8 @@ _GROUPS = {
     "elementwise": ELEMENTWISE,
     "shapes": SHAPES,
     "reductions": REDUCTIONS,
+    "signals": SIGNALS,
+    "others": OTHERS,
     "order": ORDER,
     "products": PRODUCTS,
     "linalg": LINALG,

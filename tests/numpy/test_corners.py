@@ -258,6 +258,27 @@ def test_under_jit():
         assert_allclose(running(a), np.cumsum(a, 0) + np.argsort(a))
 
 
+def test_put_and_putmask():
+    def edited(a, values):
+        a = a.copy()
+        np.put(a.T, [0, -1, 5, 0], values[:3])
+        np.putmask(a, a < 0, values)
+        np.putmask(a[1], a[1] > 1, 7)
+        return a
+
+    values = np.arange(1.0, 6.0)
+    assert_array_equal(ut.kernel(edited)(A, values), edited(A, values))
+    slopes = ut.grad(lambda values: ut.sum(ut.kernel(edited)(A, values / 9)))(values)
+    counts = [np.sum(edited(A, values / 9) == value / 9) for value in values]
+    assert_allclose(slopes, np.array(counts) / 9)
+
+
+def test_the_normal_quantile_in_its_tails_and_at_its_centre():
+    small = 10.0 ** -np.linspace(0.4, 300, 200)
+    p = np.concatenate([small, 1 - small, 0.5 + small[:12], [0, -1, np.nan]])
+    assert_allclose(ut.kernel(lambda p: scipy.special.ndtri(p))(p), scipy.special.ndtri(p), 2e-14)
+
+
 def test_the_manuals_table_is_what_is_defined():
     page = (Path(__file__).parents[2] / "docs/numpy.md").read_text("utf-8")
     table = page.partition("## Functions")[2].partition("\n## ")[0]

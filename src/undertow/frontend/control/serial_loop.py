@@ -272,7 +272,7 @@ class SerialLoop:
     def _join(self, cell: Cell, first: Any, last: Any, own: frozenset[Value] = frozenset()) -> Any:
         """If an iteration changes a variable's type, its refusal asks for peeling.
 
-        If that does not help a vector or a matrix, it asks that the variable be carried as an array.
+        If that does not help a vector or a matrix, it asks that it be carried as an array.
         """
         form, lessons = join_in(cell, first, last, self.start, own), self.context.lessons
         if not merging.is_conflict(form, first, last):

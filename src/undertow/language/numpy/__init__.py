@@ -15,8 +15,8 @@ Definition = Callable[..., Any]
 Defined = TypeVar("Defined", bound=Definition)
 
 _SOURCES = """banded calculus contractions creation decompositions derived_linalg distances editing
-elementwise factorisations filters floats fourier integers least_squares norms order products
-reductions shapes solvers sorting special statistics""".split()
+elementwise factorisations filters floats fourier integers least_squares norms order polynomials
+products reductions shapes solvers sorting special statistics""".split()
 _NAMESPACES = {
     "numpy": "np",
     "numpy.linalg": "np.linalg",
@@ -25,7 +25,10 @@ _NAMESPACES = {
     "cmath": "cmath",
     "scipy.fft": "np.fft",
     "numpy.lib.stride_tricks": "np.lib.stride_tricks",
-    "numpy.polynomial.legendre": "np.polynomial.legendre",
+    **{
+        f"numpy.polynomial.{name}": f"np.polynomial.{name}"
+        for name in ("chebyshev", "legendre", "polynomial")
+    },
     **{
         f"scipy.{name}": f"scipy.{name}"
         for name in "special linalg integrate ndimage signal spatial.distance".split()

@@ -1,4 +1,4 @@
-"""Differences, integrals and polynomials of sampled functions."""
+"""Differences and integrals of sampled functions."""
 
 import math
 from typing import Any
@@ -11,16 +11,13 @@ from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
     Shape,
     as_array,
-    common_dtype,
     constant,
     float_dtype,
     generate,
     item,
-    map_elements,
     one_axis,
     replaced,
     require_equal,
-    require_rank,
     some_axes,
 )
 
@@ -106,31 +103,6 @@ def unwrap(p: Any, *, axis: Any = -1, period: Any = math.tau) -> Any:
     return p + np.insert(np.cumsum(corrections, axis), 0, 0, axis)
 
 
-@implements("np.polyval")
-def polyval(p: Any, x: Any) -> Any:
-    p = as_array(p)
-    require_rank(p, 1, "np.polyval")
-
-    def on_number(x: Any) -> Any:
-        total = common_dtype(p, x)(0)
-        for k in range(len(p)):
-            total = total * x + item(p, (k,))
-        return total
-
-    return map_elements(on_number, x)
-
-
-@implements("np.vander")
-def vander(x: Any, N: Any = None, increasing: Any = False) -> Any:
-    x = as_array(x)
-    require_rank(x, 1, "np.vander")
-    powers = np.arange(len(x) if N is None else N)
-    return x[:, None] ** (powers if constant(increasing) else powers[::-1])
-
-
-@implements("np.polyfit")
-def polyfit(x: Any, y: Any, deg: Any) -> Any:
-    require(deg >= 0, ValueError, "the degree must not be negative")
-    powers = vander(np.float64(x), deg + 1)
-    scales = np.linalg.norm(powers, axis=0)
-    return (np.linalg.lstsq(powers / scales, y)[0].T / scales).T
+@implements("np.ediff1d")
+def ediff1d(ary: Any) -> Any:
+    return np.diff(np.ravel(ary))

@@ -227,6 +227,15 @@ def logspace(
     return points.astype(named_dtype(dtype, points.dtype))
 
 
+@implements("np.geomspace")
+def geomspace(start: Any, stop: Any, num: Any = 50, endpoint: Any = True) -> Any:
+    first, last = np.float64(start), np.float64(stop)
+    require(np.sign(first) * np.sign(last) > 0, ValueError, "the ends must have one sign, not 0")
+    k, points = np.arange(num), logspace(np.log10(abs(first)), np.log10(abs(last)), num, endpoint)
+    points = np.where((k == num - 1) & endpoint, last, np.sign(first) * points)
+    return np.where(k == 0, first, points)
+
+
 @implements("np.indices")
 def indices(dimensions: Any, dtype: Any = int) -> Any:
     return np.stack(meshgrid(*[np.arange(n, dtype=dtype) for n in dimensions], indexing="ij"))

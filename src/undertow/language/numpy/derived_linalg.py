@@ -7,7 +7,7 @@ import numpy as np
 from undertow.language.elementwise import detach
 from undertow.language.intrinsics import require
 from undertow.language.numpy import implements
-from undertow.language.numpy.matrices import square_matrices, working_dtype
+from undertow.language.numpy.matrices import hermitian, square_matrices, working_dtype
 from undertow.language.numpy.primitives import (
     Shape,
     adjoint,
@@ -16,8 +16,9 @@ from undertow.language.numpy.primitives import (
     constant,
     copied,
     generate,
+    require_rank,
 )
-from undertow.language.numpy.solvers import cho_solve, require_finite
+from undertow.language.numpy.solvers import cho_solve, require_finite, solve_triangular
 
 # Up to this 1-norm, a Padé approximant of this degree gives `expm` to within a float64's rounding.
 _PADE_DEGREE, _PADE_REACH = 9, 2.0
@@ -82,6 +83,45 @@ def svd(
 ) -> Any:
     require_finite(check_finite, a)
     return np.linalg.svd(a, full_matrices, compute_uv)
+
+
+@implements("scipy.linalg.pinv")
+def pinv(a: Any, *, check_finite: Any = True) -> Any:
+    a = as_array(a)
+    require_finite(check_finite, a)
+    return np.linalg.pinv(a, max(a.shape[-2:]) * np.finfo(working_dtype(a)).eps)
+
+
+@implements("scipy.linalg.eigh")
+def eigh(
+    a: Any, b: Any = None, *, lower: Any = True, eigvals_only: Any = False, check_finite: Any = True
+) -> Any:
+    """With `b`, its Cholesky factor turns the problem into an ordinary one."""
+    require_finite(check_finite, a)
+    require_rank(as_array(a), 2, "eigh")
+    a = hermitian(a if constant(lower) else adjoint(a))
+    if b is not None:
+        require_finite(check_finite, b)
+        factor = np.linalg.cholesky(b if constant(lower) else adjoint(b))
+        a = solve_triangular(factor, adjoint(solve_triangular(factor, a, 0, True)), 0, True)
+    if constant(eigvals_only):
+        return np.linalg.eigvalsh(a)
+    values, vectors = np.linalg.eigh(a)
+    return values, vectors if b is None else solve_triangular(factor, vectors, "C", True)
+
+
+@implements("scipy.linalg.eigvalsh")
+def eigvalsh(a: Any, b: Any = None, *, lower: Any = True, check_finite: Any = True) -> Any:
+    return eigh(a, b, lower=lower, eigvals_only=True, check_finite=check_finite)
+
+
+@implements("np.linalg.matrix_rank")
+def matrix_rank(A: Any, tol: Any = None) -> Any:
+    a = as_array(detach(A))
+    require_rank(a, 2, "np.linalg.matrix_rank")
+    sizes = np.linalg.svdvals(a)
+    usual = np.max(sizes, initial=0) * max(a.shape) * np.finfo(sizes.dtype).eps
+    return np.count_nonzero(sizes > (usual if tol is None else tol))
 
 
 @implements("scipy.linalg.expm")

@@ -55,3 +55,21 @@ def pdist(X: Any, metric: Any = "euclidean") -> Any:
 
     for_each((n,), fill_row)
     return result
+
+
+@implements("scipy.spatial.distance.squareform")
+def squareform(X: Any) -> Any:
+    a = as_array(X)
+    if a.ndim == 2:
+        is_valid = np.array_equal(a, a.T) and not np.any(np.diag(a))
+        require(is_valid, ValueError, "the matrix must be symmetric, with zeros on its diagonal")
+        return a[np.triu_indices(len(a), 1)]
+    require_rank(a, 1, "squareform")
+    n = int(np.sqrt(2 * len(a))) + 1
+    require(n * (n - 1) == 2 * len(a), ValueError, f"no set of points has {len(a)} distances")
+
+    def element(index: Shape) -> Any:
+        i, j = min(index), max(index)
+        return item(a, (i * (2 * n - i - 1) // 2 + j - i - 1,)) if i != j else a.dtype(0)
+
+    return generate((n, n), element)

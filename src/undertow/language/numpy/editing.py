@@ -15,6 +15,7 @@ from undertow.language.numpy.primitives import (
     is_tuple,
     item,
     replaced,
+    require_rank,
 )
 
 
@@ -121,3 +122,58 @@ def setdiff1d(ar1: Any, ar2: Any) -> Any:
 @implements("np.union1d")
 def union1d(ar1: Any, ar2: Any) -> Any:
     return np.unique(np.concatenate((ar1, ar2), None))
+
+
+@implements("np.put")
+def put(a: Any, ind: Any, v: Any) -> None:
+    positions, values = as_array(np.ravel(ind)), as_array(np.ravel(v).copy())
+    is_inside = np.all((-a.size <= positions) & (positions < a.size))
+    require(is_inside, IndexError, f"an index is out of bounds for size {a.size}")
+    places = np.unravel_index(np.where(positions < 0, positions + a.size, positions), a.shape)
+    for k in range(len(positions) if len(values) else 0):
+        a[tuple([x[k] for x in places])] = values[k % len(values)]
+
+
+@implements("np.putmask")
+def putmask(a: Any, mask: Any, values: Any) -> None:
+    is_taken = (np.reshape(mask, a.shape) != 0) & (np.size(values) > 0)
+    np.copyto(a, values if np.isscalar(values) else resize(values, a.shape), where=is_taken)
+
+
+@implements("np.resize")
+def resize(a: Any, new_shape: Any) -> Any:
+    values, shape = as_array(np.ravel(a)), as_tuple(new_shape)
+    result, n = np.zeros(shape, values.dtype), len(values)
+    if n > 0:
+        result[...] = values[np.arange(result.size) % n].reshape(shape)
+    return result
+
+
+@implements("np.compress")
+def compress(condition: Any, a: Any, axis: Any = None) -> Any:
+    require_rank(as_array(condition), 1, "np.compress")
+    return np.take(a, np.flatnonzero(condition), axis)
+
+
+@implements("np.extract")
+def extract(condition: Any, arr: Any) -> Any:
+    return np.take(arr, np.flatnonzero(condition))
+
+
+@implements("np.choose")
+def choose(a: Any, choices: Any) -> Any:
+    require(as_array(a).dtype.kind != "f", TypeError, "the indices of `choose` must be integers")
+    require(np.all((0 <= a) & (a < len(choices))), ValueError, "there is no such choice")
+    if is_tuple(choices):
+        return np.select([a == k for k in range(len(choices))], choices, choices[0])
+    return choices[(a + 0, *np.ix_(*[np.arange(n) for n in choices.shape[1:]]))]
+
+
+@implements("np.diagflat")
+def diagflat(v: Any, k: Any = 0) -> Any:
+    return np.diag(np.ravel(v), k)
+
+
+@implements("scipy.linalg.circulant")
+def circulant(c: Any) -> Any:
+    return toeplitz(c, np.roll(as_array(c)[::-1], 1))

@@ -305,6 +305,16 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     return np.where(condlist[0], choicelist[0], select(condlist[1:], choicelist[1:], default))
 
 
+@implements("np.isposinf")
+def isposinf(x: Any) -> Any:
+    return np.equal(x, np.inf)
+
+
+@implements("np.isneginf")
+def isneginf(x: Any) -> Any:
+    return np.equal(x, -np.inf)
+
+
 @implements("np.array_equal")
 def array_equal(a1: Any, a2: Any) -> Any:
     a, b = as_array(a1), as_array(a2)

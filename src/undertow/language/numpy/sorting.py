@@ -248,3 +248,13 @@ def quantile(a: Any, q: Any, axis: Any = None) -> Any:
 @implements("np.percentile")
 def percentile(a: Any, q: Any, axis: Any = None) -> Any:
     return quantile(a, (np.array(q) if is_tuple(q) else q) / 100, axis)
+
+
+@implements("np.lexsort")
+def lexsort(keys: Any) -> Any:
+    require(np.ndim(keys[0]) == 1, TypeError, "in a kernel, the keys of `lexsort` must be vectors")
+    order = np.arange(len(keys[0]))
+    for key in keys:
+        require(len(key) == len(order), ValueError, "the keys differ in length")
+        order = order[np.argsort(as_array(key)[order])]
+    return order

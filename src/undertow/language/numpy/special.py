@@ -64,6 +64,28 @@ def _normal_cdf(x: Any) -> Any:
     return _erfc(-x / math.sqrt(2)) / 2
 
 
+@func
+def _normal_quantile(p: Any) -> Any:
+    """Refines a rough value by Halley's method, from whichever form of the equation is exact."""
+    if not 0 < p < 1:
+        return p.dtype(-math.inf if p == 0 else math.inf if p == 1 else math.nan)
+    tail = min(p, 1 - p)
+    root = np.sqrt(-2 * log(tail))
+    x = (2.30753 + 0.27061 * root) / (1 + (0.99229 + 0.04481 * root) * root) - root
+    for _ in range(3):
+        error = _normal_cdf(x) - tail if tail < 0.25 else erf(x / math.sqrt(2)) / 2 + (0.5 - tail)
+        growth = exp(x * x / 4)  # Its square may overflow.
+        step = error * growth * growth * math.sqrt(math.tau)
+        x -= step / (1 + x * step / 2)
+    return p.dtype(0) if p == 0.5 else x if p < 0.5 else -x
+
+
+@jvp_of(_normal_quantile)
+def _(p: Any, p_tan: Any) -> Any:
+    x = _normal_quantile(p)
+    return x, math.sqrt(math.tau) * exp(x * x / 2) * p_tan
+
+
 def _log_expit(x: Any) -> Any:
     return x - log1p(exp(x)) if x < 0 else -log1p(exp(-x))
 
@@ -86,6 +108,7 @@ _UFUNCS: dict[str, Any] = {
     "scipy.special.logit": _in_float64(_logit),
     "scipy.special.gammaln": _in_float64(lambda x: where(np.isinf(x), x, lgamma(x))),
     "scipy.special.ndtr": _in_float64(_normal_cdf),
+    "scipy.special.ndtri": _in_float64(_normal_quantile),
     "scipy.special.log_expit": _in_float64(_log_expit),
     "scipy.special.xlogy": _xlogy,
 }
@@ -136,3 +159,11 @@ _NORMAL = {
 }
 for _name, _definition in _NORMAL.items():
     implements(f"scipy.stats.norm.{_name}")(_of_normal(_definition))
+
+
+@implements("scipy.stats.norm.ppf")
+def normal_quantile(q: Any, loc: Any = 0, scale: Any = 1) -> Any:
+    def on_numbers(q: Any, loc: Any, scale: Any) -> Any:
+        return _normal_quantile(np.float64(q)) * scale + loc if scale > 0 else np.float64(math.nan)
+
+    return map_elements(on_numbers, q, loc, scale)

@@ -205,6 +205,7 @@ for _name, _definition in {
     "nanargmin": _position_skipping_nans(np.argmin, math.inf),
     "nanargmax": _position_skipping_nans(np.argmax, -math.inf),
     "nansum": _skipping_nans(sum_),
+    "nanprod": _skipping_nans(np.prod),
     "nanmean": _skipping_nans(mean),
     "nanvar": _spread_skipping_nans(var),
     "nanstd": _spread_skipping_nans(std),
