@@ -121,12 +121,9 @@ def fftconvolve(in1: Any, in2: Any, mode: Any = "full") -> Any:
     widths, axes = _widths(a, weights, mode), tuple(range(a.ndim))
     extents = [n + m - 1 for n, m in zip(a.shape, weights.shape, strict=True)]
     shape = tuple([_fast_length(n) for n in extents])
-    if is_complex(a) or is_complex(weights):
-        spectrum = np.fft.fftn(a, shape, axes) * np.fft.fftn(weights, shape, axes)
-        whole = np.fft.ifftn(spectrum, shape, axes)
-    else:
-        spectrum = np.fft.rfftn(a, shape, axes) * np.fft.rfftn(weights, shape, axes)
-        whole = np.fft.irfftn(spectrum, shape, axes)
+    is_real = not (is_complex(a) or is_complex(weights))
+    forward, inverse = (np.fft.rfftn, np.fft.irfftn) if is_real else (np.fft.fftn, np.fft.ifftn)
+    whole = inverse(forward(a, shape, axes) * forward(weights, shape, axes), shape, axes)
     parts = tuple(zip(a.shape, weights.shape, widths, strict=True))
     return whole[tuple([slice(m - 1 - low, n + high) for n, m, (low, high) in parts])].copy()
 
