@@ -209,6 +209,32 @@ def test_an_array_that_is_joined_to_itself(u, steps):
     return u
 
 
+@agrees(*[(M, -M, k) for k in range(4)])
+def test_short_slices_that_some_paths_do_not_assign(a, b, k):
+    def pick():
+        for j in range(k):
+            if j == 1:
+                return a[-1, -2:]
+            if j == 2:
+                return b[0, :2]
+        return a[:2, 1]
+
+    if k == 1:
+        part = a[-1, -2:]
+    if k == 2:
+        part = b[0, :2]
+    total = part.sum() if 0 < k < 3 else 0.0
+    for j in range(k):
+        if j % 2:
+            row = a[1, :2]
+        elif j:
+            row = b[:2, 1]
+        else:
+            continue
+        total += row.sum()
+    return total, pick().sum()
+
+
 def test_a_gradient_through_an_array_that_shrinks():
     @ut.kernel
     def bezier(points, t):

@@ -9,7 +9,7 @@
 import functools
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -78,6 +78,8 @@ class Buffer:
         return Buffer(view.name, view.dtype, len(view.extents), view.element)
 
 
+# A short slice starts here on a path that gives it no value. It would otherwise seem cut short.
+_NO_ORIGIN = const(-(2**62))
 _ESCAPES = Unusable(
     "was made inside a branch or a loop, and cannot be used outside it",
     "make it beforehand, and change it in place",
@@ -118,7 +120,14 @@ def with_holes(form: Any, start: int, constants: bool = False) -> Any:
         return Buffer.like(form.like)
     _freeze_lists(form)
     parts = tuple(with_holes(part, start, constants) for part in form.parts)
+    if _short_slice_origin(form):
+        parts = (Hole.of(parts[0]), *parts[1:])
     return Node(form.like, parts, True, form.sources)
+
+
+def _short_slice_origin(form: Any) -> Value | None:
+    is_short = _is_a(form, View) and form.like.may_be_cut_short
+    return next(iter(form.like.window.origin), None) if is_short else None
 
 
 def _choice(start: int, *forms: Any) -> Node | None:
@@ -376,7 +385,7 @@ def supply(b: Builder, form: Any, path: Any) -> Iterator[Value]:
     ):
         path = _as_maybe(path)
     if path is DEAD:
-        yield from (zero for hole in holes(form) for zero in hole.zeros())
+        yield from _placeholders(form)
     elif isinstance(form, Hole):
         yield from form.supply(b, path)
     elif isinstance(form, Buffer) and isinstance(path, Scalar):
@@ -390,9 +399,28 @@ def supply(b: Builder, form: Any, path: Any) -> Iterator[Value]:
             yield from (v for hole in holes(form) for v in hole.supply(b, path))
             return
         if isinstance(form.like, Tensor) and isinstance(path.like, View):
-            path = snapshot(access.load(b, path.like), {})
+            yield from _loaded(b, form, path)
+            return
         for part, supplied in zip(form.parts, path.parts, strict=True):
             yield from supply(b, part, supplied)
+
+
+def _placeholders(form: Any) -> list[Value]:
+    """Returns values for the holes of `form`, on a path after which nothing reads it."""
+    if not (isinstance(form, Node) and form.merged):
+        return [zero for hole in holes(form) for zero in hole.zeros()]
+    values = [value for part in form.parts for value in _placeholders(part)]
+    return [_NO_ORIGIN, *values[1:]] if _short_slice_origin(form) else values
+
+
+def _loaded(b: Builder, form: Node, path: Node) -> Sequence[Value]:
+    """Returns the elements of a small array, for the holes of a vector or a matrix."""
+
+    def load() -> tuple[Value, ...]:
+        return tuple(supply(b, form, snapshot(access.load(b, path.like), {})))
+
+    has_value = b("ne", _short_slice_origin(path) or ZERO, _NO_ORIGIN)
+    return b.branch(has_value, load, lambda: tuple(_placeholders(form)))
 
 
 def extents_of(b: Builder, source: View | Tensor) -> list[Value]:
