@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from undertow.errors import located, users_line
 from undertow.frontend.definitions.annotations import is_struct, struct_fields
 from undertow.frontend.definitions.vector import Vector
 from undertow.frontend.functions.signature import (
@@ -47,10 +48,21 @@ def allocate_arrays(
     return [allocate(layout, device) for layout in array_layouts(arrays, slots, measured)]
 
 
+def _refuse_if_recording() -> None:
+    if is_recording():
+        raise ValueNeeded(
+            located(
+                "the size of an array that this kernel returns may depend on data, so it cannot "
+                "be recorded",
+                users_line(),
+                "have the @ut.kernel reduce it, or fill an array that you pass",
+            )
+        )
+
+
 def _measure(program: Program, arrays: ArrayOutputs, slots: list[Any], device: str) -> list[int]:
     """Returns the sizes that depend on data, from a run that changes none of the `slots`."""
-    if is_recording():
-        raise ValueNeeded
+    _refuse_if_recording()
     outputs = [allocate(layout, device) for layout in array_layouts(arrays, slots)]
     copies = [copying.snapshot(x) if k in program.writes else x for k, x in enumerate(slots)]
     only_sizes = program.without_prints.assuming((), program.writes[:-1])
@@ -84,8 +96,7 @@ class ReturnedArrays:
         self._spans, self._slot_count = [*slots, *outputs], len(slots)
         self._sizes = arrays.sizes.evaluate(slots)
         if arrays.measured:
-            if is_recording():
-                raise ValueNeeded
+            _refuse_if_recording()
             self._sizes = self._sizes + host_memory.peek(outputs[-1]).tolist()
             for (_, extents), output in zip(arrays.new_arrays, outputs, strict=False):
                 if any(self._sizes[k] > n for k, n in zip(extents, output.shape, strict=True)):
