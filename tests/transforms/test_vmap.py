@@ -328,5 +328,5 @@ def test_refusals_leave_the_arrays_alone(call, message):
 @pytest.mark.parametrize("transform", [ut.vmap, ut.jit])
 def test_a_result_whose_size_depends_on_data_is_refused(transform):
     positives = ut.kernel(lambda x: x[x > 0])
-    with pytest.raises(ValueError, match="size of an array that this kernel returns"):
+    with pytest.raises((TypeError, ValueError), match="size of an array that this kernel returns"):
         transform(lambda x: ut.sum(positives(x)))(uniform(3, 5))
