@@ -325,8 +325,8 @@ def test_refusals_leave_the_arrays_alone(call, message):
     assert_array_equal(XS.ravel(), range(6))
 
 
-@pytest.mark.parametrize("transform", [ut.vmap, ut.jit])
-def test_a_result_whose_size_depends_on_data_is_refused(transform):
+@pytest.mark.parametrize(("transform", "error"), [(ut.vmap, ValueError), (ut.jit, TypeError)])
+def test_a_result_whose_size_depends_on_data_is_refused(transform, error):
     positives = ut.kernel(lambda x: x[x > 0])
-    with pytest.raises((TypeError, ValueError), match="size of an array that this kernel returns"):
+    with pytest.raises(error, match="size of an array that this kernel returns"):
         transform(lambda x: ut.sum(positives(x)))(uniform(3, 5))

@@ -9,16 +9,10 @@ from undertow.frontend.control.branches import branch
 from undertow.frontend.control.sequences import Items
 from undertow.frontend.control.serial_loop import SerialLoop, after_loop, resume
 from undertow.frontend.control.unrolling import is_worth_unrolling, unroll, unroll_while
-from undertow.frontend.definitions.source import (
-    breaks,
-    facts,
-    jumps,
-)
+from undertow.frontend.definitions.source import breaks, facts, jumps
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Context, OpenLoop
-from undertow.frontend.values.traced import (
-    Number,
-)
+from undertow.frontend.values.traced import Number
 from undertow.ir.nodes import FALSE, TRUE, Value
 
 

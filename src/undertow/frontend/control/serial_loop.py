@@ -23,9 +23,7 @@ from undertow.frontend.control.retracing import (
     scopes,
     traces,
 )
-from undertow.frontend.definitions.source import (
-    assigned_first,
-)
+from undertow.frontend.definitions.source import assigned_first
 from undertow.frontend.values import numbers
 from undertow.frontend.values.context import Changes, Context, OpenLoop, Request
 from undertow.frontend.values.traced import (

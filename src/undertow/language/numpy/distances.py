@@ -40,6 +40,11 @@ def cdist(XA: Any, XB: Any, metric: Any = "euclidean") -> Any:
     return generate((len(a), len(b)), lambda index: _distance(metric, a, index[0], b, index[1]))
 
 
+def _row_start(i: Any, n: Any) -> Any:
+    """Returns where the distances from point `i` to the later ones begin, among those of `n`."""
+    return i * (2 * n - i - 1) // 2
+
+
 @implements("scipy.spatial.distance.pdist")
 def pdist(X: Any, metric: Any = "euclidean") -> Any:
     a = as_array(X)
@@ -49,7 +54,7 @@ def pdist(X: Any, metric: Any = "euclidean") -> Any:
 
     def fill_row(index: Shape) -> None:
         i = index[0]
-        start = i * (2 * n - i - 1) // 2
+        start = _row_start(i, n)
         for k in range(n - 1 - i):
             put(result, (start + k,), _distance(metric, a, i, a, i + 1 + k))
 
@@ -70,6 +75,6 @@ def squareform(X: Any) -> Any:
 
     def element(index: Shape) -> Any:
         i, j = min(index), max(index)
-        return item(a, (i * (2 * n - i - 1) // 2 + j - i - 1,)) if i != j else a.dtype(0)
+        return item(a, (_row_start(i, n) + j - i - 1,)) if i != j else a.dtype(0)
 
     return generate((n, n), element)

@@ -20,6 +20,7 @@ from undertow.language.numpy.primitives import (
     generate,
     inserted,
     is_complex,
+    is_inexact,
     item,
     one_axis,
     put,
@@ -72,22 +73,18 @@ def _widths(a: Any, weights: Any, mode: Any) -> Any:
     return [(n - 1, n - 1) if mode == "full" else (n // 2, (n - 1) // 2) for n in weights.shape]
 
 
-def _extended(a: Any, weights: Any, widths: Any, boundary: Any, fillvalue: Any) -> Any:
-    a = copied(a, common_dtype(a, weights))
-    return np.pad(a, widths, _pad_mode(boundary, True), constant_values=fillvalue)
-
-
 def _convolved(a: Any, weights: Any, mode: Any, boundary: Any, fillvalue: Any) -> Any:
     widths, dtype = _widths(a, weights, mode), common_dtype(a, weights)
-    padded = a if mode == "valid" else _extended(a, weights, widths, boundary, fillvalue)
-    return _correlated(padded, np.flip(weights), dtype)
+    if mode != "valid":
+        a = np.pad(copied(a, dtype), widths, _pad_mode(boundary, True), constant_values=fillvalue)
+    return _correlated(a, np.flip(weights), dtype)
 
 
 @implements("scipy.signal.convolve")
 def convolve_signals(in1: Any, in2: Any, mode: Any = "full", method: Any = "auto") -> Any:
     if method == "fft":
-        is_exact = common_dtype(as_array(in1), as_array(in2)).kind not in ("f", "c")
-        require(not is_exact, TypeError, 'in a kernel, integers need `method="direct"`')
+        dtype = common_dtype(as_array(in1), as_array(in2))
+        require(is_inexact(dtype), TypeError, 'in a kernel, integers need `method="direct"`')
         return fftconvolve(in1, in2, mode)
     require(method in ("auto", "direct"), ValueError, f"a convolution has no method {method}")
     return _convolved(as_array(in1), as_array(in2), mode, "fill", 0)
@@ -157,7 +154,7 @@ def lfilter(b: Any, a: Any, x: Any, axis: Any = -1) -> Any:
 
 def _filtered(image: Any, weights: Any, is_flipped: bool, mode: Any, cval: Any) -> Any:
     image, weights = as_array(image), as_array(weights)
-    require(image.dtype.kind in ("f", "c"), TypeError, "a filter in a kernel takes floats")
+    require(is_inexact(image.dtype), TypeError, "a filter in a kernel takes floats")
     require(image.ndim == weights.ndim, ValueError, "the image and the weights differ in rank")
     befores = [(n - 1) // 2 if is_flipped else n // 2 for n in weights.shape]
     widths = [(k, n - 1 - k) for k, n in zip(befores, weights.shape, strict=True)]
