@@ -6,24 +6,14 @@ from typing import Any
 import numpy as np
 
 from undertow.ir.types import DType
-from undertow.runtime.launch.program import Program
 from undertow.runtime.memory.layout import Layout
-from undertow.runtime.memory.storage import shape_only
 from undertow.transforms.directions.programs import Kind, wide_layout, wide_positions, wide_program
 from undertow.transforms.tracing.pruning import without_dead_launches
-from undertow.transforms.tracing.trace import Buffer, Launch, Trace, View
+from undertow.transforms.tracing.trace import Buffer, Launch, Trace, View, trimmed_launch
 
 
 def launches(trace: Trace) -> list[Launch]:
     return [step for step in trace.steps if isinstance(step, Launch)]
-
-
-def _launch(program: Program, slots: list[Any]) -> Launch:
-    """Leaves only the shape of each array that this variant of a program no longer uses."""
-    unused = set(program.arrays).difference(program.reads, program.writes)
-    return Launch(
-        program, [shape_only(x.layout) if k in unused else x for k, x in enumerate(slots)]
-    )
 
 
 def without_dead_writes(trace: Trace) -> Trace:
@@ -33,7 +23,7 @@ def without_dead_writes(trace: Trace) -> Trace:
     for position, (program, slots) in enumerate(launches(trace)):
         buffers = [(k, slots[k].buffer) for k in program.writes]
         dead = tuple(k for k, x in buffers if x.kind == "local" and last_uses[x] == position)
-        steps.append(_launch(program.assuming((), dead) if dead else program, slots))
+        steps.append(trimmed_launch(program.assuming((), dead) if dead else program, slots))
     return replace(trace, steps=steps)
 
 
@@ -104,7 +94,7 @@ def widened(trace: Trace, kind: Kind, x: Layout, out: Layout) -> Trace:
             for k in zeroed:
                 buffers[slots[k].buffer].is_zeroed = False
         slots = [wide_view(x) if k in chosen else x for k, x in enumerate(slots)]
-        steps.append(_launch(program, slots))
+        steps.append(trimmed_launch(program, slots))
     inputs = [buffers.get(old, old) for old in trace.inputs]
     return without_dead_launches(Trace(inputs, [], steps, []), keeps_errors=False)
 

@@ -11,9 +11,10 @@ from undertow.errors import located, users_line
 from undertow.runtime.array import copying
 from undertow.runtime.launch.dispatch import Slots, execute
 from undertow.runtime.launch.program import Program
-from undertow.runtime.memory.storage import Span, Storage, shape_only
+from undertow.runtime.memory.storage import Span, Storage
 from undertow.transforms.tracing.births import is_born_since
 from undertow.transforms.tracing.recorder import Recorder
+from undertow.transforms.tracing.trace import trimmed_launch
 
 
 class SampleRecorder(Recorder):
@@ -27,11 +28,8 @@ class SampleRecorder(Recorder):
         self._rows: dict[Storage, _Rows] = {}
 
     def launch(self, program: Program, slots: Slots) -> None:
-        positions, slots = program.reads.union(program.writes), list(slots)
-        for k in program.arrays:
-            if k not in positions:  # It may be mapped, and so have no values.
-                slots[k] = shape_only(slots[k].layout)
-        used = [slots[k] for k in positions]
+        _, slots = trimmed_launch(program, slots)  # An unused array may be mapped, with no values.
+        used = [slots[k] for k in program.reads.union(program.writes)]
         has_values = self._computes and not any(span.storage.is_traced for span in used)
         runs_now = has_values and all(self._is_own(slots[k]) for k in program.writes)
         if runs_now and all(self._watching.isdisjoint(span.storage.shadows) for span in used):

@@ -10,7 +10,7 @@ from undertow.ir.types import U8
 from undertow.runtime.array.kernels import elementwise
 from undertow.runtime.launch.program import Program, Slots
 from undertow.runtime.memory.layout import Layout, dense
-from undertow.runtime.memory.storage import UNCLAIMED, Span
+from undertow.runtime.memory.storage import UNCLAIMED, Span, shape_only
 
 
 @dataclass(eq=False, slots=True)
@@ -89,6 +89,14 @@ class Callback(NamedTuple):
                 "sizes cannot depend on data under ut.jit or ut.vmap"
             )
         return results
+
+
+def trimmed_launch(program: Program, slots: Slots) -> Launch:
+    """Leaves only the shape of each array that the program neither reads nor writes."""
+    unused = set(program.arrays).difference(program.reads, program.writes)
+    return Launch(
+        program, [shape_only(x.layout) if k in unused else x for k, x in enumerate(slots)]
+    )
 
 
 def copy_launch(source: View, target: View) -> Launch:
