@@ -4,6 +4,8 @@ import gc
 import os
 from pathlib import Path
 
+import numpy as np
+
 import undertow as ut
 
 
@@ -32,8 +34,11 @@ def swirled_until_small(x, k):
     return x
 
 
-def growth(step, count=10_000):
-    """The bytes by which the process grows over `count` steps, once it has warmed up."""
+def leak(step, count=2000):
+    """The bytes by which a step grows the process, as the median of five runs of `count` steps.
+
+    A leak shows in every run, whereas the allocator takes a new block from the system only once.
+    """
 
     def resident_after(steps):
         for _ in range(steps):
@@ -41,5 +46,4 @@ def growth(step, count=10_000):
         gc.collect()
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-    before = resident_after(500)
-    return resident_after(count) - before
+    return np.median(np.diff([resident_after(count) for _ in range(6)])) / count

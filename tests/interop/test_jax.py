@@ -71,7 +71,7 @@ def test_a_kernel_cannot_write_a_jax_array():
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_training_leaves_memory_flat():
     step, x = jax.jit(jax.value_and_grad(total(ours))), jnp.ones(1000)
-    assert subjects.growth(lambda: jax.block_until_ready(step(x, x))) < 1 << 20
+    assert subjects.leak(lambda: jax.block_until_ready(step(x, x))) < 100
 
 
 def test_a_memory_budget():

@@ -109,7 +109,7 @@ def test_saved_state_goes_with_the_graph(request):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_training_leaves_memory_flat():
     x, k = inputs(1000)
-    assert subjects.growth(lambda: ours(x, k).sum().backward()) < 1 << 20
+    assert subjects.leak(lambda: ours(x, k).sum().backward()) < 100
 
 
 INDEX, INDPTR = torch.tensor([0, 0, 1, 3, 3]), torch.tensor([0, 2, 2, 5])
