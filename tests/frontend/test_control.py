@@ -396,3 +396,34 @@ def test_a_large_nest_keeps_the_values_of_python_integers(kind):
 
     x = np.array([0.5, 1.5, 2.0])
     np.testing.assert_allclose(ut.kernel(series)(x), series(x))
+
+
+@agrees(*SIZES)
+def test_match(x, n):
+    total = 0.0
+    for k in range(n + 2):
+        match k * 2 - n:
+            case 0 | -1:
+                continue
+            case 3 if n < 2:
+                break
+            case gap if gap < 0:
+                total += gap * x[0]
+            case _:
+                match k % 2, "mean", None:
+                    case 1, "sum" | "mean", None:
+                        return total * x[1]
+                    case _, "max", _:
+                        total = 0.0
+                total += x[1] ** 2
+    return total
+
+
+def test_a_match_that_takes_its_subject_apart():
+    def f(x):
+        match x.shape:
+            case (n,):
+                return n
+
+    with pytest.raises(ut.CompileError, match="cannot take its subject apart"):
+        ut.kernel(f)(X)

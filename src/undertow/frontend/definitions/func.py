@@ -19,6 +19,7 @@ from undertow.frontend.definitions.loading import (
     read_lines,
     with_private_names,
 )
+from undertow.frontend.definitions.matching import without_matches
 from undertow.frontend.definitions.pickling import PicklesAsFunction
 from undertow.frontend.definitions.source import Definition
 from undertow.frontend.hooks import hooks
@@ -75,7 +76,8 @@ class Func(HasRules, PicklesAsFunction):
     @cached_property
     def definition(self) -> Definition:
         code = self.py_func.__code__
-        return with_private_names(find_definition(code, self.lines, self._lines_may_differ), code)
+        found = find_definition(code, self.lines, self._lines_may_differ)
+        return without_matches(with_private_names(found, code))
 
     @cached_property
     def annotations(self) -> dict[str, Annotation]:

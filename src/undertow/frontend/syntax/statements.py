@@ -66,7 +66,6 @@ _HINTS: dict[type, str] = {
     ast.Try: "test the condition with `if`",
     ast.Global: "pass an array, and write to that",
     ast.Nonlocal: "pass an array, and write to that",
-    ast.Match: "use `if` and `elif`",
 }
 
 
@@ -429,6 +428,14 @@ def _loop_without_else(context: Context, node: ast.For | ast.While) -> None:
     trace_parallel(context, node, sequence)
 
 
+def _match(context: Context, node: ast.Match) -> None:
+    """Refuses the statements that `matching.py` has not rewritten."""
+    raise Unsupported(
+        "`match` in a kernel compares with values, and cannot take its subject apart",
+        "use `if` and `elif`",
+    )
+
+
 def _jump(context: Context, node: ast.Break | ast.Continue | ast.Return) -> None:
     frame = context.frame
     if isinstance(node, ast.Return):
@@ -472,5 +479,6 @@ _HANDLERS: dict[type, Callable[[Context, Any], None]] = {
     ast.FunctionDef: _definition,
     ast.Delete: _delete,
     ast.With: _with,
+    ast.Match: _match,
     ast.Pass: lambda context, node: None,
 }
