@@ -33,7 +33,7 @@ ARGUMENTS = {
     "c": 0.7,
 }
 sp, normal, ndimage = scipy.special, scipy.stats.norm, scipy.ndimage
-P, signal = np.polynomial, scipy.signal
+P, signal, simpson = np.polynomial, scipy.signal, scipy.integrate.simpson
 distance, windows = scipy.spatial.distance, np.lib.stride_tricks.sliding_window_view
 
 CREATION = [
@@ -92,6 +92,8 @@ ELEMENTWISE = [
     lambda x, y: (z := x.copy(), np.array_equal(x, y[1:]), np.array_equal(x, x), np.copyto(z, y))[
         :3
     ],
+    lambda x, y: (sp.digamma(y), sp.erfinv(x - 0.2), sp.erfcinv(x), sp.betaln(x, 200 * x[::-1])),
+    lambda x, y: (sp.xlog1py(y, x), sp.entr(x), sp.rel_entr(x, x[::-1])),
     lambda x, y, a: (sp.ndtr(y), sp.log_expit(y), sp.xlogy(y, x), sp.log_softmax(a, 1)),
     lambda x, y: (normal.pdf(y, 1, x), normal.logpdf(y, scale=x), normal.cdf(y), normal.sf(y, x)),
 ]
@@ -159,6 +161,8 @@ SIGNALS = [
     lambda t: (ndimage.sobel(t, 1), ndimage.uniform_filter(t, (2, 1, 3), mode="nearest")),
     lambda a, v: (ndimage.convolve1d(a, v[:4], 0), ndimage.correlate1d(a, v[:2], mode="mirror")),
     lambda a, c: (ndimage.gaussian_filter1d(a, c, 0), ndimage.uniform_filter1d(a, 4)),
+    lambda a, x, c: (simpson(a, np.cumsum(x)), simpson(a[1:], dx=c, axis=0), simpson(x[:2])),
+    lambda a, x: (simpson(a[:, 1:], np.cumsum(a[:, 1:] ** 2 + 1, 1)), simpson(x[:1])),
 ]
 OTHERS = [
     lambda v, a: (P.chebyshev.chebval(a, v), P.legendre.legval(a, v), P.polynomial.polyval(a, v)),
@@ -193,6 +197,8 @@ ORDER = [
         y[np.argpartition(y, 2)[2]],
     ),
     lambda i, y: (np.ravel_multi_index((i, 1), (7, 2)), *np.histogram(y, 2, (-3, 3), True)),
+    lambda x, y: (*np.histogram2d(x, y, (2, 3), weights=x), *np.histogram2d(x, y, [-2, 0.5, 1])),
+    lambda x, y: np.histogram2d(x, y, 3, [[0, 1], [-1, 1]], True),
 ]
 PRODUCTS = [
     lambda a, b: (a @ b, b.T @ a.T, a @ a.T, a.T @ a, a[1:, ::2] @ b[::2]),
@@ -240,6 +246,11 @@ LINALG = [
     lambda a, b: [scipy.linalg.solve_banded((1, k), a[: k + 2], b[:, :2]) for k in (1, 2)],
     lambda stack, a, x: (scipy.linalg.expm(stack[0] - 3), np.linalg.multi_dot([a.T, a, x])),
     lambda s, v: (scipy.linalg.solve(s, v, assume_a="pos"), scipy.linalg.det(s), np.linalg.cond(s)),
+    lambda a: scipy.linalg.lu_factor(a[:, :5]),
+    lambda a, v: (
+        scipy.linalg.lu_solve(factors := scipy.linalg.lu_factor(a[:, 2:]), v),
+        scipy.linalg.lu_solve(factors, a, 2),
+    ),
 ]
 fft = np.fft
 FOURIER = [

@@ -22,7 +22,7 @@ RUNS = [
 WITH_RULES = ("elementwise", "order0", "products", "linalg", "fourier")
 # These reach each rule that has a form for complex numbers.
 COMPLEX_RULES = "products0 fourier2 fourier3".split()
-COMPLEX_RULES += [f"linalg{k}" for k in (0, 1, 2, 3, 4, 8, 10, 16, 20)]
+COMPLEX_RULES += [f"linalg{k}" for k in (0, 1, 2, 3, 4, 8, 10, 16, 20, 24)]
 COMPLEX = COMPLEX_RULES + [f"complex{k}" for k in range(4)]
 COMPLEX += "products1 products4 products8 linalg5 linalg6 linalg11 reductions4 fourier0".split()
 COMPLEX += "signals1 signals3 signals4 signals5 others7".split()

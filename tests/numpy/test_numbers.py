@@ -3,8 +3,10 @@
 import itertools
 import math
 
+import mpmath
 import numpy as np
 import pytest
+import scipy.special as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
 import undertow as ut
@@ -94,3 +96,21 @@ def test_reductions_that_skip_nans():
             assert_allclose(ours, right, strict=True)
         slope = ut.grad(np.nanvar)(a)
     assert_allclose(slope, np.nan_to_num(2 * (a - np.nanmean(a)) / 5))
+
+
+def test_special_functions_at_their_limits():
+    def f(x):
+        pairs = sp.xlog1py(x, x[:, None]), sp.rel_entr(x, x[:, None])
+        return *pairs, sp.entr(x), sp.erfinv(x), sp.erfcinv(x), sp.digamma(x)
+
+    sizes = [0.0, 1e-300, 1e-9, 0.49, 0.5, 1.0, 2.0, 7.25, 1e300, np.inf]
+    x = np.array([*sizes, *np.negative(sizes), 1 - 1e-15, np.nan])
+    for ours, right in zip(ut.kernel(f)(x), f(x), strict=True):
+        assert_allclose(ours, right, 1e-13)
+
+
+def test_the_logarithm_of_beta_does_not_cancel():
+    log_beta = ut.kernel(lambda a, b: sp.betaln(a, b))
+    for a, b in itertools.product([1e-9, 0.3, 2.0, 99.0, 101.0, 1e5, 1e15], repeat=2):
+        with mpmath.workdps(50):
+            assert_allclose(log_beta(a, b), float(mpmath.log(mpmath.beta(a, b))), 1e-13, 1e-13)

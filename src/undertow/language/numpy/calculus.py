@@ -90,6 +90,45 @@ def cumulative_trapezoid(
     return np.moveaxis(totals, -1, axis).copy()
 
 
+@implements("scipy.integrate.simpson")
+def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: Any = -1) -> Any:
+    """An odd interval at the end takes its share of the parabola through the last three points."""
+    y = as_array(y)
+    axis = one_axis(axis, y.ndim)
+    n, shape = y.shape[axis], (*y.shape[:axis], *y.shape[axis + 1 :])
+    require(n > 0, IndexError, "`simpson` needs a point")
+    grid = as_array(dx if x is None else x)
+    if x is not None:
+        require_equal(grid.shape, (n,) if grid.ndim == 1 else y.shape, "`x` does not suit `y`")
+    dtype = float_dtype(y.dtype) if x is None else (y.dtype(0) * np.float64(1)).dtype
+
+    def along(a: Any, index: Shape, k: Any) -> Any:
+        return item(a, (k,) if a.ndim == 1 else (*index[:axis], k, *index[axis:]))
+
+    def step(index: Shape, k: Any) -> Any:
+        return dx if x is None else np.float64(along(grid, index, k + 1)) - along(grid, index, k)
+
+    def ratio(a: Any, b: Any) -> Any:
+        return where(b == 0, 0, a / where(b == 0, 1, b))
+
+    def element(index: Shape) -> Any:
+        total = dtype(0) * np.float64(1)
+        for k in range(0, n - 2, 2):
+            a, b = step(index, k), step(index, k + 1)
+            weights = 2 - ratio(b, a), (a + b) * ratio(a + b, a * b), 2 - ratio(a, b)
+            total += (a + b) / 6 * sum(w * along(y, index, k + j) for j, w in enumerate(weights))
+        if n == 2:
+            total += step(index, 0) / 2 * (1.0 * along(y, index, 0) + along(y, index, 1))
+        elif n % 2 == 0:
+            a, b = step(index, n - 3), step(index, n - 2)
+            total += ratio(2 * b * b + 3 * a * b, 6 * (a + b)) * along(y, index, n - 1)
+            total += ratio(b * b + 3 * a * b, 6 * a) * along(y, index, n - 2)
+            total -= ratio(b * b * b, 6 * a * (a + b)) * along(y, index, n - 3)
+        return dtype(total)
+
+    return generate(shape, element) if len(shape) else element(())
+
+
 @implements("np.unwrap")
 def unwrap(p: Any, *, axis: Any = -1, period: Any = math.tau) -> Any:
     p = as_array(p)

@@ -1,4 +1,4 @@
-"""The Cholesky and QR factorisations by LAPACK, and their derivatives."""
+"""The LU, Cholesky and QR factorisations by LAPACK, and their derivatives."""
 
 from typing import Any, NamedTuple
 
@@ -28,8 +28,86 @@ from undertow.language.numpy.primitives import (
     generate,
     is_complex,
     item,
+    require_rank,
 )
-from undertow.language.numpy.solvers import require_finite, solve, substitute
+from undertow.language.numpy.solvers import require_finite, solve, solve_triangular, substitute
+
+
+@Routine
+def _lu(a: Any, packed: Any, swaps: Any) -> None:
+    """Row `k` is swapped with row `swaps[k]`. Those are floats, as a routine's results all are."""
+    (work, stride), n = by_columns(a), len(a)
+    pivots, status = np.zeros(n, np.int32), np.zeros((), np.int32)
+    fortran("lapack.getrf", n, n, work, stride, pivots, status, writes=(work, pivots, status))
+    add_to(packed, work.T)
+    add_to(swaps, pivots - 1)
+
+
+@_lu.forward_rule
+def _(a: Any, packed: Any, swaps: Any, a_tan: Any, packed_tan: Any, swaps_tan: Any) -> None:
+    factors, pivots = _packed_factors(a)
+    lower, upper = _unit_lower(factors), np.triu(factors)
+    inner = substitute(upper.T, substitute(lower, a_tan[_row_order(pivots)], True).T, True).T
+    add_to(packed, factors)
+    add_to(swaps, pivots)
+    add_to(packed_tan, lower @ np.tril(inner, -1) + np.triu(inner) @ upper)
+
+
+@_lu.reverse_rule
+def _(a: Any, packed: Any, swaps: Any, a_adj: Any, packed_adj: Any, swaps_adj: Any) -> None:
+    factors, pivots = _packed_factors(a)
+    left, upper = adjoint(_unit_lower(factors)), np.triu(factors)
+    inner = np.tril(left @ np.tril(packed_adj, -1), -1)
+    inner += np.triu(np.triu(packed_adj) @ adjoint(upper))
+    permuted = substitute(left, adjoint(substitute(upper, adjoint(inner), False)), False)
+    add_to(a_adj, permuted[_inverse_order(_row_order(pivots))])
+
+
+def _packed_factors(a: Any) -> Any:
+    packed, swaps = np.zeros(a.shape, working_dtype(a)), np.zeros(len(a))
+    _lu(copied(a, packed.dtype), packed, swaps)
+    return packed, copied(swaps, np.int32)
+
+
+def _unit_lower(packed: Any) -> Any:
+    return np.tril(packed, -1) + np.eye(len(packed), dtype=packed.dtype)
+
+
+def _row_order(pivots: Any) -> Any:
+    order = np.arange(len(pivots))
+    for k in range(len(pivots)):
+        require(0 <= pivots[k] < len(pivots), ValueError, f"a pivot cannot be {pivots[k]}")
+        order[k], order[pivots[k]] = order[pivots[k]], order[k]
+    return order
+
+
+def _inverse_order(order: Any) -> Any:
+    inverse = np.zeros(len(order), np.int64)
+    inverse[order] = np.arange(len(order))
+    return inverse
+
+
+@implements("scipy.linalg.lu_factor")
+def lu_factor(a: Any, *, check_finite: Any = True) -> Any:
+    a = square_matrices(a, "lu_factor")
+    require_rank(a, 2, "lu_factor")
+    require_finite(check_finite, a)
+    return _packed_factors(a)
+
+
+@implements("scipy.linalg.lu_solve")
+def lu_solve(lu_and_piv: Any, b: Any, trans: Any = 0, *, check_finite: Any = True) -> Any:
+    packed, b, trans = square_matrices(lu_and_piv[0], "lu_solve"), as_array(b), constant(trans)
+    require_rank(packed, 2, "lu_solve")
+    require_finite(check_finite, b)
+    order, lower = _row_order(as_array(lu_and_piv[1])), _unit_lower(packed)
+    fits = 0 < b.ndim < 3 and len(b) == len(packed) == len(order)
+    require(fits, ValueError, f"`lu_solve` cannot take shapes {packed.shape} and {b.shape}")
+    if trans == 0:
+        half = solve_triangular(lower, b[order], 0, True, check_finite=False)
+        return solve_triangular(packed, half, check_finite=False)
+    half = solve_triangular(packed, b, trans, check_finite=False)
+    return solve_triangular(lower, half, trans, True, check_finite=False)[_inverse_order(order)]
 
 
 @Routine

@@ -19,6 +19,7 @@ from undertow.language.numpy.primitives import (
     for_each,
     generate,
     is_complex,
+    is_tuple,
     item,
     put,
     require_equal,
@@ -148,6 +149,29 @@ def _even_edges(a: Any, count: Any, bounds: Any) -> Any:
     return np.linspace(low - margin, high + margin, count + 1, dtype=dtype)
 
 
+def _edges(a: Any, bins: Any, bounds: Any) -> Any:
+    if as_array(bins).ndim == 0:
+        return _even_edges(a, bins, bounds)
+    edges = as_array(bins)
+    require_rank(edges, 1, "bins")
+    is_valid = len(edges) > 0 and not np.any(np.diff(edges) < 0)
+    require(is_valid, ValueError, "the edges of the bins must rise")
+    return edges
+
+
+def _bin_of(x: Any, edges: Any, is_even: bool) -> Any:
+    """Returns -1 for a number outside the bins. The last one includes its upper edge."""
+    count = len(edges) - 1
+    if is_even:  # A division usually finds the right one.
+        low, high = item(edges, (0,)), item(edges, (count,))
+        guess = (x - low) * (count / (high - low))
+        k = int(where((guess > 0) & (guess < count), guess, 0))
+        if item(edges, (k,)) <= x < item(edges, (k + 1,)):
+            return k
+    k = min(int(_insertion_point(edges, x, "right")), count) - 1
+    return where(x <= item(edges, (count,)), k, -1)
+
+
 @implements("np.histogram")
 def histogram(
     a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
@@ -156,32 +180,44 @@ def histogram(
         require_equal(np.shape(a), np.shape(weights), "the weights and the values differ in shape")
         weights, _ = flat_unless(weights, None)
     a, _ = flat_unless(a, None)
-    is_even = as_array(bins).ndim == 0
-    if not is_even:
-        edges = as_array(bins)
-        require_rank(edges, 1, "bins")
-        is_valid = len(edges) > 0 and not np.any(np.diff(edges) < 0)
-        require(is_valid, ValueError, "the edges of the bins must rise")
+    edges, is_even = _edges(a, bins, range), as_array(bins).ndim == 0
+    dtype = np.int64 if weights is None else weights.dtype
+    totals = _bin_totals(
+        len(edges) - 1, len(a), weights, dtype, lambda i: _bin_of(item(a, i), edges, is_even)
+    )
+    if constant(density):
+        return totals / np.float64(np.diff(edges)) / np.sum(totals), edges
+    return totals, edges
+
+
+@implements("np.histogram2d")
+def histogram2d(
+    x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> Any:
+    x, y, weights = as_array(x), as_array(y), None if weights is None else as_array(weights)
+    require_rank(x, 1, "np.histogram2d")
+    for other in (y,) if weights is None else (y, weights):
+        require_equal(x.shape, other.shape, "the arguments of `np.histogram2d` differ in length")
+    if is_tuple(bins) and len(bins) == 2:
+        pair = bins
     else:
-        edges = _even_edges(a, bins, range)
-    count = len(edges) - 1
+        is_clear = np.shape(bins) != (2,)
+        require(is_clear, ValueError, "in a kernel, `bins` for two axes must be a tuple or a list")
+        pair = bins, bins
+    bounds = (None, None) if range is None else range
+    dtype = float_dtype((x.dtype(0) * y.dtype(0)).dtype) if range is None else np.float64
+    rows, columns = [_edges(copied(a, dtype), pair[k], bounds[k]) for k, a in enumerate((x, y))]
+    m, n = len(rows) - 1, len(columns) - 1
 
     def bin_of(index: Shape) -> Any:
-        x = item(a, index)
-        if is_even:  # A division usually finds the right one.
-            low, high = item(edges, (0,)), item(edges, (count,))
-            guess = (x - low) * (count / (high - low))
-            k = int(where((guess > 0) & (guess < count), guess, 0))
-            if item(edges, (k,)) <= x < item(edges, (k + 1,)):
-                return k
-        k = min(int(_insertion_point(edges, x, "right")), count) - 1
-        return where(x <= item(edges, (count,)), k, -1)
+        i = _bin_of(item(x, index), rows, as_array(pair[0]).ndim == 0)
+        j = _bin_of(item(y, index), columns, as_array(pair[1]).ndim == 0)
+        return where((i >= 0) & (j >= 0), i * n + j, -1)
 
-    dtype = np.int64 if weights is None else weights.dtype
-    totals = _bin_totals(count, len(a), weights, dtype, bin_of)
-    return totals / np.float64(np.diff(edges)) / np.sum(totals) if constant(
-        density
-    ) else totals, edges
+    totals = _bin_totals(m * n, len(x), weights, np.float64, bin_of).reshape(m, n)
+    if constant(density):
+        return totals / np.diff(rows)[:, None] / np.diff(columns) / np.sum(totals), rows, columns
+    return totals, rows, columns
 
 
 @implements("np.argwhere")

@@ -17,6 +17,7 @@ from undertow.language.elementwise import (
     sigmoid,
     where,
 )
+from undertow.language.intrinsics import polygamma
 from undertow.language.numpy import implements
 from undertow.language.numpy.elementwise import arctanh, on_python_float
 from undertow.language.numpy.primitives import as_array, float_dtype, map_elements
@@ -95,6 +96,72 @@ def _xlogy(x: Any, y: Any) -> Any:
     return dtype(0 if x == 0 and not 0 < y < math.inf and y == y else x * log(dtype(y)))
 
 
+def _xlog1py(x: Any, y: Any) -> Any:
+    return np.float64(0) if x == 0 and not -1 < y < math.inf and y == y else x * log1p(y)
+
+
+def _relative_entropy(x: Any, y: Any) -> Any:
+    if x > 0 and y > 0:
+        if 0.5 < x / y < 2:
+            return x * log1p((x - y) / y)
+        return x * log(x / y) if 1e-300 < x / y < 1e300 else x * (log(x) - log(y))
+    return np.float64(math.nan if x != x or y != y else 0 if x == 0 and y >= 0 else math.inf)
+
+
+def _entropy(x: Any) -> Any:
+    return np.float64(-math.inf if x < 0 else 0 if x == 0 else -x * log(x))
+
+
+def _inverse_erfc(y: Any) -> Any:
+    return 0 - _normal_quantile(y / 2) / math.sqrt(2)
+
+
+@func
+def _inverse_erf(y: Any) -> Any:
+    """Near zero, where `1 - y` would be rounded, it uses Halley's method."""
+    if not abs(y) < 0.5:
+        return np.copysign(_inverse_erfc(1 - abs(y)), y)
+    x = y * (math.sqrt(math.pi) / 2)
+    for _ in range(3):
+        step = (erf(x) - y) * exp(x * x) * (math.sqrt(math.pi) / 2)
+        x -= step / (1 + x * step)
+    return x
+
+
+@jvp_of(_inverse_erf)
+def _(y: Any, y_tan: Any) -> Any:
+    x = _inverse_erf(y)
+    return x, math.sqrt(math.pi) / 2 * exp(x * x) * y_tan
+
+
+def _digamma(x: Any) -> Any:
+    if x <= 0 and x == np.floor(x):
+        return np.float64(math.nan if x < 0 else -1 / x)
+    return polygamma(0.0, x)
+
+
+def _log_beta(a: Any, b: Any) -> Any:
+    """For a large argument, Stirling's series gives the difference of two terms that cancel."""
+    small, large = (a, b) if a < b else (b, a)
+    if not (100 < large < math.inf and small > 0):
+        return lgamma(a) + lgamma(b) - lgamma(a + b)
+
+    def remainder(x: Any) -> Any:
+        r = 1 / x
+        return r * (1 / 12 - r * r * (1 / 360 - r * r / 1260))
+
+    leading = small - (large - 0.5) * log1p(small / large) - small * log(a + b)
+    return lgamma(small) + leading + (remainder(large) - remainder(a + b))
+
+
+def _both_in_float64(f: Any) -> Any:
+    def on_numbers(x: Any, y: Any) -> Any:
+        dtype = np.float32 if (x * y).dtype == np.float32 else np.float64
+        return dtype(f(np.float64(x), np.float64(y)))
+
+    return on_numbers
+
+
 def _in_float64(f: Any) -> Any:
     """Returns `f` with SciPy's dtypes: float32 stays, and everything else becomes float64."""
     return lambda x: (np.float32 if x.dtype == np.float32 else np.float64)(f(np.float64(x)))
@@ -111,6 +178,13 @@ _UFUNCS: dict[str, Any] = {
     "scipy.special.ndtri": _in_float64(_normal_quantile),
     "scipy.special.log_expit": _in_float64(_log_expit),
     "scipy.special.xlogy": _xlogy,
+    "scipy.special.xlog1py": _both_in_float64(_xlog1py),
+    "scipy.special.entr": _in_float64(_entropy),
+    "scipy.special.rel_entr": _both_in_float64(_relative_entropy),
+    "scipy.special.erfinv": _in_float64(_inverse_erf),
+    "scipy.special.erfcinv": _in_float64(_inverse_erfc),
+    "scipy.special.psi": _in_float64(_digamma),
+    "scipy.special.betaln": _both_in_float64(_log_beta),
 }
 
 for _name, _definition in _UFUNCS.items():
