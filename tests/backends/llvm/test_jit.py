@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from undertow.backends.llvm import jit
+from undertow.backends.llvm.concurrent import on_threads
 from undertow.errors import InternalError
 
 UNARY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
@@ -95,3 +96,31 @@ def test_a_child_compiles_though_forked_while_another_thread_did():
     finally:
         stop.set()
         thread.join()
+
+
+def test_modules_that_are_compiled_at_once():
+    texts = [f"define i64 @f(i64 %x) {{ %y = mul i64 %x, {k} ret i64 %y }}" for k in range(20)]
+    with on_threads(4) as start:
+        bad = start("define i64 @f() { %x = add i64 %x, 1 ret i64 %x }", jit.host())
+        codes = [wait() for wait in [start(text, jit.host()) for text in texts]]
+        with pytest.raises(InternalError, match="LLVM rejected"):
+            bad()
+    assert codes == [jit.compile_object(text, jit.host()) for text in texts]
+
+
+def test_no_thread_outlasts_an_interrupt():
+    before = set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt), on_threads(1) as start:
+        for k in range(5):
+            start(f"define i64 @f() {{ ret i64 {k} }}", jit.host())
+        raise KeyboardInterrupt
+    assert set(threading.enumerate()) <= before
+
+
+def test_compiling_when_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with on_threads(2) as start:
+        assert start(CALLER, jit.host())() == jit.compile_object(CALLER, jit.host())

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from undertow.backends.calls import callee_target, lower_calls, separate_callees
 from undertow.backends.interface import Argument, Remark, Target
 from undertow.backends.llvm import cache, jit
-from undertow.backends.llvm.variants import Variant, find_or_compile
+from undertow.backends.llvm.concurrent import Start
+from undertow.backends.llvm.variants import Pending, find_or_start
 from undertow.ir.limits import depth_limit
 from undertow.ir.nodes import Function
 from undertow.ir.printer import show
@@ -30,13 +31,13 @@ class Source(NamedTuple):
         is_dense = all(kind in (None, "dense") for kind in target.contiguities)
         return cls(lower_calls(function, is_dense), target, machine)
 
-    def variant(self, args: Sequence[Argument], loaded: int) -> Variant:
+    def variant(self, args: Sequence[Argument], loaded: int, start: Start) -> Pending:
         """Returns code for `args`, which end with the number of threads.
 
         The more variants are `loaded` already, the less a new one is specialised.
         """
         key = cache.key(show(self.function, exact=True), repr(self.target), repr(self.machine))
-        return find_or_compile(key, args, lambda: self._compile(args, loaded))
+        return find_or_start(key, args, lambda: self._compile(args, loaded, start))
 
     def _lower(self, args: Sequence[Argument] | None, exact_extents: bool = True) -> "Lowered":
         from undertow.backends.cpu.pipeline import lower  # A warm start never imports the passes.
@@ -44,7 +45,7 @@ class Source(NamedTuple):
         with depth_limit(self.function):
             return lower(*self, args, exact_extents)
 
-    def _compile(self, args: Sequence[Argument], loaded: int) -> Variant:
+    def _compile(self, args: Sequence[Argument], loaded: int, start: Start) -> Pending:
         is_specialised = loaded < _MOST_VARIANTS
         lowered = self._lower(args if is_specialised else None, loaded < _MOST_WITH_EXACT_EXTENTS)
         metadata = {
@@ -55,7 +56,7 @@ class Source(NamedTuple):
             "externals": lowered.unit.externals,
             "routines": lowered.unit.routines,
         }
-        return Variant(metadata, jit.compile_object(lowered.unit.text(), self.machine))
+        return Pending(metadata, start(lowered.unit.text(), self.machine))
 
     def callees(self, calls: Sequence[Any]) -> list[tuple[Function, Target, jit.Machine]]:
         """Returns what to compile for each (callee's number, contiguities) in `calls`."""

@@ -16,7 +16,7 @@ from undertow.backends.interface import Argument, Target
 from undertow.backends.llvm import cache, jit
 from undertow.backends.llvm.arguments import block_size, packer, unpack
 from undertow.backends.llvm.sites import Sites
-from undertow.backends.llvm.variants import Variant, find_or_compile
+from undertow.backends.llvm.variants import Variant, find_or_start
 from undertow.errors import InternalError
 from undertow.ir.limits import depth_limit
 from undertow.ir.nodes import Function, is_separate_call, per_function
@@ -150,7 +150,7 @@ class Compiled:
     def _find(self, args: Sequence[Argument]) -> Variant:
         machines = repr(jit.host()), str(self._architecture), str(self._is_in_graph)
         key = cache.key("cuda", show(self._function, exact=True), repr(self._target), *machines)
-        return find_or_compile(key, args, lambda: self._compile(args))
+        return find_or_start(key, args, lambda: self._compile(args).as_pending()).finished()
 
     def _compile(self, args: Sequence[Argument]) -> Variant:
         from undertow.backends.cuda.emit.ptx import to_ptx

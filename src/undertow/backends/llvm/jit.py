@@ -1,7 +1,9 @@
 """Compiles LLVM text to object code, and links object code into this process."""
 
+import ctypes
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -67,14 +69,9 @@ def optimise(text: str, machine: Machine, is_handwritten: bool = False) -> llvm.
     """Parses, verifies and optimises a module, which needs no triple or data layout of its own."""
     with lock:
         target = _target(machine)
-        # The layout is needed for parsing, since it decides the alignments that the text omits.
-        header = f'target triple = "{target.triple}" target datalayout = "{target.target_data}" '
-        try:
-            module = llvm.parse_assembly(header + text)
-            module.verify()
-        except RuntimeError as error:
-            raise InternalError(f"LLVM rejected the generated code: {error}") from None
-        _run_passes(module, target, 0 if is_handwritten else 2)
+        module = _parse(text, target)
+        with _optimiser(target, 0 if is_handwritten else 2) as (passes, builder):
+            passes.run(module, builder)
         return module
 
 
@@ -83,6 +80,31 @@ def compile_object(text: str, machine: Machine, is_handwritten: bool = False) ->
     """Returns a module as relocatable object code. A handwritten one is not optimised."""
     with lock, optimise(text, machine, is_handwritten) as module:
         return cast(bytes, _target(machine).emit_object(module))
+
+
+def compile_in_own_context(text: str, machine: Machine, turn: AbstractContextManager[Any]) -> bytes:
+    """Works as `compile_object` does, but lets other threads use LLVM while it is inside `turn`.
+
+    LLVM allows that for modules that share no context and no target machine. llvmlite has no way
+    to ask for it, so the two long calls go straight to its C functions.
+    """
+    library = llvm.ffi.lib
+    with (
+        _new_target(machine) as target,
+        llvm.create_context() as context,
+        _parse(text, target, context) as module,
+        _optimiser(target, 2) as (passes, builder),
+        llvm.ffi.OutputString() as error,
+    ):
+        with turn:
+            library.LLVMPY_RunNewModulePassManager._cfn(passes, module, builder)
+            buffer = library.LLVMPY_TargetMachineEmitToMemory._cfn(target, module, 1, error)
+        if not buffer:
+            raise InternalError(f"LLVM could not compile the generated code: {error}")
+    start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+    code = ctypes.string_at(start, size)
+    library.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
 
 
 def assembly(text: str, machine: Machine) -> str:
@@ -105,20 +127,34 @@ def link(code: bytes, symbols: Sequence[str], imports: Mapping[str, int]) -> Lib
             raise InternalError(f"LLVM could not link the generated code: {error}") from None
 
 
-def _run_passes(module: llvm.ModuleRef, target: llvm.TargetMachine, level: int) -> None:
-    """Runs LLVM's optimiser on code that is already vectorised and unrolled."""
+def _parse(text: str, target: llvm.TargetMachine, context: Any = None) -> llvm.ModuleRef:
+    # The layout is needed for parsing, since it decides the alignments that the text omits.
+    header = f'target triple = "{target.triple}" target datalayout = "{target.target_data}" '
+    with ExitStack() as on_failure:  # A module must not outlive its context.
+        try:
+            module = on_failure.enter_context(llvm.parse_assembly(header + text, context))
+            module.verify()
+        except RuntimeError as error:
+            raise InternalError(f"LLVM rejected the generated code: {error}") from None
+        on_failure.pop_all()
+    return module
+
+
+@contextmanager
+def _optimiser(target: llvm.TargetMachine, level: int) -> Iterator[tuple[Any, Any]]:
+    """Gives passes for code that is already vectorised and unrolled, and their builder."""
     options = llvm.create_pipeline_tuning_options(level)
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_interleaving = options.loop_unrolling = False
-    builder = llvm.create_pass_builder(target, options)
-    passes = builder.getModulePassManager()  # Running these twice would abort the process.
-    passes.run(module, builder)
-    # llvmlite's own finaliser misses this method, and would leak the pipeline.
-    llvm.NewPassManager._dispose(passes)
+    with llvm.create_pass_builder(target, options) as builder:
+        passes = builder.getModulePassManager()  # Running these twice would abort the process.
+        try:
+            yield passes, builder
+        finally:  # llvmlite's own finaliser misses this method, and would leak the pipeline.
+            llvm.NewPassManager._dispose(passes)
 
 
-@cache
-def _target(machine: Machine) -> Any:
+def _new_target(machine: Machine) -> Any:
     if machine.triple == llvm.get_process_triple():
         _initialise_host()
     else:
@@ -130,6 +166,9 @@ def _target(machine: Machine) -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(
         machine.cpu, machine.features, reloc=reloc, codemodel=codemodel
     )
+
+
+_target = cache(_new_target)
 
 
 @cache

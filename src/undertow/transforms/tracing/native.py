@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from undertow.backends import interface
+from undertow.backends.cpu.executable import compile_together
 from undertow.backends.llvm.arguments import packer
 from undertow.backends.native.table import Address, Table
 from undertow.ir.types import U8
@@ -49,6 +50,8 @@ class NativeReplay:
         self.parts: list[tuple[Table, _Rows, Callback | None]] = []
         self._table, self._names = Table(options.threads), _Rows()
         self._build()
+        launches = {executable: args for *_, (executable, args, _) in self._samples.values()}
+        compile_together(launches, options.threads)
 
     def _build(self) -> None:
         trace, started = self._trace, set[Buffer]()

@@ -1,0 +1,77 @@
+"""Runs LLVM on several modules at once, while the calling thread makes the next ones."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future
+
+from undertow.backends.llvm import jit
+from undertow.backends.locks import compiler_lock
+
+# This starts to compile a module, and returns a function that waits for its object code.
+Start = Callable[[str, jit.Machine], Callable[[], bytes]]
+
+
+def on_this_thread(text: str, machine: jit.Machine) -> Callable[[], bytes]:
+    """A `Start` that compiles when the code is asked for."""
+    return lambda: jit.compile_object(text, machine)
+
+
+@contextlib.contextmanager
+def on_threads(count: int) -> Iterator[Start]:
+    """Gives a `Start` that compiles up to `count` modules at a time, until the `with` ends."""
+    workers = _Workers(count)
+    with compiler_lock:  # A fork waits for this, and so never happens while LLVM runs.
+        try:
+            yield workers.start
+        finally:
+            workers.stop()
+
+
+class _Workers:
+    """Each module has a thread, which parses it at once and then waits for its turn.
+
+    The caller waits for the parsing. That takes many short calls, and after each the thread would
+    otherwise wait milliseconds for the caller to give up the interpreter.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._turns, self._is_stopped = threading.Semaphore(count), False
+        self._threads: list[threading.Thread] = []
+        self._codes: dict[tuple[str, jit.Machine], Future[bytes]] = {}
+
+    def start(self, text: str, machine: jit.Machine) -> Callable[[], bytes]:
+        if (text, machine) not in self._codes:
+            code, parsed = Future[bytes](), threading.Event()
+            thread = threading.Thread(target=self._compile, args=(text, machine, code, parsed))
+            try:
+                thread.start()
+            except RuntimeError:  # Python is exiting, or the process may have no more threads.
+                return on_this_thread(text, machine)
+            self._threads.append(thread)
+            self._codes[text, machine] = code
+            parsed.wait()
+        return self._codes[text, machine].result
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        for thread in self._threads:
+            thread.join()
+
+    def _compile(
+        self, text: str, machine: jit.Machine, code: Future[bytes], parsed: threading.Event
+    ) -> None:
+        @contextlib.contextmanager
+        def turn() -> Iterator[None]:
+            parsed.set()
+            with self._turns:
+                if self._is_stopped:
+                    raise CancelledError
+                yield
+
+        try:
+            code.set_result(jit.compile_in_own_context(text, machine, turn()))
+        except BaseException as error:
+            code.set_exception(error)
+        finally:
+            parsed.set()
