@@ -149,10 +149,20 @@ def _join(dependence: Dependence, groups: list[_Group], loop: Op) -> list[_Group
 
 def _split(first: _Group, between: list[_Group]) -> tuple[list[_Group], list[_Group]]:
     """Divides what follows `first` into what can run before it, and what cannot."""
-    before, after = list[_Group](), [first]
+    before, after, stops = list[_Group](), list[_Group](), [first]
+    used, written, defined = set(first.used), set(first.written), set(first.defined)
     for group in between:
-        (after if any(map(group.must_follow, after)) else before).append(group)
-    return before, after[1:]
+        depends = group.used & written or group.written & used or group.needed & defined
+        if not (depends or any(map(group.must_start_after, stops))):
+            before.append(group)
+            continue
+        after.append(group)
+        used |= group.used
+        written |= group.written
+        defined |= group.defined
+        if group.may_stop or group.is_observable:
+            stops.append(group)
+    return before, after
 
 
 def _pays(dependence: Dependence, first: _Group, second: _Group) -> bool:
