@@ -168,9 +168,14 @@ _CPU = {
     # accumulate_window(a, *values, *index). It adds each value that many elements past `index` as
     # the attribute lists.
     "accumulate_window": Operation(_of(ARRAY, rest=NUMBER), _NOTHING, Window, _UPDATES),
+    # append(a, v, c, *index). The lanes in which `c` holds store their `v` side by side, starting
+    # at `index`, which they share.
+    "append": Operation(_of(ARRAY, ELEMENT, FLAG, rest=INDEX), effects=_UPDATES),
     # copy_slice(copy, a, *leading). It moves each lane's dense slice `a[*leading]`, which is at
     # least a register long, into or out of a scratch array of rank 1.
     "copy_slice": Operation(_of(ARRAY, ARRAY, rest=INDEX), _NOTHING, SliceCopy, Effect.DECLARED),
+    # count_lanes(c) -> n. All lanes get the number of those in which `c` holds.
+    "count_lanes": Operation(_of(FLAG), _of(INDEX)),
     # estimate(x) -> y. The result is 1 / sqrt(x), to about 14 bits.
     "estimate": Operation(_of(NUMBER), _of(ELEMENT)),
     # lane(k) -> l. The result is the SIMD lane that runs iteration `k`, for use as a last index.

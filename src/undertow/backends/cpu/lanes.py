@@ -31,7 +31,9 @@ def varying_values(body: Block, sources: Iterable[Value]) -> set[Value]:
                 _propagate_through_loop(op, varying)
             elif op.code == "accumulate" and op.results:
                 varying.add(op.result)
-            elif op.code not in ("dim", "length") and not varying.isdisjoint(op.args):
+            elif op.code not in ("dim", "length", "count_lanes") and not varying.isdisjoint(
+                op.args
+            ):
                 varying.update(op.results)
                 if op.code in WRITES and op.args[0] in tapes:
                     varying.add(op.args[0])

@@ -96,9 +96,13 @@ def _true_positions(context: Context, mask: View) -> list[View]:
     def scan(index: Index, count: Value) -> Sequence[Value]:
         if len(index) < len(extents):
             return b.loop(extents[len(index)], [count], lambda k, n: scan((*index, k), n))
-        for array, k in zip(found, index, strict=True):  # A later one overwrites it if it is false.
-            b.store(array, k, [count])
-        return [b("add", count, b.cast(access.read(b, mask, index).value, I64))]
+
+        def note() -> Sequence[Value]:
+            for array, k in zip(found, index, strict=True):
+                b.store(array, k, [count])
+            return [b("add", count, 1)]
+
+        return b.branch(access.read(b, mask, index).value, note, lambda: [count])
 
     # The `min` changes nothing, but tells the host how much room a returned selection may need.
     count = b("min", scan((), ZERO)[0], size)

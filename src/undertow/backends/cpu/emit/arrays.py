@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from undertow.backends.cpu.emit.avx512 import has_avx512
 from undertow.backends.cpu.emit.blocks import BlockEmitter
 from undertow.backends.cpu.emit.descriptors import (
     allocate_described,
 )
 from undertow.backends.cpu.emit.matrix_product import product_routine
 from undertow.backends.cpu.emit.memory.access import RowAccess
+from undertow.backends.cpu.emit.memory.compress import store_compressed
 from undertow.backends.cpu.emit.memory.indices import detect_consecutive
 from undertow.backends.cpu.emit.memory.windows import WindowEmitter
 from undertow.backends.cpu.emit.scratch import Tape, allocate
@@ -43,6 +45,15 @@ class ArrayEmitter(BlockEmitter):
         index = [self[i] for i in op.args[1:]]
         place = RowAccess(self.simd, self.array(op.args[0]), index, 1)
         return place.pointer(self.simd.as_operand(place.offset))
+
+    def append(self, op: Op) -> None:
+        simd, array = self.simd, self.array(op.args[0])
+        value, is_taken = (simd.in_lanes(self[v]) for v in op.args[1:3])
+        value = self.out.convert("zext", value, stored_type(array.dtype, simd.lanes))
+        place = RowAccess(simd, array, [self[i] for i in op.args[3:]], 1)
+        pointer, mask = place.pointer(simd.as_operand(place.offset)), simd.enabled_where(is_taken)
+        is_native = has_avx512(self.unit.machine)
+        store_compressed(self.out, value, mask, pointer, array.dtype.size, is_native)
 
     def share(self, op: Op) -> None:
         """Selects the array itself for task 0, and a private copy for every other task."""

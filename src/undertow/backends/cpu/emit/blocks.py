@@ -7,7 +7,7 @@ from undertow.backends.cpu.emit.masks import frame_for
 from undertow.backends.cpu.emit.memory.access import Array
 from undertow.backends.cpu.emit.memory.windows import WindowEmitter
 from undertow.backends.cpu.emit.scratch import Tape
-from undertow.backends.cpu.emit.simd import Combine, Register, Simd
+from undertow.backends.cpu.emit.simd import Combine, Register, Simd, Varying
 from undertow.backends.cpu.emit.unit import KernelUnit
 from undertow.backends.llvm.text import Operand, literal
 from undertow.ir.nodes import Block, Const, Op, Value
@@ -66,5 +66,8 @@ class BlockEmitter(ABC):
             following = self.run(body, args)
             pairs = zip(following[len(following) - len(args) + 1 :], args[1:], strict=True)
             return [
-                simd.fill_disabled(simd.as_vector(new), simd.as_vector(old)) for new, old in pairs
+                simd.fill_disabled(simd.as_vector(new), old.build())
+                if isinstance(old, Varying)
+                else simd.as_operand(new)
+                for new, old in pairs
             ]

@@ -8,11 +8,13 @@ from undertow.backends.cpu.emit.simd import Register, Varying, as_register
 from undertow.backends.cpu.emit.vector_loops import VectorLoop
 from undertow.backends.cpu.lanes import diverges, varying_values
 from undertow.backends.cpu.layout.rows import access_of
+from undertow.backends.cpu.schedule.compaction import shared_counts
 from undertow.backends.llvm.text import Operand, i64, literal, type_of, zero
 from undertow.ir.nodes import Block, Const, Op
 from undertow.ir.operations import LOOPS
 from undertow.ir.scalar import SCALAR, identity
 
+_COUNT = "count"  # All lanes share a carried variable of this kind. It is no reduction.
 _WORTH_SKIPPING = 24  # An arm of this cost is skipped if no lane takes it.
 _MOST_TRIPS_WITHOUT_POLLING = 1024
 _WORTH_UNROLLING = 128  # A loop is unrolled if that gives at most this many operations.
@@ -65,7 +67,8 @@ class ControlEmitter(BlockEmitter):
     def emit_for(self, op: Op) -> Sequence[Register]:
         out, simd, count = self.out, self.simd, self[op.args[0]]
         params, bounded = op.body.params[1:], _is_bounded(op)
-        kinds = [reduction_kind(op, p) for p in params] if op.attr.lanes else []
+        counts = shared_counts(op) if op.attr.lanes else set()
+        kinds = [_COUNT if p in counts else reduction_kind(op, p) for p in params if op.attr.lanes]
         is_vector_loop = op.attr.lanes and not simd.lanes and all(kinds)
         limit = simd.greatest(count)
 
@@ -96,18 +99,24 @@ class ControlEmitter(BlockEmitter):
     ) -> list[Operand]:
         """Emits a vector loop. The lanes keep partial reductions, and combine them at the end."""
         simd, lanes, params = self.simd, op.attr.lanes, op.body.params[1:]
-        simd.lanes, self.varying = lanes, varying_values(op.body, op.body.params)
+        simd.lanes = lanes
+        self.varying = varying_values(op.body, set(op.body.params) - shared_counts(op))
         simd.is_compact = sum(map(bool, map(access_of, op.body.walk()))) > _MOST_UNROLLED_ACCESSES
         dtypes = [p.dtype for p in params]
-        parts = [literal(identity(k, d), d, lanes) for k, d in zip(kinds, dtypes, strict=True)]
+        parts = [
+            simd.as_operand(init) if kind == _COUNT else literal(identity(kind, d), d, lanes)
+            for init, kind, d in zip(inits, kinds, dtypes, strict=True)
+        ]
         parts = VectorLoop(self, op, count, bounded).run(parts, _is_worth_unrolling(op))
         while self.windows:
             self.windows.popitem()[1].flush()
         simd.lanes, simd.span, simd.head = 0, None, None
         self.varying, totals = set(), []
         for init, part, kind, dtype in zip(inits, parts, kinds, dtypes, strict=True):
-            combine = self.combiner(kind, dtype)
-            totals.append(combine(simd.as_operand(init), simd.reduce(part, kind, dtype, combine)))
+            if kind != _COUNT:
+                combine = self.combiner(kind, dtype)
+                part = combine(simd.as_operand(init), simd.reduce(part, kind, dtype, combine))
+            totals.append(part)
         return totals
 
     def emit_while(self, op: Op) -> Sequence[Register]:
@@ -180,6 +189,7 @@ def _is_bounded(loop: Op) -> bool:
             return False
         if op.code in ("add", "sub", "mul", "index") and not moving.isdisjoint(op.args):
             moving.update(op.results)
-        is_access = bool(op.reads or op.writes) and op.code != "call" and op in loop.body.ops
+        is_access = bool(op.reads or op.writes) and op.code not in ("call", "append")
+        is_access &= op in loop.body.ops
         ends_soon |= is_access and not moving.isdisjoint(op.args[1 + (op.code == "store") :])
     return ends_soon

@@ -10,6 +10,7 @@ from undertow.backends.cpu.emit.calls import CallEmitter
 from undertow.backends.cpu.emit.control import ControlEmitter
 from undertow.backends.cpu.emit.descriptors import clone
 from undertow.backends.cpu.emit.memory.access import prefetch
+from undertow.backends.cpu.emit.memory.compress import count_lanes
 from undertow.backends.cpu.emit.memory.indices import checked_index
 from undertow.backends.cpu.emit.memory.slices import copy_slice
 from undertow.backends.cpu.emit.simd import Combine, Register, as_register
@@ -56,6 +57,10 @@ class Emitter(ControlEmitter, ArrayEmitter, CallEmitter):
                 return [as_register(estimate(simd, simd.as_operand(self[op.args[0]])))]
             case "accumulate_window":
                 self.window(op)
+            case "append":
+                self.append(op)
+            case "count_lanes":
+                return [count_lanes(self.out, simd.enabled_where(simd.in_lanes(self[op.args[0]])))]
             case "copy_slice":
                 copy, array = map(self.array, op.args[:2])
                 leading = [self[i] for i in op.args[2:]]

@@ -64,6 +64,10 @@ class Simd:
         """Returns a varying value as a vector, and a uniform one as a scalar."""
         return value.build() if isinstance(value, Varying) else value
 
+    def in_lanes(self, value: Register) -> Operand:
+        """Returns a vector inside a vector loop, and a scalar outside."""
+        return self.as_vector(value) if self.lanes else self.as_operand(value)
+
     def ramp(self, base: Operand, step: int) -> Varying:
         steps = integers([k * step for k in range(self.lanes)], "i64")
         return Varying(lambda: self.out.binary("add", self.as_vector(base), steps), base, step)

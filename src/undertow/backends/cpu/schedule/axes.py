@@ -16,6 +16,7 @@ from undertow.analysis.nest import counters, extents, is_from_memory
 from undertow.backends.cpu.lanes import diverges, varying_values
 from undertow.backends.cpu.layout.packing import Slice, find_slices
 from undertow.backends.cpu.layout.rows import MOST_STEP, row_axes
+from undertow.backends.cpu.schedule.compaction import Compaction, find_compactions
 from undertow.backends.interface import Contiguity
 from undertow.caching import cached_property
 from undertow.ir.nodes import Block, Const, Op, Value
@@ -27,6 +28,7 @@ _LONG_TRIPS, _UNKNOWN_TRIPS = 256, 16  # These are assumed of long loops and of 
 # A count of up to the first number is treated as the second.
 _TRIP_CLASSES = ((4, 3), (12, 8), (96, 32))
 _REDUCTION_COST = 8  # This is the cost of combining the lanes of a vector.
+_APPEND_COST = 12
 _TRANSPOSE_COST = 0.75  # This is for each element.
 # A loop over a row of a sparse structure is short and ends in a partial group, in which a gather
 # costs this many times as much for each element that is used.
@@ -41,6 +43,7 @@ _WIDE_REGISTER = 512
 class Vector(NamedTuple):
     counter: Value
     lanes: int
+    compactions: Sequence[Compaction] = ()
 
 
 # It holds a cost, and the vector loops that give that cost.
@@ -111,8 +114,12 @@ class Axes:
         inner = [self._block(block) for block in op.blocks]
         cost = sum(cost for cost, _ in inner)
         chosen = {loop: vector for _, loops in inner for loop, vector in loops.items()}
+        compactions: list[Compaction] = []
         if op.code != "parallel" and not (op.code == "for" and is_independent(self.dependence, op)):
-            return cost * self.iterations(op), chosen
+            if op.code == "for":
+                compactions = find_compactions(self.dependence, self.contiguities, op)
+            if not compactions:
+                return cost * self.iterations(op), chosen
         if any(inner.code == "matrix_product" for inner in op.walk()):  # It uses the lanes itself.
             return cost * self.iterations(op), chosen
         # With nothing else to choose, the length of a loop is not worth specialising on.
@@ -120,10 +127,13 @@ class Axes:
             len(counters(op)) == 1 and not chosen and not self.dependence.nest.loops(op)
         )
         iterations = _LONG_TRIPS if is_only_choice else self.iterations(op)
-        options = [(cost * iterations, chosen)]
+        # A filter that stays scalar still loses its branch.
+        scalar = {op: Vector(counters(op)[0], 0, compactions)} if compactions else {}
+        options = [(cost * iterations, chosen | scalar)]
         for counter, extent in reversed(list(zip(counters(op), extents(op), strict=True))):
             trips = _LONG_TRIPS if is_only_choice else max(1, self.trips(extent))
             candidate = _Candidate(self, op, counter)
+            candidate.appends.update(store for each in compactions for store in each.stores)
             lanes = candidate.lanes
             run = -(-trips // lanes) * candidate.cost(op.body) + _REDUCTION_COST * (
                 1 + candidate.reductions
@@ -132,7 +142,7 @@ class Axes:
                 continue
             if trips == _LONG_TRIPS and not self.width.lanes:
                 lanes *= candidate.registers(extent)
-            options.append((run * iterations / trips, {op: Vector(counter, lanes)}))
+            options.append((run * iterations / trips, {op: Vector(counter, lanes, compactions)}))
         return min(options, key=lambda option: option[0])
 
 
@@ -147,6 +157,7 @@ class _Candidate:
         self.varying = varying_values(body, (counter, *carried))
         self.reductions = len(carried)
         self.scattered: set[Op] = set()  # `cost` has met these gathers and scatters.
+        self.appends: set[Op] = set()
 
     @cached_property
     def slices(self) -> dict[Op, Slice]:
@@ -190,7 +201,8 @@ class _Candidate:
         That is a search of a wide tree or a grid. Lanes idle there far more than `cost` assumes.
         """
         count = self.dependence.ranges[inner.args[0]].constant
-        if not count or count % vector.lanes or self.scattered.isdisjoint(inner.body.walk()):
+        is_whole = count and vector.lanes and count % vector.lanes == 0
+        if not is_whole or self.scattered.isdisjoint(inner.body.walk()):
             return False
         loops = self.dependence.nest.loops(inner)
         return any(op.code == "while" and diverges(op, self.varying) for op in loops)
@@ -200,6 +212,8 @@ class _Candidate:
         for op in block.ops:
             if op.blocks:
                 total += (sum(map(self.cost, op.blocks)) + 2) * self.axes.iterations(op)
+            elif op in self.appends:
+                total += _APPEND_COST
             elif op.code in ACCESSES:
                 total += self.access_cost(op)
             elif op.code in ("floordiv", "mod") and op.result in self.varying:

@@ -16,6 +16,7 @@ from functools import partial
 from undertow.analysis.dependence import Dependence
 from undertow.analysis.ranges import ShapeFacts
 from undertow.backends.cpu.schedule.axes import Axes, Vector, Width
+from undertow.backends.cpu.schedule.compaction import Compactor
 from undertow.backends.cpu.schedule.copies import Copies
 from undertow.backends.cpu.schedule.sharing import (
     DETERMINISTIC_WORKERS,
@@ -68,7 +69,12 @@ class _Scheduler(Rewriter):
             self.parallel(op, self.plan, vector)
             return ()
         if vector:
-            body = lambda *params: self.inline(op.body, params)  # noqa: E731
+
+            def body(*params: Value) -> Values:
+                if vector.compactions:
+                    return Compactor(self, vector.compactions).iteration(op, params)
+                return self.inline(op.body, params)
+
             return self.b.loop(args[0], args[1:], body, Loop(lanes=vector.lanes))
         if self.plan and op in self.plan.privates:
             self.copies[self.plan.privates[op]].accumulate(args[1], args[2:], self.lane)

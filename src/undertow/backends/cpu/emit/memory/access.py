@@ -130,9 +130,7 @@ class RowAccess:
     ) -> None:
         """Accumulates without atomics. Lanes that collide take turns, or are combined first."""
         simd, offset = self.simd, self.offset
-        parts = [
-            simd.as_vector(value) if simd.lanes else simd.as_operand(value) for value in values
-        ]
+        parts = [*map(simd.in_lanes, values)]
 
         def update(old: Operand, part: Operand) -> Operand:
             if is_negated:

@@ -24,10 +24,14 @@ def store_lanes(out: Frame, value: Operand, pointer: Operand, mask: Operand, siz
         out.store(out.extract(value, i32(lane)), place, size)
 
 
+def spare_slot(out: Frame, type: str) -> Operand:
+    """Hiding the slot's address keeps LLVM from making branches of the selections again."""
+    slot = out.alloca(type)
+    return out("ptr", f'call ptr asm "", "=r,0"({slot}) nounwind willreturn memory(none)')
+
+
 def _places(out: Frame, element: str, pointer: Operand, mask: Operand) -> Iterator[Operand]:
-    # Hiding the slot's address keeps LLVM from making branches of the selections again.
-    slot = out.alloca(f"[{mask.lanes} x {element}]")
-    spare = out("ptr", f'call ptr asm "", "=r,0"({slot}) nounwind willreturn memory(none)')
+    spare = spare_slot(out, f"[{mask.lanes} x {element}]")
     for lane in range(mask.lanes):
         yield out.offset(
             element, out.select(out.extract(mask, i32(lane)), pointer, spare), i64(lane)
