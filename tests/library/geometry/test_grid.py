@@ -30,7 +30,7 @@ def check(grid, x, queries, radius, period=np.inf, groups=None):
 def test_each_neighbour_is_found_once_whatever_the_points_and_the_radius():
     rng = np.random.default_rng(0)
     lattice = np.indices((7, 7, 7)).reshape(3, -1).T - 3.0  # Many are exactly a radius apart.
-    clouds = [lattice, np.zeros((700, 3))]
+    clouds = [lattice, np.zeros((700, 3)), rng.uniform(-5, 9, (700, 3))]  # Its rows overlap.
     clouds += [
         rng.normal(size=(900, 3)) * 10.0 ** rng.integers(-2, 30, (900, 1)),
         lattice + 2.0**40,

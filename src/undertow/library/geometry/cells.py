@@ -1,7 +1,9 @@
 """How a hash grid cuts space into cells, and where it keeps each.
 
-Cells form rows along x. A row starts at a hashed bucket of a table, and its cells follow on from
-there. Cell numbers wrap around on every axis: at the period if it has one, and otherwise far away.
+Cells form rows along x. A row starts at some bucket of a table, and its cells follow on from there.
+If the points' bounding box has few enough cells, the rows follow each other too, so that what is
+near in space is near in memory. Otherwise they are hashed. Cell numbers wrap around on every axis:
+at the period if it has one, and otherwise far away.
 """
 
 import math
@@ -14,6 +16,8 @@ from undertow.language.intrinsics import require, unrolled
 
 _SLICES = 4  # Cells are this many times shorter along x, so that a query reads few extra points.
 _MOST_ROWS = 2**16  # The key of a row has 16 bits for y and 16 for z.
+_MOST_LAPS = 8  # Rows that follow each other may go this many times around the table.
+_GOLDEN = 0x9E3779B1  # This is 2^32 over the golden ratio, which spreads neighbouring keys evenly.
 _FARTHEST_CELL = 2.0**60
 _ROUNDING = 8 * float(np.finfo(np.float32).eps)
 
@@ -23,6 +27,8 @@ class Cells:
     sizes: ut.Array
     periods: ut.Array | None
     bits: int  # A hash has this many, and the number of a cell along x has two fewer.
+    origin: ut.Array  # Cells are numbered from this one.
+    strides: ut.Array  # A step along y, and one along z, go this many 2^-32ths around the table.
 
     @property
     def buckets(self) -> int:
@@ -35,6 +41,21 @@ class Cells:
             is_valid = 1e-300 <= size < math.inf
             require(is_valid, ValueError, f"`cell_size` must be positive and finite, not {size}")
             require(period >= 1e-300, ValueError, f"`period` must be positive, not {period}")
+
+    @ut.func(checked=False)
+    def fit(self, low: Any, high: Any) -> None:
+        """Lays the rows out for wrapped points within these corners."""
+        lengths = ut.vec(1.0, 1.0, 1.0)
+        for axis in unrolled(len(low)):
+            first, last = self._place(low[axis], axis), self._place(high[axis], axis)
+            # The margin saves queries at the edge from wrapping around.
+            self.origin[axis] = first - 2 * _SLICES if self._period(axis) == math.inf else 0
+            lengths[axis] = max(last - first + 1, 1)
+        if lengths.x * lengths.y * lengths.z <= _MOST_LAPS << self.bits:
+            self.strides[0] = ut.u32(int(lengths.x) << 32 - self.bits)
+            self.strides[1] = ut.u32(int(lengths.x * lengths.y) << 32 - self.bits)
+        else:
+            self.strides[0], self.strides[1] = _GOLDEN, _GOLDEN * _MOST_ROWS % 2**32
 
     @ut.func
     def wrapped(self, p: Any) -> Any:
@@ -73,10 +94,10 @@ class Cells:
             spans[axis] = min(high - low + 1, counts[axis])
         return counts, first, spans
 
-    @ut.func
-    def bucket(self, x: Any, key: Any, group: Any) -> Any:
-        """The last factor is 2^32 over the golden ratio, which spreads neighbouring keys evenly."""
-        mixed = (ut.u32(key) + ut.u32(group) * 0x2545F491) * 0x9E3779B1
+    @ut.func(checked=False)
+    def bucket(self, x: Any, y: Any, z: Any, group: Any) -> Any:
+        mixed = ut.u32(y) * self.strides[0] + ut.u32(z) * self.strides[1]
+        mixed += ut.u32(group) * (0x2545F491 * _GOLDEN % 2**32)
         return (mixed >> (ut.u32(32 - self.bits) & 31)) + ut.u32(x)
 
     @ut.func(checked=False)
@@ -96,6 +117,10 @@ class Cells:
     @ut.func(checked=False)
     def _number(self, x: Any, axis: int) -> Any:
         """Returns a cell's number before it wraps around, which never falls as `x` rises."""
+        return self._place(x, axis) - self.origin[axis]
+
+    @ut.func(checked=False)
+    def _place(self, x: Any, axis: int) -> Any:
         place = np.float64(x) * self._axis(axis)[0]
         return int(ut.floor(ut.clamp(place, -_FARTHEST_CELL, _FARTHEST_CELL)))
 

@@ -2,8 +2,8 @@
 
 The points are sorted by the bucket of their cell, so a query reads one run of them for each row of
 cells in reach. Runs of different rows may overlap, so each point has the key of its row, which the
-query checks. SIMD lanes find the runs of 4 x 4 rows at a time, and test 16 points at a time. The
-neighbours are collected and yielded in batches, so that the caller's loop can use lanes too.
+query checks. SIMD lanes test 16 points at a time. The neighbours are collected and yielded in
+batches, so that the caller's loop can use lanes too.
 """
 
 from collections.abc import Iterator
@@ -25,15 +25,6 @@ _BATCH = 48  # A query yields its neighbours once it has more than this many.
 
 
 @ut.struct
-class _Runs:
-    """The points of 16 rows."""
-
-    starts: ut.Array
-    stops: ut.Array
-    keys: ut.Array
-
-
-@ut.struct
 class HashGrid:
     """A grid over `points`, of shape (n, 3), (n, 2) or (n, 1). Space needs no bounds.
 
@@ -42,8 +33,8 @@ class HashGrid:
     `order` lists the points so that neighbours are mostly together.
     """
 
-    order: ut.Array
-    _coordinates: tuple[ut.Array, ...]  # These, `_keys` and `_sorted_groups` are in that order.
+    _padded_order: ut.Array  # It and the next three are in that order, with 16 spare elements.
+    _coordinates: tuple[ut.Array, ...]
     _keys: ut.Array
     _sorted_groups: ut.Array | None
     _groups: ut.Array | None
@@ -53,32 +44,35 @@ class HashGrid:
     def __init__(self, points: Any, cell_size: Any, period: Any = None, group: Any = None) -> None:
         points = _as_points(points)
         sizes = _lengths(cell_size, "cell_size", points)
-        self._cells = Cells(
-            sizes, None if period is None else _lengths(period, "period", points), 0
-        )
+        periods = None if period is None else _lengths(period, "period", points)
         self._groups = None
         if group is not None:
             self._groups = as_integers(group, "group", points.device).astype(ut.i64)
-        self._allocate(points)
+        self._allocate(points, sizes, periods)
         _rebuild(self, points)
+
+    @property
+    def order(self) -> ut.Array:
+        return self._padded_order[: len(self._padded_order) - _LANES]
 
     def rebuild(self, points: Any) -> None:
         """Sorts the points again. It works in place, unless their number or dtype has changed."""
         points = _as_points(points).to(self.order.device)
         require_rows(points, "points", (len(self._coordinates),))
         if len(points) != len(self.order) or points.dtype != self._coordinates[0].dtype:
-            self._allocate(points)
+            self._allocate(points, self._cells.sizes, self._cells.periods)
         _rebuild(self, points)
 
-    def _allocate(self, points: ut.Array) -> None:
+    def _allocate(self, points: ut.Array, sizes: ut.Array, periods: ut.Array | None) -> None:
         (n, axes), device = points.shape, points.device
         if self._groups is not None and self._groups.shape != (n,):
             raise ValueError(f"`group` must have shape {(n,)}, not {self._groups.shape}")
         padded = n + _LANES
-        self.order, self._keys = ut.zeros(n, ut.i32, device), ut.zeros(padded, ut.i32, device)
+        self._padded_order, self._keys = (ut.zeros(padded, ut.i32, device) for _ in range(2))
         self._coordinates = tuple(ut.zeros(padded, points.dtype, device) for _ in range(axes))
         self._sorted_groups = None if self._groups is None else ut.zeros(padded, ut.i64, device)
-        self._cells = Cells(self._cells.sizes, self._cells.periods, hash_bits(n))
+        layout = ut.zeros(3, ut.i64, device), ut.zeros(2, ut.u32, device)
+        self._cells = Cells(sizes, periods, hash_bits(n), *layout)
         self._starts = ut.zeros(self._cells.buckets + 1, ut.i32, device)
 
     @ut.func(checked=False)
@@ -89,72 +83,37 @@ class HashGrid:
         p, radius = self._cells.wrapped(ut.detach(p)), ut.detach(radius * 1.0)
         counts, first, spans = self._cells.around(p, radius)
         takes_all = spans.y * spans.z > max(len(self.order), 64)
-        runs = _Runs(*[uninitialised(_LANES, ut.i32) for _ in range(3)])
-        found = uninitialised(_BATCH + _LANES**2, ut.i32)
-        # The next rows are `y` and `z` past the first. They start at `x`, with `cells` left to go.
+        found = uninitialised(_BATCH + _LANES, ut.i32)
+        # The next row is `y` and `z` past the first. It starts at `x`, with `cells` left to go.
         x, y, z, cells = first.x, 0, 0, spans.x if self._groups is not None or group == 0 else 0
-        tested = 0  # So many points of each of the runs have been tested, if that is not all.
-        while cells > 0 or tested > 0:
+        start, stop, key = 0, 0, ut.i32(0)  # These points of the present row are yet to be tested.
+        if takes_all and cells > 0:
+            stop, cells = len(self.order), 0
+        while (cells > 0) | (start < stop):
             count = 0
-            while (cells > 0 or tested > 0) and count <= _BATCH:
-                if tested == 0:
-                    length = min(cells, counts.x - x)
-                    corner = ut.i32(ut.vec(x, first.y + y, first.z + z))
-                    extents = ut.i32(ut.vec(length, spans.y - y, spans.z - z))
-                    self._find_runs(runs, corner, extents, ut.i32(counts), group)
-                    y, z = (y + 4, z) if y + 4 < spans.y else (0, z + 4)
-                    if z >= spans.z:
+            while ((cells > 0) | (start < stop)) & (count <= _BATCH):
+                if start >= stop:
+                    length, row = min(cells, counts.x - x), first[1:] + ut.vec(y, z)
+                    row = ut.where(row >= counts[1:], row - counts[1:], row)
+                    bucket, key = self._cells.bucket(x, *row, group), row_key(*row)
+                    start = _unsigned(self._starts[bucket])
+                    stop = _unsigned(self._starts[bucket + ut.u32(length)])
+                    y, z = (y + 1, z) if y + 1 < spans.y else (0, z + 1)
+                    if z == spans.z:
                         x, z, cells = 0, 0, cells - length
-                    if takes_all:
-                        runs.stops[:], runs.starts[0], runs.stops[0] = 0, 0, len(self.order)
-                        cells = 0
-
-                def is_near(k: Any, key: Any) -> Any:
+                for lane in range(_LANES):
+                    k = _unsigned(start) + lane
+                    is_near = self._squared_distance(k, p) <= radius * radius
                     belongs = takes_all | (self._keys[k] == key)
                     if self._sorted_groups is not None:
                         belongs &= self._sorted_groups[k] == group
-                    return belongs & (self._squared_distance(k, p) <= radius * radius)
-
-                count, has_more = self._collect(runs, tested, is_near, found, count)
-                tested = tested + _LANES if has_more else 0
+                    j = self._padded_order[k]
+                    if (ut.i32(lane) < ut.i32(stop - start)) & belongs & is_near:
+                        found[count] = j
+                        count += 1
+                start += _LANES
             for k in range(count):
                 yield int(found[k])
-
-    @ut.func(checked=False)
-    def _find_runs(self, runs: _Runs, corner: Any, extents: Any, counts: Any, group: Any) -> None:
-        """Finds the runs in a box of cells, or in its first 4 x 4 rows."""
-        for lane in range(_LANES):
-            step = ut.vec(ut.i32(lane) & 3, ut.i32(lane) >> 2)
-            row = corner[1:] + step
-            key = row_key(*ut.where(row >= counts[1:], row - counts[1:], row))
-            bucket, exists = self._cells.bucket(corner.x, key, group), np.all(step < extents[1:])
-            runs.starts[lane] = self._starts[ut.where(exists, bucket, 0)]
-            runs.stops[lane] = self._starts[ut.where(exists, bucket + ut.u32(extents.x), 0)]
-            runs.keys[lane] = key
-
-    @ut.func(checked=False)
-    def _collect(self, runs: _Runs, skip: Any, is_near: Any, found: Any, count: Any) -> Any:
-        """Tests the next 16 points of each run, and appends those that pass to `found`.
-
-        Returns their new count, and whether any run has more points.
-        """
-        flags, words = ut.u32(0), np.zeros(4, np.int64)
-        for run in range(_LANES):
-            left, bit = runs.stops[run] - runs.starts[run] - ut.i32(skip), ut.u32(1) << ut.u32(run)
-            flags += ut.where(left > 0, bit, 0) + ut.where(left > _LANES, bit << _LANES, 0)
-        for run in _set_bits(int(flags & 0xFFFF)):
-            start, bits = _unsigned(runs.starts[run] + skip), ut.i32(0)
-            for lane in range(_LANES):
-                passes = ut.i32(lane) < runs.stops[run] - ut.i32(start)
-                passes &= is_near(start + lane, runs.keys[run])
-                bits += ut.where(passes, ut.i32(1) << ut.i32(lane), 0)
-            words[run >> 2] |= int(bits) << _LANES * (run & 3)
-        for word in range(4):
-            for bit in _set_bits(words[word]):
-                k = runs.starts[4 * word + (bit >> 4)] + skip + (bit & 15)
-                found[_unsigned(count)] = self.order[_unsigned(k)]
-                count += 1
-        return count, flags >> _LANES != 0
 
     @ut.func(checked=False)
     def _squared_distance(self, k: Any, p: Any) -> Any:
@@ -169,14 +128,6 @@ class HashGrid:
 def _unsigned(k: Any) -> Any:
     """Tells the compiler that an index does not count from the end."""
     return int(ut.u32(k))
-
-
-@ut.func
-def _set_bits(bits: Any) -> Iterator[Any]:
-    """Yields the position of each. That of the lowest is its exponent as a float."""
-    while bits != 0:
-        yield int(ut.bitcast(ut.f32(bits & -bits), ut.u32) >> 23) - 127 & 63
-        bits &= bits - 1
 
 
 def _as_points(given: Any) -> ut.Array:
@@ -206,11 +157,21 @@ def _rebuild(grid: HashGrid, given: Any) -> None:
         p = ut.vec(*[ut.detach(points[i, axis]) for axis in unrolled(axes)])
         return grid._cells.wrapped(p.astype(grid._coordinates[0].dtype))
 
+    def limits(axis: Any) -> Any:
+        low, high = np.float64(np.inf), np.float64(-np.inf)
+        for i in ut.parallel(n):
+            x = point(i)[axis]
+            low = min(low, x)
+            high = max(high, x)
+        return low, high
+
+    box = [limits(axis) for axis in unrolled(axes)]
+    grid._cells.fit(ut.vec(*[low for low, _ in box]), ut.vec(*[high for _, high in box]))
     keys, buckets, ranks = [uninitialised(n, ut.u32) for _ in range(3)]
     for i in ut.parallel(n):
         x, y, z = grid._cells.containing(point(i))
         keys[i] = row_key(y, z)
-        buckets[i] = grid._cells.bucket(x, keys[i], 0 if grid._groups is None else grid._groups[i])
+        buckets[i] = grid._cells.bucket(x, y, z, 0 if grid._groups is None else grid._groups[i])
     starts[:] = 0
     for i in ut.parallel(n):
         ranks[i] = ut.atomic_add(starts, buckets[i], 1)
