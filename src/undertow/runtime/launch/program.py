@@ -27,7 +27,7 @@ from undertow.passes.batch import batch
 from undertow.passes.loops import stages
 from undertow.passes.relocate import relocate
 from undertow.passes.split_complex import split_kernel
-from undertow.passes.sum_writes import sum_writes
+from undertow.passes.watch_writes import watch_writes
 from undertow.runtime.options import BACKENDS, Options
 
 Slots = Sequence[Any]  # A launch has a span for each array, and a Python number for each scalar.
@@ -158,15 +158,15 @@ class Program:
         return program
 
     def assuming(
-        self, zeroed: tuple[int, ...], discarded: tuple[int, ...], summed: tuple[int, ...] = ()
+        self, zeroed: tuple[int, ...], discarded: tuple[int, ...], watched: tuple[int, ...] = ()
     ) -> "Program":
         """Returns a variant that takes `zeroed` for zeros, and need not write `discarded`.
 
-        For each of `summed` it takes one more array, of rank 0, which sums what it writes there.
+        For each of `watched` it takes one more array, of rank 0, for the greatest value written.
         """
-        if (key := (zeroed, discarded, summed)) not in self._assuming:
+        if (key := (zeroed, discarded, watched)) not in self._assuming:
             with compiler_lock:
-                function = sum_writes(self.function, summed) if summed else self.function
+                function = watch_writes(self.function, watched) if watched else self.function
                 function = assume(function, frozenset(zeroed), frozenset(discarded))
                 program = Program(function, self.name, self.phase, (*self.fills, *zeroed))
                 self._assuming.setdefault(key, program)

@@ -44,9 +44,9 @@ class Sweep:
         self._fast, self._frequent, self._tick = without_zero_tests, frequent, tick
         self.restore = Restorer().restore
         # Without zero tests, the adjoints of the `inputs` will be searched for NaN. If one launch
-        # has written all of such an adjoint, it has left the sum of that here.
+        # has written all of such an adjoint, it has left its greatest value here.
         self._searched = {key for key, _, _ in inputs} if without_zero_tests else ()
-        self._sums: dict[ShadowKey, Span] = {}
+        self._peaks: dict[ShadowKey, Span] = {}
 
     def run(self, records: list[Record]) -> None:
         """Runs the derivative of each record, last first, and empties the list."""
@@ -73,7 +73,7 @@ class Sweep:
 
     def to_search(self, place: Place, result: Span) -> Span:
         """Returns an array that has a NaN if the `result` for `place` has one."""
-        return self._sums.get(place[0], result)
+        return self._peaks.get(place[0], result)
 
     def seed(self, place: Place, value: Span) -> None:
         """As `add`, for a value that does not change during the sweep, and so can be borrowed."""
@@ -87,7 +87,7 @@ class Sweep:
     def add(self, place: Place, value: Span) -> None:
         """Adds `value` to the adjoint at `place`."""
         key, _, layout = place
-        self._sums.pop(key, None)
+        self._peaks.pop(key, None)
         if key in self.adjoints or layout.overlaps_itself:
             operations.add_into(self.adjoint(place), value)
             return
@@ -109,9 +109,9 @@ class Sweep:
         else:
             return
         program = derivatives.fast_reverse if derivatives in self._fast else derivatives.reverse
-        if self._sums:
+        if self._peaks:
             for key, _, _ in places:
-                self._sums.pop(key, None)
+                self._peaks.pop(key, None)
         keys = []
         is_large = False
         for key, _, layout in places:
@@ -143,16 +143,16 @@ class Sweep:
                 self.adjoint(place, is_filled=True)
                 zeroed[k] = key
         slots = [*slots, *map(self.adjoint, places)]
-        summed = [
+        watched = [
             k
             for k, key in zeroed.items()
             if key in self._searched and _is_written_once(program, slots, k)
         ]
         if zeroed or discarded:
-            program = program.assuming(tuple(zeroed), tuple(discarded), tuple(summed))
-        for k in summed:
+            program = program.assuming(tuple(zeroed), tuple(discarded), tuple(watched))
+        for k in watched:
             slots.append(copying.zeros(dense(slots[k].layout.dtype, ())))
-            self._sums[zeroed[k]] = slots[-1]
+            self._peaks[zeroed[k]] = slots[-1]
         launch(program, slots)
 
     def _launch_overlapping(self, program: Program, slots: list[Any], places: list[Place]) -> None:
@@ -173,7 +173,7 @@ class Sweep:
 
 
 def _is_written_once(program: Program, slots: Slots, k: int) -> bool:
-    """Whether summing what a launch writes to an array costs less than a pass over that array."""
+    """Whether watching what a launch writes to an array costs less than a pass over that array."""
     span = slots[k]
     is_usual = span.layout.dtype in (F32, F64) and span.storage.device == "cpu"
     return is_usual and program.write_footprint.count(k, slots) <= 2 * span.layout.size

@@ -1,7 +1,7 @@
-"""Has a kernel sum what it writes to some arrays, so that a NaN there shows without a search.
+"""Has a kernel keep the greatest value that it writes to an array, which shows any NaN there.
 
 for i in parallel(n):               for i in parallel(n):
-    a[i] += v               ->          total += v
+    a[i] += v               ->          peak = max(peak, v)
                                         a[i] += v
 """
 
@@ -15,17 +15,17 @@ from undertow.ir.verify import compiler_pass
 
 
 @compiler_pass
-def sum_writes(function: Function, positions: Sequence[int]) -> Function:
+def watch_writes(function: Function, positions: Sequence[int]) -> Function:
     """Adds a parameter of rank 0 for each of these arrays, which no call may write."""
     arrays = [function.params[k] for k in positions]
-    totals = {array: Value(ArrayType(array.dtype, ()), "total") for array in arrays}
+    peaks = {array: Value(ArrayType(array.dtype, ()), "peak") for array in arrays}
 
-    class Summing(Rewriter):
+    class Watching(Rewriter):
         def visit(self, op: Op) -> Values:
-            if op.code in ("store", "accumulate") and op.args[0] in totals:
-                self.b.accumulate(totals[op.args[0]], self[op.args[1]])
+            if op.code in ("store", "accumulate") and op.args[0] in peaks:
+                self.b.accumulate(peaks[op.args[0]], self[op.args[1]], (), "max")
             return self.copy(op)
 
-    function = Summing().function(function)
-    function.body.params += tuple(totals.values())
+    function = Watching().function(function)
+    function.body.params += tuple(peaks.values())
     return function
