@@ -15,6 +15,7 @@ from undertow.ir.builder import Values
 from undertow.ir.nodes import Block, Const, Function, Op, Value, carried, const
 from undertow.ir.operations import SWAPS, WRITES
 from undertow.ir.rewrite import Rewriter
+from undertow.ir.scalar import SCALAR
 from undertow.ir.types import BOOL
 from undertow.ir.verify import compiler_pass
 
@@ -119,7 +120,8 @@ class _Forwarder(Rewriter):
         unchanged = [c for c in carried(op) if c[2] is c[1] or c[2] is c[0]]
         self.unchanged.update((param, self[init]) for init, param, _, _ in unchanged)
         results = list(self.copy(op))
-        self.memory = _Memory(survivors)
+        is_arithmetic = all(inner.code in SCALAR for arm in op.blocks for inner in arm.ops)
+        self.memory = outer if op.code == "if" and is_arithmetic else _Memory(survivors)
         for init, _, _, result in unchanged:
             results[op.results.index(result)] = self[init]
         if op.code == "if":
