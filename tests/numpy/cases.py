@@ -198,6 +198,7 @@ ORDER = [
     ),
     lambda i, y: (np.ravel_multi_index((i, 1), (7, 2)), *np.histogram(y, 2, (-3, 3), True)),
     lambda x, y: (*np.histogram2d(x, y, (2, 3), weights=x), *np.histogram2d(x, y, [-2, 0.5, 1])),
+    lambda t: (np.median(t, (0, 2), keepdims=True), np.percentile(t, [20, 70], (-1, 1))),
     lambda x, y: np.histogram2d(x, y, 3, [[0, 1], [-1, 1]], True),
 ]
 PRODUCTS = [

@@ -1,5 +1,6 @@
 """Sorting. On the CPU, NumPy itself sorts large arrays, with the SIMD code that it has for that."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -205,11 +206,21 @@ def partition(a: Any, kth: Any, axis: Any = -1) -> Any:
     return np.take_along_axis(a, argpartition(a, kth, axis), axis)
 
 
+def _with_one_axis(a: Any, axis: Any) -> Any:
+    """Returns the array and the axis to work along. Several axes are merged into a last one."""
+    if not is_tuple(axis):
+        return flat_unless(a, axis)
+    axes = some_axes(axis, np.ndim(a))
+    kept = np.ndim(a) - len(axes)
+    moved = np.moveaxis(a, axes, tuple(range(kept, np.ndim(a))))
+    return as_array(moved.reshape(*moved.shape[:kept], math.prod(moved.shape[kept:]))), kept
+
+
 @implements("np.median")
 def median(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     if constant(keepdims):
         return np.expand_dims(median(a, axis), some_axes(axis, np.ndim(a)))
-    a, axis = flat_unless(a, axis)
+    a, axis = _with_one_axis(a, axis)
     n, dtype, ordered = a.shape[axis], float_dtype(a.dtype), sort(a, axis)
     require(n > 0, ValueError, "an empty array has no median")
 
@@ -223,7 +234,7 @@ def median(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
 
 @implements("np.quantile")
 def quantile(a: Any, q: Any, axis: Any = None) -> Any:
-    (a, axis), levels = flat_unless(a, axis), as_array(q)
+    (a, axis), levels = _with_one_axis(a, axis), as_array(q)
     n, dtype, ordered = (
         a.shape[axis],
         (float_dtype(a.dtype)(0) * (levels if is_tuple(q) else q)).dtype,
