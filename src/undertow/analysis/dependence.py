@@ -7,6 +7,7 @@ from undertow.analysis.coverage import have_different_constants
 from undertow.analysis.nest import Nest, counters
 from undertow.analysis.ordering import is_always_later
 from undertow.analysis.polynomial import Polynomial
+from undertow.analysis.quotients import division_of
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.analysis.touches import Touch, touches
 from undertow.ir.nodes import Block, Op, Value
@@ -43,8 +44,19 @@ class Dependence:
     def _axes(self, a: Op, b: Op) -> Axes:
         if a.code not in ACCESSES or b.code not in ACCESSES:
             return []
-        ranges = self.ranges
-        return [(ranges[i], ranges[j]) for i, j in zip(a.indices, b.indices, strict=True)]
+        pairs = list(zip(a.indices, b.indices, strict=True))
+        # Two numbers with equal quotients and remainders are equal.
+        leading = pairs[0] if pairs else ()
+        for trailing in pairs[1:]:
+            first, second = map(division_of, leading, trailing)
+            leading = trailing
+            if first and second and first.divisor is second.divisor:
+                if self._is_fixed_throughout(first.divisor):
+                    pairs.append(leading := (first.dividend, second.dividend))
+        return [(self.ranges[i], self.ranges[j]) for i, j in pairs]
+
+    def _is_fixed_throughout(self, value: Value) -> bool:
+        return not any(region.code in LOOPS for region, _ in self.nest.home(value))
 
     def distances(self, a: Op, b: Op, loop: Op) -> dict[Value, int] | None:
         """Returns by how much each counter at `b` exceeds that at `a` when both touch one element.

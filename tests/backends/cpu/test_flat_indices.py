@@ -1,7 +1,7 @@
-"""SIMD code reads a reshaped array as vectors, except where a row ends among the lanes."""
+"""SIMD code reads a reshaped array as vectors."""
 
 import numpy as np
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import undertow as ut
 
@@ -22,3 +22,40 @@ def test_rows_of_any_length():
         quotients = rearranged(a, out, -300, divisor)
         assert_array_equal(out.ravel(), a.ravel() * 2)
         assert_array_equal(quotients, (np.arange(a.size) - 300) // divisor * 3 % divisor)
+
+
+@ut.kernel
+def add_by_rows(a, x, width):
+    for k in ut.parallel(len(x)):
+        a[k // width, k % width] += x[k]
+
+
+def test_a_divisor_that_is_not_the_length_of_a_dense_row():
+    x = np.arange(200.0)
+    for a, width in (np.ones((5, 40)), 40), (np.ones((5, 41)), 40), (np.ones((5, 50))[:, :40], 40):
+        add_by_rows(a, x, width)
+        assert_array_equal(a[:, :width], 1 + x.reshape(5, width))
+        assert_array_equal(a[:, width:], 1)
+
+
+def test_a_divisor_that_changes_lets_iterations_collide():
+    def f(a):
+        for k in range(600):
+            width = 8 + k % 5
+            a[k // width, k % width] = 2 * a[k // width, k % width] + k
+
+    ours, right = np.ones((2, 80, 12))
+    ut.kernel(f)(ours), f(right)
+    assert_array_equal(ours, right)
+
+
+def test_a_recurrence_along_a_flat_view_and_its_gradient():
+    def f(a):
+        flat = a.reshape(-1)
+        for k in range(1, len(flat)):
+            flat[k] += 0.5 * flat[k - 1] * flat[k]
+        return (a.reshape(-1, 6) ** 2).sum()
+
+    a = np.random.default_rng(0).uniform(0, 0.4, (3, 4, 3, 8))
+    assert_allclose(ut.kernel(f)(a.copy()), f(a.copy()))
+    ut.check_grads(ut.kernel(f), (a,))

@@ -15,6 +15,7 @@ from undertow.backends.cpu.emit.unit import KernelUnit
 from undertow.backends.cpu.layout.alignment import align_loops
 from undertow.backends.cpu.layout.aos_to_soa import split_planes
 from undertow.backends.cpu.layout.caches import add_cache_hints
+from undertow.backends.cpu.layout.flat_indices import flatten_indices
 from undertow.backends.cpu.layout.packing import pack_slices
 from undertow.backends.cpu.layout.rows import join_rows
 from undertow.backends.cpu.remarks import find_remarks
@@ -98,6 +99,7 @@ def lower(
     add_cache_hints(function, contiguities, shape_facts)
     mark_short_extents(function, shape_facts)
     join_rows(function, contiguities)
+    flatten_indices(function, contiguities, shape_facts)
     guards = shape_facts.guards()
     is_optimised = not _only_prepares_products(function)
     unit = emit_kernel(function, contiguities, callees, guards, machine, is_optimised)

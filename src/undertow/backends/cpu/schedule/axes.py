@@ -14,6 +14,7 @@ from undertow.analysis.dependence import Dependence
 from undertow.analysis.independence import is_independent
 from undertow.analysis.nest import counters, extents, is_from_memory
 from undertow.backends.cpu.lanes import diverges, varying_values
+from undertow.backends.cpu.layout.flat_indices import flat_index
 from undertow.backends.cpu.layout.packing import Slice, find_slices
 from undertow.backends.cpu.layout.rows import MOST_STEP, row_axes
 from undertow.backends.cpu.schedule.compaction import Compaction, find_compactions
@@ -225,7 +226,8 @@ class _Candidate:
 
     def access_cost(self, op: Op) -> float:
         array, cost, nest = op.args[0], scalar_cost(op), self.dependence.nest
-        steps = [self.step(i) for i in op.indices]
+        index = flat_index(self.dependence.ranges, self.axes.contiguities, op)
+        steps = [self.step(i) for i in index]
         if not any(step != 0 for step in steps):
             if op.code != "accumulate" or array in self.varying:
                 return cost
