@@ -5,7 +5,7 @@ No operand may make an operation trap or give poison, because disabled SIMD lane
 
 from collections.abc import Sequence
 
-from undertow.backends.llvm.text import FunctionBuilder, Operand, literal, type_of
+from undertow.backends.llvm.text import FunctionBuilder, Operand, literal, type_of, vector
 from undertow.ir.types import BOOL, DType
 
 _FLOAT_INTRINSICS = {
@@ -135,17 +135,49 @@ def _divide(out: FunctionBuilder, dtype: DType, a: Operand, b: Operand) -> tuple
     zero, one = literal(0, dtype, a.lanes), literal(1, dtype, a.lanes)
     if dtype.kind == "u":
         divisor = out.intrinsic("umax", b, one)
-        return out.binary("udiv", a, divisor), out.binary("urem", a, divisor)
+        quotient = _quotient(out, dtype, a, divisor, b.is_constant)
+        return quotient, out.binary("sub", a, out.binary("mul", quotient, divisor))
     trivial = out.compare("icmp ule", out.binary("add", b, one), one)
     divisor = out.select(trivial, one, b)
-    quotient = out.select(trivial, out.binary("sub", zero, a), out.binary("sdiv", a, divisor))
-    remainder = out.binary("srem", a, divisor)
+    truncated = _quotient(out, dtype, a, divisor, b.is_constant)
+    quotient = out.select(trivial, out.binary("sub", zero, a), truncated)
+    remainder = out.binary("sub", a, out.binary("mul", truncated, divisor))
     signs_differ = out.compare("icmp slt", out.binary("xor", remainder, b), zero)
     rounded_up = out.binary("and", signs_differ, out.compare("icmp ne", remainder, zero))
     return (
         out.binary("sub", quotient, out.select(rounded_up, one, zero)),
         out.binary("add", remainder, out.select(rounded_up, b, zero)),
     )
+
+
+def _quotient(
+    out: FunctionBuilder, dtype: DType, a: Operand, b: Operand, is_constant: bool
+) -> Operand:
+    """Rounds towards zero. Processors divide vectors of floats, but not of integers.
+
+    A quotient of 32-bit integers is exact in float64, to well beyond its whole part.
+    """
+    sign = "s" if dtype.kind == "i" else "u"
+    if not a.lanes or (is_constant and dtype.size < 8):  # LLVM multiplies instead.
+        return out.binary(f"{sign}div", a, b)
+
+    def by_floats(x: Operand, y: Operand) -> Operand:
+        doubles = (out.convert(f"{sign}itofp", v, vector("double", a.lanes)) for v in (x, y))
+        return out.convert(f"fpto{sign}i", out.binary("fdiv", *doubles), x.type)
+
+    def narrowed() -> list[Operand]:
+        x, y = (out.convert("trunc", v, vector("i32", a.lanes)) for v in (a, b))
+        quotient = out.binary(f"{sign}div", x, y) if is_constant else by_floats(x, y)
+        return [out.convert("sext" if sign == "s" else "zext", quotient, a.type)]
+
+    if dtype.size < 8:
+        return by_floats(a, b)
+    shift = literal(1 << 30 if sign == "s" else 0, dtype, a.lanes)
+    bits = out.binary("or", out.binary("add", a, shift), out.binary("add", b, shift))
+    is_wide = out.compare("icmp uge", bits, literal(1 << 31, dtype, a.lanes))
+    lanes = out.convert("bitcast", out(is_wide.type, f"freeze {is_wide}"), f"i{a.lanes}")
+    fits = out.compare("icmp eq", lanes, Operand(lanes.type, "0"))
+    return out.branch(fits, narrowed, lambda: [out.binary(f"{sign}div", a, b)], likely=True)[0]
 
 
 def to_word(out: FunctionBuilder, value: Operand, dtype: DType) -> Operand:
