@@ -39,6 +39,7 @@ from undertow.passes.loops.short_axes import unroll_short_axes
 from undertow.passes.loops.short_sums import narrow_short_sums
 from undertow.passes.loops.specialise_extents import short_extents, specialise_extents
 from undertow.passes.loops.speculate import speculate_loads
+from undertow.passes.loops.split_flat import split_flat_loops
 from undertow.passes.memory.merge_writes import merge_writes
 from undertow.passes.memory.sink_fills import sink_fills
 from undertow.passes.periodic_indices import wrap_periodic_indices
@@ -72,6 +73,7 @@ def lower(
     if only_calls(function):
         unit = emit_kernel(expand(function), contiguities, callees, (), machine, is_optimised=False)
         return Lowered(function, unit, [])
+    function = split_flat_loops(function, shape_facts)
     function = wrap_periodic_indices(remove_bounds_checks(function, shape_facts), shape_facts)
     function = narrow_short_sums(function, shape_facts)
     fuse_loops(function, shape_facts)

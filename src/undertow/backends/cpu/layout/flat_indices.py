@@ -23,6 +23,14 @@ def flatten_indices(
     }
     for op, index in changes.items():
         op.args = (*op.args[: len(op.args) - len(index)], *index)
+    blocks = (block for op in ranges.nest.order for block in op.blocks)
+    used = {value for block in (function.body, *blocks) for value in block.yields}
+    for op in reversed(ranges.nest.order):  # The divisions that are now unused are slow to compile.
+        if op.code in ("floordiv", "mod") and op.result not in used:
+            path = ranges.nest.path[op]
+            (path[-1][1] if path else function.body).ops.remove(op)
+        else:
+            used.update(op.args)
 
 
 def flat_index(ranges: Ranges, contiguities: dict[Value, Contiguity], access: Op) -> list[Value]:

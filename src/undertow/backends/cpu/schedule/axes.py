@@ -219,7 +219,7 @@ class _Candidate:
                 total += self.access_cost(op)
             elif op.code in ("floordiv", "mod") and op.result in self.varying:
                 linear = self._step_of(op) is not None
-                total += scalar_cost(op) * (1 if linear else self.lanes)
+                total += scalar_cost(op) * (1 if linear else 3)
             else:
                 total += scalar_cost(op) * (2 if op.code == "index" else 1)
         return total
