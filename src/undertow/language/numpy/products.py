@@ -37,8 +37,9 @@ from undertow.language.numpy.primitives import (
 )
 from undertow.language.numpy.reductions import float_sums
 
-# In a stack of matrices, a product with fewer multiplications is not worth a call of BLAS.
-_LEAST_STACKED_WORK = 2048
+# Loops that share a stack of matrices among threads beat a call of BLAS for each, up to this many
+# multiplications in one real or complex product.
+_MOST_LOOP_WORK = {"f": 1 << 24, "c": 1 << 11}
 # Loops beat BLAS if the left matrix has fewer rows than this, and the right one more elements.
 _FEW_ROWS, _BEYOND_CACHE = 9, 1 << 21
 _TERMS_IN_BLOCK = 1024  # Summing in blocks keeps rounding errors as small as BLAS's.
@@ -195,6 +196,17 @@ def _product_by_loops(a: Any, b: Any, dtype: Any) -> Any:
     return generate((*a.shape[:-1], b.shape[-1]), element)
 
 
+def _store_products_by_loops(a: Any, b: Any, result: Any) -> None:
+    def store(index: Shape) -> None:
+        *stack, i, j = index
+        total = result.dtype(0)
+        for k in range(a.shape[-1]):
+            total = total + result.dtype(item(a, (*stack, i, k))) * item(b, (*stack, k, j))
+        put(result, index, total)
+
+    for_each(result.shape, store)
+
+
 def _store_stacked_products(a: Any, b: Any, result: Any) -> None:
     if a.ndim == 2:
         result[...] = _product_by_blas(a, b, result.dtype)
@@ -217,8 +229,9 @@ def _matrix_product(a: Any, b: Any, dtype: Any, may_use_blas: bool) -> Any:
     if not uses_blas:
         return _product_by_loops(a, b, dtype)
     result = np.empty((*a.shape[:-1], b.shape[-1]), dtype)
-    if a.shape[-2] * a.shape[-1] * b.shape[-1] < _LEAST_STACKED_WORK:
-        result[...] = _product_by_loops(a, b, dtype)
+    work, most = math.prod((*a.shape[-2:], b.shape[-1])), _MOST_LOOP_WORK[dtype.kind]
+    if (max(work - most, 0) == 0) & (max(a.shape[-1] - _TERMS_IN_BLOCK, 0) == 0):
+        _store_products_by_loops(a, b, result)
     else:
         _store_stacked_products(a, b, result)
     return result

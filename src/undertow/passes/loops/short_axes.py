@@ -38,6 +38,9 @@ def _short_axes(loop: Op) -> dict[Value, int]:
     copies, size = 1, sum(1 for _ in loop.walk()) if counts else 0
     for counter, count in reversed(counts.items()):
         fits = copies * count <= _MOST_COPIES and copies * count * size <= _MOST_OPS
+        later = counters(loop)[counters(loop).index(counter) + 1 :]
+        # An axis that counts whole matrices, such as the heads of an attention, has no short rows.
+        fits &= sum(counts.get(k, _MOST_COPIES) > _LONGEST_AXIS for k in later) < 2
         if 1 < count <= _LONGEST_AXIS and fits and _cannot_race(loop, counter):
             chosen[counter], copies = count, copies * count
     return chosen
