@@ -1,6 +1,7 @@
 """Compiling and linking LLVM's text."""
 
 import ctypes
+import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -106,6 +107,14 @@ def test_modules_that_are_compiled_at_once():
         with pytest.raises(InternalError, match="LLVM rejected"):
             bad()
     assert codes == [jit.compile_object(text, jit.host()) for text in texts]
+
+
+def test_no_finaliser_runs_on_a_thread_that_the_caller_waits_for():
+    with on_threads(2) as start:
+        assert not gc.isenabled()
+        wait = start(CALLER, jit.host())
+    assert gc.isenabled()
+    assert wait() == jit.compile_object(CALLER, jit.host())
 
 
 def test_no_thread_outlasts_an_interrupt():

@@ -32,8 +32,8 @@ def compile_together(launches: Mapping[Any, Sequence[Argument]], threads: int) -
     fresh.sort(key=lambda executable: -executable.size)  # The longest must not start last.
     with on_threads(threads) as start:
         started = [each.start(launches[each], threads, start) for each in fresh]
-        for finish in started:
-            finish()
+    for finish in started:  # Linking may import SciPy, which must not hold up a fork.
+        finish()
 
 
 class _Compiled:

@@ -1,6 +1,7 @@
 """Runs LLVM on several modules at once, while the calling thread makes the next ones."""
 
 import contextlib
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
@@ -19,13 +20,23 @@ def on_this_thread(text: str, machine: jit.Machine) -> Callable[[], bytes]:
 
 @contextlib.contextmanager
 def on_threads(count: int) -> Iterator[Start]:
-    """Gives a `Start` that compiles up to `count` modules at a time, until the `with` ends."""
+    """Gives a `Start` that compiles up to `count` modules at a time. The `with` waits for all.
+
+    It holds `compiler_lock`, so that a fork never happens while LLVM runs. A collection on another
+    thread could run a finaliser that needs that lock, so the collector is paused.
+    """
     workers = _Workers(count)
-    with compiler_lock:  # A fork waits for this, and so never happens while LLVM runs.
+    with compiler_lock:
+        was_collecting = gc.isenabled()
         try:
+            gc.disable()
             yield workers.start
+            workers.join()
         finally:
-            workers.stop()
+            if was_collecting:
+                gc.enable()
+            workers.is_stopped = True
+            workers.join()
 
 
 class _Workers:
@@ -36,7 +47,7 @@ class _Workers:
     """
 
     def __init__(self, count: int) -> None:
-        self._turns, self._is_stopped = threading.Semaphore(count), False
+        self._turns, self.is_stopped = threading.Semaphore(count), False
         self._threads: list[threading.Thread] = []
         self._codes: dict[tuple[str, jit.Machine], Future[bytes]] = {}
 
@@ -53,8 +64,7 @@ class _Workers:
             parsed.wait()
         return self._codes[text, machine].result
 
-    def stop(self) -> None:
-        self._is_stopped = True
+    def join(self) -> None:
         for thread in self._threads:
             thread.join()
 
@@ -65,7 +75,7 @@ class _Workers:
         def turn() -> Iterator[None]:
             parsed.set()
             with self._turns:
-                if self._is_stopped:
+                if self.is_stopped:
                     raise CancelledError
                 yield
 
