@@ -405,7 +405,7 @@ def test_match(x, n):
         match k * 2 - n:
             case 0 | -1:
                 continue
-            case 3 if n < 2:
+            case 3 | 4 as odd if n + odd < 5:
                 break
             case gap if gap < 0:
                 total += gap * x[0]

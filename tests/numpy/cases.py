@@ -162,7 +162,12 @@ SIGNALS = [
     lambda a, v: (ndimage.convolve1d(a, v[:4], 0), ndimage.correlate1d(a, v[:2], mode="mirror")),
     lambda a, c: (ndimage.gaussian_filter1d(a, c, 0), ndimage.uniform_filter1d(a, 4)),
     lambda a, x, c: (simpson(a, np.cumsum(x)), simpson(a[1:], dx=c, axis=0), simpson(x[:2])),
-    lambda a, x: (simpson(a[:, 1:], np.cumsum(a[:, 1:] ** 2 + 1, 1)), simpson(x[:1])),
+    lambda a, x: (
+        simpson(a[:, 1:], np.cumsum(a[:, 1:] ** 2 + 1, 1)),
+        simpson(x[:1]),
+        simpson(a, x[None]),
+    ),
+    lambda x, n: (np.float64(simpson(x[1:], dx=n * 10**9)), simpson(x, dx=n * 1e-30)),
 ]
 OTHERS = [
     lambda v, a: (P.chebyshev.chebval(a, v), P.legendre.legval(a, v), P.polynomial.polyval(a, v)),
@@ -199,7 +204,7 @@ ORDER = [
     lambda i, y: (np.ravel_multi_index((i, 1), (7, 2)), *np.histogram(y, 2, (-3, 3), True)),
     lambda x, y: (*np.histogram2d(x, y, (2, 3), weights=x), *np.histogram2d(x, y, [-2, 0.5, 1])),
     lambda t: (np.median(t, (0, 2), keepdims=True), np.percentile(t, [20, 70], (-1, 1))),
-    lambda x, y: np.histogram2d(x, y, 3, [[0, 1], [-1, 1]], True),
+    lambda x, y: np.histogram2d(x, y, 3, [None, [-1, 1]], True),
 ]
 PRODUCTS = [
     lambda a, b: (a @ b, b.T @ a.T, a @ a.T, a.T @ a, a[1:, ::2] @ b[::2]),

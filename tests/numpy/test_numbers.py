@@ -111,6 +111,9 @@ def test_special_functions_at_their_limits():
 
 def test_the_logarithm_of_beta_does_not_cancel():
     log_beta = ut.kernel(lambda a, b: sp.betaln(a, b))
+    for a, b in (0, 0), (0, -1), (-2, -3), (np.inf, 3), (-1, 1), (-3, 2), (-3, 4), (-0.5, 1e17):
+        assert_allclose(log_beta(float(a), float(b)), sp.betaln(a, b), 1e-13, 1e-13)
+    assert_allclose(ut.grad(log_beta, 1)(1.0, 1e200), -1e-200)
     for a, b in itertools.product([1e-9, 0.3, 2.0, 99.0, 101.0, 1e5, 1e15], repeat=2):
         with mpmath.workdps(50):
             assert_allclose(log_beta(a, b), float(mpmath.log(mpmath.beta(a, b))), 1e-13, 1e-13)

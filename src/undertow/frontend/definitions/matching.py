@@ -40,9 +40,12 @@ def _case(
 ) -> list[ast.stmt]:
     """Returns the statements for one case, which run `rest` if it does not match."""
     pattern, first = case.pattern, list[ast.stmt]()
-    if isinstance(pattern, ast.MatchAs) and pattern.name and not pattern.pattern:
-        first, pattern = [ast.Assign([ast.Name(pattern.name, ast.Store())], subject)], ast.MatchAs()
+    if isinstance(pattern, ast.MatchAs) and pattern.name:
+        first = [ast.Assign([ast.Name(pattern.name, ast.Store())], subject)]
+        pattern = pattern.pattern or ast.MatchAs()
     test = _test(pattern, subject, written)
+    if first and not isinstance(test, ast.Constant):  # The name is bound only if the test holds.
+        first = [ast.If(_test(pattern, subject, written), first, [])]
     test = ast.BoolOp(ast.And(), [test, case.guard]) if case.guard else test
     chosen = case.body if isinstance(test, ast.Constant) else [ast.If(test, case.body, rest)]
     return [x if x in case.body else _located(x, case.pattern) for x in (*first, *chosen)]

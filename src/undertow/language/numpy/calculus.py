@@ -19,6 +19,7 @@ from undertow.language.numpy.primitives import (
     replaced,
     require_equal,
     some_axes,
+    stretch,
 )
 
 
@@ -99,6 +100,7 @@ def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: Any = -1) -> Any:
     require(n > 0, IndexError, "`simpson` needs a point")
     grid = as_array(dx if x is None else x)
     if x is not None:
+        grid = grid if grid.ndim == 1 else stretch(grid, replaced(y.shape, axis, grid.shape[axis]))
         require_equal(grid.shape, (n,) if grid.ndim == 1 else y.shape, "`x` does not suit `y`")
     dtype = float_dtype(y.dtype) if x is None else (y.dtype(0) * np.float64(1)).dtype
 
@@ -106,7 +108,7 @@ def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: Any = -1) -> Any:
         return item(a, (k,) if a.ndim == 1 else (*index[:axis], k, *index[axis:]))
 
     def step(index: Shape, k: Any) -> Any:
-        return dx if x is None else np.float64(along(grid, index, k + 1)) - along(grid, index, k)
+        return 1.0 if x is None else np.float64(along(grid, index, k + 1)) - along(grid, index, k)
 
     def ratio(a: Any, b: Any) -> Any:
         return where(b == 0, 0, a / where(b == 0, 1, b))
@@ -124,7 +126,7 @@ def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: Any = -1) -> Any:
             total += ratio(2 * b * b + 3 * a * b, 6 * (a + b)) * along(y, index, n - 1)
             total += ratio(b * b + 3 * a * b, 6 * a) * along(y, index, n - 2)
             total -= ratio(b * b * b, 6 * a * (a + b)) * along(y, index, n - 3)
-        return dtype(total)
+        return dtype(total * dx if x is None else total)
 
     return generate(shape, element) if len(shape) else element(())
 

@@ -205,8 +205,11 @@ def histogram2d(
         require(is_clear, ValueError, "in a kernel, `bins` for two axes must be a tuple or a list")
         pair = bins, bins
     bounds = (None, None) if range is None else range
-    dtype = float_dtype((x.dtype(0) * y.dtype(0)).dtype) if range is None else np.float64
-    rows, columns = [_edges(copied(a, dtype), pair[k], bounds[k]) for k, a in enumerate((x, y))]
+    dtype = float_dtype((x.dtype(0) * y.dtype(0)).dtype)
+    rows, columns = [
+        _edges(copied(a, dtype if bounds[k] is None else np.float64), pair[k], bounds[k])
+        for k, a in enumerate((x, y))
+    ]
     m, n = len(rows) - 1, len(columns) - 1
 
     def bin_of(index: Shape) -> Any:

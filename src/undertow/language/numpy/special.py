@@ -143,15 +143,24 @@ def _digamma(x: Any) -> Any:
 def _log_beta(a: Any, b: Any) -> Any:
     """For a large argument, Stirling's series gives the difference of two terms that cancel."""
     small, large = (a, b) if a < b else (b, a)
-    if not (100 < large < math.inf and small > 0):
-        return lgamma(a) + lgamma(b) - lgamma(a + b)
+    if small <= 0 and small == np.floor(small):  # A pole of gamma(a + b) may cancel this one.
+        if not (large > 0 and large == np.floor(large) and a + b < 1):
+            return np.float64(math.inf if large == large else math.nan)
+        small, large = min(large, 1 - a - b), max(large, 1 - a - b)
+    total = small + large
+    if large == math.inf and abs(small) < math.inf:
+        return -small * large
+    if not (large > 100 and total > 100):
+        return lgamma(small) + lgamma(large) - lgamma(total)
 
     def remainder(x: Any) -> Any:
         r = 1 / x
         return r * (1 / 12 - r * r * (1 / 360 - r * r / 1260))
 
-    leading = small - (large - 0.5) * log1p(small / large) - small * log(a + b)
-    return lgamma(small) + leading + (remainder(large) - remainder(a + b))
+    share = small / large  # If this is tiny, the derivative of its `log1p` would underflow.
+    growth = large * log1p(share) if abs(share) > 1e-8 else small * (1 - share / 2)
+    leading = small - growth + log1p(share) / 2 - small * log(total)
+    return lgamma(small) + leading + (remainder(large) - remainder(total))
 
 
 def _both_in_float64(f: Any) -> Any:
