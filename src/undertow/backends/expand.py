@@ -112,6 +112,8 @@ class _Expander(_Inliner):
             if not op.attr.outline:
                 return self.apply(op.attr.function, args)
             return self.b.call(_outlined(op.attr.function), args)
+        if op.code == "provable":
+            return args
         if op.code not in SCALAR or op.code in ("select", "bitcast", *_FOR_AUTODIFF):
             return super().visit(op)
         wide = [self.widen(arg) for arg in args]

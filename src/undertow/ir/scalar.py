@@ -143,6 +143,9 @@ SCALAR: dict[str, Scalar] = {
     # It has the value `a`, a part of a derivative that holds only by convention where `b` is 0.
     # The attr describes that singular point, and `debug=True` warns of it.
     "singular": Scalar(2, "f", lambda a, b: a, 0),
+    # It is its operand, but a backend that cannot prove that true when compiling may make it false.
+    # A kernel and its derivative could then disagree, so only a `Routine`'s own function has it.
+    "provable": Scalar(1, "b", lambda x: x, 0),
     "sub_saturated": Scalar(2, "i", _sub_saturated, 2),
     # It is an integer to the power of another, and 1 if that is negative.
     "ipow": Scalar(2, "i", lambda a, n: np.power(a, max(n, type(n)(0))), 20),

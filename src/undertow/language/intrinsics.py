@@ -27,6 +27,8 @@ polygamma = _operation("polygamma")
 # `singular(value, probe, point)` returns `value`, a part of a derivative that is only a convention
 # where `probe` is 0. The string `point` describes that place in the warning of `debug=True`.
 singular = Builtin("singular", lambda value, probe, point: value)
+# `provable(test)` chooses between equivalent pieces of code when compiling. See `ir/scalar.py`.
+provable = Builtin("provable", lambda test: test)
 # `array_scale(largest)` returns a factor that keeps in range the squares of an array with that
 # greatest magnitude. It serves kernels only, so its plain Python form does not scale.
 array_scale = Builtin("array_scale", lambda largest: 1.0, elementwise=True)

@@ -10,7 +10,7 @@ from undertow.analysis.nest import Nest
 from undertow.analysis.polynomial import Polynomial
 from undertow.analysis.ranges import Ranges, ShapeFacts
 from undertow.ir.builder import Values
-from undertow.ir.nodes import ZERO, Const, Function, Op, Value, const
+from undertow.ir.nodes import FALSE, TRUE, ZERO, Const, Function, Op, Value, const
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.types import F64, I64
 from undertow.ir.verify import compiler_pass
@@ -23,6 +23,22 @@ _LONGEST_AXIS = 2**60
 @compiler_pass
 def remove_bounds_checks(function: Function, shape_facts: ShapeFacts) -> Function:
     return _Remover(Ranges(Nest(function.body), shape_facts)).function(function)
+
+
+@compiler_pass
+def settle_choices(function: Function, shape_facts: ShapeFacts) -> Function:
+    """Makes a constant of each `provable`, so that only one arm of its branch is compiled."""
+    if not any(op.code == "provable" for op in function.body.walk()):
+        return function
+    prover = _Remover(Ranges(Nest(function.body), shape_facts))
+
+    class Settler(Rewriter):
+        def visit(self, op: Op) -> Values:
+            if op.code == "provable":
+                return (TRUE if prover.holds(op.args[0], op) else FALSE,)
+            return self.copy(op)
+
+    return Settler().function(function)
 
 
 def _tests_a_slice(test: Value) -> bool:
@@ -50,7 +66,7 @@ class _Remover(Rewriter):
         self.checks: dict[Value, list[Op]] = {}  # the checks so far, by condition
 
     def visit(self, op: Op) -> Values:
-        if op.code == "check" and (self._is_repeated(op) or self._holds(op.args[0], op)):
+        if op.code == "check" and (self._is_repeated(op) or self.holds(op.args[0], op)):
             return ()
         if op.code == "sub_saturated" and self.ranges[op.result] != Polynomial.of(op.result):
             return (self.b("sub", *self.all(op.args)),)
@@ -59,7 +75,7 @@ class _Remover(Rewriter):
         if op.code == "min" and (end := self._unclipped(op)):
             return (self[end],)
         if op.code == "if" and (_tests_a_slice(op.args[0]) or _guards_a_load(op)):
-            if self._holds(op.args[0], op):
+            if self.holds(op.args[0], op):
                 return self.inline(op.body)
         if op.code == "parallel":
             return self.copy(op, [self._capped(extent) for extent in op.args])
@@ -110,7 +126,7 @@ class _Remover(Rewriter):
             return False
         return ranges.equal(ranges[op.args[1]], ranges[earlier.args[1]])
 
-    def _holds(self, test: Value, at: Op) -> bool:
+    def holds(self, test: Value, at: Op) -> bool:
         pending = [test]
         while pending:
             op = pending.pop().op

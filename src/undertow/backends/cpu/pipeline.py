@@ -31,7 +31,7 @@ from undertow.backends.llvm.jit import Machine
 from undertow.ir.nodes import Block, Function, Value, const
 from undertow.ir.types import I64
 from undertow.ir.verify import verify
-from undertow.passes.bounds import remove_bounds_checks
+from undertow.passes.bounds import remove_bounds_checks, settle_choices
 from undertow.passes.loops.fuse import fuse_loops
 from undertow.passes.loops.hoist import hoist
 from undertow.passes.loops.parallelise import parallelise_long_loops, serialise_short_loops
@@ -69,7 +69,8 @@ def lower(
         function.name, Block((*function.params, Value(I64, "threads")), function.body.ops)
     )
     shape_facts, callees = Specialiser(function, args, exact_extents), separate_callees(function)
-    function = make_operands_dense(inline_calls(function), contiguities)
+    function = settle_choices(inline_calls(function), shape_facts)
+    function = make_operands_dense(function, contiguities)
     if only_calls(function):
         unit = emit_kernel(expand(function), contiguities, callees, (), machine, is_optimised=False)
         return Lowered(function, unit, [])

@@ -173,5 +173,6 @@ MEANINGS: dict[str, Meaning] = {
     "unrolled": _unrolled,
     "unroll_if_short": sequences.unroll_if_short,
     "require": _require,
+    "provable": lambda context, x: Number(context.b("provable", tensors.truth(context.b, x))),
     "singular": _singular,
 }

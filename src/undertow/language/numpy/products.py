@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from undertow.frontend.definitions.routine import Routine
-from undertow.language.intrinsics import fma, require
+from undertow.language.intrinsics import fma, provable, require
 from undertow.language.numpy import implements
 from undertow.language.numpy.primitives import (
     Shape,
@@ -37,8 +37,9 @@ from undertow.language.numpy.primitives import (
 )
 from undertow.language.numpy.reductions import float_sums
 
-# Loops that share a stack of matrices among threads beat a call of BLAS for each, up to this many
-# multiplications in one real or complex product.
+# Up to this many multiplications, BLAS uses one thread. Beyond that, its threads compete with ours.
+_MOST_SERIAL_WORK = 1 << 18
+# Our own loops then win, as they do on a stack, up to this many in a real or a complex product.
 _MOST_LOOP_WORK = {"f": 1 << 24, "c": 1 << 11}
 # Loops beat BLAS if the left matrix has fewer rows than this, and the right one more elements.
 _FEW_ROWS, _BEYOND_CACHE = 9, 1 << 21
@@ -48,12 +49,15 @@ _TERMS_IN_BLOCK = 1024  # Summing in blocks keeps rounding errors as small as BL
 @Routine
 def _gemm(a: Any, b: Any, c: Any, *, flip_a: bool, flip_b: bool) -> None:
     """Adds `a @ b` to `c`. A flipped operand is transposed first."""
-    margin = min(_FEW_ROWS - len(a), b.size - _BEYOND_CACHE)
-    # The backend settles a test of this form when compiling, and so can omit the loops.
-    if flip_a or flip_b or is_complex(c) or max(margin, 0) == 0:
-        _call_gemm(a, b, c, flip_a, flip_b)
-    else:
+    inner = a.shape[0 if flip_a else 1]
+    is_medium = (c.size * inner > _MOST_SERIAL_WORK) & (c.size * inner <= _MOST_LOOP_WORK["f"])
+    is_flat = (len(a) < _FEW_ROWS) & (b.size > _BEYOND_CACHE)
+    if not (is_complex(c) or flip_a or flip_b) and provable(is_flat):
         _add_product_of_few_rows(a, b, c)
+    elif not is_complex(c) and provable(is_medium & (inner <= _TERMS_IN_BLOCK)):
+        _add_product_by_loops(a.T if flip_a else a, b.T if flip_b else b, c)
+    else:
+        _call_gemm(a, b, c, flip_a, flip_b)
 
 
 def _add_product_of_few_rows(a: Any, b: Any, c: Any) -> None:
@@ -230,6 +234,7 @@ def _matrix_product(a: Any, b: Any, dtype: Any, may_use_blas: bool) -> Any:
         return _product_by_loops(a, b, dtype)
     result = np.empty((*a.shape[:-1], b.shape[-1]), dtype)
     work, most = math.prod((*a.shape[-2:], b.shape[-1])), _MOST_LOOP_WORK[dtype.kind]
+    # The backend omits the other arm if a test of this form holds.
     if (max(work - most, 0) == 0) & (max(a.shape[-1] - _TERMS_IN_BLOCK, 0) == 0):
         _store_products_by_loops(a, b, result)
     else:
