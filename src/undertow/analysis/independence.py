@@ -6,7 +6,7 @@ from undertow.analysis.dependence import Dependence
 from undertow.analysis.effects import is_observable
 from undertow.analysis.reductions import reduction_kind
 from undertow.ir.nodes import Op, Value, is_separate_call
-from undertow.ir.operations import WRITES
+from undertow.ir.operations import LOOPS, WRITES
 
 
 def is_independent(dependence: Dependence, loop: Op, nested: bool = False) -> bool:
@@ -15,6 +15,29 @@ def is_independent(dependence: Dependence, loop: Op, nested: bool = False) -> bo
     Unless it may have `nested` parallel loops, those count as links.
     """
     return first_link(dependence, loop, nested) is None
+
+
+def stores_behind_loads(dependence: Dependence, loop: Op) -> set[Op]:
+    """Returns the stores that meet other iterations only by overwriting what earlier ones loaded.
+
+        for i in range(n):
+            v[i] = v[i] + v[i + 1]
+
+    Lanes can run these, since they all load before any of them stores. Threads cannot.
+    """
+    nest, counter = dependence.nest, loop.body.params[0]
+    if loop.attr.reverse or any(op.code in LOOPS for op in loop.body.walk()):
+        return set()
+
+    def is_safe(store: Op, other: Op) -> bool:
+        known = dependence.distances(other, store, loop)
+        if known is None or known.get(counter) == 0:
+            return True
+        is_earlier = other.code == "load" and nest.order[other] < nest.order[store]
+        return is_earlier and known.get(counter, -1) > 0
+
+    stores = (op for op in loop.body.walk() if op.code == "store")
+    return {op for op in stores if all(is_safe(op, x) for x in nest.uses_in(op.args[0], loop))}
 
 
 def first_link(

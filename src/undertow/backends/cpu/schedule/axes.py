@@ -11,7 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 from undertow.analysis.dependence import Dependence
-from undertow.analysis.independence import is_independent
+from undertow.analysis.independence import first_link, is_independent, stores_behind_loads
 from undertow.analysis.nest import counters, extents, is_from_memory
 from undertow.backends.cpu.lanes import diverges, varying_values
 from undertow.backends.cpu.layout.flat_indices import flat_index
@@ -117,9 +117,11 @@ class Axes:
         chosen = {loop: vector for _, loops in inner for loop, vector in loops.items()}
         compactions: list[Compaction] = []
         if op.code != "parallel" and not (op.code == "for" and is_independent(self.dependence, op)):
-            if op.code == "for":
-                compactions = find_compactions(self.dependence, self.contiguities, op)
-            if not compactions:
+            if op.code != "for":
+                return cost * self.iterations(op), chosen
+            compactions = find_compactions(self.dependence, self.contiguities, op)
+            behind = stores_behind_loads(self.dependence, op)
+            if not compactions and (not behind or first_link(self.dependence, op, ignored=behind)):
                 return cost * self.iterations(op), chosen
         if any(inner.code == "matrix_product" for inner in op.walk()):  # It uses the lanes itself.
             return cost * self.iterations(op), chosen
