@@ -23,6 +23,7 @@ from undertow.passes.contract_fma import contract_fma
 from undertow.passes.equal_extents import unify_extents
 from undertow.passes.inline import choose_calls, map_separate_callees
 from undertow.passes.loops.fuse import fuse_loops, has_temporary
+from undertow.passes.loops.induction import replace_induction_variables
 from undertow.passes.loops.parallelise import parallelise_nests
 from undertow.passes.loops.short_axes import unroll_short_axes
 from undertow.passes.memory.rereads import copy_reread_elements
@@ -49,7 +50,7 @@ def prepare(function: Function) -> Function:
 
 
 def _prepare(function: Function) -> Function:
-    function = resolve(choose_calls(function))
+    function = replace_induction_variables(resolve(choose_calls(function)))
     function = unify_extents(map_separate_callees(function, _prepare_callee))
     if has_temporary(function):
         # Rounding is settled first, so that `a * a - b * b` on arrays still cancels exactly.
