@@ -168,6 +168,8 @@ SIGNALS = [
         simpson(a, x[None]),
     ),
     lambda x, n: (np.float64(simpson(x[1:], dx=n * 10**9)), simpson(x, dx=n * 1e-30)),
+    lambda a: (ndimage.maximum_filter(a, 3), ndimage.minimum_filter(a, (2, 4), mode="constant")),
+    lambda a: (ndimage.median_filter(a, 3, mode="wrap"), ndimage.median_filter(a, (1, 4))),
 ]
 OTHERS = [
     lambda v, a: (P.chebyshev.chebval(a, v), P.legendre.legval(a, v), P.polynomial.polyval(a, v)),
@@ -258,7 +260,7 @@ LINALG = [
         scipy.linalg.lu_solve(factors, a, 2),
     ),
 ]
-fft = np.fft
+fft, dct, dst = np.fft, scipy.fft.dct, scipy.fft.dst
 FOURIER = [
     lambda a: (fft.fft(a), fft.ifft(a, 4, 0), fft.fft(a, 9, norm="ortho"), fft.irfft(a)),
     lambda t: (fft.fft2(t), fft.ifft2(t, (4, 8)), fft.ifftn(t, None, (2, 0), "forward")),
@@ -271,6 +273,8 @@ FOURIER = [
     lambda b: (fft.rfft(b.real), fft.rfft(b.imag, axis=0), fft.rfft2(b.real), fft.rfftn(b.real)),
     lambda n, c, a: (fft.fftfreq(n, c), fft.fftfreq(7), fft.rfftfreq(n), scipy.fft.fft(a, axis=0)),
     lambda b, i: (fft.fftshift(b), fft.ifftshift(b), fft.ifftshift(b, 0), fft.fft(i)),
+    lambda a: (dct(a, 1), dct(a, axis=0), dct(a, 3, norm="forward"), scipy.fft.idctn(a, 4)),
+    lambda a: (dst(a, 1), dst(a, 2), scipy.fft.idst(a), scipy.fft.dstn(a, 3, norm="ortho")),
 ]
 # Most cases take complex numbers too. These make up for those that compare them.
 COMPLEX_TOO = [

@@ -14,9 +14,9 @@ from undertow.frontend.hooks import hooks
 Definition = Callable[..., Any]
 Defined = TypeVar("Defined", bound=Definition)
 
-_SOURCES = """banded calculus contractions creation decompositions derived_linalg distances editing
-elementwise factorisations filters floats fourier integers least_squares norms order polynomials
-products reductions shapes solvers sorting special statistics""".split()
+_SOURCES = """banded calculus contractions cosine_transforms creation decompositions derived_linalg
+distances editing elementwise factorisations filters floats fourier integers least_squares norms
+order polynomials products reductions shapes solvers sorting special statistics""".split()
 _NAMESPACES = {
     "numpy": "np",
     "numpy.linalg": "np.linalg",
@@ -79,7 +79,8 @@ def name_of(function: Any) -> str | None:
         return f"scipy.stats.norm.{name}"
     for module, prefix in _NAMESPACES.items():
         if module in sys.modules and vars(sys.modules[module]).get(name) is function:
-            return f"{prefix}.{name}"
+            is_scipy_only = module == "scipy.fft" and not hasattr(np.fft, name)
+            return f"{module if is_scipy_only else prefix}.{name}"
     return None
 
 

@@ -1,5 +1,6 @@
 """SciPy's convolutions and filters of signals and images."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -161,6 +162,31 @@ def _filtered(image: Any, weights: Any, is_flipped: bool, mode: Any, cval: Any) 
     padded = np.pad(image, widths, _pad_mode(mode, False), constant_values=cval)
     dtype = common_dtype(image, weights) if weights.dtype.kind == "c" else image.dtype
     return _correlated(padded, np.flip(weights) if is_flipped else conjugated(weights), dtype)
+
+
+def _define_rank_filter(name: str, reduce: Any) -> None:
+    def rank_filter(input: Any, size: Any, *, mode: Any = "reflect", cval: Any = 0.0) -> Any:
+        image = as_array(input)
+        sizes = as_tuple(size) * (image.ndim if len(as_tuple(size)) == 1 else 1)
+        require(len(sizes) == image.ndim, ValueError, "`size` needs a number for each axis")
+        require(min(*sizes, 1) > 0, ValueError, "`size` must be positive")
+        widths = [(n // 2, (n - 1) // 2) for n in sizes]
+        padded = np.pad(image, widths, _pad_mode(mode, False), constant_values=cval)
+        windows = np.lib.stride_tricks.sliding_window_view(padded, tuple(sizes))
+        return reduce(windows, image.ndim)
+
+    rank_filter.__name__ = name
+    implements(f"scipy.ndimage.{name}")(rank_filter)
+
+
+def _upper_median(windows: Any, rank: int) -> Any:
+    count = math.prod(windows.shape[rank:])
+    return np.sort(windows.reshape(*windows.shape[:rank], count))[..., count // 2].copy()
+
+
+_define_rank_filter("maximum_filter", lambda a, rank: a.max(tuple(range(rank, 2 * rank))))
+_define_rank_filter("minimum_filter", lambda a, rank: a.min(tuple(range(rank, 2 * rank))))
+_define_rank_filter("median_filter", _upper_median)
 
 
 def _line(weights: Any, axis: Any, rank: int) -> Any:
