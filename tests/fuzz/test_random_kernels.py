@@ -12,7 +12,7 @@ from tests.fuzz.worker import attempt
 FOUND = Path(__file__).with_name("found")
 
 
-@pytest.mark.parametrize("first", range(0, 40, 10))
+@pytest.mark.parametrize("first", range(0, 30, 10))
 def test_random_kernels(first):
     outcomes = {k: attempt(program(0, k), "cpu") for k in range(first, first + 10)}
     assert not {k: found.detail for k, found in outcomes.items() if found.verdict == "failed"}

@@ -1,5 +1,7 @@
 """Every test program through the GPU lowering, against its plain-Python meaning and the CPU."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from tests.programs import corpus, plain
 
 SMALL, LARGE = 19, 20011
 NAMES = corpus.names()
+SIMULATED = range(0, len(NAMES), 1 if os.environ.get("UNDERTOW_TEST_ALL") else 2)
 
 
 @pytest.fixture(params=range(len(NAMES)), ids=[name for _, name in NAMES])
@@ -30,6 +33,7 @@ def value_and_gradient(f, args, backend):
     return [value, *gradients]
 
 
+@pytest.mark.parametrize("program", SIMULATED, ids=lambda k: NAMES[k][1], indirect=True)
 def test_simulated_and_assembled(program, assembler):
     f, reference = program
     args = reference.inputs(SMALL)

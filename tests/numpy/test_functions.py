@@ -11,7 +11,7 @@ import undertow as ut
 from tests.numpy.cases import CASES, arguments_of
 
 # Compiling is slow, so by default the interpreter runs every case, and the compilers a sample.
-IS_THOROUGH = bool(os.environ.get("UNDERTOW_TEST_ALL_NUMPY"))
+IS_THOROUGH = bool(os.environ.get("UNDERTOW_TEST_ALL"))
 SAMPLE = "reductions0 order0 products0 linalg2".split()
 RUNS = [
     (name, backend)
