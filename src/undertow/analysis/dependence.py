@@ -51,12 +51,9 @@ class Dependence:
             first, second = map(division_of, leading, trailing)
             leading = trailing
             if first and second and first.divisor is second.divisor:
-                if self._is_fixed_throughout(first.divisor):
+                if self.nest.is_outside_loops(first.divisor):
                     pairs.append(leading := (first.dividend, second.dividend))
         return [(self.ranges[i], self.ranges[j]) for i, j in pairs]
-
-    def _is_fixed_throughout(self, value: Value) -> bool:
-        return not any(region.code in LOOPS for region, _ in self.nest.home(value))
 
     def distances(self, a: Op, b: Op, loop: Op) -> dict[Value, int] | None:
         """Returns by how much each counter at `b` exceeds that at `a` when both touch one element.

@@ -8,6 +8,8 @@ from undertow.analysis.reductions import reduction_kind
 from undertow.ir.nodes import Op, Value, is_separate_call
 from undertow.ir.operations import LOOPS, WRITES
 
+_SHORT_SWEEP = 32  # Vectors over so few elements would wait for the stores of the sweep before.
+
 
 def is_independent(dependence: Dependence, loop: Op, nested: bool = False) -> bool:
     """Whether the iterations of a `for` are linked only by reductions and accumulates.
@@ -27,6 +29,8 @@ def stores_behind_loads(dependence: Dependence, loop: Op) -> set[Op]:
     """
     nest, counter = dependence.nest, loop.body.params[0]
     if loop.attr.reverse or any(op.code in LOOPS for op in loop.body.walk()):
+        return set()
+    if dependence.ranges.nonnegative(-dependence.ranges[loop.args[0]] + _SHORT_SWEEP):
         return set()
 
     def is_safe(store: Op, other: Op) -> bool:

@@ -44,6 +44,10 @@ class Nest:
         loop = self.owner.get(value)
         return (*self.path[loop], (loop, loop.body)) if loop else ()
 
+    def is_outside_loops(self, value: Value) -> bool:
+        """Whether `value` is defined outside every loop, and so never changes."""
+        return not any(region.code in LOOPS for region, _ in self.home(value))
+
     def is_inside(self, op: Op, region: Op) -> bool:
         path, depth = self.path[op], len(self.path[region])
         return len(path) > depth and path[depth][0] is region

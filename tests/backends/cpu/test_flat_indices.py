@@ -59,3 +59,15 @@ def test_a_recurrence_along_a_flat_view_and_its_gradient():
     a = np.random.default_rng(0).uniform(0, 0.4, (3, 4, 3, 8))
     assert_allclose(ut.kernel(f)(a.copy()), f(a.copy()))
     ut.check_grads(ut.kernel(f), (a,))
+
+
+def test_scratch_whose_rows_differ_in_length_between_lanes():
+    def f(x, sizes, out):
+        for i in ut.parallel(len(x)):
+            u = np.zeros((3, sizes[i]))
+            u[1, 1] = np.sin(x[i])
+            out[i] = u.ravel()[sizes[i] + 1]
+
+    x, out = np.linspace(0, 1, 1000), np.zeros(1000)
+    ut.kernel(f)(x, 2 + np.arange(1000) % 3, out)
+    assert_allclose(out, np.sin(x))

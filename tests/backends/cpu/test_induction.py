@@ -10,6 +10,7 @@ import undertow as ut
 
 
 def counted(start, stop):
+    start, stop = max(start, 0), max(stop, 0)
     trips, i, j, k, m = 0, start, start, start, start
     while i < stop:
         i, trips = i + 1, trips * 3 + i
@@ -42,6 +43,37 @@ def test_the_trips_of_a_while(f, has_while):
     for start, stop in itertools.product(range(-4, 7), repeat=2):
         assert kernel(start, stop) == f(start, stop)
     assert ("while" in kernel.inspect(0, 0)) == has_while
+
+
+def test_a_while_that_spans_more_than_an_integer_holds():
+    def f(i, n):
+        trips = 0
+        while i < n:
+            i, trips = i + 4_000_000_000, trips + 1
+        return trips
+
+    assert "while" in ut.kernel(f).inspect(-6 * 10**18, 6 * 10**18)
+
+
+def test_a_while_keeps_the_order_of_its_errors_and_factors():
+    def search(x):
+        i, total = 0, 0.0
+        while i < 100:
+            total += x[i]
+            if x[i] < 0:
+                raise ValueError("negative")
+            i += 1
+        return total
+
+    def product(x):
+        i, total = 0, 1.0
+        while i < len(x):
+            i, total = i + 1, total * x[i]
+        return total
+
+    with pytest.raises(ValueError, match="negative"):
+        ut.kernel(search)(np.array([1.0, -1, 1]))
+    assert_allclose(ut.kernel(product)(np.array([1e200, 1e-200] * 500)), 1)
 
 
 def test_a_running_index_and_its_gradient():

@@ -8,6 +8,8 @@ Iterations then no longer depend on each other through the variable.
 """
 
 from undertow.analysis.nest import Nest
+from undertow.analysis.ranges import Ranges
+from undertow.analysis.reductions import reduction_kind
 from undertow.ir.attributes import Loop
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Const, Function, Op, Value, carried
@@ -48,10 +50,17 @@ def _step(param: Value, following: Value) -> Value | None:
     return None
 
 
+def _shows_its_order(loop: Op) -> bool:
+    """Whether lanes could change which error comes first, or where a product overflows."""
+    floats = (param for _, param, _, _ in carried(loop) if param.dtype.is_inexact)
+    has_product = any(reduction_kind(loop, param) == "mul" for param in floats)
+    return has_product or any(op.code == "check" for op in loop.walk())
+
+
 class _Replacer(Rewriter):
     def __init__(self, nest: Nest, steps: dict[Value, Value]) -> None:
         super().__init__()
-        self.nest, self.steps = nest, steps
+        self.nest, self.ranges, self.steps = nest, Ranges(nest), steps
 
     def visit(self, op: Op) -> Values:
         columns = carried(op)
@@ -89,7 +98,7 @@ class _Replacer(Rewriter):
     def count(self, loop: Op) -> Value | None:
         """Returns the trips of a `while` that only tests an induction variable against a limit."""
         b, test = self.b, loop.body.yields[0].op
-        if not (test and test.code in ("lt", "le")):
+        if not (test and test.code in ("lt", "le")) or _shows_its_order(loop):
             return None
         for first, param, following, _ in carried(loop):
             step = self.steps.get(param)
@@ -101,6 +110,8 @@ class _Replacer(Rewriter):
             low, high = self.all((first, limit) if step.value > 0 else (limit, first))
             if b(test.code, low, high) is not self[loop.args[0]]:
                 continue
+            if not self.ranges.nonnegative(self.ranges[first if step.value > 0 else limit]):
+                continue  # The distance might not fit in an i64.
             sign = 1 if abs(step.value) == 1 else -1  # A floor of the negative gives a ceiling.
             distance = b("sub_saturated", *(high, low)[::sign])
             distance = b("sub_saturated", distance, -sign) if test.code == "le" else distance

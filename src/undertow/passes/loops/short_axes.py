@@ -12,11 +12,11 @@ from itertools import product
 from undertow.analysis.nest import counters
 from undertow.ir.builder import Values
 from undertow.ir.nodes import Const, Function, Op, Value, const, free_values
-from undertow.ir.operations import ACCESSES
+from undertow.ir.operations import ACCESSES, LOOPS
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
 
-_LONGEST_AXIS, _MOST_COPIES = 4, 16
+LONGEST_AXIS, _MOST_COPIES = 4, 16
 _MOST_OPS = 600  # This counts the operations in all copies of a body.
 
 
@@ -32,16 +32,17 @@ def _short_axes(loop: Op) -> dict[Value, int]:
     counts = {
         k: n.value for k, n in zip(counters(loop), loop.args, strict=True) if type(n) is Const
     }
-    if all(counts.get(k, _MOST_COPIES) <= _LONGEST_AXIS for k in counters(loop)):
+    if all(counts.get(k, _MOST_COPIES) <= LONGEST_AXIS for k in counters(loop)):
         return {}
     chosen = {k: 1 for k, n in counts.items() if n == 1}
     copies, size = 1, sum(1 for _ in loop.walk()) if counts else 0
     for counter, count in reversed(counts.items()):
         fits = copies * count <= _MOST_COPIES and copies * count * size <= _MOST_OPS
         later = counters(loop)[counters(loop).index(counter) + 1 :]
-        # An axis that counts whole matrices, such as the heads of an attention, has no short rows.
-        fits &= sum(counts.get(k, _MOST_COPIES) > _LONGEST_AXIS for k in later) < 2
-        if 1 < count <= _LONGEST_AXIS and fits and _cannot_race(loop, counter):
+        if sum(counts.get(k, _MOST_COPIES) > LONGEST_AXIS for k in later) > 1:
+            # It counts whole matrices. Copies of their products would only be slow to compile.
+            fits &= not any(op.code in LOOPS for op in loop.body.walk())
+        if 1 < count <= LONGEST_AXIS and fits and _cannot_race(loop, counter):
             chosen[counter], copies = count, copies * count
     return chosen
 

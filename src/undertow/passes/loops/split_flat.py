@@ -18,8 +18,10 @@ from undertow.ir.nodes import ONE, Const, Function, Op, Value, const
 from undertow.ir.operations import ACCESSES
 from undertow.ir.rewrite import Rewriter
 from undertow.ir.verify import compiler_pass
+from undertow.passes.loops.short_axes import LONGEST_AXIS
 
 _MOST_LANES = 64  # A loop this short is best left as a few whole vectors.
+_LEAST_ROW = 9  # What the flat counter itself indexes is slower in shorter rows.
 
 
 class _Split(NamedTuple):
@@ -74,8 +76,11 @@ def _splits(ranges: Ranges, loop: Op) -> Iterator[_Split]:
             continue
         if _only_flattens(loop, {op.result for op in divisors}):
             continue
+        is_used_whole = any(counter in op.args and op not in divisors for op in loop.body.walk())
         for length in dict.fromkeys(divisors.values()):
-            if not ranges.nonnegative(ranges[length] - 2):
+            is_unrolled = isinstance(length, Const) and length.value <= LONGEST_AXIS
+            least = 2 if is_unrolled or not is_used_whole else _LEAST_ROW
+            if not ranges.nonnegative(ranges[length] - least):
                 continue
             rows = _cofactors(ranges, extent, length)
             rest = {op: _cofactors(ranges, divisor, length) for op, divisor in divisors.items()}

@@ -43,6 +43,8 @@ def flat_index(ranges: Ranges, contiguities: dict[Value, Contiguity], access: Op
             whole, divisor = division
             if divisor.op and divisor.op.code == "max" and divisor.op.args[1] is ONE:
                 divisor = divisor.op.args[0]  # An array that is accessed is not empty.
+            if not ranges.nest.is_outside_loops(divisor):
+                continue  # Lanes pad the rows of their scratch arrays to the longest.
             if ranges.equal(ranges[divisor], ranges.extent(array, axis)):
                 index[axis - 1 : axis + 1] = ZERO, whole
     return index
