@@ -107,14 +107,19 @@ def assert_agrees(f, dtype, sizes=SIZES):
     return kernel.inspect(*ours, stage="llvm")
 
 
+def has_no_branch(text):
+    """Vectors count their lanes. Where they are short, a scalar loop selects an address."""
+    return "ctpop" in text or (jit.host().is_arm and "=r,0" in text)
+
+
 @pytest.mark.parametrize("f", [plain, both_sides, nested, across_rows])
 def test_filters(f):
-    assert "ctpop" in assert_agrees(f, np.float32)
+    assert has_no_branch(assert_agrees(f, np.float32))
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float16, np.int8, bool])
 def test_dtypes(dtype):
-    assert "ctpop" in assert_agrees(plain, dtype, (9000, 9001))
+    assert has_no_branch(assert_agrees(plain, dtype, (9000, 9001)))
 
 
 @pytest.mark.parametrize("f", [from_the_end, uses_its_count, reads_its_output, stores_ahead])
