@@ -14,8 +14,10 @@ from undertow.language.numpy.primitives import (
     constant,
     float_dtype,
     generate,
+    inserted,
     item,
     one_axis,
+    removed,
     replaced,
     require_equal,
     some_axes,
@@ -96,7 +98,7 @@ def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: Any = -1) -> Any:
     """An odd interval at the end takes its share of the parabola through the last three points."""
     y = as_array(y)
     axis = one_axis(axis, y.ndim)
-    n, shape = y.shape[axis], (*y.shape[:axis], *y.shape[axis + 1 :])
+    n, shape = y.shape[axis], removed(y.shape, axis)
     require(n > 0, IndexError, "`simpson` needs a point")
     grid = as_array(dx if x is None else x)
     if x is not None:
@@ -105,7 +107,7 @@ def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: Any = -1) -> Any:
     dtype = float_dtype(y.dtype) if x is None else (y.dtype(0) * np.float64(1)).dtype
 
     def along(a: Any, index: Shape, k: Any) -> Any:
-        return item(a, (k,) if a.ndim == 1 else (*index[:axis], k, *index[axis:]))
+        return item(a, (k,) if a.ndim == 1 else inserted(index, axis, k))
 
     def step(index: Shape, k: Any) -> Any:
         return 1.0 if x is None else np.float64(along(grid, index, k + 1)) - along(grid, index, k)

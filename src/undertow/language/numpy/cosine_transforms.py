@@ -8,6 +8,7 @@ from undertow.frontend.definitions.routine import CompileTime, PythonRoutine
 from undertow.language.elementwise import where
 from undertow.language.intrinsics import require
 from undertow.language.numpy import implements
+from undertow.language.numpy.fourier import OPPOSITE_NORMS
 from undertow.language.numpy.primitives import (
     Shape,
     add_to,
@@ -21,7 +22,6 @@ from undertow.language.numpy.primitives import (
 )
 
 _PARTNERS = {1: 1, 2: 3, 3: 2, 4: 4}  # Each type is inverted, and transposed, by its partner.
-_OPPOSITE_NORMS = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
 
 
 @PythonRoutine
@@ -73,10 +73,10 @@ def _weighted(a: Any, axis: int, ends: Any, weight: float) -> Any:
 def _as_forward(name: str, type: Any, norm: Any) -> tuple[str, int, str]:
     """Returns the kind, type and norm of the forward transform that does the same."""
     norm = "backward" if norm is None else norm
-    if type not in _PARTNERS or norm not in _OPPOSITE_NORMS:
+    if type not in _PARTNERS or norm not in OPPOSITE_NORMS:
         raise ValueError(f"`{name}` has no type {type!r} with norm {norm!r}")
     if name.startswith("i"):
-        return name[1:], _PARTNERS[type], _OPPOSITE_NORMS[norm]
+        return name[1:], _PARTNERS[type], OPPOSITE_NORMS[norm]
     return name, type, norm
 
 

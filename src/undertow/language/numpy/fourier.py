@@ -26,6 +26,8 @@ from undertow.language.numpy.primitives import (
     whole_array,
 )
 
+OPPOSITE_NORMS = {"backward": "forward", "forward": "backward", "ortho": "ortho"}
+
 
 @PythonRoutine
 def _transform(x: Any, y: Any, *, kind: str, axes: Shape, norm: str) -> None:
@@ -53,8 +55,7 @@ def _(x: Any, y: Any, x_tan: Any, y_tan: Any, *, kind: str, axes: Shape, norm: s
 @CompileTime
 def _transposed(kind: str, norm: str) -> tuple[str, str]:
     """Returns the transform that goes the other way with the same scale."""
-    other_norm = {"backward": "forward", "forward": "backward", "ortho": "ortho"}[norm]
-    return kind[1:] if kind.startswith("i") else f"i{kind}", other_norm
+    return kind[1:] if kind.startswith("i") else f"i{kind}", OPPOSITE_NORMS[norm]
 
 
 def _weighted(spectrum: Any, axis: int, length: Any, weight: float) -> Any:
