@@ -175,7 +175,7 @@ def _quotient(
     shift = literal(1 << 30 if sign == "s" else 0, dtype, a.lanes)
     bits = out.binary("or", out.binary("add", a, shift), out.binary("add", b, shift))
     is_wide = out.compare("icmp uge", bits, literal(1 << 31, dtype, a.lanes))
-    lanes = out.convert("bitcast", out(is_wide.type, f"freeze {is_wide}"), f"i{a.lanes}")
+    lanes = out.bits(out(is_wide.type, f"freeze {is_wide}"))
     fits = out.compare("icmp eq", lanes, Operand(lanes.type, "0"))
     return out.branch(fits, narrowed, lambda: [out.binary(f"{sign}div", a, b)], likely=True)[0]
 

@@ -187,6 +187,10 @@ class FunctionBuilder:
             parts = [self.shuffle(first, second, lanes) for first, second in pairs]
         return parts[0]
 
+    def bits(self, mask: Operand) -> Operand:
+        """Returns an integer with one bit for each lane of a mask."""
+        return self.convert("bitcast", mask, f"i{mask.lanes}")
+
     def splat(self, value: Operand, lanes: int) -> Operand:
         type = vector(value.type, lanes)
         if value.is_constant:

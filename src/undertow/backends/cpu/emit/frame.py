@@ -62,7 +62,7 @@ class Frame(FunctionBuilder):
 
     def reduce_mask(self, opcode: str, mask: Operand) -> Operand:
         """Returns the "or" or the "and" of all lanes of a mask."""
-        bits = self.convert("bitcast", mask, f"i{mask.lanes}")
+        bits = self.bits(mask)
         if opcode == "or":
             return self.compare("icmp ne", bits, i32(0))
         return self.compare("icmp eq", bits, i32(-1))

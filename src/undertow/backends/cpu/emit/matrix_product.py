@@ -118,7 +118,7 @@ class _Kernel:
             return ()
         pairs = zip(sums, reversed(sums[len(sums) // 2 :]), strict=False)
         nans = reduce(partial(out.binary, "or"), [out.compare("fcmp uno", *p) for p in pairs])
-        mask = out.convert("bitcast", nans, f"i{tiling.lanes}")
+        mask = out.bits(nans)
         return out.branch(
             out.compare("icmp eq", mask, zero(mask.type)), add_all, repeat, likely=True
         )

@@ -84,9 +84,6 @@ class Simd:
         """Returns the mask of the enabled lanes in which `condition` holds."""
         return self.out.binary("and", self.mask, condition) if self.mask else condition
 
-    def bits(self, mask: Operand) -> Operand:
-        return self.out.convert("bitcast", mask, f"i{mask.lanes}")
-
     def any(self, mask: Operand) -> Operand:
         return self.out.reduce_mask("or", mask)
 
@@ -108,7 +105,9 @@ class Simd:
     def first(self, mask: Operand | None) -> Operand:
         """Returns the number of the first lane in the mask."""
         return (
-            self.out.intrinsic("cttz", self.bits(mask), Operand("i1", "true")) if mask else i32(0)
+            self.out.intrinsic("cttz", self.out.bits(mask), Operand("i1", "true"))
+            if mask
+            else i32(0)
         )
 
     def lane_value(self, value: Register, lane: Operand) -> Operand:

@@ -8,7 +8,7 @@ _REGISTER = 64  # An AVX-512 register has this many bytes.
 
 
 def count_lanes(out: Frame, mask: Operand) -> Operand:
-    count = out.intrinsic("ctpop", _bits(out, mask)) if mask.lanes else mask
+    count = out.intrinsic("ctpop", out.bits(mask)) if mask.lanes else mask
     return out.convert("zext", count, "i64")
 
 
@@ -24,11 +24,7 @@ def store_compressed(
             part, taken = (out.shuffle(v, None, range(first, first + lanes)) for v in (value, mask))
             pointer = _store_register(out, part, taken, pointer, size)
     else:
-        _store_each(out, value, _bits(out, mask), pointer, size)
-
-
-def _bits(out: Frame, mask: Operand) -> Operand:
-    return out.convert("bitcast", mask, f"i{mask.lanes}")
+        _store_each(out, value, out.bits(mask), pointer, size)
 
 
 def _store_register(
