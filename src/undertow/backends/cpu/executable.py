@@ -113,7 +113,13 @@ def _start_routine(name: str, text: str, machine: jit.Machine, start: Start) -> 
         return lambda: _routines[key][name]
     metadata = {"specialised": True, "guards": []}
     routine = find_or_start(key, (), lambda: Pending(metadata, start(text, machine)))
-    return lambda: _routines.setdefault(key, jit.link(routine.code(), [name], {}))[name]
+
+    def load() -> int:
+        if key not in _routines:  # Another kernel may have loaded it by now.
+            _routines.setdefault(key, jit.link(routine.code(), [name], {}))
+        return _routines[key][name]
+
+    return load
 
 
 @per_function

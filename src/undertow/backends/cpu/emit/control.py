@@ -190,6 +190,6 @@ def _is_bounded(loop: Op) -> bool:
         if op.code in ("add", "sub", "mul", "index") and not moving.isdisjoint(op.args):
             moving.update(op.results)
         is_access = bool(op.reads or op.writes) and op.code not in ("call", "append")
-        is_access &= op in loop.body.ops
-        ends_soon |= is_access and not moving.isdisjoint(op.args[1 + (op.code == "store") :])
+        if is_access and not moving.isdisjoint(op.args[1 + (op.code == "store") :]):
+            ends_soon = ends_soon or op in loop.body.ops
     return ends_soon
